@@ -1,0 +1,34 @@
+"""Failures that the command line reports as a short message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class JepaError(Exception):
+    """Work could not go on. The message gives the cause and the fix."""
+
+    exit_code = 1
+
+
+class UsageError(JepaError, ValueError):
+    """A setting or an input is wrong."""
+
+    exit_code = 2
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence naming the closest known word, or nothing. `a.b` also matches a bare `b`."""
+    known = list(known)
+    last_part = word.rpartition(".")[2]
+    matches = (
+        [name for name in known if name.rpartition(".")[2] == last_part]
+        or difflib.get_close_matches(word, known, n=1, cutoff=0.75)
+        or [name for name in known if len(last_part) > 3 and last_part in name]
+        or difflib.get_close_matches(word, known, n=1)
+    )
+    return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's error says, without the advice and request ids that follow."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,54 @@
+"""What this process may use of the machine, and what it has used."""
+
+import math
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The hardware as one training process sees it."""
+
+    device: str  # "cpu", "cuda", "mps", ...
+    name: str
+    cores: int  # this process's share
+    memory: int  # bytes on the device
+    processes: int = 1
+    fast_bf16: bool = False
+
+    @classmethod
+    def detect(cls, device: torch.device, processes: int) -> "Machine":
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        cores = max(1, _usable_cores() // neighbours)
+        if device.type == "cuda":
+            card = torch.cuda.get_device_properties(device)
+            fast_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+            return cls("cuda", card.name, cores, card.total_memory, processes, fast_bf16)
+        memory = psutil.virtual_memory().total // neighbours
+        return cls(device.type, device.type.upper(), cores, memory, processes)
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        # A container sees every core of its host but is throttled to a quota.
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):
+        return cores
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has held on `device`."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,1 @@
+"""The networks. These files import only torch, transformers and each other."""

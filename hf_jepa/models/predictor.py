@@ -1,0 +1,56 @@
+"""The predictor: from the features of visible patches to those of hidden ones."""
+
+import torch
+from torch import Tensor, nn
+from transformers import initialization as init
+
+from .positions import sincos_table
+from .transformer import Transformer, TransformerConfig
+
+
+class JepaPredictorConfig(TransformerConfig):
+    model_type = "jepa_predictor"
+
+    hidden_size: int = 384
+    intermediate_size: int = 1536
+    encoder_hidden_size: int = 768
+    grid_size: int = 14
+
+
+class JepaPredictor(Transformer):
+    config_class = JepaPredictorConfig
+    main_input_name = "context"
+    _input_embed_layer = "input_projection"
+    position_embeddings: Tensor
+
+    def __init__(self, config: JepaPredictorConfig) -> None:
+        super().__init__(config)
+        self.input_projection = nn.Linear(config.encoder_hidden_size, config.hidden_size)
+        # Three dimensions, as in the reference: that is what gives it weight decay.
+        self.mask_token = nn.Parameter(torch.empty(1, 1, config.hidden_size))
+        self.register_buffer("position_embeddings", torch.empty(1, config.grid_size**2, config.hidden_size))
+        self.add_layers()
+        self.output_projection = nn.Linear(config.hidden_size, config.encoder_hidden_size)
+        self.post_init()
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if module is self:
+            init.trunc_normal_(self.mask_token, std=self.config.initializer_range)
+            init.copy_(self.position_embeddings, sincos_table(self.config.grid_size, self.config.hidden_size))
+
+    def forward(self, context: Tensor, context_indices: Tensor, target_indices: Tensor) -> Tensor:
+        """Predict each block of targets from the context alone; blocks do not see each other.
+
+        context: (batch, kept, encoder width), the features of the cells `context_indices` (batch, kept).
+        target_indices: (batch, blocks, cells). Returns (batch, blocks, cells, encoder width).
+        """
+        batch, blocks, cells = target_indices.shape
+        positions = self.position_embeddings[0]
+        known = self.input_projection(context) + positions[context_indices]
+        asked = self.mask_token + positions[target_indices]
+        tokens = torch.cat([known.unsqueeze(1).expand(-1, blocks, -1, -1), asked], dim=2).flatten(0, 1)
+        for layer in self.layers:
+            tokens = layer(tokens)
+        return self.output_projection(self.layernorm(tokens[:, -cells:])).unflatten(0, (batch, blocks))

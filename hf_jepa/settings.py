@@ -1,0 +1,73 @@
+"""The base of every group of settings: strict keys, and values that may be left to "auto"."""
+
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
+
+AUTO = "auto"
+
+
+def setting(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+def auto(fallback: Any, description: str, **limits: Any) -> Any:
+    """A setting that the plan chooses unless it is given. `fallback` holds where there is no plan."""
+    return Field(fallback, description=description, json_schema_extra={AUTO: True}, **limits)
+
+
+def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] > pair[1]:
+        raise ValueError("give the smaller number first")
+    return pair
+
+
+_Share = Annotated[float, Field(gt=0, le=1)]
+_Positive = Annotated[float, Field(gt=0)]
+ShareRange = Annotated[tuple[_Share, _Share], AfterValidator(_ascending)]
+PositiveRange = Annotated[tuple[_Positive, _Positive], AfterValidator(_ascending)]
+
+
+class Settings(BaseModel):
+    """Keeps "auto" out of the field types: an auto setting is simply one that has not been set."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        protected_namespaces=(),
+    )
+
+    @classmethod
+    def auto_keys(cls) -> set[str]:
+        return {key for key, field in cls.model_fields.items() if field.json_schema_extra == {AUTO: True}}
+
+    def is_set(self, key: str) -> bool:
+        return key in self.model_fields_set
+
+    def fill(self, **choices: Any) -> None:
+        """Take each of `choices` unless the user made their own."""
+        for key, value in choices.items():
+            if not self.is_set(key):
+                setattr(self, key, value)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unset_auto(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        auto_keys = cls.auto_keys()
+        return {key: value for key, value in given.items() if not (key in auto_keys and value == AUTO)}
+
+    @model_serializer(mode="wrap")
+    def _write_auto(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        unset = self.auto_keys() - self.model_fields_set
+        return {key: AUTO if key in unset else value for key, value in dump(self).items()}
