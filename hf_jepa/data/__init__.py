@@ -1,0 +1,1 @@
+"""Images from wherever they are kept, to batches in a reproducible order."""

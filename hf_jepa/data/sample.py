@@ -1,0 +1,44 @@
+"""The sample of Fashion-MNIST that ships with the package."""
+
+from pathlib import Path
+
+import numpy as np
+
+from .image_set import ImageSet, Labels, Source
+
+SAMPLE_FILE = Path(__file__).parent / "fashion_mnist" / "sample.npz"
+LABEL_NAMES = (
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
+)
+
+
+class ArrayImages(ImageSet):
+    def __init__(self, images: np.ndarray, labels: Labels | None = None) -> None:
+        self.images = images
+        self.labels = labels
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def fetch(self, index: int) -> np.ndarray:
+        return self.images[index]
+
+
+def open_sample() -> Source:
+    with np.load(SAMPLE_FILE, allow_pickle=False) as arrays:
+        splits: dict[str, ImageSet] = {
+            split: ArrayImages(
+                arrays[f"{split}_images"], Labels(arrays[f"{split}_labels"].astype(np.int64), LABEL_NAMES)
+            )
+            for split in ("train", "test")
+        }
+    return Source(splits, "a sample of Fashion-MNIST (Zalando Research, MIT licence)")

@@ -1,0 +1,1 @@
+"""Whether an encoder has learned anything. Evaluators get a function from images to features."""

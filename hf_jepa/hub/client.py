@@ -1,0 +1,61 @@
+"""Calls to the Hub that neither hang nor give up at the first hiccup."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import httpx2
+import tenacity
+from huggingface_hub import set_client_factory
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
+from huggingface_hub.utils import _http
+
+Result = TypeVar("Result")
+
+HUB_ERRORS = (OSError, ValueError, httpx2.HTTPError)
+ATTEMPTS = 4
+PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+
+
+@contextmanager
+def hub_timeout() -> Iterator[None]:
+    """The Hub's client would wait for ever. Its owner's proxies and certificates are kept."""
+    seconds = float(os.environ.get("HF_JEPA_HUB_TIMEOUT", 60))
+    make_client = _http._GLOBAL_CLIENT_FACTORY
+
+    def limit(request: httpx2.Request) -> None:
+        request.extensions["timeout"] = httpx2.Timeout(seconds).as_dict()
+
+    def make_limited_client() -> httpx2.Client:
+        client = make_client()
+        client.event_hooks["request"].append(limit)
+        return client
+
+    set_client_factory(make_limited_client)
+    try:
+        yield
+    finally:
+        set_client_factory(make_client)
+
+
+def with_retries(call: Callable[[], Result]) -> Result:
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_may_pass),
+        stop=tenacity.stop_after_attempt(ATTEMPTS),
+        wait=tenacity.wait_exponential(),
+        reraise=True,
+    )
+    with hub_timeout():
+        return retrying(call)
+
+
+def status_of(error: BaseException) -> int | None:
+    return error.response.status_code if isinstance(error, HfHubHTTPError) else None
+
+
+def _may_pass(error: BaseException) -> bool:
+    if isinstance(error, OfflineModeIsEnabled):
+        return False
+    passing = (httpx2.TransportError, ConnectionError, LocalEntryNotFoundError)
+    return status_of(error) in PASSING_STATUSES or isinstance(error, passing)

@@ -1,0 +1,77 @@
+"""Uploading an export to the Hub, in one commit."""
+
+import json
+import shlex
+import tempfile
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub.errors import RemoteEntryNotFoundError
+
+from ..errors import JepaError, UsageError, first_line
+from .client import HUB_ERRORS, status_of, with_retries
+from .files import CARD_FILE, CONFIG_FILE, MODEL_PLACEHOLDER, PUBLISHED_FILES, RUN_ID_KEY, WEIGHTS_FILE
+from .settings import check_repo_id
+
+
+def claim_repository(repo_id: str, run_id: str | None, *, private: bool, overwrite: bool) -> str:
+    """Create the repository if need be, and make sure that this run may write to it. Returns its full id."""
+    api = HfApi()
+    try:
+        repo_id = with_retries(lambda: api.create_repo(repo_id, private=private, exist_ok=True)).repo_id
+        # Creation also "succeeds" for a repository that can only be read.
+        with_retries(lambda: api.auth_check(repo_id, write=True))
+        taken = not overwrite and with_retries(lambda: _holds_another_model(api, repo_id, run_id))
+    except HUB_ERRORS as error:
+        if status_of(error) in (401, 403):
+            raise UsageError(
+                f"You may not write to {repo_id}. Check its name, and log in with a write token: `hf auth login`."
+            ) from error
+        raise UsageError(f"Cannot use {repo_id} on the Hub: {first_line(error)}") from error
+    if taken:
+        raise UsageError(f"{repo_id} holds another run's model. Choose another name, or pass --hub_overwrite.")
+    return repo_id
+
+
+def push(folder: Path, repo_id: str, *, private: bool = True, overwrite: bool = False) -> str:
+    """Upload the export in `folder` and return its address."""
+    check_repo_id(repo_id)
+    if missing := [name for name in (CONFIG_FILE, WEIGHTS_FILE) if not (folder / name).is_file()]:
+        raise UsageError(f"{folder} has no {missing[0]}. Give the output folder of a finished run.")
+    retry = ["hf-jepa", "push", str(folder), repo_id]
+    retry += ["--hub_private_repo", "false"] * (not private) + ["--hub_overwrite"] * overwrite
+    kept = f"The model is safe in {folder}. To try again:\n  {shlex.join(retry)}"
+
+    api = HfApi()
+    try:
+        repo_id = claim_repository(repo_id, _run_id(folder / CONFIG_FILE), private=private, overwrite=overwrite)
+        with_retries(lambda: api.create_commit(repo_id, _uploads(folder, repo_id), commit_message="Upload the model"))
+    except UsageError as error:
+        raise UsageError(f"{error}\n{kept}") from error
+    except HUB_ERRORS as error:
+        raise JepaError(f"The push to {repo_id} failed: {first_line(error)}\n{kept}") from error
+    return f"{api.endpoint}/{repo_id}"
+
+
+def _uploads(folder: Path, repo_id: str) -> list[CommitOperationAdd]:
+    contents: dict[str, Path | bytes] = {name: folder / name for name in PUBLISHED_FILES if (folder / name).is_file()}
+    if CARD_FILE in contents:
+        card = (folder / CARD_FILE).read_bytes()
+        contents[CARD_FILE] = card.replace(MODEL_PLACEHOLDER.encode(), json.dumps(repo_id).encode())
+    return [CommitOperationAdd(name, content) for name, content in contents.items()]
+
+
+def _holds_another_model(api: HfApi, repo_id: str, run_id: str | None) -> bool:
+    with tempfile.TemporaryDirectory() as cache:
+        try:
+            config = Path(api.hf_hub_download(repo_id, CONFIG_FILE, cache_dir=cache))
+        except RemoteEntryNotFoundError:
+            return api.file_exists(repo_id, WEIGHTS_FILE)
+        return run_id is None or _run_id(config) != run_id
+
+
+def _run_id(config: Path) -> str | None:
+    try:
+        return json.loads(config.read_bytes()).get(RUN_ID_KEY)
+    except (ValueError, AttributeError):
+        return None

@@ -1,0 +1,33 @@
+"""The settings for publishing a model."""
+
+import re
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, model_validator
+
+from ..errors import UsageError
+from ..settings import Settings, setting
+
+
+def check_repo_id(repo_id: str) -> str:
+    if not re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", repo_id, flags=re.ASCII):
+        raise UsageError(f"{repo_id!r} is not a Hub id. Write it as org/name, in letters, digits and _ - .")
+    return repo_id
+
+
+class HubSettings(Settings):
+    push_to_hub: bool = setting(False, "Upload the finished model. Write access is checked before training.")
+    hub_model_id: Annotated[str, AfterValidator(check_repo_id)] | None = setting(None, "The repository, as org/name.")
+    hub_private_repo: bool = setting(True, "Make a new repository private. An existing one stays as it is.")
+    hub_overwrite: bool = setting(False, "Replace another run's model in the repository.")
+    hub_license: str = setting(
+        "unknown",
+        "The Hub's id of the licence that you give the model, such as apache-2.0.",
+        pattern=r"^[a-z0-9.+-]+$",
+    )
+
+    @model_validator(mode="after")
+    def _needs_a_repository(self) -> Self:
+        if self.push_to_hub and self.hub_model_id is None:
+            raise ValueError("push_to_hub needs --hub_model_id org/name")
+        return self

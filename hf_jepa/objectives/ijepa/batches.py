@@ -1,0 +1,37 @@
+"""I-JEPA's batches: one view of each image, and its masks."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ...data.draws import Draws
+from ...data.loading import Batch, Sample
+from ...data.masks import BlockMasks, MaskSampler, RandomMasks
+from ...data.reference_masks import ReferenceMasks
+from ...data.transforms import Augmentation
+from .settings import IJepaSettings
+
+
+@dataclass(frozen=True)
+class MaskedImages:
+    augment: Augmentation
+    sample_masks: MaskSampler
+
+    def __call__(self, samples: list[Sample], draws: Draws) -> Batch:
+        images = self.augment([sample.image for sample in samples], draws)
+        masks = self.sample_masks(draws)
+        return {
+            "images": images,
+            "context": torch.from_numpy(masks.context),
+            "targets": torch.from_numpy(masks.targets),
+        }
+
+
+def mask_sampler(settings: IJepaSettings, side: int) -> MaskSampler:
+    if settings.masks == "random":
+        return RandomMasks(side, settings.mask_ratio)
+    blocks = (settings.num_targets, settings.target_scale, settings.target_aspect)
+    contexts = (settings.num_contexts, settings.allow_overlap)
+    if settings.masks == "blocks":
+        return BlockMasks(side, *blocks, *contexts)
+    return ReferenceMasks(side, *blocks, *contexts, settings.context_scale, settings.min_keep)

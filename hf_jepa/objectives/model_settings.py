@@ -1,0 +1,83 @@
+"""The `model.*` settings: the shape of the encoder that every objective trains."""
+
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from ..errors import UsageError
+from ..settings import Settings, auto
+
+if TYPE_CHECKING:
+    from ..models.encoder import JepaEncoderConfig
+
+SizeName = Literal["micro", "tiny", "small", "base", "large", "huge", "giant"]
+
+
+class Size(NamedTuple):
+    width: int
+    depth: int
+    heads: int
+    mlp_ratio: float = 4
+
+
+SIZES = {
+    "micro": Size(96, 4, 3),  # ours, for CPUs
+    "tiny": Size(192, 12, 3),
+    "small": Size(384, 12, 6),
+    "base": Size(768, 12, 12),
+    "large": Size(1024, 24, 16),
+    "huge": Size(1280, 32, 16),
+    "giant": Size(1408, 40, 16, 48 / 11),
+}
+
+
+class ModelSettings(Settings):
+    size: SizeName = auto("base", "A named encoder, which sets the width, depth and heads.")
+    image_size: int = auto(224, "Side of the square input, in pixels.", ge=2)
+    patch_size: int = auto(16, "Side of a patch, in pixels. Must divide `image_size`.", ge=1)
+    hidden_size: int = auto(768, "Width of the encoder.", ge=4, multiple_of=4)
+    num_hidden_layers: int = auto(12, "Blocks in the encoder.", ge=1)
+    num_attention_heads: int = auto(12, "Heads in each block. Must divide `hidden_size`.", ge=1)
+    intermediate_size: int = auto(3072, "Width of each block's MLP.", ge=1)
+    patch_initializer_range: float = auto(
+        0.02, "Standard deviation of the first patch weights. The published runs used 0.02.", gt=0
+    )
+
+    @property
+    def grid_size(self) -> int:
+        return self.image_size // self.patch_size
+
+    def fill_from_size(self, channels: int) -> None:
+        size = SIZES[self.size]
+        self.fill(hidden_size=size.width, num_hidden_layers=size.depth)
+        self.fill(
+            num_attention_heads=nearest_divisor(self.hidden_size, self.hidden_size * size.heads / size.width),
+            intermediate_size=round(self.hidden_size * size.mlp_ratio),
+            # With 0.02, a small patch's content is lost beside its position vector.
+            patch_initializer_range=round((channels * self.patch_size**2) ** -0.5, 4),
+        )
+
+    def check(self) -> None:
+        if self.image_size % self.patch_size or self.grid_size < 2:
+            fitting = nearest_divisor(self.image_size, min(self.patch_size, self.image_size / 2))
+            raise UsageError(
+                f"model.patch_size {self.patch_size} must divide model.image_size {self.image_size}, "
+                f"at least twice. Try --model.patch_size {fitting}."
+            )
+        check_heads(self.hidden_size, self.num_attention_heads, "model.")
+
+    def encoder_config(self, channels: int) -> "JepaEncoderConfig":
+        from ..models.encoder import JepaEncoderConfig
+
+        return JepaEncoderConfig(num_channels=channels, **{key: value for key, value in self if key != "size"})
+
+
+def nearest_divisor(number: int, wanted: float) -> int:
+    divisors = (divisor for divisor in range(1, number + 1) if number % divisor == 0)
+    return min(divisors, key=lambda divisor: max(divisor / wanted, wanted / divisor))
+
+
+def check_heads(width: int, heads: int, prefix: str) -> None:
+    if width % heads:
+        raise UsageError(
+            f"{prefix}num_attention_heads {heads} must divide {prefix}hidden_size {width}. "
+            f"Try --{prefix}num_attention_heads {nearest_divisor(width, heads)}."
+        )

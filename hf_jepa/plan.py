@@ -1,0 +1,131 @@
+"""Chooses every "auto" setting from the data and the machine. `docs/defaults.md` states these rules."""
+
+import math
+import os
+
+from .data.survey import Survey
+from .errors import UsageError
+from .machine import Machine
+from .objectives.model_settings import ModelSettings, nearest_divisor
+from .recipe import Recipe
+
+CPU_STEPS = 2000
+GPU_EPOCHS = 100
+AUTO_EVALUATIONS = 4
+LARGEST_AUTO_BATCH = {"cpu": 128, "gpu": 256}
+
+
+def resolve(recipe: Recipe, survey: Survey, machine: Machine) -> None:
+    """All but the settings that depend on the run's final length, which `resolve_length` takes."""
+    _resolve_pixels(recipe, survey)
+    _resolve_model(recipe.model, survey, machine)
+    recipe.objective.resolve(recipe.model)
+    _resolve_precision(recipe, machine)
+    _resolve_batch(recipe, survey, machine)
+    _resolve_cores(recipe, survey, machine)
+    recipe.fill(learning_rate=float(f"{1e-3 * min(1, (384 / recipe.model.hidden_size) ** 0.5):.2g}"))
+
+
+def resolve_length(recipe: Recipe, survey: Survey, machine: Machine, affordable_steps: int | None = None) -> None:
+    """Reduce the three ways of giving a length to `max_steps`, which repeats the run exactly."""
+    steps_per_epoch = survey.images / global_batch(recipe, machine)
+    if recipe.is_set("max_steps"):
+        steps = recipe.max_steps
+    elif recipe.num_train_epochs:
+        steps = math.ceil(recipe.num_train_epochs * steps_per_epoch)
+    elif affordable_steps is not None:
+        steps = affordable_steps
+    else:
+        steps = max(CPU_STEPS, math.ceil(GPU_EPOCHS * steps_per_epoch) if _has_gpu(machine) else 0)
+    recipe.max_steps = steps if affordable_steps is None else min(steps, affordable_steps)
+    recipe.num_train_epochs = recipe.max_minutes = None
+    recipe.fill(
+        # The average must forget the random start within a small part of the run.
+        ema_momentum=round(min(max(1 - 20 / max(1, recipe.max_steps), 0.9), 0.996), 4),
+        eval_steps=math.ceil(recipe.max_steps / AUTO_EVALUATIONS),
+    )
+
+
+def global_batch(recipe: Recipe, machine: Machine) -> int:
+    return recipe.per_device_train_batch_size * recipe.gradient_accumulation_steps * machine.processes
+
+
+def _has_gpu(machine: Machine) -> bool:
+    """A laptop's shared-memory GPU gets the CPU's small defaults."""
+    return machine.device == "cuda"
+
+
+def _resolve_pixels(recipe: Recipe, survey: Survey) -> None:
+    recipe.data.fill(image_mean=survey.mean, image_std=survey.std)
+    for key in ("image_mean", "image_std"):
+        values = getattr(recipe.data, key)
+        if len(values) not in (1, len(survey.mean)):
+            raise UsageError(f"data.{key} needs one number, or one for each of the {len(survey.mean)} channels.")
+        setattr(recipe.data, key, values * (len(survey.mean) // len(values)))
+
+
+def _resolve_model(model: ModelSettings, survey: Survey, machine: Machine) -> None:
+    gpu = _has_gpu(machine)
+    side = model.image_size if model.is_set("image_size") else min(survey.short_side, 224 if gpu else 64)
+    patch = 16 if side >= 112 else max(1, round(side / (8 if gpu else 4)))
+    if model.is_set("image_size"):
+        model.fill(patch_size=nearest_divisor(side, patch))
+    model.fill(patch_size=patch)
+    model.fill(image_size=max(2, round(side / model.patch_size)) * model.patch_size)
+
+    gpu_size = "tiny" if survey.images < 20_000 else "small" if survey.images < 500_000 else "base"
+    model.fill(size=gpu_size if gpu else "micro")
+    model.fill_from_size(channels=len(survey.mean))
+    model.check()
+
+
+def _resolve_precision(recipe: Recipe, machine: Machine) -> None:
+    if not (recipe.is_set("bf16") or recipe.is_set("fp16")):
+        precision = os.environ.get("ACCELERATE_MIXED_PRECISION")  # from `accelerate launch` or its config
+        if precision not in ("bf16", "fp16") and _has_gpu(machine):
+            precision = "bf16" if machine.fast_bf16 else "fp16"
+        recipe.fill(bf16=precision == "bf16", fp16=precision == "fp16")
+    recipe.fill(bf16=False, fp16=False)
+
+
+def _resolve_batch(recipe: Recipe, survey: Survey, machine: Machine) -> None:
+    """Aim at one global batch on any number of devices, and accumulate where it does not fit."""
+    if "ACCELERATE_GRADIENT_ACCUMULATION_STEPS" in os.environ:
+        recipe.fill(gradient_accumulation_steps=int(os.environ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"]))
+    if not recipe.is_set("per_device_train_batch_size"):
+        wanted = min(LARGEST_AUTO_BATCH["gpu" if _has_gpu(machine) else "cpu"], survey.images)
+        share = _power_of_two_below(max(wanted / machine.processes, min(wanted, 32)))
+        batch = min(share, _power_of_two_below(_samples_that_fit(recipe, machine)))
+        recipe.fill(per_device_train_batch_size=batch, gradient_accumulation_steps=share // batch)
+    recipe.fill(gradient_accumulation_steps=1)
+
+
+def _samples_that_fit(recipe: Recipe, machine: Machine) -> float:
+    """A cautious estimate, which counts every patch through the encoder twice to cover the predictor."""
+    model = recipe.model
+    parameters = model.num_hidden_layers * model.hidden_size * (4 * model.hidden_size + 2 * model.intermediate_size)
+    kept_per_token = (
+        2 * model.hidden_size if recipe.gradient_checkpointing else 10 * model.hidden_size + 2 * model.intermediate_size
+    )
+    bytes_per_value = 4 if recipe.mixed_precision == "no" else 2.5
+    per_sample = 2 * model.grid_size**2 * model.num_hidden_layers * kept_per_token * bytes_per_value
+    # Weights, gradients, two moments, the EMA and cast copies
+    return (0.6 * machine.memory - 24 * parameters) / per_sample
+
+
+def _power_of_two_below(limit: float) -> int:
+    return 2 ** int(math.log2(max(1, limit)))
+
+
+def _resolve_cores(recipe: Recipe, survey: Survey, machine: Machine) -> None:
+    if machine.device != "cpu":
+        recipe.fill(dataloader_num_workers=min(machine.cores - 1, 12))
+    # On a CPU, workers pay only when decoding an image costs more than training on it.
+    recipe.fill(dataloader_num_workers=min(machine.cores, 8) if survey.short_side > 4 * recipe.model.image_size else 0)
+    # `accelerate launch` sets OMP_NUM_THREADS=1 when nobody asked, which would idle all cores but one.
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    launched = "ACCELERATE_MIXED_PRECISION" in os.environ
+    if asked.isdigit() and int(asked) > (1 if launched else 0):
+        recipe.fill(num_threads=int(asked))
+    # Small models gain nothing from more than a few threads.
+    recipe.fill(num_threads=min(machine.cores, max(4, recipe.model.hidden_size // 12)))

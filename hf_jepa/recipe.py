@@ -1,0 +1,109 @@
+"""The schema of a run."""
+
+from collections.abc import Iterator
+from typing import Any, Literal, get_origin
+
+from pydantic import Field, SerializeAsAny, ValidationError, field_validator
+from pydantic.fields import FieldInfo
+
+from .data.settings import DataSettings
+from .errors import UsageError, did_you_mean
+from .hub.settings import HubSettings
+from .objectives import DEFAULT_OBJECTIVE, OBJECTIVES
+from .objectives.model_settings import ModelSettings
+from .objectives.settings import ObjectiveSettings
+from .settings import Settings, auto, setting
+from .training.settings import TrainingSettings
+
+# Ways to say the same thing. A layer that uses one of them silences the others in the layers below.
+ALTERNATIVES = ({"max_steps", "num_train_epochs", "max_minutes"}, {"bf16", "fp16"})
+
+
+class Recipe(HubSettings, TrainingSettings):
+    """Every setting of a run. Those left at "auto" are chosen from the data and the machine."""
+
+    num_train_epochs: float | None = setting(None, "The run's length in passes over the data.", gt=0)
+    max_minutes: float | None = setting(
+        None, "Fit the whole run, with start-up and export, into this time. Caps the other two lengths.", gt=0
+    )
+    num_threads: int = auto(1, "CPU threads of each training process.", ge=1)
+    dry_run: bool = setting(False, "Build everything, try a step, report memory and duration, and write nothing.")
+
+    data: DataSettings = Field(default_factory=DataSettings)
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    objective: SerializeAsAny[ObjectiveSettings] = Field(default_factory=OBJECTIVES[DEFAULT_OBJECTIVE])  # type: ignore[arg-type]
+
+    @field_validator("objective", mode="before")
+    @classmethod
+    def _settings_of_the_named_objective(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        name = str(given.get("name", DEFAULT_OBJECTIVE))
+        if name not in OBJECTIVES:
+            raise ValueError(f"the name {name!r} is none of {', '.join(OBJECTIVES)}.{did_you_mean(name, OBJECTIVES)}")
+        return OBJECTIVES[name].model_validate(given)
+
+    @classmethod
+    def from_layers(cls, *layers: dict[str, Any]) -> "Recipe":
+        """From settings by dotted key, later layers winning. All mistakes are reported at once."""
+        merged: dict[str, Any] = {}
+        for layer in layers:
+            for keys in ALTERNATIVES:
+                if any(layer.get(key) not in (None, False, "false") for key in keys):
+                    merged = {key: value for key, value in merged.items() if key not in keys}
+            merged |= layer
+
+        known = {key for key, _, _ in all_settings()}
+        problems = [f"{key}: no such setting.{did_you_mean(key, sorted(known))}" for key in merged if key not in known]
+        nested: dict[str, Any] = {}
+        for key in known & merged.keys():
+            section, _, name = key.rpartition(".")
+            (nested.setdefault(section, {}) if section else nested)[name] = merged[key]
+        try:
+            recipe = cls.model_validate(nested)
+        except ValidationError as error:
+            problems += map(_explain, error.errors())
+        if problems:
+            raise UsageError("\n".join(problems))
+        return recipe
+
+    def public_settings(self) -> dict[str, Any]:
+        """The settings that shaped the model, less all free text, which may name local paths."""
+        return {key: value for key, value in _without_text(self).items() if key not in HubSettings.model_fields}
+
+
+def all_settings() -> Iterator[tuple[str, FieldInfo, bool]]:
+    """Each dotted key with its field, and whether it is "auto" by default."""
+    sections: list[tuple[str, type[Settings]]] = [
+        ("", Recipe),
+        ("data.", DataSettings),
+        ("model.", ModelSettings),
+    ]
+    for prefix, section in sections + [("objective.", objective) for objective in OBJECTIVES.values()]:
+        for name, field in section.model_fields.items():
+            if field.description:
+                yield prefix + name, field, name in section.auto_keys()
+
+
+def _explain(error: Any) -> str:
+    key = ".".join(part for part in error["loc"] if isinstance(part, str))
+    message = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "missing":
+        message = "needs two numbers"
+    elif error["type"] != "value_error":
+        message = f"{message[0].lower()}{message[1:].partition(', unable')[0]}, not {error['input']!r:.60}"
+    return f"{key}: {message}" if key else message
+
+
+def _without_text(settings: Settings) -> dict[str, Any]:
+    kept = {}
+    for key, value in settings.model_dump(mode="json").items():
+        if isinstance(value, dict):
+            kept[key] = _without_text(getattr(settings, key))
+        elif get_origin(type(settings).model_fields[key].annotation) is Literal or _is_numeric(value):
+            kept[key] = value
+    return kept
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, list) and bool(value) and all(map(_is_numeric, value)))

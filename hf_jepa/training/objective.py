@@ -1,0 +1,67 @@
+"""The seam between the trainer and a method."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from ..data.loading import Batch, BatchBuilder
+
+
+class Clock(NamedTuple):
+    step: int  # the optimiser step being taken, from 1
+    max_steps: int
+
+
+class Loss(NamedTuple):
+    """What one pass gives. The trainer averages each part over micro-batches and processes."""
+
+    value: Tensor  # a mean over the batch
+    metrics: Mapping[str, Tensor | float] = {}  # scalars to log
+    statistics: Mapping[str, Tensor] = {}  # means over the batch, of any shape, for `after_step`
+
+
+@dataclass(frozen=True)
+class ParameterGroup:
+    parameters: list[nn.Parameter]
+    learning_rate_factor: Callable[[Clock], float] = lambda clock: 1.0
+
+
+class Objective(nn.Module, ABC):
+    """A training method. It owns every network; the trainer does the rest and never looks into a batch."""
+
+    compares_samples = False
+    """Whether the loss compares a batch's samples with each other, so that accumulation is no larger batch."""
+
+    @abstractmethod
+    def forward(self, batch: Batch, clock: Clock) -> Loss:
+        """All computation belongs here, because autocast and DDP wrap only this. It must change no state."""
+
+    @abstractmethod
+    def batch_builder(self) -> BatchBuilder:
+        """A picklable function from samples to a batch. It takes its randomness from the draws it is handed."""
+
+    @abstractmethod
+    def exports(self) -> dict[str, nn.Module]:
+        """The models to save, by subfolder of the run. The one under "" is the main one, which is scored."""
+
+    def ema_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
+        """Each trained module with the frozen copy that averages it."""
+        return []
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        """Every trained parameter, once. Several groups allow layer decay or a frozen start."""
+        return [ParameterGroup([parameter for parameter in self.parameters() if parameter.requires_grad])]
+
+    def watched_layers(self) -> dict[str, nn.Module]:
+        """Modules whose gradient norm is logged, as `grad_norm_<name>`."""
+        return {}
+
+    def after_step(self, statistics: Mapping[str, Tensor], clock: Clock) -> None:
+        """Update buffers after an applied step. `statistics` cover the global batch, however it was split."""
+
+    def describe(self) -> str:
+        """One line for the plan."""
+        return type(self).__name__

@@ -1,0 +1,37 @@
+"""AdamW over an objective's parameter groups."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from .objective import ParameterGroup
+from .schedules import Rates
+from .settings import TrainingSettings
+
+FUSED_DEVICES = ("cpu", "cuda")
+
+
+def build_optimizer(
+    groups: list[ParameterGroup], settings: TrainingSettings, device: torch.device
+) -> torch.optim.AdamW:
+    """Each group is split in two, because biases and norms get no weight decay."""
+    halves = [
+        {"params": parameters, "group": index, "decays": decays}
+        for index, group in enumerate(groups)
+        for decays in (True, False)
+        if (parameters := [parameter for parameter in group.parameters if (parameter.ndim > 1) == decays])
+    ]
+    betas = (settings.adam_beta1, settings.adam_beta2)
+    return torch.optim.AdamW(halves, betas=betas, eps=settings.adam_epsilon, fused=device.type in FUSED_DEVICES)
+
+
+def set_rates(optimizer: torch.optim.Optimizer, factors: list[float], rates: Rates) -> None:
+    """`factors` scale the learning rate of each of the objective's groups."""
+    for half in optimizer.param_groups:
+        half["lr"] = rates.learning_rate * factors[half["group"]]
+        half["weight_decay"] = rates.weight_decay if half["decays"] else 0.0
+
+
+def gradient_norm(parameters: Iterable[nn.Parameter]) -> Tensor:
+    return nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])

@@ -1,0 +1,64 @@
+"""The settings of the trainer. Those that `TrainingArguments` also has mean the same here."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from ..settings import Settings, auto, setting
+
+
+def _tracker_list(given: Any) -> Any:
+    names = [given] if isinstance(given, str) else given or []
+    return [name for name in names if name != "none"] if isinstance(names, list) else given
+
+
+Trackers = Annotated[list[Literal["tensorboard", "wandb", "trackio"]], BeforeValidator(_tracker_list)]
+
+
+class TrainingSettings(Settings):
+    output_dir: str = auto("runs/run", "The folder for the model and its logs.", min_length=1)
+    seed: int = setting(0, "Decides the first weights, the order of samples, crops and masks.", ge=0, lt=2**63)
+
+    max_steps: int = auto(1000, "Optimiser steps in the run. Overrides `num_train_epochs`.", ge=0)
+    per_device_train_batch_size: int = auto(128, "Samples in one pass on one device.", ge=1)
+    gradient_accumulation_steps: int = auto(1, "Passes that add up to one optimiser step.", ge=1)
+
+    learning_rate: float = auto(1e-3, "The peak learning rate.", ge=0)
+    start_learning_rate: float = setting(0.0, "Where the warm-up starts.", ge=0)
+    final_learning_rate: float = setting(0.0, "Where the decay or the cool-down ends.", ge=0)
+    lr_scheduler_type: Literal["cosine", "linear", "constant"] = setting(
+        "cosine", "The learning rate after the warm-up."
+    )
+    warmup_steps: float = setting(0.1, "Steps of linear warm-up, or below 1 a share of the run.", ge=0)
+    cooldown_steps: float = setting(0.0, "Last steps with a linear cool-down, or below 1 a share of the run.", ge=0)
+    weight_decay: float = setting(0.04, "AdamW's decay at the start. Biases and norms get none.", ge=0)
+    final_weight_decay: float | None = setting(None, "Where the decay's cosine ends. Default: constant.", ge=0)
+    ema_momentum: float = auto(0.996, "Momentum of the EMA weights at the start.", ge=0, le=1)
+    final_ema_momentum: float = setting(1.0, "Where the momentum's linear ramp ends.", ge=0, le=1)
+    ipe_scale: float = setting(1.0, "Stretches the schedules, so that the run stops short of their ends.", ge=1)
+    adam_beta1: float = setting(0.9, "AdamW's first beta.", ge=0, lt=1)
+    adam_beta2: float = setting(0.999, "AdamW's second beta.", ge=0, lt=1)
+    adam_epsilon: float = setting(1e-8, "AdamW's epsilon.", gt=0)
+    max_grad_norm: float = setting(0.0, "Clip the gradient to this norm; 0 is off.", ge=0)
+
+    bf16: bool = auto(False, "Compute in bfloat16. Weights stay in fp32.")
+    fp16: bool = auto(False, "Compute in float16 with loss scaling. Needs a GPU.")
+    torch_compile: bool = setting(False, "Compile the objective with `torch.compile`.")
+    gradient_checkpointing: bool = setting(False, "Recompute activations to save memory.")
+    dataloader_num_workers: int = auto(0, "Loader processes for each device.", ge=0)
+
+    logging_steps: int = setting(10, "Steps between two lines of `metrics.jsonl`.", ge=1)
+    eval_steps: int = auto(0, "Steps between two evaluations; 0 evaluates only at the start and the end.", ge=0)
+    report_to: Trackers = setting([], "Trackers to log to, besides `metrics.jsonl`.")
+    run_name: str | None = setting(None, "The run's name in the trackers. Default: the output folder's.")
+    disable_tqdm: bool = setting(False, "Hide the progress bar.")
+
+    @model_validator(mode="after")
+    def _one_precision(self) -> Self:
+        if self.bf16 and self.fp16:
+            raise ValueError("bf16 and fp16 are both on; choose one")
+        return self
+
+    @property
+    def mixed_precision(self) -> str:
+        return "bf16" if self.bf16 else "fp16" if self.fp16 else "no"

@@ -1,0 +1,31 @@
+import os
+import tempfile
+
+# Before any Hugging Face library reads them: no network, no token and none of the user's caches or configs.
+_HOME = tempfile.TemporaryDirectory(prefix="hf-jepa-tests-")
+for _name in [name for name in os.environ if name.startswith(("HF_", "ACCELERATE_"))]:
+    del os.environ[_name]
+os.environ.update(HF_HOME=_HOME.name, HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
+os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", NO_PROXY="127.0.0.1", no_proxy="127.0.0.1")
+
+import pytest  # noqa: E402
+
+from tests.helpers import train_tiny, write_pictures  # noqa: E402
+from tests.hub_stand_in import HubStandIn  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    names = [f"{label}/{number}.png" for label in ("cat", "dog") for number in range(10)]
+    return write_pictures(tmp_path_factory.mktemp("photos"), names)
+
+
+@pytest.fixture(scope="session")
+def finished_run(photos, tmp_path_factory):
+    return train_tiny(photos, tmp_path_factory.mktemp("finished") / "run")
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with HubStandIn(tmp_path / "hf-home") as stand_in:
+        yield stand_in

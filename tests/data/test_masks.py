@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+
+from hf_jepa.data.draws import Draws
+from hf_jepa.data.masks import BlockMasks, RandomMasks
+from hf_jepa.data.reference_masks import ReferenceMasks
+
+
+@pytest.mark.parametrize("side", range(2, 18))
+@pytest.mark.parametrize("make", [BlockMasks, lambda side: RandomMasks(side, 0.6)])
+def test_fixed_shape_masks_work_on_any_grid(make, side):
+    sampler = make(side)
+    masks, later = sampler(Draws(0, 0, 64)), sampler(Draws(0, 64, 64))
+    assert [part.shape for part in masks] == [part.shape for part in later]
+    assert not np.array_equal(masks.targets, later.targets)
+    for context, targets in zip(*masks, strict=True):
+        assert context.size and targets.size
+        assert not set(context.ravel()) & set(targets.ravel())
+        assert (np.diff(context) > 0).all() and (np.diff(targets) > 0).all()
+    assert set(np.concatenate([part.ravel() for part in masks])) == set(range(side**2))
+
+
+@pytest.mark.parametrize(
+    ("side", "shapes", "context"),
+    [(7, [(3, 3)], 13), (8, [(3, 4), (4, 3)], 16), (14, [(5, 6), (6, 5)], 76), (16, [(6, 7), (7, 6)], 88)],
+)
+def test_blocks_are_rectangles_of_the_documented_geometry(side, shapes, context):
+    masks = BlockMasks(side)(Draws(0, 0, 32))
+    assert masks.context.shape == (32, 1, context)
+    rows, columns = np.divmod(masks.targets.reshape(128, -1), side)
+    assert sorted(set(zip(np.ptp(rows, axis=1) + 1, np.ptp(columns, axis=1) + 1, strict=True))) == shapes
+    assert masks.targets.shape[-1] == np.prod(shapes[0])
+
+
+@pytest.mark.parametrize("sampler", [BlockMasks, ReferenceMasks])
+@pytest.mark.parametrize("allow_overlap", [False, True])
+def test_contexts_overlap_targets_only_when_allowed(sampler, allow_overlap):
+    masks = sampler(14, contexts=2, allow_overlap=allow_overlap)(Draws(0, 0, 16))
+    assert masks.context.shape[1] == 2
+    assert any(np.isin(context, targets).any() for context, targets in zip(*masks, strict=True)) == allow_overlap
+
+
+def test_reference_masks_have_the_statistics_of_the_official_sampler():
+    batches = [ReferenceMasks(14)(Draws(0, 128 * number, 128)) for number in range(60)]
+    assert np.mean([masks.context.shape[-1] for masks in batches]) == pytest.approx(50, abs=4)
+    assert np.mean([masks.targets.shape[-1] for masks in batches]) == pytest.approx(33, abs=1.5)
+    assert np.mean([len(np.unique(t)) for masks in batches for t in masks.targets]) == pytest.approx(87, abs=3)
+    share = np.bincount(np.concatenate([masks.context.ravel() for masks in batches]), minlength=196) / (60 * 128)
+    assert share[:14].mean() == pytest.approx(0.75, abs=0.03)
+    assert share[-14:].sum() == 0
+
+
+@pytest.mark.parametrize("side", [2, 3, 4, 5])
+def test_reference_masks_return_on_grids_smaller_than_min_keep(side):
+    assert all(part.size for part in ReferenceMasks(side)(Draws(0, 0, 4)))

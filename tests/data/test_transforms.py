@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+import torch
+
+from hf_jepa.data.draws import Draws
+from hf_jepa.data.settings import AugmentationSettings
+from hf_jepa.data.transforms import Augmentation
+
+
+def noise(count, height=20, width=24):
+    return list(torch.randint(256, (count, 3, height, width), dtype=torch.uint8, generator=torch.manual_seed(0)))
+
+
+def test_views_depend_on_the_position_and_not_on_the_batch():
+    augment = Augmentation(16, AugmentationSettings(horizontal_flip=True, color_distortion=1, gaussian_blur=True))
+    images = noise(6)
+    whole = augment(images, Draws(3, 100, 6))
+    assert torch.equal(whole, torch.cat([augment(images[:2], Draws(3, 100, 2)), augment(images[2:], Draws(3, 102, 4))]))
+    assert not torch.equal(whole, augment(images, Draws(3, 106, 6)))
+    assert not torch.equal(whole, augment(images, Draws(4, 100, 6)))
+
+
+@pytest.mark.parametrize(
+    ("option", "share"),
+    [({"horizontal_flip": True}, 0.5), ({"color_distortion": 1}, 0.84), ({"gaussian_blur": True}, 0.46)],
+)
+def test_each_option_touches_its_share_of_the_images(option, share):
+    images = noise(400, 8, 8)
+    views = Augmentation(8, AugmentationSettings(crop_scale=(1, 1), **option))(images, Draws(0, 0, 400))
+    assert np.mean([not torch.equal(a, b) for a, b in zip(views, images, strict=True)]) == pytest.approx(
+        share, abs=0.07
+    )
+
+
+def test_crops_cover_the_share_asked_for():
+    ramp = torch.arange(200, dtype=torch.uint8).expand(200, 200)
+    views = Augmentation(100, AugmentationSettings(crop_scale=(0.2, 0.4)))(
+        [torch.stack([ramp, ramp.T, ramp])] * 100, Draws(0, 0, 100)
+    )
+    spans = (views.amax((2, 3)) - views.amin((2, 3)) + 1) / 200
+    areas = spans[:, 0] * spans[:, 1]
+    assert 0.19 < areas.min() < 0.22 and 0.38 < areas.max() < 0.41
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 300), (300, 2)])
+def test_images_of_extreme_shapes_are_cropped(size):
+    assert Augmentation(8, AugmentationSettings())(noise(2, *size), Draws(0, 0, 2)).shape == (2, 3, 8, 8)

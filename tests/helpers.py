@@ -1,0 +1,78 @@
+"""Small data and ways to run the command line."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from hf_jepa.cli import main
+
+ROOT = Path(__file__).parent.parent
+FIXTURES = ROOT / "tests" / "fixtures"
+
+TINY = {
+    "model.image_size": 16,
+    "model.patch_size": 4,
+    "model.hidden_size": 16,
+    "model.num_hidden_layers": 2,
+    "model.num_attention_heads": 2,
+    "per_device_train_batch_size": 8,
+    "max_steps": 4,
+    "logging_steps": 1,
+    "eval_steps": 0,
+    "num_threads": 1,
+    "disable_tqdm": True,
+}
+
+
+def picture(seed, width=24, height=20):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
+
+
+def write_pictures(root, names):
+    for seed, name in enumerate(names):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        picture(seed).save(root / name)
+    return root
+
+
+def flags(settings):
+    """Command-line words for `settings`. None leaves a key out."""
+    return [word for key, value in settings.items() if value is not None for word in (f"--{key}", str(value))]
+
+
+def tiny_flags(data, out, settings=None):
+    return flags({**TINY, "data.train": data, "output_dir": out, **(settings or {})})
+
+
+def train_tiny(data, out, settings=None):
+    """Through the command line, in this process."""
+    assert main(["train", *tiny_flags(data, out, settings)]) == 0
+    return out
+
+
+def run_python(*arguments, env=None, cwd=ROOT):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(
+        command, env={**os.environ, **(env or {})}, cwd=cwd, capture_output=True, text=True, timeout=300
+    )
+
+
+def read_metrics(folder, having="loss"):
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if having in line]
+
+
+def losses(folder):
+    return [line["loss"] for line in read_metrics(folder)]
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    first, second = (load_file(folder / "model.safetensors") for folder in (first, second))
+    torch.testing.assert_close(first, second, atol=tolerance, rtol=0)

@@ -1,0 +1,89 @@
+import json
+import shlex
+import shutil
+
+import pytest
+from huggingface_hub import ModelCard
+
+from hf_jepa.hub.files import PUBLISHED_FILES
+from tests.helpers import run_python, tiny_flags, write_pictures
+from tests.hub_stand_in import TOKEN, Repository
+
+
+def push(hub, folder, *more, env=None):
+    return run_python("-m", "hf_jepa", "push", folder, "org/model", *more, env=hub.env | (env or {}))
+
+
+def train_and_push(hub, photos, folder, settings=None):
+    settings = {"push_to_hub": True, "hub_model_id": "org/model", **(settings or {})}
+    return run_python("-m", "hf_jepa", "train", *tiny_flags(photos, folder, settings), env=hub.env)
+
+
+def test_a_run_pushes_one_private_commit_with_no_images_paths_or_token(hub, photos, tmp_path):
+    folder = write_pictures(tmp_path / "run", ["holiday.png", "predictor/holiday.png"])
+    done = train_and_push(hub, photos, folder, {"hub_license": "mit", "run_name": str(photos)})
+    assert done.returncode == 0, done.stderr
+
+    repository = hub.repositories["org/model"]
+    assert (repository.private, repository.commits) == (True, 1)
+    assert set(repository.files) == set(PUBLISHED_FILES)
+    for private in (photos.name, tmp_path.name, TOKEN):
+        assert not any(private.encode() in content for content in repository.files.values())
+    written = [path.read_bytes() for path in folder.rglob("*") if path.is_file()]
+    assert not any(TOKEN.encode() in content for content in [*written, (done.stdout + done.stderr).encode()])
+
+    card = ModelCard(repository.files["README.md"].decode())
+    assert (card.data.license, card.data.pipeline_tag) == ("mit", "image-feature-extraction")
+    score = json.loads(repository.files["results.json"])["knn"]
+    for expected in ('name = "org/model"', f"| This encoder | {score:.1%} |", "max_steps: 4", "20 images", "I-JEPA"):
+        assert expected in card.text
+
+
+def test_write_access_is_checked_before_training(hub, photos, tmp_path):
+    hub.repositories["org/model"] = Repository(writable=False)
+    done = train_and_push(hub, photos, tmp_path / "run")
+    assert done.returncode == 2 and "may not write to org/model" in done.stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_wrong_token_is_explained(hub, finished_run):
+    done = push(hub, finished_run, env={"HF_TOKEN": "hf_wrong"})
+    assert done.returncode == 2 and "hf auth login" in done.stderr and "hf_wrong" not in done.stderr
+
+
+def test_a_repository_is_public_on_request(hub, finished_run):
+    assert push(hub, finished_run, "--hub_private_repo", "false").returncode == 0
+    assert not hub.repositories["org/model"].private
+
+
+@pytest.mark.parametrize("theirs", [{"config.json": b'{"hf_jepa_run_id": "other"}'}, {"model.safetensors": b"x"}])
+def test_only_another_runs_model_needs_the_overwrite_flag(theirs, hub, finished_run):
+    repository = hub.repositories["org/model"] = Repository(dict(theirs))
+    refused = push(hub, finished_run)
+    assert refused.returncode == 2 and "--hub_overwrite" in refused.stderr
+    assert repository.files == theirs
+    assert push(hub, finished_run, "--hub_overwrite").returncode == 0
+    assert push(hub, finished_run).returncode == 0
+
+
+def test_errors_and_silence_are_retried(hub, finished_run):
+    hub.faults = {"/repos/create": [503], "/commit/": ["hang", 502]}
+    done = push(hub, finished_run, env={"HF_JEPA_HUB_TIMEOUT": "2"})
+    assert done.returncode == 0, done.stderr
+    assert hub.repositories["org/model"].commits == 1
+
+
+def test_a_failed_push_keeps_the_model_and_prints_a_command_that_works(hub, photos, tmp_path):
+    hub.faults = {"/commit/": [400]}
+    done = train_and_push(hub, photos, tmp_path / "my run; $HOME")
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    command = shlex.split(done.stderr.splitlines()[-1])
+    assert command[:2] == ["hf-jepa", "push"]
+    assert run_python("-m", "hf_jepa", *command[1:], env=hub.env).returncode == 0
+    assert "model.safetensors" in hub.repositories["org/model"].files
+
+
+def test_a_folder_without_a_model_is_refused(hub, finished_run, tmp_path):
+    shutil.copy(finished_run / "config.json", tmp_path)
+    done = push(hub, tmp_path)
+    assert done.returncode == 2 and "model.safetensors" in done.stderr and not hub.repositories

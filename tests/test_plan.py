@@ -1,0 +1,64 @@
+import pytest
+
+from hf_jepa import Recipe, plan
+from hf_jepa.data.survey import Survey
+from hf_jepa.machine import Machine
+
+LAPTOP = Machine("cpu", "CPU", cores=4, memory=8 * 10**9)
+SMALL_GPU = Machine("cuda", "old card", cores=8, memory=6 * 10**9)
+CLUSTER = Machine("cuda", "new card", cores=16, memory=80 * 10**9, processes=4, fast_bf16=True)
+
+
+def planned(machine=LAPTOP, images=5000, side=28, affordable_steps=None, layers=()):
+    recipe, survey = Recipe.from_layers(*layers), Survey(images, side, [0.5] * 3, [0.25] * 3)
+    plan.resolve(recipe, survey, machine)
+    plan.resolve_length(recipe, survey, machine, affordable_steps)
+    return recipe
+
+
+@pytest.mark.parametrize("machine", [LAPTOP, SMALL_GPU, CLUSTER])
+@pytest.mark.parametrize("side", [1, 3, 28, 31, 97, 150, 3000])
+@pytest.mark.parametrize("images", [1, 50, 10**6])
+def test_every_plan_is_complete_and_valid(machine, side, images):
+    recipe = planned(machine, images, side, layers=[{"output_dir": "run"}])
+    assert "'auto'" not in repr(recipe.model_dump())
+    assert Recipe.model_validate(recipe.model_dump()).model_dump() == recipe.model_dump()
+    assert recipe.per_device_train_batch_size <= images
+
+
+def test_the_plan_follows_the_machine():
+    laptop, small, cluster = (planned(machine, 10**6, 500) for machine in (LAPTOP, SMALL_GPU, CLUSTER))
+    assert [recipe.mixed_precision for recipe in (laptop, small, cluster)] == ["no", "fp16", "bf16"]
+    assert [recipe.model.image_size for recipe in (laptop, small, cluster)] == [64, 224, 224]
+    assert small.gradient_accumulation_steps > 1
+    assert plan.global_batch(small, SMALL_GPU) == plan.global_batch(cluster, CLUSTER) == 256
+
+
+def test_given_settings_stand_and_the_rest_fit_around_them():
+    assert planned(layers=[{"model.patch_size": 5}]).model.image_size == 30
+    assert planned(layers=[{"model.image_size": 30}]).model.patch_size == 10
+    assert planned(layers=[{"model.hidden_size": 40}]).model.num_attention_heads == 1
+    assert planned(SMALL_GPU, layers=[{"fp16": False}]).mixed_precision == "no"
+    assert planned(layers=[{"model.image_size": "auto"}]).model.image_size == 28
+
+
+def test_the_launchers_settings_are_taken_but_not_its_single_thread(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert planned().num_threads == 1
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "3")
+    recipe = planned()
+    assert (recipe.num_threads, recipe.bf16, recipe.gradient_accumulation_steps) == (4, True, 3)
+
+
+def test_lengths():
+    epochs = {"num_train_epochs": 2, "per_device_train_batch_size": 100}
+    assert planned(layers=[epochs]).max_steps == 100
+    assert planned(layers=[epochs | {"max_steps": 7}]).max_steps == 7
+    assert planned(layers=[{"max_steps": 7}, epochs]).max_steps == 100
+    assert planned(layers=[epochs | {"max_minutes": 1}], affordable_steps=500).max_steps == 100
+    assert planned(layers=[epochs, {"max_minutes": 1}], affordable_steps=500).max_steps == 500
+
+
+def test_an_unresolved_recipe_is_written_with_its_autos():
+    assert Recipe.model_validate(Recipe(seed=3).model_dump()).model.model_fields_set == set()

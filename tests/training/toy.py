@@ -1,0 +1,49 @@
+"""An objective small enough to work out by hand."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from hf_jepa import Objective, Trainer
+from hf_jepa.data.sample import ArrayImages
+from hf_jepa.training.ema import frozen_copy
+from hf_jepa.training.objective import Loss
+from hf_jepa.training.settings import TrainingSettings
+
+
+class Toy(Objective):
+    """One weight and one bias, both starting at 1. The loss is `shape(weight + bias, step)`."""
+
+    def __init__(self, shape=lambda output, step: output):
+        super().__init__()
+        self.shape = shape
+        self.model = nn.Linear(1, 1)
+        for parameter in self.model.parameters():
+            nn.init.ones_(parameter)
+        self.average = frozen_copy(self.model)
+
+    def forward(self, batch, clock):
+        output = self.model(batch["ones"])
+        self.dtype_seen = output.dtype
+        return Loss(self.shape(output.float().mean(), clock.step))
+
+    def batch_builder(self):
+        return lambda samples, draws: {"ones": torch.ones(len(samples), 1)}
+
+    def ema_pairs(self):
+        return [(self.model, self.average)]
+
+    def exports(self):
+        return {"": self.average}
+
+
+def toy_trainer(objective, folder, **settings):
+    defaults = {
+        "max_steps": 1,
+        "warmup_steps": 0,
+        "lr_scheduler_type": "constant",
+        "weight_decay": 0,
+        "logging_steps": 1,
+    }
+    settings = TrainingSettings(output_dir=str(folder), per_device_train_batch_size=2, **defaults | settings)
+    return Trainer(objective, ArrayImages(np.zeros((4, 2, 2), np.uint8)), settings)
