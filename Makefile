@@ -17,6 +17,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 format: $(INSTALLED)
+	$(BIN)/python scripts/write_settings_page.py
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 

@@ -19,20 +19,16 @@ def add_setting_flags(parser: argparse.ArgumentParser, only: Collection[str] | N
         section = key.rpartition(".")[0] or "run"
         if section not in groups:
             groups[section] = parser.add_argument_group(f"{section} settings")
-        groups[section].add_argument(
-            f"--{key}",
-            default=argparse.SUPPRESS,
-            help=help_text(field, is_auto).replace("%", "%%"),
-            **_shape(field),
-        )
+        default = default_text(field, is_auto)
+        text = f"{field.description} Default: {default}." if default else str(field.description)
+        groups[section].add_argument(f"--{key}", default=argparse.SUPPRESS, help=text, **_shape(field))
 
 
-def help_text(field: FieldInfo, is_auto: bool) -> str:
+def default_text(field: FieldInfo, is_auto: bool) -> str:
     default = AUTO if is_auto else field.default
     if default is None or default == []:
-        return str(field.description)
-    shown = " ".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()
-    return f"{field.description} Default: {shown}."
+        return ""
+    return " ".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()
 
 
 def given_settings(arguments: argparse.Namespace, unrecognised: list[str]) -> dict[str, Any]:

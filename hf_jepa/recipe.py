@@ -31,7 +31,7 @@ class Recipe(HubSettings, TrainingSettings):
 
     data: DataSettings = Field(default_factory=DataSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
-    objective: SerializeAsAny[ObjectiveSettings] = Field(default_factory=OBJECTIVES[DEFAULT_OBJECTIVE])  # type: ignore[arg-type]
+    objective: SerializeAsAny[ObjectiveSettings] = Field(default_factory=OBJECTIVES[DEFAULT_OBJECTIVE])
 
     @field_validator("objective", mode="before")
     @classmethod

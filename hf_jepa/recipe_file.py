@@ -21,7 +21,7 @@ def read_recipe_file(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(document, dict):
         raise UsageError(f"{path} must hold settings, as lines of `key: value`.")
-    settings = {}
+    settings: dict[str, Any] = {}
     for key, value in document.items():
         if isinstance(value, dict):
             settings |= {f"{key}.{name}": inner for name, inner in value.items()}

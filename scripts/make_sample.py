@@ -21,7 +21,7 @@ def read_split(folder: Path, prefix: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def main(folder: Path) -> None:
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for split, prefix, per_class in (("train", "train", 500), ("test", "t10k", 100)):
         images, labels = read_split(folder, prefix)
         firsts = [np.flatnonzero(labels == label)[:per_class] for label in range(len(LABEL_NAMES))]

@@ -49,7 +49,7 @@ class TrainingSettings(Settings):
 
     logging_steps: int = setting(10, "Steps between two lines of `metrics.jsonl`.", ge=1)
     eval_steps: int = auto(0, "Steps between two evaluations; 0 evaluates only at the start and the end.", ge=0)
-    report_to: Trackers = setting([], "Trackers to log to, besides `metrics.jsonl`.")
+    report_to: Trackers = setting([], "Any of `tensorboard`, `wandb` and `trackio`, besides `metrics.jsonl`.")
     run_name: str | None = setting(None, "The run's name in the trackers. Default: the output folder's.")
     disable_tqdm: bool = setting(False, "Hide the progress bar.")
 
