@@ -4,12 +4,15 @@ import ctypes
 import math
 import os
 import platform
+import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import torch
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,16 @@ def _usable_cores() -> int:
         return min(cores, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):
         return cores
+
+
+def launcher_command() -> list[str] | None:
+    """The `accelerate launch` command line that started this process, if one did."""
+    try:
+        words = psutil.Process(os.getppid()).cmdline()
+    except psutil.Error:
+        return None
+    launched = "ACCELERATE_MIXED_PRECISION" in os.environ and any(word.endswith("launch") for word in words[:4])
+    return words if launched else None
 
 
 def peak_memory(device: torch.device) -> int:

@@ -9,10 +9,11 @@ from .machine import Machine
 from .objectives.model_settings import ModelSettings, nearest_divisor
 from .recipe import Recipe
 
-CPU_STEPS = 2000
+CPU_STEPS = 3500
 GPU_EPOCHS = 100
 AUTO_EVALUATIONS = 4
-LARGEST_AUTO_BATCH = {"cpu": 128, "gpu": 256}
+AUTO_CHECKPOINTS = 10
+LARGEST_AUTO_BATCH = {"cpu": 64, "gpu": 256}
 
 
 def resolve(recipe: Recipe, survey: Survey, machine: Machine) -> None:
@@ -40,8 +41,9 @@ def resolve_length(recipe: Recipe, survey: Survey, machine: Machine, affordable_
     recipe.max_steps = steps if affordable_steps is None else min(steps, affordable_steps)
     recipe.num_train_epochs = recipe.max_minutes = None
     recipe.fill(
-        # The average must forget the random start within a small part of the run.
-        ema_momentum=round(min(max(1 - 20 / max(1, recipe.max_steps), 0.9), 0.996), 4),
+        # The average must forget the random start within the run, but below 0.99 the features degrade.
+        ema_momentum=round(min(max(1 - 25 / max(1, recipe.max_steps), 0.99), 0.996), 4),
+        save_steps=math.ceil(recipe.max_steps / AUTO_CHECKPOINTS),
         eval_steps=math.ceil(recipe.max_steps / AUTO_EVALUATIONS),
     )
 

@@ -1,7 +1,7 @@
 """The schema of a run."""
 
 from collections.abc import Iterator
-from typing import Any, Literal, get_origin
+from typing import Any, get_args
 
 from pydantic import Field, SerializeAsAny, ValidationError, field_validator
 from pydantic.fields import FieldInfo
@@ -15,8 +15,10 @@ from .objectives.settings import ObjectiveSettings
 from .settings import Settings, auto, setting
 from .training.settings import TrainingSettings
 
+SECTIONS = ("data", "model", "objective")
+LENGTH_KEYS = {"max_steps", "num_train_epochs", "max_minutes"}
 # Ways to say the same thing. A layer that uses one of them silences the others in the layers below.
-ALTERNATIVES = ({"max_steps", "num_train_epochs", "max_minutes"}, {"bf16", "fp16"})
+ALTERNATIVES = (LENGTH_KEYS, {"bf16", "fp16"})
 
 
 class Recipe(HubSettings, TrainingSettings):
@@ -26,6 +28,10 @@ class Recipe(HubSettings, TrainingSettings):
     max_minutes: float | None = setting(
         None, "Fit the whole run, with start-up and export, into this time. Caps the other two lengths.", gt=0
     )
+    resume_from_checkpoint: str | None = setting(
+        None, "A checkpoint, a run's folder or its mirror; or `auto`, the newest checkpoint if there is one."
+    )
+    mirror_url: str | None = setting(None, "Also keep checkpoints here: `s3://...`, `gs://...` or any fsspec URL.")
     num_threads: int = auto(1, "CPU threads of each training process.", ge=1)
     dry_run: bool = setting(False, "Build everything, try a step, report memory and duration, and write nothing.")
 
@@ -67,9 +73,26 @@ class Recipe(HubSettings, TrainingSettings):
             raise UsageError("\n".join(problems))
         return recipe
 
+    def flat(self, *, only_given: bool = False) -> dict[str, Any]:
+        """The settings by dotted key, as JSON values."""
+        flat: dict[str, Any] = {}
+        for name, value in self.model_dump(mode="json", exclude_unset=only_given).items():
+            flat |= {f"{name}.{key}": inner for key, inner in value.items()} if name in SECTIONS else {name: value}
+        return flat
+
     def public_settings(self) -> dict[str, Any]:
-        """The settings that shaped the model, less all free text, which may name local paths."""
-        return {key: value for key, value in _without_text(self).items() if key not in HubSettings.model_fields}
+        """The settings that shaped the model, less all free text."""
+        left_out = text_keys() | set(HubSettings.model_fields)
+        return {key: value for key, value in self.flat().items() if key not in left_out and value not in (None, [])}
+
+
+def text_keys() -> set[str]:
+    """The keys that take free text, which may name local paths."""
+
+    def takes_text(annotation: Any) -> bool:
+        return annotation is str or any(map(takes_text, get_args(annotation)))
+
+    return {key for key, field, _ in all_settings() if takes_text(field.annotation)}
 
 
 def all_settings() -> Iterator[tuple[str, FieldInfo, bool]]:
@@ -93,17 +116,3 @@ def _explain(error: Any) -> str:
     elif error["type"] != "value_error":
         message = f"{message[0].lower()}{message[1:].partition(', unable')[0]}, not {error['input']!r:.60}"
     return f"{key}: {message}" if key else message
-
-
-def _without_text(settings: Settings) -> dict[str, Any]:
-    kept = {}
-    for key, value in settings.model_dump(mode="json").items():
-        if isinstance(value, dict):
-            kept[key] = _without_text(getattr(settings, key))
-        elif get_origin(type(settings).model_fields[key].annotation) is Literal or _is_numeric(value):
-            kept[key] = value
-    return kept
-
-
-def _is_numeric(value: Any) -> bool:
-    return isinstance(value, int | float) or (isinstance(value, list) and bool(value) and all(map(_is_numeric, value)))

@@ -6,9 +6,7 @@ from typing import Any
 import yaml
 
 from .errors import UsageError
-from .recipe import Recipe
-
-SECTIONS = ("data", "model", "objective")
+from .recipe import SECTIONS, Recipe
 
 
 def read_recipe_file(path: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What every source of images looks like to the rest of the package."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -47,6 +48,13 @@ class ImageSet(ABC):
     def id(self, index: int) -> str | int:
         """How the user knows this image: its path below the source, or its row number."""
         return index
+
+    def fingerprint(self) -> str:
+        """Changes with the images' number, ids or labels, but not when they move to another disk."""
+        digest = hashlib.sha256(repr([self.id(index) for index in range(len(self))]).encode())
+        if self.labels:
+            digest.update(self.labels.ids.astype("<i8").tobytes())
+        return digest.hexdigest()
 
     def read(self, index: int) -> Tensor:
         """The image as (channels, height, width)."""

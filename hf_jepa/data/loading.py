@@ -1,6 +1,7 @@
 """The endless stream of training batches."""
 
 import itertools
+import signal
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ..errors import JepaError
+from ..machine import STOP_SIGNALS
 from .draws import Draws
 from .image_set import ImageSet
 from .order import BatchLayout, index_at
@@ -61,9 +63,22 @@ def load_batches(
         sampler=itertools.count(steps_done * layout.accumulation),
         num_workers=workers,
         pin_memory=pin_memory,
+        worker_init_fn=_ignore_stop_signals,
         generator=torch.Generator(),  # or it would draw from the global one
     )
-    for batch in loader:
-        if isinstance(batch, JepaError):
-            raise batch
-        yield batch
+    batches = iter(loader)
+    try:
+        for batch in batches:
+            if isinstance(batch, JepaError):
+                raise batch
+            yield batch
+    finally:
+        # Left to the interpreter's exit, workers would be sent SIGTERM, ignore it, and be waited for.
+        if workers:
+            batches._shutdown_workers()  # type: ignore[attr-defined]
+
+
+def _ignore_stop_signals(worker: int) -> None:
+    """Signals reach the whole process group, and the trainer needs its workers to finish the step."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

@@ -1,7 +1,7 @@
 """The settings for publishing a model."""
 
 import re
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, model_validator
 
@@ -18,6 +18,9 @@ def check_repo_id(repo_id: str) -> str:
 class HubSettings(Settings):
     push_to_hub: bool = setting(False, "Upload the finished model. Write access is checked before training.")
     hub_model_id: Annotated[str, AfterValidator(check_repo_id)] | None = setting(None, "The repository, as org/name.")
+    hub_strategy: Literal["end", "checkpoint", "all_checkpoints"] = setting(
+        "end", "What `push_to_hub` uploads besides the final model: nothing, the latest checkpoints, or all."
+    )
     hub_private_repo: bool = setting(True, "Make a new repository private. An existing one stays as it is.")
     hub_overwrite: bool = setting(False, "Replace another run's model in the repository.")
     hub_license: str = setting(
@@ -30,4 +33,6 @@ class HubSettings(Settings):
     def _needs_a_repository(self) -> Self:
         if self.push_to_hub and self.hub_model_id is None:
             raise ValueError("push_to_hub needs --hub_model_id org/name")
+        if self.hub_strategy != "end" and not self.push_to_hub:
+            raise ValueError("hub_strategy needs --push_to_hub")
         return self

@@ -1,15 +1,55 @@
-"""Setting Accelerate up for a run."""
+"""Setting Accelerate up for a run, and refusing the modes that would not train correctly."""
 
-from accelerate import Accelerator, DistributedDataParallelKwargs
+import os
+from datetime import timedelta
+
+from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, PartialState
 from accelerate.state import AcceleratorState
 
 from ..errors import UsageError
 from .reporting import check_trackers
 from .settings import TrainingSettings
 
+# The others wait this long while the main process downloads a data set or a checkpoint.
+PATIENCE = timedelta(hours=2)
+
+# By the variables that `accelerate launch` sets. They are read first, because some modes fail on import.
+UNSUPPORTED = {
+    ("ACCELERATE_USE_DEEPSPEED", "true"): "DeepSpeed",
+    ("ACCELERATE_USE_MEGATRON_LM", "true"): "Megatron-LM",
+    ("ACCELERATE_USE_PARALLELISM_CONFIG", "true"): "Tensor and context parallelism",
+    ("ACCELERATE_MIXED_PRECISION", "fp8"): "fp8",
+    ("FSDP_OFFLOAD_PARAMS", "true"): "fsdp_offload_params",
+    ("FSDP_AUTO_WRAP_POLICY", "size_based_wrap"): "SIZE_BASED_WRAP",
+    ("FSDP_ACTIVATION_CHECKPOINTING", "true"): "fsdp_activation_checkpointing (pass --gradient_checkpointing)",
+}
+PROCESS_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+def join_processes() -> PartialState:
+    for (variable, value), mode in UNSUPPORTED.items():
+        if os.environ.get(variable, "").lower() == value:
+            raise UsageError(f"{mode} is not supported. Launch with DDP or FSDP2, as in recipes/accelerate/.")
+    if _wants_fsdp() and os.environ.get("FSDP_VERSION") != "2":
+        raise UsageError("FSDP1 is not supported. Launch with --fsdp_version 2.")
+
+    state = PartialState(timeout=PATIENCE)
+    if state.distributed_type == DistributedType.XLA:
+        raise UsageError("TPUs are not supported.")
+    started = next((int(os.environ[name]) for name in PROCESS_COUNTS if os.environ.get(name, "").isdigit()), 1)
+    if started > 1 and state.num_processes == 1:
+        raise UsageError(
+            f"{started} processes were started, but each believes that it is alone. Start them with `accelerate "
+            "launch`, and without GPUs set ACCELERATE_USE_CPU=true. For separate runs, set WORLD_SIZE=1."
+        )
+    return state
+
 
 def build_accelerator(settings: TrainingSettings) -> Accelerator:
+    state = join_processes()
     check_trackers(list(settings.report_to))
+    if settings.fp16 and state.device.type == "cpu":
+        raise UsageError("fp16 needs a GPU. On a CPU use --bf16, or neither.")
     # Accelerate keeps one precision for the life of a process, which would bar a second run in a notebook.
     AcceleratorState._reset_state()
     accelerator = Accelerator(
@@ -22,6 +62,14 @@ def build_accelerator(settings: TrainingSettings) -> Accelerator:
     )
     # Set here because the launcher's environment would override the constructor's argument.
     accelerator.gradient_accumulation_steps = settings.gradient_accumulation_steps
-    if settings.fp16 and accelerator.device.type == "cpu":
-        raise UsageError("fp16 needs a GPU. On a CPU use --bf16, or neither.")
+    if accelerator.is_fsdp2:
+        plugin = accelerator.state.fsdp_plugin
+        plugin.mixed_precision_policy = None  # Autocast alone does the casting, so the numbers are DDP's.
+        plugin.cpu_ram_efficient_loading = False  # Every process has built the same weights.
+    elif _wants_fsdp():
+        raise UsageError("FSDP2 needs several GPUs; here Accelerate would silently not shard. Launch without it.")
     return accelerator
+
+
+def _wants_fsdp() -> bool:
+    return os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"

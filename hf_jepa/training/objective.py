@@ -62,6 +62,11 @@ class Objective(nn.Module, ABC):
     def after_step(self, statistics: Mapping[str, Tensor], clock: Clock) -> None:
         """Update buffers after an applied step. `statistics` cover the global batch, however it was split."""
 
+    @property
+    def _no_split_modules(self) -> list[str]:
+        """The classes of block that Accelerate's FSDP2 shards one by one, in student and EMA alike."""
+        return sorted({name for child in self.children() for name in getattr(child, "_no_split_modules", None) or ()})
+
     def describe(self) -> str:
         """One line for the plan."""
         return type(self).__name__

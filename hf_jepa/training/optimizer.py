@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from .objective import ParameterGroup
 from .schedules import Rates
 from .settings import TrainingSettings
+from .sharding import whole
 
 FUSED_DEVICES = ("cpu", "cuda")
 
@@ -34,4 +35,4 @@ def set_rates(optimizer: torch.optim.Optimizer, factors: list[float], rates: Rat
 
 
 def gradient_norm(parameters: Iterable[nn.Parameter]) -> Tensor:
-    return nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+    return whole(nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None]))

@@ -1,8 +1,9 @@
-"""Work that one process does on behalf of all."""
+"""Keeping several processes in agreement."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 
@@ -26,3 +27,18 @@ def on_main_process(work: Callable[[], Result]) -> Result:
     if isinstance(outcome, JepaError):
         raise outcome
     return outcome
+
+
+def largest_of_all(*numbers: int) -> list[int]:
+    """The largest value that any process has for each number, so that all take the same decision."""
+    state = PartialState()
+    if state.num_processes == 1:
+        return list(numbers)
+    shared = torch.tensor(numbers, device=state.device)
+    torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MAX)
+    return shared.tolist()
+
+
+def leave_process_group() -> None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

@@ -4,9 +4,11 @@ import importlib.util
 import json
 import math
 import sys
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from tqdm.auto import tqdm
 
 from ..errors import UsageError
@@ -18,6 +20,13 @@ BAR_FORMAT = "{percentage:3.0f}%|{bar}| step {n}/{total}, {remaining} left{postf
 SECONDS_BETWEEN_BARS_IN_A_FILE = 15
 
 
+def say(text: str) -> None:
+    """Print once, however many processes there are, and above the progress bar."""
+    if PartialState().is_main_process:
+        tqdm.write(text, file=sys.stdout)
+        sys.stdout.flush()
+
+
 def check_trackers(names: list[str]) -> None:
     """Accelerate would skip a missing tracker without a word."""
     for name in names:
@@ -26,17 +35,24 @@ def check_trackers(names: list[str]) -> None:
 
 
 class Reporter:
-    """Does nothing except on the main process."""
+    """Does nothing except on the main process. `history` is the log up to `step`, from a checkpoint."""
 
-    def __init__(self, accelerator: Accelerator, settings: TrainingSettings) -> None:
+    def __init__(
+        self, accelerator: Accelerator, settings: TrainingSettings, run_id: str, step: int, history: bytes
+    ) -> None:
         self.accelerator = accelerator
         self.path = Path(settings.output_dir, METRICS_FILE)
+        self.already_sent: set[tuple[Any, ...]] = set()
         if accelerator.is_main_process:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            self.path.touch()
-            self._start_trackers(settings)
+            # A killed run logged past its checkpoint. Those steps come again, but a remote tracker cannot forget.
+            earlier = self.path.read_bytes() if self.path.is_file() and history else b""
+            self.already_sent = {_identity(line) for line in _lines(earlier[len(history) :])}
+            self.path.write_bytes(history)
+            self._start_trackers(settings, run_id, history)
         # On standard output, because `accelerate launch` pipes standard error and so hides the terminal.
         self.bar = tqdm(
+            initial=step,
             total=settings.max_steps,
             file=sys.stdout,
             bar_format=BAR_FORMAT,
@@ -47,14 +63,23 @@ class Reporter:
             disable=settings.disable_tqdm or not accelerator.is_main_process,
         )
 
-    def _start_trackers(self, settings: TrainingSettings) -> None:
-        named = {"name": settings.run_name or self.path.parent.resolve().name}
-        self.accelerator.init_trackers(
-            TRACKER_PROJECT, init_kwargs={"wandb": {**named, "dir": settings.output_dir}, "trackio": named}
-        )
+    def _start_trackers(self, settings: TrainingSettings, run_id: str, history: bytes) -> None:
+        if "tensorboard" in settings.report_to:
+            # Written anew from the history, which also fills in what a killed run had not flushed.
+            for events in self.path.parent.glob(f"{TRACKER_PROJECT}/events.out.tfevents.*"):
+                events.unlink()
+        name = settings.run_name or self.path.parent.resolve().name
+        options = {
+            "wandb": {"name": name, "id": run_id, "resume": "allow", "dir": settings.output_dir},
+            "trackio": {"name": f"{name}-{run_id[:6]}", "resume": "allow"},  # It knows a run by its name alone.
+        }
+        self.accelerator.init_trackers(TRACKER_PROJECT, init_kwargs=options)
         for tracker in self.accelerator.trackers:
-            # TensorBoard takes only flat values, and would file them as a run of their own.
-            if tracker.name != "tensorboard":
+            if tracker.name == "tensorboard":
+                for line in _lines(history):
+                    step = line.pop("step")
+                    tracker.log({key: value for key, value in line.items() if value is not None}, step=step)
+            else:
                 tracker.store_init_configuration(settings.model_dump(mode="json"))
 
     def advance(self) -> None:
@@ -64,20 +89,32 @@ class Reporter:
         if not self.accelerator.is_main_process:
             return
         # JSON has no NaN.
-        line = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        line = {"step": step} | {name: value if math.isfinite(value) else None for name, value in values.items()}
         with self.path.open("a") as file:
-            file.write(json.dumps({"step": step, **line}) + "\n")
-        self.accelerator.log(values, step=step)
+            file.write(json.dumps(line) + "\n")
+        for tracker in self.accelerator.trackers:
+            if tracker.name == "tensorboard" or _identity(line) not in self.already_sent:
+                tracker.log(values, step=step)
         if "images_per_second" in values:
             loss, speed = values.get("loss", math.nan), values["images_per_second"]
             self.bar.set_postfix_str(f"loss {loss:.3f}, {speed:,.0f} images/s", refresh=False)
 
-    def say(self, text: str) -> None:
-        if self.accelerator.is_main_process:
-            tqdm.write(text, file=sys.stdout)
-            sys.stdout.flush()
+    def history(self) -> bytes:
+        return self.path.read_bytes() if self.accelerator.is_main_process else b""
 
     def close(self) -> None:
         self.bar.close()
         for tracker in self.accelerator.trackers:
             tracker.finish()
+
+
+def _lines(log: bytes) -> list[dict[str, Any]]:
+    lines = []
+    for text in log.splitlines():
+        with suppress(ValueError):  # torn by a kill
+            lines.append(json.loads(text))
+    return [line for line in lines if isinstance(line, dict) and "step" in line]
+
+
+def _identity(line: dict[str, Any]) -> tuple[Any, ...]:
+    return (line["step"], *line)

@@ -47,6 +47,11 @@ class TrainingSettings(Settings):
     gradient_checkpointing: bool = setting(False, "Recompute activations to save memory.")
     dataloader_num_workers: int = auto(0, "Loader processes for each device.", ge=0)
 
+    save_steps: int = auto(0, "Steps between two checkpoints; 0 leaves it to `save_minutes` and the end.", ge=0)
+    save_minutes: float = setting(30.0, "The longest time between two checkpoints; 0 is no limit.", ge=0)
+    save_total_limit: int | None = setting(2, "Checkpoints to keep besides milestones; 0 or none keeps all.", ge=0)
+    milestone_steps: int = setting(0, "Steps between checkpoints that are never deleted; 0 is off.", ge=0)
+
     logging_steps: int = setting(10, "Steps between two lines of `metrics.jsonl`.", ge=1)
     eval_steps: int = auto(0, "Steps between two evaluations; 0 evaluates only at the start and the end.", ge=0)
     report_to: Trackers = setting([], "Any of `tensorboard`, `wandb` and `trackio`, besides `metrics.jsonl`.")

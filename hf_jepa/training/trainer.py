@@ -14,25 +14,30 @@ from ..data.draws import Purpose, generator
 from ..data.image_set import ImageSet
 from ..data.loading import Batch, load_batches
 from ..data.order import BatchLayout
-from ..errors import JepaError
 from ..machine import peak_memory
 from .averages import Averages, mean_over_processes
+from .checkpoints import tensors
+from .checkpoints.files import Checkpoint
+from .checkpoints.store import CheckpointStore
 from .devices import build_accelerator
 from .ema import update_ema
+from .faults import divergence, explained_faults, non_finite_part
+from .interruption import Interrupted, StopRequests
 from .objective import Clock, Objective
 from .optimizer import build_optimizer, gradient_norm, set_rates
-from .reporting import Reporter
+from .processes import largest_of_all, on_main_process
+from .progress import Progress, Scores
+from .reporting import Reporter, say
 from .schedules import Rates, rates_at
 from .settings import TrainingSettings
-
-Scores = dict[str, float]
+from .sharding import reshard
 
 # fp16 needs up to 16 skipped steps to find its loss scale.
 MOST_SKIPS_IN_A_ROW = 20
 
 
 class Trainer:
-    """Trains any `Objective`: precision, accumulation, clipping, schedules, EMA and logging.
+    """Trains any `Objective`: precision, accumulation, clipping, schedules, EMA, checkpoints and logging.
 
     `evaluate` is called on every process at step 0, every `eval_steps` and at the end.
     """
@@ -60,36 +65,61 @@ class Trainer:
         optimizer = build_optimizer(groups, settings, self.accelerator.device)
         self.model, self.optimizer = self.accelerator.prepare(objective, optimizer)
 
-        self.step = 0
-        self.skipped_steps = 0
-        self.skips_in_a_row = 0
-        self.unlogged = Averages()
-        self.scores: dict[int, Scores] = {}
+        self.progress = Progress()
+        self.history = b""  # the log that the checkpoint came with
+        self.saved_at = 0.0
+        self.not_finite = ""  # what was wrong with the last skipped step
 
-    def train(self) -> None:
-        settings = self.settings
-        with closing(Reporter(self.accelerator, settings)) as reporter, closing(self._batches()) as batches:
-            self._evaluate(reporter)
-            while self.step < settings.max_steps:
-                self.step += 1
-                rates = rates_at(self.step, settings)
-                applied = self._take_step(batches, Clock(self.step, settings.max_steps), rates)
-                self._count_skips(applied)
+    def train(self, store: CheckpointStore | None = None) -> None:
+        """Raises `Interrupted`, after saving, on SIGTERM, SIGUSR1 or Ctrl-C."""
+        settings, progress = self.settings, self.progress
+        store = store or CheckpointStore(settings)
+        with (
+            explained_faults(settings),
+            closing(StopRequests()) as stop_requests,
+            closing(store),
+            closing(Reporter(self.accelerator, settings, progress.run_id, progress.step, self.history)) as reporter,
+            closing(self._batches()) as batches,
+        ):
+            on_main_process(lambda: store.begin_after(progress.step))
+            self.saved_at = time.monotonic()
+            self._evaluate_if_due(reporter)
+            while progress.step < settings.max_steps:
+                progress.step += 1
+                rates = rates_at(progress.step, settings)
+                self._count_skips(self._take_step(batches, Clock(progress.step, settings.max_steps), rates))
                 reporter.advance()
                 if self._is_due(settings.logging_steps):
                     self._log(reporter, rates)
-                if self._is_due(settings.eval_steps):
-                    self._evaluate(reporter)
+
+                stop_signal, save = largest_of_all(stop_requests.signal_number(), self._should_save(store))
+                # Before the evaluation, which may outlast the notice. A resumed run makes up for it.
+                if stop_signal or save:
+                    self._save(store, reporter)
+                if stop_signal:
+                    on_main_process(store.wait)
+                    raise Interrupted(settings.output_dir, progress.step, stop_signal)
+                self._evaluate_if_due(reporter)
+            on_main_process(store.wait)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """The data needs nothing restored: its position follows from the step."""
+        tensors.restore_weights(self.objective, checkpoint.weights)
+        tensors.restore_optimizer_state(self.optimizer, self.objective, checkpoint.optimizer)
+        self.progress = Progress.from_json(checkpoint.progress["counters"])
+        self.history = checkpoint.metrics
+        if self.accelerator.scaler and checkpoint.progress["loss_scale"]:
+            self.accelerator.scaler.load_state_dict(checkpoint.progress["loss_scale"])
 
     def rehearse(self, seconds: float) -> float:
-        """Take steps that change nothing for about `seconds`, and return how long one takes."""
+        """Before `restore` or `train`: take steps that change nothing for about `seconds`. Returns one's time."""
         buffers = [buffer.clone() for buffer in self.objective.buffers()]
         scaler = self.accelerator.scaler
         scaler_state = scaler and scaler.state_dict()
         standstill = Rates(learning_rate=0.0, weight_decay=0.0, ema_momentum=1.0)
         # The first step pays for start-up and compilation. Later ones may find their batches waiting.
         durations = []
-        with closing(self._batches()) as batches:
+        with explained_faults(self.settings), closing(self._batches()) as batches:
             for step in itertools.count(1):
                 started = time.perf_counter()
                 self._take_step(batches, Clock(step, max(step, self.settings.max_steps)), standstill)
@@ -103,7 +133,7 @@ class Trainer:
         if scaler:
             scaler.load_state_dict(scaler_state)
         self.optimizer.state.clear()
-        self.unlogged = Averages()
+        self.progress.unlogged = Averages()
         settled = durations[max(1, len(durations) // 3) :]
         return sum(settled) / len(settled)
 
@@ -113,7 +143,7 @@ class Trainer:
             self.objective.batch_builder(),
             self.layout,
             seed=self.settings.seed,
-            steps_done=self.step,
+            steps_done=self.progress.step,
             workers=self.settings.dataloader_num_workers,
             pin_memory=self.accelerator.device.type == "cuda",
         )
@@ -134,11 +164,13 @@ class Trainer:
         applied = bool(metrics["loss"].isfinite() & norm.isfinite())
         if applied:
             self._update(norm, statistics, clock, rates)
-            self.unlogged.add(metrics)
-        elif self.accelerator.scaler:
-            self.accelerator.scaler.update()  # lowers the loss scale
+            self.progress.unlogged.add(metrics)
+        else:
+            self.not_finite = non_finite_part(metrics["loss"], self.objective)
+            if self.accelerator.scaler:
+                self.accelerator.scaler.update()  # lowers the loss scale
         self.optimizer.zero_grad()
-        self.unlogged.add({"step_seconds": time.perf_counter() - started, "data_wait_seconds": waited})
+        self.progress.unlogged.add({"step_seconds": time.perf_counter() - started, "data_wait_seconds": waited})
         return applied
 
     def _accumulate_gradients(
@@ -153,11 +185,16 @@ class Trainer:
             asked = time.perf_counter()
             batch = next(batches)
             waited += time.perf_counter() - asked
-            with self.accelerator.no_sync(self.model) if passes_left else nullcontext():
-                loss = self.model(send_to_device(batch, self.accelerator.device, non_blocking=True), clock)
+            # Under FSDP2, putting the exchange off would keep whole gradients on every device.
+            exchange = not passes_left or self.accelerator.is_fsdp2
+            with nullcontext() if exchange else self.accelerator.no_sync(self.model):
+                with self.accelerator.autocast():
+                    loss = self.model(send_to_device(batch, self.accelerator.device, non_blocking=True), clock)
                 self.accelerator.backward(loss.value)
             metrics.add({"loss": loss.value, **loss.metrics})
             statistics.add(loss.statistics)
+        if self.accelerator.is_fsdp2:
+            reshard(self.objective)
         return (
             mean_over_processes(metrics.means(), self.accelerator),
             mean_over_processes(statistics.means(), self.accelerator),
@@ -174,34 +211,60 @@ class Trainer:
         self.objective.after_step(statistics, clock)
 
     def _count_skips(self, applied: bool) -> None:
-        self.skipped_steps += not applied
-        self.skips_in_a_row = 0 if applied else self.skips_in_a_row + 1
-        if self.skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
-            raise JepaError(
-                f"The loss or its gradient was not finite in the {self.skips_in_a_row} steps up to step "
-                f"{self.step}. Lower --learning_rate, or use --bf16 in place of --fp16."
-            )
+        progress = self.progress
+        progress.skipped_steps += not applied
+        progress.skips_in_a_row = 0 if applied else progress.skips_in_a_row + 1
+        if progress.skips_in_a_row >= min(MOST_SKIPS_IN_A_ROW, self.settings.max_steps):
+            raise divergence(self.not_finite, progress.step - progress.skips_in_a_row + 1, progress.step, self.settings)
+        if progress.skips_in_a_row == 1 and not self.settings.fp16:
+            say(f"Warning: step {progress.step} was skipped, because {self.not_finite} was not finite.")
 
     def _is_due(self, interval: int) -> bool:
-        return self.step == self.settings.max_steps or (interval > 0 and self.step % interval == 0)
+        step = self.progress.step
+        return step in (0, self.settings.max_steps) or (interval > 0 and step % interval == 0)
+
+    def _should_save(self, store: CheckpointStore) -> bool:
+        settings = self.settings
+        if self._is_due(settings.milestone_steps) or store.has_failed():  # Saving raises the failure everywhere.
+            return True
+        overdue = 0 < 60 * settings.save_minutes < time.monotonic() - self.saved_at
+        # Checkpoints of a diverging run would rotate the good ones away.
+        return (overdue or self._is_due(settings.save_steps)) and not self.progress.skips_in_a_row
+
+    def _save(self, store: CheckpointStore, reporter: Reporter) -> None:
+        """Training waits for the copy to the CPU, and not for the disk."""
+        on_main_process(store.wait)
+        keep, scaler = self.accelerator.is_main_process, self.accelerator.scaler
+        checkpoint = Checkpoint(
+            self.progress.step,
+            tensors.copy_weights(self.objective, keep),
+            tensors.copy_optimizer_state(self.optimizer, self.objective, keep),
+            {"counters": self.progress.to_json(), "loss_scale": scaler and scaler.state_dict()},
+            reporter.history(),
+        )
+        if keep:
+            store.save(checkpoint)
+        self.saved_at = time.monotonic()
 
     def _log(self, reporter: Reporter, rates: Rates) -> None:
-        means = {name: float(mean) for name, mean in self.unlogged.means().items()}
-        self.unlogged = Averages()
+        progress = self.progress
+        means = {name: float(mean) for name, mean in progress.unlogged.means().items()}
+        progress.unlogged = Averages()
         line = {
-            "epoch": self.step * self.layout.global_batch / len(self.images),
+            "epoch": progress.step * self.layout.global_batch / len(self.images),
             **means,
             **asdict(rates),
-            "skipped_steps": self.skipped_steps,
+            "skipped_steps": progress.skipped_steps,
             "images_per_second": self.layout.global_batch / means["step_seconds"],
             "peak_memory_gb": peak_memory(self.accelerator.device) / 1e9,
         }
-        reporter.log(self.step, line)
+        reporter.log(progress.step, line)
 
-    def _evaluate(self, reporter: Reporter) -> None:
-        if self.evaluate is None:
+    def _evaluate_if_due(self, reporter: Reporter) -> None:
+        if self.evaluate is None or not self._is_due(self.settings.eval_steps):
             return
         self.model.eval()
-        scores = self.scores[self.step] = self.evaluate()
-        reporter.log(self.step, scores)
-        reporter.say(f"Step {self.step}: " + ", ".join(f"{name} {score:.3f}" for name, score in scores.items()))
+        step = self.progress.step
+        scores = self.progress.scores[step] = self.evaluate()
+        reporter.log(step, scores)
+        say(f"Step {step}: " + ", ".join(f"{name} {score:.3f}" for name, score in scores.items()))

@@ -38,7 +38,7 @@ class IJepaSettings(AugmentationSettings, ObjectiveSettings):
     export: Literal["ema", "student"] = setting("ema", "Which encoder is scored and saved.")
 
     masks: MaskName = auto("blocks", "Scattered patches or blocks, both of fixed shape, or the published sampler.")
-    mask_ratio: float = setting(0.6, "Share of the patches that `random` masks hide.", gt=0, lt=1)
+    mask_ratio: float = setting(0.5, "Share of the patches that `random` masks hide.", gt=0, lt=1)
     num_targets: int = setting(4, "Target blocks in each image.", ge=1)
     target_scale: ShareRange = setting((0.15, 0.2), "Share of the image in a target block.")
     target_aspect: PositiveRange = setting((0.75, 1.5), "Height over width of a target block.")

@@ -1,0 +1,127 @@
+"""What a checkpoint records of its run, and the recipe with which that run goes on."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ..data.opening import RunData
+from ..errors import UsageError
+from ..hub.settings import HubSettings
+from ..recipe import LENGTH_KEYS, Recipe, text_keys
+from ..training.checkpoints.files import Checkpoint
+from ..training.reporting import say
+
+BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps")
+MACHINE_KEYS = ("num_threads", "dataloader_num_workers")
+# Every other key, also one that is added later, must stay as it was.
+MAY_CHANGE = {
+    *HubSettings.model_fields,
+    *LENGTH_KEYS,
+    *BATCH_KEYS,
+    *MACHINE_KEYS,
+    *("output_dir", "resume_from_checkpoint", "mirror_url", "dry_run"),
+    *("save_steps", "save_minutes", "save_total_limit", "milestone_steps"),
+    *("logging_steps", "eval_steps", "report_to", "run_name", "disable_tqdm"),
+    *("bf16", "fp16", "torch_compile", "gradient_checkpointing"),
+    *("data.train", "data.eval"),  # They may move. Their contents are compared.
+}
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    settings: dict[str, Any]  # by dotted key, all resolved
+    asked_length: dict[str, float]  # before it was resolved to `max_steps`
+    global_batch: int
+    images: int
+    fingerprints: dict[str, str | None]
+
+    @classmethod
+    def of(cls, recipe: Recipe, asked: dict[str, Any], global_batch: int, data: RunData) -> "RunRecord":
+        """`asked` are the settings that the user gave, which tell a choice from this machine's default."""
+        settings = {key: value for key, value in recipe.flat().items() if key in asked or key not in MACHINE_KEYS}
+        return cls(settings, _length(asked), global_batch, len(data.train), _fingerprints(data))
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint) -> "RunRecord":
+        if not checkpoint.run:
+            raise UsageError("This checkpoint has no recipe, because a `Trainer` wrote it. Use `Trainer.restore`.")
+        return cls(**{**checkpoint.run, "settings": checkpoint.run["settings"] | checkpoint.private})
+
+    def public_and_private(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        private = {key: value for key, value in self.settings.items() if key in text_keys()}
+        public = {key: value for key, value in self.settings.items() if key not in private}
+        return {**asdict(self), "settings": public}, private
+
+    def continued(self, given: dict[str, Any], processes: int) -> tuple[Recipe, dict[str, Any]]:
+        """The recorded recipe under the user's changes, and what now counts as asked for."""
+        if changed := [
+            key for key in given if key not in MAY_CHANGE and given[key] != self.settings.get(key, given[key])
+        ]:
+            lines = [f"  {key} was {self.settings[key]}, and is now {given[key]}" for key in changed]
+            raise UsageError(
+                "\n".join(["Cannot resume with other settings:", *lines, "Restore them, or start a new run."])
+            )
+        kept = {key: value for key, value in given.items() if key not in LENGTH_KEYS}
+        fixed = {"max_steps": self._max_steps(_length(given)), **self._batch_split(given, processes)}
+        # The Hub does not get the repository's name, without which these two are invalid.
+        saved = (
+            self.settings
+            if "hub_model_id" in self.settings
+            else self.settings | {"push_to_hub": False, "hub_strategy": "end"}
+        )
+        if given.get("push_to_hub") is False:
+            saved = saved | {"hub_strategy": "end"}
+        machine = {key: self.settings[key] for key in MACHINE_KEYS if key in self.settings}
+        return Recipe.from_layers(saved, kept, fixed), machine | kept | (_length(given) or self.asked_length)
+
+    def check_data(self, data: RunData) -> None:
+        for key, fingerprint in _fingerprints(data).items():
+            if fingerprint != self.fingerprints[key]:
+                counts = f" ({self.images:,} images then, {len(data.train):,} now)" if key == "data.train" else ""
+                raise UsageError(
+                    f"Cannot resume: {key} does not hold the files and labels that the run began with{counts}. "
+                    "Restore them, or start a new run."
+                )
+
+    def _max_steps(self, length: dict[str, float]) -> int:
+        before = self.settings["max_steps"]
+        if length in ({}, self.asked_length):
+            return before
+        limits = []
+        if "max_steps" in length:
+            limits.append(length["max_steps"])
+        elif "num_train_epochs" in length:
+            limits.append(length["num_train_epochs"] * self.images / self.global_batch)
+        if "max_minutes" in length:
+            if "max_minutes" not in self.asked_length:
+                raise UsageError(f"Cannot resume with max_minutes: the run has {before:,} steps. Raise --max_steps.")
+            limits.append(before * length["max_minutes"] / self.asked_length["max_minutes"])
+        steps = math.ceil(min(limits))
+        if steps < before:
+            raise UsageError(f"Cannot resume with a smaller {' and '.join(length)}: the run has {before:,} steps.")
+        if steps > before:
+            say(f"The run grows from {before:,} to {steps:,} steps, and its schedules are stretched to match.")
+        return steps
+
+    def _batch_split(self, given: dict[str, Any], processes: int) -> dict[str, int]:
+        batch, passes = (given.get(key) for key in BATCH_KEYS)
+        share, uneven = divmod(self.global_batch, processes)
+        if batch is None:
+            fitting = (size for size in range(self.settings[BATCH_KEYS[0]], 0, -1) if share % size == 0)
+            batch = max(1, share // passes) if passes else next(fitting)
+            passes = passes or share // batch
+        passes = passes or self.settings[BATCH_KEYS[1]]
+        if uneven or batch * passes != share:
+            raise UsageError(
+                f"Cannot resume with another global batch: per_device_train_batch_size x gradient_accumulation_steps "
+                f"x processes must stay {self.global_batch}, and is {batch} x {passes} x {processes}."
+            )
+        return dict(zip(BATCH_KEYS, (batch, passes), strict=True))
+
+
+def _length(settings: dict[str, Any]) -> dict[str, float]:
+    return {key: settings[key] for key in sorted(LENGTH_KEYS) if settings.get(key) is not None}
+
+
+def _fingerprints(data: RunData) -> dict[str, str | None]:
+    return {"data.train": data.train.fingerprint(), "data.eval": data.eval.fingerprint() if data.eval else None}

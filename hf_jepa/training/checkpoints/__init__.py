@@ -1,0 +1,1 @@
+"""Checkpoints: their files, their contents, and when and where they are kept."""

@@ -1,0 +1,105 @@
+"""Writing, rotating and mirroring checkpoints in the background."""
+
+import shutil
+import threading
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from ...errors import first_line
+from ..faults import explained_faults
+from ..reporting import say
+from ..settings import TrainingSettings
+from . import files
+from .files import Checkpoint
+from .mirrors import Mirror, mirrored_steps
+
+
+class CheckpointStore:
+    """Used on the main process only. `run` and `private` go into every checkpoint as they are."""
+
+    def __init__(
+        self,
+        settings: TrainingSettings,
+        mirrors: Sequence[Mirror] = (),
+        run: dict[str, Any] | None = None,
+        private: dict[str, Any] | None = None,
+    ) -> None:
+        self.settings = settings
+        self.folder = Path(settings.output_dir)
+        self.mirrors = mirrors
+        self.run = run or {}
+        self.private = private or {}
+        # Two threads, so that a slow network never holds up the disk.
+        self._disk = ThreadPoolExecutor(1)
+        self._network = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+        self._newest = 0
+        self._to_upload: set[int] = set()  # spared by rotation meanwhile
+        self._rotating = threading.Lock()
+
+    def begin_after(self, step: int) -> None:
+        """Clear away what a killed run left, and set aside checkpoints that this run will write anew."""
+        for partial in self.folder.glob(f"checkpoint-*{files.PARTIAL_SUFFIX}"):
+            shutil.rmtree(partial)
+        for later in files.steps_in(self.folder):
+            if later > step:
+                files.set_aside(self.folder / files.folder_name(later))
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Returns at once. Call `wait` first, so that only one copy of the state is ever held."""
+        checkpoint.run, checkpoint.private = self.run, self.private
+        self._writing = self._disk.submit(self._write, checkpoint)
+
+    def has_failed(self) -> bool:
+        return self._writing is not None and self._writing.done() and self._writing.exception() is not None
+
+    def wait(self) -> None:
+        """Until the last checkpoint is on the disk. Raises what kept it from getting there."""
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            with explained_faults(self.settings):
+                writing.result()
+
+    def close(self) -> None:
+        self._disk.shutdown()
+        self._network.shutdown()
+
+    def _write(self, checkpoint: Checkpoint) -> None:
+        files.write(checkpoint, self.folder / files.folder_name(checkpoint.step))
+        with self._rotating:
+            self._newest = checkpoint.step
+            if self.mirrors:
+                self._to_upload.add(checkpoint.step)
+                self._network.submit(self._upload, checkpoint.step)
+        self._rotate()
+
+    def _rotate(self) -> None:
+        with self._rotating:
+            for step in set(self._expired(files.steps_in(self.folder))) - self._to_upload:
+                files.delete(self.folder / files.folder_name(step))
+
+    def _upload(self, step: int) -> None:
+        folder = self.folder / files.folder_name(step)
+        for mirror in self.mirrors:
+            if step < self._newest and not (mirror.keeps_all or self._is_milestone(step)):
+                continue  # The network has fallen behind, and a newer checkpoint is waiting.
+            try:
+                private = [files.PRIVATE_FILE] if mirror.may_hold_paths else []
+                mirror.upload(folder, [*files.CHECKED_FILES, *private, files.MANIFEST_FILE])
+                if not mirror.keeps_all:
+                    for old in self._expired(other for other in mirrored_steps(mirror) if other <= step):
+                        mirror.delete(files.folder_name(old))
+            except Exception as error:  # An outage of the mirror must not end the run.
+                say(f"Warning: could not mirror {folder.name} to {mirror.address}: {first_line(error)}")
+        with self._rotating:
+            self._to_upload.discard(step)
+        self._rotate()
+
+    def _expired(self, steps: Iterable[int]) -> list[int]:
+        limit = self.settings.save_total_limit
+        return [step for step in sorted(steps)[:-limit] if not self._is_milestone(step)] if limit else []
+
+    def _is_milestone(self, step: int) -> bool:
+        return self.settings.milestone_steps > 0 and step % self.settings.milestone_steps == 0

@@ -1,0 +1,46 @@
+"""Weights and optimiser state, between their live form, which may be sharded, and whole tensors by name."""
+
+import torch
+from torch import Tensor, nn
+
+from ..sharding import shard_like, whole
+
+
+def copy_weights(module: nn.Module, keep: bool) -> dict[str, Tensor]:
+    """Every process must call this, but only those that `keep` the result pay for its memory."""
+    return _copy(module.state_dict(), keep)
+
+
+def copy_optimizer_state(optimizer: torch.optim.Optimizer, module: nn.Module, keep: bool) -> dict[str, Tensor]:
+    named = {
+        f"{name}/{key}": value
+        for name, parameter in module.named_parameters()
+        for key, value in optimizer.state.get(parameter, {}).items()
+    }
+    return _copy(named, keep)
+
+
+def restore_weights(module: nn.Module, saved: dict[str, Tensor]) -> None:
+    live = module.state_dict()
+    module.load_state_dict({name: shard_like(tensor, live[name]) for name, tensor in saved.items()})
+
+
+def restore_optimizer_state(optimizer: torch.optim.Optimizer, module: nn.Module, saved: dict[str, Tensor]) -> None:
+    parameters = dict(module.named_parameters())
+    for name_and_key, tensor in saved.items():
+        name, _, key = name_and_key.rpartition("/")
+        parameter = parameters[name]
+        if key == "step":
+            value = tensor.to(parameter.device if optimizer.defaults.get("fused") else "cpu", copy=True)
+        else:
+            value = shard_like(tensor, parameter)
+        optimizer.state[parameter][key] = value
+
+
+def _copy(tensors: dict[str, Tensor], keep: bool) -> dict[str, Tensor]:
+    copies = {}
+    for name, tensor in tensors.items():
+        gathered = whole(tensor)
+        if keep:
+            copies[name] = gathered.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return copies

@@ -1,0 +1,73 @@
+"""What went wrong with a run, in words that name the setting to change."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import JepaError, first_line
+from .settings import TrainingSettings
+from .sharding import whole
+
+# Matched as text, because safetensors and torch wrap the system's errors in their own.
+DISK_FULL = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+OUT_OF_MEMORY = ["can't allocate memory", "not enough memory", "out of memory", "bad_alloc"]
+WORKER_TROUBLE = ["DataLoader worker (pid", "shared memory"]
+KEPT = "Finished checkpoints are intact: go on with --resume_from_checkpoint auto."
+
+
+@contextmanager
+def explained_faults(settings: TrainingSettings) -> Iterator[None]:
+    try:
+        yield
+    except JepaError:
+        raise
+    except Exception as error:
+        if explanation := _explain(error, settings):
+            raise JepaError(f"{explanation} {KEPT}") from error
+        raise
+
+
+def _explain(error: Exception, settings: TrainingSettings) -> str | None:
+    text = str(error)
+    if any(words in text for words in WORKER_TROUBLE):
+        return f"A loader worker failed ({first_line(error)}). If memory ran out, lower --dataloader_num_workers."
+    if cause := next((words for words in DISK_FULL if words in text), None):
+        return (
+            f"The disk is full: writing to {settings.output_dir} failed ({cause}). "
+            "Free some space, lower --save_total_limit, or move the run and change --output_dir."
+        )
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(words in text for words in OUT_OF_MEMORY):
+        batch, passes = settings.per_device_train_batch_size, settings.gradient_accumulation_steps
+        remedies = []
+        if batch > 1:
+            factor = next(factor for factor in range(2, batch + 1) if batch % factor == 0)
+            remedies.append(
+                f"--per_device_train_batch_size {batch // factor} --gradient_accumulation_steps {passes * factor}"
+            )
+        if not settings.gradient_checkpointing:
+            remedies.append("--gradient_checkpointing")
+        return f"Out of memory. Try {', or '.join([*remedies, 'a smaller --model.size'])}."
+    return None
+
+
+def non_finite_part(loss: Tensor, objective: nn.Module) -> str:
+    """Every process must call this, before the gradients are cleared."""
+    if not loss.isfinite():
+        return "the loss"
+    gradients = (
+        (name, parameter.grad) for name, parameter in objective.named_parameters() if parameter.grad is not None
+    )
+    first = next((name for name, gradient in gradients if not whole(gradient).isfinite().all()), None)
+    return f"the gradient of {first}" if first else "the gradient's norm"
+
+
+def divergence(part: str, first_step: int, last_step: int, settings: TrainingSettings) -> JepaError:
+    remedies = ["a lower --learning_rate", "--bf16 in place of --fp16" if settings.fp16 else "--max_grad_norm 1"]
+    return JepaError(
+        f"Training diverged: {part} was not finite in every step from {first_step} to {last_step}. None of them was "
+        f"applied. Check the data for NaN, or start a run with {' or '.join(remedies)}."
+    )

@@ -1,0 +1,33 @@
+"""What a run has counted so far. A checkpoint keeps all of it."""
+
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .averages import Averages
+
+Scores = dict[str, float]
+
+
+@dataclass
+class Progress:
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    step: int = 0
+    skipped_steps: int = 0
+    skips_in_a_row: int = 0
+    unlogged: Averages = field(default_factory=Averages)  # since the last line of the log
+    scores: dict[int, Scores] = field(default_factory=dict)  # by step
+
+    def to_json(self) -> dict[str, Any]:
+        unlogged = {name: [float(total), self.unlogged.counts[name]] for name, total in self.unlogged.sums.items()}
+        return {**vars(self), "unlogged": unlogged, "scores": list(self.scores.items())}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Progress":
+        unlogged = Averages(
+            {name: torch.tensor(total) for name, (total, _) in saved["unlogged"].items()},
+            {name: count for name, (_, count) in saved["unlogged"].items()},
+        )
+        return cls(**{**saved, "unlogged": unlogged, "scores": dict(saved["scores"])})
