@@ -9,7 +9,7 @@ from .machine import Machine
 from .objectives.model_settings import ModelSettings, nearest_divisor
 from .recipe import Recipe
 
-CPU_STEPS = 3500
+CPU_STEPS = 2800
 GPU_EPOCHS = 100
 AUTO_EVALUATIONS = 4
 AUTO_CHECKPOINTS = 10
