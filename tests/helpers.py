@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
@@ -76,3 +77,21 @@ def losses(folder):
 def assert_same_weights(first, second, tolerance=0.0):
     first, second = (load_file(folder / "model.safetensors") for folder in (first, second))
     torch.testing.assert_close(first, second, atol=tolerance, rtol=0)
+
+
+def repeatable_log(folder):
+    """Every line of the log, less what the clock and the allocator decide."""
+    measured = ("step_seconds", "data_wait_seconds", "images_per_second", "peak_memory_gb")
+    return [{key: line[key] for key in line if key not in measured} for line in read_metrics(folder, "step")]
+
+
+def assert_same_run(first, second, tolerance=0.0):
+    """The log, the export, and all weights in the last checkpoint."""
+    assert repeatable_log(second) == [pytest.approx(line, abs=tolerance, rel=0) for line in repeatable_log(first)]
+    assert_same_weights(first, second, tolerance)
+    name = f"checkpoint-{read_metrics(first)[-1]['step']}/weights.safetensors"
+    torch.testing.assert_close(load_file(first / name), load_file(second / name), atol=tolerance, rtol=0)
+
+
+def checkpoint_steps(folder):
+    return sorted(int(path.name.split("-")[1]) for path in folder.glob("checkpoint-*") if "." not in path.name)

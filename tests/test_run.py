@@ -23,7 +23,7 @@ def test_the_launcher_trains_on_the_sample_from_any_folder(tmp_path):
 
 
 def test_the_encoder_learns(tmp_path):
-    results = train(Recipe(output_dir=str(tmp_path), max_steps=300, per_device_train_batch_size=64, eval_steps=0))
+    results = train(Recipe(output_dir=str(tmp_path), max_steps=1200, per_device_train_batch_size=32, eval_steps=0))
     assert results["knn"] > results["baselines"]["untrained"]["knn"] + 0.03
 
 

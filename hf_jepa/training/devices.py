@@ -5,6 +5,7 @@ from datetime import timedelta
 
 from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, PartialState
 from accelerate.state import AcceleratorState
+from accelerate.utils import parse_flag_from_env
 
 from ..errors import UsageError
 from .reporting import check_trackers
@@ -33,7 +34,7 @@ def join_processes() -> PartialState:
     if _wants_fsdp() and os.environ.get("FSDP_VERSION") != "2":
         raise UsageError("FSDP1 is not supported. Launch with --fsdp_version 2.")
 
-    state = PartialState(timeout=PATIENCE)
+    state = PartialState(cpu=parse_flag_from_env("ACCELERATE_USE_CPU"), timeout=PATIENCE)
     if state.distributed_type == DistributedType.XLA:
         raise UsageError("TPUs are not supported.")
     started = next((int(os.environ[name]) for name in PROCESS_COUNTS if os.environ.get(name, "").isdigit()), 1)

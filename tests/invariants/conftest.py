@@ -1,0 +1,49 @@
+"""What every registered objective must satisfy. A new one only needs its row in `SETTINGS`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from hf_jepa.objectives import OBJECTIVES
+from tests.helpers import tiny_flags, train_tiny
+
+# For each objective: options that must not depend on how the batch is split, then those that may.
+SETTINGS = {
+    "ijepa": (
+        {"objective.crop_scale": "0.3 1", "objective.horizontal_flip": True, "max_grad_norm": 0.05},
+        {
+            "objective.masks": "reference",
+            "objective.num_contexts": 2,
+            "objective.color_distortion": 0.5,
+            "objective.gaussian_blur": True,
+            "bf16": True,
+        },
+    ),
+}
+
+
+@dataclass
+class Case:
+    data: Path
+    settings: dict
+    every_option: dict
+
+    def flags(self, out, more=None):
+        return tiny_flags(self.data, out, self.settings | (more or {}))
+
+    def train(self, out, more=None):
+        return train_tiny(self.data, out, self.settings | (more or {}))
+
+
+@pytest.fixture(scope="session", params=OBJECTIVES)
+def case(request, photos):
+    settings, every_option = SETTINGS[request.param]
+    common = {"objective.name": request.param, "max_steps": 6, "save_steps": 3, "eval_steps": 3}
+    return Case(photos, common | settings, every_option)
+
+
+@pytest.fixture(scope="session")
+def unbroken(case, tmp_path_factory):
+    """One process and a global batch of 8."""
+    return case.train(tmp_path_factory.mktemp("unbroken"))

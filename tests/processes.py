@@ -1,0 +1,81 @@
+"""The command line in processes of its own."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import psutil
+
+from hf_jepa.cli import main
+from tests.helpers import ROOT
+
+# Forked from a process that has done the imports, which take longer than the runs.
+_SERVER = multiprocessing.get_context("forkserver")
+_SERVER.set_forkserver_preload(["hf_jepa.run", "tests.processes"])
+
+TWO_PROCESSES = ("--multi_gpu", "--num_processes", "2", "--main_process_ip", "127.0.0.1", "--main_process_port", "0")
+ON_CPU = {"ACCELERATE_USE_CPU": "true"}
+
+
+def _train(words, log, prepare, arguments):
+    os.setpgid(0, 0)
+    multiprocessing.set_start_method("fork", force=True)
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    if prepare:
+        prepare(*arguments)
+    sys.exit(main(["train", *words]))
+
+
+def train_in_process(words, log, prepare=None, *arguments):
+    """Returns the exit code and all output. `prepare(*arguments)` runs first in the new process."""
+    process = _SERVER.Process(target=_train, args=(words, log, prepare, arguments))
+    process.start()
+    process.join(120)
+    process.kill()
+    process.join()
+    return process.exitcode, log.read_text()
+
+
+@contextmanager
+def started(command, env=None):
+    """A running command with its output on one pipe. Nothing of it outlives the block."""
+    process = subprocess.Popen(
+        list(map(str, command)),
+        env=os.environ | (env or {}),
+        cwd=ROOT,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            for member in (*psutil.Process(process.pid).children(recursive=True), process):
+                member.kill()
+        process.communicate()
+
+
+def launch_command(launcher_flags, words, script="recipes/pretrain.py"):
+    return [sys.executable, "-m", "accelerate.commands.launch", *launcher_flags, script, *words]
+
+
+def launch(launcher_flags, words, script="recipes/pretrain.py", env=ON_CPU, succeeds=True):
+    with started(launch_command(launcher_flags, words, script), env) as process:
+        output = process.communicate(timeout=300)[0]
+    assert (process.returncode == 0) == succeeds, output
+    return output
+
+
+def read_until(process, text):
+    seen = []
+    for line in process.stdout:
+        seen.append(line)
+        if text in line:
+            return
+    raise AssertionError(f"ended without {text!r}:\n{''.join(seen)}")
