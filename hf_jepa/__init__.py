@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 __all__ = [
+    "Clock",
+    "Interrupted",
     "JepaEncoder",
     "JepaEncoderConfig",
     "JepaPredictor",
     "JepaPredictorConfig",
+    "Loss",
     "Objective",
     "Recipe",
     "Trainer",
@@ -19,10 +22,13 @@ __all__ = [
 
 # Imported on first use, so that `hf-jepa --help` and a mistyped flag do not wait for torch.
 _MODULES = {
+    "Clock": "training.objective",
+    "Interrupted": "training.interruption",
     "JepaEncoder": "models.encoder",
     "JepaEncoderConfig": "models.encoder",
     "JepaPredictor": "models.predictor",
     "JepaPredictorConfig": "models.predictor",
+    "Loss": "training.objective",
     "Objective": "training.objective",
     "Recipe": "recipe",
     "Trainer": "training.trainer",
@@ -36,7 +42,8 @@ if TYPE_CHECKING:
     from .models.predictor import JepaPredictor, JepaPredictorConfig
     from .recipe import Recipe
     from .run import train
-    from .training.objective import Objective
+    from .training.interruption import Interrupted
+    from .training.objective import Clock, Loss, Objective
     from .training.trainer import Trainer
 
 

@@ -1,6 +1,7 @@
 """The `hf-jepa` command: arguments in, exit code out."""
 
 import argparse
+import os
 import shlex
 import sys
 import time
@@ -11,14 +12,16 @@ from typing import Any, NoReturn
 from .errors import JepaError, UsageError
 from .flags import add_setting_flags, given_settings
 from .recipe import Recipe
-from .recipe_file import read_recipe_file
+from .recipe_file import RECIPE_FILE, read_recipe_file
+from .reference_config import is_reference_config, translate
 
 PUSH_FLAGS = ("hub_private_repo", "hub_overwrite")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        arguments, unrecognised = _parser().parse_known_args(argv)
+        words = list(sys.argv[1:] if argv is None else argv)
+        arguments, unrecognised = _parser().parse_known_args(words, argparse.Namespace(words=words))
         if unrecognised and not unrecognised[0].startswith("--"):
             raise UsageError(f"Unexpected argument {unrecognised[0]!r}. Settings are given as --key value.")
         return arguments.run(arguments, given_settings(arguments, unrecognised))
@@ -31,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _train(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
     started = time.monotonic()  # before the heavy imports, which count towards `max_minutes`
-    recipe = Recipe.from_layers(read_recipe_file(arguments.config) if arguments.config else {}, flags)
+    recipe = Recipe.from_layers(_read_config(arguments.config) if arguments.config else {}, flags)
 
     from .run import train
     from .training.interruption import Interrupted
@@ -42,13 +45,37 @@ def _train(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
     try:
         train(recipe, started=started)
     except Interrupted as stop:
-        # The checkpoint holds every other setting.
-        resume = [*command, "--output_dir", stop.output_dir, "--resume_from_checkpoint", "auto"]
+        resume = command + _resume_flags(arguments.words[1:], stop.output_dir)
         say(f"{stop} To go on:\n  {shlex.join(resume)}")
         return stop.exit_code
     finally:
         leave_process_group()
     return 0
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    settings = read_recipe_file(path)
+    if not is_reference_config(settings):
+        return settings
+    translation = translate(settings)
+    if os.environ.get("RANK", "0") == "0":
+        print(translation.report())
+    return translation.settings
+
+
+def _resume_flags(words: list[str], output_dir: str) -> list[str]:
+    """The flags as they were given, and those that find the mirrors again if the disk is lost."""
+    flags, skipping = [], False
+    for word in words:
+        if word.startswith("--"):
+            skipping = word.partition("=")[0] in ("--output_dir", "--resume_from_checkpoint")
+        flags += [] if skipping else [word]
+    saved = read_recipe_file(Path(output_dir, RECIPE_FILE))
+    needed = ["mirror_url"] * bool(saved["mirror_url"])
+    needed += ["push_to_hub", "hub_model_id", "hub_strategy"] * (saved["hub_strategy"] != "end")
+    for key in needed:
+        flags += [] if f"--{key}" in flags else [f"--{key}", saved[key]]
+    return [*flags, "--output_dir", output_dir, "--resume_from_checkpoint", "auto"]
 
 
 def _train_command() -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from .recipe import all_settings
+from .recipe import all_settings, text_keys
 from .settings import AUTO
 
 
@@ -28,28 +28,39 @@ def default_text(field: FieldInfo, is_auto: bool) -> str:
     default = AUTO if is_auto else field.default
     if default is None or default == []:
         return ""
-    return " ".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()
+    return " ".join(map(str, default)) if isinstance(default, tuple | list) else str(default).lower()
 
 
 def given_settings(arguments: argparse.Namespace, unrecognised: list[str]) -> dict[str, Any]:
     """Settings by dotted key. Unknown flags are passed on, for the recipe to name with a suggestion."""
     fields = {key: field for key, field, _ in all_settings()}
-    given = {key: _value(text, fields[key]) for key, text in vars(arguments).items() if key in fields}
+    given = {
+        key: _value(text, fields[key], key in text_keys()) for key, text in vars(arguments).items() if key in fields
+    }
     return given | {word.lstrip("-").partition("=")[0]: None for word in unrecognised if word.startswith("--")}
 
 
 def _shape(field: FieldInfo) -> dict[str, Any]:
     if field.annotation is bool:
         return {"nargs": "?", "const": "true", "metavar": "true|false"}
-    many = get_origin(field.annotation) in (list, tuple)
-    kind = get_args(field.annotation)[0] if many else field.annotation
+    elements = _element_type(field.annotation)
+    kind = elements or field.annotation
     metavar = "|".join(get_args(kind)) if get_origin(kind) is Literal else "X"
-    return {"nargs": "+" if many else None, "metavar": metavar}
+    return {"nargs": "+" if elements else None, "metavar": metavar}
 
 
-def _value(given: str | list[str], field: FieldInfo) -> Any:
+def _element_type(annotation: Any) -> Any:
+    """None unless the setting is a list or a pair, or an optional one."""
+    if get_origin(annotation) in (list, tuple):
+        return get_args(annotation)[0]
+    return next(filter(None, map(_element_type, get_args(annotation))), None)
+
+
+def _value(given: str | list[str], field: FieldInfo, is_text: bool) -> Any:
     if isinstance(given, list):
-        # "0.3 1", "0.3,1" and "[0.3, 1]" are the same.
-        words = " ".join(given).strip("[]() ").replace(",", " ").split()
-        return AUTO if words == [AUTO] else words
+        # "0.3 1", "0.3,1" and "[0.3, 1]" are the same, but a path may hold any of those characters.
+        words = given if is_text else " ".join(given).strip("[]() ").replace(",", " ").split()
+        if words not in ([AUTO], ["none"]):
+            return words
+        [given] = words
     return None if given.lower() in ("none", "null") and type(None) in get_args(field.annotation) else given

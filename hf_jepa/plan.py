@@ -20,19 +20,23 @@ def resolve(recipe: Recipe, survey: Survey, machine: Machine) -> None:
     """All but the settings that depend on the run's final length, which `resolve_length` takes."""
     _resolve_pixels(recipe, survey)
     _resolve_model(recipe.model, survey, machine)
-    recipe.objective.resolve(recipe.model)
+    recipe.objective.resolve(recipe.model, recipe.data)
     _resolve_precision(recipe, machine)
     _resolve_batch(recipe, survey, machine)
     _resolve_cores(recipe, survey, machine)
+    readers = machine.processes * max(1, recipe.dataloader_num_workers)
+    recipe.data.fill(num_readers=readers, reader_turn=recipe.per_device_train_batch_size)
     recipe.fill(learning_rate=float(f"{1e-3 * min(1, (384 / recipe.model.hidden_size) ** 0.5):.2g}"))
 
 
 def resolve_length(recipe: Recipe, survey: Survey, machine: Machine, affordable_steps: int | None = None) -> None:
     """Reduce the three ways of giving a length to `max_steps`, which repeats the run exactly."""
-    steps_per_epoch = survey.images / global_batch(recipe, machine)
+    steps_per_epoch = (survey.images or 0) / global_batch(recipe, machine)
     if recipe.is_set("max_steps"):
         steps = recipe.max_steps
     elif recipe.num_train_epochs:
+        if survey.images is None:
+            raise UsageError("A stream has no epochs. Give its length as --max_steps or --max_minutes.")
         steps = math.ceil(recipe.num_train_epochs * steps_per_epoch)
     elif affordable_steps is not None:
         steps = affordable_steps
@@ -75,14 +79,15 @@ def _resolve_model(model: ModelSettings, survey: Survey, machine: Machine) -> No
     model.fill(patch_size=patch)
     model.fill(image_size=max(2, round(side / model.patch_size)) * model.patch_size)
 
-    gpu_size = "tiny" if survey.images < 20_000 else "small" if survey.images < 500_000 else "base"
+    images = survey.images or math.inf
+    gpu_size = "tiny" if images < 20_000 else "small" if images < 500_000 else "base"
     model.fill(size=gpu_size if gpu else "micro")
     model.fill_from_size(channels=len(survey.mean))
     model.check()
 
 
 def _resolve_precision(recipe: Recipe, machine: Machine) -> None:
-    if not (recipe.is_set("bf16") or recipe.is_set("fp16")):
+    if not (recipe.bf16 or recipe.fp16):
         precision = os.environ.get("ACCELERATE_MIXED_PRECISION")  # from `accelerate launch` or its config
         if precision not in ("bf16", "fp16") and _has_gpu(machine):
             precision = "bf16" if machine.fast_bf16 else "fp16"
@@ -95,7 +100,7 @@ def _resolve_batch(recipe: Recipe, survey: Survey, machine: Machine) -> None:
     if "ACCELERATE_GRADIENT_ACCUMULATION_STEPS" in os.environ:
         recipe.fill(gradient_accumulation_steps=int(os.environ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"]))
     if not recipe.is_set("per_device_train_batch_size"):
-        wanted = min(LARGEST_AUTO_BATCH["gpu" if _has_gpu(machine) else "cpu"], survey.images)
+        wanted = min(LARGEST_AUTO_BATCH["gpu" if _has_gpu(machine) else "cpu"], survey.images or math.inf)
         share = _power_of_two_below(max(wanted / machine.processes, min(wanted, 32)))
         batch = min(share, _power_of_two_below(_samples_that_fit(recipe, machine)))
         recipe.fill(per_device_train_batch_size=batch, gradient_accumulation_steps=share // batch)

@@ -10,9 +10,12 @@ from torch import nn
 from .data.opening import RunData
 from .hub.card import ModelCard
 from .hub.export import export_model, export_processor
-from .hub.files import CARD_FILE, RESULTS_FILE
+from .hub.files import CARD_FILE, MODEL_PLACEHOLDER, RESULTS_FILE
+from .hub.usage import usage_code
 from .recipe import Recipe
 from .training.checkpoints.files import partial_folder
+
+PREVIOUS_CARD_FILE = "README.previous.md"
 
 
 def write_export(
@@ -24,20 +27,23 @@ def write_export(
     try:
         for subfolder, model in models.items():
             export_model(model, staging / subfolder, run_id)
-        export_processor(staging, recipe.model.image_size, recipe.data.image_mean, recipe.data.image_std)
+        export_processor(staging, recipe.model.image_size, recipe.data)
         card = ModelCard(
             method=recipe.objective.title,
             summary=recipe.objective.summary,
             parameters=sum(parameter.numel() for parameter in models[""].parameters()),
-            data=data.source.public_name,
-            dataset_id=data.source.hub_id,
-            images=len(data.train),
+            usage=usage_code(MODEL_PLACEHOLDER, recipe.data, recipe.model.image_size),
+            data=[source.public_name for source in data.sources],
+            dataset_ids=[source.hub_id for source in data.sources if source.hub_id],
+            images=data.size,
             results=results,
             settings=recipe.public_settings(),
             licence=recipe.hub_license,
         )
         (staging / CARD_FILE).write_text(card.render(), encoding="utf-8")
         (staging / RESULTS_FILE).write_text(json.dumps(results, indent=2) + "\n")
+        if (folder / CARD_FILE).exists() and (folder / CARD_FILE).read_bytes() != (staging / CARD_FILE).read_bytes():
+            (folder / CARD_FILE).replace(folder / PREVIOUS_CARD_FILE)  # The user may have edited it.
         for path in sorted(filter(Path.is_file, staging.rglob("*")), key=lambda path: path.name == RESULTS_FILE):
             destination = folder / path.relative_to(staging)
             destination.parent.mkdir(exist_ok=True)

@@ -49,13 +49,20 @@ class Recipe(HubSettings, TrainingSettings):
             raise ValueError(f"the name {name!r} is none of {', '.join(OBJECTIVES)}.{did_you_mean(name, OBJECTIVES)}")
         return OBJECTIVES[name].model_validate(given)
 
+    @field_validator("output_dir")
+    @classmethod
+    def _on_a_disk(cls, output_dir: str) -> str:
+        if "://" in output_dir:
+            raise ValueError("must be a local folder; keep checkpoints at a URL with --mirror_url")
+        return output_dir
+
     @classmethod
     def from_layers(cls, *layers: dict[str, Any]) -> "Recipe":
         """From settings by dotted key, later layers winning. All mistakes are reported at once."""
         merged: dict[str, Any] = {}
         for layer in layers:
             for keys in ALTERNATIVES:
-                if any(layer.get(key) not in (None, False, "false") for key in keys):
+                if any(str(layer.get(key)).lower() not in ("none", "false", "no", "off") for key in keys):
                     merged = {key: value for key, value in merged.items() if key not in keys}
             merged |= layer
 
@@ -92,7 +99,7 @@ def text_keys() -> set[str]:
     def takes_text(annotation: Any) -> bool:
         return annotation is str or any(map(takes_text, get_args(annotation)))
 
-    return {key for key, field, _ in all_settings() if takes_text(field.annotation)}
+    return {key for key, field, _ in all_settings() if takes_text(field.annotation)} - set(HubSettings.model_fields)
 
 
 def all_settings() -> Iterator[tuple[str, FieldInfo, bool]]:

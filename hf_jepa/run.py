@@ -10,40 +10,48 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from . import plan, summary
+from .data.loading import TrainingData
 from .data.opening import open_data
+from .data.reading import ImageReader
+from .data.settings import FROM_PYTHON
 from .data.survey import survey
 from .data.transforms import Normalize
+from .data.unreadable import UnreadableFiles
 from .evaluation.monitor import KnnMonitor
 from .evaluation.pixels import pixel_features
-from .hub.push import claim_repository, push
+from .hub.push import check_licence, claim_repository, push
 from .machine import Machine, keep_freed_memory, peak_memory
 from .publishing import write_export
 from .recipe import Recipe
-from .recipe_file import recipe_text
+from .recipe_file import RECIPE_FILE, recipe_text
 from .resume.location import claim_mirrors, find_checkpoint, mirrors_of, output_folder
 from .resume.record import RunRecord
-from .run_folder import LOCK_FILE, RECIPE_FILE, FolderLock, check_free
+from .run_folder import LOCK_FILE, FolderLock, check_free
 from .time_budget import Pace
 from .training.checkpoints import files
 from .training.checkpoints.store import CheckpointStore
 from .training.devices import join_processes
 from .training.faults import explained_faults
 from .training.processes import on_main_process
-from .training.progress import Scores
+from .training.progress import Progress, Scores
 from .training.reporting import say
 from .training.sharding import whole
 from .training.trainer import Trainer
 
 
-def train(recipe: Recipe | None = None, *, started: float | None = None) -> dict[str, Any]:
+def train(
+    recipe: Recipe | None = None, *, dataset: Any = None, eval_dataset: Any = None, started: float | None = None
+) -> dict[str, Any]:
     """Run a recipe and return what `results.json` holds, with `output_dir`.
 
-    `started` is the `time.monotonic()` from which `max_minutes` counts; by default, now.
+    `dataset` and `eval_dataset` take the place of `data.train` and `data.eval`. Each is a data set of `datasets`
+    or of torch. `started` is the `time.monotonic()` from which `max_minutes` counts; by default, now.
     """
     started = time.monotonic() if started is None else started
     with ExitStack() as cleanup:
         run = _Run((recipe or Recipe()).model_copy(deep=True), cleanup)
         with explained_faults(run.recipe):
+            run.open_data(dataset, eval_dataset)
             run.build()
             pace = run.plan(started)
             return run.report_dry_run(pace) if pace and run.recipe.dry_run else run.execute()
@@ -65,18 +73,27 @@ class _Run:
         if found := on_main_process(self._find_checkpoint):
             self.checkpoint = files.read(found)
             self.record = RunRecord.from_checkpoint(self.checkpoint)
-            self.recipe, self.asked = self.record.continued(self.asked, self.state.num_processes)
+            is_fork = found.parent.resolve() != self.folder.resolve()
+            if is_fork:
+                self.checkpoint.progress["counters"]["run_id"] = on_main_process(lambda: Progress().run_id)
+            self.recipe, self.asked = self.record.continued(self.asked, self.state.num_processes, is_fork)
             say(f"Resuming from {found}.")
         self.recipe.output_dir = str(self.folder)
+
+    def open_data(self, dataset: Any, eval_dataset: Any) -> None:
+        settings = self.recipe.data
+        settings.train = settings.train if dataset is None else [FROM_PYTHON]
+        settings.eval = settings.eval if eval_dataset is None else FROM_PYTHON
+        with self.state.local_main_process_first():
+            self.data = open_data(settings, dataset, eval_dataset)
+        if self.record:
+            self.record.check_data(self.data)
+        self.unreadable = UnreadableFiles(settings.max_unreadable)
+        self.survey = survey(self.data.train, self.data.size, settings, self.unreadable)
 
     def build(self) -> None:
         """Everything else that can refuse the recipe, with nothing written yet."""
         recipe = self.recipe
-        with self.state.local_main_process_first():
-            self.data = open_data(recipe.data)
-        if self.record:
-            self.record.check_data(self.data)
-        self.survey = survey(self.data.train)
         plan.resolve(recipe, self.survey, self.machine)
         torch.set_num_threads(recipe.num_threads)
         keep_freed_memory()
@@ -87,14 +104,13 @@ class _Run:
             for model in objective.children():
                 if isinstance(model, PreTrainedModel):
                     model.activation_checkpointing_enable()
-        self.monitor = None
-        if KnnMonitor.can_score(self.data.train):
-            self.monitor = KnnMonitor(self.data.train, self.data.eval, recipe.data, recipe.model.image_size)
-            self.pixel_score = self.monitor.score(pixel_features, 256)
-        self.trainer = Trainer(objective, self.data.train, recipe, self._evaluate if self.monitor else None)
-        if self.checkpoint:
+        reader = ImageReader(recipe.data, recipe.model.image_size)
+        self.monitor = self._build_monitor(reader) if KnnMonitor.can_score(self.data.train) else None
+        training_data = TrainingData(self.data.feed, self.data.size, reader, self.unreadable)
+        self.trainer = Trainer(objective, training_data, recipe, self._evaluate if self.monitor else None)
+        if self.checkpoint and not recipe.dry_run:
             self.trainer.restore(self.checkpoint)
-            self.checkpoint = None  # as large as the model several times over
+        self.checkpoint = None  # as large as the model several times over
         if not recipe.dry_run:
             on_main_process(self._claim_remote_places)
 
@@ -121,16 +137,13 @@ class _Run:
         models = {subfolder: self._unsharded(model) for subfolder, model in trainer.objective.exports().items()}
         if self.state.is_main_process:
             write_export(models, recipe, self.data, results, trainer.progress.run_id)
-            say(summary.closing_text(results, recipe.output_dir))
+            say(summary.closing_text(results, recipe))
             if recipe.push_to_hub:
                 say(f"Pushed to {push(self.folder, str(recipe.hub_model_id), **self._hub_options())}")
         return {**results, "output_dir": recipe.output_dir}
 
     def _find_checkpoint(self) -> Path | None:
         resuming = self.recipe.resume_from_checkpoint is not None
-        if self.recipe.dry_run and resuming:
-            say("A dry run does not resume; it times the run from step 0.")
-            return None
         if (self.folder / LOCK_FILE).exists() and not self.recipe.dry_run:
             self.lock.acquire()
         found = find_checkpoint(self.recipe, self.folder)
@@ -141,6 +154,7 @@ class _Run:
     def _claim_remote_places(self) -> None:
         recipe, run_id = self.recipe, self.trainer.progress.run_id
         if recipe.push_to_hub:
+            check_licence(recipe.hub_license)
             recipe.hub_model_id = claim_repository(str(recipe.hub_model_id), run_id, **self._hub_options())
         claim_mirrors(recipe, run_id)
 
@@ -155,15 +169,25 @@ class _Run:
         self.recipe.resume_from_checkpoint = None  # so that the saved recipe repeats the run
         (self.folder / RECIPE_FILE).write_text(recipe_text(self.recipe), encoding="utf-8")
 
+    def _build_monitor(self, reader: ImageReader) -> KnnMonitor:
+        monitor = KnnMonitor(self.data.train, self.data.eval, reader)
+        self.unreadable.reasons |= monitor.unreadable
+        self.unreadable.check(len(self.data.train))
+        if held_out := monitor.unreadable_held_out:
+            say(f"Warning: {UnreadableFiles(0, held_out).error(f'{len(held_out):,} held-out images cannot be read')}")
+        self.pixel_score = monitor.score(pixel_features, 256)
+        return monitor
+
     def _evaluate(self) -> Scores:
         assert self.monitor is not None
         encoder, device = self._unsharded(self.trainer.objective.exports()[""]), self.state.device
         normalize = Normalize(self.recipe.data.image_mean, self.recipe.data.image_std).to(device)
-        with self.trainer.accelerator.autocast():
-            score = self.monitor.score(
-                lambda images: encoder(normalize(images.to(device))).pooler_output,
-                max(32, self.recipe.per_device_train_batch_size),
-            )
+
+        def embed(images: torch.Tensor) -> torch.Tensor:
+            with self.trainer.accelerator.autocast():
+                return encoder(normalize(images.to(device))).pooler_output
+
+        score = self.monitor.score(embed, max(32, self.recipe.per_device_train_batch_size))
         return {"knn": score, "knn_pixels": self.pixel_score}
 
     def _unsharded(self, model: Any) -> nn.Module:
@@ -177,7 +201,11 @@ class _Run:
 
     def _results(self) -> dict[str, Any]:
         progress = self.trainer.progress
-        results: dict[str, Any] = {"steps": progress.step, "skipped_steps": progress.skipped_steps}
+        results: dict[str, Any] = {
+            "steps": progress.step,
+            "skipped_steps": progress.skipped_steps,
+            "unreadable_images": len(self.unreadable.reasons),
+        }
         if self.monitor:
             first, last = progress.scores[0], progress.scores[progress.step]
             baselines = {"untrained": {"knn": first["knn"]}, "pixels": {"knn": last["knn_pixels"]}}

@@ -8,10 +8,10 @@ import filelock
 
 from .errors import UsageError
 from .hub.files import PUBLISHED_FILES
+from .recipe_file import RECIPE_FILE
 from .training.checkpoints.files import steps_in
 from .training.reporting import METRICS_FILE
 
-RECIPE_FILE = "recipe.yaml"
 LOCK_FILE = ".lock"
 
 

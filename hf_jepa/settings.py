@@ -1,5 +1,7 @@
 """The base of every group of settings: strict keys, and values that may be left to "auto"."""
 
+import os
+import re
 from typing import Annotated, Any
 
 from pydantic import (
@@ -61,11 +63,27 @@ class Settings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _unset_auto(cls, given: Any) -> Any:
+    def _prepare(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         auto_keys = cls.auto_keys()
-        return {key: value for key, value in given.items() if not (key in auto_keys and value == AUTO)}
+        return {
+            key: cls._as_meant(key, value) for key, value in given.items() if not (key in auto_keys and value == AUTO)
+        }
+
+    @classmethod
+    def _as_meant(cls, key: str, value: Any) -> Any:
+        """Forms that pydantic would refuse: a `Path` for text, and 1e4 for a whole number."""
+        if isinstance(value, list):
+            return [cls._as_meant("", element) for element in value]
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        counts = key in cls.model_fields and cls.model_fields[key].annotation is int
+        return (
+            float(value)
+            if counts and isinstance(value, str) and re.fullmatch(r"[\d]+(\.\d*)?[eE]\+?\d+", value)
+            else value
+        )
 
     @model_serializer(mode="wrap")
     def _write_auto(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:

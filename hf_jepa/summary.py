@@ -6,33 +6,39 @@ from typing import Any
 from tqdm import tqdm
 
 from .data.opening import RunData
+from .data.settings import DataSettings
 from .evaluation.monitor import KnnMonitor
-from .hub.card import USAGE
+from .hub.usage import usage_code
 from .machine import Machine
 from .recipe import Recipe
+from .training.findings import UNREADABLE_FILE
 from .training.trainer import Trainer
 
 
 def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer, monitor: KnnMonitor | None) -> str:
     model, layout, objective = recipe.model, trainer.layout, trainer.objective
-    found = f"{len(data.train):,} images from {recipe.data.train}"
-    if data.train.labels:
-        found += f", {len(data.train.labels.names):,} classes"
     batch = f"{layout.global_batch}"
     if layout.global_batch != layout.micro_batch:
         batch += f" ({layout.micro_batch} x {layout.accumulation} accumulated x {layout.processes} processes)"
     if objective.compares_samples and layout.accumulation > 1:
         batch += "; this loss compares samples within one pass, so accumulation is not a larger batch"
     parameters = sum(parameter.numel() for parameter in objective.exports()[""].parameters())
+    other_splits = [f"{name} ({size:,})" if size else name for name, size in data.other_splits.items()]
+    skipped = {**data.skipped, "unreadable images, so far": len(trainer.data.unreadable.reasons)}
+    epochs = f", {recipe.max_steps * layout.global_batch / data.size:,.1f} epochs" if data.size else ""
     parallel = f"{layout.processes} x " if layout.processes > 1 else ""
     engine = ", FSDP2" if trainer.accelerator.is_fsdp2 else ", DDP" if parallel else ""
     rows = {
-        "Data": found,
-        "Skipped": "; ".join(f"{count:,} {reason}" for reason, count in data.source.skipped.items()),
+        "Data": _found(recipe, data),
+        "Held out": "; ".join(
+            filter(None, [f"{len(data.eval or ()):,} images" if recipe.data.holdout else "", *other_splits])
+        ),
+        "Skipped": "; ".join(f"{what}: {count:,}" for what, count in skipped.items() if count),
+        "Pixels": _pixels(recipe.data),
         "Encoder": f"{model.hidden_size} wide, {model.num_hidden_layers} deep, "
         f"{parameters:,} parameters; {model.image_size} px in patches of {model.patch_size}",
         "Method": objective.describe(),
-        "Length": f"{recipe.max_steps:,} steps, {recipe.max_steps * layout.global_batch / len(data.train):,.1f} epochs",
+        "Length": f"{recipe.max_steps:,} steps{epochs}",
         "Batch": batch,
         "Machine": f"{parallel}{machine.name}{engine}, {recipe.mixed_precision.replace('no', 'fp32')}, "
         f"threads: {recipe.num_threads}, loader workers: {recipe.dataloader_num_workers}",
@@ -45,6 +51,27 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer,
     return "\n".join(["Plan", *(f"  {name:8} {text}" for name, text in rows.items() if text)])
 
 
+def _found(recipe: Recipe, data: RunData) -> str:
+    places = [source.location for source in data.sources]
+    if weights := recipe.data.weights:
+        places = [f"{place} ({weight / sum(weights):.0%})" for place, weight in zip(places, weights, strict=True)]
+    amount = f"{data.size:,} images" if data.size else "a stream"
+    classes = f", {len(data.train.labels.names):,} classes" if data.train.labels and data.size else ""
+    return f"{amount} from {', '.join(places)}{classes}"
+
+
+def _pixels(data: DataSettings) -> str:
+    """Nothing for ordinary pictures."""
+    notes = (
+        []
+        if data.is_plain_rgb
+        else [f"{data.num_channels} channels, as {'floats' if data.high_precision else 'bytes'}"]
+    )
+    if data.intensity_window:
+        notes.append("windowed from {:g} to {:g}".format(*data.intensity_window))
+    return "; ".join(notes + ["cropped at native resolution"] * data.native_crop)
+
+
 def dry_run_text(step_seconds: float, total_seconds: float, memory: int) -> str:
     return (
         f"Dry run: a step takes {step_seconds:.3g} s and peak memory is {memory / 1e9:.1f} GB. "
@@ -52,12 +79,17 @@ def dry_run_text(step_seconds: float, total_seconds: float, memory: int) -> str:
     )
 
 
-def closing_text(results: dict[str, Any], folder: str) -> str:
+def closing_text(results: dict[str, Any], recipe: Recipe) -> str:
     lines = []
     if "knn" in results:
         untrained, pixels = (results["baselines"][name]["knn"] for name in ("untrained", "pixels"))
         lines.append(f"kNN accuracy {results['knn']:.1%} (untrained encoder {untrained:.1%}, raw pixels {pixels:.1%}).")
     if results["skipped_steps"]:
         lines.append(f"Steps skipped for a loss or gradient that was not finite: {results['skipped_steps']:,}.")
-    usage = USAGE.format(model=json.dumps(folder, ensure_ascii=False))
+    if results["unreadable_images"]:
+        lines.append(
+            f"Unreadable images skipped: {results['unreadable_images']:,}. They are named in {UNREADABLE_FILE}."
+        )
+    folder = recipe.output_dir
+    usage = usage_code(json.dumps(folder, ensure_ascii=False), recipe.data, recipe.model.image_size)
     return "\n".join([*lines, f"Saved the model in {folder}. To use it:", "", usage, ""])

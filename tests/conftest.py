@@ -8,10 +8,14 @@ for _name in [name for name in os.environ if name.startswith(("HF_", "ACCELERATE
 os.environ.update(HF_HOME=_HOME.name, HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
 os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", NO_PROXY="127.0.0.1", no_proxy="127.0.0.1")
 
+import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
 from tests.helpers import train_tiny, write_pictures  # noqa: E402
 from tests.hub_stand_in import HubStandIn  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,9 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from hf_jepa.cli import main
+from hf_jepa.data.image_set import Item
+from hf_jepa.data.reading import ImageReader
+from hf_jepa.data.settings import DataSettings
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -41,6 +44,10 @@ def write_pictures(root, names):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         picture(seed).save(root / name)
     return root
+
+
+def read_file(path, **settings):
+    return ImageReader(DataSettings(**settings), 16).read(Item(path.name, None, lambda: path))
 
 
 def flags(settings):

@@ -35,6 +35,8 @@ def refusal(capsys, *words):
         ({"fp16": True}, "fp16 needs a GPU"),
         ({"push_to_hub": True}, "needs --hub_model_id"),
         ({"hub_model_id": "a/b/c"}, "is not a Hub id"),
+        ({"output_dir": "s3://bucket/run"}, "--mirror_url"),
+        ({"push_to_hub": True, "hub_model_id": "name", "hub_strategy": "checkpoint"}, "the whole id"),
         ({"max_minutes": 0.001}, "leaves no time to train"),
         ({"config": "missing.yaml"}, "Cannot read the recipe missing.yaml"),
     ],

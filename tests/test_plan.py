@@ -21,6 +21,7 @@ def planned(machine=LAPTOP, images=5000, side=28, affordable_steps=None, layers=
 @pytest.mark.parametrize("images", [1, 50, 10**6])
 def test_every_plan_is_complete_and_valid(machine, side, images):
     recipe = planned(machine, images, side, layers=[{"output_dir": "run"}])
+    recipe.data.fill(num_channels=3, high_precision=False)  # the survey's part
     assert "'auto'" not in repr(recipe.model_dump())
     assert Recipe.model_validate(recipe.model_dump()).model_dump() == recipe.model_dump()
     assert recipe.per_device_train_batch_size <= images
@@ -38,6 +39,7 @@ def test_given_settings_stand_and_the_rest_fit_around_them():
     assert planned(layers=[{"model.patch_size": 5}]).model.image_size == 30
     assert planned(layers=[{"model.image_size": 30}]).model.patch_size == 10
     assert planned(layers=[{"model.hidden_size": 40}]).model.num_attention_heads == 1
+    assert planned(CLUSTER, layers=[{"fp16": False}]).mixed_precision == "bf16"
     assert planned(SMALL_GPU, layers=[{"fp16": False}]).mixed_precision == "no"
     assert planned(layers=[{"model.image_size": "auto"}]).model.image_size == 28
 

@@ -15,6 +15,11 @@ class Purpose(IntEnum):
     BATCH = 3
     SUBSET = 4
     TORCH = 5
+    SUBSTITUTE = 6
+    MIXTURE = 7
+    BUFFER = 8
+    WINDOW = 9
+    HOLDOUT = 10
 
 
 def generator(seed: int, purpose: Purpose, *keys: int) -> np.random.Generator:

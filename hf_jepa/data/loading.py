@@ -3,7 +3,7 @@
 import itertools
 import signal
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,9 +12,12 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..errors import JepaError
 from ..machine import STOP_SIGNALS
-from .draws import Draws
-from .image_set import ImageSet
-from .order import BatchLayout, index_at
+from .draws import Draws, Purpose, generator
+from .feeds import Feed
+from .formats import UnreadableImage
+from .layout import BatchLayout
+from .reading import CENTRE, ImageReader
+from .unreadable import UnreadableFiles
 
 Batch = dict[str, Any]
 
@@ -22,63 +25,92 @@ Batch = dict[str, Any]
 @dataclass(frozen=True)
 class Sample:
     image: Tensor  # (channels, height, width)
-    label: int | None = None
+    label: str | None = None
 
 
 BatchBuilder = Callable[[list[Sample], Draws], Batch]
 
 
 @dataclass
+class TrainingData:
+    feed: Feed
+    size: int | None  # images in an epoch; unknown for a stream
+    reader: ImageReader
+    unreadable: UnreadableFiles
+    newly_unreadable: dict[str, str] = field(default_factory=dict)  # met by this process, and not yet counted
+
+    def batches(
+        self,
+        build: BatchBuilder,
+        layout: BatchLayout,
+        *,
+        seed: int,
+        steps_done: int = 0,
+        workers: int = 0,
+        pin_memory: bool = False,
+    ) -> Generator[Batch, None, None]:
+        """This process's micro-batches from optimiser step `steps_done` on. Nothing earlier is decoded."""
+        loader = DataLoader(
+            _MicroBatches(self.feed, self.reader, build, layout, seed),
+            batch_size=None,
+            sampler=itertools.count(steps_done * layout.accumulation),
+            num_workers=workers,
+            pin_memory=pin_memory,
+            worker_init_fn=_start_worker,
+            generator=torch.Generator(),  # or it would draw from the global one
+        )
+        self.newly_unreadable = {}
+        loaded = iter(loader)
+        try:
+            for result in loaded:
+                if isinstance(result, JepaError):
+                    raise result
+                batch, unreadable, bookmarks = result
+                self.feed.bookmarks.update(bookmarks)
+                self.newly_unreadable |= {
+                    name: why for name, why in unreadable.items() if name not in self.unreadable.reasons
+                }
+                yield batch
+        finally:
+            # Left to the interpreter's exit, workers would be sent SIGTERM, ignore it, and be waited for.
+            if workers:
+                loaded._shutdown_workers()  # type: ignore[attr-defined]
+
+
+@dataclass
 class _MicroBatches(Dataset):
-    images: ImageSet
+    feed: Feed
+    reader: ImageReader
     build: BatchBuilder
     layout: BatchLayout
     seed: int
 
-    def __getitem__(self, micro_step: int) -> Batch | JepaError:
+    def __getitem__(self, micro_step: int) -> Any:
         first, size = self.layout.first_position(micro_step), self.layout.micro_batch
-        indices = [index_at(position, len(self.images), self.seed) for position in range(first, first + size)]
-        labels = self.images.labels
+        unreadable: dict[str, str] = {}
+        before = dict(self.feed.bookmarks)
         try:
-            samples = [Sample(self.images.read(i), int(labels.ids[i]) if labels else None) for i in indices]
+            samples = [self._sample(position, unreadable) for position in range(first, first + size)]
         except JepaError as error:
             return error  # Raised in a worker, it would arrive wrapped in a traceback.
-        return self.build(samples, Draws(self.seed, first, size))
+        moved = {key: bookmark for key, bookmark in self.feed.bookmarks.items() if bookmark != before.get(key)}
+        return self.build(samples, Draws(self.seed, first, size)), unreadable, moved
+
+    def _sample(self, position: int, unreadable: dict[str, str]) -> Sample:
+        where = CENTRE
+        if self.reader.settings.native_crop:
+            where = tuple(generator(self.seed, Purpose.WINDOW, position).random(2))
+        for item in self.feed.items_at(position, self.seed):
+            try:
+                return Sample(self.reader.read(item, where), item.label)
+            except UnreadableImage as error:
+                unreadable[str(item.id)] = str(error)
+        raise UnreadableFiles(0, unreadable).error("The images can no longer be read")
 
 
-def load_batches(
-    images: ImageSet,
-    build: BatchBuilder,
-    layout: BatchLayout,
-    *,
-    seed: int,
-    steps_done: int = 0,
-    workers: int = 0,
-    pin_memory: bool = False,
-) -> Generator[Batch, None, None]:
-    """This process's micro-batches from optimiser step `steps_done` on. Nothing earlier is read."""
-    loader = DataLoader(
-        _MicroBatches(images, build, layout, seed),
-        batch_size=None,
-        sampler=itertools.count(steps_done * layout.accumulation),
-        num_workers=workers,
-        pin_memory=pin_memory,
-        worker_init_fn=_ignore_stop_signals,
-        generator=torch.Generator(),  # or it would draw from the global one
-    )
-    batches = iter(loader)
-    try:
-        for batch in batches:
-            if isinstance(batch, JepaError):
-                raise batch
-            yield batch
-    finally:
-        # Left to the interpreter's exit, workers would be sent SIGTERM, ignore it, and be waited for.
-        if workers:
-            batches._shutdown_workers()  # type: ignore[attr-defined]
-
-
-def _ignore_stop_signals(worker: int) -> None:
-    """Signals reach the whole process group, and the trainer needs its workers to finish the step."""
+def _start_worker(worker: int) -> None:
+    # Signals reach the whole process group, and the trainer needs its workers to finish the step.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    # An iterable data set that knew it was in a worker would keep only a share of what is already our share.
+    torch.utils.data._utils.worker._worker_info = None

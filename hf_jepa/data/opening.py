@@ -1,49 +1,158 @@
-"""From what the user typed to the images to train on and to score on."""
+"""From the `data.*` settings to the images to train on and to score on."""
 
-import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from ..errors import UsageError
-from .folders import open_folder
-from .hf_datasets import open_dataset
-from .image_set import ImageSet, Source
-from .sample import open_sample
-from .settings import SAMPLE, DataSettings
+import numpy as np
+
+from ..errors import UsageError, first_line
+from .feeds import Bookmarks, Feed, MixedFeed, ShuffledFeed
+from .holdout import held_out_rows
+from .image_set import ImageSet, Joined, Subset
+from .loading import TrainingData
+from .reading import ImageReader
+from .settings import DataSettings
+from .sources.locations import open_location, open_together
+from .sources.python_datasets import open_python_dataset
+from .sources.source import Source, Split
+from .sources.splits import HELD_OUT, TRAIN, split_named
+from .streams import Stream, StreamFeed
+from .unreadable import UnreadableFiles
 
 
 @dataclass(frozen=True)
 class RunData:
-    train: ImageSet
+    feed: Feed
+    size: int | None  # None with a stream
+    train: ImageSet  # of a stream, its first images
     eval: ImageSet | None
-    source: Source
+    sources: list[Source]
+    other_splits: dict[str, int | None]  # found and not trained on, with their sizes
+
+    @property
+    def skipped(self) -> Counter[str]:
+        return sum((source.skipped for source in self.sources), Counter())
 
 
-def open_data(settings: DataSettings) -> RunData:
-    source = open_source(settings.train, settings)
-    train = _first_split(source, "train")
-    if train is None or len(train) == 0:
-        raise UsageError(f"{settings.train} has no images in a train split. It has: {', '.join(source.splits)}.")
-    if settings.eval is None:
-        return RunData(train, _first_split(source, "validation", "test"), source)
-    return RunData(train, _first_split(open_source(settings.eval, settings), "validation", "test", "train"), source)
+def open_data(settings: DataSettings, dataset: Any = None, eval_dataset: Any = None) -> RunData:
+    if settings.group_column and not settings.holdout:
+        raise UsageError("data.group_column has no effect without data.holdout.")
+    if dataset is not None:
+        sources = [open_python_dataset(dataset, settings)]
+    elif not settings.weights and (together := open_together(settings.train, settings)):
+        sources = [together]
+    else:
+        sources = [open_location(location, settings) for location in settings.train]
+    # Without the path, so that ids stay the same when the data moves.
+    names = [f"{number}:{Path(source.location).name}" for number, source in enumerate(sources, start=1)]
+    splits = [_training_split(source, settings) for source in sources]
+    heads = [
+        _readable(split, source, settings.knn_bank_size + settings.knn_query_size)
+        for split, source in zip(splits, sources, strict=True)
+    ]
+    train = whole = Joined.of(list(zip(names, heads, strict=True)))
+    streamed = any(isinstance(split, Stream) for split in splits)
+
+    is_held_out = np.zeros(len(whole), dtype=bool)
+    if settings.holdout:
+        if streamed or eval_dataset is not None:
+            raise UsageError("data.holdout cannot go with a stream or an evaluation set. Give data.eval alone.")
+        is_held_out = held_out_rows(whole, settings)
+        train, held_out = (Subset(whole, np.flatnonzero(rows)) for rows in (~is_held_out, is_held_out))
+        evaluation: ImageSet | None = held_out
+    else:
+        evaluation = _evaluation_images(sources, names, splits, settings, eval_dataset)
+
+    feed = (
+        _mixed_feed(splits, whole, heads, is_held_out, settings)
+        if streamed or settings.weights
+        else ShuffledFeed(train)
+    )
+    return RunData(feed, None if streamed else len(train), train, evaluation, sources, _other_splits(sources, splits))
 
 
-def open_source(location: str, settings: DataSettings) -> Source:
-    if location == SAMPLE:
-        return open_sample()
-    path = Path(location).expanduser()
-    if not path.exists():
-        if re.fullmatch(r"\w[\w.-]*/[\w.-]+", location) and not path.parent.exists():
-            return open_dataset(location, settings)
-        raise UsageError(f"{location} does not exist. Give an image folder, or a Hub data set as org/name.")
-    if path.is_dir():
-        if source := open_folder(path):
-            return source
-        if not any(file.suffix in (".parquet", ".arrow") for file in path.rglob("*")):
-            raise UsageError(f"{location} holds no images.")
-    return open_dataset(str(path), settings)
+def training_data_of(dataset: Any) -> TrainingData:
+    """For a trainer that is used without a recipe."""
+    settings = DataSettings()
+    data = open_data(settings, dataset)
+    return TrainingData(data.feed, data.size, ImageReader(settings), UnreadableFiles(settings.max_unreadable))
 
 
-def _first_split(source: Source, *names: str) -> ImageSet | None:
-    return next((source.splits[name] for name in names if name in source.splits), None)
+def _training_split(source: Source, settings: DataSettings) -> Split:
+    if (split := _find(source, settings.split or TRAIN)) is None:
+        raise UsageError(
+            f"{source.location} has no {settings.split or TRAIN} split. It has {', '.join(source.splits)}: "
+            "name one with --data.split."
+        )
+    return split
+
+
+def _find(source: Source, *names: str) -> Split | None:
+    by_meaning = {split_named(name) or name: split for name, split in source.splits.items()} | source.splits
+    return next((by_meaning[key] for name in names for key in (name, split_named(name)) if key in by_meaning), None)
+
+
+def _readable(split: Split, source: Source, head_size: int) -> ImageSet:
+    try:
+        images = split.head(head_size) if isinstance(split, Stream) else split
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"Cannot stream {source.location}: {first_line(error)}") from error
+    if len(images) == 0:
+        raise UsageError(f"{source.location} holds no images.")
+    return images
+
+
+def _evaluation_images(
+    sources: list[Source], names: list[str], trained: list[Split], settings: DataSettings, eval_dataset: Any
+) -> ImageSet | None:
+    wanted: tuple[str, ...] = (settings.eval_split,) if settings.eval_split else HELD_OUT
+    if eval_dataset is not None or settings.eval:
+        source = (
+            open_python_dataset(eval_dataset, settings)
+            if eval_dataset is not None
+            else open_location(str(settings.eval), settings)
+        )
+        sources, names, wanted = [source], [""], wanted if settings.eval_split else (*HELD_OUT, TRAIN)
+    parts = []
+    for name, source in zip(names, sources, strict=True):
+        found = (_find(source, split_name) for split_name in wanted)
+        unseen = [split for split in found if split is not None and not any(split is other for other in trained)]
+        if unseen:
+            parts.append((name, _readable(unseen[0], source, settings.knn_query_size)))
+    if not parts and (settings.eval_split or settings.eval):
+        raise UsageError(
+            f"{sources[0].location} has no {wanted[0]} split to score on. It has {', '.join(sources[0].splits)}."
+        )
+    return Joined.of(parts) if parts else None
+
+
+def _mixed_feed(
+    splits: list[Split], whole: ImageSet, heads: list[ImageSet], is_held_out: np.ndarray, settings: DataSettings
+) -> Feed:
+    if len(splits) > 1 and not settings.weights:
+        raise UsageError("A stream has no size to mix it by. Give --data.weights, one for each source.")
+    bookmarks: Bookmarks = {}
+    feeds: list[Feed] = []
+    for number, rows in enumerate(
+        np.split(np.arange(len(whole)), np.cumsum([len(head) for head in heads[:-1]], dtype=int))
+    ):
+        own, split = Subset(whole, rows[~is_held_out[rows]]), splits[number]
+        if len(own) == 0:
+            raise UsageError(f"data.holdout leaves nothing of {settings.train[number]}. Try another data.holdout_seed.")
+        feeds.append(
+            StreamFeed(split, own, settings, bookmarks, str(number)) if isinstance(split, Stream) else ShuffledFeed(own)
+        )
+    return feeds[0] if len(feeds) == 1 else MixedFeed(feeds, settings.weights, bookmarks)
+
+
+def _other_splits(sources: list[Source], trained: list[Split]) -> dict[str, int | None]:
+    others: dict[str, int | None] = {}
+    for source, used in zip(sources, trained, strict=True):
+        for name, split in source.splits.items():
+            if split is not used:
+                others[name] = None if isinstance(split, Stream) else (others.get(name) or 0) + len(split)
+    return others

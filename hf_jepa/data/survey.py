@@ -3,40 +3,73 @@
 import statistics
 from dataclasses import dataclass
 
+import numpy as np
 import torch
-from torchvision.transforms.v2 import functional as TF
 
 from .draws import Purpose, generator
+from .formats import UnreadableImage
 from .image_set import ImageSet
+from .reading import ImageReader, needs_high_precision
+from .settings import DataSettings
+from .unreadable import UnreadableFiles
 
 MOST_IMAGES = 256
 FEWEST_IMAGES = 16
 MOST_PIXELS = 50_000_000  # bounds the time that large photographs take
+PIXELS_A_SIDE = 32
 
 
 @dataclass(frozen=True)
 class Survey:
-    images: int
+    images: int | None  # unknown for a stream
     short_side: int  # the median
     mean: list[float]
     std: list[float]
 
 
-def survey(images: ImageSet) -> Survey:
-    sides, pixels, seen = [], [], 0
+def survey(images: ImageSet, size: int | None, settings: DataSettings, unreadable: UnreadableFiles) -> Survey:
+    """Also resolves `num_channels` and `high_precision`, which decide how the pixels are read."""
+    reader = ImageReader(settings)
+    sides, thumbnails, seen = [], {}, 0
     for index in generator(0, Purpose.SUBSET).choice(len(images), min(len(images), MOST_IMAGES), replace=False):
-        image = images.read(int(index))
-        sides.append(min(image.shape[-2:]))
+        item = images.item(int(index))
+        try:
+            pixels = reader.stored_pixels(item)
+        except UnreadableImage as error:
+            unreadable.reasons[str(item.id)] = str(error)
+            continue
+        sides.append(min(pixels.shape[:2]))
         # Picking pixels keeps their variance, which averaging them would not.
-        thumbnail = TF.resize(image, [32, 32], TF.InterpolationMode.NEAREST_EXACT)
-        pixels.append(TF.to_dtype(thumbnail, torch.float64, scale=True).flatten(1))
-        seen += image[0].numel()
+        rows, columns = (
+            ((np.arange(PIXELS_A_SIDE) + 0.5) * side / PIXELS_A_SIDE).astype(int) for side in pixels.shape[:2]
+        )
+        thumbnails[str(item.id)] = pixels[np.ix_(rows, columns)]
+        seen += pixels.shape[0] * pixels.shape[1]
         if seen > MOST_PIXELS and len(sides) >= FEWEST_IMAGES:
             break
-    std, mean = torch.std_mean(torch.cat(pixels, dim=1), dim=1)
-    std = torch.where(std > 1e-6, std, 1.0)  # a constant channel
-    return Survey(len(images), statistics.median_low(sides), _rounded(mean), _rounded(std))
+
+    if thumbnails:
+        settings.fill(
+            num_channels=statistics.mode(
+                3 if pixels.shape[-1] == 1 else pixels.shape[-1] for pixels in thumbnails.values()
+            )
+        )
+        deep = any(map(needs_high_precision, thumbnails.values()))
+        settings.fill(high_precision=deep or settings.num_channels != 3 or settings.intensity_window is not None)
+    values = []
+    for name, pixels in thumbnails.items():
+        try:
+            values.append(reader.to_tensor(pixels).flatten(1).double() / (1 if settings.high_precision else 255))
+        except UnreadableImage as error:
+            unreadable.reasons[name] = str(error)
+    if not values:
+        raise unreadable.error(f"None of the {len(unreadable.reasons):,} images tried can be read")
+    unreadable.check(len(images))
+
+    std, mean = torch.std_mean(torch.cat(values, dim=1), dim=1)
+    std = torch.where(std > 1e-6 * mean.abs() + 1e-30, std, 1.0)  # a constant channel
+    return Survey(size, statistics.median_low(sides), _rounded(mean), _rounded(std))
 
 
 def _rounded(values: torch.Tensor) -> list[float]:
-    return [float(f"{value:.4g}") for value in values.tolist()]
+    return [float(f"{value:.6g}") for value in values.tolist()]

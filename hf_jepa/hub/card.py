@@ -6,8 +6,6 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCardData
 
-from .files import MODEL_PLACEHOLDER
-
 TEMPLATE = """\
 ---
 {metadata}
@@ -27,7 +25,7 @@ It is a stock `IJepaModel`, so plain transformers loads it.
 
 ## Data
 
-{steps:,} steps on {images:,} images from {data}.
+{steps:,} steps on {images} from {data}.
 
 ## Scores
 
@@ -42,15 +40,6 @@ It is a stock `IJepaModel`, so plain transformers loads it.
 
 {licence} The terms of the training data may apply as well.
 """
-
-USAGE = """\
-from transformers import AutoModel, pipeline
-
-name = {model}
-encoder = AutoModel.from_pretrained(name)  # last_hidden_state: one vector for each patch
-
-embed = pipeline("image-feature-extraction", model=name, trust_remote_code=True)
-vector = embed("photo.jpg", pool=True)[0]  # the mean of those vectors"""
 
 SCORES = """\
 | Features | Accuracy |
@@ -69,9 +58,10 @@ class ModelCard:
     method: str
     summary: str
     parameters: int
-    data: str
-    dataset_id: str | None
-    images: int
+    usage: str
+    data: list[str]  # by names that are safe to publish
+    dataset_ids: list[str]
+    images: int | None
     results: dict[str, Any]
     settings: dict[str, Any]
     licence: str
@@ -81,7 +71,7 @@ class ModelCard:
             library_name="transformers",
             pipeline_tag="image-feature-extraction",
             license=self.licence,
-            datasets=self.dataset_id and [self.dataset_id],
+            datasets=self.dataset_ids or None,
             tags=["hf_jepa", "jepa", "self-supervised-learning"],
         )
         return TEMPLATE.format(
@@ -89,10 +79,10 @@ class ModelCard:
             method=self.method,
             parameters=self.parameters,
             summary=self.summary,
-            usage=USAGE.format(model=MODEL_PLACEHOLDER),
+            usage=self.usage,
             steps=self.results["steps"],
-            images=self.images,
-            data=f"`{self.dataset_id}`" if self.dataset_id else self.data,
+            images=f"{self.images:,} images" if self.images else "a stream of images",
+            data=" and ".join(f"`{name}`" if name in self.dataset_ids else name for name in dict.fromkeys(self.data)),
             scores=SCORES.format(**self.results) if "knn" in self.results else NO_SCORES,
             settings=yaml.safe_dump(self.settings, sort_keys=False, default_flow_style=None),
             licence="The author has not chosen one." if self.licence == "unknown" else f"`{self.licence}`.",

@@ -1,7 +1,7 @@
 """Writing models so that plain transformers loads them."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from PIL.Image import Resampling
 from transformers import BitImageProcessor, IJepaConfig, PreTrainedModel
 from transformers.utils import logging
 
+from ..data.settings import DataSettings
 from ..models import modeling_pooled_ijepa
 from ..models.encoder import JepaEncoder, JepaEncoderConfig
 from .files import RUN_ID_KEY
@@ -35,15 +36,19 @@ def export_model(model: PreTrainedModel, folder: Path, run_id: str) -> None:
         shutil.copyfile(modeling_pooled_ijepa.__file__, folder / Path(modeling_pooled_ijepa.__file__).name)
 
 
-def export_processor(folder: Path, image_size: int, mean: Sequence[float], std: Sequence[float]) -> None:
+def export_processor(folder: Path, image_size: int, data: DataSettings) -> None:
     # Bit's processor rather than ViT's, which cannot resize the short side and crop in transformers 4.
     BitImageProcessor(
         size={"shortest_edge": image_size},
         crop_size={"height": image_size, "width": image_size},
         resample=Resampling.BICUBIC,
-        image_mean=list(mean),
-        image_std=list(std),
-        do_convert_rgb=True,
+        image_mean=data.image_mean,
+        image_std=data.image_std,
+        do_resize=not data.native_crop,
+        do_convert_rgb=data.num_channels == 3,
+        # The processor ignores these. They record how the pixels were read.
+        high_precision=data.high_precision,
+        intensity_window=data.intensity_window,
     ).save_pretrained(folder)
 
 

@@ -37,6 +37,9 @@ class HubMirror:
         removal = [CommitOperationDelete(f"{name}/", is_folder=True)]
         with_retries(lambda: self.api.create_commit(self.address, removal, commit_message=f"Rotate {name} out"))
 
+    def set_aside(self, name: str) -> None:
+        self.delete(name)  # The repository's history keeps it.
+
     def _download(self, file: str, path: Path) -> None:
         # Beside its destination, so that it is neither copied nor left in the user's cache.
         with tempfile.TemporaryDirectory(dir=path.parent) as staging:

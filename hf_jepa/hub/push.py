@@ -5,7 +5,7 @@ import shlex
 import tempfile
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub import CommitOperationAdd, HfApi, ModelCard
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from ..errors import JepaError, UsageError, first_line
@@ -31,6 +31,14 @@ def claim_repository(repo_id: str, run_id: str | None, *, private: bool, overwri
     if taken:
         raise UsageError(f"{repo_id} holds another run's model. Choose another name, or pass --hub_overwrite.")
     return repo_id
+
+
+def check_licence(licence: str) -> None:
+    """The Hub refuses a card with a licence that it does not know, and that would be after training."""
+    try:
+        with_retries(ModelCard(f"---\nlicense: {json.dumps(licence)}\n---\n").validate)
+    except HUB_ERRORS as error:
+        raise UsageError(f"hub_license: the Hub does not accept {licence}: {first_line(error)}") from error
 
 
 def push(folder: Path, repo_id: str, *, private: bool = True, overwrite: bool = False) -> str:

@@ -35,4 +35,6 @@ class HubSettings(Settings):
             raise ValueError("push_to_hub needs --hub_model_id org/name")
         if self.hub_strategy != "end" and not self.push_to_hub:
             raise ValueError("hub_strategy needs --push_to_hub")
+        if self.hub_strategy != "end" and "/" not in str(self.hub_model_id):
+            raise ValueError("hub_strategy needs the whole id, as --hub_model_id org/name")
         return self

@@ -18,8 +18,8 @@ class ObjectiveSettings(Settings):
     summary: ClassVar[str]  # a paragraph of Markdown for the model card
 
     @abstractmethod
-    def resolve(self, model: ModelSettings) -> None:
-        """Choose the "auto" values to suit the encoder, and refuse what cannot work."""
+    def resolve(self, model: ModelSettings, data: DataSettings) -> None:
+        """Choose the "auto" values to suit the encoder and the data, and refuse what cannot work."""
 
     @abstractmethod
     def build(self, model: ModelSettings, data: DataSettings) -> "Objective": ...

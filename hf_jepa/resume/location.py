@@ -38,17 +38,20 @@ def find_checkpoint(recipe: Recipe, folder: Path) -> Path | None:
         check_free(folder)
         return None
     if source == AUTO:
-        mirrors = mirrors_of(recipe)
+        mirrors = [] if recipe.dry_run else mirrors_of(recipe)
         if not files.steps_in(folder):
             check_free(folder, may_restart=True)
-        elif local_id := files.run_id_of(folder / files.folder_name(files.steps_in(folder)[-1])):
+        elif local_id := _local_run_id(folder):
             mirrors = [mirror for mirror in mirrors if mirrored_run_id(mirror) == local_id]
         return newest_intact(folder, mirrors)
 
     place, step = _split_step(source if "://" in source else str(Path(source).expanduser()))
     if "://" in source:
-        check_free(folder)
+        if recipe.dry_run:
+            raise UsageError("A dry run writes nothing, so it cannot download a checkpoint.")
         mirror = UrlMirror(place)
+        if (local_id := _local_run_id(folder)) is None or local_id != mirrored_run_id(mirror):
+            check_free(folder)
         found = newest_intact(folder, [mirror], step) if step in (None, *mirrored_steps(mirror)) else None
     else:
         if Path(place).resolve() != folder.resolve():
@@ -66,7 +69,7 @@ def claim_mirrors(recipe: Recipe, run_id: str) -> None:
     """Make sure that the run's mirrors can be written and hold no other run."""
     for mirror in mirrors_of(recipe):
         if isinstance(mirror, UrlMirror):
-            mirror.check_writable()
+            mirror.check_usable(Path(recipe.output_dir))
         if mirrored_run_id(mirror) not in (None, run_id):
             if not (isinstance(mirror, HubMirror) and recipe.hub_overwrite):
                 raise UsageError(
@@ -75,6 +78,11 @@ def claim_mirrors(recipe: Recipe, run_id: str) -> None:
                 )
             for step in mirrored_steps(mirror):
                 mirror.delete(files.folder_name(step))
+
+
+def _local_run_id(folder: Path) -> str | None:
+    ids = (files.run_id_of(folder / files.folder_name(step)) for step in reversed(files.steps_in(folder)))
+    return next(filter(None, ids), None)
 
 
 def _split_step(location: str) -> tuple[str, int | None]:

@@ -23,8 +23,10 @@ MAY_CHANGE = {
     *("save_steps", "save_minutes", "save_total_limit", "milestone_steps"),
     *("logging_steps", "eval_steps", "report_to", "run_name", "disable_tqdm"),
     *("bf16", "fp16", "torch_compile", "gradient_checkpointing"),
+    "data.max_unreadable",
     *("data.train", "data.eval"),  # They may move. Their contents are compared.
 }
+NO_REMOTE_PLACES = {"mirror_url": None, "push_to_hub": False, "hub_strategy": "end", "hub_overwrite": False}
 
 
 @dataclass(frozen=True)
@@ -32,14 +34,14 @@ class RunRecord:
     settings: dict[str, Any]  # by dotted key, all resolved
     asked_length: dict[str, float]  # before it was resolved to `max_steps`
     global_batch: int
-    images: int
+    images: int | None
     fingerprints: dict[str, str | None]
 
     @classmethod
     def of(cls, recipe: Recipe, asked: dict[str, Any], global_batch: int, data: RunData) -> "RunRecord":
         """`asked` are the settings that the user gave, which tell a choice from this machine's default."""
         settings = {key: value for key, value in recipe.flat().items() if key in asked or key not in MACHINE_KEYS}
-        return cls(settings, _length(asked), global_batch, len(data.train), _fingerprints(data))
+        return cls(settings, _length(asked), global_batch, data.size, _fingerprints(data))
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> "RunRecord":
@@ -52,10 +54,13 @@ class RunRecord:
         public = {key: value for key, value in self.settings.items() if key not in private}
         return {**asdict(self), "settings": public}, private
 
-    def continued(self, given: dict[str, Any], processes: int) -> tuple[Recipe, dict[str, Any]]:
-        """The recorded recipe under the user's changes, and what now counts as asked for."""
+    def continued(self, given: dict[str, Any], processes: int, is_fork: bool) -> tuple[Recipe, dict[str, Any]]:
+        """The recorded recipe under the user's changes, and what now counts as asked for.
+
+        A fork is a run of its own, and must not write to the places of the one that it came from.
+        """
         if changed := [
-            key for key in given if key not in MAY_CHANGE and given[key] != self.settings.get(key, given[key])
+            key for key in given if key not in MAY_CHANGE and _differs(given[key], self.settings.get(key, given[key]))
         ]:
             lines = [f"  {key} was {self.settings[key]}, and is now {given[key]}" for key in changed]
             raise UsageError(
@@ -63,12 +68,7 @@ class RunRecord:
             )
         kept = {key: value for key, value in given.items() if key not in LENGTH_KEYS}
         fixed = {"max_steps": self._max_steps(_length(given)), **self._batch_split(given, processes)}
-        # The Hub does not get the repository's name, without which these two are invalid.
-        saved = (
-            self.settings
-            if "hub_model_id" in self.settings
-            else self.settings | {"push_to_hub": False, "hub_strategy": "end"}
-        )
+        saved = self.settings | (NO_REMOTE_PLACES if is_fork else {})
         if given.get("push_to_hub") is False:
             saved = saved | {"hub_strategy": "end"}
         machine = {key: self.settings[key] for key in MACHINE_KEYS if key in self.settings}
@@ -77,7 +77,11 @@ class RunRecord:
     def check_data(self, data: RunData) -> None:
         for key, fingerprint in _fingerprints(data).items():
             if fingerprint != self.fingerprints[key]:
-                counts = f" ({self.images:,} images then, {len(data.train):,} now)" if key == "data.train" else ""
+                counts = (
+                    f" ({self.images:,} images then, {data.size:,} now)"
+                    if self.images and data.size and self.images != data.size
+                    else ""
+                )
                 raise UsageError(
                     f"Cannot resume: {key} does not hold the files and labels that the run began with{counts}. "
                     "Restore them, or start a new run."
@@ -91,6 +95,8 @@ class RunRecord:
         if "max_steps" in length:
             limits.append(length["max_steps"])
         elif "num_train_epochs" in length:
+            if self.images is None:
+                raise UsageError("A stream has no epochs. Raise --max_steps.")
             limits.append(length["num_train_epochs"] * self.images / self.global_batch)
         if "max_minutes" in length:
             if "max_minutes" not in self.asked_length:
@@ -117,6 +123,12 @@ class RunRecord:
                 f"x processes must stay {self.global_batch}, and is {batch} x {passes} x {processes}."
             )
         return dict(zip(BATCH_KEYS, (batch, passes), strict=True))
+
+
+def _differs(given: Any, recorded: Any) -> bool:
+    if isinstance(given, list) and isinstance(recorded, list) and len(given) == 1:
+        return set(given) != set(recorded)  # one number for every channel
+    return given != recorded
 
 
 def _length(settings: dict[str, Any]) -> dict[str, float]:

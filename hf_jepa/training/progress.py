@@ -17,6 +17,7 @@ class Progress:
     step: int = 0
     skipped_steps: int = 0
     skips_in_a_row: int = 0
+    evaluation_due: bool = True  # at this step; a checkpoint is taken before it
     unlogged: Averages = field(default_factory=Averages)  # since the last line of the log
     scores: dict[int, Scores] = field(default_factory=dict)  # by step
 

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import math
+import os
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -15,16 +16,34 @@ from ..errors import UsageError
 from .settings import TrainingSettings
 
 METRICS_FILE = "metrics.jsonl"
+SENT_FILE = ".sent.jsonl"
 TRACKER_PROJECT = "hf_jepa"
 BAR_FORMAT = "{percentage:3.0f}%|{bar}| step {n}/{total}, {remaining} left{postfix}"
 SECONDS_BETWEEN_BARS_IN_A_FILE = 15
 
 
+class _Console:
+    """Standard output that may go away. Ctrl-C also ends a `tee` that it is piped to, and the run must still save."""
+
+    def write(self, text: str) -> None:
+        encoding = sys.stdout.encoding or "utf-8"  # File names need not be valid in it.
+        try:
+            sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            sys.stdout.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stdout, name)
+
+
+CONSOLE: Any = _Console()
+
+
 def say(text: str) -> None:
     """Print once, however many processes there are, and above the progress bar."""
     if PartialState().is_main_process:
-        tqdm.write(text, file=sys.stdout)
-        sys.stdout.flush()
+        tqdm.write(text, file=CONSOLE)
 
 
 def check_trackers(names: list[str]) -> None:
@@ -46,15 +65,15 @@ class Reporter:
         if accelerator.is_main_process:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             # A killed run logged past its checkpoint. Those steps come again, but a remote tracker cannot forget.
-            earlier = self.path.read_bytes() if self.path.is_file() and history else b""
-            self.already_sent = {_identity(line) for line in _lines(earlier[len(history) :])}
+            if history and set(settings.report_to) - {"tensorboard"}:
+                self.already_sent = _remember_sent(self.path, history)
             self.path.write_bytes(history)
             self._start_trackers(settings, run_id, history)
         # On standard output, because `accelerate launch` pipes standard error and so hides the terminal.
         self.bar = tqdm(
             initial=step,
             total=settings.max_steps,
-            file=sys.stdout,
+            file=CONSOLE,
             bar_format=BAR_FORMAT,
             dynamic_ncols=True,
             smoothing=0.05,
@@ -106,6 +125,14 @@ class Reporter:
         self.bar.close()
         for tracker in self.accelerator.trackers:
             tracker.finish()
+
+
+def _remember_sent(log: Path, history: bytes) -> set[tuple[Any, ...]]:
+    """The lines of `log` past `history`, kept aside because this attempt may be killed before it is as far."""
+    sent = log.with_name(SENT_FILE)
+    with sent.open("ab") as file:
+        file.write((log.read_bytes()[len(history) :] if log.is_file() else b"") + b"\n")
+    return {_identity(line) for line in _lines(sent.read_bytes())}
 
 
 def _lines(log: bytes) -> list[dict[str, Any]]:

@@ -5,15 +5,16 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, nullcontext
 from dataclasses import asdict
+from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from ..data.draws import Purpose, generator
-from ..data.image_set import ImageSet
-from ..data.loading import Batch, load_batches
-from ..data.order import BatchLayout
+from ..data.layout import BatchLayout
+from ..data.loading import Batch, TrainingData
+from ..data.opening import training_data_of
 from ..machine import peak_memory
 from .averages import Averages, mean_over_processes
 from .checkpoints import tensors
@@ -22,6 +23,7 @@ from .checkpoints.store import CheckpointStore
 from .devices import build_accelerator
 from .ema import update_ema
 from .faults import divergence, explained_faults, non_finite_part
+from .findings import count_unreadable, gather_bookmarks, name_unreadable
 from .interruption import Interrupted, StopRequests
 from .objective import Clock, Objective
 from .optimizer import build_optimizer, gradient_norm, set_rates
@@ -34,23 +36,25 @@ from .sharding import reshard
 
 # fp16 needs up to 16 skipped steps to find its loss scale.
 MOST_SKIPS_IN_A_ROW = 20
+MOST_SKIPS_AT_THE_END = 3  # or the export would be of weights that no longer work
 
 
 class Trainer:
     """Trains any `Objective`: precision, accumulation, clipping, schedules, EMA, checkpoints and logging.
 
+    `data` is a data set of 8-bit images, as `train` takes them.
     `evaluate` is called on every process at step 0, every `eval_steps` and at the end.
     """
 
     def __init__(
         self,
         objective: Objective,
-        images: ImageSet,
+        data: Any,
         settings: TrainingSettings,
         evaluate: Callable[[], Scores] | None = None,
     ) -> None:
         self.objective = objective
-        self.images = images
+        self.data = data if isinstance(data, TrainingData) else training_data_of(data)
         self.settings = settings
         self.evaluate = evaluate
         self.accelerator = build_accelerator(settings)
@@ -82,12 +86,15 @@ class Trainer:
             closing(self._batches()) as batches,
         ):
             on_main_process(lambda: store.begin_after(progress.step))
+            name_unreadable(self.data, settings.output_dir)
             self.saved_at = time.monotonic()
             self._evaluate_if_due(reporter)
             while progress.step < settings.max_steps:
                 progress.step += 1
                 rates = rates_at(progress.step, settings)
                 self._count_skips(self._take_step(batches, Clock(progress.step, settings.max_steps), rates))
+                count_unreadable(self.data, progress.step * self.layout.global_batch, settings.output_dir)
+                progress.evaluation_due = self._is_due(settings.eval_steps)
                 reporter.advance()
                 if self._is_due(settings.logging_steps):
                     self._log(reporter, rates)
@@ -98,16 +105,19 @@ class Trainer:
                     self._save(store, reporter)
                 if stop_signal:
                     on_main_process(store.wait)
+                    on_main_process(store.close)  # together, or the launcher would kill an upload when the others exit
                     raise Interrupted(settings.output_dir, progress.step, stop_signal)
                 self._evaluate_if_due(reporter)
             on_main_process(store.wait)
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """The data needs nothing restored: its position follows from the step."""
+        """The data's position follows from the step. Bookmarks only spare a stream from reading up to it."""
         tensors.restore_weights(self.objective, checkpoint.weights)
         tensors.restore_optimizer_state(self.optimizer, self.objective, checkpoint.optimizer)
         self.progress = Progress.from_json(checkpoint.progress["counters"])
         self.history = checkpoint.metrics
+        self.data.feed.bookmarks.update(checkpoint.progress["bookmarks"])
+        self.data.unreadable.reasons |= checkpoint.unreadable
         if self.accelerator.scaler and checkpoint.progress["loss_scale"]:
             self.accelerator.scaler.load_state_dict(checkpoint.progress["loss_scale"])
 
@@ -133,13 +143,13 @@ class Trainer:
         if scaler:
             scaler.load_state_dict(scaler_state)
         self.optimizer.state.clear()
+        self.data.feed.bookmarks.clear()
         self.progress.unlogged = Averages()
         settled = durations[max(1, len(durations) // 3) :]
         return sum(settled) / len(settled)
 
     def _batches(self) -> Generator[Batch, None, None]:
-        return load_batches(
-            self.images,
+        return self.data.batches(
             self.objective.batch_builder(),
             self.layout,
             seed=self.settings.seed,
@@ -214,14 +224,17 @@ class Trainer:
         progress = self.progress
         progress.skipped_steps += not applied
         progress.skips_in_a_row = 0 if applied else progress.skips_in_a_row + 1
-        if progress.skips_in_a_row >= min(MOST_SKIPS_IN_A_ROW, self.settings.max_steps):
+        at_the_end = progress.step == self.settings.max_steps
+        if progress.skips_in_a_row >= (
+            min(MOST_SKIPS_AT_THE_END, progress.step) if at_the_end else MOST_SKIPS_IN_A_ROW
+        ):
             raise divergence(self.not_finite, progress.step - progress.skips_in_a_row + 1, progress.step, self.settings)
         if progress.skips_in_a_row == 1 and not self.settings.fp16:
             say(f"Warning: step {progress.step} was skipped, because {self.not_finite} was not finite.")
 
     def _is_due(self, interval: int) -> bool:
         step = self.progress.step
-        return step in (0, self.settings.max_steps) or (interval > 0 and step % interval == 0)
+        return step == self.settings.max_steps or (interval > 0 and step % interval == 0)
 
     def _should_save(self, store: CheckpointStore) -> bool:
         settings = self.settings
@@ -239,8 +252,13 @@ class Trainer:
             self.progress.step,
             tensors.copy_weights(self.objective, keep),
             tensors.copy_optimizer_state(self.optimizer, self.objective, keep),
-            {"counters": self.progress.to_json(), "loss_scale": scaler and scaler.state_dict()},
+            {
+                "counters": self.progress.to_json(),
+                "loss_scale": scaler and scaler.state_dict(),
+                "bookmarks": gather_bookmarks(self.data),
+            },
             reporter.history(),
+            dict(self.data.unreadable.reasons),
         )
         if keep:
             store.save(checkpoint)
@@ -251,17 +269,18 @@ class Trainer:
         means = {name: float(mean) for name, mean in progress.unlogged.means().items()}
         progress.unlogged = Averages()
         line = {
-            "epoch": progress.step * self.layout.global_batch / len(self.images),
+            **({"epoch": progress.step * self.layout.global_batch / self.data.size} if self.data.size else {}),
             **means,
             **asdict(rates),
             "skipped_steps": progress.skipped_steps,
+            "unreadable_images": len(self.data.unreadable.reasons),
             "images_per_second": self.layout.global_batch / means["step_seconds"],
             "peak_memory_gb": peak_memory(self.accelerator.device) / 1e9,
         }
         reporter.log(progress.step, line)
 
     def _evaluate_if_due(self, reporter: Reporter) -> None:
-        if self.evaluate is None or not self._is_due(self.settings.eval_steps):
+        if self.evaluate is None or not self.progress.evaluation_due:
             return
         self.model.eval()
         step = self.progress.step

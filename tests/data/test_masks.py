@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from hf_jepa.data.draws import Draws
 from hf_jepa.data.masks import BlockMasks, RandomMasks
@@ -53,3 +55,29 @@ def test_reference_masks_have_the_statistics_of_the_official_sampler():
 @pytest.mark.parametrize("side", [2, 3, 4, 5])
 def test_reference_masks_return_on_grids_smaller_than_min_keep(side):
     assert all(part.size for part in ReferenceMasks(side)(Draws(0, 0, 4)))
+
+
+def ranges(low, high):
+    return st.tuples(st.floats(low, high), st.floats(low, high)).map(sorted).map(tuple)
+
+
+BLOCK_OPTIONS = st.tuples(st.integers(2, 20), st.integers(1, 8), ranges(0.01, 1), ranges(0.2, 5), st.integers(1, 3))
+FIXED_SHAPE = BLOCK_OPTIONS.map(lambda options: BlockMasks(*options)) | st.builds(
+    RandomMasks, st.integers(2, 20), st.floats(0.001, 0.999)
+)
+
+
+@given(FIXED_SHAPE, st.integers(0, 2**40), st.integers(0, 10**12), st.integers(1, 5))
+def test_any_fixed_shape_masks_are_disjoint_and_independent_of_the_batch(sampler, seed, first, cut):
+    whole = sampler(Draws(seed, first, 6))
+    halves = sampler(Draws(seed, first, cut)), sampler(Draws(seed, first + cut, 6 - cut))
+    for part, *pieces in zip(whole, *halves, strict=True):
+        assert np.array_equal(part, np.concatenate(pieces))
+        assert part.size and part.min() >= 0 and part.max() < sampler.side**2 and (np.diff(part) > 0).all()
+    assert not any(np.isin(context, targets).any() for context, targets in zip(*whole, strict=True))
+
+
+@given(BLOCK_OPTIONS, ranges(0.01, 1), st.integers(0, 500), st.integers(0, 2**40))
+def test_any_reference_masks_return_cells_of_the_grid(options, context_scale, min_keep, seed):
+    for part in ReferenceMasks(*options, False, context_scale, min_keep)(Draws(seed, 0, 2)):
+        assert part.size and part.max() < options[0] * (options[0] - 1) and (np.diff(part) > 0).all()

@@ -4,11 +4,14 @@ import torch
 
 from hf_jepa import UsageError
 from hf_jepa.data.image_set import Labels
-from hf_jepa.data.sample import ArrayImages
+from hf_jepa.data.reading import ImageReader
 from hf_jepa.data.settings import DataSettings
+from hf_jepa.data.sources.sample import ArrayImages
 from hf_jepa.evaluation.knn import knn_predict
 from hf_jepa.evaluation.monitor import KnnMonitor
 from hf_jepa.evaluation.pixels import pixel_features
+
+READER = ImageReader(DataSettings(), 4)
 
 
 def shades(names, levels):
@@ -22,9 +25,9 @@ def test_one_close_neighbour_outvotes_many_far_ones():
 
 def test_classes_are_matched_by_name():
     train = shades(["dark", "light"] * 3, [0, 255] * 3)
-    assert KnnMonitor(train, shades(["light"], [250]), DataSettings(), 4).score(pixel_features, 4) == 1
+    assert KnnMonitor(train, shades(["light"], [250]), READER).score(pixel_features, 4) == 1
     with pytest.raises(UsageError, match="share no class"):
-        KnnMonitor(train, shades(["0"], [250]), DataSettings(), 4)
+        KnnMonitor(train, shades(["0"], [250]), READER)
 
 
 def test_queries_from_the_training_set_do_not_vote_for_themselves():
@@ -32,4 +35,4 @@ def test_queries_from_the_training_set_do_not_vote_for_themselves():
     noise = ArrayImages(
         random.integers(256, size=(500, 4, 4), dtype=np.uint8), Labels.from_values(random.integers(10, size=500))
     )
-    assert KnnMonitor(noise, None, DataSettings(), 4).score(pixel_features, 64) < 0.25
+    assert KnnMonitor(noise, None, READER).score(pixel_features, 64) < 0.25

@@ -7,10 +7,9 @@ from PIL import Image
 from transformers import AutoImageProcessor
 
 from hf_jepa import JepaEncoder, JepaPredictor, Recipe, train
-from hf_jepa.data.decoding import decode
 from hf_jepa.data.transforms import Normalize, evaluation_view
 from hf_jepa.training.trainer import Trainer
-from tests.helpers import TINY, picture, run_python
+from tests.helpers import TINY, picture, read_file, run_python
 from tests.hub_stand_in import TOKEN
 
 WITHOUT_HF_JEPA = """
@@ -33,7 +32,7 @@ print(json.dumps({
 
 def our_pixel_values(folder, image):
     processor = json.loads((folder / "preprocessor_config.json").read_text())
-    return Normalize(processor["image_mean"], processor["image_std"])(evaluation_view(decode(image), 16)[None])
+    return Normalize(processor["image_mean"], processor["image_std"])(evaluation_view(read_file(image), 16)[None])
 
 
 @pytest.mark.parametrize("through_the_hub", [False, True])

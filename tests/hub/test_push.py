@@ -46,6 +46,12 @@ def test_write_access_is_checked_before_training(hub, photos, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_licence_that_the_hub_rejects_is_found_before_training(hub, photos, tmp_path):
+    hub.faults = {"validate-yaml": [400]}
+    done = train_and_push(hub, photos, tmp_path / "run", {"hub_license": "apache2"})
+    assert done.returncode == 2 and "hub_license" in done.stderr and not hub.repositories
+
+
 def test_a_wrong_token_is_explained(hub, finished_run):
     done = push(hub, finished_run, env={"HF_TOKEN": "hf_wrong"})
     assert done.returncode == 2 and "hf auth login" in done.stderr and "hf_wrong" not in done.stderr

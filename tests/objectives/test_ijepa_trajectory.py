@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from hf_jepa import Recipe, Trainer
-from hf_jepa.data.sample import ArrayImages
 from tests.helpers import FIXTURES, read_metrics
 
 EXPECTED = json.loads((FIXTURES / "ijepa_trajectory.json").read_text())
@@ -80,7 +79,7 @@ def test_ten_steps_match_the_official_code(tmp_path):
         return objective.target_encoder(batch["images"]).pooler_output[0].tolist()
 
     assert features() == pytest.approx(EXPECTED["target_encoder_mean_token_image0"]["before"], abs=1e-5)
-    Trainer(objective, ArrayImages(np.zeros((4, 32, 32), np.uint8)), recipe).train()
+    Trainer(objective, np.zeros((4, 32, 32), np.uint8), recipe).train()
 
     for line, expected in zip(read_metrics(tmp_path), EXPECTED["steps"], strict=True):
         line["momentum"] = line["ema_momentum"]

@@ -25,9 +25,11 @@ def test_lasting_trouble_stops_the_run_and_spares_the_good_checkpoints(tmp_path)
     assert checkpoint_steps(tmp_path) == [1, 2]
 
 
-def test_a_diverging_run_names_the_learning_rate(photos, tmp_path, capsys):
-    assert main(["train", *tiny_flags(photos, tmp_path, {"learning_rate": 1e30, "max_steps": 50})]) == 1
+@pytest.mark.parametrize("steps", [10, 50])
+def test_a_diverging_run_names_the_learning_rate(steps, photos, tmp_path, capsys):
+    assert main(["train", *tiny_flags(photos, tmp_path, {"learning_rate": 1e30, "max_steps": steps})]) == 1
     assert "--learning_rate" in capsys.readouterr().err
+    assert not (tmp_path / "model.safetensors").exists()
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_intact(photos, unbroken, stopped, tmp_path):

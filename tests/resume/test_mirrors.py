@@ -1,4 +1,6 @@
+import shlex
 import shutil
+import signal
 import threading
 
 import fsspec
@@ -8,7 +10,9 @@ from hf_jepa import Trainer
 from hf_jepa.cli import main
 from hf_jepa.training.checkpoints import files
 from hf_jepa.training.checkpoints.mirrors import UrlMirror, mirrored_steps
+from tests import sabotage
 from tests.helpers import assert_same_run, checkpoint_steps, run_python, tiny_flags, train_tiny
+from tests.processes import train_in_process
 
 SIX_STEPS = {"max_steps": 6, "save_steps": 2, "milestone_steps": 4}
 
@@ -53,13 +57,41 @@ def test_an_unusable_mirror_is_refused_at_the_start(bad, photos, tmp_path, capsy
     assert bad in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
-def test_an_outage_of_the_mirror_is_a_warning(photos, tmp_path, monkeypatch, capsys):
+def test_an_outage_of_the_mirror_is_a_warning_and_made_up_for(photos, tmp_path, monkeypatch, capsys):
     def fail(*_):
         raise ConnectionError("down")
 
-    monkeypatch.setattr(UrlMirror, "upload", fail)
-    train_tiny(photos, tmp_path / "run", {"mirror_url": tmp_path / "mirror"})
-    assert "could not mirror checkpoint-4" in capsys.readouterr().out
+    settings = SIX_STEPS | {"mirror_url": tmp_path / "mirror", "resume_from_checkpoint": "auto"}
+    with monkeypatch.context() as patched:
+        patched.setattr(UrlMirror, "upload", fail)
+        train_tiny(photos, tmp_path / "run", settings)
+    assert "could not mirror checkpoint-6" in capsys.readouterr().out
+    train_tiny(photos, tmp_path / "run", settings)
+    assert checkpoint_steps(tmp_path / "mirror") == [4, 6]
+
+
+def test_the_output_folder_is_not_its_own_mirror(photos, tmp_path, capsys):
+    assert main(["train", *tiny_flags(photos, tmp_path, {"mirror_url": f"file://{tmp_path}"})]) == 2
+    assert "must not be the output_dir" in capsys.readouterr().err
+
+
+def test_a_fork_leaves_the_originals_mirror_alone_and_a_rewind_does_not(photos, tmp_path):
+    run = train_tiny(photos, tmp_path / "run", SIX_STEPS | {"mirror_url": tmp_path / "mirror", "save_total_limit": 0})
+    from_4 = ["train", "--resume_from_checkpoint", str(run / "checkpoint-4"), "--max_steps", "7", "--save_steps", "0"]
+    assert main([*from_4, "--output_dir", str(tmp_path / "fork")]) == 0
+    assert checkpoint_steps(tmp_path / "mirror") == [2, 4, 6]
+    assert files.run_id_of(tmp_path / "fork/checkpoint-7") != files.run_id_of(run / "checkpoint-4")
+    assert main(from_4) == 0
+    assert checkpoint_steps(tmp_path / "mirror") == [2, 4, 7]
+
+
+def test_the_printed_command_survives_the_loss_of_the_disk(photos, unbroken, tmp_path):
+    words = tiny_flags(photos, tmp_path / "run", SIX_STEPS | {"mirror_url": tmp_path / "mirror"})
+    _, output = train_in_process(words, tmp_path / "log", sabotage.at_step, 3, sabotage.signal_group, signal.SIGTERM)
+    shutil.rmtree(tmp_path / "run")
+    code, output = train_in_process(shlex.split(output.splitlines()[-1])[2:], tmp_path / "log")
+    assert code == 0 and "checkpoint-3" in output
+    assert_same_run(unbroken, tmp_path / "run")
 
 
 @pytest.mark.parametrize(("slow", "name", "save_steps"), [(files, "write", 4), (UrlMirror, "upload", 1)])

@@ -36,6 +36,22 @@ def test_auto_starts_at_step_0_and_says_so(photos, finished_run, tmp_path, capsy
     assert "starting at step 0" in capsys.readouterr().out
 
 
+def test_the_same_command_resumes_when_the_plan_widened_a_setting(photos, tmp_path):
+    for _ in range(2):
+        train_tiny(photos, tmp_path, AUTO | {"data.image_mean": 0.5})
+
+
+def test_a_dry_run_takes_the_checkpoints_settings(stopped, capsys):
+    assert resume(stopped, {"dry_run": True}) == 0
+    assert "20 images" in capsys.readouterr().out and checkpoint_steps(stopped) == [2, 4]
+
+
+def test_an_edited_card_is_kept(stopped):
+    (stopped / "README.md").write_text("my words")
+    assert resume(stopped) == 0
+    assert (stopped / "README.previous.md").read_text() == "my words"
+
+
 def test_auto_finds_the_last_default_folder(photos, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for settings in ({}, {}, AUTO):
@@ -97,6 +113,7 @@ def test_a_finished_run_can_be_made_longer(longer, stopped, unbroken):
     assert resume(stopped) == resume(stopped, longer) == resume(stopped, longer) == 0
     assert losses(stopped)[:6] == losses(unbroken)
     assert [line["step"] for line in read_metrics(stopped)] == list(range(1, 11))
+    assert [line["step"] for line in read_metrics(stopped, "knn")] == [0, 6, 10]
     assert json.loads((stopped / "results.json").read_text())["steps"] == 10
 
 

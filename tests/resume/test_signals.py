@@ -41,7 +41,8 @@ def test_a_signal_to_one_rank_stops_both(photos, tmp_path):
         next(rank for rank in psutil.Process(launcher.pid).children() if rank.environ()["RANK"] == "1").terminate()
         output = launcher.communicate(timeout=120)[0]
     assert_saved_at_the_last_step(tmp_path)
-    resume = ["accelerate", "launch", *TWO_PROCESSES, "recipes/pretrain.py", "--output_dir", str(tmp_path)]
+    resume = ["accelerate", "launch", *TWO_PROCESSES, "recipes/pretrain.py", *tiny_flags(photos, None, ENDLESS)]
+    resume += ["--output_dir", str(tmp_path), "--resume_from_checkpoint", "auto"]
     assert output.count(shlex.join(resume)) == 1
 
 
@@ -50,6 +51,17 @@ def test_the_run_saves_when_its_launcher_is_killed(photos, tmp_path):
         read_until(launcher, "Step 0")
         launcher.kill()
         assert "To go on" in launcher.communicate(timeout=120)[0]
+    assert_saved_at_the_last_step(tmp_path)
+
+
+def test_ctrl_c_saves_although_the_reader_of_the_output_is_gone(photos, tmp_path):
+    words = tiny_flags(photos, tmp_path, ENDLESS | {"disable_tqdm": False})
+    with started([sys.executable, "-m", "hf_jepa", "train", *words]) as trainer:
+        read_until(trainer, "Step 0")
+        trainer.stdout.close()
+        trainer.stdout = None
+        trainer.send_signal(signal.SIGINT)
+        assert trainer.wait(120) == 130
     assert_saved_at_the_last_step(tmp_path)
 
 

@@ -4,11 +4,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from hf_jepa import Objective, Trainer
-from hf_jepa.data.sample import ArrayImages
+from hf_jepa import Loss, Objective, Recipe, Trainer
 from hf_jepa.training.ema import frozen_copy
-from hf_jepa.training.objective import Loss
-from hf_jepa.training.settings import TrainingSettings
 
 
 class Toy(Objective):
@@ -45,5 +42,5 @@ def toy_trainer(objective, folder, **settings):
         "weight_decay": 0,
         "logging_steps": 1,
     }
-    settings = TrainingSettings(output_dir=str(folder), per_device_train_batch_size=2, **defaults | settings)
-    return Trainer(objective, ArrayImages(np.zeros((4, 2, 2), np.uint8)), settings)
+    settings = Recipe(output_dir=str(folder), per_device_train_batch_size=2, **defaults | settings)
+    return Trainer(objective, np.zeros((4, 2, 2), np.uint8), settings)

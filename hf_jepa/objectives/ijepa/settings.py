@@ -51,11 +51,13 @@ class IJepaSettings(AugmentationSettings, ObjectiveSettings):
     predictor_num_hidden_layers: int = auto(6, "Blocks in the predictor.", ge=1)
     predictor_num_attention_heads: int = auto(12, "Heads in each block of the predictor.", ge=1)
 
-    def resolve(self, model: ModelSettings) -> None:
+    def resolve(self, model: ModelSettings, data: DataSettings) -> None:
+        if self.color_distortion and not data.is_plain_rgb:
+            raise UsageError("objective.color_distortion needs 8-bit RGB images. Turn it off for this data.")
         coarse = model.grid_size < SMALLEST_FINE_GRID
         self._resolve_masks("random" if coarse else "blocks")
         self.fill(
-            crop_scale=(1.0, 1.0) if coarse else (0.3, 1.0),
+            crop_scale=(1.0, 1.0) if coarse or data.native_crop else (0.3, 1.0),
             predictor_hidden_size=min(384, max(model.hidden_size // 8 * 4, min(64, model.hidden_size))),
             predictor_num_hidden_layers=min(12, max(1, model.num_hidden_layers // 2)),
         )

@@ -38,6 +38,7 @@ class Checkpoint:
     optimizer: dict[str, Tensor]
     progress: dict[str, Any]  # the trainer's counters
     metrics: bytes  # the log so far
+    unreadable: dict[str, str]  # what was wrong with each such image
     run: dict[str, Any] = field(default_factory=dict)  # the caller's description of the run
     private: dict[str, Any] = field(default_factory=dict)  # the part of it that names local paths
 
@@ -62,7 +63,9 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
         save_file(checkpoint.weights, partial / WEIGHTS_FILE)
         save_file(checkpoint.optimizer, partial / OPTIMIZER_FILE)
         (partial / METRICS_FILE).write_bytes(checkpoint.metrics)
-        (partial / PRIVATE_FILE).write_text(json.dumps(checkpoint.private, indent=1))
+        (partial / PRIVATE_FILE).write_text(
+            json.dumps({"run": checkpoint.private, "unreadable": checkpoint.unreadable}, indent=1)
+        )
         manifest = {
             "format_version": FORMAT_VERSION,
             "step": checkpoint.step,
@@ -124,7 +127,16 @@ def read(folder: Path) -> Checkpoint:
         private = {}  # The user gives the paths again, and the data is checked against its fingerprint.
     weights, optimizer = load_file(folder / WEIGHTS_FILE), load_file(folder / OPTIMIZER_FILE)
     metrics = (folder / METRICS_FILE).read_bytes()
-    return Checkpoint(manifest["step"], weights, optimizer, manifest["progress"], metrics, manifest["run"], private)
+    return Checkpoint(
+        manifest["step"],
+        weights,
+        optimizer,
+        manifest["progress"],
+        metrics,
+        private.get("unreadable", {}),
+        manifest["run"],
+        private.get("run", {}),
+    )
 
 
 def run_id_of(folder: Path) -> str | None:

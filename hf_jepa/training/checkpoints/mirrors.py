@@ -1,10 +1,12 @@
 """A second home for checkpoints, for machines whose disk does not last."""
 
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
 import fsspec
+import tenacity
 
 from ...errors import UsageError, first_line
 from .files import MANIFEST_FILE, step_of
@@ -25,6 +27,9 @@ class Mirror(Protocol):
     def download(self, name: str, folder: Path, only: str | None = None) -> None: ...
 
     def delete(self, name: str) -> None: ...
+
+    def set_aside(self, name: str) -> None:
+        """Take a folder out of use without losing it."""
 
 
 def mirrored_steps(mirror: Mirror) -> list[int]:
@@ -48,7 +53,9 @@ class UrlMirror:
             raise UsageError(f"Cannot use {url}: {first_line(error)}") from error
         self.root = root.rstrip("/")
 
-    def check_writable(self) -> None:
+    def check_usable(self, run_folder: Path) -> None:
+        if "file" in self.files.protocol and Path(self.root).resolve() == run_folder.resolve():
+            raise UsageError("mirror_url must not be the output_dir itself.")
         try:
             self.files.makedirs(self.root, exist_ok=True)
             self.files.pipe_file(probe := f"{self.root}/.write-test", b"")
@@ -60,6 +67,7 @@ class UrlMirror:
         folders = self._list(self.root)
         return [name for name in folders if step_of(name) is not None and self.files.exists(self._manifest(name))]
 
+    @tenacity.retry(stop=tenacity.stop_after_attempt(4), wait=tenacity.wait_exponential(), reraise=True)
     def upload(self, folder: Path, files: Sequence[str]) -> None:
         self.delete(folder.name)
         self.files.makedirs(f"{self.root}/{folder.name}", exist_ok=True)
@@ -75,6 +83,9 @@ class UrlMirror:
             self.files.rm_file(self._manifest(name))
         if self.files.exists(f"{self.root}/{name}"):
             self.files.rm(f"{self.root}/{name}", recursive=True)
+
+    def set_aside(self, name: str) -> None:
+        self.files.mv(f"{self.root}/{name}", f"{self.root}/{name}.unused-{uuid.uuid4().hex[:8]}", recursive=True)
 
     def _manifest(self, name: str) -> str:
         return f"{self.root}/{name}/{MANIFEST_FILE}"

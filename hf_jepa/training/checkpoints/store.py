@@ -4,6 +4,7 @@ import shutil
 import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,12 +41,24 @@ class CheckpointStore:
         self._rotating = threading.Lock()
 
     def begin_after(self, step: int) -> None:
-        """Clear away what a killed run left, and set aside checkpoints that this run will write anew."""
+        """Clear away what a killed run left, set aside what this one will write anew, and let mirrors catch up."""
         for partial in self.folder.glob(f"checkpoint-*{files.PARTIAL_SUFFIX}"):
             shutil.rmtree(partial)
         for later in files.steps_in(self.folder):
             if later > step:
                 files.set_aside(self.folder / files.folder_name(later))
+        self._newest = step
+        missing: set[int] = set()
+        for mirror in self.mirrors:
+            mirrored = mirrored_steps(mirror)
+            for later in mirrored:
+                if later > step:
+                    mirror.set_aside(files.folder_name(later))
+            missing |= set(files.steps_in(self.folder)) - set(mirrored)
+        for unsent in sorted(missing):
+            with suppress(files.DamagedCheckpoint):
+                files.verify(self.folder / files.folder_name(unsent))
+                self._queue_upload(unsent)
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Returns at once. Call `wait` first, so that only one copy of the state is ever held."""
@@ -68,12 +81,15 @@ class CheckpointStore:
 
     def _write(self, checkpoint: Checkpoint) -> None:
         files.write(checkpoint, self.folder / files.folder_name(checkpoint.step))
-        with self._rotating:
-            self._newest = checkpoint.step
-            if self.mirrors:
-                self._to_upload.add(checkpoint.step)
-                self._network.submit(self._upload, checkpoint.step)
+        self._newest = checkpoint.step
+        if self.mirrors:
+            self._queue_upload(checkpoint.step)
         self._rotate()
+
+    def _queue_upload(self, step: int) -> None:
+        with self._rotating:
+            self._to_upload.add(step)
+        self._network.submit(self._upload, step)
 
     def _rotate(self) -> None:
         with self._rotating:

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .image_set import ImageSet, Labels, Source
+from ..image_set import ImageSet, Labels
+from .source import Source, Split
 
 SAMPLE_FILE = Path(__file__).parent / "fashion_mnist" / "sample.npz"
 LABEL_NAMES = (
@@ -35,7 +36,7 @@ class ArrayImages(ImageSet):
 
 def open_sample() -> Source:
     with np.load(SAMPLE_FILE, allow_pickle=False) as arrays:
-        splits: dict[str, ImageSet] = {
+        splits: dict[str, Split] = {
             split: ArrayImages(
                 arrays[f"{split}_images"], Labels(arrays[f"{split}_labels"].astype(np.int64), LABEL_NAMES)
             )

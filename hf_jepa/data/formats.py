@@ -1,0 +1,49 @@
+"""Telling image files from others, and the limits on their size."""
+
+import re
+
+from ..errors import JepaError
+
+# A suffix only saves opening the file. What has none of these is judged by its first bytes.
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".heic", ".heif"),
+    *(".ppm", ".pgm", ".npy"),
+)
+SIGNATURES = {
+    "JPEG": rb"\xff\xd8\xff",
+    "PNG": rb"\x89PNG\r\n",
+    "WEBP": rb"RIFF....WEBP",
+    "BMP": rb"BM....\0\0\0\0",
+    "TIFF": rb"II[*+]\0|MM\0[*+]",
+    "GIF": rb"GIF8[79]a",
+    "AVIF": rb"....ftyp(avi[fs]|m[is]f1.{4,16}avi[fs])",
+    "HEIF": rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)",
+    "PPM": rb"P[56]\n",
+    "NPY": rb"\x93NUMPY",
+}
+HEADER_BYTES = 32
+MAX_FILE_BYTES = 512 * 2**20  # for what must be held in memory: a member of an archive, or a download
+TOO_LARGE = f"over the limit of {MAX_FILE_BYTES >> 20} MiB for a file in an archive or at a URL"
+
+_SIGNATURE = re.compile(
+    b"|".join(b"(?P<%s>%s)" % (name.encode(), start) for name, start in SIGNATURES.items()), re.DOTALL
+)
+
+
+class UnreadableImage(JepaError):
+    """Its message is the reason."""
+
+
+def format_of(header: bytes) -> str | None:
+    match = _SIGNATURE.match(header)
+    return match.lastgroup if match else None
+
+
+def has_image_suffix(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def check_pixels(values: int, max_pixels: int) -> None:
+    """`values` counts every channel, and three to the pixel at least."""
+    if values > 3 * max_pixels:
+        raise UnreadableImage(f"{values // 3:,} pixels are over data.max_pixels ({max_pixels:,})")

@@ -1,0 +1,25 @@
+"""Keeping some images out of training, to score on."""
+
+import numpy as np
+
+from ..errors import UsageError
+from .draws import Purpose, generator
+from .image_set import UNLABELLED, ImageSet
+from .settings import DataSettings
+
+
+def held_out_rows(images: ImageSet, settings: DataSettings) -> np.ndarray:
+    """A mask over `images`: whole groups in a seeded order, as near to the share as they come."""
+    groups = np.arange(len(images))
+    if settings.group_column:
+        if images.groups is None:
+            raise UsageError(f"data.group_column: the data has no column {settings.group_column!r} with values in it.")
+        groups = images.groups.ids
+        if len(missing := np.flatnonzero(groups == UNLABELLED)):
+            raise UsageError(f"data.group_column: {images.id(int(missing[0]))} has no {settings.group_column}.")
+    distinct, sizes = np.unique(groups, return_counts=True)
+    if len(distinct) < 2:
+        raise UsageError("data.holdout needs at least two images, or two groups, to divide.")
+    order = generator(settings.holdout_seed, Purpose.HOLDOUT).permutation(len(distinct))
+    taken = 1 + np.abs(sizes[order].cumsum()[:-1] - settings.holdout * len(images)).argmin()
+    return np.isin(groups, distinct[order[:taken]])

@@ -1,0 +1,100 @@
+"""The one path from a stored image to the tensor that training and evaluation see."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..errors import first_line
+from .decoding import decode
+from .formats import UnreadableImage
+from .image_set import Item
+from .settings import DataSettings
+
+CENTRE = (0.5, 0.5)
+BYTE_TO_WORD = 257  # 255 * 257 = 65535
+
+
+@dataclass(frozen=True)
+class ImageReader:
+    settings: DataSettings
+    image_size: int = 0  # needed only for `native_crop`
+
+    def read(self, item: Item, where: tuple[float, float] = CENTRE) -> Tensor:
+        """(channels, height, width): uint8, or float32 with `high_precision`. Raises `UnreadableImage`.
+
+        `where` places the window of `native_crop`, from 0 to 1 down and across.
+        """
+        pixels = self.stored_pixels(item)
+        if self.settings.native_crop:
+            # Cut first, because converting a large image costs as much as decoding it.
+            top, left = (_offset(side, self.image_size, at) for side, at in zip(pixels.shape, where, strict=False))
+            window = self.to_tensor(pixels[top : top + self.image_size, left : left + self.image_size].copy())
+            rows, columns = (self.image_size - side for side in window.shape[1:])
+            return F.pad(window, (columns // 2, (columns + 1) // 2, rows // 2, (rows + 1) // 2))
+        return self.to_tensor(pixels)
+
+    def stored_pixels(self, item: Item) -> np.ndarray:
+        """(height, width, channels), in the file's own values."""
+        settings = self.settings
+        try:
+            with _no_pillow_limit():
+                return decode(
+                    item.fetch(),
+                    settings.max_pixels,
+                    settings.num_channels if settings.is_set("num_channels") else None,
+                )
+        except (UnreadableImage, MemoryError):
+            raise
+        except Exception as error:  # Decoders fail in many ways on damaged files.
+            raise UnreadableImage(getattr(error, "strerror", None) or first_line(error)) from error
+
+    def to_tensor(self, pixels: np.ndarray) -> Tensor:
+        settings = self.settings
+        if pixels.shape[-1] != settings.num_channels and (pixels.shape[-1], settings.num_channels) != (1, 3):
+            raise UnreadableImage(f"{pixels.shape[-1]} channels, where data.num_channels is {settings.num_channels}")
+        if pixels.dtype != np.uint8 or settings.high_precision or settings.intensity_window:
+            pixels = _scaled(pixels, settings.intensity_window)
+            if not settings.high_precision:
+                pixels = (pixels.clip(0, 1) * 255).round().astype(np.uint8)
+        return (
+            torch.from_numpy(np.require(pixels, requirements=("C", "W")))
+            .permute(2, 0, 1)
+            .expand(settings.num_channels, -1, -1)
+        )
+
+
+def needs_high_precision(pixels: np.ndarray) -> bool:
+    """False also for an 8-bit picture that was merely saved in 16 bits."""
+    if pixels.dtype.kind == "u" and pixels.itemsize == 2:
+        return bool((pixels % BYTE_TO_WORD).any())
+    return pixels.dtype not in (np.uint8, np.bool_)
+
+
+def _scaled(pixels: np.ndarray, window: tuple[float, float] | None) -> np.ndarray:
+    values = pixels.astype(np.float32)
+    if window:
+        values = ((values - window[0]) / (window[1] - window[0])).clip(0, 1)
+    elif pixels.dtype.kind in "ui" and pixels.itemsize <= 2:
+        values /= np.iinfo(pixels.dtype).max
+    return np.nan_to_num(values, copy=False, nan=0, posinf=0, neginf=0)
+
+
+def _offset(side: int, window: int, at: float) -> int:
+    spare = max(0, side - window)
+    return spare // 2 if at == CENTRE[0] else int(at * (spare + 1))
+
+
+@contextmanager
+def _no_pillow_limit() -> Iterator[None]:
+    """`data.max_pixels` is the limit, and is checked before any pixel is decoded."""
+    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    try:
+        yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = limit

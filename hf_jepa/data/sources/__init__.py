@@ -1,0 +1,1 @@
+"""The places that images are kept in, each opened as a `Source`."""

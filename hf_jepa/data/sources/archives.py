@@ -1,0 +1,213 @@
+"""Images in zip and tar files, WebDataset shards among them. Nothing is ever unpacked to disk."""
+
+import itertools
+import json
+import lzma
+import os
+import tarfile
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from ...errors import UsageError, first_line
+from ..formats import HEADER_BYTES, MAX_FILE_BYTES, TOO_LARGE, UnreadableImage, format_of, has_image_suffix
+from ..image_set import ImageSet, Item, Labels, label_name
+from ..settings import DataSettings
+from ..streams import Fetched
+from .files import is_url, open_url
+from .source import Source
+from .splits import HELD_OUT, NOT_IMAGES, divide_by_folders, is_litter, split_named
+
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+ZIP_SUFFIXES = (".zip",)
+MAX_COMPRESSED_TAR_BYTES = 2**30  # It cannot be read out of order, so its images are held in memory.
+MAX_SIDECAR_BYTES = 2**20
+DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError)
+
+
+class _Member(NamedTuple):
+    name: str
+    size: int
+    read: Callable[[int], bytes]  # that many bytes from its start; of a stream, once only
+    fetch: Callable[[], bytes] | None  # a picklable way to get it later, if there is one
+
+
+class ArchiveImages(ImageSet):
+    def __init__(self, names: list[str], fetchers: list[Callable[[], bytes]]) -> None:
+        self.names = names
+        self.fetchers = fetchers
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def fetch(self, index: int) -> bytes:
+        return self.fetchers[index]()
+
+    def id(self, index: int) -> str:
+        return self.names[index]
+
+
+def open_archive(path: Path, settings: DataSettings) -> Source:
+    skipped = Counter[str]()
+    fetchers: dict[str, Callable[[], bytes]] = {}
+    columns: dict[str, dict[str, Any]] = {}  # by the key that an image shares with its sidecar files
+    held = 0
+    try:
+        for member in _zip_members(path) if path.name.lower().endswith(ZIP_SUFFIXES) else _tar_members(path, skipped):
+            if member.fetch is None and (held := held + member.size) > MAX_COMPRESSED_TAR_BYTES:
+                raise UsageError(
+                    f"{path} is a compressed tar of over {MAX_COMPRESSED_TAR_BYTES >> 30} GiB, which cannot be read "
+                    "out of order. Decompress it to a plain .tar, or pass --data.streaming."
+                )
+            if fetch := _image_or_columns(member, settings, columns, skipped):
+                fetchers[member.name] = fetch
+    except (*DAMAGE, OSError) as error:
+        if not fetchers:
+            raise UsageError(f"Cannot read {path} as an archive: {first_line(error)}") from error
+        skipped[f"damaged end of {path.name}"] += 1
+
+    names = sorted(fetchers)
+    images = ArchiveImages(names, [fetchers[name] for name in names])
+    rows = [columns.get(_key(name), {}) for name in names]
+    images.labels = Labels.from_values(row.get(settings.label_column or "cls") for row in rows)
+    images.groups = Labels.from_values(row.get(settings.group_column or "") for row in rows)
+    return Source(divide_by_folders(images, names, skipped), "a local archive", skipped=skipped)
+
+
+@dataclass(frozen=True)
+class TarShard:
+    """One tar file of a stream, on a disk or at a URL."""
+
+    location: str
+    settings: DataSettings
+    is_held_out: bool = False
+
+    def __call__(self) -> Iterator[Item]:
+        shard = self.location.partition("?")[0].rpartition("/")[2]
+        with open_url(self.location) if is_url(self.location) else Path(self.location).open("rb") as file:
+            try:
+                with tarfile.open(fileobj=file, mode="r|*") as tar:
+                    for key, members in itertools.groupby(_walk_tar(tar, Counter()), lambda member: _key(member.name)):
+                        yield from self._sample(shard, key, members)
+            except DAMAGE as error:
+                yield Item(
+                    shard, None, Fetched(UnreadableImage(f"the rest of this shard is damaged: {first_line(error)}"))
+                )
+
+    def _sample(self, shard: str, key: str, members: Iterator[_Member]) -> Iterator[Item]:
+        folders = key.split("/")[:-1]
+        if not self.is_held_out and any(split_named(folder) in HELD_OUT for folder in folders[:2]):
+            return
+        columns: dict[str, dict[str, Any]] = {}
+        images = [(member.name, _image_or_columns(member, self.settings, columns, Counter())) for member in members]
+        label = columns.get(key, {}).get(self.settings.label_column or "cls", folders[-1] if folders else None)
+        yield from (Item(f"{shard}/{name}", label_name(label), fetch) for name, fetch in images if fetch)
+
+
+def _image_or_columns(
+    member: _Member, settings: DataSettings, columns: dict[str, dict[str, Any]], skipped: Counter[str]
+) -> Callable[[], bytes] | None:
+    """An image's fetcher. A WebDataset sidecar (`key.cls`, `key.json`) goes into `columns` instead."""
+    key = _key(member.name)
+    extension = member.name[len(key) + 1 :].lower()
+    if member.size > MAX_FILE_BYTES:
+        if has_image_suffix(member.name):
+            return Fetched(UnreadableImage(TOO_LARGE))
+        skipped[NOT_IMAGES] += 1
+        return None
+    content = None
+    if not (member.fetch and has_image_suffix(member.name)):
+        content = member.read(member.size if member.fetch is None or member.size <= MAX_SIDECAR_BYTES else HEADER_BYTES)
+        if not has_image_suffix(member.name) and format_of(content[:HEADER_BYTES]) is None:
+            _read_sidecar(extension, content, settings, columns.setdefault(key, {}), skipped)
+            return None
+    if settings.image_column and extension != settings.image_column.lower():
+        skipped[f"images that are not .{settings.image_column}"] += 1
+        return None
+    return member.fetch or Fetched(content)
+
+
+def _read_sidecar(
+    extension: str, content: bytes, settings: DataSettings, row: dict[str, Any], skipped: Counter[str]
+) -> None:
+    wanted = {settings.label_column or "cls", settings.group_column}
+    if extension in wanted:
+        row[extension] = content.decode(errors="replace")
+    elif extension == "json" and (settings.label_column or settings.group_column):
+        with suppress(ValueError, AttributeError, RecursionError):
+            row |= {name: label_name(value) for name, value in json.loads(content).items() if name in wanted}
+    else:
+        skipped[NOT_IMAGES] += 1
+
+
+def _key(name: str) -> str:
+    folder, slash, file = name.rpartition("/")
+    return folder + slash + file.partition(".")[0]
+
+
+def _clean(name: str) -> str | None:
+    """None for litter and for what lies in a hidden folder."""
+    parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+    hidden = any(map(is_litter, parts)) or any(part.startswith(".") for part in parts[:-1])
+    return None if hidden else "/".join(parts)
+
+
+def _tar_members(path: Path, skipped: Counter[str]) -> Iterator[_Member]:
+    plain = False
+    with suppress(tarfile.ReadError), tarfile.open(path, "r:"):
+        plain = True
+    with tarfile.open(path, "r:" if plain else "r|*") as tar:
+        yield from _walk_tar(tar, skipped, path if plain else None)
+
+
+def _walk_tar(tar: tarfile.TarFile, skipped: Counter[str], seekable: Path | None = None) -> Iterator[_Member]:
+    def read(entry: tarfile.TarInfo, size: int) -> bytes:
+        file: IO[bytes] | None = tar.extractfile(entry)
+        return file.read(size) if file else b""
+
+    while entry := tar.next():
+        tar.members.clear()  # type: ignore[attr-defined]  # It would remember every entry.
+        if entry.isdir() or not (name := _clean(entry.name)):
+            continue
+        if not entry.isfile() or entry.issparse():
+            skipped["links and special files in an archive"] += 1
+            continue
+        fetch = partial(_read_span, seekable, entry.offset_data, entry.size) if seekable else None
+        yield _Member(name, entry.size, partial(read, entry), fetch)
+
+
+def _read_span(path: Path, offset: int, size: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(size)
+
+
+def _zip_members(path: Path) -> Iterator[_Member]:
+    _open_zip.cache_clear()  # The file may have been replaced since an earlier run in this process.
+    for entry in _open_zip(path, os.getpid()).infolist():
+        name = entry.filename
+        if not entry.flag_bits & 0x800:  # Many tools write UTF-8 names without saying so.
+            with suppress(UnicodeError):
+                name = name.encode("cp437").decode()
+        if entry.flag_bits & 0x1:
+            raise UsageError(f"{path} is encrypted. Save it without a password.")
+        if not entry.is_dir() and (clean := _clean(name)):
+            read = partial(_read_zipped, path, entry.filename)
+            yield _Member(clean, entry.file_size, read, partial(read, entry.file_size))
+
+
+def _read_zipped(path: Path, name: str, size: int) -> bytes:
+    with _open_zip(path, os.getpid()).open(name) as file:
+        return file.read(size)
+
+
+@lru_cache(maxsize=128)
+def _open_zip(path: Path, process: int) -> zipfile.ZipFile:
+    """One for each process, because forked workers would share a position in the file."""
+    return zipfile.ZipFile(path)

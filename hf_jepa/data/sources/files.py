@@ -1,0 +1,79 @@
+"""Images that are files, on a disk or at a URL."""
+
+import unicodedata
+import urllib.error
+import urllib.request
+from http.client import HTTPException
+from pathlib import Path
+from typing import IO
+from urllib.parse import quote
+
+import fsspec
+import tenacity
+
+from ..formats import MAX_FILE_BYTES, TOO_LARGE, UnreadableImage
+from ..image_set import ImageSet
+
+TIMEOUT_SECONDS = 30
+ATTEMPTS = 3
+
+
+class FileImages(ImageSet):
+    def __init__(self, root: Path, files: list[str]) -> None:
+        self.root = root
+        self.files = files
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def fetch(self, index: int) -> Path | bytes:
+        return fetch_file(self.files[index], self.root)
+
+    def id(self, index: int) -> str:
+        return self.files[index]
+
+
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
+def fetch_file(location: str, root: Path) -> Path | bytes:
+    if is_url(location):
+        return _download(location)
+    # macOS stores accents apart from their letters, and most editors save them joined.
+    spellings = (
+        [location]
+        if location.isascii()
+        else [location, *(unicodedata.normalize(form, location) for form in ("NFC", "NFD"))]
+    )
+    return next((root / name for name in spellings if len(spellings) == 1 or (root / name).exists()), root / location)
+
+
+def open_url(url: str) -> IO[bytes]:
+    if url.lower().startswith(("http://", "https://")):
+        request = urllib.request.Request(quote(url, safe="%/:=&?~#+!$,;'@()*[]"), headers={"User-Agent": "hf_jepa"})
+        return urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS)
+    return fsspec.open(url).open()
+
+
+def _may_pass(error: BaseException) -> bool:
+    if isinstance(error, urllib.error.HTTPError):
+        return error.code == 429 or error.code >= 500
+    return isinstance(error, ConnectionError | TimeoutError | HTTPException)
+
+
+@tenacity.retry(
+    retry=tenacity.retry_if_exception(_may_pass),
+    stop=tenacity.stop_after_attempt(ATTEMPTS),
+    wait=tenacity.wait_exponential(multiplier=0.2),
+    reraise=True,
+)
+def _download(url: str) -> bytes:
+    content = bytearray()
+    with open_url(url) as file:
+        announced = getattr(file, "length", None) or 0
+        while max(announced, len(content)) <= MAX_FILE_BYTES and (block := file.read(1 << 20)):
+            content += block
+    if max(announced, len(content)) > MAX_FILE_BYTES:
+        raise UnreadableImage(TOO_LARGE)
+    return bytes(content)

@@ -1,0 +1,157 @@
+"""Images in a `datasets` data set: on the Hub, in Parquet, saved to disk or handed over in Python."""
+
+import glob
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...errors import UsageError, first_line
+from ..image_set import UNLABELLED, ImageSet, Item, Labels, label_name
+from ..settings import DataSettings
+from ..streams import Fetched, Stream
+from .columns import IMAGE_NAMES, LABEL_NAMES, find_column
+from .files import fetch_file, is_url
+from .source import Source, Split
+
+
+def open_hub_dataset(repo_id: str, settings: DataSettings) -> Source:
+    options = {"name": settings.config, "revision": settings.revision, "streaming": settings.streaming}
+    failure = f"{repo_id} does not exist as a folder, and cannot be opened as a Hub data set"
+    loaded = _load(failure, lambda datasets: datasets.load_dataset(repo_id, **options))
+    return Source(splits_of(loaded, settings), repo_id, repo_id)
+
+
+def open_saved_dataset(path: Path, settings: DataSettings) -> Source:
+    loaded = _load(f"Cannot open {path}", lambda datasets: datasets.load_from_disk(str(path)))
+    return Source(splits_of(loaded, settings, path), "a local data set")
+
+
+def is_saved_dataset(path: Path) -> bool:
+    return (path / "dataset_dict.json").exists() or all(
+        (path / name).exists() for name in ("state.json", "dataset_info.json")
+    )
+
+
+def open_parquet(files: list[str], settings: DataSettings) -> Split:
+    patterns = [file if is_url(file) else glob.escape(file) for file in files]
+    options = {"data_files": patterns, "split": "train", "streaming": settings.streaming}
+    loaded = _load(f"Cannot read {files[0]} as Parquet", lambda datasets: datasets.load_dataset("parquet", **options))
+    return splits_of(loaded, settings, Path(files[0]).parent)["train"]
+
+
+def splits_of(loaded: Any, settings: DataSettings, root: Path = Path()) -> dict[str, Split]:
+    """`root` is what a column of relative paths is relative to."""
+    import datasets
+
+    splits: dict[str, Split] = {}
+    for name, dataset in (loaded if isinstance(loaded, dict) else {"train": loaded}).items():
+        streamed = isinstance(dataset, datasets.IterableDataset)
+        dataset = dataset._resolve_features() if streamed else dataset
+        columns = _Columns.find(dataset.features, settings, root)
+        if isinstance(dataset.features[columns.image], datasets.Image):
+            dataset = dataset.cast_column(columns.image, datasets.Image(decode=False))
+        if streamed:
+            dataset = dataset.select_columns([column for column in (columns.image, columns.label) if column])
+            splits[str(name)] = Stream(
+                [partial(_shard, dataset, index, columns) for index in range(dataset.num_shards)]
+            )
+        else:
+            splits[str(name)] = DatasetImages(dataset, columns)
+    return splits
+
+
+@dataclass(frozen=True)
+class _Columns:
+    image: str
+    label: str | None
+    group: str | None
+    class_names: list[str] | None
+    root: Path
+
+    @classmethod
+    def find(cls, features: dict[str, Any], settings: DataSettings, root: Path) -> "_Columns":
+        import datasets
+
+        def by_type_or_name(kind: type, named: str | None, usual: tuple[str, ...], role: str) -> str | None:
+            typed = [name for name, feature in features.items() if isinstance(feature, kind)]
+            if named is None and len(typed) > 1:
+                if role == "label" and "label" in typed:
+                    return "label"
+                raise UsageError(
+                    f"Several columns hold {role}s: {', '.join(typed)}. Choose one with --data.{role}_column."
+                )
+            return typed[0] if typed and named is None else find_column(features, named, usual, f"{role}_column")
+
+        image = by_type_or_name(datasets.Image, settings.image_column, IMAGE_NAMES, "image")
+        if image is None:
+            raise UsageError(f"No column holds images. Name one of {', '.join(features)} with --data.image_column.")
+        label = by_type_or_name(datasets.ClassLabel, settings.label_column, LABEL_NAMES, "label")
+        if label and not isinstance(features[label], datasets.ClassLabel | datasets.Value):
+            if settings.label_column:
+                raise UsageError(f"data.label_column: {label} must hold one label in each row.")
+            label = None
+        group = find_column(features, settings.group_column, (), "group_column")
+        return cls(image, label, group, getattr(features[label], "names", None) if label else None, root)
+
+    def stored(self, cell: Any) -> Any:
+        if isinstance(cell, dict):
+            cell = cell.get("bytes") or cell.get("path")
+        return fetch_file(cell, self.root) if isinstance(cell, str) else cell
+
+    def label_of(self, value: Any) -> str | None:
+        if value is None or value == UNLABELLED:
+            return None
+        return self.class_names[value] if self.class_names else label_name(value)
+
+
+class DatasetImages(ImageSet):
+    def __init__(self, dataset: Any, columns: _Columns) -> None:
+        def values(column: str) -> list[Any]:
+            return dataset.select_columns(column).with_format("arrow")[:][column].to_pylist()
+
+        self.columns = columns
+        if columns.label and columns.class_names:
+            ids = [UNLABELLED if value is None else value for value in values(columns.label)]
+            self.labels = Labels(np.array(ids, dtype=np.int64), columns.class_names)
+        elif columns.label:
+            self.labels = Labels.from_values(map(columns.label_of, values(columns.label)))
+        self.groups = Labels.from_values(values(columns.group)) if columns.group else None
+        self.rows = dataset.select_columns(columns.image).with_format(None)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def fetch(self, index: int) -> Any:
+        cell = self.rows[index][self.columns.image]
+        if isinstance(cell, list):  # an array column; lists do not say its type
+            feature = self.rows.features[self.columns.image]
+            while hasattr(feature, "feature"):
+                feature = feature.feature
+            return np.array(cell, dtype=feature.dtype)
+        return self.columns.stored(cell)
+
+
+def _shard(dataset: Any, index: int, columns: _Columns) -> Iterator[Item]:
+    for row_number, row in enumerate(dataset.shard(dataset.num_shards, index)):
+        cell = row[columns.image]
+        in_memory = cell.get("bytes") if isinstance(cell, dict) else np.array(cell) if isinstance(cell, list) else cell
+        fetch: Callable[[], Any] = (
+            partial(columns.stored, cell) if in_memory is None or isinstance(cell, str) else Fetched(in_memory)
+        )
+        yield Item(f"shard {index}, row {row_number}", columns.label_of(row.get(columns.label)), fetch)
+
+
+def _load(failure: str, load: Callable[[Any], Any]) -> Any:
+    # Otherwise `datasets` reports every load, of local files too, to a download counter.
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    import datasets
+
+    try:
+        return load(datasets)
+    except Exception as error:
+        raise UsageError(f"{failure}: {first_line(error)}") from error

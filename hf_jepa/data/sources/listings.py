@@ -1,0 +1,128 @@
+"""What a list of files amounts to: images, or the tables and archives that hold them."""
+
+from collections import Counter
+from pathlib import Path
+
+from ...errors import UsageError
+from ..image_set import ImageSet, Joined, Labels
+from ..settings import DataSettings
+from ..streams import Stream
+from .archives import TAR_SUFFIXES, ZIP_SUFFIXES, TarShard, open_archive
+from .files import FileImages, is_url
+from .folders import is_image_file
+from .hf_datasets import open_parquet
+from .lists import LIST_SUFFIXES, open_list
+from .source import Source, Split
+from .splits import HELD_OUT, NOT_IMAGES, OUTSIDE_SPLITS, TRAIN, divide_by_folders, splits_of_files
+
+PARQUET_SUFFIXES = (".parquet", ".pq")
+CONTAINER_SUFFIXES = (*TAR_SUFFIXES, *ZIP_SUFFIXES, *PARQUET_SUFFIXES)
+METADATA_FILES = ("metadata.csv", "metadata.jsonl")
+
+
+def open_listing(root: Path, names: list[str], settings: DataSettings, skipped: Counter[str]) -> Source:
+    """`names` are relative to `root`."""
+    images: list[str] = []
+    others: list[str] = []
+    for name in names:
+        (images if is_image_file(root, name) else others).append(name)
+    containers = [name for name in others if name.lower().endswith(CONTAINER_SUFFIXES)]
+    lists = [name for name in others if name.lower().endswith(LIST_SUFFIXES) and "/" not in name]
+
+    if source := _open_split_lists(root, lists, images, settings):
+        skipped[NOT_IMAGES] += sum(name not in lists for name in others)
+    elif containers and (len(containers) >= len(images) or TRAIN in splits_of_files(containers).values()):
+        source = open_containers({name: str(root / name) for name in containers}, settings)
+        skipped["loose images beside the tables or archives"] += len(images)
+        skipped[NOT_IMAGES] += len(others) - len(containers)
+    elif not images and len(lists) == len(names) > 0 and not any(name.lower().endswith(".txt") for name in lists):
+        source = open_containers({name: str(root / name) for name in lists}, settings)
+    else:
+        metadata = [name for name in others if name.rpartition("/")[2].lower() in METADATA_FILES]
+        files = FileImages(root, images)
+        _label_from_metadata(files, metadata, settings)
+        source = Source(divide_by_folders(files, images, skipped), "a local image folder")
+        skipped["tables or archives beside the images"] += len(containers)
+        skipped[NOT_IMAGES] += len(others) - len(containers) - len(metadata)
+    source.skipped += skipped
+    return source
+
+
+def open_containers(files: dict[str, str], settings: DataSettings) -> Source:
+    """Tables, archives or lists, as a path or URL by name. Those that are named for a split make up that split."""
+    named = splits_of_files(list(files))
+    rest = None if TRAIN in named.values() else TRAIN
+    skipped = Counter({OUTSIDE_SPLITS: sum((split or rest) is None for split in named.values())})
+    parts: dict[str, list[tuple[str, Split]]] = {}
+    for split in dict.fromkeys(filter(None, (split or rest for split in named.values()))):
+        members = {name: location for name, location in files.items() if (named[name] or rest) == split}
+        if parquet := [members.pop(name) for name in list(members) if name.lower().endswith(PARQUET_SUFFIXES)]:
+            parts.setdefault(split, []).append(("parquet", open_parquet(parquet, settings)))
+        for name, location in members.items():
+            source = _open_container(name, location, settings, is_held_out=split in HELD_OUT)
+            skipped += source.skipped
+            for own_split, images in source.splits.items():
+                parts.setdefault(own_split if split == TRAIN else split, []).append((name, images))
+    return Source(
+        {split: _join(members) for split, members in parts.items()}, "local tables or archives", skipped=skipped
+    )
+
+
+def _open_container(name: str, location: str, settings: DataSettings, is_held_out: bool) -> Source:
+    if name.lower().endswith(TAR_SUFFIXES) and (settings.streaming or is_url(location)):
+        return Source({TRAIN: Stream([TarShard(location, settings, is_held_out)])}, "")
+    if is_url(location):
+        raise UsageError(f"Only tar shards and Parquet can be read from a URL. Download {location} first.")
+    return (open_list if name.lower().endswith(LIST_SUFFIXES) else open_archive)(Path(location), settings)
+
+
+def _join(parts: list[tuple[str, Split]]) -> Split:
+    sets = [(name, part) for name, part in parts if isinstance(part, ImageSet)]
+    if len(sets) == len(parts):
+        return Joined.of(sets)
+    if sets:
+        raise UsageError(f"{sets[0][0]} cannot be streamed. Give it as a source of its own, with data.weights.")
+    return Stream([shard for _, part in parts if isinstance(part, Stream) for shard in part.shards])
+
+
+def _open_split_lists(root: Path, lists: list[str], images: list[str], settings: DataSettings) -> Source | None:
+    """`train.csv` and its siblings, if they list the folder's images and are not some other table."""
+    named = {name: str(root / name) for name, split in splits_of_files(lists).items() if split}
+    if TRAIN not in splits_of_files(list(named)).values():
+        return None
+    try:
+        listed = {
+            str(split.id(index))
+            for location in named.values()
+            for split in open_list(Path(location), settings).splits.values()
+            if isinstance(split, ImageSet)
+            for index in range(len(split))
+        }
+    except UsageError:
+        if TRAIN in splits_of_files(images).values():
+            return None  # The folders say what the splits are.
+        raise
+    unlisted = sum(name not in listed for name in images)
+    if images and unlisted == len(images) and TRAIN in splits_of_files(images).values():
+        return None
+    source = open_containers(named, settings)
+    source.skipped["images that no list names"] += unlisted
+    return source
+
+
+def _label_from_metadata(images: FileImages, tables: list[str], settings: DataSettings) -> None:
+    """As in `datasets`' imagefolder, except that an image which is not listed is still trained on."""
+    labels: dict[str, str | None] = {}
+    groups: dict[str, str | None] = {}
+    for table in tables:
+        folder = table[: table.rfind("/") + 1]
+        for rows in open_list(images.root / table, settings).splits.values():
+            assert isinstance(rows, ImageSet)
+            for column, found in ((rows.labels, labels), (rows.groups, groups)):
+                found |= (
+                    {f"{folder}{rows.id(index)}": column.name(index) for index in range(len(rows))} if column else {}
+                )
+    if tables:
+        images.labels, images.groups = (Labels.from_values(map(found.get, images.files)) for found in (labels, groups))
+    elif settings.label_column:
+        raise UsageError("data.label_column: a folder has no columns, unless it holds a metadata.csv.")

@@ -1,0 +1,101 @@
+"""Lists of files or URLs, with their labels."""
+
+import re
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ...errors import UsageError
+from ..formats import has_image_suffix
+from ..image_set import Labels, Subset, label_name
+from ..settings import DataSettings
+from .columns import IMAGE_NAMES, LABEL_NAMES, find_column, plain_name
+from .files import FileImages, is_url
+from .source import Source, Split
+from .splits import TRAIN, split_named
+from .tables import Table, read_table
+
+LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
+
+
+def open_list(path: Path, settings: DataSettings) -> Source:
+    """Paths are relative to the list. A `split` column divides its rows."""
+    headings = {*IMAGE_NAMES, plain_name(settings.image_column or "image")}
+    table = _with_spaced_labels(
+        read_table(path, lambda cell: plain_name(cell) in headings, _names_an_image, partial(_is_one_path, path.parent))
+    )
+    if not any(table.values()):
+        raise UsageError(f"{path} lists no files.")
+    file_column = _file_column(table, settings, path)
+    images = FileImages(path.parent, [_tidy_path(cell) for cell in table[file_column]])
+
+    label_column = find_column(table, settings.label_column, LABEL_NAMES, "label_column")
+    if label_column is None and list(table) == ["1", "2"]:
+        label_column = "2" if file_column == "1" else "1"
+    group_column = find_column(table, settings.group_column, (), "group_column")
+    images.labels, images.groups = (
+        Labels.from_values(map(_tidy_label, table[column])) if column else None
+        for column in (label_column, group_column)
+    )
+
+    skipped = Counter[str]()
+    split_column = find_column(table, None, ("split",), "split")
+    rows: dict[str, list[int]] = {}
+    for row, file in enumerate(images.files):
+        split = label_name(table[split_column][row]) if split_column else TRAIN
+        if file and split:
+            rows.setdefault(split_named(split) or split, []).append(row)
+        else:
+            skipped["rows with no split" if file else "rows with no file"] += 1
+    splits: dict[str, Split] = {name: Subset(images, members) for name, members in rows.items()}
+    return Source(splits, "a local list of images", skipped=skipped)
+
+
+def _names_an_image(cell: str) -> bool:
+    return has_image_suffix(cell) or (is_url(cell) and " " not in cell.partition("://")[0])
+
+
+def _is_one_path(root: Path, line: str) -> bool:
+    """Whether the line is a file with a separator in its name, perhaps with a label after a space."""
+    if re.search("[,;|]", line):
+        with suppress(OSError, ValueError):  # too long for a name
+            return any((root / _tidy_path(name)).is_file() for name in (line, line.strip().rpartition(" ")[0]))
+    return False
+
+
+def _with_spaced_labels(table: Table) -> Table:
+    """Reads lines of `path label`, the form of ImageNet's lists."""
+    if list(table) != ["1"] or any(has_image_suffix(cell) for cell in table["1"]):
+        return table
+    halves = [cell.rsplit(maxsplit=1) for cell in table["1"]]
+    if not all(len(half) == 2 for half in halves):
+        return table
+    return {"1": [half[0] for half in halves], "2": [half[1] for half in halves]}
+
+
+def _file_column(table: Table, settings: DataSettings, path: Path) -> str:
+    named = find_column(table, settings.image_column, (), "image_column")
+    with_files = [
+        name
+        for name, cells in table.items()
+        if any(isinstance(cell, str) and _names_an_image(cell.strip()) for cell in cells[:100])
+    ]
+    column = named or find_column(with_files or table, None, IMAGE_NAMES, "image_column")
+    if column is None and len(with_files or table) == 1:
+        [column] = with_files or table
+    if column is None:
+        raise UsageError(f"{path}: name the column of files with --data.image_column. It has {', '.join(table)}.")
+    return column
+
+
+def _tidy_path(cell: Any) -> str:
+    text = "" if cell is None else str(cell).strip()
+    return text if is_url(text) else text.replace("\\", "/").removeprefix("./")
+
+
+def _tidy_label(cell: Any) -> str | None:
+    """A spreadsheet writes the class 3 as 3.0 or 3,00 once its column has a gap or a format."""
+    name = label_name(cell)
+    return name and re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", name)

@@ -1,0 +1,118 @@
+"""From what the user typed to a source."""
+
+import glob
+import itertools
+import os
+import re
+from collections import Counter
+from pathlib import Path
+
+from ...errors import UsageError
+from ..settings import FROM_PYTHON, SAMPLE, DataSettings
+from .files import is_url
+from .folders import list_files
+from .hf_datasets import is_saved_dataset, open_hub_dataset, open_saved_dataset
+from .listings import CONTAINER_SUFFIXES, open_containers, open_listing
+from .lists import LIST_SUFFIXES
+from .sample import open_sample
+from .source import Source
+from .splits import TRAIN, is_litter
+
+MOST_EXPANSIONS = 1_000_000
+
+
+def open_location(location: str, settings: DataSettings) -> Source:
+    return _checked(_open(location, settings), location)
+
+
+def open_together(locations: list[str], settings: DataSettings) -> Source | None:
+    """Several files are one source, as when the shell has expanded a glob."""
+    if len(locations) < 2 or not all(Path(location).is_file() for location in locations):
+        return None
+    return _checked(_open_files(locations, settings), f"{locations[0]} and {len(locations) - 1:,} more")
+
+
+def _checked(source: Source, location: str) -> Source:
+    if not source.splits:
+        found = ", ".join(f"{count:,} {what}" for what, count in source.skipped.items() if count)
+        raise UsageError(f"{location} holds no images" + (f" (skipped: {found})." if found else "."))
+    source.location = location
+    return source
+
+
+def _open(location: str, settings: DataSettings) -> Source:
+    if location == SAMPLE:
+        return open_sample()
+    if location == FROM_PYTHON:
+        raise UsageError("This run's data came from Python. Pass it again: train(recipe, dataset=...).")
+    if is_url(location):
+        urls = _expand_braces(location)
+        return _as_asked(open_containers({url.partition("?")[0].rpartition("/")[2]: url for url in urls}, settings))
+
+    path = Path(location).expanduser()
+    if not path.exists():
+        path = Path(location.replace("\\", "/")).expanduser()
+    if path.is_dir():
+        if is_saved_dataset(path):
+            return open_saved_dataset(path, settings)
+        skipped = Counter[str]()
+        return open_listing(path, list_files(path, skipped), settings, skipped)
+    if path.exists():
+        return _open_files([str(path)], settings)
+    if re.search(r"[*?\[{]", location):
+        return _open_files(_matches(str(path)), settings)
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", location) and not path.parent.exists():
+        return open_hub_dataset(location, settings)
+    raise UsageError(f"{location} does not exist. Give a folder or a file, or a Hub data set as org/name.")
+
+
+def _open_files(paths: list[str], settings: DataSettings) -> Source:
+    absolute = sorted({os.path.abspath(path) for path in paths})  # noqa: PTH100  (links keep their own names)
+    root = Path(os.path.commonpath([Path(path).parent for path in absolute]))
+    names = [Path(path).relative_to(root).as_posix() for path in absolute]
+    if all(name.lower().endswith((*CONTAINER_SUFFIXES, *LIST_SUFFIXES)) for name in names):
+        return _as_asked(open_containers(dict(zip(names, absolute, strict=True)), settings))
+    return open_listing(root, names, settings, Counter())
+
+
+def _as_asked(source: Source) -> Source:
+    """Whoever names `test.parquet` and nothing else means that file."""
+    if len(source.splits) == 1 and TRAIN not in source.splits:
+        [source.splits[TRAIN]] = source.splits.values()
+    return source
+
+
+def _matches(pattern: str) -> list[str]:
+    files = []
+    for expanded in _expand_braces(pattern):
+        matches = [Path(match) for match in glob.glob(expanded, recursive=True)]  # noqa: PTH207
+        if not matches:
+            raise UsageError(f"{expanded} matches no file.")
+        for match in matches:
+            if not any(map(is_litter, match.parts)):
+                files += (
+                    [str(match / name) for name in list_files(match, Counter())] if match.is_dir() else [str(match)]
+                )
+    if not files:
+        raise UsageError(f"{pattern} holds no images.")
+    return files
+
+
+def _expand_braces(pattern: str) -> list[str]:
+    """`a-{08..10}.tar` and `{a,b}.tar`, as WebDataset writes lists of shards."""
+    choices: list[list[str]] = []
+    count = 1
+    for index, part in enumerate(re.split(r"\{([^{}]*)\}", pattern)):
+        span = re.fullmatch(r"(\d+)\.\.(\d+)", part) if index % 2 else None
+        numbers = range(int(span[1]), int(span[2]) + 1) if span else range(0)
+        count *= numbers.stop - numbers.start if span else part.count(",") + 1 if index % 2 else 1
+        if not 0 < count <= MOST_EXPANSIONS:
+            raise UsageError(f"{pattern} must stand for between 1 and {MOST_EXPANSIONS:,} names.")
+        choices.append(
+            [str(number).zfill(len(span[1])) for number in numbers]
+            if span
+            else part.split(",")
+            if index % 2
+            else [part]
+        )
+    return ["".join(parts) for parts in itertools.product(*choices)]

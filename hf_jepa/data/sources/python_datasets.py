@@ -1,0 +1,74 @@
+"""Data sets handed over in Python: those of `datasets`, of torch, or any sequence of images."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from ...errors import UsageError
+from ..image_set import ImageSet, Item, Labels, label_name
+from ..settings import DataSettings
+from ..streams import Fetched, Stream
+from .columns import IMAGE_NAMES, LABEL_NAMES, find_column
+from .hf_datasets import splits_of
+from .source import Source, Split
+
+MOST_ITEMS_READ_FOR_LABELS = 10_000
+
+
+def open_python_dataset(dataset: Any, settings: DataSettings) -> Source:
+    import datasets
+    from torch.utils.data import IterableDataset
+
+    if isinstance(
+        dataset, datasets.Dataset | datasets.IterableDataset | datasets.DatasetDict | datasets.IterableDatasetDict
+    ):
+        splits: dict[str, Split] = splits_of(dataset, settings)
+    elif isinstance(dataset, IterableDataset):
+        splits = {"train": Stream([partial(_items, dataset, settings)])}
+    elif hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not isinstance(dataset, str | Mapping):
+        splits = {"train": SequenceImages(dataset, settings)}
+    else:
+        raise UsageError(f"A {type(dataset).__name__} is not a data set. Paths go in the recipe's data.train.")
+    return Source(splits, "a local data set", location=f"the {type(dataset).__name__}")
+
+
+class SequenceImages(ImageSet):
+    def __init__(self, dataset: Any, settings: DataSettings) -> None:
+        self.dataset = dataset
+        self.settings = settings
+        if hasattr(dataset, "targets") and len(dataset.targets) == len(dataset):  # as torchvision's have
+            names = getattr(dataset, "classes", None)
+            self.labels = Labels.from_values(names[target] if names else _scalar(target) for target in dataset.targets)
+        elif 0 < len(dataset) <= MOST_ITEMS_READ_FOR_LABELS and _parts(dataset[0], settings)[1] is not None:
+            self.labels = Labels.from_values(_parts(dataset[index], settings)[1] for index in range(len(dataset)))
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def fetch(self, index: int) -> Any:
+        return _parts(self.dataset[index], self.settings)[0]
+
+
+def _items(dataset: Any, settings: DataSettings) -> Iterator[Item]:
+    for number, entry in enumerate(dataset):
+        image, label = _parts(entry, settings)
+        yield Item(number, label, Fetched(image))
+
+
+def _parts(entry: Any, settings: DataSettings) -> tuple[Any, str | None]:
+    """The image and label of an image, a pair or a dictionary."""
+    if isinstance(entry, Mapping):
+        image = find_column(entry, settings.image_column, (*IMAGE_NAMES, "pixelvalues"), "image_column")
+        if image is None:
+            raise UsageError(f"No key holds images. Name one of {', '.join(entry)} with data.image_column.")
+        return entry[image], _scalar(entry.get(find_column(entry, settings.label_column, LABEL_NAMES, "label_column")))
+    if isinstance(entry, tuple | list):
+        return entry[0], _scalar(entry[1]) if len(entry) > 1 else None
+    return entry, None
+
+
+def _scalar(label: Any) -> str | None:
+    """None for a mask, a box or anything else that is not one class."""
+    if getattr(label, "shape", None) == ():
+        label = label.item()
+    return label_name(label) if isinstance(label, str | int | float) else None

@@ -1,0 +1,18 @@
+"""What was found at one place."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ..image_set import ImageSet
+from ..streams import Stream
+
+Split = ImageSet | Stream
+
+
+@dataclass
+class Source:
+    splits: dict[str, Split]
+    public_name: str  # for the model card, so never a local path
+    hub_id: str | None = None
+    skipped: Counter[str] = field(default_factory=Counter)  # by what they are, such as "files that are not images"
+    location: str = ""  # as the user gave it

@@ -1,0 +1,87 @@
+"""What the names of folders, tables and shards say about splits and classes. An image's name says nothing."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from ..image_set import ImageSet, Labels, Subset
+from .source import Split
+
+TRAIN = "train"
+HELD_OUT = ("validation", "test")
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+LITTER = {"__macosx", "thumbs.db", "desktop.ini", ".ds_store", "@eadir", "$recycle.bin", "system volume information"}
+
+NOT_IMAGES = "files that are not images"
+IN_HIDDEN_FOLDERS = "hidden folders"
+OUTSIDE_SPLITS = "files outside the splits"
+
+
+def split_named(name: str) -> str | None:
+    return SPLIT_WORDS.get(name.lower())
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith("._") or name.lower() in LITTER
+
+
+def divide_by_folders(images: ImageSet, paths: Sequence[str], skipped: Counter[str]) -> dict[str, Split]:
+    """Splits by the top folders of `paths`, and classes by the next, unless `images` has labels of its own."""
+    folders = _unwrapped([path.rpartition("/")[0] for path in paths])
+    split_of = _splits_of_folders({folder.partition("/")[0] for folder in set(folders)})
+    rows: dict[str | None, list[int]] = {}
+    for row, folder in enumerate(folders):
+        rows.setdefault(split_of[folder.partition("/")[0]][0], []).append(row)
+    skipped[OUTSIDE_SPLITS] += len(rows.get(None, ()))
+
+    splits: dict[str, Split] = {}
+    for name, members in rows.items():
+        if name is not None:
+            split = splits[name] = Subset(images, members)
+            if images.labels is None:
+                inner = (
+                    folders[row].partition("/")[2] if split_of[folders[row].partition("/")[0]][1] else folders[row]
+                    for row in members
+                )
+                split.labels = Labels.from_values(folder.partition("/")[0] for folder in _unwrapped(list(inner)))
+    return splits
+
+
+def _splits_of_folders(tops: set[str]) -> dict[str, tuple[str | None, bool]]:
+    """For each top folder ("" for loose files): its split, and whether it is a split's folder or a class's."""
+    named = {top: split for top in tops if (split := split_named(top))}
+    if set(named.values()) == {TRAIN} and tops - set(named) - {""}:
+        named = {}  # Beside `bus` and `car`, and with no test split, `train` is a class.
+    rest = None if TRAIN in named.values() else TRAIN
+    return {top: (named[top], True) if top in named else (rest, False) for top in tops}
+
+
+def _unwrapped(folders: list[str]) -> list[str]:
+    """Without the single folders that are wrapped around everything, as in most archives."""
+    inner = {folder: folder for folder in set(folders)}
+    while len(tops := {folder.partition("/")[0] for folder in inner.values()}) == 1:
+        if split_named(tops.pop()) or not any("/" in folder for folder in inner.values()):
+            break
+        inner = {original: folder.partition("/")[2] for original, folder in inner.items()}
+    return [inner[folder] for folder in folders]
+
+
+def splits_of_files(paths: Sequence[str]) -> dict[str, str | None]:
+    """The split that each table or shard is named for, by a folder above it or by its own name.
+
+    `train-0001.tar` always counts. `imagenet-train-0001.tar` counts only if all the names hold such a word,
+    because `test_tubes.tar` need not be a split.
+    """
+    strict, loose = {}, {}
+    for path in paths:
+        *folders, name = path.split("/")
+        words = [word for word in re.findall(r"[^\W\d_]+", name.partition(".")[0].lower()) if word != "of"]
+        by_folder = next(filter(None, map(split_named, folders)), None)
+        strict[path] = by_folder or (split_named(words[0]) if len(words) == 1 else None)
+        mentioned = set(filter(None, map(split_named, re.findall(r"[^\W\d_]+", name))))
+        loose[path] = strict[path] or (mentioned.pop() if len(mentioned) == 1 else None)
+    return loose if all(loose.values()) else strict

@@ -1,0 +1,161 @@
+"""Data that can only be read in sequence, made a function of the position like any other."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import JepaError, first_line
+from .draws import Purpose, generator
+from .feeds import Bookmarks, substitutes
+from .image_set import ImageSet, Item, Labels
+from .settings import DataSettings
+
+Shard = Callable[[], Iterator[Item]]  # picklable; gives the same items each time, fetched but not decoded
+
+HEAD_SHARDS = 4
+HEAD_BYTES = 256 * 2**20
+RETRY_SECONDS = (1, 4, 16)
+
+
+@dataclass(frozen=True)
+class Stream:
+    shards: Sequence[Shard]
+
+    def head(self, images: int) -> "HeldImages":
+        """The first images of a few shards, which stand for the stream in the survey and the score."""
+        held: list[Item] = []
+        spread = min(HEAD_SHARDS, len(self.shards))
+        for number, shard in enumerate(self.shards[:: len(self.shards) // spread][:spread], start=1):
+            size = 0
+            for item in itertools.islice(shard(), math.ceil(images * number / spread) - len(held)):
+                held.append(item)
+                size += getattr(item.fetch, "size", 0)
+                if size > HEAD_BYTES / spread:
+                    break
+        # The chosen shards may all be empty.
+        return HeldImages(held or list(itertools.islice((item for shard in self.shards for item in shard()), images)))
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """An `Item.fetch` for what is already in memory, or could not be brought there."""
+
+    stored: Any
+
+    @property
+    def size(self) -> int:
+        if hasattr(self.stored, "getbands"):  # a PIL image
+            return 4 * self.stored.width * self.stored.height
+        return len(self.stored) if isinstance(self.stored, bytes) else getattr(self.stored, "nbytes", 0)
+
+    def __call__(self) -> Any:
+        if isinstance(self.stored, Exception):
+            raise self.stored
+        return self.stored
+
+
+class HeldImages(ImageSet):
+    def __init__(self, items: list[Item]) -> None:
+        self.items = items
+        self.labels = Labels.from_values(item.label for item in items)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def fetch(self, index: int) -> Any:
+        return self.items[index].fetch()
+
+    def id(self, index: int) -> str | int:
+        return self.items[index].id
+
+
+class StreamFeed:
+    """`num_readers` readers take turns of `reader_turn` positions.
+
+    The plan gives each loader worker a reader and each micro-batch a turn. Any other split gets the same
+    images, at the price of reading some of them twice.
+    """
+
+    def __init__(self, stream: Stream, head: ImageSet, settings: DataSettings, bookmarks: Bookmarks, name: str) -> None:
+        self.stream = stream
+        self.head = head
+        self.settings = settings
+        self.bookmarks = bookmarks
+        self.name = name
+        self._readers: dict[int, _Reader] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_readers": {}}  # They hold open files.
+
+    def items_at(self, position: int, seed: int) -> Iterator[Item]:
+        turn, offset = divmod(position, self.settings.reader_turn)
+        own_turn, number = divmod(turn, self.settings.num_readers)
+        index, key = own_turn * self.settings.reader_turn + offset, f"{self.name}/{number}"
+
+        reader = self._readers.get(number)
+        if reader is None or reader.bookmark[0] > index:
+            bookmark = self.bookmarks.get(key)
+            start = bookmark if bookmark and bookmark[0] <= index else [0, number, 0]
+            reader = self._readers[number] = _Reader(self.stream, self.settings, seed, start)
+        while index >= reader.bookmark[0] + len(reader.buffer):
+            reader.refill()
+        self.bookmarks[key] = reader.bookmark
+
+        yield reader.buffer[index - reader.bookmark[0]]
+        yield from substitutes(HeldImages(reader.buffer), position, seed)
+        yield from substitutes(self.head, position, seed)
+
+
+class _Reader:
+    """Of the endless list of shards, shuffled anew for each pass, a reader takes every `num_readers`-th.
+
+    So no reader ever runs dry, and short shards are read no more often than long ones. With fewer shards than
+    readers, each shard is listed as several interleaved pieces.
+    """
+
+    def __init__(self, stream: Stream, settings: DataSettings, seed: int, bookmark: list[int]) -> None:
+        self.shards = stream.shards
+        self.settings = settings
+        self.seed = seed
+        self.cuts = math.ceil(settings.num_readers / len(self.shards))
+        self.pieces_per_pass = self.cuts * len(self.shards)
+        self.bookmark = bookmark  # where `buffer` starts: [images before it, piece, images of that piece before it]
+        self.buffer: list[Item] = []
+        _, self.piece, self.offset = bookmark
+        self.items = self._open()
+
+    def refill(self) -> None:
+        """A whole buffer at a time, so that a bookmark is all that a resume needs to rebuild it."""
+        self.bookmark = [self.bookmark[0] + len(self.buffer), self.piece, self.offset]
+        self.buffer, this_pass = [], self.piece // self.pieces_per_pass
+        while len(self.buffer) < self.settings.shuffle_buffer and self.piece // self.pieces_per_pass == this_pass:
+            if item := self._next():
+                self.buffer.append(item)
+                self.offset += 1
+            else:
+                self.piece, self.offset = self.piece + self.settings.num_readers, 0
+                self.items = self._open()
+        generator(self.seed, Purpose.BUFFER, *self.bookmark).shuffle(self.buffer)
+
+    def _open(self) -> Iterator[Item]:
+        this_pass, place = divmod(self.piece, self.pieces_per_pass)
+        shard, cut = divmod(
+            int(generator(self.seed, Purpose.ORDER, this_pass).permutation(self.pieces_per_pass)[place]), self.cuts
+        )
+        yield from itertools.islice(self.shards[shard](), cut + self.offset * self.cuts, None, self.cuts)
+
+    def _next(self) -> Item | None:
+        for pause in (*RETRY_SECONDS, None):
+            try:
+                return next(self.items, None)
+            except Exception as error:  # mostly the network
+                if pause is None:
+                    raise JepaError(
+                        f"The stream broke off: {first_line(error)}. Go on with --resume_from_checkpoint auto."
+                    ) from error
+                time.sleep(pause)
+                self.items = self._open()
+        return None

@@ -1,0 +1,25 @@
+"""The count of images that could not be read."""
+
+from dataclasses import dataclass, field
+
+from ..errors import UsageError
+
+FEWEST_TO_STOP = 10
+SHOWN = 3
+
+
+@dataclass
+class UnreadableFiles:
+    max_share: float
+    reasons: dict[str, str] = field(default_factory=dict)  # by the image's id
+
+    def check(self, images: int) -> None:
+        count = len(self.reasons)
+        if count >= FEWEST_TO_STOP and count > self.max_share * images:
+            raise self.error(
+                f"{count:,} of {images:,} images cannot be read, which is over data.max_unreadable ({self.max_share:g})"
+            )
+
+    def error(self, headline: str) -> UsageError:
+        examples = [f"  {name}: {reason}" for name, reason in list(self.reasons.items())[:SHOWN]]
+        return UsageError("\n".join([f"{headline}. For example:", *examples]))
