@@ -30,7 +30,7 @@ def read_recipe_file(path: Path) -> dict[str, Any]:
     except yaml.YAMLError as error:
         raise UsageError(_explain(error, path)) from error
     if not documents:
-        return {}
+        raise UsageError(f"{path} holds no settings.")
     if len(documents) > 1 or not isinstance(documents[0], yaml.MappingNode):
         raise UsageError(
             f"{path} must hold one set of settings, as lines of `key: value` with a space after the colon."

@@ -24,7 +24,7 @@ def refusal(capsys, *words):
         ({"objective.name": "ijeppa"}, "Did you mean ijepa?"),
         ({"objective.crop_scale": "1 0.3"}, "objective.crop_scale: give the smaller number first"),
         ({"objective.crop_scale": "0.3"}, "objective.crop_scale: needs two numbers"),
-        ({"objective.masks": "blocks", "objective.mask_ratio": 0.5}, "objective.mask_ratio has no effect"),
+        ({"objective.masks": "blocks", "objective.mask_ratio": 0.7}, "objective.mask_ratio has no effect"),
         ({"data.train": "/no/such/folder"}, "/no/such/folder does not exist"),
         ({"data.train": "photos/"}, "photos/ does not exist"),
         ({"data.image_mean": "0.1 0.2"}, "each of the 3 channels"),

@@ -43,6 +43,7 @@ def test_text_stays_as_it_was_typed(tmp_path):
     ("text", "message"),
     [
         ("seed: 1\nseed: 2\n", "line 2: seed is set twice"),
+        ("# nothing\n", "holds no settings"),
         ("seed:1\n", "space after the colon"),
         ("data:\n  train: [a\n", "line 3: not valid YAML"),
         ('output_dir: "C:\\new"\n', "single quotes"),

@@ -65,7 +65,7 @@ class Reporter:
         if accelerator.is_main_process:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             # A killed run logged past its checkpoint. Those steps come again, but a remote tracker cannot forget.
-            if history and set(settings.report_to) - {"tensorboard"}:
+            if history and settings.report_to:
                 self.already_sent = _remember_sent(self.path, history)
             self.path.write_bytes(history)
             self._start_trackers(settings, run_id, history)
