@@ -17,6 +17,8 @@ __all__ = [
     "Recipe",
     "Trainer",
     "UsageError",
+    "embed",
+    "evaluate",
     "train",
 ]
 
@@ -33,10 +35,14 @@ _MODULES = {
     "Recipe": "recipe",
     "Trainer": "training.trainer",
     "UsageError": "errors",
+    "embed": "commands.embed",
+    "evaluate": "commands.evaluate",
     "train": "run",
 }
 
 if TYPE_CHECKING:
+    from .commands.embed import embed
+    from .commands.evaluate import evaluate
     from .errors import UsageError
     from .models.encoder import JepaEncoder, JepaEncoderConfig
     from .models.predictor import JepaPredictor, JepaPredictorConfig

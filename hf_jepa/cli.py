@@ -9,13 +9,26 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .errors import JepaError, UsageError
+from .commands.choices import DEFAULT_PROBES, POOLINGS, PROBES
+from .errors import JepaError, UsageError, did_you_mean
 from .flags import add_setting_flags, given_settings
 from .recipe import Recipe
 from .recipe_file import RECIPE_FILE, read_recipe_file
 from .reference_config import is_reference_config, translate
 
 PUSH_FLAGS = ("hub_private_repo", "hub_overwrite")
+_READING_KEYS = (
+    "split",
+    "config",
+    "revision",
+    "image_column",
+    "label_column",
+    "streaming",
+    "max_pixels",
+    "max_unreadable",
+)
+READING_FLAGS = tuple(f"data.{key}" for key in _READING_KEYS)
+EVAL_FLAGS = (*READING_FLAGS, "data.eval_split", "data.holdout", "data.holdout_seed", "data.group_column")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -90,9 +103,7 @@ def _train_command() -> list[str]:
 
 
 def _push(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
-    if unknown := sorted(flags.keys() - set(PUSH_FLAGS)):
-        raise UsageError(f"push has no flag --{unknown[0]}. It takes --{' and --'.join(PUSH_FLAGS)}.")
-    settings = Recipe.from_layers(flags)
+    settings = Recipe.from_layers(_only(flags, PUSH_FLAGS))
 
     from .hub.push import push
 
@@ -106,12 +117,70 @@ def _push(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
     return 0
 
 
+def _embed(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
+    options = _model_options(arguments, _only(flags, READING_FLAGS))
+
+    from .commands.embed import embed
+
+    embed(arguments.model, arguments.data, arguments.out, **options)
+    return 0
+
+
+def _evaluate(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
+    options = _model_options(arguments, _only(flags, EVAL_FLAGS))
+
+    from .commands.evaluate import evaluate, report_scores
+    from .commands.shared import writable
+
+    path = writable(arguments.json) if arguments.json else None
+    report_scores(
+        evaluate(
+            arguments.model, arguments.train, arguments.test, probes=arguments.probes, shots=arguments.shots, **options
+        ),
+        path,
+    )
+    return 0
+
+
+def _show(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
+    _only(flags, ())
+
+    from .commands.show import show
+
+    show(arguments.model, arguments.files, arguments.out, arguments.patch, arguments.image_size)
+    print(f"Wrote {arguments.out}")
+    return 0
+
+
+def _only(flags: dict[str, Any], allowed: tuple[str, ...]) -> dict[str, Any]:
+    if unknown := sorted(flags.keys() - set(allowed)):
+        raise UsageError(f"This command has no flag --{unknown[0]}.{did_you_mean(unknown[0], allowed)} See its --help.")
+    return flags
+
+
+def _model_options(arguments: argparse.Namespace, flags: dict[str, Any]) -> dict[str, Any]:
+    shared = {name: getattr(arguments, name) for name in ("pooling", "image_size", "batch_size", "num_workers")}
+    return shared | {key.removeprefix("data."): value for key, value in flags.items()}
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def _model_parser(commands: Any, name: str, text: str, data_flags: tuple[str, ...] | None) -> argparse.ArgumentParser:
+    parser = commands.add_parser(name, help=text, description=text)
+    parser.add_argument("model", metavar="MODEL", help="A run's folder, or any vision encoder's folder or Hub id.")
+    parser.add_argument("--image_size", type=int, metavar="N", help="Another resolution than the model's own.")
+    if data_flags:
+        parser.add_argument("--pooling", choices=POOLINGS, default="mean", help="Default: the mean patch token.")
+        parser.add_argument("--batch_size", type=int, default=64, metavar="N", help="Default: 64.")
+        parser.add_argument("--num_workers", type=int, metavar="N", help="Loader processes. Default: none on a CPU.")
+        add_setting_flags(parser, only=data_flags)
+    return parser
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -124,6 +193,27 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--config", type=Path, metavar="FILE", help="A YAML recipe. Flags override it.")
     add_setting_flags(train)
     train.set_defaults(run=_train)
+
+    embed = _model_parser(commands, "embed", "Write one row of features for each image.", READING_FLAGS)
+    embed.add_argument("data", metavar="DATA", help="Anything that --data.train takes. All its splits are embedded.")
+    embed.add_argument("--out", required=True, metavar="FILE", help="A .parquet, .npy or .safetensors file.")
+    embed.set_defaults(run=_embed)
+
+    score = _model_parser(commands, "eval", "Score an encoder beside its untrained twin and raw pixels.", EVAL_FLAGS)
+    score.add_argument(
+        "--train", required=True, metavar="DATA", help="The labelled images that the probes are fitted to."
+    )
+    score.add_argument("--test", metavar="DATA", help="Default: the test or validation split of --train.")
+    score.add_argument("--probes", nargs="+", choices=PROBES, default=DEFAULT_PROBES, help="Default: knn linear.")
+    score.add_argument("--shots", nargs="+", default=(), metavar="N", help="Also fit to 1%%, 10%% or N of each class.")
+    score.add_argument("--json", metavar="FILE", help="Write the scores here.")
+    score.set_defaults(run=_evaluate)
+
+    show = _model_parser(commands, "show", "Draw PCA and similarity maps of patch features.", None)
+    show.add_argument("files", nargs="+", metavar="FILE", help="Images.")
+    show.add_argument("--out", required=True, metavar="FILE", help="The picture to write, such as picture.png.")
+    show.add_argument("--patch", nargs=2, type=int, metavar=("ROW", "COLUMN"), help="From 0. Default: the middle.")
+    show.set_defaults(run=_show)
 
     push = commands.add_parser("push", help="Upload a finished run's model to the Hub.")
     push.add_argument("folder", type=Path, metavar="DIR", help="The run's output folder.")

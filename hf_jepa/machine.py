@@ -48,6 +48,13 @@ def _usable_cores() -> int:
         return cores
 
 
+def asked_threads() -> int | None:
+    """`accelerate launch` sets OMP_NUM_THREADS=1 when nobody asked, which would idle all cores but one."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    launched = "ACCELERATE_MIXED_PRECISION" in os.environ
+    return int(asked) if asked.isdigit() and int(asked) > (1 if launched else 0) else None
+
+
 def launcher_command() -> list[str] | None:
     """The `accelerate launch` command line that started this process, if one did."""
     try:

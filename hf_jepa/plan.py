@@ -5,13 +5,13 @@ import os
 
 from .data.survey import Survey
 from .errors import UsageError
-from .machine import Machine
+from .machine import Machine, asked_threads
 from .objectives.model_settings import ModelSettings, nearest_divisor
 from .recipe import Recipe
 
 CPU_STEPS = 2800
 GPU_EPOCHS = 100
-AUTO_EVALUATIONS = 4
+AUTO_EVALUATIONS = 5
 AUTO_CHECKPOINTS = 10
 LARGEST_AUTO_BATCH = {"cpu": 64, "gpu": 256}
 
@@ -129,10 +129,7 @@ def _resolve_cores(recipe: Recipe, survey: Survey, machine: Machine) -> None:
         recipe.fill(dataloader_num_workers=min(machine.cores - 1, 12))
     # On a CPU, workers pay only when decoding an image costs more than training on it.
     recipe.fill(dataloader_num_workers=min(machine.cores, 8) if survey.short_side > 4 * recipe.model.image_size else 0)
-    # `accelerate launch` sets OMP_NUM_THREADS=1 when nobody asked, which would idle all cores but one.
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    launched = "ACCELERATE_MIXED_PRECISION" in os.environ
-    if asked.isdigit() and int(asked) > (1 if launched else 0):
-        recipe.fill(num_threads=int(asked))
+    if threads := asked_threads():
+        recipe.fill(num_threads=threads)
     # Small models gain nothing from more than a few threads.
     recipe.fill(num_threads=min(machine.cores, max(4, recipe.model.hidden_size // 12)))

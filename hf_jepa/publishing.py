@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from .data.opening import RunData
+from .evaluation.results import score_table
 from .hub.card import ModelCard
 from .hub.export import export_model, export_processor
 from .hub.files import CARD_FILE, MODEL_PLACEHOLDER, RESULTS_FILE
@@ -19,10 +20,9 @@ PREVIOUS_CARD_FILE = "README.previous.md"
 
 
 def write_export(
-    models: dict[str, nn.Module], recipe: Recipe, data: RunData, results: dict[str, Any], run_id: str
+    folder: Path, models: dict[str, nn.Module], recipe: Recipe, data: RunData, results: dict[str, Any], run_id: str
 ) -> None:
     """Each file appears whole, and `results.json` last."""
-    folder = Path(recipe.output_dir)
     staging = partial_folder(folder / ".export")
     try:
         for subfolder, model in models.items():
@@ -37,12 +37,19 @@ def write_export(
             dataset_ids=[source.hub_id for source in data.sources if source.hub_id],
             images=data.size,
             results=results,
+            score_table=score_table(results) if "baselines" in results else "",
+            scored_on_id=data.sources[0].hub_id if len(data.sources) == 1 and not recipe.data.eval else None,
             settings=recipe.public_settings(),
             licence=recipe.hub_license,
         )
         (staging / CARD_FILE).write_text(card.render(), encoding="utf-8")
         (staging / RESULTS_FILE).write_text(json.dumps(results, indent=2) + "\n")
-        if (folder / CARD_FILE).exists() and (folder / CARD_FILE).read_bytes() != (staging / CARD_FILE).read_bytes():
+        is_final = folder == Path(recipe.output_dir)
+        if (
+            is_final
+            and (folder / CARD_FILE).exists()
+            and (folder / CARD_FILE).read_bytes() != (staging / CARD_FILE).read_bytes()
+        ):
             (folder / CARD_FILE).replace(folder / PREVIOUS_CARD_FILE)  # The user may have edited it.
         for path in sorted(filter(Path.is_file, staging.rglob("*")), key=lambda path: path.name == RESULTS_FILE):
             destination = folder / path.relative_to(staging)

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from .errors import UsageError
 from .objectives.model_settings import SIZES
+from .recipe import all_settings
 
 OWN_SECTIONS = ("meta.", "mask.", "optimization.")
 
@@ -108,6 +109,8 @@ def translate(config: dict[str, Any]) -> Translation:
     result.lines.append(
         f"as in that code: {', '.join(f'{key} {_shown(value)}' for key, value in REFERENCE_BEHAVIOUR.items())}"
     )
+    for key in [key for key, _, _ in all_settings() if key in left]:
+        put(key, **{key: left.pop(key)})  # our own keys may stand among theirs
     result.lines += [f"ignored: {', '.join(left)}"] if left else []
     return result
 

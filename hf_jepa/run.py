@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import PreTrainedModel
 
 from . import plan, summary
@@ -15,10 +14,7 @@ from .data.opening import open_data
 from .data.reading import ImageReader
 from .data.settings import FROM_PYTHON
 from .data.survey import survey
-from .data.transforms import Normalize
 from .data.unreadable import UnreadableFiles
-from .evaluation.monitor import KnnMonitor
-from .evaluation.pixels import pixel_features
 from .hub.push import check_licence, claim_repository, push
 from .machine import Machine, keep_freed_memory, peak_memory
 from .publishing import write_export
@@ -33,10 +29,10 @@ from .training.checkpoints.store import CheckpointStore
 from .training.devices import join_processes
 from .training.faults import explained_faults
 from .training.processes import on_main_process
-from .training.progress import Progress, Scores
+from .training.progress import Progress
 from .training.reporting import say
-from .training.sharding import whole
 from .training.trainer import Trainer
+from .watch import Watch
 
 
 def train(
@@ -105,9 +101,8 @@ class _Run:
                 if isinstance(model, PreTrainedModel):
                     model.activation_checkpointing_enable()
         reader = ImageReader(recipe.data, recipe.model.image_size)
-        self.monitor = self._build_monitor(reader) if KnnMonitor.can_score(self.data.train) else None
-        training_data = TrainingData(self.data.feed, self.data.size, reader, self.unreadable)
-        self.trainer = Trainer(objective, training_data, recipe, self._evaluate if self.monitor else None)
+        self.trainer = Trainer(objective, TrainingData(self.data.feed, self.data.size, reader, self.unreadable), recipe)
+        self.watch = self._start_watching()
         if self.checkpoint and not recipe.dry_run:
             self.trainer.restore(self.checkpoint)
         self.checkpoint = None  # as large as the model several times over
@@ -117,9 +112,9 @@ class _Run:
     def plan(self, started: float) -> Pace | None:
         recipe = self.recipe
         timed = recipe.max_minutes is not None or recipe.dry_run
-        pace = Pace.measure(self.trainer, self.trainer.evaluate, recipe.max_minutes) if timed else None
+        pace = Pace.measure(self.trainer, self.watch.measure, recipe.max_minutes) if timed else None
         plan.resolve_length(recipe, self.survey, self.machine, pace.affordable_steps(recipe, started) if pace else None)
-        say(summary.plan_text(recipe, self.data, self.machine, self.trainer, self.monitor))
+        say(summary.plan_text(recipe, self.data, self.machine, self.trainer, self.watch.monitor))
         return pace
 
     def report_dry_run(self, pace: Pace) -> dict[str, Any]:
@@ -133,10 +128,9 @@ class _Run:
         record = RunRecord.of(recipe, self.asked, trainer.layout.global_batch, self.data)
         trainer.train(CheckpointStore(recipe, mirrors_of(recipe), *record.public_and_private()))
 
-        results = self._results()
-        models = {subfolder: self._unsharded(model) for subfolder, model in trainer.objective.exports().items()}
+        results, models = self.watch.results(), self.watch.models()
         if self.state.is_main_process:
-            write_export(models, recipe, self.data, results, trainer.progress.run_id)
+            write_export(self.folder, models, recipe, self.data, results, trainer.progress.run_id)
             say(summary.closing_text(results, recipe))
             if recipe.push_to_hub:
                 say(f"Pushed to {push(self.folder, str(recipe.hub_model_id), **self._hub_options())}")
@@ -169,45 +163,11 @@ class _Run:
         self.recipe.resume_from_checkpoint = None  # so that the saved recipe repeats the run
         (self.folder / RECIPE_FILE).write_text(recipe_text(self.recipe), encoding="utf-8")
 
-    def _build_monitor(self, reader: ImageReader) -> KnnMonitor:
-        monitor = KnnMonitor(self.data.train, self.data.eval, reader)
-        self.unreadable.reasons |= monitor.unreadable
+    def _start_watching(self) -> Watch:
+        watch = Watch(self.recipe, self.data, self.trainer)
+        self.trainer.evaluate = watch.evaluate
+        self.unreadable.reasons |= watch.monitor.unreadable
         self.unreadable.check(len(self.data.train))
-        if held_out := monitor.unreadable_held_out:
+        if held_out := watch.monitor.unreadable_held_out:
             say(f"Warning: {UnreadableFiles(0, held_out).error(f'{len(held_out):,} held-out images cannot be read')}")
-        self.pixel_score = monitor.score(pixel_features, 256)
-        return monitor
-
-    def _evaluate(self) -> Scores:
-        assert self.monitor is not None
-        encoder, device = self._unsharded(self.trainer.objective.exports()[""]), self.state.device
-        normalize = Normalize(self.recipe.data.image_mean, self.recipe.data.image_std).to(device)
-
-        def embed(images: torch.Tensor) -> torch.Tensor:
-            with self.trainer.accelerator.autocast():
-                return encoder(normalize(images.to(device))).pooler_output
-
-        score = self.monitor.score(embed, max(32, self.recipe.per_device_train_batch_size))
-        return {"knn": score, "knn_pixels": self.pixel_score}
-
-    def _unsharded(self, model: Any) -> nn.Module:
-        """Under FSDP2 a model runs only inside its objective, so this gathers a copy. On every process."""
-        if not self.trainer.accelerator.is_fsdp2:
-            return model
-        with torch.device("meta"):
-            copy = type(model)(model.config)
-        copy.load_state_dict({name: whole(tensor) for name, tensor in model.state_dict().items()}, assign=True)
-        return copy.eval()
-
-    def _results(self) -> dict[str, Any]:
-        progress = self.trainer.progress
-        results: dict[str, Any] = {
-            "steps": progress.step,
-            "skipped_steps": progress.skipped_steps,
-            "unreadable_images": len(self.unreadable.reasons),
-        }
-        if self.monitor:
-            first, last = progress.scores[0], progress.scores[progress.step]
-            baselines = {"untrained": {"knn": first["knn"]}, "pixels": {"knn": last["knn_pixels"]}}
-            results |= {"knn": last["knn"], "baselines": baselines, "protocol": self.monitor.describe()}
-        return results
+        return watch

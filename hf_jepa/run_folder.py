@@ -7,11 +7,13 @@ from pathlib import Path
 import filelock
 
 from .errors import UsageError
+from .evaluation.report import REPORT_FILE
 from .hub.files import PUBLISHED_FILES
 from .recipe_file import RECIPE_FILE
 from .training.checkpoints.files import steps_in
 from .training.reporting import METRICS_FILE
 
+BEST_FOLDER = "best"
 LOCK_FILE = ".lock"
 
 
@@ -28,7 +30,7 @@ def default_folder(name: str, *, last_used: bool) -> str:
 def check_free(folder: Path, *, may_restart: bool = False) -> None:
     """Refuse a folder in which a run would overwrite anything, except an attempt that saved nothing."""
     started = (folder / METRICS_FILE).exists() or ((folder / LOCK_FILE).exists() and (folder / RECIPE_FILE).exists())
-    ours = () if started and may_restart else (METRICS_FILE, RECIPE_FILE)
+    ours = () if started and may_restart else (METRICS_FILE, RECIPE_FILE, REPORT_FILE, BEST_FOLDER)
     taken = [name for name in (*ours, *PUBLISHED_FILES) if (folder / name).exists()]
     if steps_in(folder) or (taken and started and not may_restart):
         raise UsageError(

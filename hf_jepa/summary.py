@@ -7,7 +7,10 @@ from tqdm import tqdm
 
 from .data.opening import RunData
 from .data.settings import DataSettings
-from .evaluation.monitor import KnnMonitor
+from .data.sources.splits import looks_held_out
+from .evaluation.monitor import Monitor
+from .evaluation.report import REPORT_FILE
+from .evaluation.results import score_table
 from .hub.usage import usage_code
 from .machine import Machine
 from .recipe import Recipe
@@ -15,7 +18,7 @@ from .training.findings import UNREADABLE_FILE
 from .training.trainer import Trainer
 
 
-def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer, monitor: KnnMonitor | None) -> str:
+def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer, monitor: Monitor) -> str:
     model, layout, objective = recipe.model, trainer.layout, trainer.objective
     batch = f"{layout.global_batch}"
     if layout.global_batch != layout.micro_batch:
@@ -34,6 +37,9 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer,
             filter(None, [f"{len(data.eval or ()):,} images" if recipe.data.holdout else "", *other_splits])
         ),
         "Skipped": "; ".join(f"{what}: {count:,}" for what, count in skipped.items() if count),
+        "Warning": f"the images in {suspect} are trained on, as it is not a split"
+        if (suspect := looks_held_out(data.train))
+        else "",
         "Pixels": _pixels(recipe.data),
         "Encoder": f"{model.hidden_size} wide, {model.num_hidden_layers} deep, "
         f"{parameters:,} parameters; {model.image_size} px in patches of {model.patch_size}",
@@ -42,8 +48,8 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer,
         "Batch": batch,
         "Machine": f"{parallel}{machine.name}{engine}, {recipe.mixed_precision.replace('no', 'fp32')}, "
         f"threads: {recipe.num_threads}, loader workers: {recipe.dataloader_num_workers}",
-        "Score": monitor.describe()
-        if monitor
+        "Score": f"kNN and a linear probe, on {monitor.describe()}"
+        if monitor.has_labels
         else "none, because the data has no labels; the loss alone does not show learning",
         "Saving": f"at multiples of {recipe.save_steps:,} steps" if recipe.save_steps else "",
         "Output": recipe.output_dir + (f", then {recipe.hub_model_id} on the Hub" if recipe.push_to_hub else ""),
@@ -80,10 +86,7 @@ def dry_run_text(step_seconds: float, total_seconds: float, memory: int) -> str:
 
 
 def closing_text(results: dict[str, Any], recipe: Recipe) -> str:
-    lines = []
-    if "knn" in results:
-        untrained, pixels = (results["baselines"][name]["knn"] for name in ("untrained", "pixels"))
-        lines.append(f"kNN accuracy {results['knn']:.1%} (untrained encoder {untrained:.1%}, raw pixels {pixels:.1%}).")
+    lines = [results["verdict"], *([score_table(results)] if "baselines" in results else [])]
     if results["skipped_steps"]:
         lines.append(f"Steps skipped for a loss or gradient that was not finite: {results['skipped_steps']:,}.")
     if results["unreadable_images"]:
@@ -92,4 +95,6 @@ def closing_text(results: dict[str, Any], recipe: Recipe) -> str:
         )
     folder = recipe.output_dir
     usage = usage_code(json.dumps(folder, ensure_ascii=False), recipe.data, recipe.model.image_size)
-    return "\n".join([*lines, f"Saved the model in {folder}. To use it:", "", usage, ""])
+    return "\n".join(
+        [*lines, f"Saved the model in {folder}, with curves and pictures in {REPORT_FILE}. To use it:", "", usage, ""]
+    )

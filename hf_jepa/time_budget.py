@@ -16,6 +16,7 @@ REHEARSAL_SHARE = 0.04
 SAFETY_SHARE = 0.05
 SHORTEST_REHEARSAL, LONGEST_REHEARSAL = 1.0, 60.0
 EXPORT_SECONDS = 2.0
+REPORT_SECONDS = 0.3
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,12 @@ class Pace:
     evaluation_seconds: float
 
     @classmethod
-    def measure(cls, trainer: Trainer, evaluate: Callable[[], object] | None, max_minutes: float | None) -> "Pace":
+    def measure(cls, trainer: Trainer, evaluate: Callable[[], object], max_minutes: float | None) -> "Pace":
         seconds = min(max(REHEARSAL_SHARE * 60 * (max_minutes or 0), SHORTEST_REHEARSAL), LONGEST_REHEARSAL)
         step_seconds = trainer.rehearse(seconds)
         before = time.monotonic()
-        if evaluate:
-            evaluate()
-        return cls(step_seconds, time.monotonic() - before)
+        evaluate()
+        return cls(step_seconds, time.monotonic() - before + REPORT_SECONDS)
 
     def duration(self, recipe: Recipe) -> float:
         evaluations = 1 + (recipe.max_steps / recipe.eval_steps if recipe.eval_steps else 1)

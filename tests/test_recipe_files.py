@@ -4,6 +4,7 @@ import yaml
 from hf_jepa import Recipe, UsageError
 from hf_jepa.cli import main
 from hf_jepa.recipe_file import read_recipe_file
+from hf_jepa.reference_config import translate
 from tests.data.makers import FILES, OTHERS, under, write_files
 
 CLEAN = "max_steps: 1000\nlearning_rate: 0.001\nseed: 10\nbf16: true\n"
@@ -108,3 +109,7 @@ def test_a_reference_config_trains_as_it_is(torchwm, tmp_path, capsys):
     }
     resolved = Recipe.from_layers(read_recipe_file(tmp_path / "out/recipe.yaml")).flat()
     assert {key: resolved[key] for key in expected} == expected
+
+
+def test_our_own_keys_count_in_a_reference_config():
+    assert translate({"optimization.lr": "1e-3", "data.train": "mine"}).settings["data.train"] == "mine"

@@ -22,8 +22,9 @@ def test_the_launcher_trains_on_the_sample_from_any_folder(tmp_path):
     assert (tmp_path / "runs/ijepa/model.safetensors").exists()
 
 
-def test_the_encoder_learns(tmp_path):
-    results = train(Recipe(output_dir=str(tmp_path), max_steps=1200, per_device_train_batch_size=32, eval_steps=0))
+def test_the_encoder_learns_and_gets_no_warning(tmp_path, capsys):
+    results = train(Recipe(output_dir=str(tmp_path), max_steps=1200, per_device_train_batch_size=32, eval_steps=600))
+    assert "Warning" not in capsys.readouterr().out
     assert results["knn"] > results["baselines"]["untrained"]["knn"] + 0.03
 
 
@@ -36,7 +37,11 @@ def test_what_a_run_records(finished_run):
     first, last = read_metrics(finished_run, "knn")
     results = json.loads((finished_run / "results.json").read_text())
     assert (first["step"], last["step"], results["knn"]) == (0, 4, last["knn"])
-    assert results["baselines"] == {"untrained": {"knn": first["knn"]}, "pixels": {"knn": first["knn_pixels"]}}
+    for probe in ("knn", "linear"):
+        assert [results["baselines"][name][probe] for name in ("untrained", "pixels")] == [
+            first[probe],
+            first[f"{probe}_pixels"],
+        ]
 
 
 def test_the_saved_recipe_repeats_the_run(finished_run, tmp_path):

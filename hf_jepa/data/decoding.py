@@ -44,7 +44,8 @@ def decode(stored: Any, max_pixels: int, channels: int | None = None) -> np.ndar
             return _read_tiff(file, max_pixels, channels)
         if kind == "PNG" and header[24] == 16 and header[25] != 0:  # its depth, and "not plain grey"
             return _read_deep_colour_png(file, max_pixels)
-        return _from_pillow(_open(file, kind), max_pixels)
+        pixels = _from_pillow(_open(file, kind), max_pixels)
+        return pixels.astype(np.uint16) if kind == "PPM" and pixels.dtype == np.int32 else pixels
 
 
 def _open(file: IO[bytes], kind: str) -> Image.Image:
@@ -102,7 +103,7 @@ def _read_tiff(file: IO[bytes], max_pixels: int, channels: int | None) -> np.nda
     with tifffile.TiffFile(file) as tiff:
         series: Any = tiff.series[0]
         page = series.keyframe
-        if series.ndim > 3 or (series.ndim == 3 and series.axes.endswith("YXS")):
+        if series.ndim > 3 or (series.ndim == 3 and series.axes.endswith("YXS")) or page.photometric == 3:  # a palette
             series = page  # Of a stack of pictures, the first.
         if _is_picture(page, series.ndim, channels):
             return _from_pillow(_open(file, "TIFF"), max_pixels)
@@ -118,13 +119,27 @@ def _read_tiff(file: IO[bytes], max_pixels: int, channels: int | None) -> np.nda
         array = (
             np.moveaxis(array, series.axes.index("S"), -1) if "S" in series.axes else _channels_last(array, channels)
         )
-        return _upright(array, page.tags.valueof("Orientation", 1))
+        return _upright(_deep_colours(array, page, channels), page.tags.valueof("Orientation", 1))
+
+
+def _deep_colours(array: np.ndarray, page: Any, channels: int | None) -> np.ndarray:
+    """16-bit TIFFs that are pictures rather than bands, as grey or RGB."""
+    if array.dtype.kind != "u" or channels == array.shape[-1] != 3:
+        return array
+    white, kind = np.iinfo(array.dtype).max, (page.photometric.name, array.shape[-1])
+    if kind == ("MINISWHITE", 1):
+        return white - array
+    if kind == ("SEPARATED", 4):
+        return ((white - array[..., :3]) * ((white - array[..., 3:]) / white)).round().astype(array.dtype)
+    # Many writers mark any fourth band as alpha, so it counts as that only when it is opaque.
+    return array[..., :3] if kind == ("RGB", 4) and (channels == 3 or (array[..., 3] == white).all()) else array
 
 
 def _is_picture(page: Any, dimensions: int, channels: int | None) -> bool:
     """Whether a TIFF page holds colours or one grey plane, which Pillow reads, rather than bands."""
     if page.samplesperpixel == 1:
-        return dimensions == 2 and page.dtype is not None and page.dtype.name in ("bool", "uint8", "uint16")
+        plain = ("bool", "uint8", "uint16") if page.photometric != 0 else ("bool", "uint8")
+        return dimensions == 2 and page.dtype is not None and page.dtype.name in plain
     if page.bitspersample != 8 or page.sampleformat != 1 or (channels == page.samplesperpixel != 3):
         return False
     colours = {"RGB": 3, "YCBCR": 3, "CIELAB": 3, "SEPARATED": 4}.get(page.photometric.name, 1)

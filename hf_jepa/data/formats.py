@@ -18,7 +18,7 @@ SIGNATURES = {
     "GIF": rb"GIF8[79]a",
     "AVIF": rb"....ftyp(avi[fs]|m[is]f1.{4,16}avi[fs])",
     "HEIF": rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)",
-    "PPM": rb"P[56]\n",
+    "PPM": rb"P[56]\s+[#\d]",
     "NPY": rb"\x93NUMPY",
 }
 HEADER_BYTES = 32

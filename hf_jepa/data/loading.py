@@ -112,5 +112,9 @@ def _start_worker(worker: int) -> None:
     # Signals reach the whole process group, and the trainer needs its workers to finish the step.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    # An iterable data set that knew it was in a worker would keep only a share of what is already our share.
+    hide_worker_from_datasets()
+
+
+def hide_worker_from_datasets() -> None:
+    """An iterable data set that knew it was in a worker would keep only a share of what is already our share."""
     torch.utils.data._utils.worker._worker_info = None

@@ -28,6 +28,7 @@ class RunData:
     size: int | None  # None with a stream
     train: ImageSet  # of a stream, its first images
     eval: ImageSet | None
+    eval_is_test: bool  # and so must not be used to choose anything
     sources: list[Source]
     other_splits: dict[str, int | None]  # found and not trained on, with their sizes
 
@@ -39,6 +40,7 @@ class RunData:
 def open_data(settings: DataSettings, dataset: Any = None, eval_dataset: Any = None) -> RunData:
     if settings.group_column and not settings.holdout:
         raise UsageError("data.group_column has no effect without data.holdout.")
+    _check_apart(settings)
     if dataset is not None:
         sources = [open_python_dataset(dataset, settings)]
     elif not settings.weights and (together := open_together(settings.train, settings)):
@@ -47,7 +49,7 @@ def open_data(settings: DataSettings, dataset: Any = None, eval_dataset: Any = N
         sources = [open_location(location, settings) for location in settings.train]
     # Without the path, so that ids stay the same when the data moves.
     names = [f"{number}:{Path(source.location).name}" for number, source in enumerate(sources, start=1)]
-    splits = [_training_split(source, settings) for source in sources]
+    splits = [find_split(source, settings.split or TRAIN) for source in sources]
     heads = [
         _readable(split, source, settings.knn_bank_size + settings.knn_query_size)
         for split, source in zip(splits, sources, strict=True)
@@ -62,15 +64,18 @@ def open_data(settings: DataSettings, dataset: Any = None, eval_dataset: Any = N
         is_held_out = held_out_rows(whole, settings)
         train, held_out = (Subset(whole, np.flatnonzero(rows)) for rows in (~is_held_out, is_held_out))
         evaluation: ImageSet | None = held_out
+        is_test = False
     else:
-        evaluation = _evaluation_images(sources, names, splits, settings, eval_dataset)
+        evaluation, is_test = _evaluation_images(sources, names, splits, settings, eval_dataset)
 
     feed = (
         _mixed_feed(splits, whole, heads, is_held_out, settings)
         if streamed or settings.weights
         else ShuffledFeed(train)
     )
-    return RunData(feed, None if streamed else len(train), train, evaluation, sources, _other_splits(sources, splits))
+    return RunData(
+        feed, None if streamed else len(train), train, evaluation, is_test, sources, _other_splits(sources, splits)
+    )
 
 
 def training_data_of(dataset: Any) -> TrainingData:
@@ -80,17 +85,28 @@ def training_data_of(dataset: Any) -> TrainingData:
     return TrainingData(data.feed, data.size, ImageReader(settings), UnreadableFiles(settings.max_unreadable))
 
 
-def _training_split(source: Source, settings: DataSettings) -> Split:
-    if (split := _find(source, settings.split or TRAIN)) is None:
-        raise UsageError(
-            f"{source.location} has no {settings.split or TRAIN} split. It has {', '.join(source.splits)}: "
-            "name one with --data.split."
-        )
+def _check_apart(settings: DataSettings) -> None:
+    evaluation = Path(settings.eval or "").expanduser().resolve()
+    for location in settings.train if settings.eval and evaluation.is_dir() else ():
+        root = Path(location).expanduser().resolve()
+        if root in evaluation.parents and not any(
+            split_named(part) in HELD_OUT for part in evaluation.relative_to(root).parts
+        ):
+            raise UsageError(
+                f"data.eval lies inside {location}, and would be trained on. Move it out, or name it test."
+            )
+
+
+def find_split(source: Source, *names: str, advice: str = "Name one with --data.split.") -> Split:
+    """The first of `names` that `source` has."""
+    if (split := _find(source, *names)) is None:
+        raise UsageError(f"{source.location} has no {names[0]} split. It has {', '.join(source.splits)}. {advice}")
     return split
 
 
 def _find(source: Source, *names: str) -> Split | None:
     by_meaning = {split_named(name) or name: split for name, split in source.splits.items()} | source.splits
+    by_meaning |= {TRAIN: source.splits[source.default_split]} if source.default_split != TRAIN else {}
     return next((by_meaning[key] for name in names for key in (name, split_named(name)) if key in by_meaning), None)
 
 
@@ -108,7 +124,8 @@ def _readable(split: Split, source: Source, head_size: int) -> ImageSet:
 
 def _evaluation_images(
     sources: list[Source], names: list[str], trained: list[Split], settings: DataSettings, eval_dataset: Any
-) -> ImageSet | None:
+) -> tuple[ImageSet | None, bool]:
+    """The images, and whether any come from a split or a place that is named test."""
     wanted: tuple[str, ...] = (settings.eval_split,) if settings.eval_split else HELD_OUT
     if eval_dataset is not None or settings.eval:
         source = (
@@ -117,17 +134,18 @@ def _evaluation_images(
             else open_location(str(settings.eval), settings)
         )
         sources, names, wanted = [source], [""], wanted if settings.eval_split else (*HELD_OUT, TRAIN)
-    parts = []
+    parts, is_test = [], False
     for name, source in zip(names, sources, strict=True):
         found = (_find(source, split_name) for split_name in wanted)
         unseen = [split for split in found if split is not None and not any(split is other for other in trained)]
         if unseen:
             parts.append((name, _readable(unseen[0], source, settings.knn_query_size)))
+            is_test |= unseen[0] is _find(source, "test") or split_named(Path(source.location).stem) == "test"
     if not parts and (settings.eval_split or settings.eval):
         raise UsageError(
             f"{sources[0].location} has no {wanted[0]} split to score on. It has {', '.join(sources[0].splits)}."
         )
-    return Joined.of(parts) if parts else None
+    return Joined.of(parts) if parts else None, is_test
 
 
 def _mixed_feed(

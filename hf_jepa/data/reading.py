@@ -52,7 +52,9 @@ class ImageReader:
         except (UnreadableImage, MemoryError):
             raise
         except Exception as error:  # Decoders fail in many ways on damaged files.
-            raise UnreadableImage(getattr(error, "strerror", None) or first_line(error)) from error
+            raise UnreadableImage(
+                first_line(error) if not isinstance(error, FileNotFoundError) else f"there is no file {error.filename}"
+            ) from error
 
     def to_tensor(self, pixels: np.ndarray) -> Tensor:
         settings = self.settings

@@ -4,22 +4,30 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .rows import Rows
+
 NEIGHBOURS = 20
 TEMPERATURE = 0.07
-QUERIES_AT_ONCE = 256
+QUERIES_AT_ONCE = 2048
+PROTOCOL = f"cosine similarity, k = {NEIGHBOURS}, votes weighted by exp(similarity / {TEMPERATURE})"
 
 
-def knn_predict(bank: Tensor, bank_labels: Tensor, queries: Tensor) -> Tensor:
-    """The label of each query, by a vote of its 20 nearest rows of `bank` with weights exp(cosine / 0.07)."""
-    bank = F.normalize(bank.float(), dim=1)
-    classes = int(bank_labels.max()) + 1
+def knn_predict(bank: Rows, queries: Rows) -> Tensor:
+    """Memory depends on the size of a chunk, not on that of the bank or the queries."""
     predictions = []
-    for chunk in queries.split(QUERIES_AT_ONCE):
-        similarity, nearest = (F.normalize(chunk.float(), dim=1) @ bank.T).topk(min(NEIGHBOURS, len(bank)))
-        votes = similarity.new_zeros(len(chunk), classes)
-        predictions.append(votes.scatter_add_(1, bank_labels[nearest], (similarity / TEMPERATURE).exp()).argmax(1))
+    for chunk, _ in queries.chunks(QUERIES_AT_ONCE):
+        chunk = F.normalize(chunk, dim=1)
+        best = chunk.new_empty(len(chunk), 0)
+        best_labels = best.long()
+        for features, labels in bank.chunks():
+            similarity, nearest = (chunk @ F.normalize(features, dim=1).T).topk(min(NEIGHBOURS, len(features)))
+            joined, joined_labels = torch.cat([best, similarity], 1), torch.cat([best_labels, labels[nearest]], 1)
+            best, kept = joined.topk(min(NEIGHBOURS, joined.shape[1]))
+            best_labels = joined_labels.gather(1, kept)
+        votes = chunk.new_zeros(len(chunk), bank.classes).scatter_add_(1, best_labels, (best / TEMPERATURE).exp())
+        predictions.append(votes.argmax(dim=1).cpu())
     return torch.cat(predictions)
 
 
-def knn_accuracy(bank: Tensor, bank_labels: Tensor, queries: Tensor, query_labels: Tensor) -> float:
-    return int((knn_predict(bank, bank_labels, queries) == query_labels).sum()) / len(queries)
+def knn_accuracy(bank: Rows, queries: Rows) -> float:
+    return queries.accuracy(knn_predict(bank, queries))

@@ -1,12 +1,14 @@
-"""The kNN score that a run keeps an eye on."""
+"""The fixed images on which a run is measured as it goes."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..data.draws import Purpose, generator
 from ..data.formats import UnreadableImage
@@ -15,61 +17,118 @@ from ..data.reading import ImageReader
 from ..data.transforms import evaluation_view
 from ..data.unreadable import UnreadableFiles
 from ..errors import JepaError, UsageError
+from .health import feature_health, position_share
 from .knn import knn_accuracy
+from .linear import DEFAULT_STRENGTH, LinearProbe
+from .pixels import pixel_features
+from .rows import Rows, for_validation
 
-Embed = Callable[[Tensor], Tensor]  # (batch, channels, size, size) images to (batch, features)
+Encode = Callable[[Tensor], Tensor]  # images (batch, channels, size, size) to tokens (batch, cells, width)
 
 QUERY_SHARE = 0.2  # of the labelled training images, when there are no others to classify
+UNLABELLED_IMAGES = 256
+LINEAR_ITERATIONS = 100
+PROBES = ("knn", "linear")
 
 
-class KnnMonitor:
-    """A fixed bank and fixed queries, decoded once and shared out among the processes."""
+@dataclass(frozen=True)
+class Measurement:
+    scores: dict[str, float]
+    features: Tensor  # the mean token of each of the monitor's items
 
-    def __init__(self, train: ImageSet, held_out: ImageSet | None, reader: ImageReader) -> None:
-        bank_size, query_size = reader.settings.knn_bank_size, reader.settings.knn_query_size
-        given = _labelled_items(held_out, query_size) if held_out else []
-        queries, query_views, self.unreadable_held_out = _read(given, reader)
-        bank, bank_views, self.unreadable = _read(
-            _labelled_items(train, bank_size + (0 if given else query_size)), reader
+
+class Monitor:
+    """Decodes its images once, and shares them out among the processes. All must make every call."""
+
+    def __init__(
+        self, train: ImageSet, held_out: ImageSet | None, reader: ImageReader, held_out_is_test: bool = False
+    ) -> None:
+        self.has_labels = (
+            train.labels is not None and len(np.unique(train.labels.ids[train.labels.ids != UNLABELLED])) > 1
         )
+        bank_size, query_size = reader.settings.knn_bank_size, reader.settings.knn_query_size
+        given = _sample(held_out, query_size, labelled=True) if held_out and self.has_labels else []
+        wanted = bank_size + (0 if given else query_size) if self.has_labels else UNLABELLED_IMAGES
+        queries, query_views, self.unreadable_held_out = _read(given, reader)
+        bank, bank_views, self.unreadable = _read(_sample(train, wanted, self.has_labels), reader)
+        self.items = bank + queries
         self.views = (bank_views, query_views)
         self.origin = "held-out images" if given else "other training images"
-        if not given:
-            cut = max(0, len(bank) - max(1, len(bank) - bank_size, min(query_size, int(QUERY_SHARE * len(bank)))))
-            bank, queries = bank[:cut], bank[cut:]
-        if not bank or not queries:
-            failures = UnreadableFiles(0, self.unreadable_held_out or self.unreadable)
-            raise failures.error("Too few of the labelled images can be read to score on")
-
-        # Classes are matched by name, because two sources may number them differently.
-        assert train.labels is not None
-        number: dict[str | None, int] = {name: index for index, name in enumerate(train.labels.names)}
-        self.bank_labels, self.query_labels = (
-            torch.tensor([number.get(item.label, -1) for item in items]) for items in (bank, queries)
+        self.queries_are_test = bool(given) and held_out_is_test
+        self.queries = (
+            len(queries) if given else max(1, len(bank) - bank_size, min(query_size, int(QUERY_SHARE * len(bank))))
         )
-        if (self.query_labels < 0).all():
-            raise UsageError(
-                f"The evaluation images share no class with the training images: they have {queries[0].label!r} "
-                f"and so on, in place of {bank[0].label!r} and so on."
-            )
-
-    @staticmethod
-    def can_score(train: ImageSet) -> bool:
-        return train.labels is not None and len(np.unique(train.labels.ids[train.labels.ids != UNLABELLED])) > 1
+        if not self.items or (self.has_labels and not 0 < self.queries < len(self.items)):
+            failures = UnreadableFiles(0, self.unreadable_held_out or self.unreadable)
+            raise failures.error("Too few images can be read to measure the run on")
+        if self.has_labels:
+            self.labels = self._number_labels()
+            pixels = self._each_batch(pixel_features, 256)
+            self.pixel_scores = _probe(*self._bank_and_queries(pixels))
 
     def describe(self) -> str:
-        return f"kNN of {len(self.query_labels):,} {self.origin} against {len(self.bank_labels):,} training images"
+        return f"{self.queries:,} {self.origin} against {len(self.items) - self.queries:,} training images"
 
-    @torch.no_grad()
-    def score(self, embed: Embed, batch_size: int) -> float:
-        """Every process must call this."""
-        features = torch.from_numpy(
-            np.concatenate([part for views in self.views for part in _features(views, embed, batch_size)])
-        )
+    def measure(self, encode: Encode, batch_size: int, targets_of: Callable[[Tensor], Tensor | None]) -> Measurement:
+        """`targets_of` turns tokens into what the objective predicts, if it predicts any."""
+        moments: list[Tensor] = []
+
+        def mean_tokens(images: Tensor) -> Tensor:
+            tokens = encode(images).float()
+            if (targets := targets_of(tokens)) is not None:
+                sums = torch.stack([targets.sum(0), targets.square().sum(0)]).cpu().double()
+                moments[:] = [sum(moments, sums)]
+            return torch.cat([tokens.mean(1), F.layer_norm(tokens, tokens.shape[-1:]).mean(1)], dim=1)
+
+        features, normalised = self._each_batch(mean_tokens, batch_size).chunk(2, dim=1)
         if not features.isfinite().all():
             raise JepaError("Training diverged: the encoder's features are not finite. Try a lower --learning_rate.")
-        bank, queries = features.split([len(self.bank_labels), len(self.query_labels)])
-        return knn_accuracy(bank, self.bank_labels, queries, self.query_labels)
+        scores = self._probe_scores(features) if self.has_labels else {}
+        scores |= feature_health(normalised)
+        if sums := gather_object([moment.numpy() for moment in moments]):
+            scores["position_share"] = position_share(*torch.from_numpy(sum(sums) / len(self.items)))
+        return Measurement(scores, features)
+
+    def _probe_scores(self, features: Tensor) -> dict[str, float]:
+        bank, queries = self._bank_and_queries(features)
+        scores = for_choosing = _probe(bank, queries)
+        # Choosing the best step by a test split would spoil that split's score.
+        if self.queries_are_test:
+            held_out = for_validation(bank.labels)
+            for_choosing = _probe(bank.take(~held_out), bank.take(held_out) if held_out.any() else bank)
+        baselines = {f"{name}_pixels": score for name, score in self.pixel_scores.items()}
+        return scores | baselines | {"selection_score": sum(for_choosing.values()) / len(for_choosing)}
+
+    def _bank_and_queries(self, features: Tensor) -> tuple[Rows, Rows]:
+        rows = Rows.of(features.numpy(), self.labels, PartialState().device)
+        is_query = np.arange(len(rows)) >= len(rows) - self.queries
+        return rows.take(~is_query), rows.take(is_query)
+
+    def _number_labels(self) -> np.ndarray:
+        """By name, because two sources may number their classes differently."""
+        bank = self.items[: -self.queries]
+        number = {name: index for index, name in enumerate(dict.fromkeys(item.label for item in bank))}
+        labels = np.array([number.get(item.label, -1) for item in self.items])
+        if self.origin == "held-out images" and (labels[-self.queries :] < 0).all():
+            raise UsageError(
+                f"The evaluation images share no class with the training images: they have {self.items[-1].label!r} "
+                f"and so on, in place of {bank[0].label!r} and so on."
+            )
+        return labels
+
+    @torch.no_grad()
+    def _each_batch(self, function: Callable[[Tensor], Tensor], batch_size: int) -> Tensor:
+        """The rows that `function` gives for all items, in their order."""
+        parts = []
+        for views in self.views:
+            batches = (torch.stack(views[start : start + batch_size]) for start in range(0, len(views), batch_size))
+            parts += gather_object([function(batch).cpu().numpy() for batch in batches])
+        return torch.from_numpy(np.concatenate(parts))
+
+
+def _probe(bank: Rows, queries: Rows) -> dict[str, float]:
+    linear = LinearProbe(bank).fit(DEFAULT_STRENGTH, LINEAR_ITERATIONS)
+    return {"knn": knn_accuracy(bank, queries), "linear": linear.accuracy(queries)}
 
 
 def _read(items: list[Item], reader: ImageReader) -> tuple[list[Item], list[Tensor], dict[str, str]]:
@@ -86,16 +145,9 @@ def _read(items: list[Item], reader: ImageReader) -> tuple[list[Item], list[Tens
     return [item for item in items if str(item.id) not in failed], views, failed
 
 
-def _features(views: list[Tensor], embed: Embed, batch_size: int) -> list[np.ndarray]:
-    """The batches of all processes, in order."""
-    starts = range(0, len(views), batch_size)
-    own = [embed(torch.stack(views[start : start + batch_size])).float().cpu().numpy() for start in starts]
-    return gather_object(own)
-
-
-def _labelled_items(images: ImageSet, most: int) -> list[Item]:
-    """Shuffled, but not by the run's seed, so that scores of different runs can be compared."""
-    if images.labels is None:
-        return []
-    rows = generator(0, Purpose.SUBSET).permutation(np.flatnonzero(images.labels.ids != UNLABELLED))
-    return [images.item(int(row)) for row in rows[:most]]
+def _sample(images: ImageSet, most: int, labelled: bool) -> list[Item]:
+    """Not by the run's seed, so that scores of different runs can be compared."""
+    rows = np.arange(len(images))
+    if labelled:
+        rows = rows[images.labels.ids != UNLABELLED] if images.labels else rows[:0]
+    return [images.item(int(row)) for row in generator(0, Purpose.SUBSET).permutation(rows)[:most]]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import yaml
-from huggingface_hub import ModelCardData
+from huggingface_hub import EvalResult, ModelCardData
 
 TEMPLATE = """\
 ---
@@ -41,15 +41,6 @@ It is a stock `IJepaModel`, so plain transformers loads it.
 {licence} The terms of the training data may apply as well.
 """
 
-SCORES = """\
-| Features | Accuracy |
-|---|---|
-| This encoder | {knn:.1%} |
-| The same encoder before training | {baselines[untrained][knn]:.1%} |
-| Raw pixels | {baselines[pixels][knn]:.1%} |
-
-{protocol}, on the mean token (cosine similarity, k = 20, weighted votes)."""
-
 NO_SCORES = "None: the data had no labels. A falling loss does not show that the features are useful."
 
 
@@ -61,8 +52,10 @@ class ModelCard:
     usage: str
     data: list[str]  # by names that are safe to publish
     dataset_ids: list[str]
+    scored_on_id: str | None
     images: int | None
     results: dict[str, Any]
+    score_table: str
     settings: dict[str, Any]
     licence: str
 
@@ -72,6 +65,8 @@ class ModelCard:
             pipeline_tag="image-feature-extraction",
             license=self.licence,
             datasets=self.dataset_ids or None,
+            model_name=f"{self.method} image encoder",
+            eval_results=self._eval_results() or None,
             tags=["hf_jepa", "jepa", "self-supervised-learning"],
         )
         return TEMPLATE.format(
@@ -83,7 +78,25 @@ class ModelCard:
             steps=self.results["steps"],
             images=f"{self.images:,} images" if self.images else "a stream of images",
             data=" and ".join(f"`{name}`" if name in self.dataset_ids else name for name in dict.fromkeys(self.data)),
-            scores=SCORES.format(**self.results) if "knn" in self.results else NO_SCORES,
+            scores=self._scores(),
             settings=yaml.safe_dump(self.settings, sort_keys=False, default_flow_style=None),
             licence="The author has not chosen one." if self.licence == "unknown" else f"`{self.licence}`.",
         )
+
+    def _scores(self) -> str:
+        protocols = "\n".join(f"- {probe}: {text}." for probe, text in self.results.get("protocols", {}).items())
+        scores = [f"{self.score_table}\n\nIn brackets are 95% intervals.\n\n{protocols}" if protocols else NO_SCORES]
+        return "\n\n".join(scores + [f"**Warning:** {warning}" for warning in self.results["warnings"]])
+
+    def _eval_results(self) -> list[EvalResult]:
+        return [
+            EvalResult(
+                task_type="image-classification",
+                dataset_type=self.scored_on_id or "custom",
+                dataset_name=self.scored_on_id or "custom",
+                metric_type="accuracy",
+                metric_value=self.results[probe],
+                metric_name=f"{probe} probe accuracy",
+            )
+            for probe in self.results.get("protocols", {})
+        ]

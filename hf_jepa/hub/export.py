@@ -23,12 +23,13 @@ _SHARED_KEYS = (
     "image_size",
     "patch_size",
     "num_channels",
+    "patch_initializer_range",  # so that the untrained baseline can be built again
 )
 
 
 def export_model(model: PreTrainedModel, folder: Path, run_id: str) -> None:
     """As a stock class where one can represent it, otherwise under our own model type."""
-    with _no_progress_bars():
+    with no_progress_bars():
         model.save_pretrained(folder)
     if isinstance(model, JepaEncoder):
         # The weights are already under their stock names.
@@ -63,7 +64,7 @@ def _stock_config(config: JepaEncoderConfig, run_id: str) -> IJepaConfig:
 
 
 @contextmanager
-def _no_progress_bars() -> Iterator[None]:
+def no_progress_bars() -> Iterator[None]:
     were_on = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:

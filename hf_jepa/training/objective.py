@@ -62,6 +62,14 @@ class Objective(nn.Module, ABC):
     def after_step(self, statistics: Mapping[str, Tensor], clock: Clock) -> None:
         """Update buffers after an applied step. `statistics` cover the global batch, however it was split."""
 
+    def targets_of(self, tokens: Tensor) -> Tensor | None:
+        """What would be predicted, given an encoder's tokens (batch, cells, width). For the health check."""
+        return None
+
+    def masked_views(self, batch: Batch) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """For the report: each image, with masks (rows, columns) of the patches seen and of those predicted."""
+        return []
+
     @property
     def _no_split_modules(self) -> list[str]:
         """The classes of block that Accelerate's FSDP2 shards one by one, in student and EMA alike."""

@@ -286,4 +286,3 @@ class Trainer:
         step = self.progress.step
         scores = self.progress.scores[step] = self.evaluate()
         reporter.log(step, scores)
-        say(f"Step {step}: " + ", ".join(f"{name} {score:.3f}" for name, score in scores.items()))

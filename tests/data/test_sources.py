@@ -45,6 +45,8 @@ LAYOUTS = {
     "nested": {name.replace("/", "/2026/test/"): content for name, content in FILES.items()},
     "splits": WITH_SPLITS,
     "wrapped splits": under("data", WITH_SPLITS),
+    "a stray file": under("data", WITH_SPLITS) | {"preview.png": OTHERS["cat/8.png"]},
+    "longer names of splits": under("train_images", FILES) | under("test2017", OTHERS),
     "only a test folder": FILES | under("test", OTHERS),
     "awkward names": dict(zip(AWKWARD_NAMES, FILES.values(), strict=True)),
 }
@@ -79,7 +81,7 @@ def test_folders_and_archives(kind, layout, tmp_path):
     before = set(tmp_path.rglob("*"))
     data = opened(place)
     assert_clean(data)
-    assert len(data.eval or ()) == (2 if "splits" in layout or "test" in layout else 0)
+    assert len(data.eval or ()) == (2 if "splits" in layout or "test" in layout or "stray" in layout else 0)
     assert set(tmp_path.rglob("*")) == before
 
 
@@ -165,7 +167,7 @@ def test_a_cut_off_tar_gives_what_it_has(tmp_path):
     path = write_tar(tmp_path / "a.tar", FILES | OTHERS)
     content = path.read_bytes()
     path.write_bytes(content[: content.index(b"cat/8.png") + 700])
-    assert "damaged end of a.tar" in opened(path).skipped
+    assert "damaged parts of a.tar" in opened(path).skipped
 
 
 @pytest.mark.parametrize("name", ["a.zip", "a.tar", "a.tar.gz", "a.parquet"])
@@ -246,7 +248,7 @@ def test_training_from_python_equals_training_from_the_folder(tmp_path):
         Recipe.from_layers(TINY, {"output_dir": tmp_path / "b"}), dataset=table(), eval_dataset=table(OTHERS)
     )
     assert losses(tmp_path / "b") == losses(from_folder)
-    assert results["protocol"].startswith("kNN of 2 held-out images")
+    assert results["protocols"]["knn"].startswith("2 held-out images")
     with pytest.raises(UsageError, match="came from Python"):
         train(Recipe(resume_from_checkpoint=tmp_path / "b"))
 

@@ -35,7 +35,13 @@ def test_a_run_pushes_one_private_commit_with_no_images_paths_or_token(hub, phot
     card = ModelCard(repository.files["README.md"].decode())
     assert (card.data.license, card.data.pipeline_tag) == ("mit", "image-feature-extraction")
     score = json.loads(repository.files["results.json"])["knn"]
-    for expected in ('name = "org/model"', f"| This encoder | {score:.1%} |", "max_steps: 4", "20 images", "I-JEPA"):
+    for expected in (
+        'name = "org/model"',
+        f"| This encoder      | {score:.1%} (",
+        "max_steps: 4",
+        "20 images",
+        "I-JEPA",
+    ):
         assert expected in card.text
 
 

@@ -15,5 +15,5 @@ def unbroken(photos, tmp_path_factory):
 @pytest.fixture
 def stopped(unbroken, tmp_path):
     """A run that was killed after step 6 and before its last checkpoint."""
-    ignored = shutil.ignore_patterns("checkpoint-6", "model.safetensors", "results.json")
+    ignored = shutil.ignore_patterns("checkpoint-6", "model.safetensors", "results.json", "best")
     return shutil.copytree(unbroken, tmp_path / "stopped", ignore=ignored)

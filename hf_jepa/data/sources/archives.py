@@ -5,6 +5,7 @@ import json
 import lzma
 import os
 import tarfile
+import warnings
 import zipfile
 import zlib
 from collections import Counter
@@ -70,7 +71,7 @@ def open_archive(path: Path, settings: DataSettings) -> Source:
     except (*DAMAGE, OSError) as error:
         if not fetchers:
             raise UsageError(f"Cannot read {path} as an archive: {first_line(error)}") from error
-        skipped[f"damaged end of {path.name}"] += 1
+        skipped[f"damaged parts of {path.name}"] += 1
 
     names = sorted(fetchers)
     images = ArchiveImages(names, [fetchers[name] for name in names])
@@ -97,12 +98,14 @@ class TarShard:
                         yield from self._sample(shard, key, members)
             except DAMAGE as error:
                 yield Item(
-                    shard, None, Fetched(UnreadableImage(f"the rest of this shard is damaged: {first_line(error)}"))
+                    shard, None, Fetched(UnreadableImage(f"a part of this shard is damaged: {first_line(error)}"))
                 )
 
     def _sample(self, shard: str, key: str, members: Iterator[_Member]) -> Iterator[Item]:
         folders = key.split("/")[:-1]
-        if not self.is_held_out and any(split_named(folder) in HELD_OUT for folder in folders[:2]):
+        # A stream cannot tell which folders are its top ones, so the first that is named for a split decides.
+        if not self.is_held_out and (split := next(filter(None, map(split_named, folders)), None)) in HELD_OUT:
+            warnings.warn(f"Images in a {split} folder of a streamed tar are not trained on.", stacklevel=1)
             return
         columns: dict[str, dict[str, Any]] = {}
         images = [(member.name, _image_or_columns(member, self.settings, columns, Counter())) for member in members]
@@ -171,6 +174,26 @@ def _walk_tar(tar: tarfile.TarFile, skipped: Counter[str], seekable: Path | None
         file: IO[bytes] | None = tar.extractfile(entry)
         return file.read(size) if file else b""
 
+    class Header(tarfile.TarInfo):
+        """tarfile takes a bad or missing header for the end of the archive."""
+
+        ended = damaged = False
+
+        @classmethod
+        def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+            try:
+                header = super().fromtarfile(archive)
+            except tarfile.HeaderError as error:
+                kind = type(error).__name__
+                cls.ended |= kind == "EOFHeaderError"
+                cls.damaged |= kind in ("InvalidHeaderError", "TruncatedHeaderError") or (
+                    not cls.ended and kind != "EOFHeaderError"
+                )
+                raise
+            cls.ended = False
+            return header
+
+    tar.tarinfo, tar.ignore_zeros = Header, True  # so it reads on past damage, and through joined archives
     while entry := tar.next():
         tar.members.clear()  # type: ignore[attr-defined]  # It would remember every entry.
         if entry.isdir() or not (name := _clean(entry.name)):
@@ -180,6 +203,8 @@ def _walk_tar(tar: tarfile.TarFile, skipped: Counter[str], seekable: Path | None
             continue
         fetch = partial(_read_span, seekable, entry.offset_data, entry.size) if seekable else None
         yield _Member(name, entry.size, partial(read, entry), fetch)
+    if Header.damaged:
+        raise tarfile.ReadError("a header is damaged or missing")
 
 
 def _read_span(path: Path, offset: int, size: int) -> bytes:

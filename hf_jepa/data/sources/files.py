@@ -1,11 +1,12 @@
 """Images that are files, on a disk or at a URL."""
 
+import io
 import unicodedata
 import urllib.error
 import urllib.request
 from http.client import HTTPException
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, cast
 from urllib.parse import quote
 
 import fsspec
@@ -52,8 +53,25 @@ def fetch_file(location: str, root: Path) -> Path | bytes:
 def open_url(url: str) -> IO[bytes]:
     if url.lower().startswith(("http://", "https://")):
         request = urllib.request.Request(quote(url, safe="%/:=&?~#+!$,;'@()*[]"), headers={"User-Agent": "hf_jepa"})
-        return urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS)
+        return cast(IO[bytes], _WholeResponse(urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS)))
     return fsspec.open(url).open()
+
+
+class _WholeResponse(io.IOBase):
+    """Python reads a connection that was dropped as a shorter file."""
+
+    def __init__(self, response: Any) -> None:
+        self.response = response
+        self.length = response.length
+
+    def read(self, size: int = -1) -> bytes:
+        block = self.response.read(None if size < 0 else size)
+        if size and not block and self.response.length:
+            raise ConnectionError(f"the connection was closed {self.response.length:,} bytes early")
+        return block
+
+    def close(self) -> None:
+        self.response.close()
 
 
 def _may_pass(error: BaseException) -> bool:

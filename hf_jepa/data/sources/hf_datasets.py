@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from ..streams import Fetched, Stream
 from .columns import IMAGE_NAMES, LABEL_NAMES, find_column
 from .files import fetch_file, is_url
 from .source import Source, Split
+from .splits import HELD_OUT, SPLIT_WORDS, TRAIN, divide_by_column, split_named
 
 
 def open_hub_dataset(repo_id: str, settings: DataSettings) -> Source:
@@ -27,21 +29,35 @@ def open_hub_dataset(repo_id: str, settings: DataSettings) -> Source:
 
 
 def open_saved_dataset(path: Path, settings: DataSettings) -> Source:
-    loaded = _load(f"Cannot open {path}", lambda datasets: datasets.load_from_disk(str(path)))
+    def load(datasets: Any) -> Any:
+        if folders := _saved_splits(path):
+            return {folder.name: datasets.load_from_disk(str(folder)) for folder in folders}
+        return datasets.load_from_disk(str(path))
+
+    loaded = _load(f"Cannot open {path}", load)
     return Source(splits_of(loaded, settings, path), "a local data set")
 
 
 def is_saved_dataset(path: Path) -> bool:
-    return (path / "dataset_dict.json").exists() or all(
-        (path / name).exists() for name in ("state.json", "dataset_info.json")
-    )
+    return (path / "dataset_dict.json").exists() or _is_saved_split(path) or bool(_saved_splits(path))
 
 
-def open_parquet(files: list[str], settings: DataSettings) -> Split:
+def _is_saved_split(path: Path) -> bool:
+    return all((path / name).exists() for name in ("state.json", "dataset_info.json"))
+
+
+def _saved_splits(path: Path) -> list[Path]:
+    """Of a folder whose splits were each saved on their own."""
+    if (path / "dataset_dict.json").exists():
+        return []
+    return [path / name for name in SPLIT_WORDS if _is_saved_split(path / name)]
+
+
+def open_parquet(files: list[str], settings: DataSettings) -> dict[str, Split]:
     patterns = [file if is_url(file) else glob.escape(file) for file in files]
     options = {"data_files": patterns, "split": "train", "streaming": settings.streaming}
     loaded = _load(f"Cannot read {files[0]} as Parquet", lambda datasets: datasets.load_dataset("parquet", **options))
-    return splits_of(loaded, settings, Path(files[0]).parent)["train"]
+    return splits_of(loaded, settings, Path(files[0]).parent)
 
 
 def splits_of(loaded: Any, settings: DataSettings, root: Path = Path()) -> dict[str, Split]:
@@ -55,14 +71,29 @@ def splits_of(loaded: Any, settings: DataSettings, root: Path = Path()) -> dict[
         columns = _Columns.find(dataset.features, settings, root)
         if isinstance(dataset.features[columns.image], datasets.Image):
             dataset = dataset.cast_column(columns.image, datasets.Image(decode=False))
+        split_column = find_column(dataset.features, None, ("split",), "split") if name == TRAIN else None
         if streamed:
+            if split_column:
+                dataset = dataset.filter(_is_not_held_out, input_columns=split_column)
             dataset = dataset.select_columns([column for column in (columns.image, columns.label) if column])
             splits[str(name)] = Stream(
                 [partial(_shard, dataset, index, columns) for index in range(dataset.num_shards)]
             )
         else:
-            splits[str(name)] = DatasetImages(dataset, columns)
+            images = splits[str(name)] = DatasetImages(dataset, columns)
+            values = _values(dataset, split_column) if split_column else []
+            if any(split_named(str(value)) == TRAIN for value in set(values)):
+                own = divide_by_column(images, [label_name(value) or "no split" for value in values], Counter())
+                splits = own | splits | {TRAIN: own[TRAIN]}
     return splits
+
+
+def _is_not_held_out(split: Any) -> bool:
+    return split_named(str(split)) not in HELD_OUT
+
+
+def _values(dataset: Any, column: str) -> list[Any]:
+    return dataset.select_columns(column).with_format("arrow")[:][column].to_pylist()
 
 
 @dataclass(frozen=True)
@@ -111,9 +142,7 @@ class _Columns:
 
 class DatasetImages(ImageSet):
     def __init__(self, dataset: Any, columns: _Columns) -> None:
-        def values(column: str) -> list[Any]:
-            return dataset.select_columns(column).with_format("arrow")[:][column].to_pylist()
-
+        values = partial(_values, dataset)
         self.columns = columns
         if columns.label and columns.class_names:
             ids = [UNLABELLED if value is None else value for value in values(columns.label)]

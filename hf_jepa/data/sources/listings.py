@@ -1,6 +1,7 @@
 """What a list of files amounts to: images, or the tables and archives that hold them."""
 
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 from ...errors import UsageError
@@ -13,7 +14,7 @@ from .folders import is_image_file
 from .hf_datasets import open_parquet
 from .lists import LIST_SUFFIXES, open_list
 from .source import Source, Split
-from .splits import HELD_OUT, NOT_IMAGES, OUTSIDE_SPLITS, TRAIN, divide_by_folders, splits_of_files
+from .splits import HELD_OUT, NOT_IMAGES, OUTSIDE_SPLITS, TRAIN, divide_by_column, divide_by_folders, splits_of_files
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 CONTAINER_SUFFIXES = (*TAR_SUFFIXES, *ZIP_SUFFIXES, *PARQUET_SUFFIXES)
@@ -35,13 +36,14 @@ def open_listing(root: Path, names: list[str], settings: DataSettings, skipped: 
         source = open_containers({name: str(root / name) for name in containers}, settings)
         skipped["loose images beside the tables or archives"] += len(images)
         skipped[NOT_IMAGES] += len(others) - len(containers)
-    elif not images and len(lists) == len(names) > 0 and not any(name.lower().endswith(".txt") for name in lists):
-        source = open_containers({name: str(root / name) for name in lists}, settings)
+    elif not images and (tables := [name for name in lists if not name.lower().endswith(".txt")]):
+        source = open_containers({name: str(root / name) for name in tables}, settings)
+        skipped[NOT_IMAGES] += len(others) - len(tables)
     else:
         metadata = [name for name in others if name.rpartition("/")[2].lower() in METADATA_FILES]
         files = FileImages(root, images)
-        _label_from_metadata(files, metadata, settings)
-        source = Source(divide_by_folders(files, images, skipped), "a local image folder")
+        listed = _label_from_metadata(files, metadata, settings) | _held_out_by_lists(root, lists, settings)
+        source = Source(_moved(divide_by_folders(files, images, skipped), listed), "a local image folder")
         skipped["tables or archives beside the images"] += len(containers)
         skipped[NOT_IMAGES] += len(others) - len(containers) - len(metadata)
     source.skipped += skipped
@@ -57,7 +59,8 @@ def open_containers(files: dict[str, str], settings: DataSettings) -> Source:
     for split in dict.fromkeys(filter(None, (split or rest for split in named.values()))):
         members = {name: location for name, location in files.items() if (named[name] or rest) == split}
         if parquet := [members.pop(name) for name in list(members) if name.lower().endswith(PARQUET_SUFFIXES)]:
-            parts.setdefault(split, []).append(("parquet", open_parquet(parquet, settings)))
+            for own_split, rows in open_parquet(parquet, settings).items():
+                parts.setdefault(own_split if split == TRAIN else split, []).append(("parquet", rows))
         for name, location in members.items():
             source = _open_container(name, location, settings, is_held_out=split in HELD_OUT)
             skipped += source.skipped
@@ -106,18 +109,29 @@ def _open_split_lists(root: Path, lists: list[str], images: list[str], settings:
     if images and unlisted == len(images) and TRAIN in splits_of_files(images).values():
         return None
     source = open_containers(named, settings)
+    by_folder = divide_by_folders(FileImages(root, images), images, Counter())
+    for name in set(HELD_OUT) & by_folder.keys() - source.splits.keys():
+        held_out = by_folder[name]
+        if isinstance(held_out, ImageSet) and not any(held_out.id(index) in listed for index in range(len(held_out))):
+            source.splits[name] = held_out
+            unlisted -= len(held_out)
     source.skipped["images that no list names"] += unlisted
     return source
 
 
-def _label_from_metadata(images: FileImages, tables: list[str], settings: DataSettings) -> None:
-    """As in `datasets`' imagefolder, except that an image which is not listed is still trained on."""
+def _label_from_metadata(images: FileImages, tables: list[str], settings: DataSettings) -> dict[str, str]:
+    """As in `datasets`' imagefolder, except that an image which is not listed is still trained on.
+
+    Returns the split of each image that a `split` column takes out of training.
+    """
+    splits: dict[str, str] = {}
     labels: dict[str, str | None] = {}
     groups: dict[str, str | None] = {}
     for table in tables:
         folder = table[: table.rfind("/") + 1]
-        for rows in open_list(images.root / table, settings).splits.values():
+        for split, rows in open_list(images.root / table, settings).splits.items():
             assert isinstance(rows, ImageSet)
+            splits |= {f"{folder}{rows.id(index)}": split for index in range(len(rows)) if split != TRAIN}
             for column, found in ((rows.labels, labels), (rows.groups, groups)):
                 found |= (
                     {f"{folder}{rows.id(index)}": column.name(index) for index in range(len(rows))} if column else {}
@@ -126,3 +140,31 @@ def _label_from_metadata(images: FileImages, tables: list[str], settings: DataSe
         images.labels, images.groups = (Labels.from_values(map(found.get, images.files)) for found in (labels, groups))
     elif settings.label_column:
         raise UsageError("data.label_column: a folder has no columns, unless it holds a metadata.csv.")
+    return splits
+
+
+def _held_out_by_lists(root: Path, lists: list[str], settings: DataSettings) -> dict[str, str]:
+    """The images that a `test.csv` names, where there is no `train.csv` to go with it."""
+    splits: dict[str, str] = {}
+    for name, split in splits_of_files(lists).items():
+        if split in HELD_OUT:
+            with suppress(UsageError):  # some other table
+                for rows in open_list(root / name, settings).splits.values():
+                    assert isinstance(rows, ImageSet)
+                    splits |= {str(rows.id(index)): split for index in range(len(rows))}
+    return splits
+
+
+def _moved(splits: dict[str, Split], split_of: dict[str, str]) -> dict[str, Split]:
+    """With the images of the training split that `split_of` names in their own splits."""
+    train = splits.get(TRAIN)
+    if not split_of or not isinstance(train, ImageSet):
+        return splits
+    moved = divide_by_column(
+        train, [split_of.get(str(train.id(index)), TRAIN) for index in range(len(train))], Counter()
+    )
+    others = {name: split for name, split in splits.items() if name != TRAIN}
+    return others | {
+        name: _join([("listed", split), (name, others[name])]) if name in others else split
+        for name, split in moved.items()
+    }

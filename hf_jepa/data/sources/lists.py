@@ -9,12 +9,12 @@ from typing import Any
 
 from ...errors import UsageError
 from ..formats import has_image_suffix
-from ..image_set import Labels, Subset, label_name
+from ..image_set import Labels, label_name
 from ..settings import DataSettings
 from .columns import IMAGE_NAMES, LABEL_NAMES, find_column, plain_name
 from .files import FileImages, is_url
-from .source import Source, Split
-from .splits import TRAIN, split_named
+from .source import Source
+from .splits import TRAIN, divide_by_column
 from .tables import Table, read_table
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
@@ -40,16 +40,12 @@ def open_list(path: Path, settings: DataSettings) -> Source:
         for column in (label_column, group_column)
     )
 
-    skipped = Counter[str]()
+    skipped = Counter({"rows with no file": images.files.count("")})
     split_column = find_column(table, None, ("split",), "split")
-    rows: dict[str, list[int]] = {}
-    for row, file in enumerate(images.files):
-        split = label_name(table[split_column][row]) if split_column else TRAIN
-        if file and split:
-            rows.setdefault(split_named(split) or split, []).append(row)
-        else:
-            skipped["rows with no split" if file else "rows with no file"] += 1
-    splits: dict[str, Split] = {name: Subset(images, members) for name, members in rows.items()}
+    named = table[split_column] if split_column else [TRAIN] * len(images)
+    splits = divide_by_column(
+        images, [split if file else ... for file, split in zip(images.files, named, strict=True)], skipped
+    )
     return Source(splits, "a local list of images", skipped=skipped)
 
 

@@ -16,7 +16,7 @@ from .listings import CONTAINER_SUFFIXES, open_containers, open_listing
 from .lists import LIST_SUFFIXES
 from .sample import open_sample
 from .source import Source
-from .splits import TRAIN, is_litter
+from .splits import HELD_OUT, TRAIN, is_litter, split_named
 
 MOST_EXPANSIONS = 1_000_000
 
@@ -26,10 +26,16 @@ def open_location(location: str, settings: DataSettings) -> Source:
 
 
 def open_together(locations: list[str], settings: DataSettings) -> Source | None:
-    """Several files are one source, as when the shell has expanded a glob."""
-    if len(locations) < 2 or not all(Path(location).is_file() for location in locations):
+    """Several files, or the split folders of one data set, are one source, as when the shell has expanded a glob."""
+    paths = [Path(location) for location in locations]
+    named = {split_named(path.name) for path in paths if path.is_dir() and not is_saved_dataset(path)}
+    are_splits = TRAIN in named and named & set(HELD_OUT) and len({path.parent for path in paths}) == 1
+    if len(paths) < 2 or not all(path.is_file() or (are_splits and path.exists()) for path in paths):
         return None
-    return _checked(_open_files(locations, settings), f"{locations[0]} and {len(locations) - 1:,} more")
+    return _checked(
+        _open_files([file for path in paths for file in _files_at(path)], settings),
+        f"{locations[0]} and {len(locations) - 1:,} more",
+    )
 
 
 def _checked(source: Source, location: str) -> Source:
@@ -47,7 +53,9 @@ def _open(location: str, settings: DataSettings) -> Source:
         raise UsageError("This run's data came from Python. Pass it again: train(recipe, dataset=...).")
     if is_url(location):
         urls = _expand_braces(location)
-        return _as_asked(open_containers({url.partition("?")[0].rpartition("/")[2]: url for url in urls}, settings))
+        paths = [url.partition("?")[0] for url in urls]
+        shared = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071  (commonpath would fold "://")
+        return _as_asked(open_containers({path[shared:]: url for path, url in zip(paths, urls, strict=True)}, settings))
 
     path = Path(location).expanduser()
     if not path.exists():
@@ -77,9 +85,12 @@ def _open_files(paths: list[str], settings: DataSettings) -> Source:
 
 def _as_asked(source: Source) -> Source:
     """Whoever names `test.parquet` and nothing else means that file."""
-    if len(source.splits) == 1 and TRAIN not in source.splits:
-        [source.splits[TRAIN]] = source.splits.values()
+    source.default_split = next(iter(source.splits)) if len(source.splits) == 1 else TRAIN
     return source
+
+
+def _files_at(path: Path) -> list[str]:
+    return [str(path / name) for name in list_files(path, Counter())] if path.is_dir() else [str(path)]
 
 
 def _matches(pattern: str) -> list[str]:
@@ -90,9 +101,7 @@ def _matches(pattern: str) -> list[str]:
             raise UsageError(f"{expanded} matches no file.")
         for match in matches:
             if not any(map(is_litter, match.parts)):
-                files += (
-                    [str(match / name) for name in list_files(match, Counter())] if match.is_dir() else [str(match)]
-                )
+                files += _files_at(match)
     if not files:
         raise UsageError(f"{pattern} holds no images.")
     return files

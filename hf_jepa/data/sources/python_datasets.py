@@ -39,8 +39,15 @@ class SequenceImages(ImageSet):
         if hasattr(dataset, "targets") and len(dataset.targets) == len(dataset):  # as torchvision's have
             names = getattr(dataset, "classes", None)
             self.labels = Labels.from_values(names[target] if names else _scalar(target) for target in dataset.targets)
-        elif 0 < len(dataset) <= MOST_ITEMS_READ_FOR_LABELS and _parts(dataset[0], settings)[1] is not None:
-            self.labels = Labels.from_values(_parts(dataset[index], settings)[1] for index in range(len(dataset)))
+        elif 0 < len(dataset) <= MOST_ITEMS_READ_FOR_LABELS and any(map(self._label, range(min(len(dataset), 8)))):
+            self.labels = Labels.from_values(map(self._label, range(len(dataset))))
+
+    def _label(self, index: int) -> str | None:
+        try:
+            entry = self.dataset[index]
+        except Exception:  # It is counted and named when its image is read.
+            return None
+        return _parts(entry, self.settings)[1]
 
     def __len__(self) -> int:
         return len(self.dataset)

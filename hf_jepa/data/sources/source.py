@@ -15,4 +15,5 @@ class Source:
     public_name: str  # for the model card, so never a local path
     hub_id: str | None = None
     skipped: Counter[str] = field(default_factory=Counter)  # by what they are, such as "files that are not images"
+    default_split: str = "train"
     location: str = ""  # as the user gave it

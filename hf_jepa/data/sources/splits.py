@@ -3,8 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
-from ..image_set import ImageSet, Labels, Subset
+from ..image_set import ImageSet, Labels, Subset, label_name
 from .source import Split
 
 TRAIN = "train"
@@ -22,7 +23,8 @@ OUTSIDE_SPLITS = "files outside the splits"
 
 
 def split_named(name: str) -> str | None:
-    return SPLIT_WORDS.get(name.lower())
+    """Also for names such as `val2017`, `test_images` and `Training Set`."""
+    return SPLIT_WORDS.get(re.sub(r"[ _-]?(\d{4}|images?|imgs?|data|set)$", "", name.lower()))
 
 
 def is_litter(name: str) -> bool:
@@ -42,13 +44,41 @@ def divide_by_folders(images: ImageSet, paths: Sequence[str], skipped: Counter[s
     for name, members in rows.items():
         if name is not None:
             split = splits[name] = Subset(images, members)
-            if images.labels is None:
+            if not (split.labels and (split.labels.ids >= 0).any()):
                 inner = (
                     folders[row].partition("/")[2] if split_of[folders[row].partition("/")[0]][1] else folders[row]
                     for row in members
                 )
                 split.labels = Labels.from_values(folder.partition("/")[0] for folder in _unwrapped(list(inner)))
     return splits
+
+
+def divide_by_column(images: ImageSet, values: Sequence[Any], skipped: Counter[str]) -> dict[str, Split]:
+    """Splits by a `split` column. Rows that are `...` are left out without a count."""
+    rows: dict[str, list[int]] = {}
+    for row, value in enumerate(values):
+        if name := value is not ... and label_name(value):
+            rows.setdefault(split_named(name) or name, []).append(row)
+        elif value is not ...:
+            skipped["rows with no split"] += 1
+    return {name: Subset(images, members) for name, members in rows.items()}
+
+
+def looks_held_out(images: ImageSet) -> str | None:
+    """A folder or file above one of `images` whose name suggests that it was not meant for training."""
+    places = {
+        part
+        for folder in {str(images.id(index)).rpartition("/")[0] for index in range(len(images))}
+        for part in folder.split("/")
+    }
+    return min(
+        (
+            place
+            for place in places
+            if any(SPLIT_WORDS.get(word) in HELD_OUT for word in re.findall("[a-z]+", place.lower()))
+        ),
+        default=None,
+    )
 
 
 def _splits_of_folders(tops: set[str]) -> dict[str, tuple[str | None, bool]]:
@@ -63,7 +93,9 @@ def _splits_of_folders(tops: set[str]) -> dict[str, tuple[str | None, bool]]:
 def _unwrapped(folders: list[str]) -> list[str]:
     """Without the single folders that are wrapped around everything, as in most archives."""
     inner = {folder: folder for folder in set(folders)}
-    while len(tops := {folder.partition("/")[0] for folder in inner.values()}) == 1:
+    # A stray file beside the wrapper must not hide the splits inside it.
+    strays = {""} if any(split_named(part) == TRAIN for folder in inner for part in folder.split("/")) else set()
+    while len(tops := {folder.partition("/")[0] for folder in inner.values()} - strays) == 1:
         if split_named(tops.pop()) or not any("/" in folder for folder in inner.values()):
             break
         inner = {original: folder.partition("/")[2] for original, folder in inner.items()}
@@ -73,8 +105,8 @@ def _unwrapped(folders: list[str]) -> list[str]:
 def splits_of_files(paths: Sequence[str]) -> dict[str, str | None]:
     """The split that each table or shard is named for, by a folder above it or by its own name.
 
-    `train-0001.tar` always counts. `imagenet-train-0001.tar` counts only if all the names hold such a word,
-    because `test_tubes.tar` need not be a split.
+    `train-0001.tar` always counts. `imagenet-train-0001.tar` counts only if all the names hold such a word, or
+    both a training and a held-out one are among them, because `test_tubes.tar` need not be a split.
     """
     strict, loose = {}, {}
     for path in paths:
@@ -84,4 +116,4 @@ def splits_of_files(paths: Sequence[str]) -> dict[str, str | None]:
         strict[path] = by_folder or (split_named(words[0]) if len(words) == 1 else None)
         mentioned = set(filter(None, map(split_named, re.findall(r"[^\W\d_]+", name))))
         loose[path] = strict[path] or (mentioned.pop() if len(mentioned) == 1 else None)
-    return loose if all(loose.values()) else strict
+    return loose if (TRAIN in loose.values() and set(loose.values()) & set(HELD_OUT)) or all(loose.values()) else strict

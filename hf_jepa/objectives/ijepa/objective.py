@@ -55,12 +55,8 @@ class IJepa(Objective):
         contexts = batch["context"]  # (batch, contexts, kept)
         targets = batch["targets"]  # (batch, blocks, cells)
 
-        statistics: dict[str, Tensor] = {}
         with torch.no_grad():
-            features = self.target_encoder(pixel_values).last_hidden_state.float()
-            features = F.layer_norm(features, features.shape[-1:])
-            if self.standardizer:
-                features, statistics = self.standardizer(features)
+            features, statistics = self._standardized(self.target_encoder(pixel_values).last_hidden_state)
             wanted = take_tokens(features, targets)  # (batch, blocks, cells, width)
 
         distance = DISTANCES[self.settings.loss]
@@ -70,6 +66,21 @@ class IJepa(Objective):
 
     def predict(self, pixel_values: Tensor, kept: Tensor, targets: Tensor) -> Tensor:
         return self.predictor(self.encoder(pixel_values, keep=kept).last_hidden_state, kept, targets)
+
+    def _standardized(self, tokens: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        features = F.layer_norm(tokens.float(), tokens.shape[-1:])
+        return self.standardizer(features) if self.standardizer else (features, {})
+
+    def targets_of(self, tokens: Tensor) -> Tensor:
+        return self._standardized(tokens)[0]
+
+    def masked_views(self, batch: Batch) -> list[tuple[Tensor, Tensor, Tensor]]:
+        side = self.encoder.config.grid_size
+        seen, predicted = (
+            torch.zeros(len(cells), side**2).scatter(1, cells.flatten(1), 1).view(-1, side, side)
+            for cells in (batch["context"][:, :1], batch["targets"])
+        )
+        return list(zip(batch["images"], seen, predicted, strict=True))
 
     def after_step(self, statistics: Mapping[str, Tensor], clock: Clock) -> None:
         if self.standardizer:

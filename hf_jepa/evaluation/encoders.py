@@ -1,0 +1,136 @@
+"""A saved vision encoder, ours or anyone's, with the way that it wants its images."""
+
+import copy
+import inspect
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoImageProcessor, AutoModel
+
+from ..data.reading import ImageReader
+from ..data.settings import DataSettings
+from ..data.transforms import Normalize, evaluation_view
+from ..errors import UsageError, first_line
+from ..hub.export import no_progress_bars
+from ..hub.files import RUN_ID_KEY
+from ..models.encoder import JepaEncoder
+
+JOINED_LAYERS = 4
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """From what the reader gives to one input. Apart from the model, because loader workers get a copy."""
+
+    reader: ImageReader
+    processor: Any = None  # None for our exports, whose pixels a stock processor may not be able to read
+
+    def view(self, image: Tensor) -> Tensor:
+        """Before normalisation."""
+        if self.processor is None:
+            return evaluation_view(image, self.reader.image_size)
+        options = {"do_rescale": False, "do_normalize": False, "input_data_format": "channels_first"}
+        return self.processor(image, return_tensors="pt", **options)["pixel_values"][0]
+
+    def __call__(self, image: Tensor) -> Tensor:
+        if self.processor is None:
+            return Normalize(self.reader.settings.image_mean, self.reader.settings.image_std)(self.view(image))
+        return self.processor(image, return_tensors="pt", input_data_format="channels_first")["pixel_values"][0]
+
+
+@dataclass(frozen=True)
+class Encoder:
+    model: Any
+    prepare: Preparation
+    options: dict[str, Any]  # for the model's forward
+
+    @classmethod
+    def load(cls, name: str, settings: DataSettings, image_size: int | None, device: torch.device) -> "Encoder":
+        """Never runs a repository's own code."""
+        name = str(Path(name).expanduser()) if name.startswith("~") else name
+        if not Path(name).is_dir() and (name.count("/") != 1 or Path(name).parent.exists()):
+            raise UsageError(f"{name} does not exist. Give a model's folder, or its Hub id as org/name.")
+        try:
+            with no_progress_bars():
+                is_ours = hasattr(AutoConfig.from_pretrained(name, trust_remote_code=False), RUN_ID_KEY)
+                processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+                options = {"dtype": torch.float32, "output_loading_info": True, "trust_remote_code": False}
+                model, report = (JepaEncoder if is_ours else AutoModel).from_pretrained(name, **options)
+        except Exception as error:
+            raise UsageError(f"Cannot load {name} as a vision encoder: {first_line(error)}") from error
+        if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+            raise UsageError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}.")
+        model = getattr(model, "vision_model", model).to(device).eval()
+        patch = getattr(model.config, "patch_size", 1)
+        if image_size is not None and isinstance(patch, int) and (image_size < patch or image_size % patch):
+            raise UsageError(f"image_size {image_size} must be a multiple of the model's patch size, {patch}.")
+        if is_ours:
+            return cls(model, Preparation(_own_reader(processor, settings, image_size)), {})
+        return cls._stock(model, processor, settings, image_size)
+
+    @classmethod
+    def _stock(cls, model: Any, processor: Any, settings: DataSettings, image_size: int | None) -> "Encoder":
+        options = {}
+        if image_size is not None:
+            size, crop = dict(processor.size), dict(processor.crop_size or {}) if processor.do_center_crop else {}
+            before = crop.get("height") or size.get("height") or size["shortest_edge"]
+            processor.size = type(processor.size)(
+                **{key: round(side * image_size / before) for key, side in size.items()}
+            )
+            if crop:
+                processor.crop_size = type(processor.crop_size)(height=image_size, width=image_size)
+            if "interpolate_pos_encoding" in inspect.signature(model.forward).parameters:
+                options["interpolate_pos_encoding"] = True
+        reader = ImageReader(settings.model_copy(update={"num_channels": 3, "high_precision": False}))
+        return cls(model, Preparation(reader, processor), options)
+
+    def untrained(self) -> "Encoder":
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            model = type(self.model)(copy.deepcopy(self.model.config))
+        return replace(self, model=model.to(self.model.device).eval())
+
+    @torch.no_grad()
+    def __call__(self, pixel_values: Tensor, pooling: str = "mean") -> Tensor:
+        """(batch, width), or (batch, rows, columns, width) for `dense`."""
+        pixel_values = pixel_values.to(self.model.device)
+        output = self.model(pixel_values=pixel_values, output_hidden_states=pooling == "last4", **self.options)
+        if pooling == "cls":
+            if output.last_hidden_state[0].numel() == self._grid(output.last_hidden_state, pixel_values)[0].numel():
+                raise UsageError("This model has no class token. Use --pooling mean.")
+            return output.last_hidden_state[:, 0]
+        if pooling == "last4":
+            # The last of them is `last_hidden_state`, and the others are normalised like it.
+            norm = getattr(self.model, "layernorm", nn.Identity())
+            earlier = output.hidden_states[1:][-JOINED_LAYERS:-1]
+            layers = [norm(layer) if layer.shape == output.last_hidden_state.shape else layer for layer in earlier]
+            return torch.cat(
+                [self._grid(layer, pixel_values).mean((1, 2)) for layer in (*layers, output.last_hidden_state)], dim=1
+            )
+        grid = self._grid(output.last_hidden_state, pixel_values)
+        return grid if pooling == "dense" else grid.mean((1, 2))
+
+    def _grid(self, states: Tensor, pixel_values: Tensor) -> Tensor:
+        """The patches' features alone, without class and register tokens."""
+        if states.ndim == 4:  # a convolutional network
+            return states.permute(0, 2, 3, 1)
+        patch = self.model.config.patch_size
+        rows, columns = (side // (patch if isinstance(patch, int) else patch[0]) for side in pixel_values.shape[-2:])
+        while rows * columns > states.shape[1] and rows > 1:  # a hierarchy that merges patches, such as Swin
+            rows, columns = (rows + 1) // 2, (columns + 1) // 2
+        return states[:, -rows * columns :].unflatten(1, (rows, columns))
+
+
+def _own_reader(processor: Any, settings: DataSettings, image_size: int | None) -> ImageReader:
+    recorded = {
+        "num_channels": len(processor.image_mean),
+        "high_precision": getattr(processor, "high_precision", False),
+        "intensity_window": getattr(processor, "intensity_window", None),
+        "native_crop": not processor.do_resize,
+        "image_mean": list(processor.image_mean),
+        "image_std": list(processor.image_std),
+    }
+    return ImageReader(settings.model_copy(update=recorded), image_size or processor.crop_size["height"])

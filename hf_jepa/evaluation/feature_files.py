@@ -1,0 +1,107 @@
+"""Writing features as they come, so that memory does not grow with their number."""
+
+import csv
+import json
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+SUFFIXES = (".parquet", ".npy", ".safetensors")
+HEADER_BYTES = 256  # left free, and filled in when the number of rows is known
+ROW_GROUP_BYTES = 32 * 2**20
+
+Columns = dict[str, list[Any]]
+
+
+def index_path(path: Path) -> Path:
+    """Where the ids and labels go for the formats that hold only numbers."""
+    return path.with_suffix(".ids.csv")
+
+
+def write_features(batches: Iterable[tuple[Columns, np.ndarray]], path: Path) -> None:
+    """The files appear only once they are complete."""
+    final = [path] if path.suffix == ".parquet" else [path, index_path(path)]
+    partial = [each.with_name(f".partial-{each.name}") for each in final]
+    try:
+        if path.suffix == ".parquet":
+            _write_parquet(batches, *partial)
+        else:
+            _write_array_and_index(batches, *partial)
+        for written, destination in zip(partial, final, strict=True):
+            written.replace(destination)
+    finally:
+        for written in partial:
+            written.unlink(missing_ok=True)
+
+
+class ArrayFile:
+    """A float32 array in `.npy` or safetensors form that grows by rows. Neither library can append."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.shape: tuple[int, ...] = (0,)
+        path.write_bytes(bytes(HEADER_BYTES))
+
+    def append(self, rows: np.ndarray) -> None:
+        self.shape = (self.shape[0] + len(rows), *rows.shape[1:])
+        with self.path.open("ab") as file:
+            file.write(rows.astype("<f4").tobytes())
+
+    def finish(self) -> Path:
+        if self.path.suffix == ".npy":
+            start = np.lib.format.magic(1, 0) + struct.pack("<H", HEADER_BYTES - 10)
+            text = repr({"descr": "<f4", "fortran_order": False, "shape": self.shape}).ljust(HEADER_BYTES - 11) + "\n"
+        else:
+            start = struct.pack("<Q", HEADER_BYTES - 8)
+            tensor = {"dtype": "F32", "shape": self.shape, "data_offsets": [0, self.path.stat().st_size - HEADER_BYTES]}
+            text = json.dumps({"embedding": tensor}).ljust(HEADER_BYTES - 8)
+        with self.path.open("r+b") as file:
+            file.write(start + text.encode())
+        return self.path
+
+
+def _write_array_and_index(batches: Iterable[tuple[Columns, np.ndarray]], *paths: Path) -> None:
+    array = ArrayFile(paths[0])
+    with paths[1].open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+        index = csv.writer(file)
+        for columns, features in batches:
+            if array.shape[0] == 0:
+                index.writerow(columns)
+            index.writerows(zip(*columns.values(), strict=True))
+            array.append(features)
+    array.finish()
+
+
+def _write_parquet(batches: Iterable[tuple[Columns, np.ndarray]], *paths: Path) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def table(columns: Columns, features: np.ndarray) -> pa.Table:
+        embedding = pa.array(features.ravel())
+        for size in reversed(features.shape[1:]):
+            embedding = pa.FixedSizeListArray.from_arrays(embedding, size)
+        arrays = {
+            name: pa.array(map(_valid, values), pa.int64() if isinstance(values[0], int) else pa.string())
+            for name, values in columns.items()
+        }
+        return pa.table({"id": arrays.pop("id"), "embedding": embedding, **arrays})
+
+    tables = (table(*batch) for batch in batches)
+    waiting = [next(tables)]
+    with pq.ParquetWriter(paths[0], waiting[0].schema, use_dictionary=False) as writer:
+        size = 0
+        for each in tables:
+            if size > ROW_GROUP_BYTES:
+                writer.write_table(pa.concat_tables(waiting))
+                waiting, size = [], 0
+            waiting.append(each)
+            size += each.nbytes
+        writer.write_table(pa.concat_tables(waiting))
+
+
+def _valid(value: Any) -> Any:
+    """A file's name need not be valid UTF-8."""
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value

@@ -1,0 +1,57 @@
+"""Signs of collapse that need no labels."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+LOWEST_STD = 0.01
+LOWEST_SHARE_OF_FIRST_STD = 1 / 3
+LOWEST_RANK = 3.0
+HIGHEST_POSITION_SHARE = 0.95
+FEWEST_IMAGES = 16  # Fewer have a low rank and a high share of position whatever the encoder.
+
+AGAINST_COLLAPSE = "Raise --ema_momentum towards 0.996, or lower --learning_rate."
+
+
+def feature_health(features: Tensor) -> dict[str, float]:
+    """Of `features` (images, width): the mean over patches of tokens that were normalised without affine."""
+    centred = features.double() - features.double().mean(dim=0)
+    images, width = centred.shape
+    covariance = centred.T @ centred / max(1, images - 1)
+    off_diagonal = covariance - covariance.diag().diag()
+    singular = torch.linalg.svdvals(centred)
+    shares = singular / singular.sum().clamp(min=1e-30)
+    return {
+        "feature_std": float(centred.square().mean(dim=0).sqrt().mean()),
+        "effective_rank": float(torch.special.entr(shares).sum().exp()),
+        "feature_covariance": float((off_diagonal.square().sum() / max(1, width * (width - 1))).sqrt()),
+    }
+
+
+def position_share(mean: Tensor, mean_square: Tensor) -> float:
+    """The share of the variance that knowing a token's position explains, from moments (cells, width) over images."""
+    between = mean.var(dim=0, correction=0).sum()
+    within = (mean_square - mean.square()).clamp(min=0).mean(dim=0).sum()
+    return float(between / (between + within).clamp(min=1e-30))
+
+
+def health_warnings(scores: Mapping[str, float], images: int, first_std: float = 0.0) -> list[str]:
+    if images < FEWEST_IMAGES:
+        return []
+    warnings = []
+    if scores["feature_std"] < max(LOWEST_STD, LOWEST_SHARE_OF_FIRST_STD * first_std):
+        warnings.append(
+            f"The features have collapsed: their spread over images is down to {scores['feature_std']:.2g}. "
+            + AGAINST_COLLAPSE
+        )
+    elif scores["effective_rank"] < LOWEST_RANK:
+        warnings.append(
+            f"The features vary along only about {scores['effective_rank']:.1f} directions. {AGAINST_COLLAPSE}"
+        )
+    if scores.get("position_share", 0) > HIGHEST_POSITION_SHARE:
+        warnings.append(
+            f"Position alone explains {scores['position_share']:.0%} of the targets, so the loss can fall with nothing "
+            "learned about the images. Pass --objective.standardize_targets true, or raise --model.patch_size."
+        )
+    return warnings

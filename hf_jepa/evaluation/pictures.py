@@ -1,0 +1,52 @@
+"""Images, masks and patch features as things to look at."""
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from torch.nn import functional as F
+
+UNSEEN_SHADE = 0.25
+TARGET_COLOUR = (230.0, 120.0, 20.0)
+
+
+def to_picture(image: Tensor) -> Image.Image:
+    """(channels, height, width). Floats are stretched to their own range, and of many bands the first three shown."""
+    image = image[:3] if len(image) >= 3 else image[:1].expand(3, -1, -1)
+    if image.dtype != torch.uint8:
+        image = _stretched(image.float()).mul(255).round().byte()
+    return Image.fromarray(image.permute(1, 2, 0).cpu().numpy())
+
+
+def pca_maps(tokens: Tensor) -> list[Image.Image]:
+    """The first three components of `tokens` (images, rows, columns, width) as colours, shared by all the images."""
+    flat = tokens.flatten(0, 2).cpu().double()
+    flat = flat - flat.mean(dim=0)
+    directions = torch.linalg.eigh(flat.T @ flat).eigenvectors[:, -3:].flip(1)
+    # A direction's sign is arbitrary, and would swap colours between two refreshes.
+    directions = directions * directions.gather(0, directions.abs().argmax(0, keepdim=True)).sign()
+    colours = torch.stack([_stretched(component) for component in (flat @ directions).T], dim=-1)
+    return [Image.fromarray(each.numpy()) for each in colours.mul(255).byte().view(*tokens.shape[:3], 3)]
+
+
+def similarity_map(tokens: Tensor, row: int, column: int) -> Image.Image:
+    """How like one patch of `tokens` (rows, columns, width) each other is: brighter is more."""
+    similarity = F.cosine_similarity(tokens, tokens[row, column], dim=-1).cpu()
+    grey = Image.fromarray(_stretched(similarity).mul(255).byte().numpy())
+    return ImageOps.colorize(grey, "#14143c", "#fff0a0", mid="#c0406a")
+
+
+def masked_picture(image: Tensor, visible: Tensor, hidden: Tensor) -> Image.Image:
+    """The masks are (rows, columns). Targets are tinted, and patches that are neither are dimmed."""
+    pixels = torch.from_numpy(np.array(to_picture(image))).float()
+    visible, hidden = (
+        F.interpolate(mask[None, None].float(), image.shape[1:])[0, 0, ..., None] > 0 for mask in (visible, hidden)
+    )
+    pixels = torch.where(
+        hidden, 0.35 * pixels + 0.65 * torch.tensor(TARGET_COLOUR), torch.where(visible, pixels, UNSEEN_SHADE * pixels)
+    )
+    return Image.fromarray(pixels.byte().numpy())
+
+
+def _stretched(values: Tensor) -> Tensor:
+    return (values - values.min()) / (values.max() - values.min()).clamp(min=1e-30)

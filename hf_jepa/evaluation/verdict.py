@@ -1,0 +1,33 @@
+"""What a run's scores amount to, in words."""
+
+from collections.abc import Mapping
+
+from .intervals import wilson_interval
+
+Scores = Mapping[str, float]
+
+
+def _differs(score: float, other: float, queries: int) -> int:
+    """1 or -1 when `other` lies outside the interval of `score`, and otherwise 0."""
+    low, high = wilson_interval(score, queries)
+    return (other < low) - (other > high)
+
+
+def regression_warnings(first: Scores, latest: Scores, queries: int) -> list[str]:
+    if "knn" not in latest or _differs(latest["knn"], first["knn"], queries) >= 0:
+        return []
+    return [
+        f"kNN accuracy has fallen from {first['knn']:.1%} at step 0 to {latest['knn']:.1%}, so training is harming the "
+        "weights that it started from. Lower --learning_rate, or raise --ema_momentum."
+    ]
+
+
+def verdict(first: Scores, latest: Scores, queries: int, is_healthy: bool) -> str:
+    if "knn" not in latest:
+        if not is_healthy:
+            return "Something is wrong: see the warning."
+        return "No sign of collapse. Without labels, that is all that can be said."
+    knn, start, pixels = latest["knn"], first["knn"], latest["knn_pixels"]
+    trend = {1: "Learning", 0: "No clear gain", -1: "Getting worse"}[_differs(knn, start, queries)]
+    standing = {1: "above", 0: "level with", -1: "below"}[_differs(knn, pixels, queries)]
+    return f"{trend}: kNN accuracy is {knn:.1%}, from {start:.1%} at step 0, and {standing} raw pixels ({pixels:.1%})."
