@@ -14,9 +14,9 @@ from .rows import for_validation
 # From row numbers, in that order, to batches of tokens (batch, cells, width) with their row numbers.
 Tokens = Callable[[np.ndarray], Iterable[tuple[Tensor, np.ndarray]]]
 
-LEARNING_RATES = (3e-4, 1e-3, 3e-3)
+LEARNING_RATES = (3e-4, 1e-3, 3e-3, 1e-2)
 EPOCHS = 10
-FEWEST_STEPS = 300
+FEWEST_STEPS = 500
 PROTOCOL = (
     f"one cross-attention block and a linear layer on the patch tokens; AdamW for {EPOCHS} epochs or {FEWEST_STEPS} "
     "steps, with no augmentation; the learning rate chosen on a fifth of the training images, which it is not fitted to"

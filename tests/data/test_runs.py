@@ -57,11 +57,11 @@ def test_too_many_unreadable_files_are_refused(files, message, tmp_path, capsys)
 
 
 def test_the_share_is_also_watched_during_training(tmp_path, capsys):
-    files = {f"{number}.png": FILES["cat/0.png"] if number % 5 else b"" for number in range(1500)}
-    settings = {"per_device_train_batch_size": 100, "max_steps": 15, "dataloader_num_workers": 1}
+    files = {f"{number}.png": FILES["cat/0.png"] if number % 5 else b"" for number in range(4000)}
+    settings = {"per_device_train_batch_size": 100, "max_steps": 40, "dataloader_num_workers": 1}
     assert main(["train", *tiny_flags(write_zip(tmp_path / "a.zip", files), tmp_path / "run", settings)]) == 2
     assert "over data.max_unreadable" in capsys.readouterr().err
-    assert 75 < len((tmp_path / "run/unreadable.txt").read_text().splitlines()) < 300
+    assert 200 < len((tmp_path / "run/unreadable.txt").read_text().splitlines()) < 300
 
 
 def test_bombs_are_skipped_under_a_memory_cap(tmp_path):

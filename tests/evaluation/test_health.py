@@ -1,0 +1,101 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from hf_jepa import Recipe, UsageError, train
+from hf_jepa.data.image_set import Labels
+from hf_jepa.data.reading import ImageReader
+from hf_jepa.data.settings import DataSettings
+from hf_jepa.data.sources.sample import ArrayImages
+from hf_jepa.evaluation.health import feature_health, health_warnings, position_share
+from hf_jepa.evaluation.monitor import Monitor
+from hf_jepa.evaluation.verdict import regression_warnings, verdict
+
+READER = ImageReader(DataSettings(), 4)
+
+
+def noise(*shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(shape[0]))
+
+
+def test_known_values():
+    assert feature_health(torch.tensor([[1.0, 1.0], [-1.0, -1.0]])) == pytest.approx(
+        {"feature_std": 1, "feature_covariance": 2, "effective_rank": 1}
+    )
+    assert feature_health(noise(4000, 16))["effective_rank"] == pytest.approx(16, abs=0.1)
+    tokens = noise(4000, 2, 8) + 3**0.5 * torch.tensor([[1], [-1]])
+    assert position_share(tokens.mean(0), tokens.square().mean(0)) == pytest.approx(0.75, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("features", "expected"),
+    [
+        (torch.ones(256, 32), "collapsed"),
+        (noise(256, 2) @ noise(2, 32), "only about 2.0 directions"),
+        (noise(256, 32), None),
+    ],
+)
+def test_warnings_name_the_setting_to_change(features, expected):
+    warnings = health_warnings(feature_health(features), len(features))
+    assert [expected in warning and "--ema_momentum" in warning for warning in warnings] == [True] * bool(expected)
+
+
+def test_targets_that_only_know_their_position_get_a_warning():
+    [warning] = health_warnings(feature_health(noise(256, 32)) | {"position_share": 0.99}, 256)
+    assert "--objective.standardize_targets" in warning
+
+
+def test_only_a_fall_beyond_chance_is_a_regression():
+    assert not regression_warnings({"knn": 0.8}, {"knn": 0.79}, 1000)
+    assert "fallen from 80.0% at step 0" in regression_warnings({"knn": 0.8}, {"knn": 0.7}, 1000)[0]
+    words = [verdict({"knn": 0.8}, {"knn": knn, "knn_pixels": 0.8}, 1000, True) for knn in (0.7, 0.81, 0.9)]
+    assert [text.partition(":")[0] for text in words] == ["Getting worse", "No clear gain", "Learning"]
+
+
+def test_a_run_that_is_made_to_collapse_says_so(tmp_path, capsys):
+    no_teacher = {"ema_momentum": 0, "final_ema_momentum": 0, "learning_rate": 0.01, "per_device_train_batch_size": 16}
+    results = train(
+        Recipe(
+            output_dir=tmp_path,
+            max_steps=100,
+            eval_steps=50,
+            data={"knn_bank_size": 300, "knn_query_size": 200},
+            **no_teacher,
+        )
+    )
+    assert "collapsed" in results["warnings"][0] and "fallen" in results["warnings"][-1]
+    for text in (capsys.readouterr().out, *((tmp_path / name).read_text() for name in ("report.html", "README.md"))):
+        assert "The features have collapsed" in text
+    assert json.loads((tmp_path / "best/results.json").read_text())["steps"] == 0
+
+
+def shades(names, levels):
+    return ArrayImages(np.array(levels, np.uint8)[:, None, None].repeat(4, 1).repeat(4, 2), Labels.from_values(names))
+
+
+def test_classes_are_matched_by_name():
+    images = shades(["dark", "light"] * 3, [0, 255] * 3)
+    assert Monitor(images, shades(["light"], [250]), READER).pixel_scores == {"knn": 1, "linear": 1}
+    with pytest.raises(UsageError, match="share no class"):
+        Monitor(images, shades(["0"], [250]), READER)
+
+
+def test_queries_from_the_training_set_do_not_vote_for_themselves():
+    random = np.random.default_rng(0)
+    images = ArrayImages(
+        random.integers(256, size=(500, 4, 4), dtype=np.uint8), Labels.from_values(random.integers(10, size=500))
+    )
+    assert Monitor(images, None, READER).pixel_scores["knn"] < 0.25
+
+
+@pytest.mark.parametrize("is_test", [False, True])
+def test_a_test_split_has_no_say_in_the_best_step(is_test):
+    images, mislabelled = shades(["dark", "light"] * 10, [0, 255] * 10), shades(["dark"], [250])
+    scores = (
+        Monitor(images, mislabelled, READER, is_test)
+        .measure(lambda x: x.flatten(2).mT - 128.0, 8, lambda _: None)
+        .scores
+    )
+    assert (scores["knn"], scores["selection_score"]) == (0, is_test)

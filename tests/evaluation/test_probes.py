@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+import torch
+from scipy.stats import binomtest
+from sklearn.linear_model import LogisticRegression
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from hf_jepa.data.sources.sample import SAMPLE_FILE
+from hf_jepa.evaluation import linear, rows
+from hf_jepa.evaluation.attentive import attentive_accuracy
+from hf_jepa.evaluation.intervals import wilson_interval
+from hf_jepa.evaluation.knn import knn_predict
+from hf_jepa.evaluation.linear import LinearProbe, choose_strength
+from hf_jepa.evaluation.rows import Rows, of_each_class
+
+
+@pytest.fixture(scope="module")
+def fashion():
+    """Real images, reduced to 7x7."""
+    with np.load(SAMPLE_FILE) as arrays:
+        return [
+            (
+                arrays[f"{split}_images"][:2000].reshape(-1, 7, 4, 7, 4).mean((2, 4)).reshape(-1, 49) / 255 - 0.4,
+                arrays[f"{split}_labels"][:2000].astype(int),
+            )
+            for split in ("train", "test")
+        ]
+
+
+@pytest.mark.parametrize("chunk", [13, 8192])
+def test_knn_agrees_with_scikit_learn(chunk, fashion, monkeypatch):
+    monkeypatch.setattr(rows, "CHUNK_ROWS", chunk)
+    train, test = fashion
+    theirs = KNeighborsClassifier(20, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07))
+    assert knn_predict(Rows.of(*train), Rows.of(*test)).tolist() == theirs.fit(*train).predict(test[0]).tolist()
+
+
+@pytest.mark.parametrize(("scale", "streamed"), [(1, False), (100, False), (1, True)])
+def test_the_linear_probe_agrees_with_scikit_learn_at_any_scale(scale, streamed, fashion, monkeypatch):
+    if streamed:
+        monkeypatch.setattr(rows, "CHUNK_ROWS", 700)
+        monkeypatch.setattr(linear, "MOST_CACHED_VALUES", 0)
+    train, test = (Rows.of(features * scale, labels) for features, labels in fashion)
+    strength = choose_strength(train)
+    assert strength == choose_strength(Rows.of(*fashion[0]))
+    ours = LinearProbe(train).fit(strength).accuracy(test)
+    for c, tolerance in ((strength, 0.003), (1.0, 0.01)):
+        theirs = make_pipeline(StandardScaler(), LogisticRegression(C=c, max_iter=2000)).fit(*fashion[0])
+        assert ours == pytest.approx(theirs.score(*fashion[1]), abs=tolerance)
+
+
+def test_constant_features_score_chance():
+    constant = Rows.of(np.full((100, 4), 0.3), np.arange(100) % 4)
+    assert LinearProbe(constant).fit(choose_strength(constant)).accuracy(constant) == 0.25
+
+
+def test_the_attentive_probe_finds_what_the_mean_hides():
+    labels = np.arange(400) % 2
+    tokens = torch.randn(400, 8, 8, generator=torch.Generator().manual_seed(0)) * 0.3
+    tokens[:, 0, 0] += 3  # marks the token that holds the answer, which the others cancel
+    tokens[:, 0, 1] += torch.tensor(labels) * 2 - 1
+    tokens[:, 1:, 1] -= (torch.tensor(labels)[:, None] * 2 - 1) / 7
+
+    def batches(first):
+        return lambda order: ((tokens[first + part], part) for part in np.array_split(order, -(-len(order) // 32)))
+
+    means = Rows.of(tokens.mean(1).numpy(), labels)
+    assert LinearProbe(means.take(np.arange(300))).fit(1).accuracy(means.take(np.arange(300, 400))) < 0.65
+    assert attentive_accuracy(batches(0), labels[:300], batches(300), labels[300:], 32) > 0.95
+
+
+@pytest.mark.parametrize(("amount", "expected"), [(0.01, [2, 1, 1]), (0.1, [20, 5, 1]), (5, [5, 5, 3])])
+def test_low_shot_takes_from_every_class(amount, expected):
+    labels = np.repeat([0, 1, 2], [200, 50, 3])
+    assert np.bincount(labels[of_each_class(labels, amount)]).tolist() == expected
+
+
+@pytest.mark.parametrize(("hits", "images"), [(0, 5), (760, 1000), (20, 20)])
+def test_intervals_agree_with_scipy(hits, images):
+    assert wilson_interval(hits / images, images) == pytest.approx(
+        binomtest(hits, images).proportion_ci(method="wilson"), abs=1e-4
+    )
