@@ -176,7 +176,12 @@ def _model_parser(commands: Any, name: str, text: str, data_flags: tuple[str, ..
     parser.add_argument("model", metavar="MODEL", help="A run's folder, or any vision encoder's folder or Hub id.")
     parser.add_argument("--image_size", type=int, metavar="N", help="Another resolution than the model's own.")
     if data_flags:
-        parser.add_argument("--pooling", choices=POOLINGS, default="mean", help="Default: the mean patch token.")
+        parser.add_argument(
+            "--pooling",
+            choices=[pooling for pooling in POOLINGS if name == "embed" or pooling != "dense"],
+            default="mean",
+            help="Default: the mean patch token.",
+        )
         parser.add_argument("--batch_size", type=int, default=64, metavar="N", help="Default: 64.")
         parser.add_argument("--num_workers", type=int, metavar="N", help="Loader processes. Default: none on a CPU.")
         add_setting_flags(parser, only=data_flags)

@@ -170,4 +170,6 @@ class _Run:
         self.unreadable.check(len(self.data.train))
         if held_out := watch.monitor.unreadable_held_out:
             say(f"Warning: {UnreadableFiles(0, held_out).error(f'{len(held_out):,} held-out images cannot be read')}")
+        if repeated := watch.monitor.repeated_queries:
+            say(f"Warning: {repeated:,} images are both fitted to and scored on, which flatters the scores.")
         return watch

@@ -110,6 +110,9 @@ class Watch:
                 >= results["selection_score"]
             ):
                 return
+        if not self.monitor.queries_are_test:
+            caveat = "This step was chosen by these very scores, so they are a little optimistic."
+            results = results | {"warnings": [*results["warnings"], caveat]}
         write_export(self.folder / BEST_FOLDER, models, self.recipe, self.data, results, self.trainer.progress.run_id)
 
     def _write_report(self, encoder: nn.Module, measured: Measurement, results: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from ..data.unreadable import UnreadableFiles
 from ..errors import UsageError
 from ..evaluation.encoders import Encoder
 from ..evaluation.extraction import Extractor
-from ..evaluation.feature_files import SUFFIXES, Columns, write_features
+from ..evaluation.feature_files import SUFFIXES, Columns, index_path, write_features
 from ..training.reporting import say
 from .choices import POOLINGS
 from .shared import Place, data_settings, name_unreadable, open_source, start, writable
@@ -62,7 +62,7 @@ def embed(
         embeddings = _collect(list(batches))
     elif PartialState().is_main_process:
         write_features(batches, path)
-        say(f"Wrote {path}")
+        say(f"Wrote {path}" + ("" if path.suffix == ".parquet" else f" and {index_path(path)}"))
     else:
         for _ in batches:
             pass

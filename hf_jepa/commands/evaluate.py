@@ -4,8 +4,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,21 +20,15 @@ from ..data.opening import find_split
 from ..data.settings import DataSettings
 from ..data.sources.source import Split
 from ..data.transforms import evaluation_view
-from ..data.unreadable import UnreadableFiles
 from ..errors import UsageError
-from ..evaluation import attentive, knn, linear
 from ..evaluation.encoders import Encoder
 from ..evaluation.extraction import Extractor
-from ..evaluation.feature_files import ArrayFile
 from ..evaluation.pixels import pixel_features, pixel_tokens, view_side
-from ..evaluation.results import SUBJECTS, score_table, scores_with_intervals
-from ..evaluation.rows import Rows, of_each_class
-from ..training.processes import on_main_process
+from ..evaluation.results import score_table
 from ..training.reporting import say
 from .choices import DEFAULT_PROBES, POOLINGS, PROBES
-from .shared import Place, data_settings, name_unreadable, open_source, start
-
-MOST_CACHED_TOKEN_VALUES = 500_000_000
+from .probing import Probing, store_features
+from .shared import Place, data_settings, open_source, start
 
 
 def evaluate(
@@ -44,7 +37,7 @@ def evaluate(
     test: Any = None,
     *,
     probes: Sequence[str] = DEFAULT_PROBES,
-    shots: Sequence[str | int] = (),
+    shots: Sequence[str | int] | str | int = (),
     pooling: str = "mean",
     image_size: int | None = None,
     batch_size: int = 64,
@@ -54,12 +47,13 @@ def evaluate(
     """Accuracies as fractions: each probe's, `baselines.{untrained,pixels}`, `intervals`, `protocols` and `low_shot`.
 
     With no `test`, it is the test or validation split of `train`. `shots` are like "1%", or 5 for five per class.
+    Of several processes, only the main one gets the scores.
     """
     if not probes or not set(probes) <= set(PROBES):
         raise UsageError(f"probes must be a list of some of {', '.join(PROBES)}, not {probes!r}.")
     if pooling not in set(POOLINGS) - {"dense"}:
         raise UsageError(f"pooling must be mean, last4 or cls, not {pooling!r}.")
-    amounts = {str(shot): _amount(str(shot)) for shot in shots}
+    amounts = {str(shot): _amount(str(shot)) for shot in ([shots] if isinstance(shots, str | int) else shots)}
     settings = data_settings(data_options)
     device, workers = start(batch_size, num_workers)
     splits = _train_and_test(train, test, settings)
@@ -81,21 +75,27 @@ def evaluate(
     ]
     with tempfile.TemporaryDirectory(prefix="hf-jepa-") as scratch:
         fitted, scored = [
-            _store(split, name, extract, settings, Path(scratch))
+            store_features(split, name, extract, settings, Path(scratch))
             for split, name in zip(splits, ("train", "test"), strict=True)
         ]
-        return on_main_process(
-            lambda: _Probing(fitted, scored, extract, tokenizers, device).results(probes, amounts, pooling)
-        )
+        if not PartialState().is_main_process:
+            return {}  # Waiting for the probes could outlast the process group's patience.
+        size = encoder.prepare(
+            torch.zeros(encoder.prepare.reader.settings.num_channels, 64, 64, dtype=torch.uint8)
+        ).shape[-1]
+        probing = Probing(fitted, scored, extract, tokenizers, device)
+        return probing.results(probes, amounts, pooling) | {"image_size": size}
 
 
 def report_scores(results: dict[str, Any], path: Path | None) -> None:
+    if not PartialState().is_main_process:
+        return
     for name, scores in {"all": results, **results.get("low_shot", {})}.items():
-        share = "" if name == "all" else f" ({name} of each class)"
+        share = "" if name == "all" else f" (up to {name} of each class)"
         say(f"\n{results['test_images']:,} test images; fitted to {scores['train_images']:,}{share}; 95% intervals")
         say(score_table(scores))
     say("\n" + "\n".join(f"{probe}: {protocol}" for probe, protocol in results["protocols"].items()))
-    if path and PartialState().is_main_process:
+    if path:
         path.write_text(json.dumps(results, indent=2) + "\n")
 
 
@@ -109,6 +109,8 @@ def _amount(shot: str) -> float:
 
 
 def _train_and_test(train: Any, test: Any, settings: DataSettings) -> tuple[Split, Split]:
+    if settings.group_column and not settings.holdout:
+        raise UsageError("data.group_column has no effect without data.holdout.")
     source = open_source(train, settings)
     fitted = find_split(source, settings.split or "train")
     wanted = [settings.eval_split] if settings.eval_split else ["test", "validation"]
@@ -140,112 +142,3 @@ def _class_names(split: Split, role: str) -> set[str]:
     if not names:
         raise UsageError(f"The {role} images have no labels. Put them in class folders, or pass --data.label_column.")
     return names
-
-
-@dataclass(frozen=True)
-class _Stored:
-    """The labelled, readable images of a split, and on the main process their features, for each of `SUBJECTS`."""
-
-    split: Split
-    ids: list[str | int]
-    labels: list[str]
-    features: list[np.ndarray]
-
-
-def _store(split: Split, name: str, extract: Extractor, settings: DataSettings, scratch: Path) -> _Stored:
-    """On disk, so that their number is not bounded by memory."""
-    files = (
-        [ArrayFile(scratch / f"{name}-{subject}.npy") for subject in SUBJECTS] if PartialState().is_main_process else []
-    )
-    ids: list[str | int] = []
-    labels: list[str] = []
-    unreadable, unlabelled = UnreadableFiles(settings.max_unreadable), 0
-    for batch in extract(split, unreadable, name):
-        kept = [row for row, label in enumerate(batch.labels) if label is not None]
-        unlabelled += len(batch.labels) - len(kept)
-        ids += [batch.ids[row] for row in kept]
-        labels += [str(batch.labels[row]) for row in kept]
-        for file, features in zip(files, batch.features, strict=False):
-            file.append(features[kept])
-    if not ids:
-        raise unreadable.error(f"None of the {name} images can be read")
-    name_unreadable(unreadable)
-    if unlabelled:
-        say(f"Left out {unlabelled:,} {name} images that have no label.")
-    return _Stored(split, ids, labels, [np.load(file.finish(), mmap_mode="r") for file in files])
-
-
-class _Probing:
-    def __init__(
-        self,
-        train: _Stored,
-        test: _Stored,
-        extract: Extractor,
-        tokenizers: list[Callable[[list[Tensor]], Tensor]],
-        device: torch.device,
-    ) -> None:
-        self.train, self.test, self.extract, self.tokenizers, self.device = train, test, extract, tokenizers, device
-        number = {name: index for index, name in enumerate(sorted(set(train.labels)))}
-        self.train_labels, self.test_labels = (
-            np.array([number.get(name, -1) for name in each.labels]) for each in (train, test)
-        )
-        if unknown := int((self.test_labels < 0).sum()):
-            say(f"Warning: {unknown:,} test images are of classes with no training image, and count as misses.")
-
-    def results(self, probes: Sequence[str], amounts: dict[str, float], pooling: str) -> dict[str, Any]:
-        results = self._scores(probes, np.arange(len(self.train_labels)))
-        protocols = {
-            "knn": f"{knn.PROTOCOL}; pooling: {pooling}",
-            "linear": f"{linear.PROTOCOL}, the L2 penalty chosen on a fifth of the training images; pooling: {pooling}",
-            "attentive": attentive.PROTOCOL,
-        }
-        results |= {"test_images": len(self.test_labels), "protocols": {probe: protocols[probe] for probe in probes}}
-        if amounts:
-            chosen = {
-                name: np.flatnonzero(of_each_class(self.train_labels, amount)) for name, amount in amounts.items()
-            }
-            results["low_shot"] = {name: self._scores(probes, rows) for name, rows in chosen.items()}
-        return results
-
-    def _scores(self, probes: Sequence[str], rows: np.ndarray) -> dict[str, Any]:
-        scores = {
-            subject: {probe: self._score(probe, index, rows) for probe in probes}
-            for index, subject in enumerate(SUBJECTS)
-        }
-        return scores_with_intervals(scores, len(self.test_labels)) | {"train_images": len(rows)}
-
-    def _score(self, probe: str, subject: int, rows: np.ndarray) -> float:
-        if probe == "attentive":
-            train_tokens = self._tokens(self.train, rows, subject)
-            test_tokens = self._tokens(self.test, np.arange(len(self.test_labels)), subject)
-            return attentive.attentive_accuracy(
-                train_tokens, self.train_labels[rows], test_tokens, self.test_labels, self.extract.batch_size
-            )
-        train = Rows.of(self.train.features[subject], self.train_labels, self.device).take(rows)
-        test = Rows.of(self.test.features[subject], self.test_labels, self.device)
-        if probe == "knn":
-            return knn.knn_accuracy(train, test)
-        return linear.LinearProbe(train).fit(linear.choose_strength(train)).accuracy(test)
-
-    def _tokens(self, stored: _Stored, rows: np.ndarray, subject: int) -> attentive.Tokens:
-        """Kept in memory if they are few, and otherwise encoded again for each pass."""
-        images = stored.split
-        assert isinstance(images, ImageSet)
-        index_of = {images.id(index): index for index in range(len(images))}
-        indices = np.array([index_of[stored.ids[row]] for row in rows])
-        extract = replace(self.extract, encode=lambda inputs: [self.tokenizers[subject](inputs)])
-        size = extract.batch_size
-
-        def encoded(order: np.ndarray) -> Iterator[tuple[Tensor, np.ndarray]]:
-            failures = UnreadableFiles(1)
-            for number, batch in enumerate(extract(Subset(images, indices[order]), failures)):
-                if failures.reasons:
-                    raise failures.error("Images that could be read a moment ago no longer can")
-                yield torch.as_tensor(batch.features[0], device=self.device), order[number * size : (number + 1) * size]
-
-        if next(encoded(np.arange(1)))[0].numel() * len(rows) > MOST_CACHED_TOKEN_VALUES:
-            return encoded
-        cache = torch.cat([tokens.cpu() for tokens, _ in encoded(np.arange(len(rows)))])
-        return lambda order: (
-            (cache[part].to(self.device), part) for part in np.split(order, range(size, len(order), size))
-        )

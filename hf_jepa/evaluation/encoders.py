@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoImageProcessor, AutoModel
+from transformers.image_utils import SizeDict
 
 from ..data.reading import ImageReader
 from ..data.settings import DataSettings
@@ -53,6 +55,10 @@ class Encoder:
         name = str(Path(name).expanduser()) if name.startswith("~") else name
         if not Path(name).is_dir() and (name.count("/") != 1 or Path(name).parent.exists()):
             raise UsageError(f"{name} does not exist. Give a model's folder, or its Hub id as org/name.")
+        if Path(name, "checkpoint.json").exists():
+            raise UsageError(
+                f"{name} is a checkpoint, which is for resuming. Give a finished run's folder, or its best/."
+            )
         try:
             with no_progress_bars():
                 is_ours = hasattr(AutoConfig.from_pretrained(name, trust_remote_code=False), RUN_ID_KEY)
@@ -69,7 +75,12 @@ class Encoder:
             raise UsageError(f"image_size {image_size} must be a multiple of the model's patch size, {patch}.")
         if is_ours:
             return cls(model, Preparation(_own_reader(processor, settings, image_size)), {})
-        return cls._stock(model, processor, settings, image_size)
+        try:
+            encoder = cls._stock(model, processor, settings, image_size)
+            encoder(encoder.prepare(torch.zeros(3, 64, 96, dtype=torch.uint8))[None])
+        except Exception as error:  # Better now than after the data has been opened and half read.
+            raise UsageError(f"Cannot use {name} as an image encoder: {first_line(error)}") from error
+        return encoder
 
     @classmethod
     def _stock(cls, model: Any, processor: Any, settings: DataSettings, image_size: int | None) -> "Encoder":
@@ -77,15 +88,20 @@ class Encoder:
         if image_size is not None:
             size, crop = dict(processor.size), dict(processor.crop_size or {}) if processor.do_center_crop else {}
             before = crop.get("height") or size.get("height") or size["shortest_edge"]
-            processor.size = type(processor.size)(
-                **{key: round(side * image_size / before) for key, side in size.items()}
-            )
+            processor.size = SizeDict(**{key: round(side * image_size / before) for key, side in size.items()})
             if crop:
-                processor.crop_size = type(processor.crop_size)(height=image_size, width=image_size)
+                processor.crop_size = SizeDict(height=image_size, width=image_size)
             if "interpolate_pos_encoding" in inspect.signature(model.forward).parameters:
                 options["interpolate_pos_encoding"] = True
-        reader = ImageReader(settings.model_copy(update={"num_channels": 3, "high_precision": False}))
-        return cls(model, Preparation(reader, processor), options)
+        prepare = Preparation(
+            ImageReader(settings.model_copy(update={"num_channels": 3, "high_precision": False})), processor
+        )
+        wide, tall = (prepare(torch.zeros(3, *shape, dtype=torch.uint8)).shape[1:] for shape in ((64, 96), (96, 64)))
+        if wide != tall:  # Images of different shapes cannot share a batch.
+            processor.do_center_crop, processor.crop_size = True, SizeDict(height=min(wide), width=min(wide))
+        if model.config.model_type == "vit_mae":
+            model.config.mask_ratio = 0.0  # A masked autoencoder hides patches even when it is not training.
+        return cls(model, prepare, options)
 
     def untrained(self) -> "Encoder":
         with torch.random.fork_rng(devices=[]):
@@ -97,7 +113,13 @@ class Encoder:
     def __call__(self, pixel_values: Tensor, pooling: str = "mean") -> Tensor:
         """(batch, width), or (batch, rows, columns, width) for `dense`."""
         pixel_values = pixel_values.to(self.model.device)
-        output = self.model(pixel_values=pixel_values, output_hidden_states=pooling == "last4", **self.options)
+        options = dict(self.options)
+        if self.model.config.model_type == "vit_mae":  # It sorts the patches by this noise.
+            cells = pixel_values[0, 0].numel() // self.model.config.patch_size**2
+            options["noise"] = torch.arange(cells, device=self.model.device).expand(len(pixel_values), -1)
+        output = self.model(pixel_values=pixel_values, output_hidden_states=pooling == "last4", **options)
+        if not output.last_hidden_state.isfinite().all():
+            raise UsageError("The model's features are not finite. Its weights are damaged, or its training diverged.")
         if pooling == "cls":
             if output.last_hidden_state[0].numel() == self._grid(output.last_hidden_state, pixel_values)[0].numel():
                 raise UsageError("This model has no class token. Use --pooling mean.")
@@ -117,7 +139,9 @@ class Encoder:
         """The patches' features alone, without class and register tokens."""
         if states.ndim == 4:  # a convolutional network
             return states.permute(0, 2, 3, 1)
-        patch = self.model.config.patch_size
+        if (patch := getattr(self.model.config, "patch_size", None)) is None:
+            side = math.isqrt(states.shape[1])
+            return states[:, -side * side :].unflatten(1, (side, side))
         rows, columns = (side // (patch if isinstance(patch, int) else patch[0]) for side in pixel_values.shape[-2:])
         while rows * columns > states.shape[1] and rows > 1:  # a hierarchy that merges patches, such as Swin
             rows, columns = (rows + 1) // 2, (columns + 1) // 2

@@ -18,7 +18,7 @@ Columns = dict[str, list[Any]]
 
 def index_path(path: Path) -> Path:
     """Where the ids and labels go for the formats that hold only numbers."""
-    return path.with_suffix(".ids.csv")
+    return path.with_name(f"{path.name}.ids.csv")
 
 
 def write_features(batches: Iterable[tuple[Columns, np.ndarray]], path: Path) -> None:

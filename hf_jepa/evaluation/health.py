@@ -8,6 +8,7 @@ from torch import Tensor
 LOWEST_STD = 0.01
 LOWEST_SHARE_OF_FIRST_STD = 1 / 3
 LOWEST_RANK = 3.0
+HIGHEST_TOP_TWO_SHARE = 0.99  # A little noise in many channels lifts the effective rank, but not this.
 HIGHEST_POSITION_SHARE = 0.95
 FEWEST_IMAGES = 16  # Fewer have a low rank and a high share of position whatever the encoder.
 
@@ -25,6 +26,7 @@ def feature_health(features: Tensor) -> dict[str, float]:
     return {
         "feature_std": float(centred.square().mean(dim=0).sqrt().mean()),
         "effective_rank": float(torch.special.entr(shares).sum().exp()),
+        "top_two_share": float(singular[:2].square().sum() / singular.square().sum().clamp(min=1e-30)),
         "feature_covariance": float((off_diagonal.square().sum() / max(1, width * (width - 1))).sqrt()),
     }
 
@@ -45,9 +47,10 @@ def health_warnings(scores: Mapping[str, float], images: int, first_std: float =
             f"The features have collapsed: their spread over images is down to {scores['feature_std']:.2g}. "
             + AGAINST_COLLAPSE
         )
-    elif scores["effective_rank"] < LOWEST_RANK:
+    elif scores["effective_rank"] < LOWEST_RANK or scores["top_two_share"] > HIGHEST_TOP_TWO_SHARE:
+        share = scores["top_two_share"]
         warnings.append(
-            f"The features vary along only about {scores['effective_rank']:.1f} directions. {AGAINST_COLLAPSE}"
+            f"The features have collapsed: two directions hold {share:.0%} of their variance. {AGAINST_COLLAPSE}"
         )
     if scores.get("position_share", 0) > HIGHEST_POSITION_SHARE:
         warnings.append(

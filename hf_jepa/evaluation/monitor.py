@@ -21,7 +21,7 @@ from .health import feature_health, position_share
 from .knn import knn_accuracy
 from .linear import DEFAULT_STRENGTH, LinearProbe
 from .pixels import pixel_features
-from .rows import Rows, for_validation
+from .rows import Rows, for_validation, repeated_rows
 
 Encode = Callable[[Tensor], Tensor]  # images (batch, channels, size, size) to tokens (batch, cells, width)
 
@@ -61,9 +61,11 @@ class Monitor:
         if not self.items or (self.has_labels and not 0 < self.queries < len(self.items)):
             failures = UnreadableFiles(0, self.unreadable_held_out or self.unreadable)
             raise failures.error("Too few images can be read to measure the run on")
+        self.repeated_queries = 0
         if self.has_labels:
             self.labels = self._number_labels()
             pixels = self._each_batch(pixel_features, 256)
+            self.repeated_queries = repeated_rows(*self._bank_and_queries(pixels))
             self.pixel_scores = _probe(*self._bank_and_queries(pixels))
 
     def describe(self) -> str:

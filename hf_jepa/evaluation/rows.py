@@ -62,3 +62,9 @@ def of_each_class(labels: np.ndarray, amount: float, at_least: int = 1) -> np.nd
 def for_validation(labels: np.ndarray) -> np.ndarray:
     """A mask of a fifth of each class. Classes of one or two rows give none."""
     return of_each_class(labels, VALIDATION_SHARE, at_least=0)
+
+
+def repeated_rows(train: Rows, test: Rows) -> int:
+    """How many rows of `test` are also in `train`. Of pixels, these are repeated images."""
+    seen = {hash(train.features[row].tobytes()) for row in train.chosen}
+    return sum(hash(test.features[row].tobytes()) in seen for row in test.chosen)

@@ -29,5 +29,6 @@ def verdict(first: Scores, latest: Scores, queries: int, is_healthy: bool) -> st
         return "No sign of collapse. Without labels, that is all that can be said."
     knn, start, pixels = latest["knn"], first["knn"], latest["knn_pixels"]
     trend = {1: "Learning", 0: "No clear gain", -1: "Getting worse"}[_differs(knn, start, queries)]
+    trend = trend if is_healthy else "Something is wrong (see the warning)"
     standing = {1: "above", 0: "level with", -1: "below"}[_differs(knn, pixels, queries)]
     return f"{trend}: kNN accuracy is {knn:.1%}, from {start:.1%} at step 0, and {standing} raw pixels ({pixels:.1%})."

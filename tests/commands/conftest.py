@@ -39,6 +39,7 @@ def stock_models(tmp_path_factory):
     models = {
         "dinov2": transformers.Dinov2Model(transformers.Dinov2Config(**body)),
         "vit": transformers.ViTForImageClassification(transformers.ViTConfig(**body)),
+        "mae": transformers.ViTMAEModel(transformers.ViTMAEConfig(**body)),
         "clip": transformers.CLIPModel(transformers.CLIPConfig(vision_config=body, text_config=text)),
         "resnet": transformers.ResNetModel(
             transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])

@@ -6,10 +6,10 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
-from safetensors.numpy import load_file
-from transformers import AutoImageProcessor, AutoModel
+from safetensors.numpy import load_file, save_file
+from transformers import AutoImageProcessor, AutoModel, BitImageProcessor
 
-from hf_jepa import embed
+from hf_jepa import UsageError, embed
 from hf_jepa.cli import main
 from hf_jepa.evaluation import feature_files
 from tests.data.makers import FILES, OTHERS, table, under, write_files, write_tar
@@ -64,6 +64,28 @@ def test_stock_encoders(name, stock_models, odd_photos):
     )
 
 
+def test_a_masked_autoencoder_keeps_all_its_patches_in_order(stock_models, odd_photos):
+    model = AutoModel.from_pretrained(stock_models / "mae", mask_ratio=0.0)
+    image = Image.open(odd_photos / "cat/0.png")
+    inputs = AutoImageProcessor.from_pretrained(stock_models / "mae")(image, return_tensors="pt")
+    theirs = model(**inputs)
+    in_order = theirs.last_hidden_state[0, 1:][theirs.ids_restore[0]].detach()
+    assert_close(embed(stock_models / "mae", odd_photos, pooling="dense").features[0], in_order.view(4, 4, 16))
+
+
+def test_a_processor_that_does_not_crop_is_made_to(stock_models, odd_photos, tmp_path):
+    folder = shutil.copytree(stock_models / "dinov2", tmp_path / "model")
+    BitImageProcessor(size={"shortest_edge": 16}, do_center_crop=False).save_pretrained(folder)
+    assert embed(folder, odd_photos, pooling="dense").features.shape == (7, 4, 4, 16)
+
+
+def test_damaged_weights_are_refused(finished_run, odd_photos, tmp_path):
+    weights = shutil.copytree(finished_run, tmp_path / "model") / "model.safetensors"
+    save_file({name: array * np.nan for name, array in load_file(weights).items()}, weights)
+    with pytest.raises(UsageError, match="not finite"):
+        embed(tmp_path / "model", odd_photos)
+
+
 def test_the_last_four_layers_and_the_class_token(stock_models, odd_photos):
     model, theirs = plain_transformers(stock_models / "dinov2", odd_photos)
     joined = torch.cat([model.layernorm(layer)[:, 1:].mean(1) for layer in theirs.hidden_states[-4:]], dim=1).detach()
@@ -87,7 +109,7 @@ def test_each_format_holds_the_same(suffix, pooling, finished_run, odd_photos, t
         features = [row.pop("embedding") for row in rows]
         assert pq.ParquetFile(out).num_row_groups > 1
     else:
-        rows = list(csv.DictReader(out.with_suffix(".ids.csv").read_text().splitlines()))
+        rows = list(csv.DictReader(out.with_name(f"{out.name}.ids.csv").read_text().splitlines()))
         features = np.load(out) if suffix == ".npy" else load_file(out)["embedding"]
     expected = embed(finished_run, odd_photos, pooling=pooling)
     assert rows == [{"id": name, "label": label} for name, label in zip(expected.ids, expected.labels, strict=True)]
@@ -147,7 +169,11 @@ def test_mistakes(words, message, finished_run, odd_photos, tmp_path, capsys):
 
 def test_a_folder_that_is_not_a_model(finished_run, odd_photos, tmp_path, capsys):
     shutil.copy(finished_run / "config.json", tmp_path)
-    for model, message in ((tmp_path, "Cannot load"), (tmp_path / "missing", "does not exist")):
+    for model, message in (
+        (tmp_path, "Cannot load"),
+        (tmp_path / "missing", "does not exist"),
+        (finished_run / "checkpoint-4", "is a checkpoint"),
+    ):
         assert main(["embed", str(model), str(odd_photos), "--out", str(tmp_path / "a.npy")]) == 2
         assert message in capsys.readouterr().err
 

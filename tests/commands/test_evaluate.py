@@ -6,7 +6,7 @@ from PIL import Image
 
 from hf_jepa import evaluate
 from hf_jepa.cli import main
-from hf_jepa.commands import evaluate as command
+from hf_jepa.commands import probing
 from hf_jepa.evaluation import attentive
 from tests.data.makers import FILES, OTHERS, encoded, under, write_files, write_tar
 from tests.helpers import picture, train_tiny
@@ -71,9 +71,16 @@ def test_the_attentive_probe_is_the_same_cached_or_streamed(stock_models, tinted
     monkeypatch.setattr(attentive, "FEWEST_STEPS", 4)
     monkeypatch.setattr(attentive, "EPOCHS", 2)
     cached = evaluate(stock_models / "dinov2", tinted, probes=["attentive"], batch_size=16)
-    monkeypatch.setattr(command, "MOST_CACHED_TOKEN_VALUES", 0)
+    monkeypatch.setattr(probing, "MOST_CACHED_TOKEN_VALUES", 0)
     assert evaluate(stock_models / "dinov2", tinted, probes=["attentive"], batch_size=16) == cached
     assert set(cached["baselines"]["pixels"]) == {"attentive"}
+
+
+def test_scoring_on_the_training_images_gets_a_warning(finished_run, photos, tmp_path, capsys):
+    scores = evaluate(finished_run, photos, photos, probes=["knn"], shots="15")
+    assert (scores["repeated_test_images"], scores["image_size"], list(scores["low_shot"])) == (20, 16, ["15"])
+    train_tiny(photos, tmp_path, {"data.eval": photos})
+    assert capsys.readouterr().out.count("flatters the scores") == 2
 
 
 def test_a_holdout_serves_as_the_test_set(finished_run, photos):

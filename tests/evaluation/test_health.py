@@ -22,7 +22,7 @@ def noise(*shape):
 
 def test_known_values():
     assert feature_health(torch.tensor([[1.0, 1.0], [-1.0, -1.0]])) == pytest.approx(
-        {"feature_std": 1, "feature_covariance": 2, "effective_rank": 1}
+        {"feature_std": 1, "feature_covariance": 2, "effective_rank": 1, "top_two_share": 1}
     )
     assert feature_health(noise(4000, 16))["effective_rank"] == pytest.approx(16, abs=0.1)
     tokens = noise(4000, 2, 8) + 3**0.5 * torch.tensor([[1], [-1]])
@@ -33,7 +33,8 @@ def test_known_values():
     ("features", "expected"),
     [
         (torch.ones(256, 32), "collapsed"),
-        (noise(256, 2) @ noise(2, 32), "only about 2.0 directions"),
+        (noise(256, 2) @ noise(2, 32), "two directions hold 100%"),
+        (noise(256, 1) @ noise(1, 1280) + 0.03 * noise(257, 1280)[1:], "two directions"),
         (noise(256, 32), None),
     ],
 )
@@ -65,6 +66,7 @@ def test_a_run_that_is_made_to_collapse_says_so(tmp_path, capsys):
             **no_teacher,
         )
     )
+    assert results["verdict"].startswith("Something is wrong")
     assert "collapsed" in results["warnings"][0] and "fallen" in results["warnings"][-1]
     for text in (capsys.readouterr().out, *((tmp_path / name).read_text() for name in ("report.html", "README.md"))):
         assert "The features have collapsed" in text

@@ -58,10 +58,11 @@ def test_constant_features_score_chance():
 
 def test_the_attentive_probe_finds_what_the_mean_hides():
     labels = np.arange(400) % 2
-    tokens = torch.randn(400, 8, 8, generator=torch.Generator().manual_seed(0)) * 0.3
-    tokens[:, 0, 0] += 3  # marks the token that holds the answer, which the others cancel
-    tokens[:, 0, 1] += torch.tensor(labels) * 2 - 1
-    tokens[:, 1:, 1] -= (torch.tensor(labels)[:, None] * 2 - 1) / 7
+    random = torch.Generator().manual_seed(0)
+    tokens = torch.randn(400, 64, 8, generator=random) * 0.3
+    tokens[..., 1] += torch.randint(2, (400, 64), generator=random) * 2 - 1
+    tokens[:, 0, 0] += 3  # marks the one token whose sign is the answer
+    tokens[:, 0, 1] = torch.tensor(labels) * 2 - 1
 
     def batches(first):
         return lambda order: ((tokens[first + part], part) for part in np.array_split(order, -(-len(order) // 32)))

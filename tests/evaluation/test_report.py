@@ -49,7 +49,7 @@ def test_without_labels_there_is_health_and_a_report_but_no_best(tmp_path):
     run = train_tiny(write_files(tmp_path / "data", {"a.png": FILES["cat/0.png"]}), tmp_path / "run")
     assert "Without labels" in Page(run / "report.html").text and not (run / "best").exists()
     health = json.loads((run / "results.json").read_text())["health"]
-    assert set(health) == {"feature_std", "effective_rank", "feature_covariance", "position_share"}
+    assert set(health) == {"feature_std", "effective_rank", "top_two_share", "feature_covariance", "position_share"}
 
 
 def test_the_report_is_refreshed_during_the_run(photos, tmp_path, monkeypatch):
