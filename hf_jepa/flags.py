@@ -34,9 +34,8 @@ def default_text(field: FieldInfo, is_auto: bool) -> str:
 def given_settings(arguments: argparse.Namespace, unrecognised: list[str]) -> dict[str, Any]:
     """Settings by dotted key. Unknown flags are passed on, for the recipe to name with a suggestion."""
     fields = {key: field for key, field, _ in all_settings()}
-    given = {
-        key: _value(text, fields[key], key in text_keys()) for key, text in vars(arguments).items() if key in fields
-    }
+    free_text = text_keys()
+    given = {key: _value(text, fields[key], key in free_text) for key, text in vars(arguments).items() if key in fields}
     return given | {word.lstrip("-").partition("=")[0]: None for word in unrecognised if word.startswith("--")}
 
 

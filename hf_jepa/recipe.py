@@ -110,9 +110,10 @@ def all_settings() -> Iterator[tuple[str, FieldInfo, bool]]:
         ("model.", ModelSettings),
     ]
     for prefix, section in sections + [("objective.", objective) for objective in OBJECTIVES.values()]:
+        auto_keys = section.auto_keys()
         for name, field in section.model_fields.items():
             if field.description:
-                yield prefix + name, field, name in section.auto_keys()
+                yield prefix + name, field, name in auto_keys
 
 
 def _explain(error: Any) -> str:

@@ -14,7 +14,7 @@ import torch
 from accelerate import PartialState
 from torch import Tensor
 
-from ..data.holdout import held_out_rows
+from ..data.holdout import check_grouping, held_out_rows
 from ..data.image_set import ImageSet, Subset
 from ..data.opening import find_split
 from ..data.settings import DataSettings
@@ -109,8 +109,7 @@ def _amount(shot: str) -> float:
 
 
 def _train_and_test(train: Any, test: Any, settings: DataSettings) -> tuple[Split, Split]:
-    if settings.group_column and not settings.holdout:
-        raise UsageError("data.group_column has no effect without data.holdout.")
+    check_grouping(settings)
     source = open_source(train, settings)
     fitted = find_split(source, settings.split or "train")
     wanted = [settings.eval_split] if settings.eval_split else ["test", "validation"]

@@ -8,6 +8,11 @@ from .image_set import UNLABELLED, ImageSet
 from .settings import DataSettings
 
 
+def check_grouping(settings: DataSettings) -> None:
+    if settings.group_column and not settings.holdout:
+        raise UsageError("data.group_column has no effect without data.holdout.")
+
+
 def held_out_rows(images: ImageSet, settings: DataSettings) -> np.ndarray:
     """A mask over `images`: whole groups in a seeded order, as near to the share as they come."""
     groups = np.arange(len(images))

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import UsageError, first_line
 from .feeds import Bookmarks, Feed, MixedFeed, ShuffledFeed
-from .holdout import held_out_rows
+from .holdout import check_grouping, held_out_rows
 from .image_set import ImageSet, Joined, Subset
 from .loading import TrainingData
 from .reading import ImageReader
@@ -38,8 +38,7 @@ class RunData:
 
 
 def open_data(settings: DataSettings, dataset: Any = None, eval_dataset: Any = None) -> RunData:
-    if settings.group_column and not settings.holdout:
-        raise UsageError("data.group_column has no effect without data.holdout.")
+    check_grouping(settings)
     _check_apart(settings)
     if dataset is not None:
         sources = [open_python_dataset(dataset, settings)]

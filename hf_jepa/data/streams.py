@@ -24,6 +24,10 @@ RETRY_SECONDS = (1, 4, 16)
 class Stream:
     shards: Sequence[Shard]
 
+    def items(self) -> Iterator[Item]:
+        """One pass, in the stored order."""
+        return (item for shard in self.shards for item in shard())
+
     def head(self, images: int) -> "HeldImages":
         """The first images of a few shards, which stand for the stream in the survey and the score."""
         held: list[Item] = []
@@ -36,7 +40,7 @@ class Stream:
                 if size > HEAD_BYTES / spread:
                     break
         # The chosen shards may all be empty.
-        return HeldImages(held or list(itertools.islice((item for shard in self.shards for item in shard()), images)))
+        return HeldImages(held or list(itertools.islice(self.items(), images)))
 
 
 @dataclass(frozen=True)

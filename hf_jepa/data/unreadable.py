@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from ..errors import UsageError
 
 FEWEST_TO_STOP = 10
+FEWEST_SEEN = 1000  # A stream has no size, so the share is of what has been read, and noisy at first.
 SHOWN = 3
 
 
@@ -19,6 +20,9 @@ class UnreadableFiles:
             raise self.error(
                 f"{count:,} of {images:,} images cannot be read, which is over data.max_unreadable ({self.max_share:g})"
             )
+
+    def check_so_far(self, size: int | None, seen: int) -> None:
+        self.check(size or max(seen, FEWEST_SEEN))
 
     def error(self, headline: str) -> UsageError:
         examples = [f"  {name}: {reason}" for name, reason in list(self.reasons.items())[:SHOWN]]

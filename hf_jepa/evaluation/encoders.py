@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,10 @@ class Preparation:
     reader: ImageReader
     processor: Any = None  # None for our exports, whose pixels a stock processor may not be able to read
 
+    @cached_property
+    def _normalize(self) -> Normalize:
+        return Normalize(self.reader.settings.image_mean, self.reader.settings.image_std)
+
     def view(self, image: Tensor) -> Tensor:
         """Before normalisation."""
         if self.processor is None:
@@ -39,7 +44,7 @@ class Preparation:
 
     def __call__(self, image: Tensor) -> Tensor:
         if self.processor is None:
-            return Normalize(self.reader.settings.image_mean, self.reader.settings.image_std)(self.view(image))
+            return self._normalize(self.view(image))
         return self.processor(image, return_tensors="pt", input_data_format="channels_first")["pixel_values"][0]
 
 

@@ -20,8 +20,6 @@ from ..data.reading import ImageReader
 from ..data.sources.source import Split
 from ..data.unreadable import UnreadableFiles
 
-FEWEST_SEEN = 1000
-
 
 @dataclass(frozen=True)
 class Extracted:
@@ -56,7 +54,7 @@ class Extractor:
                     unreadable.reasons |= failures
                     seen += len(extracted.ids) + len(failures)
                     bar.update(len(extracted.ids) + len(failures))
-                    unreadable.check(size or max(seen, FEWEST_SEEN))
+                    unreadable.check_so_far(size, seen)
                     if extracted.ids:
                         yield extracted
 
@@ -83,11 +81,7 @@ class _Batches(IterableDataset):
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         hide_worker_from_datasets()
         split = self.split
-        items = (
-            map(split.item, range(len(split)))
-            if isinstance(split, ImageSet)
-            else (item for shard in split.shards for item in shard())
-        )
+        items = map(split.item, range(len(split))) if isinstance(split, ImageSet) else split.items()
         batches = iter(lambda: list(itertools.islice(items, self.size)), [])
         return map(
             self._prepare,

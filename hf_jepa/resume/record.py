@@ -50,7 +50,8 @@ class RunRecord:
         return cls(**{**checkpoint.run, "settings": checkpoint.run["settings"] | checkpoint.private})
 
     def public_and_private(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        private = {key: value for key, value in self.settings.items() if key in text_keys()}
+        free_text = text_keys()
+        private = {key: value for key, value in self.settings.items() if key in free_text}
         public = {key: value for key, value in self.settings.items() if key not in private}
         return {**asdict(self), "settings": public}, private
 

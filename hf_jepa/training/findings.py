@@ -11,7 +11,6 @@ from .reporting import say
 
 UNREADABLE_FILE = "unreadable.txt"
 NAMED_ON_SCREEN = 10
-FEWEST_SEEN = 1000  # A stream has no size, so the share is of what has been read, and noisy at first.
 
 
 def count_unreadable(data: TrainingData, samples_seen: int, output_dir: str) -> None:
@@ -23,7 +22,7 @@ def count_unreadable(data: TrainingData, samples_seen: int, output_dir: str) -> 
         data.unreadable.reasons |= found
     data.newly_unreadable = {}
     name_unreadable(data, output_dir, already_named=known)
-    data.unreadable.check(data.size or max(samples_seen, FEWEST_SEEN))
+    data.unreadable.check_so_far(data.size, samples_seen)
 
 
 def name_unreadable(data: TrainingData, output_dir: str, already_named: int = 0) -> None:
