@@ -43,6 +43,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return error.exit_code
     except KeyboardInterrupt:
         return 130
+    finally:
+        # A process that exits with its group still open can abort. Without Accelerate there is none.
+        if "accelerate" in sys.modules:
+            from .training.processes import leave_process_group
+
+            leave_process_group()
 
 
 def _train(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
@@ -51,7 +57,6 @@ def _train(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
 
     from .run import train
     from .training.interruption import Interrupted
-    from .training.processes import leave_process_group
     from .training.reporting import say
 
     command = _train_command()  # now, while the launcher is certainly alive
@@ -61,8 +66,6 @@ def _train(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
         resume = command + _resume_flags(arguments.words[1:], stop.output_dir)
         say(f"{stop} To go on:\n  {shlex.join(resume)}")
         return stop.exit_code
-    finally:
-        leave_process_group()
     return 0
 
 
