@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint format
+.PHONY: demo test check-released lint format
 
 demo: $(INSTALLED)
 	$(BIN)/accelerate launch recipes/pretrain.py
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n 2
+
+check-released: $(INSTALLED)
+	$(BIN)/pytest -q -s checks
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from wrapt import register_post_import_hook
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -12,6 +14,10 @@ __all__ = [
     "JepaEncoderConfig",
     "JepaPredictor",
     "JepaPredictorConfig",
+    "JepaVideoEncoder",
+    "JepaVideoEncoderConfig",
+    "JepaVideoPredictor",
+    "JepaVideoPredictorConfig",
     "Loss",
     "Objective",
     "Recipe",
@@ -30,6 +36,10 @@ _MODULES = {
     "JepaEncoderConfig": "models.encoder",
     "JepaPredictor": "models.predictor",
     "JepaPredictorConfig": "models.predictor",
+    "JepaVideoEncoder": "models.video_encoder",
+    "JepaVideoEncoderConfig": "models.video_encoder",
+    "JepaVideoPredictor": "models.video_predictor",
+    "JepaVideoPredictorConfig": "models.video_predictor",
     "Loss": "training.objective",
     "Objective": "training.objective",
     "Recipe": "recipe",
@@ -46,6 +56,8 @@ if TYPE_CHECKING:
     from .errors import UsageError
     from .models.encoder import JepaEncoder, JepaEncoderConfig
     from .models.predictor import JepaPredictor, JepaPredictorConfig
+    from .models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
+    from .models.video_predictor import JepaVideoPredictor, JepaVideoPredictorConfig
     from .recipe import Recipe
     from .run import train
     from .training.interruption import Interrupted
@@ -57,3 +69,7 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+# For the same reason, our pipeline is registered only once transformers has loaded its own.
+register_post_import_hook(lambda _: import_module(f"{__name__}.video_pipeline"), "transformers.pipelines")

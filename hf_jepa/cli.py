@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .commands.choices import DEFAULT_PROBES, POOLINGS, PROBES
+from .data.settings import VIDEO_KEYS
 from .errors import JepaError, UsageError, did_you_mean
 from .flags import add_setting_flags, given_settings
 from .recipe import Recipe
 from .recipe_file import RECIPE_FILE, read_recipe_file
 from .reference_config import is_reference_config, translate
 
+CONVERT_FLAGS = ("model.num_attention_heads", "hub_license")
 PUSH_FLAGS = ("hub_private_repo", "hub_overwrite")
 _READING_KEYS = (
     "split",
@@ -26,6 +28,7 @@ _READING_KEYS = (
     "streaming",
     "max_pixels",
     "max_unreadable",
+    *VIDEO_KEYS,
 )
 READING_FLAGS = tuple(f"data.{key}" for key in _READING_KEYS)
 EVAL_FLAGS = (*READING_FLAGS, "data.eval_split", "data.holdout", "data.holdout_seed", "data.group_column")
@@ -125,7 +128,7 @@ def _embed(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
 
     from .commands.embed import embed
 
-    embed(arguments.model, arguments.data, arguments.out, **options)
+    embed(arguments.model, arguments.data, arguments.out, window_step=arguments.window_step, **options)
     return 0
 
 
@@ -150,8 +153,18 @@ def _show(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
 
     from .commands.show import show
 
-    show(arguments.model, arguments.files, arguments.out, arguments.patch, arguments.image_size)
+    show(arguments.model, arguments.files, arguments.out, arguments.patch, arguments.image_size, arguments.num_frames)
     print(f"Wrote {arguments.out}")
+    return 0
+
+
+def _convert(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
+    settings = Recipe.from_layers(_only(flags, CONVERT_FLAGS))
+    heads = settings.model.num_attention_heads if settings.model.is_set("num_attention_heads") else None
+
+    from .commands.convert import convert
+
+    print(convert(arguments.checkpoint, arguments.folder, arguments.encoder, heads, settings.hub_license))
     return 0
 
 
@@ -162,7 +175,8 @@ def _only(flags: dict[str, Any], allowed: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _model_options(arguments: argparse.Namespace, flags: dict[str, Any]) -> dict[str, Any]:
-    shared = {name: getattr(arguments, name) for name in ("pooling", "image_size", "batch_size", "num_workers")}
+    names = ("pooling", "image_size", "clips", "crops", "num_frames", "batch_size", "num_workers")
+    shared = {name: getattr(arguments, name) for name in names}
     return shared | {key.removeprefix("data."): value for key, value in flags.items()}
 
 
@@ -178,6 +192,7 @@ def _model_parser(commands: Any, name: str, text: str, data_flags: tuple[str, ..
     parser = commands.add_parser(name, help=text, description=text)
     parser.add_argument("model", metavar="MODEL", help="A run's folder, or any vision encoder's folder or Hub id.")
     parser.add_argument("--image_size", type=int, metavar="N", help="Another resolution than the model's own.")
+    parser.add_argument("--num_frames", type=int, metavar="N", help="Another clip length than a video model's own.")
     if data_flags:
         parser.add_argument(
             "--pooling",
@@ -185,7 +200,9 @@ def _model_parser(commands: Any, name: str, text: str, data_flags: tuple[str, ..
             default="mean",
             help="Default: the mean patch token.",
         )
-        parser.add_argument("--batch_size", type=int, default=64, metavar="N", help="Default: 64.")
+        parser.add_argument("--batch_size", type=int, metavar="N", help="Default: 64, or fewer of large clips.")
+        parser.add_argument("--clips", type=int, default=1, metavar="N", help="Clips from each video. Default: 1.")
+        parser.add_argument("--crops", type=int, default=1, metavar="N", help="Crops of each clip. Default: 1.")
         parser.add_argument("--num_workers", type=int, metavar="N", help="Loader processes. Default: none on a CPU.")
         add_setting_flags(parser, only=data_flags)
     return parser
@@ -202,14 +219,15 @@ def _parser() -> argparse.ArgumentParser:
     add_setting_flags(train)
     train.set_defaults(run=_train)
 
-    embed = _model_parser(commands, "embed", "Write one row of features for each image.", READING_FLAGS)
+    embed = _model_parser(commands, "embed", "Write one row of features for each image or video.", READING_FLAGS)
     embed.add_argument("data", metavar="DATA", help="Anything that --data.train takes. All its splits are embedded.")
     embed.add_argument("--out", required=True, metavar="FILE", help="A .parquet, .npy or .safetensors file.")
+    embed.add_argument("--window_step", type=float, metavar="SECONDS", help="A row for each sliding window of a video.")
     embed.set_defaults(run=_embed)
 
     score = _model_parser(commands, "eval", "Score an encoder beside its untrained twin and raw pixels.", EVAL_FLAGS)
     score.add_argument(
-        "--train", required=True, metavar="DATA", help="The labelled images that the probes are fitted to."
+        "--train", required=True, metavar="DATA", help="The labelled data that the probes are fitted to."
     )
     score.add_argument("--test", metavar="DATA", help="Default: the test or validation split of --train.")
     score.add_argument("--probes", nargs="+", choices=PROBES, default=DEFAULT_PROBES, help="Default: knn linear.")
@@ -218,10 +236,18 @@ def _parser() -> argparse.ArgumentParser:
     score.set_defaults(run=_evaluate)
 
     show = _model_parser(commands, "show", "Draw PCA and similarity maps of patch features.", None)
-    show.add_argument("files", nargs="+", metavar="FILE", help="Images.")
+    show.add_argument("files", nargs="+", metavar="FILE", help="Images or videos.")
     show.add_argument("--out", required=True, metavar="FILE", help="The picture to write, such as picture.png.")
     show.add_argument("--patch", nargs=2, type=int, metavar=("ROW", "COLUMN"), help="From 0. Default: the middle.")
     show.set_defaults(run=_show)
+
+    text = "Turn a checkpoint of Meta's I-JEPA code or of TorchWM into a transformers model."
+    convert = commands.add_parser("convert", help=text, description=text)
+    convert.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="A .pth.tar file.")
+    convert.add_argument("folder", type=Path, metavar="OUT_DIR", help="A new or empty folder.")
+    convert.add_argument("--encoder", choices=("target", "student"), default="target", help="Default: target, the EMA.")
+    add_setting_flags(convert, only=CONVERT_FLAGS)
+    convert.set_defaults(run=_convert)
 
     push = commands.add_parser("push", help="Upload a finished run's model to the Hub.")
     push.add_argument("folder", type=Path, metavar="DIR", help="The run's output folder.")

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Collection
+from functools import cache
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
@@ -13,7 +14,7 @@ from .settings import AUTO
 def add_setting_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
     """Values stay text, and a flag that is not given stays absent. The recipe converts and checks them."""
     groups: dict[str, Any] = {}
-    for key, (field, is_auto) in {key: (field, is_auto) for key, field, is_auto in all_settings()}.items():
+    for key, field, is_auto in distinct_settings():
         if only is not None and key not in only:
             continue
         section = key.rpartition(".")[0] or "run"
@@ -21,13 +22,33 @@ def add_setting_flags(parser: argparse.ArgumentParser, only: Collection[str] | N
             groups[section] = parser.add_argument_group(f"{section} settings")
         default = default_text(field, is_auto)
         text = f"{field.description} Default: {default}." if default else str(field.description)
-        groups[section].add_argument(f"--{key}", default=argparse.SUPPRESS, help=text, **_shape(field))
+        groups[section].add_argument(f"--{key}", default=argparse.SUPPRESS, help=text, **_shape(key, field))
+
+
+def distinct_settings() -> list[tuple[str, FieldInfo, bool]]:
+    """Each key once, although several objectives may have it."""
+    first: dict[str, tuple[str, FieldInfo, bool]] = {}
+    for entry in all_settings():
+        first.setdefault(entry[0], entry)
+    return list(first.values())
+
+
+@cache
+def setting_choices() -> dict[str, list[str]]:
+    """For each key that takes one of a few words, those of all the objectives that have it."""
+    choices: dict[str, list[str]] = {}
+    for key, field, _ in all_settings():
+        if get_origin(kind := _element_type(field.annotation) or field.annotation) is Literal:
+            choices[key] = list(dict.fromkeys([*choices.get(key, ()), *get_args(kind)]))
+    return choices
 
 
 def default_text(field: FieldInfo, is_auto: bool) -> str:
     default = AUTO if is_auto else field.default
     if default is None or default == []:
         return ""
+    if isinstance(default, list) and isinstance(default[0], tuple):
+        return " ".join(":".join(map(str, dict.fromkeys(bounds))) for bounds in default)
     return " ".join(map(str, default)) if isinstance(default, tuple | list) else str(default).lower()
 
 
@@ -39,13 +60,11 @@ def given_settings(arguments: argparse.Namespace, unrecognised: list[str]) -> di
     return given | {word.lstrip("-").partition("=")[0]: None for word in unrecognised if word.startswith("--")}
 
 
-def _shape(field: FieldInfo) -> dict[str, Any]:
+def _shape(key: str, field: FieldInfo) -> dict[str, Any]:
     if field.annotation is bool:
         return {"nargs": "?", "const": "true", "metavar": "true|false"}
     elements = _element_type(field.annotation)
-    kind = elements or field.annotation
-    metavar = "|".join(get_args(kind)) if get_origin(kind) is Literal else "X"
-    return {"nargs": "+" if elements else None, "metavar": metavar}
+    return {"nargs": "+" if elements else None, "metavar": "|".join(setting_choices().get(key, ())) or "X"}
 
 
 def _element_type(annotation: Any) -> Any:

@@ -1,6 +1,5 @@
 """The pictures in a run's report."""
 
-import math
 from contextlib import suppress
 
 import torch
@@ -23,15 +22,15 @@ NEIGHBOUR_ROWS, NEIGHBOURS = 5, 9
 
 
 def draw_galleries(
-    items: list[Item], features: Tensor, views: "Views", encode: Encode, objective: Objective
+    items: list[Item], features: Tensor, views: "Views", encode: Encode, objective: Objective, grid_size: int
 ) -> list[Gallery]:
-    """`features` has a row for each of `items`."""
+    """`features` has a row for each of `items`. A clip is shown by its first frame."""
     shown = [item for item in items[:SHOWN_IMAGES] if views.of(item) is not None]
     if not shown:
         return []
     tokens = encode(torch.stack([view for item in shown if (view := views.of(item)) is not None])).float()
-    side = math.isqrt(tokens.shape[1])
-    components = [Tile(picture) for picture in pca_maps(tokens.unflatten(1, (side, side)))]
+    first_frames = tokens.unflatten(1, (-1, grid_size, grid_size))[:, 0]
+    components = [Tile(picture) for picture in pca_maps(first_frames)]
     galleries = [
         Gallery(
             "Patch features",

@@ -3,22 +3,26 @@
 import math
 import os
 
+from .data.settings import DataSettings
 from .data.survey import Survey
 from .errors import UsageError
 from .machine import Machine, asked_threads
-from .objectives.model_settings import ModelSettings, nearest_divisor
+from .objectives.model_settings import VIDEO_KEYS, ModelSettings, nearest_divisor
 from .recipe import Recipe
 
 CPU_STEPS = 2800
 GPU_EPOCHS = 100
 AUTO_EVALUATIONS = 5
 AUTO_CHECKPOINTS = 10
+WARM_START_RATE = 0.05  # of the learning rate for random weights
+VIDEO_FRAME_RATE = 4.0
 LARGEST_AUTO_BATCH = {"cpu": 64, "gpu": 256}
 
 
 def resolve(recipe: Recipe, survey: Survey, machine: Machine) -> None:
     """All but the settings that depend on the run's final length, which `resolve_length` takes."""
     _resolve_pixels(recipe, survey)
+    _resolve_time(recipe.model, recipe.data, survey, machine)
     _resolve_model(recipe.model, survey, machine)
     recipe.objective.resolve(recipe.model, recipe.data)
     _resolve_precision(recipe, machine)
@@ -26,7 +30,8 @@ def resolve(recipe: Recipe, survey: Survey, machine: Machine) -> None:
     _resolve_cores(recipe, survey, machine)
     readers = machine.processes * max(1, recipe.dataloader_num_workers)
     recipe.data.fill(num_readers=readers, reader_turn=recipe.per_device_train_batch_size)
-    recipe.fill(learning_rate=float(f"{1e-3 * min(1, (384 / recipe.model.hidden_size) ** 0.5):.2g}"))
+    rate = 1e-3 * min(1, (384 / recipe.model.hidden_size) ** 0.5) * (WARM_START_RATE if recipe.model.init_from else 1)
+    recipe.fill(learning_rate=float(f"{rate:.2g}"))
 
 
 def resolve_length(recipe: Recipe, survey: Survey, machine: Machine, affordable_steps: int | None = None) -> None:
@@ -70,6 +75,29 @@ def _resolve_pixels(recipe: Recipe, survey: Survey) -> None:
         setattr(recipe.data, key, values * (len(survey.mean) // len(values)))
 
 
+def _resolve_time(model: ModelSettings, data: DataSettings, survey: Survey, machine: Machine) -> None:
+    if not data.is_video:
+        if ignored := model.changed(VIDEO_KEYS):
+            raise UsageError(f"model.{ignored[0]} is for video, which needs --objective.name vjepa.")
+        model.fill(num_frames=1, tubelet_size=1, positions="image", factorized=False, scale_init_by_depth=False)
+        data.fill(frame_rate=None)
+        return
+    model.fill(factorized=False)
+    model.fill(
+        tubelet_size=1 if model.factorized or (model.is_set("num_frames") and model.num_frames == 1) else 2,
+        positions="image" if model.factorized or model.architecture != "jepa" else "rope",
+    )
+    wanted = min(16 if _has_gpu(machine) or model.init_from else 8, round(survey.seconds * survey.frame_rate))
+    model.fill(
+        num_frames=max(1, wanted // model.tubelet_size) * model.tubelet_size,
+        scale_init_by_depth=model.positions.endswith("rope"),
+    )
+    model.check_for_video()
+    # As slow as V-JEPA 2, unless a clip would then be longer than most of the videos.
+    fitting = min(max(VIDEO_FRAME_RATE, model.num_frames / survey.seconds), survey.frame_rate)
+    data.fill(frame_rate=None if data.frame_stride else round(fitting, 3))
+
+
 def _resolve_model(model: ModelSettings, survey: Survey, machine: Machine) -> None:
     gpu = _has_gpu(machine)
     side = model.image_size if model.is_set("image_size") else min(survey.short_side, 224 if gpu else 64)
@@ -81,7 +109,7 @@ def _resolve_model(model: ModelSettings, survey: Survey, machine: Machine) -> No
 
     images = survey.images or math.inf
     gpu_size = "tiny" if images < 20_000 else "small" if images < 500_000 else "base"
-    model.fill(size=gpu_size if gpu else "micro")
+    model.fill(size=gpu_size if gpu else "micro", architecture="jepa", layer_norm_eps=1e-6)
     model.fill_from_size(channels=len(survey.mean))
     model.check()
 
@@ -115,7 +143,7 @@ def _samples_that_fit(recipe: Recipe, machine: Machine) -> float:
         2 * model.hidden_size if recipe.gradient_checkpointing else 10 * model.hidden_size + 2 * model.intermediate_size
     )
     bytes_per_value = 4 if recipe.mixed_precision == "no" else 2.5
-    per_sample = 2 * model.grid_size**2 * model.num_hidden_layers * kept_per_token * bytes_per_value
+    per_sample = 2 * model.cells * model.num_hidden_layers * (1 + model.factorized) * kept_per_token * bytes_per_value
     # Weights, gradients, two moments, the EMA and cast copies
     return (0.6 * machine.memory - 24 * parameters) / per_sample
 

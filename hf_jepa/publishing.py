@@ -10,8 +10,10 @@ from torch import nn
 from .data.opening import RunData
 from .evaluation.results import score_table
 from .hub.card import ModelCard
-from .hub.export import export_model, export_processor
+from .hub.export import export_models, export_processor
 from .hub.files import CARD_FILE, MODEL_PLACEHOLDER, RESULTS_FILE
+from .hub.lineage import Lineage
+from .hub.stock import model_type_of
 from .hub.usage import usage_code
 from .recipe import Recipe
 from .training.checkpoints.files import partial_folder
@@ -20,19 +22,27 @@ PREVIOUS_CARD_FILE = "README.previous.md"
 
 
 def write_export(
-    folder: Path, models: dict[str, nn.Module], recipe: Recipe, data: RunData, results: dict[str, Any], run_id: str
+    folder: Path,
+    models: dict[str, nn.Module],
+    recipe: Recipe,
+    data: RunData,
+    results: dict[str, Any],
+    run_id: str,
+    lineage: Lineage | None,
 ) -> None:
     """Each file appears whole, and `results.json` last."""
     staging = partial_folder(folder / ".export")
     try:
-        for subfolder, model in models.items():
-            export_model(model, staging / subfolder, run_id)
+        model_type = model_type_of(models[""].config)
+        export_models(models, staging, run_id, is_trained=results["steps"] > 0)
         export_processor(staging, recipe.model.image_size, recipe.data)
         card = ModelCard(
             method=recipe.objective.title,
+            media=recipe.data.media,
+            model_type=model_type,
             summary=recipe.objective.summary,
             parameters=sum(parameter.numel() for parameter in models[""].parameters()),
-            usage=usage_code(MODEL_PLACEHOLDER, recipe.data, recipe.model.image_size),
+            usage=usage_code(MODEL_PLACEHOLDER, recipe.data, recipe.model.image_size, model_type),
             data=[source.public_name for source in data.sources],
             dataset_ids=[source.hub_id for source in data.sources if source.hub_id],
             images=data.size,
@@ -41,6 +51,7 @@ def write_export(
             scored_on_id=data.sources[0].hub_id if len(data.sources) == 1 and not recipe.data.eval else None,
             settings=recipe.public_settings(),
             licence=recipe.hub_license,
+            lineage=lineage,
         )
         (staging / CARD_FILE).write_text(card.render(), encoding="utf-8")
         (staging / RESULTS_FILE).write_text(json.dumps(results, indent=2) + "\n")

@@ -18,7 +18,7 @@ from .training.settings import TrainingSettings
 SECTIONS = ("data", "model", "objective")
 LENGTH_KEYS = {"max_steps", "num_train_epochs", "max_minutes"}
 # Ways to say the same thing. A layer that uses one of them silences the others in the layers below.
-ALTERNATIVES = (LENGTH_KEYS, {"bf16", "fp16"})
+ALTERNATIVES = (LENGTH_KEYS, {"bf16", "fp16"}, {"data.frame_rate", "data.frame_stride"})
 
 
 class Recipe(HubSettings, TrainingSettings):
@@ -121,6 +121,8 @@ def _explain(error: Any) -> str:
     message = error["msg"].removeprefix("Value error, ")
     if error["type"] == "missing":
         message = "needs two numbers"
+    elif error["type"] == "extra_forbidden":
+        message = "a setting of another objective. Check objective.name"
     elif error["type"] != "value_error":
         message = f"{message[0].lower()}{message[1:].partition(', unable')[0]}, not {error['input']!r:.60}"
     return f"{key}: {message}" if key else message

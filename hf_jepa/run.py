@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from . import plan, summary
+from . import plan, summary, warm_start
 from .data.loading import TrainingData
 from .data.opening import open_data
-from .data.reading import ImageReader
 from .data.settings import FROM_PYTHON
 from .data.survey import survey
 from .data.unreadable import UnreadableFiles
+from .data.video.reading import reader_for
+from .hub.parent import Parent
 from .hub.push import check_licence, claim_repository, push
+from .hub.stock import model_type_of
 from .machine import Machine, keep_freed_memory, peak_memory
 from .publishing import write_export
 from .recipe import Recipe
@@ -75,6 +77,10 @@ class _Run:
             self.recipe, self.asked = self.record.continued(self.asked, self.state.num_processes, is_fork)
             say(f"Resuming from {found}.")
         self.recipe.output_dir = str(self.folder)
+        self.recipe.data.expect(self.recipe.objective.media, self.recipe.objective.title)
+        self.lineage = self.record.lineage if self.record else None
+        self.parent: Parent | None = None
+        self.start = ""  # for the plan
 
     def open_data(self, dataset: Any, eval_dataset: Any) -> None:
         settings = self.recipe.data
@@ -84,6 +90,8 @@ class _Run:
             self.data = open_data(settings, dataset, eval_dataset)
         if self.record:
             self.record.check_data(self.data)
+        elif self.recipe.model.init_from:
+            self._open_parent(self.recipe.model.init_from)  # before the survey, since it says how to read pixels
         self.unreadable = UnreadableFiles(settings.max_unreadable)
         self.survey = survey(self.data.train, self.data.size, settings, self.unreadable)
 
@@ -96,11 +104,14 @@ class _Run:
 
         torch.manual_seed(recipe.seed)
         objective = recipe.objective.build(recipe.model, recipe.data)
+        if self.parent:
+            warm_start.load_weights(objective, self.parent)
+            self.parent = None  # as large as the model
         if recipe.gradient_checkpointing:
             for model in objective.children():
                 if isinstance(model, PreTrainedModel):
                     model.activation_checkpointing_enable()
-        reader = ImageReader(recipe.data, recipe.model.image_size)
+        reader = reader_for(recipe.data, recipe.model.image_size, recipe.model.num_frames)
         self.trainer = Trainer(objective, TrainingData(self.data.feed, self.data.size, reader, self.unreadable), recipe)
         self.watch = self._start_watching()
         if self.checkpoint and not recipe.dry_run:
@@ -114,7 +125,7 @@ class _Run:
         timed = recipe.max_minutes is not None or recipe.dry_run
         pace = Pace.measure(self.trainer, self.watch.measure, recipe.max_minutes) if timed else None
         plan.resolve_length(recipe, self.survey, self.machine, pace.affordable_steps(recipe, started) if pace else None)
-        say(summary.plan_text(recipe, self.data, self.machine, self.trainer, self.watch.monitor))
+        say(summary.plan_text(recipe, self.data, self.machine, self.trainer, self.watch.monitor, self.start))
         return pace
 
     def report_dry_run(self, pace: Pace) -> dict[str, Any]:
@@ -125,16 +136,24 @@ class _Run:
     def execute(self) -> dict[str, Any]:
         recipe, trainer = self.recipe, self.trainer
         on_main_process(self._open_folder)
-        record = RunRecord.of(recipe, self.asked, trainer.layout.global_batch, self.data)
+        record = RunRecord.of(recipe, self.asked, trainer.layout.global_batch, self.data, self.lineage)
         trainer.train(CheckpointStore(recipe, mirrors_of(recipe), *record.public_and_private()))
 
         results, models = self.watch.results(), self.watch.models()
         if self.state.is_main_process:
-            write_export(self.folder, models, recipe, self.data, results, trainer.progress.run_id)
-            say(summary.closing_text(results, recipe))
+            write_export(self.folder, models, recipe, self.data, results, trainer.progress.run_id, self.lineage)
+            say(summary.closing_text(results, recipe, model_type_of(models[""].config)))
             if recipe.push_to_hub:
                 say(f"Pushed to {push(self.folder, str(recipe.hub_model_id), **self._hub_options())}")
         return {**results, "output_dir": recipe.output_dir}
+
+    def _open_parent(self, name: str) -> None:
+        with self.state.local_main_process_first():
+            parent = Parent.open(name)
+        self.parent = warm_start.inherit_settings(self.recipe, parent)
+        self.lineage, self.start = parent.lineage, warm_start.describe(self.parent)
+        if parent.lineage.licence not in ("unknown", self.recipe.hub_license):
+            say(f"Warning: {name} is under {parent.lineage.licence}, whose terms hub_license cannot lift.")
 
     def _find_checkpoint(self) -> Path | None:
         resuming = self.recipe.resume_from_checkpoint is not None
@@ -164,12 +183,13 @@ class _Run:
         (self.folder / RECIPE_FILE).write_text(recipe_text(self.recipe), encoding="utf-8")
 
     def _start_watching(self) -> Watch:
-        watch = Watch(self.recipe, self.data, self.trainer)
+        watch = Watch(self.recipe, self.data, self.trainer, self.lineage)
+        noun = self.recipe.data.noun
         self.trainer.evaluate = watch.evaluate
         self.unreadable.reasons |= watch.monitor.unreadable
         self.unreadable.check(len(self.data.train))
         if held_out := watch.monitor.unreadable_held_out:
-            say(f"Warning: {UnreadableFiles(0, held_out).error(f'{len(held_out):,} held-out images cannot be read')}")
+            say(f"Warning: {UnreadableFiles(0, held_out).error(f'{len(held_out):,} held-out {noun} cannot be read')}")
         if repeated := watch.monitor.repeated_queries:
-            say(f"Warning: {repeated:,} images are both fitted to and scored on, which flatters the scores.")
+            say(f"Warning: {repeated:,} {noun} are both fitted to and scored on, which flatters the scores.")
         return watch

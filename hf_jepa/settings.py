@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from pydantic import (
@@ -24,6 +25,11 @@ def setting(default: Any, description: str, **limits: Any) -> Any:
 def auto(fallback: Any, description: str, **limits: Any) -> Any:
     """A setting that the plan chooses unless it is given. `fallback` holds where there is no plan."""
     return Field(fallback, description=description, json_schema_extra={AUTO: True}, **limits)
+
+
+def listed(given: Any) -> Any:
+    """For a setting that takes a list, or one value alone."""
+    return given if isinstance(given, list | tuple) else [given]
 
 
 def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
@@ -54,6 +60,10 @@ class Settings(BaseModel):
 
     def is_set(self, key: str) -> bool:
         return key in self.model_fields_set
+
+    def changed(self, keys: Iterable[str]) -> list[str]:
+        """Those of `keys` that differ from their defaults. A saved recipe sets every key, so `is_set` cannot tell."""
+        return sorted(key for key in keys if getattr(self, key) != type(self).model_fields[key].default)
 
     def fill(self, **choices: Any) -> None:
         """Take each of `choices` unless the user made their own."""

@@ -8,6 +8,7 @@ from tqdm import tqdm
 from .data.opening import RunData
 from .data.settings import DataSettings
 from .data.sources.splits import looks_held_out
+from .data.video.reading import ClipReader
 from .evaluation.monitor import Monitor
 from .evaluation.report import REPORT_FILE
 from .evaluation.results import score_table
@@ -18,7 +19,7 @@ from .training.findings import UNREADABLE_FILE
 from .training.trainer import Trainer
 
 
-def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer, monitor: Monitor) -> str:
+def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer, monitor: Monitor, start: str) -> str:
     model, layout, objective = recipe.model, trainer.layout, trainer.objective
     batch = f"{layout.global_batch}"
     if layout.global_batch != layout.micro_batch:
@@ -26,23 +27,27 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer,
     if objective.compares_samples and layout.accumulation > 1:
         batch += "; this loss compares samples within one pass, so accumulation is not a larger batch"
     parameters = sum(parameter.numel() for parameter in objective.exports()[""].parameters())
+    noun = recipe.data.noun
     other_splits = [f"{name} ({size:,})" if size else name for name, size in data.other_splits.items()]
-    skipped = {**data.skipped, "unreadable images, so far": len(trainer.data.unreadable.reasons)}
+    skipped = {**data.skipped, f"unreadable {noun}, so far": len(trainer.data.unreadable.reasons)}
     epochs = f", {recipe.max_steps * layout.global_batch / data.size:,.1f} epochs" if data.size else ""
     parallel = f"{layout.processes} x " if layout.processes > 1 else ""
     engine = ", FSDP2" if trainer.accelerator.is_fsdp2 else ", DDP" if parallel else ""
     rows = {
         "Data": _found(recipe, data),
         "Held out": "; ".join(
-            filter(None, [f"{len(data.eval or ()):,} images" if recipe.data.holdout else "", *other_splits])
+            filter(None, [f"{len(data.eval or ()):,} {noun}" if recipe.data.holdout else "", *other_splits])
         ),
         "Skipped": "; ".join(f"{what}: {count:,}" for what, count in skipped.items() if count),
-        "Warning": f"the images in {suspect} are trained on, as it is not a split"
+        "Warning": f"the {noun} in {suspect} are trained on, as it is not a split"
         if (suspect := looks_held_out(data.train))
         else "",
         "Pixels": _pixels(recipe.data),
+        "Clips": reader.sampler.describe() if isinstance(reader := trainer.data.reader, ClipReader) else "",
+        "Start": start,
         "Encoder": f"{model.hidden_size} wide, {model.num_hidden_layers} deep, "
-        f"{parameters:,} parameters; {model.image_size} px in patches of {model.patch_size}",
+        f"{parameters:,} parameters; {model.image_size} px in patches of {model.patch_size}"
+        + (f" x {model.tubelet_size} frames, {model.cells:,} tokens" if recipe.data.is_video else ""),
         "Method": objective.describe(),
         "Length": f"{recipe.max_steps:,} steps{epochs}",
         "Batch": batch,
@@ -61,7 +66,7 @@ def _found(recipe: Recipe, data: RunData) -> str:
     places = [source.location for source in data.sources]
     if weights := recipe.data.weights:
         places = [f"{place} ({weight / sum(weights):.0%})" for place, weight in zip(places, weights, strict=True)]
-    amount = f"{data.size:,} images" if data.size else "a stream"
+    amount = f"{data.size:,} {recipe.data.noun}" if data.size else "a stream"
     classes = f", {len(data.train.labels.names):,} classes" if data.train.labels and data.size else ""
     return f"{amount} from {', '.join(places)}{classes}"
 
@@ -85,16 +90,15 @@ def dry_run_text(step_seconds: float, total_seconds: float, memory: int) -> str:
     )
 
 
-def closing_text(results: dict[str, Any], recipe: Recipe) -> str:
+def closing_text(results: dict[str, Any], recipe: Recipe, model_type: str) -> str:
     lines = [results["verdict"], *([score_table(results)] if "baselines" in results else [])]
     if results["skipped_steps"]:
         lines.append(f"Steps skipped for a loss or gradient that was not finite: {results['skipped_steps']:,}.")
     if results["unreadable_images"]:
-        lines.append(
-            f"Unreadable images skipped: {results['unreadable_images']:,}. They are named in {UNREADABLE_FILE}."
-        )
+        count = results["unreadable_images"]
+        lines.append(f"Unreadable {recipe.data.noun} skipped: {count:,}. They are named in {UNREADABLE_FILE}.")
     folder = recipe.output_dir
-    usage = usage_code(json.dumps(folder, ensure_ascii=False), recipe.data, recipe.model.image_size)
+    usage = usage_code(json.dumps(folder, ensure_ascii=False), recipe.data, recipe.model.image_size, model_type)
     return "\n".join(
         [*lines, f"Saved the model in {folder}, with curves and pictures in {REPORT_FILE}. To use it:", "", usage, ""]
     )

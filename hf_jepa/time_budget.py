@@ -41,6 +41,7 @@ class Pace:
         if recipe.max_minutes is None:
             return None
         evaluations = 2 if recipe.is_set("eval_steps") else 1 + AUTO_EVALUATIONS
+        evaluations += bool(recipe.model.init_from)  # of the untrained baseline
         step_seconds = self.step_seconds + (self.evaluation_seconds / recipe.eval_steps if recipe.eval_steps else 0)
         overhead = time.monotonic() - started + evaluations * self.evaluation_seconds + EXPORT_SECONDS
         [steps] = broadcast_object_list([int((60 * recipe.max_minutes - overhead) * (1 - SAFETY_SHARE) / step_seconds)])

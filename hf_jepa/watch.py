@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from .data.opening import RunData
 from .data.transforms import Normalize
 from .evaluation import knn, linear
+from .evaluation.encoders import untrained_twin
 from .evaluation.health import health_warnings
 from .evaluation.monitor import PROBES, Encode, Measurement, Monitor
 from .evaluation.report import write_report
@@ -18,6 +20,7 @@ from .evaluation.results import scores_with_intervals
 from .evaluation.verdict import regression_warnings, verdict
 from .galleries import Views, draw_galleries
 from .hub.files import RESULTS_FILE
+from .hub.lineage import Lineage
 from .publishing import write_export
 from .recipe import Recipe
 from .run_folder import BEST_FOLDER
@@ -27,12 +30,14 @@ from .training.reporting import METRICS_FILE, say
 from .training.sharding import whole
 from .training.trainer import Trainer
 
+TOKENS_AT_ONCE = 8192
+
 
 class Watch:
     """Every process must make every call."""
 
-    def __init__(self, recipe: Recipe, data: RunData, trainer: Trainer) -> None:
-        self.recipe, self.data, self.trainer = recipe, data, trainer
+    def __init__(self, recipe: Recipe, data: RunData, trainer: Trainer, lineage: Lineage | None) -> None:
+        self.recipe, self.data, self.trainer, self.lineage = recipe, data, trainer, lineage
         self.folder = Path(recipe.output_dir)
         self.monitor = Monitor(data.train, data.eval, trainer.data.reader, data.eval_is_test)
         self.views = Views(trainer.data.reader)
@@ -40,7 +45,7 @@ class Watch:
 
     def measure(self, encoder: nn.Module | None = None) -> Measurement:
         encode = self._encode_with(encoder or self.models()[""])
-        batch_size = max(32, self.recipe.per_device_train_batch_size)
+        batch_size = max(min(32, TOKENS_AT_ONCE // self.recipe.model.cells), self.recipe.per_device_train_batch_size)
         return self.monitor.measure(encode, batch_size, self.trainer.objective.targets_of)
 
     def evaluate(self) -> Scores:
@@ -63,12 +68,18 @@ class Watch:
         if monitor.has_labels:
             scores = {
                 "encoder": {probe: latest[probe] for probe in PROBES},
-                "untrained": {probe: first[probe] for probe in PROBES},
+                **self._starting_scores(first),
                 "pixels": monitor.pixel_scores,
             }
             protocols = {"knn": knn.PROTOCOL, "linear": f"{linear.PROTOCOL}, with C = {linear.DEFAULT_STRENGTH:g}"}
             results |= scores_with_intervals(scores, monitor.queries)
             results["protocols"] = {probe: f"{monitor.describe()}; mean token; {protocols[probe]}" for probe in PROBES}
+            results |= {
+                "train_images": len(monitor.items) - monitor.queries,
+                "test_images": monitor.queries,
+                "repeated_test_images": monitor.repeated_queries,
+                "image_size": self.recipe.model.image_size,
+            }
             results["selection_score"] = latest["selection_score"]
         warnings = health_warnings(latest, len(monitor.items), first["feature_std"]) if progress.step else []
         return results | {
@@ -78,6 +89,17 @@ class Watch:
             "skipped_steps": progress.skipped_steps,
             "unreadable_images": len(self.trainer.data.unreadable.reasons),
         }
+
+    def _starting_scores(self, first: Scores) -> dict[str, Scores]:
+        """After a warm start, step 0 is the parent and not the untrained encoder."""
+        at_step_0 = {probe: first[probe] for probe in PROBES}
+        if self.lineage is None:
+            return {"untrained": at_step_0}
+        return {"start": at_step_0, "untrained": {probe: self.untrained_scores[probe] for probe in PROBES}}
+
+    @cached_property
+    def untrained_scores(self) -> Scores:
+        return self.measure(untrained_twin(self.models()[""])).scores
 
     def models(self) -> dict[str, nn.Module]:
         """The exports. Under FSDP2 a model runs only inside its objective, so these are gathered copies."""
@@ -113,7 +135,15 @@ class Watch:
         if not self.monitor.queries_are_test:
             caveat = "This step was chosen by these very scores, so they are a little optimistic."
             results = results | {"warnings": [*results["warnings"], caveat]}
-        write_export(self.folder / BEST_FOLDER, models, self.recipe, self.data, results, self.trainer.progress.run_id)
+        write_export(
+            self.folder / BEST_FOLDER,
+            models,
+            self.recipe,
+            self.data,
+            results,
+            self.trainer.progress.run_id,
+            self.lineage,
+        )
 
     def _write_report(self, encoder: nn.Module, measured: Measurement, results: dict[str, Any]) -> None:
         lines = [json.loads(line) for line in (self.folder / METRICS_FILE).read_bytes().splitlines()]
@@ -128,7 +158,12 @@ class Watch:
             ],
         }
         galleries = draw_galleries(
-            self.monitor.items, measured.features, self.views, self._encode_with(encoder), self.trainer.objective
+            self.monitor.items,
+            measured.features,
+            self.views,
+            self._encode_with(encoder),
+            self.trainer.objective,
+            self.recipe.model.grid_size,
         )
         write_report(
             self.folder, [*lines, {"step": results["steps"], **measured.scores}], self.recipe.max_steps, galleries, text

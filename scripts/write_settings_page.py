@@ -2,10 +2,9 @@
 
 from itertools import groupby
 from pathlib import Path
-from typing import Literal, get_args, get_origin
 
-from hf_jepa.flags import default_text
-from hf_jepa.recipe import all_settings
+from hf_jepa.flags import default_text, distinct_settings, setting_choices
+from hf_jepa.objectives import OBJECTIVES
 
 PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
 INTRODUCTION = """\
@@ -18,14 +17,24 @@ Every key is both a flag (`--model.size tiny`) and a key of a [recipe](recipes.m
 
 def page_text() -> str:
     lines = [INTRODUCTION]
-    for section, settings in groupby(all_settings(), lambda setting: setting[0].rpartition(".")[0] or "run"):
-        lines += [f"## {section.capitalize()}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+    sections = list(dict.fromkeys(_section(key) for key, _, _ in distinct_settings()))
+    settings_in_order = sorted(distinct_settings(), key=lambda setting: sections.index(_section(setting[0])))
+    for section, settings in groupby(settings_in_order, lambda setting: _section(setting[0])):
+        lines += [f"## {section}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         for key, field, is_auto in settings:
-            choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+            choices = () if key == "report_to" else setting_choices().get(key, ())
             one_of = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if len(choices) > 1 else ""
             lines.append(f"| `{key}` | {default_text(field, is_auto)} | {field.description}{one_of} |")
         lines.append("")
     return "\n".join(lines)
+
+
+def _section(key: str) -> str:
+    section, _, name = key.rpartition(".")
+    owners = [objective for objective, settings in OBJECTIVES.items() if name in settings.model_fields]
+    if section == "objective" and len(owners) < len(OBJECTIVES):
+        return f"Objective: {' and '.join(f'`{owner}`' for owner in owners)}"
+    return section.capitalize() or "Run"
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import pytest  # noqa: E402
 
 from tests.helpers import train_tiny, write_pictures  # noqa: E402
 from tests.hub_stand_in import HubStandIn  # noqa: E402
+from tests.video.makers import moving_noise, write_video  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -27,6 +28,21 @@ def photos(tmp_path_factory):
 @pytest.fixture(scope="session")
 def finished_run(photos, tmp_path_factory):
     return train_tiny(photos, tmp_path_factory.mktemp("finished") / "run")
+
+
+@pytest.fixture(scope="session")
+def videos(tmp_path_factory):
+    root = tmp_path_factory.mktemp("videos")
+    for number in range(20):
+        label, speed = (("left", -1), ("right", 1))[number % 2]
+        write_video(root / label / f"{number}.mp4", moving_noise(number, speed), rate=10)
+    return root
+
+
+@pytest.fixture(scope="session")
+def video_run(videos, tmp_path_factory):
+    settings = {"objective.name": "vjepa", "model.num_frames": 4, "data.frame_rate": 5, "learning_rate": 0.05}
+    return train_tiny(videos, tmp_path_factory.mktemp("finished") / "video", settings)
 
 
 @pytest.fixture

@@ -1,31 +1,37 @@
-"""`hf-jepa embed`: one row of features for each image."""
+"""`hf-jepa embed`: one row of features for each image, video or window of a video."""
 
-import os
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from accelerate import PartialState
 
-from ..data.image_set import ImageSet
+from ..data.formats import UnreadableImage
+from ..data.image_set import ImageSet, Item
 from ..data.opening import find_split
+from ..data.reading import as_unreadable
 from ..data.sources.source import Split
+from ..data.streams import Fetched, Stream
 from ..data.unreadable import UnreadableFiles
+from ..data.video.reading import ClipReader
 from ..errors import UsageError
-from ..evaluation.encoders import Encoder
 from ..evaluation.extraction import Extractor
 from ..evaluation.feature_files import SUFFIXES, Columns, index_path, write_features
+from ..evaluation.video_encoders import VideoEncoder, Viewing
 from ..training.reporting import say
 from .choices import POOLINGS
-from .shared import Place, data_settings, name_unreadable, open_source, start, writable
+from .shared import Place, SavedModel, data_settings, name_unreadable, open_source, start, writable
 
 
 @dataclass(frozen=True)
 class Embeddings:
     ids: list[str | int]
     labels: list[str | None] | None
-    features: np.ndarray  # (images, width), or (images, rows, columns, width)
+    features: np.ndarray  # (rows, width), or dense: (rows, time steps of a video, patch rows, patch columns, width)
+    spans: np.ndarray | None = None  # (rows, 2): the seconds at which each window starts and ends
 
 
 def embed(
@@ -35,28 +41,46 @@ def embed(
     *,
     pooling: str = "mean",
     image_size: int | None = None,
-    batch_size: int = 64,
+    clips: int = 1,
+    crops: int = 1,
+    num_frames: int | None = None,
+    window_step: float | None = None,
+    batch_size: int | None = None,
     num_workers: int | None = None,
     **data_options: Any,
 ) -> Embeddings | None:
     """Write the features of `data` to `out`, or with no `out` return them.
 
     `data` is anything that `data.train` or `train(dataset=...)` takes. `data_options` are `data.*` keys.
+    A video's row is the mean over `clips` x `crops` views; with `window_step` it has a row every so many seconds.
     """
     if pooling not in POOLINGS:
         raise UsageError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}.")
     path = None if out is None else writable(out, SUFFIXES)
     settings = data_settings(data_options)
     device, workers = start(batch_size, num_workers)
+    saved = SavedModel.find(model, settings, Viewing(clips, crops, num_frames))
+    if window_step is not None and not (settings.is_video and clips == 1 and 0 < window_step < math.inf):
+        raise UsageError("window_step needs a video model, a time above 0, and no clips.")
     source = open_source(data, settings)
     splits = {settings.split: find_split(source, settings.split)} if settings.split else source.splits
-    encoder = Encoder.load(os.fspath(model), settings, image_size, device)
+    encoder = saved.load(settings, image_size, device)
+    labelled = any(split.labels if isinstance(split, ImageSet) else split.head(16).labels for split in splits.values())
+    if isinstance(encoder, VideoEncoder) and window_step:
+        reader = encoder.prepare.reader
+        splits = {name: Stream([partial(_windows, split, reader, window_step)]) for name, split in splits.items()}
+    elif isinstance(encoder, VideoEncoder):
+        say(f"Of each video: {encoder.describe()}." + " For more of it, pass --clips or --window_step." * (clips == 1))
     extract = Extractor(
-        encoder.prepare.reader, [encoder.prepare], lambda inputs: [encoder(inputs[0], pooling)], batch_size, workers
+        encoder.prepare.reader,
+        [encoder.prepare],
+        lambda inputs: [encoder(inputs[0], pooling)],
+        batch_size or encoder.batch_size,
+        workers,
     )
 
     unreadable = UnreadableFiles(settings.max_unreadable)
-    batches = _batches(splits, extract, unreadable)
+    batches = _batches(splits, labelled, extract, unreadable)
     embeddings = None
     if path is None:
         embeddings = _collect(list(batches))
@@ -70,24 +94,36 @@ def embed(
     return embeddings
 
 
+def _windows(split: Split, reader: ClipReader, step_seconds: float) -> Iterator[Item]:
+    for item in map(split.item, range(len(split))) if isinstance(split, ImageSet) else split.items():
+        try:
+            with as_unreadable():
+                item = item._replace(fetch=Fetched(item.fetch()))  # once, in case it is a download
+            yield from reader.windows(item, step_seconds)
+        except UnreadableImage as error:
+            yield item._replace(fetch=Fetched(error))
+
+
 def _batches(
-    splits: dict[str, Split], extract: Extractor, unreadable: UnreadableFiles
+    splits: dict[str, Split], labelled: bool, extract: Extractor, unreadable: UnreadableFiles
 ) -> Iterator[tuple[Columns, np.ndarray]]:
-    labelled = any(split.labels if isinstance(split, ImageSet) else split.head(16).labels for split in splits.values())
     nothing_yet = True
     for name, split in splits.items():
         failures = UnreadableFiles(unreadable.max_share)
         for batch in extract(split, failures, name if len(splits) > 1 else "Embedding"):
             columns: Columns = {"id": batch.ids}
+            if spans := [span for span in batch.spans if span]:
+                columns |= {"start": [start for start, _ in spans], "end": [end for _, end in spans]}
             columns |= {"label": batch.labels} if labelled else {}
             columns |= {"split": [name] * len(batch.ids)} if len(splits) > 1 else {}
             nothing_yet = False
             yield columns, batch.features[0]
         unreadable.reasons |= failures.reasons
     if nothing_yet:
-        raise unreadable.error("None of the images can be read")
+        raise unreadable.error(f"None of the {extract.reader.settings.noun} can be read")
 
 
 def _collect(batches: list[tuple[Columns, np.ndarray]]) -> Embeddings:
     joined = {name: [value for columns, _ in batches for value in columns[name]] for name in batches[0][0]}
-    return Embeddings(joined["id"], joined.get("label"), np.concatenate([features for _, features in batches]))
+    spans = np.array([joined["start"], joined["end"]]).T if "start" in joined else None
+    return Embeddings(joined["id"], joined.get("label"), np.concatenate([features for _, features in batches]), spans)

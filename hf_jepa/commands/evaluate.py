@@ -1,7 +1,6 @@
 """`hf-jepa eval`: probes on an encoder's features, beside the same probes on two baselines."""
 
 import json
-import os
 import re
 import tempfile
 from collections.abc import Callable, Sequence
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from accelerate import PartialState
 from torch import Tensor
 
@@ -21,14 +19,14 @@ from ..data.settings import DataSettings
 from ..data.sources.source import Split
 from ..data.transforms import evaluation_view
 from ..errors import UsageError
-from ..evaluation.encoders import Encoder
 from ..evaluation.extraction import Extractor
 from ..evaluation.pixels import pixel_features, pixel_tokens, view_side
 from ..evaluation.results import score_table
+from ..evaluation.video_encoders import VideoEncoder, Viewing
 from ..training.reporting import say
 from .choices import DEFAULT_PROBES, POOLINGS, PROBES
 from .probing import Probing, store_features
-from .shared import Place, data_settings, open_source, start
+from .shared import Place, SavedModel, data_settings, open_source, start
 
 
 def evaluate(
@@ -40,14 +38,17 @@ def evaluate(
     shots: Sequence[str | int] | str | int = (),
     pooling: str = "mean",
     image_size: int | None = None,
-    batch_size: int = 64,
+    clips: int = 1,
+    crops: int = 1,
+    num_frames: int | None = None,
+    batch_size: int | None = None,
     num_workers: int | None = None,
     **data_options: Any,
 ) -> dict[str, Any]:
     """Accuracies as fractions: each probe's, `baselines.{untrained,pixels}`, `intervals`, `protocols` and `low_shot`.
 
     With no `test`, it is the test or validation split of `train`. `shots` are like "1%", or 5 for five per class.
-    Of several processes, only the main one gets the scores.
+    A video is seen in `clips` x `crops` views. Of several processes, only the main one gets the scores.
     """
     if not probes or not set(probes) <= set(PROBES):
         raise UsageError(f"probes must be a list of some of {', '.join(PROBES)}, not {probes!r}.")
@@ -56,11 +57,13 @@ def evaluate(
     amounts = {str(shot): _amount(str(shot)) for shot in ([shots] if isinstance(shots, str | int) else shots)}
     settings = data_settings(data_options)
     device, workers = start(batch_size, num_workers)
+    saved = SavedModel.find(model, settings, Viewing(clips, crops, num_frames))
     splits = _train_and_test(train, test, settings)
     if "attentive" in probes and not all(isinstance(split, ImageSet) for split in splits):
         raise UsageError("The attentive probe reads images out of order, so it cannot take a stream.")
 
-    encoder = Encoder.load(os.fspath(model), settings, image_size, device)
+    encoder = saved.load(settings, image_size, device)
+    batch_size = batch_size or encoder.batch_size
     untrained = encoder.untrained()
     shrink = partial(evaluation_view, size=view_side(_first_images(splits[0]), encoder.prepare.reader))
 
@@ -69,8 +72,8 @@ def evaluate(
 
     extract = Extractor(encoder.prepare.reader, [encoder.prepare, shrink], all_features, batch_size, workers)
     tokenizers: list[Callable[[list[Tensor]], Tensor]] = [
-        lambda inputs: encoder(inputs[0], "dense").flatten(1, 2),
-        lambda inputs: untrained(inputs[0], "dense").flatten(1, 2),
+        lambda inputs: encoder.tokens(inputs[0]),
+        lambda inputs: untrained.tokens(inputs[0]),
         lambda inputs: pixel_tokens(inputs[1]),
     ]
     with tempfile.TemporaryDirectory(prefix="hf-jepa-") as scratch:
@@ -80,11 +83,10 @@ def evaluate(
         ]
         if not PartialState().is_main_process:
             return {}  # Waiting for the probes could outlast the process group's patience.
-        size = encoder.prepare(
-            torch.zeros(encoder.prepare.reader.settings.num_channels, 64, 64, dtype=torch.uint8)
-        ).shape[-1]
-        probing = Probing(fitted, scored, extract, tokenizers, device)
-        return probing.results(probes, amounts, pooling) | {"image_size": size}
+        results = Probing(fitted, scored, extract, tokenizers, device).results(probes, amounts, pooling)
+    if isinstance(encoder, VideoEncoder):
+        results["protocols"] = {probe: f"{text}; {encoder.describe()}" for probe, text in results["protocols"].items()}
+    return results | {"image_size": encoder.image_size}
 
 
 def report_scores(results: dict[str, Any], path: Path | None) -> None:
@@ -92,7 +94,7 @@ def report_scores(results: dict[str, Any], path: Path | None) -> None:
         return
     for name, scores in {"all": results, **results.get("low_shot", {})}.items():
         share = "" if name == "all" else f" (up to {name} of each class)"
-        say(f"\n{results['test_images']:,} test images; fitted to {scores['train_images']:,}{share}; 95% intervals")
+        say(f"\n{results['test_images']:,} test samples; fitted to {scores['train_images']:,}{share}; 95% intervals")
         say(score_table(scores))
     say("\n" + "\n".join(f"{probe}: {protocol}" for probe, protocol in results["protocols"].items()))
     if path:

@@ -1,17 +1,23 @@
-"""The first steps of every command that reads images with a saved model."""
+"""The first steps of every command that reads images or videos with a saved model."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
 from ..data.settings import DataSettings
 from ..data.sources.locations import open_location
 from ..data.sources.python_datasets import open_python_dataset
 from ..data.sources.source import Source
 from ..data.unreadable import UnreadableFiles
-from ..errors import UsageError
+from ..errors import UsageError, first_line
+from ..evaluation.encoders import Encoder
+from ..evaluation.video_encoders import VideoEncoder, Viewing
+from ..hub.places import model_place
+from ..hub.stock import VIDEO_TYPES
 from ..machine import Machine, asked_threads, keep_freed_memory
 from ..recipe import Recipe
 from ..training.devices import join_processes
@@ -24,9 +30,38 @@ def data_settings(given: dict[str, Any]) -> DataSettings:
     return Recipe.from_layers({f"data.{key}": value for key, value in given.items()}).data
 
 
-def start(batch_size: int, num_workers: int | None) -> tuple[torch.device, int]:
+@dataclass(frozen=True)
+class SavedModel:
+    """Its config is read before the data is opened, and its weights after."""
+
+    name: str
+    config: dict[str, Any]
+    viewing: Viewing
+
+    @classmethod
+    def find(cls, model: Place, settings: DataSettings, viewing: Viewing) -> "SavedModel":
+        """Also settles whether the data is images or videos."""
+        name = model_place(os.fspath(model))
+        try:
+            config, _ = PreTrainedConfig.get_config_dict(name)
+        except Exception as error:
+            raise UsageError(f"Cannot load {name} as a vision encoder: {first_line(error)}") from error
+        if "model_type" not in config:
+            raise UsageError(f"Cannot load {name} as a vision encoder: it has no config.json of a transformers model.")
+        settings.expect("video" if config["model_type"] in VIDEO_TYPES else "image", name)
+        if not settings.is_video and viewing != Viewing():
+            raise UsageError(f"clips, crops and num_frames are for video models, and {name} takes images.")
+        return cls(name, config, viewing)
+
+    def load(self, settings: DataSettings, image_size: int | None, device: torch.device) -> Encoder:
+        if settings.is_video:
+            return VideoEncoder.load_video(self.name, self.config, settings, image_size, self.viewing, device)
+        return Encoder.load(self.name, self.config, settings, image_size, device)
+
+
+def start(batch_size: int | None, num_workers: int | None) -> tuple[torch.device, int]:
     """The device, and the number of loader workers."""
-    if batch_size < 1 or (num_workers or 0) < 0:
+    if (batch_size is not None and batch_size < 1) or (num_workers or 0) < 0:
         raise UsageError("batch_size must be at least 1, and num_workers at least 0.")
     state = join_processes()
     machine = Machine.detect(state.device, state.num_processes)

@@ -1,4 +1,4 @@
-"""`hf-jepa show`: what an encoder makes of each patch of a few images."""
+"""`hf-jepa show`: what an encoder makes of each patch of a few images or videos."""
 
 import os
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from PIL import Image, ImageDraw
+from torch import Tensor
 
 from ..data.formats import UnreadableImage
 from ..data.image_set import Item
@@ -14,31 +15,45 @@ from ..data.settings import DataSettings
 from ..errors import UsageError
 from ..evaluation.encoders import Encoder
 from ..evaluation.pictures import pca_maps, similarity_map, to_picture
-from .shared import Place, start, writable
+from ..evaluation.video_encoders import VideoEncoder, Viewing
+from .shared import Place, SavedModel, start, writable
 
 TILE, GAP, HEADING = 224, 6, 22
 MOST_FILES = 64
+MOMENTS = 4  # of a clip
 COLUMNS = ("image", "PCA of patch features", "similarity to the marked patch")
 
 
 def show(
-    model: Place, files: Sequence[Place], out: Place, patch: Sequence[int] | None = None, image_size: int | None = None
+    model: Place,
+    files: Sequence[Place],
+    out: Place,
+    patch: Sequence[int] | None = None,
+    image_size: int | None = None,
+    num_frames: int | None = None,
 ) -> None:
-    """One row for each file. `patch` is a row and a column, by default the middle."""
+    """One row for each image, and a few for each video. `patch` is a row and a column, by default the middle."""
     path = writable(out, (".png", ".jpg", ".jpeg", ".webp"))
     if len(files) > MOST_FILES:
         raise UsageError(f"show takes at most {MOST_FILES} files, not {len(files):,}.")
     if any(Path(file).resolve() == path.resolve() for file in files):
         raise UsageError(f"{path} is one of the inputs. Choose another --out.")
-    encoder = Encoder.load(os.fspath(model), DataSettings(), image_size, start(1, 0)[0])
-    views, grids = [], []
+    settings = DataSettings()
+    encoder = SavedModel.find(model, settings, Viewing(num_frames=num_frames)).load(
+        settings, image_size, start(1, 0)[0]
+    )
+    views: list[Image.Image] = []
+    grids: list[Tensor] = []
+    firsts: list[int] = []  # for each row, its file's first, which holds the marked patch
     for file in files:
         try:
             image = encoder.prepare.reader.read(Item(os.fspath(file), None, partial(Path, file)))
         except UnreadableImage as error:
             raise UsageError(f"Cannot read {file}: {error}") from error
-        views.append(to_picture(encoder.prepare.view(image)))
-        grids.append(encoder(encoder.prepare(image)[None], "dense")[0])
+        moments = _moments(encoder, image)
+        firsts += [len(grids)] * len(moments)
+        views += [to_picture(view) for view, _ in moments]
+        grids += [grid for _, grid in moments]
 
     rows, columns = grids[0].shape[:2]
     row, column = patch or (rows // 2, columns // 2)
@@ -48,13 +63,23 @@ def show(
         )
     mark = [TILE * column / columns, TILE * row / rows, TILE * (column + 1) / columns - 1, TILE * (row + 1) / rows - 1]
 
-    sheet = Image.new("RGB", (GAP + len(COLUMNS) * (TILE + GAP), HEADING + len(files) * (TILE + GAP)), "white")
+    sheet = Image.new("RGB", (GAP + len(COLUMNS) * (TILE + GAP), HEADING + len(views) * (TILE + GAP)), "white")
     for across, heading in enumerate(COLUMNS):
         ImageDraw.Draw(sheet).text((GAP + across * (TILE + GAP), 3), heading, "black", font_size=14)
     for down, (view, components, grid) in enumerate(zip(views, pca_maps(torch.stack(grids)), grids, strict=True)):
-        for across, picture in enumerate((view, components, similarity_map(grid, row, column))):
+        for across, picture in enumerate((view, components, similarity_map(grid, grids[firsts[down]][row, column]))):
             tile = picture.resize((TILE, TILE), Image.Resampling.NEAREST)
-            if across != 1:
+            if across != 1 and down == firsts[down]:
                 ImageDraw.Draw(tile).rectangle(mark, outline="#00d0ff", width=2)
             sheet.paste(tile, (GAP + across * (TILE + GAP), HEADING + down * (TILE + GAP)))
     sheet.save(path)
+
+
+def _moments(encoder: Encoder, image: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Each picture to show, with its features (rows, columns, width). A still has one."""
+    view, features = encoder.prepare.view(image), encoder(encoder.prepare(image)[None], "dense")[0]
+    if not isinstance(encoder, VideoEncoder):
+        return [(view, features)]
+    frames = view[0, 0, :: encoder.model.config.tubelet_size]
+    count = 1 if (frames == frames[0]).all() else min(MOMENTS, len(frames))
+    return [(frames[step], features[step]) for step in torch.linspace(0, len(frames) - 1, count).round().long()]

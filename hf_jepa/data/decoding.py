@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from .formats import HEADER_BYTES, UnreadableImage, check_pixels, format_of
+from .formats import HEADER_BYTES, UnreadableImage, check_pixels, format_of, video_format_of
 
 ONE_CHANNEL_MODES = ("L", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 
@@ -36,8 +36,10 @@ def decode(stored: Any, max_pixels: int, channels: int | None = None) -> np.ndar
         header = file.read(HEADER_BYTES)
         file.seek(0)
         kind = format_of(header)
+        if kind is None and video_format_of(header):
+            raise UnreadableImage("a video, which only a video model takes")
         if kind is None:
-            raise UnreadableImage("not an image in a known format" if header else "an empty file")
+            raise UnreadableImage("not an image or video in a known format" if header else "an empty file")
         if kind == "NPY":
             return _read_npy(file, max_pixels, channels)
         if kind == "TIFF":

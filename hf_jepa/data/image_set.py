@@ -1,4 +1,4 @@
-"""What every source of images looks like to the rest of the package."""
+"""What every source looks like to the rest of the package. Its images may be moving ones."""
 
 import hashlib
 import itertools
@@ -18,7 +18,8 @@ UNLABELLED = -1
 class Item(NamedTuple):
     id: str | int  # how the user knows the image: its path below the source, or its row number
     label: str | None
-    fetch: Callable[[], Any]  # the image as it is stored: anything that `decode` takes
+    fetch: Callable[[], Any]  # the image as it is stored: anything that `decode` takes, or a video
+    span: tuple[float, float] | None = None  # the seconds of a video that are meant, if not all
 
 
 def label_name(value: Any) -> str | None:

@@ -24,7 +24,7 @@ Batch = dict[str, Any]
 
 @dataclass(frozen=True)
 class Sample:
-    image: Tensor  # (channels, height, width)
+    image: Tensor  # (channels, height, width), or a clip (frames, channels, height, width)
     label: str | None = None
 
 
@@ -98,7 +98,7 @@ class _MicroBatches(Dataset):
 
     def _sample(self, position: int, unreadable: dict[str, str]) -> Sample:
         where = CENTRE
-        if self.reader.settings.native_crop:
+        if self.reader.reads_a_part:
             where = tuple(generator(self.seed, Purpose.WINDOW, position).random(2))
         for item in self.feed.items_at(position, self.seed):
             try:

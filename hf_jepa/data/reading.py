@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..errors import first_line
+from ..errors import UsageError, first_line
 from .decoding import decode
 from .formats import UnreadableImage
 from .image_set import Item
@@ -24,6 +24,11 @@ BYTE_TO_WORD = 257  # 255 * 257 = 65535
 class ImageReader:
     settings: DataSettings
     image_size: int = 0  # needed only for `native_crop`
+
+    @property
+    def reads_a_part(self) -> bool:
+        """Whether `where` matters."""
+        return self.settings.native_crop
 
     def read(self, item: Item, where: tuple[float, float] = CENTRE) -> Tensor:
         """(channels, height, width): uint8, or float32 with `high_precision`. Raises `UnreadableImage`.
@@ -42,19 +47,9 @@ class ImageReader:
     def stored_pixels(self, item: Item) -> np.ndarray:
         """(height, width, channels), in the file's own values."""
         settings = self.settings
-        try:
-            with _no_pillow_limit():
-                return decode(
-                    item.fetch(),
-                    settings.max_pixels,
-                    settings.num_channels if settings.is_set("num_channels") else None,
-                )
-        except (UnreadableImage, MemoryError):
-            raise
-        except Exception as error:  # Decoders fail in many ways on damaged files.
-            raise UnreadableImage(
-                first_line(error) if not isinstance(error, FileNotFoundError) else f"there is no file {error.filename}"
-            ) from error
+        channels = settings.num_channels if settings.is_set("num_channels") else None
+        with as_unreadable(), _no_pillow_limit():
+            return decode(item.fetch(), settings.max_pixels, channels)
 
     def to_tensor(self, pixels: np.ndarray) -> Tensor:
         settings = self.settings
@@ -69,6 +64,18 @@ class ImageReader:
             .permute(2, 0, 1)
             .expand(settings.num_channels, -1, -1)
         )
+
+
+@contextmanager
+def as_unreadable() -> Iterator[None]:
+    try:
+        yield
+    except (UnreadableImage, UsageError, MemoryError):
+        raise
+    except FileNotFoundError as error:
+        raise UnreadableImage(f"there is no file {error.filename}") from error
+    except Exception as error:  # Decoders fail in many ways on damaged files.
+        raise UnreadableImage(first_line(error)) from error
 
 
 def needs_high_precision(pixels: np.ndarray) -> bool:

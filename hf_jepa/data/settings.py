@@ -1,22 +1,24 @@
 """The `data.*` settings, and the augmentation settings that objectives share."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PositiveFloat, model_validator
 
-from ..settings import Settings, ShareRange, auto, setting
+from ..errors import UsageError
+from ..settings import Settings, ShareRange, auto, listed, setting
 
 SAMPLE = "sample:fashion-mnist"
+VIDEO_SAMPLE = "sample:moving-fashion"
 FROM_PYTHON = "python:dataset"  # stands in the saved recipe for a data set that `train` was handed
 
-
-def _listed(given: Any) -> Any:
-    return given if isinstance(given, list | tuple) else [given]
+Media = Literal["image", "video"]
+VIDEO_KEYS = ("frame_rate", "frame_stride", "frame_folders", "folder_frame_rate")
+IMAGE_KEYS = ("num_channels", "high_precision", "intensity_window", "native_crop")
 
 
 Location = Annotated[str, Field(min_length=1)]
 Locations = Annotated[
-    list[Location], BeforeValidator(_listed), PlainSerializer(lambda places: places[0] if len(places) == 1 else places)
+    list[Location], BeforeValidator(listed), PlainSerializer(lambda places: places[0] if len(places) == 1 else places)
 ]
 
 
@@ -32,8 +34,16 @@ class DataSettings(Settings):
     eval_split: str | None = setting(None, "The split to score on. Default: validation, or else test.")
     config: str | None = setting(None, "The configuration of a Hub data set.")
     revision: str | None = setting(None, "The branch, tag or commit of a Hub data set.")
-    image_column: str | None = setting(None, "The column of images or files. Default: found by its type or name.")
+    image_column: str | None = setting(
+        None, "The column of images, videos or files. Default: found by its type or name."
+    )
     label_column: str | None = setting(None, "The column of labels. Default: found by its type or name.")
+
+    media: Media = auto("image", "What the data holds. The objective decides.")
+    frame_rate: float | None = auto(None, "Frames of a clip for each second of video.", gt=0, le=10_000)
+    frame_stride: int | None = setting(None, "Take every so-manyth frame, in place of a rate.", ge=1, le=100_000)
+    frame_folders: bool = setting(True, "Read each folder of images as one video. Otherwise each image is a still.")
+    folder_frame_rate: float = setting(30.0, "Frames a second of videos that are images or arrays.", gt=0, le=10_000)
 
     holdout: float = setting(0.0, "Share of the training images to keep out of training and score on.", ge=0, lt=1)
     holdout_seed: int = setting(0, "Decides which images are held out.", ge=0)
@@ -49,8 +59,8 @@ class DataSettings(Settings):
     intensity_window: tuple[float, float] | None = setting(
         None, "The stored values that become 0 and 1; those outside are clipped. Default: the type's whole range."
     )
-    image_mean: Annotated[list[float], BeforeValidator(_listed)] = auto([0.5] * 3, "Mean of each channel, once scaled.")
-    image_std: Annotated[list[PositiveFloat], BeforeValidator(_listed)] = auto([0.5] * 3, "Each channel's deviation.")
+    image_mean: Annotated[list[float], BeforeValidator(listed)] = auto([0.5] * 3, "Mean of each channel, once scaled.")
+    image_std: Annotated[list[PositiveFloat], BeforeValidator(listed)] = auto([0.5] * 3, "Each channel's deviation.")
     native_crop: bool = setting(False, "Cut windows of `model.image_size` pixels from images, and do not shrink them.")
     max_pixels: int = setting(100_000_000, "Larger images count as unreadable, and are never decoded.", ge=1)
     max_unreadable: float = setting(0.05, "Stop past this share of unreadable images, if ten or more.", ge=0, le=1)
@@ -66,7 +76,28 @@ class DataSettings(Settings):
             raise ValueError("holdout makes an evaluation set, so it cannot go with eval or eval_split")
         if self.intensity_window and self.intensity_window[0] >= self.intensity_window[1]:
             raise ValueError("intensity_window needs two different numbers, the smaller first")
+        if self.frame_rate and self.frame_stride:
+            raise ValueError("frame_rate and frame_stride are both given; choose one")
         return self
+
+    def expect(self, media: Media, user: str) -> None:
+        """Settle `media` for the `user` of the data, and refuse the settings of the other kind."""
+        self.fill(media=media)
+        if self.media != media:
+            raise UsageError(f"data.media is {self.media}, but {user} takes {media}s.")
+        if ignored := self.changed(IMAGE_KEYS if self.is_video else VIDEO_KEYS):
+            raise UsageError(f"data.{ignored[0]} does not apply to {user}, which takes {media}s.")
+        if self.is_video:
+            self.fill(train=[VIDEO_SAMPLE], num_channels=3, high_precision=False)
+
+    @property
+    def is_video(self) -> bool:
+        return self.media == "video"
+
+    @property
+    def noun(self) -> str:
+        """What messages call the samples."""
+        return f"{self.media}s"
 
     @property
     def is_plain_rgb(self) -> bool:

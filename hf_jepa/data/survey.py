@@ -9,9 +9,10 @@ import torch
 from .draws import Purpose, generator
 from .formats import UnreadableImage
 from .image_set import ImageSet
-from .reading import ImageReader, needs_high_precision
+from .reading import needs_high_precision
 from .settings import DataSettings
 from .unreadable import UnreadableFiles
+from .video.reading import ClipReader, middle_frame, reader_for
 
 MOST_IMAGES = 256
 FEWEST_IMAGES = 16
@@ -25,16 +26,24 @@ class Survey:
     short_side: int  # the median
     mean: list[float]
     std: list[float]
+    seconds: float = 0.0  # of videos, the median length
+    frame_rate: float = 0.0  # and the median rate
 
 
 def survey(images: ImageSet, size: int | None, settings: DataSettings, unreadable: UnreadableFiles) -> Survey:
     """Also resolves `num_channels` and `high_precision`, which decide how the pixels are read."""
-    reader = ImageReader(settings)
+    reader = reader_for(settings)
+    timings = []
     sides, thumbnails, seen = [], {}, 0
     for index in generator(0, Purpose.SUBSET).choice(len(images), min(len(images), MOST_IMAGES), replace=False):
         item = images.item(int(index))
         try:
-            pixels = reader.stored_pixels(item)
+            if isinstance(reader, ClipReader):
+                with reader.opened(item) as video:
+                    pixels = middle_frame(video)
+                timings.append((video.length / video.rate, video.rate))
+            else:
+                pixels = reader.stored_pixels(item)
         except UnreadableImage as error:
             unreadable.reasons[str(item.id)] = str(error)
             continue
@@ -63,12 +72,13 @@ def survey(images: ImageSet, size: int | None, settings: DataSettings, unreadabl
         except UnreadableImage as error:
             unreadable.reasons[name] = str(error)
     if not values:
-        raise unreadable.error(f"None of the {len(unreadable.reasons):,} images tried can be read")
+        raise unreadable.error(f"None of the {len(unreadable.reasons):,} {settings.noun} tried can be read")
     unreadable.check(len(images))
 
     std, mean = torch.std_mean(torch.cat(values, dim=1), dim=1)
     std = torch.where(std > 1e-6 * mean.abs() + 1e-30, std, 1.0)  # a constant channel
-    return Survey(size, statistics.median_low(sides), _rounded(mean), _rounded(std))
+    medians = map(statistics.median_low, zip(*timings, strict=True))
+    return Survey(size, statistics.median_low(sides), _rounded(mean), _rounded(std), *medians)
 
 
 def _rounded(values: torch.Tensor) -> list[float]:

@@ -1,4 +1,4 @@
-"""The views of an image: one for evaluation, and random ones for training."""
+"""The views of an image or a clip: one for evaluation, and random ones for training."""
 
 import math
 from collections.abc import Sequence
@@ -19,10 +19,22 @@ CROP_ATTEMPTS = 10
 
 def evaluation_view(image: Tensor, size: int) -> Tensor:
     """The short side resized to `size` and the centre cut out, as the exported processor does it."""
+    if image.ndim == 4:
+        return clip_views(image, size, 1)[0]
     if min(image.shape[-2:]) != size:
         image = TF.resize(image, [size], InterpolationMode.BICUBIC)
     top, left = (image.shape[-2] - size) // 2, (image.shape[-1] - size) // 2
     return image[..., top : top + size, left : left + size]
+
+
+def clip_views(clip: Tensor, size: int, crops: int) -> list[Tensor]:
+    """One crop as the stock video processor makes it, with a margin cut off, or several along the long side."""
+    short_side = int(size * 256 / 224) if crops == 1 else size
+    if min(clip.shape[-2:]) != short_side:
+        clip = TF.resize(clip, [short_side])
+    spare = np.array(clip.shape[-2:]) - size
+    corners = [spare // 2] if crops == 1 else [crop * (spare // (crops - 1)) for crop in range(crops)]
+    return [clip[..., top : top + size, left : left + size] for top, left in corners]
 
 
 @dataclass(frozen=True)
@@ -33,7 +45,7 @@ class Augmentation:
     settings: AugmentationSettings
 
     def __call__(self, images: Sequence[Tensor], draws: Draws) -> Tensor:
-        """One view of each image, as (batch, channels, size, size)."""
+        """One view of each image, as (batch, channels, size, size). All frames of a clip get the same draws."""
         settings = self.settings
         if settings.crop_scale[0] < 1:
             views = list(map(self._crop, images, draws.uniform(CROP_ATTEMPTS + 1, 2)))

@@ -12,6 +12,7 @@ from ..data.draws import Purpose, generator
 from .rows import for_validation
 
 # From row numbers, in that order, to batches of tokens (batch, cells, width) with their row numbers.
+# Tokens (batch, crops, cells, width) are all trained on, and the crops' probabilities averaged for a prediction.
 Tokens = Callable[[np.ndarray], Iterable[tuple[Tensor, np.ndarray]]]
 
 LEARNING_RATES = (3e-4, 1e-3, 3e-3, 1e-2)
@@ -67,9 +68,10 @@ def attentive_accuracy(
     for epoch in range(epochs):
         for tokens, rows in train(generator(0, Purpose.ORDER, epoch).permutation(fitted)):
             labels = torch.as_tensor(train_labels[rows], device=tokens.device)
+            crops = _by_crop(tokens)
             optimizer.zero_grad()
             for probe in probes:
-                F.cross_entropy(probe(tokens), labels).backward()
+                F.cross_entropy(probe(crops.flatten(0, 1)), labels.repeat_interleave(crops.shape[1])).backward()
                 nn.utils.clip_grad_norm_(probe.parameters(), 1.0)
             optimizer.step()
             schedule.step()
@@ -86,5 +88,11 @@ def _hits(
 ) -> np.ndarray:
     hits = np.zeros(len(probes), dtype=np.int64)
     for tokens, rows in batches:
-        hits += [(probe(tokens).argmax(1).cpu().numpy() == labels[rows]).sum() for probe in probes]
+        for number, probe in enumerate(probes):
+            votes = torch.stack([probe(crop).softmax(1) for crop in _by_crop(tokens).unbind(1)]).sum(0)
+            hits[number] += (votes.argmax(1).cpu().numpy() == labels[rows]).sum()
     return hits
+
+
+def _by_crop(tokens: Tensor) -> Tensor:
+    return tokens if tokens.ndim == 4 else tokens.unsqueeze(1)

@@ -5,12 +5,11 @@ import inspect
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoImageProcessor, AutoModel
+from transformers import AutoImageProcessor, AutoModel
 from transformers.image_utils import SizeDict
 
 from ..data.reading import ImageReader
@@ -55,31 +54,29 @@ class Encoder:
     options: dict[str, Any]  # for the model's forward
 
     @classmethod
-    def load(cls, name: str, settings: DataSettings, image_size: int | None, device: torch.device) -> "Encoder":
+    def load(
+        cls,
+        name: str,
+        stored_config: dict[str, Any],
+        settings: DataSettings,
+        image_size: int | None,
+        device: torch.device,
+    ) -> "Encoder":
         """Never runs a repository's own code."""
-        name = str(Path(name).expanduser()) if name.startswith("~") else name
-        if not Path(name).is_dir() and (name.count("/") != 1 or Path(name).parent.exists()):
-            raise UsageError(f"{name} does not exist. Give a model's folder, or its Hub id as org/name.")
-        if Path(name, "checkpoint.json").exists():
-            raise UsageError(
-                f"{name} is a checkpoint, which is for resuming. Give a finished run's folder, or its best/."
-            )
+        is_ours = RUN_ID_KEY in stored_config
+        model_class = JepaEncoder if is_ours and stored_config["model_type"] == "ijepa" else AutoModel
         try:
             with no_progress_bars():
-                is_ours = hasattr(AutoConfig.from_pretrained(name, trust_remote_code=False), RUN_ID_KEY)
                 processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
                 options = {"dtype": torch.float32, "output_loading_info": True, "trust_remote_code": False}
-                model, report = (JepaEncoder if is_ours else AutoModel).from_pretrained(name, **options)
+                model, report = model_class.from_pretrained(name, **options)
         except Exception as error:
             raise UsageError(f"Cannot load {name} as a vision encoder: {first_line(error)}") from error
-        if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
-            raise UsageError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}.")
+        check_loaded(name, report)
         model = getattr(model, "vision_model", model).to(device).eval()
-        patch = getattr(model.config, "patch_size", 1)
-        if image_size is not None and isinstance(patch, int) and (image_size < patch or image_size % patch):
-            raise UsageError(f"image_size {image_size} must be a multiple of the model's patch size, {patch}.")
+        check_image_size(image_size, getattr(model.config, "patch_size", 1))
         if is_ours:
-            return cls(model, Preparation(_own_reader(processor, settings, image_size)), {})
+            return cls(model, Preparation(_own_reader(processor, settings, image_size)), _resizing(model, image_size))
         try:
             encoder = cls._stock(model, processor, settings, image_size)
             encoder(encoder.prepare(torch.zeros(3, 64, 96, dtype=torch.uint8))[None])
@@ -89,15 +86,12 @@ class Encoder:
 
     @classmethod
     def _stock(cls, model: Any, processor: Any, settings: DataSettings, image_size: int | None) -> "Encoder":
-        options = {}
         if image_size is not None:
             size, crop = dict(processor.size), dict(processor.crop_size or {}) if processor.do_center_crop else {}
             before = crop.get("height") or size.get("height") or size["shortest_edge"]
             processor.size = SizeDict(**{key: round(side * image_size / before) for key, side in size.items()})
             if crop:
                 processor.crop_size = SizeDict(height=image_size, width=image_size)
-            if "interpolate_pos_encoding" in inspect.signature(model.forward).parameters:
-                options["interpolate_pos_encoding"] = True
         prepare = Preparation(
             ImageReader(settings.model_copy(update={"num_channels": 3, "high_precision": False})), processor
         )
@@ -106,13 +100,29 @@ class Encoder:
             processor.do_center_crop, processor.crop_size = True, SizeDict(height=min(wide), width=min(wide))
         if model.config.model_type == "vit_mae":
             model.config.mask_ratio = 0.0  # A masked autoencoder hides patches even when it is not training.
-        return cls(model, prepare, options)
+        return cls(model, prepare, _resizing(model, image_size))
 
     def untrained(self) -> "Encoder":
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            model = type(self.model)(copy.deepcopy(self.model.config))
-        return replace(self, model=model.to(self.model.device).eval())
+        return replace(self, model=untrained_twin(self.model))
+
+    @property
+    def batch_size(self) -> int:
+        """Unless the user gives one."""
+        return 64
+
+    @property
+    def image_size(self) -> int:
+        reader = self.prepare.reader
+        return reader.image_size or self.prepare(torch.zeros(3, 64, 64, dtype=torch.uint8)).shape[-1]
+
+    def tokens(self, pixel_values: Tensor) -> Tensor:
+        """(batch, cells, width)"""
+        return self(pixel_values, "dense").flatten(1, 2)
+
+    @staticmethod
+    def check_finite(features: Tensor) -> None:
+        if not features.isfinite().all():
+            raise UsageError("The model's features are not finite. Its weights are damaged, or its training diverged.")
 
     @torch.no_grad()
     def __call__(self, pixel_values: Tensor, pooling: str = "mean") -> Tensor:
@@ -123,8 +133,7 @@ class Encoder:
             cells = pixel_values[0, 0].numel() // self.model.config.patch_size**2
             options["noise"] = torch.arange(cells, device=self.model.device).expand(len(pixel_values), -1)
         output = self.model(pixel_values=pixel_values, output_hidden_states=pooling == "last4", **options)
-        if not output.last_hidden_state.isfinite().all():
-            raise UsageError("The model's features are not finite. Its weights are damaged, or its training diverged.")
+        self.check_finite(output.last_hidden_state)
         if pooling == "cls":
             if output.last_hidden_state[0].numel() == self._grid(output.last_hidden_state, pixel_values)[0].numel():
                 raise UsageError("This model has no class token. Use --pooling mean.")
@@ -151,6 +160,27 @@ class Encoder:
         while rows * columns > states.shape[1] and rows > 1:  # a hierarchy that merges patches, such as Swin
             rows, columns = (rows + 1) // 2, (columns + 1) // 2
         return states[:, -rows * columns :].unflatten(1, (rows, columns))
+
+
+def untrained_twin(model: Any) -> Any:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return type(model)(copy.deepcopy(model.config)).to(model.device).eval()
+
+
+def check_loaded(name: str, report: dict[str, Any]) -> None:
+    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+        raise UsageError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}.")
+
+
+def check_image_size(image_size: int | None, patch: Any) -> None:
+    if image_size is not None and isinstance(patch, int) and (image_size < patch or image_size % patch):
+        raise UsageError(f"image_size {image_size} must be a multiple of the model's patch size, {patch}.")
+
+
+def _resizing(model: Any, image_size: int | None) -> dict[str, Any]:
+    must_be_asked = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+    return {"interpolate_pos_encoding": True} if image_size is not None and must_be_asked else {}
 
 
 def _own_reader(processor: Any, settings: DataSettings, image_size: int | None) -> ImageReader:

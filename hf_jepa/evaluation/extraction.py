@@ -25,6 +25,7 @@ from ..data.unreadable import UnreadableFiles
 class Extracted:
     ids: list[str | int]
     labels: list[str | None]
+    spans: list[tuple[float, float] | None]
     features: list[np.ndarray]  # one array for each function
 
 
@@ -46,8 +47,9 @@ class Extractor:
         batches = _Batches(split, self.reader, self.preparations, self.batch_size, rank, processes)
         own = iter(DataLoader(batches, batch_size=None, num_workers=self.workers, generator=torch.Generator()))
         quiet = not title or not state.is_main_process
+        unit = " clips" if self.reader.settings.is_video else " images"
         interval = 0.2 if sys.stdout.isatty() else 15
-        with tqdm(total=size, desc=title, unit=" images", file=sys.stdout, disable=quiet, mininterval=interval) as bar:
+        with tqdm(total=size, desc=title, unit=unit, file=sys.stdout, disable=quiet, mininterval=interval) as bar:
             seen = 0
             while results := self._next_round(own, processes):
                 for extracted, failures in results:
@@ -61,9 +63,9 @@ class Extractor:
     def _next_round(self, own: Iterator, processes: int) -> list[tuple[Extracted, dict[str, str]]]:
         """One batch from each process that still has one, so nothing is ever padded."""
         results = []
-        for ids, labels, inputs, failures in itertools.islice(own, 1):
+        for ids, labels, spans, inputs, failures in itertools.islice(own, 1):
             features = [each.float().cpu().numpy() for each in self.encode(inputs)] if ids else []
-            results.append((Extracted(ids, labels, features), failures))
+            results.append((Extracted(ids, labels, spans, features), failures))
         return gather_object(results) if processes > 1 else results
 
 
@@ -94,9 +96,15 @@ class _Batches(IterableDataset):
             try:
                 image = self.reader.read(item)
             except UnreadableImage as error:
-                failures[str(item.id)] = str(error)
+                failures[f"{item.id} from {item.span[0]:.2f} s" if item.span else str(item.id)] = str(error)
             else:
                 read.append(item)
                 inputs.append([prepare(image).clone() for prepare in self.preparations])
         stacked = [torch.stack(column) for column in zip(*inputs, strict=True)]
-        return [item.id for item in read], [item.label for item in read], stacked, failures
+        return (
+            [item.id for item in read],
+            [item.label for item in read],
+            [item.span for item in read],
+            stacked,
+            failures,
+        )

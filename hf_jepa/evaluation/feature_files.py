@@ -84,7 +84,9 @@ def _write_parquet(batches: Iterable[tuple[Columns, np.ndarray]], *paths: Path) 
         for size in reversed(features.shape[1:]):
             embedding = pa.FixedSizeListArray.from_arrays(embedding, size)
         arrays = {
-            name: pa.array(map(_valid, values), pa.int64() if isinstance(values[0], int) else pa.string())
+            name: pa.array(
+                map(_valid, values), {int: pa.int64(), float: pa.float64()}.get(type(values[0]), pa.string())
+            )
             for name, values in columns.items()
         }
         return pa.table({"id": arrays.pop("id"), "embedding": embedding, **arrays})

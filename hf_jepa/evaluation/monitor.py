@@ -1,5 +1,6 @@
 """The fixed images on which a run is measured as it goes."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from ..data.image_set import UNLABELLED, ImageSet, Item
 from ..data.reading import ImageReader
 from ..data.transforms import evaluation_view
 from ..data.unreadable import UnreadableFiles
+from ..data.video.reading import ClipReader
 from ..errors import JepaError, UsageError
 from .health import feature_health, position_share
 from .knn import knn_accuracy
@@ -23,10 +25,11 @@ from .linear import DEFAULT_STRENGTH, LinearProbe
 from .pixels import pixel_features
 from .rows import Rows, for_validation, repeated_rows
 
-Encode = Callable[[Tensor], Tensor]  # images (batch, channels, size, size) to tokens (batch, cells, width)
+Encode = Callable[[Tensor], Tensor]  # a batch of images or clips to tokens (batch, cells, width)
 
 QUERY_SHARE = 0.2  # of the labelled training images, when there are no others to classify
 UNLABELLED_IMAGES = 256
+MOST_CLIP_BYTES = 2 * 2**30
 LINEAR_ITERATIONS = 100
 PROBES = ("knn", "linear")
 
@@ -46,21 +49,22 @@ class Monitor:
         self.has_labels = (
             train.labels is not None and len(np.unique(train.labels.ids[train.labels.ids != UNLABELLED])) > 1
         )
-        bank_size, query_size = reader.settings.knn_bank_size, reader.settings.knn_query_size
+        bank_size, query_size = _sizes(reader)
+        self.noun = reader.settings.noun
         given = _sample(held_out, query_size, labelled=True) if held_out and self.has_labels else []
-        wanted = bank_size + (0 if given else query_size) if self.has_labels else UNLABELLED_IMAGES
+        wanted = bank_size + (0 if given else query_size) if self.has_labels else min(UNLABELLED_IMAGES, bank_size)
         queries, query_views, self.unreadable_held_out = _read(given, reader)
         bank, bank_views, self.unreadable = _read(_sample(train, wanted, self.has_labels), reader)
         self.items = bank + queries
         self.views = (bank_views, query_views)
-        self.origin = "held-out images" if given else "other training images"
+        self.has_held_out = bool(given)
         self.queries_are_test = bool(given) and held_out_is_test
         self.queries = (
             len(queries) if given else max(1, len(bank) - bank_size, min(query_size, int(QUERY_SHARE * len(bank))))
         )
         if not self.items or (self.has_labels and not 0 < self.queries < len(self.items)):
             failures = UnreadableFiles(0, self.unreadable_held_out or self.unreadable)
-            raise failures.error("Too few images can be read to measure the run on")
+            raise failures.error(f"Too few {self.noun} can be read to measure the run on")
         self.repeated_queries = 0
         if self.has_labels:
             self.labels = self._number_labels()
@@ -69,7 +73,8 @@ class Monitor:
             self.pixel_scores = _probe(*self._bank_and_queries(pixels))
 
     def describe(self) -> str:
-        return f"{self.queries:,} {self.origin} against {len(self.items) - self.queries:,} training images"
+        queries = f"{self.queries:,} {'held-out' if self.has_held_out else 'other training'} {self.noun}"
+        return f"{queries} against {len(self.items) - self.queries:,} training {self.noun}"
 
     def measure(self, encode: Encode, batch_size: int, targets_of: Callable[[Tensor], Tensor | None]) -> Measurement:
         """`targets_of` turns tokens into what the objective predicts, if it predicts any."""
@@ -111,7 +116,7 @@ class Monitor:
         bank = self.items[: -self.queries]
         number = {name: index for index, name in enumerate(dict.fromkeys(item.label for item in bank))}
         labels = np.array([number.get(item.label, -1) for item in self.items])
-        if self.origin == "held-out images" and (labels[-self.queries :] < 0).all():
+        if self.has_held_out and (labels[-self.queries :] < 0).all():
             raise UsageError(
                 f"The evaluation images share no class with the training images: they have {self.items[-1].label!r} "
                 f"and so on, in place of {bank[0].label!r} and so on."
@@ -126,6 +131,16 @@ class Monitor:
             batches = (torch.stack(views[start : start + batch_size]) for start in range(0, len(views), batch_size))
             parts += gather_object([function(batch).cpu().numpy() for batch in batches])
         return torch.from_numpy(np.concatenate(parts))
+
+
+def _sizes(reader: ImageReader) -> tuple[int, int]:
+    """Of the bank and the queries. Left at their defaults, they shrink until the clips fit into memory."""
+    settings = reader.settings
+    sizes = settings.knn_bank_size, settings.knn_query_size
+    if not isinstance(reader, ClipReader) or settings.changed(("knn_bank_size", "knn_query_size")):
+        return sizes
+    share = min(1, MOST_CLIP_BYTES / (sum(sizes) * reader.num_frames * 3 * reader.image_size**2))
+    return math.ceil(share * sizes[0]), math.ceil(share * sizes[1])
 
 
 def _probe(bank: Rows, queries: Rows) -> dict[str, float]:

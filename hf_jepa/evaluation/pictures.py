@@ -11,7 +11,11 @@ TARGET_COLOUR = (230.0, 120.0, 20.0)
 
 
 def to_picture(image: Tensor) -> Image.Image:
-    """(channels, height, width). Floats are stretched to their own range, and of many bands the first three shown."""
+    """(channels, height, width). Floats are stretched to their own range, and of many bands the first three shown.
+
+    Of a clip, the first frame.
+    """
+    image = image[0] if image.ndim == 4 else image
     image = image[:3] if len(image) >= 3 else image[:1].expand(3, -1, -1)
     if image.dtype != torch.uint8:
         image = _stretched(image.float()).mul(255).round().byte()
@@ -29,9 +33,9 @@ def pca_maps(tokens: Tensor) -> list[Image.Image]:
     return [Image.fromarray(each.numpy()) for each in colours.mul(255).byte().view(*tokens.shape[:3], 3)]
 
 
-def similarity_map(tokens: Tensor, row: int, column: int) -> Image.Image:
-    """How like one patch of `tokens` (rows, columns, width) each other is: brighter is more."""
-    similarity = F.cosine_similarity(tokens, tokens[row, column], dim=-1).cpu()
+def similarity_map(tokens: Tensor, query: Tensor) -> Image.Image:
+    """How like `query` (width,) each of `tokens` (rows, columns, width) is: brighter is more."""
+    similarity = F.cosine_similarity(tokens, query, dim=-1).cpu()
     grey = Image.fromarray(_stretched(similarity).mul(255).byte().numpy())
     return ImageOps.colorize(grey, "#14143c", "#fff0a0", mid="#c0406a")
 

@@ -88,7 +88,7 @@ def write_report(
     for key, (title, hint) in CHARTS.items():
         if points := [(line["step"], line[key]) for line in lines if line.get(key) is not None]:
             pixels = next((line[f"{key}_pixels"] for line in lines if f"{key}_pixels" in line), None)
-            baselines = {} if pixels is None else {"untrained": points[0][1], "pixels": pixels}
+            baselines = {} if pixels is None else {"start": points[0][1], "pixels": pixels}
             charts.append(Chart(title, hint, points, baselines, steps))
     page = jinja2.Template(TEMPLATE.read_text(encoding="utf-8"), autoescape=True, trim_blocks=True).render(
         charts=charts, galleries=galleries, height_of=height_of, width=PLOT_WIDTH, height=PLOT_HEIGHT, **text

@@ -5,6 +5,7 @@ from typing import Any
 from .intervals import wilson_interval
 
 SUBJECTS = {"encoder": "This encoder", "untrained": "Untrained encoder", "pixels": "Raw pixels"}
+ROWS = {"encoder": "This encoder", "start": "Starting weights"} | SUBJECTS  # with the row of a warm start
 
 
 def scores_with_intervals(scores: dict[str, dict[str, float]], test_images: int) -> dict[str, Any]:
@@ -20,7 +21,9 @@ def score_table(results: dict[str, Any]) -> str:
     """In Markdown, with 95% intervals."""
     probes = list(results["baselines"]["pixels"])
     rows = [["Features", *probes]]
-    for subject, title in SUBJECTS.items():
+    for subject, title in ROWS.items():
+        if subject != "encoder" and subject not in results["baselines"]:
+            continue
         scores, intervals = (each["baselines"].get(subject, each) for each in (results, results["intervals"]))
         rows.append(
             [

@@ -6,18 +6,21 @@ from typing import Any
 import yaml
 from huggingface_hub import EvalResult, ModelCardData
 
+from .lineage import Lineage
+from .stock import KINDS, OWN_VIDEO_TYPE
+
 TEMPLATE = """\
 ---
 {metadata}
 ---
 
-# {method} image encoder
+# {method} {media} encoder
 
 A vision transformer with {parameters:,} parameters, pretrained without labels by hf_jepa. {summary}
 
 ## Use
 
-It is a stock `IJepaModel`, so plain transformers loads it.
+{loading}
 
 ```python
 {usage}
@@ -25,7 +28,7 @@ It is a stock `IJepaModel`, so plain transformers loads it.
 
 ## Data
 
-{steps:,} steps on {images} from {data}.
+{steps:,} steps on {images} from {data}.{parent}
 
 ## Scores
 
@@ -38,7 +41,7 @@ It is a stock `IJepaModel`, so plain transformers loads it.
 
 ## Licence
 
-{licence} The terms of the training data may apply as well.
+{licence}{parent_terms} The terms of the training data may apply as well.
 """
 
 NO_SCORES = "None: the data had no labels. A falling loss does not show that the features are useful."
@@ -47,6 +50,8 @@ NO_SCORES = "None: the data had no labels. A falling loss does not show that the
 @dataclass(frozen=True)
 class ModelCard:
     method: str
+    media: str
+    model_type: str
     summary: str
     parameters: int
     usage: str
@@ -58,30 +63,41 @@ class ModelCard:
     score_table: str
     settings: dict[str, Any]
     licence: str
+    lineage: Lineage | None
 
     def render(self) -> str:
         metadata = ModelCardData(
             library_name="transformers",
-            pipeline_tag="image-feature-extraction",
+            pipeline_tag="image-feature-extraction" if self.media == "image" else "feature-extraction",
+            base_model=self.lineage.hub_id if self.lineage else None,
             license=self.licence,
             datasets=self.dataset_ids or None,
-            model_name=f"{self.method} image encoder",
+            model_name=f"{self.method} {self.media} encoder",
             eval_results=self._eval_results() or None,
             tags=["hf_jepa", "jepa", "self-supervised-learning"],
         )
         return TEMPLATE.format(
             metadata=metadata.to_yaml(),
             method=self.method,
+            media=self.media,
+            loading=self._loading(),
+            parent=f" {self.lineage.sentence()}" if self.lineage else "",
+            parent_terms=f" {self.lineage.terms()}" if self.lineage else "",
             parameters=self.parameters,
             summary=self.summary,
             usage=self.usage,
             steps=self.results["steps"],
-            images=f"{self.images:,} images" if self.images else "a stream of images",
+            images=f"{self.images:,} {self.media}s" if self.images else f"a stream of {self.media}s",
             data=" and ".join(f"`{name}`" if name in self.dataset_ids else name for name in dict.fromkeys(self.data)),
             scores=self._scores(),
             settings=yaml.safe_dump(self.settings, sort_keys=False, default_flow_style=None),
             licence="The author has not chosen one." if self.licence == "unknown" else f"`{self.licence}`.",
         )
+
+    def _loading(self) -> str:
+        if self.model_type == OWN_VIDEO_TYPE:
+            return "No stock class has this architecture, so its code is in the repository."
+        return f"It is a stock `{KINDS[self.model_type][0]}`, so plain transformers loads it."
 
     def _scores(self) -> str:
         protocols = "\n".join(f"- {probe}: {text}." for probe, text in self.results.get("protocols", {}).items())
@@ -91,7 +107,7 @@ class ModelCard:
     def _eval_results(self) -> list[EvalResult]:
         return [
             EvalResult(
-                task_type="image-classification",
+                task_type=f"{self.media}-classification",
                 dataset_type=self.scored_on_id or "custom",
                 dataset_name=self.scored_on_id or "custom",
                 metric_type="accuracy",

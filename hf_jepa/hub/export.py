@@ -1,66 +1,84 @@
 """Writing models so that plain transformers loads them."""
 
+import copy
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from PIL.Image import Resampling
-from transformers import BitImageProcessor, IJepaConfig, PreTrainedModel
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import BitImageProcessor, VJEPA2VideoProcessor
 from transformers.utils import logging
 
+from .. import models
 from ..data.settings import DataSettings
-from ..models import modeling_pooled_ijepa
-from ..models.encoder import JepaEncoder, JepaEncoderConfig
-from .files import RUN_ID_KEY
+from . import stock
+from .files import POOLED_CODE, RUN_ID_KEY, VIDEO_CODE, WEIGHTS_FILE
 
-_SHARED_KEYS = (
-    "hidden_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "intermediate_size",
-    "layer_norm_eps",
-    "image_size",
-    "patch_size",
-    "num_channels",
-    "patch_initializer_range",  # so that the untrained baseline can be built again
-)
+MASK_TOKENS = "predictor.embeddings.mask_tokens"
+# By model type: the remote code that goes into the export, and where its classes are.
+REMOTE_CODE = {
+    "ijepa": ((POOLED_CODE,), {"AutoModel": "modeling_pooled_ijepa.PooledIJepaModel"}),
+    stock.OWN_VIDEO_TYPE: (
+        VIDEO_CODE,
+        {"AutoConfig": "video_encoder.JepaVideoEncoderConfig", "AutoModel": "video_encoder.JepaVideoEncoder"},
+    ),
+}
 
 
-def export_model(model: PreTrainedModel, folder: Path, run_id: str) -> None:
-    """As a stock class where one can represent it, otherwise under our own model type."""
+def export_models(by_subfolder: Mapping[str, Any], folder: Path, run_id: str, is_trained: bool = True) -> None:
+    """The encoder as a stock class where one can represent it, and all else under our own model types."""
+    others = dict(by_subfolder)
+    encoder = others.pop("")
+    kind = stock.model_type_of(encoder.config)
+    if kind == stock.OWN_VIDEO_TYPE:
+        config, tensors = copy.deepcopy(encoder.config), stock.KINDS[kind][1].to_stored(encoder.state_dict())
+        config.update({"architectures": [type(encoder).__name__], "dtype": "float32"})
+    else:
+        config, tensors = stock.as_stock(encoder, others.pop("predictor") if kind == "vjepa2" else None)
+    if kind == "vjepa2" and is_trained and not config.pred_mask_token_per_group:
+        # The first mask token is the trained one, and the stock predictor reads the second.
+        tensors[MASK_TOKENS] = tensors[MASK_TOKENS][:1].expand_as(tensors[MASK_TOKENS])
+
+    code, auto_map = REMOTE_CODE.get(kind, ((), {}))
+    config.update({RUN_ID_KEY: run_id} | ({"auto_map": auto_map} if auto_map else {}))
+    config.save_pretrained(folder)
+    _save_tensors(tensors, folder / WEIGHTS_FILE)
+    for name in code:
+        shutil.copyfile(Path(models.__file__).with_name(name), folder / name)
     with no_progress_bars():
-        model.save_pretrained(folder)
-    if isinstance(model, JepaEncoder):
-        # The weights are already under their stock names.
-        _stock_config(model.config, run_id).save_pretrained(folder)
-        shutil.copyfile(modeling_pooled_ijepa.__file__, folder / Path(modeling_pooled_ijepa.__file__).name)
+        for subfolder, model in others.items():
+            model.save_pretrained(folder / subfolder)
 
 
 def export_processor(folder: Path, image_size: int, data: DataSettings) -> None:
+    """The processors ignore the keys that are ours, which record how the data was read."""
+    crop_size = {"height": image_size, "width": image_size}
+    shared = {"crop_size": crop_size, "image_mean": data.image_mean, "image_std": data.image_std}
+    if data.is_video:
+        VJEPA2VideoProcessor(**shared, frame_rate=data.frame_rate, frame_stride=data.frame_stride).save_pretrained(
+            folder
+        )
+        return
     # Bit's processor rather than ViT's, which cannot resize the short side and crop in transformers 4.
     BitImageProcessor(
+        **shared,
         size={"shortest_edge": image_size},
-        crop_size={"height": image_size, "width": image_size},
         resample=Resampling.BICUBIC,
-        image_mean=data.image_mean,
-        image_std=data.image_std,
         do_resize=not data.native_crop,
         do_convert_rgb=data.num_channels == 3,
-        # The processor ignores these. They record how the pixels were read.
         high_precision=data.high_precision,
         intensity_window=data.intensity_window,
     ).save_pretrained(folder)
 
 
-def _stock_config(config: JepaEncoderConfig, run_id: str) -> IJepaConfig:
-    return IJepaConfig(
-        **{key: getattr(config, key) for key in _SHARED_KEYS},
-        architectures=["IJepaModel"],
-        dtype="float32",
-        auto_map={"AutoModel": "modeling_pooled_ijepa.PooledIJepaModel"},
-        **{RUN_ID_KEY: run_id},
-    )
+def _save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    # Copied, because safetensors refuses the parts of one fused matrix.
+    copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    save_file(copies, path, metadata={"format": "pt"})
 
 
 @contextmanager

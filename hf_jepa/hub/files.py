@@ -2,6 +2,11 @@
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
+PROCESSOR_FILE = "preprocessor_config.json"
+VIDEO_PROCESSOR_FILE = "video_preprocessor_config.json"
+PREDICTOR_FOLDER = "predictor"
+POOLED_CODE = "modeling_pooled_ijepa.py"
+VIDEO_CODE = ("video_encoder.py", "video_transformer.py", "transformer.py", "positions.py", "layouts.py")
 CARD_FILE = "README.md"
 RESULTS_FILE = "results.json"
 
@@ -11,11 +16,13 @@ MODEL_PLACEHOLDER = '"path/to/this/folder"'  # in the card, until a push knows t
 PUBLISHED_FILES = (
     CONFIG_FILE,
     WEIGHTS_FILE,
-    "preprocessor_config.json",
-    "modeling_pooled_ijepa.py",
+    PROCESSOR_FILE,
+    VIDEO_PROCESSOR_FILE,
+    POOLED_CODE,
+    *VIDEO_CODE,
     CARD_FILE,
     RESULTS_FILE,
-    f"predictor/{CONFIG_FILE}",
-    f"predictor/{WEIGHTS_FILE}",
+    f"{PREDICTOR_FOLDER}/{CONFIG_FILE}",
+    f"{PREDICTOR_FOLDER}/{WEIGHTS_FILE}",
 )
 """All that a push may upload. The recipe and the logs stay behind, because they name local paths."""

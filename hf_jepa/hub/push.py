@@ -3,9 +3,10 @@
 import json
 import shlex
 import tempfile
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, HfApi, ModelCard
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from ..errors import JepaError, UsageError, first_line
@@ -53,7 +54,8 @@ def push(folder: Path, repo_id: str, *, private: bool = True, overwrite: bool = 
     api = HfApi()
     try:
         repo_id = claim_repository(repo_id, _run_id(folder / CONFIG_FILE), private=private, overwrite=overwrite)
-        with_retries(lambda: api.create_commit(repo_id, _uploads(folder, repo_id), commit_message="Upload the model"))
+        changes = partial(_changes, api, folder, repo_id, overwrite)
+        with_retries(lambda: api.create_commit(repo_id, changes(), commit_message="Upload the model"))
     except UsageError as error:
         raise UsageError(f"{error}\n{kept}") from error
     except HUB_ERRORS as error:
@@ -61,12 +63,17 @@ def push(folder: Path, repo_id: str, *, private: bool = True, overwrite: bool = 
     return f"{api.endpoint}/{repo_id}"
 
 
-def _uploads(folder: Path, repo_id: str) -> list[CommitOperationAdd]:
+def _changes(
+    api: HfApi, folder: Path, repo_id: str, overwrite: bool
+) -> list[CommitOperationAdd | CommitOperationDelete]:
     contents: dict[str, Path | bytes] = {name: folder / name for name in PUBLISHED_FILES if (folder / name).is_file()}
     if CARD_FILE in contents:
         card = (folder / CARD_FILE).read_bytes()
         contents[CARD_FILE] = card.replace(MODEL_PLACEHOLDER.encode(), json.dumps(repo_id).encode())
-    return [CommitOperationAdd(name, content) for name, content in contents.items()]
+    # What is left of a replaced model, such as its predictor, would pass for a part of this one.
+    there = api.list_repo_files(repo_id) if overwrite else []
+    stale = [CommitOperationDelete(name) for name in PUBLISHED_FILES if name in there and name not in contents]
+    return [*(CommitOperationAdd(name, content) for name, content in contents.items()), *stale]
 
 
 def _holds_another_model(api: HfApi, repo_id: str, run_id: str | None) -> bool:

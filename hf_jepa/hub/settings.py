@@ -8,6 +8,8 @@ from pydantic import AfterValidator, model_validator
 from ..errors import UsageError
 from ..settings import Settings, setting
 
+LICENCE_PATTERN = r"^[a-z0-9.+-]+$"
+
 
 def check_repo_id(repo_id: str) -> str:
     if not re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", repo_id, flags=re.ASCII):
@@ -25,8 +27,8 @@ class HubSettings(Settings):
     hub_overwrite: bool = setting(False, "Replace another run's model in the repository.")
     hub_license: str = setting(
         "unknown",
-        "The Hub's id of the licence that you give the model, such as apache-2.0.",
-        pattern=r"^[a-z0-9.+-]+$",
+        "The Hub's id of the licence that you give the model, such as apache-2.0. A parent's is inherited.",
+        pattern=LICENCE_PATTERN,
     )
 
     @model_validator(mode="after")

@@ -11,6 +11,27 @@ encoder = AutoModel.from_pretrained(name)  # last_hidden_state: one vector for e
 embed = pipeline("image-feature-extraction", model=name, trust_remote_code=True)
 vector = embed("photo.jpg", pool=True)[0]  # the mean of those vectors"""
 
+CLASS_TOKEN = """\
+from transformers import AutoModel, pipeline
+
+name = {model}
+encoder = AutoModel.from_pretrained(name)  # last_hidden_state: the class token, then one vector for each patch
+
+embed = pipeline("image-feature-extraction", model=name)
+vector = embed("photo.jpg", return_tensors=True)[0, 1:].mean(dim=0)  # Only the patches had a loss."""
+
+VIDEO = """\
+from transformers import AutoModel, AutoVideoProcessor, pipeline
+
+name = {model}
+encoder = AutoModel.from_pretrained(name{trust})  # last_hidden_state: one vector for each tubelet
+processor = AutoVideoProcessor.from_pretrained(name{trust})  # takes the frames of a clip
+
+import hf_jepa  # adds this pipeline, which also chooses and decodes the frames
+
+embed = pipeline("video-feature-extraction", model=name)
+vector = embed("clip.mp4", pool=True)[0]  # the mean of those vectors"""
+
 OWN_PIXELS = """\
 # The stock processor and pipeline take 8-bit RGB, and would clip or drop this model's data. Use this instead.
 import numpy as np
@@ -30,7 +51,7 @@ def embed(array):
     top, left = ((side - {size}) // 2 for side in image.shape[1:])
     image = F.normalize(image[:, top : top + {size}, left : left + {size}], {mean}, {std})
     with torch.no_grad():
-        return encoder(image[None]).last_hidden_state.mean(dim=1)[0]
+        return encoder(image[None]).last_hidden_state[0{patches}].mean(dim=0)
 
 
 vector = embed(tifffile.imread("image.tif"))  # or np.load("image.npy"), or np.array(PIL.Image.open("image.png"))"""
@@ -40,15 +61,18 @@ WINDOW = "image = ((image - {0}) / ({1} - {0})).clamp(0, 1)"
 RESIZE = "\n    image = F.resize(image, [{0}], F.InterpolationMode.BICUBIC)"
 
 
-def usage_code(model: str, data: DataSettings, image_size: int) -> str:
+def usage_code(model: str, data: DataSettings, image_size: int, model_type: str) -> str:
     """`model` is a string literal."""
+    if data.is_video:
+        return VIDEO.format(model=model, trust="" if model_type == "vjepa2" else ", trust_remote_code=True")
     if data.is_plain_rgb:
-        return STOCK.format(model=model)
+        return (STOCK if model_type == "ijepa" else CLASS_TOKEN).format(model=model)
     return OWN_PIXELS.format(
         model=model,
         scale=WINDOW.format(*data.intensity_window) if data.intensity_window else WHOLE_RANGE,
         channels=data.num_channels,
         resize="" if data.native_crop else RESIZE.format(image_size),
+        patches="" if model_type == "ijepa" else ", 1:",
         size=image_size,
         mean=data.image_mean,
         std=data.image_std,

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import initialization as init
-from transformers.conversion_mapping import register_checkpoint_conversion_mapping
-from transformers.core_model_loading import Concatenate, WeightConverter, WeightRenaming
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from .layouts import VIT
 from .positions import resize_table, sincos_table
-from .transformer import Transformer, TransformerConfig, take_tokens
+from .transformer import Transformer, TransformerConfig, check_plain_blocks, take_tokens
 
 
 class JepaEncoderConfig(TransformerConfig):
@@ -21,6 +20,7 @@ class JepaEncoderConfig(TransformerConfig):
     patch_size: int = 16
     num_channels: int = 3
     patch_initializer_range: float = 0.02
+    class_token: bool = False  # in a model that began as a ViT or DINOv2
 
     @property
     def grid_size(self) -> int:
@@ -30,8 +30,7 @@ class JepaEncoderConfig(TransformerConfig):
     def get_config_dict(cls, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         values, rest = super().get_config_dict(*args, **kwargs)
         if values.get("model_type") == "ijepa":
-            if values.get("hidden_act", "gelu") != "gelu" or not values.get("qkv_bias", True):
-                raise ValueError('JepaEncoder reads I-JEPA models with hidden_act="gelu" and qkv_bias=True.')
+            check_plain_blocks(values)
             values.pop("auto_map", None)
             values = {"layer_norm_eps": 1e-12, **values, "model_type": cls.model_type}
         return values, rest
@@ -45,17 +44,23 @@ class Embeddings(nn.Module):
         self.patch_size = config.patch_size
         # Stored as the convolution that stock models have, applied as a matrix to the kept patches alone.
         self.projection = nn.Conv2d(config.num_channels, config.hidden_size, self.patch_size, self.patch_size)
-        self.register_buffer("position_embeddings", torch.empty(1, config.grid_size**2, config.hidden_size))
+        self.cls_token = nn.Parameter(torch.empty(1, 1, config.hidden_size)) if config.class_token else None
+        rows = config.class_token + config.grid_size**2
+        self.register_buffer("position_embeddings", torch.empty(1, rows, config.hidden_size))
 
     def forward(self, pixel_values: Tensor, keep: Tensor | None) -> Tensor:
         size = self.patch_size
         grid = pixel_values.unfold(2, size, size).unfold(3, size, size)  # (batch, channels, rows, columns, p, p)
-        positions = resize_table(self.position_embeddings, *grid.shape[2:4])
+        table = resize_table(self.position_embeddings, *grid.shape[2:4])
         patches = grid.permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2)  # (batch, cells, channels * p * p)
+        positions = table[:, -patches.shape[1] :]
         if keep is not None:
             patches, positions = take_tokens(patches, keep), positions[0, keep]
         weight = self.projection.weight.flatten(1)
-        return F.linear(patches.to(weight.dtype), weight, self.projection.bias) + positions
+        tokens = F.linear(patches.to(weight.dtype), weight, self.projection.bias) + positions
+        if self.cls_token is None:
+            return tokens
+        return torch.cat([(self.cls_token + table[:, :1]).expand(len(tokens), -1, -1), tokens], dim=1)
 
 
 class JepaEncoder(Transformer):
@@ -79,7 +84,10 @@ class JepaEncoder(Transformer):
             init.trunc_normal_(module.weight, std=self.config.patch_initializer_range)
             init.zeros_(module.bias)
         elif isinstance(module, Embeddings):
-            init.copy_(module.position_embeddings, sincos_table(self.config.grid_size, self.config.hidden_size))
+            table = sincos_table(self.config.grid_size, self.config.hidden_size)
+            init.copy_(module.position_embeddings, F.pad(table, (0, 0, int(self.config.class_token), 0)))
+            if module.cls_token is not None:
+                init.zeros_(module.cls_token)
 
     def forward(
         self, pixel_values: Tensor, keep: Tensor | None = None, output_hidden_states: bool | None = None
@@ -87,16 +95,18 @@ class JepaEncoder(Transformer):
         """Encode `pixel_values` (batch, channels, height, width), or only the patches `keep` (batch, kept).
 
         `pooler_output` is the mean token. `hidden_states` are the embeddings and each block's output.
+        A class token takes part, but is in none of them.
         """
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
         tokens = self.embeddings(pixel_values, keep)
-        hidden_states = [tokens]
+        patches = slice(int(self.config.class_token), None)
+        hidden_states = [tokens[:, patches]]
         for layer in self.layers:
             tokens = layer(tokens)
             if output_hidden_states:
-                hidden_states.append(tokens)
-        tokens = self.layernorm(tokens)
+                hidden_states.append(tokens[:, patches])
+        tokens = self.layernorm(tokens[:, patches])
         return BaseModelOutputWithPooling(
             last_hidden_state=tokens,
             pooler_output=tokens.mean(dim=1),
@@ -104,23 +114,4 @@ class JepaEncoder(Transformer):
         )
 
 
-# Left: the names in a stock checkpoint. Right: ours. Saving applies the table backwards.
-register_checkpoint_conversion_mapping(
-    JepaEncoder.__name__,
-    [
-        WeightRenaming(r"encoder\.layer\.", "layers."),
-        WeightRenaming("patch_embeddings.projection", "projection"),
-        WeightRenaming("attention.output.dense", "attention.o_proj"),
-        WeightRenaming("intermediate.dense", "mlp.fc1"),
-        WeightRenaming("output.dense", "mlp.fc2"),
-        *(
-            WeightConverter(
-                [f"attention.attention.{part}.{kind}" for part in ("query", "key", "value")],
-                f"attention.qkv_proj.{kind}",
-                operations=[Concatenate(dim=0)],
-            )
-            for kind in ("weight", "bias")
-        ),
-    ],
-    overwrite=True,
-)
+VIT.register(JepaEncoder)

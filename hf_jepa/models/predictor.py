@@ -15,6 +15,7 @@ class JepaPredictorConfig(TransformerConfig):
     intermediate_size: int = 1536
     encoder_hidden_size: int = 768
     grid_size: int = 14
+    standardized_targets: bool = False  # what it was trained to predict
 
 
 class JepaPredictor(Transformer):

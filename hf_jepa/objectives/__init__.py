@@ -2,6 +2,7 @@
 
 from .ijepa.settings import IJepaSettings
 from .settings import ObjectiveSettings
+from .vjepa.settings import VJepaSettings
 
-OBJECTIVES: dict[str, type[ObjectiveSettings]] = {"ijepa": IJepaSettings}
+OBJECTIVES: dict[str, type[ObjectiveSettings]] = {"ijepa": IJepaSettings, "vjepa": VJepaSettings}
 DEFAULT_OBJECTIVE = "ijepa"

@@ -1,14 +1,17 @@
 """The `model.*` settings: the shape of the encoder that every objective trains."""
 
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ..errors import UsageError
-from ..settings import Settings, auto
+from ..settings import Settings, auto, setting
 
 if TYPE_CHECKING:
     from ..models.encoder import JepaEncoderConfig
+    from ..models.video_encoder import JepaVideoEncoderConfig
 
 SizeName = Literal["micro", "tiny", "small", "base", "large", "huge", "giant"]
+Architecture = Literal["jepa", "vit", "dinov2"]
+VIDEO_KEYS = ("num_frames", "tubelet_size", "positions", "factorized")
 
 
 class Size(NamedTuple):
@@ -30,6 +33,9 @@ SIZES = {
 
 
 class ModelSettings(Settings):
+    init_from: str | None = setting(
+        None, "Start from this I-JEPA, V-JEPA 2, ViT or DINOv2 model: a folder or a Hub id.", min_length=1
+    )
     size: SizeName = auto("base", "A named encoder, which sets the width, depth and heads.")
     image_size: int = auto(224, "Side of the square input, in pixels.", ge=2)
     patch_size: int = auto(16, "Side of a patch, in pixels. Must divide `image_size`.", ge=1)
@@ -40,6 +46,25 @@ class ModelSettings(Settings):
     patch_initializer_range: float = auto(
         0.02, "Standard deviation of the first patch weights. The published runs used 0.02.", gt=0
     )
+    scale_init_by_depth: bool = auto(False, "Start deeper blocks with smaller outputs, as V-JEPA 2 does.")
+    architecture: Architecture = auto("jepa", "`vit` adds a class token, and `dinov2` layer scale too.")
+    layer_norm_eps: float = auto(1e-6, "Epsilon of the encoder's LayerNorms.", gt=0)
+
+    num_frames: int = auto(1, "Frames in a clip of video.", ge=1, le=4096)
+    tubelet_size: int = auto(1, "Frames in a token. Must divide `num_frames`.", ge=1)
+    positions: Literal["rope", "paired_rope", "sincos", "image"] = auto(
+        "image", "For video: V-JEPA 2's rotary positions, those as a true rotation, V-JEPA's 3D table, or a 2D table."
+    )
+    factorized: bool = auto(False, "For video: attend within each frame and through time in separate blocks.")
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        """Time steps, rows and columns of tokens."""
+        return self.num_frames // self.tubelet_size, self.grid_size, self.grid_size
+
+    @property
+    def cells(self) -> int:
+        return self.grid[0] * self.grid_size**2
 
     @property
     def grid_size(self) -> int:
@@ -52,7 +77,7 @@ class ModelSettings(Settings):
             num_attention_heads=nearest_divisor(self.hidden_size, self.hidden_size * size.heads / size.width),
             intermediate_size=round(self.hidden_size * size.mlp_ratio),
             # With 0.02, a small patch's content is lost beside its position vector.
-            patch_initializer_range=round((channels * self.patch_size**2) ** -0.5, 4),
+            patch_initializer_range=round((channels * self.tubelet_size * self.patch_size**2) ** -0.5, 4),
         )
 
     def check(self) -> None:
@@ -64,10 +89,30 @@ class ModelSettings(Settings):
             )
         check_heads(self.hidden_size, self.num_attention_heads, "model.")
 
+    def check_for_video(self) -> None:
+        if self.num_frames % self.tubelet_size:
+            raise UsageError(
+                f"model.tubelet_size {self.tubelet_size} must divide model.num_frames {self.num_frames}. "
+                f"Try --model.num_frames {(self.grid[0] + 1) * self.tubelet_size}."
+            )
+        if self.factorized and (self.positions, self.architecture) != ("image", "jepa"):
+            raise UsageError("model.factorized needs model.positions image and model.architecture jepa.")
+        if self.architecture != "jepa" and self.positions != "image":
+            raise UsageError(f"model.architecture {self.architecture} needs model.positions image.")
+
     def encoder_config(self, channels: int) -> "JepaEncoderConfig":
         from ..models.encoder import JepaEncoderConfig
 
-        return JepaEncoderConfig(num_channels=channels, **{key: value for key, value in self if key != "size"})
+        return JepaEncoderConfig(num_channels=channels, **self._config_values(*VIDEO_KEYS))
+
+    def video_encoder_config(self) -> "JepaVideoEncoderConfig":
+        from ..models.video_encoder import JepaVideoEncoderConfig
+
+        return JepaVideoEncoderConfig(**self._config_values())
+
+    def _config_values(self, *left_out: str) -> dict[str, Any]:
+        values = {key: value for key, value in self if key not in ("init_from", "size", "architecture", *left_out)}
+        return values | {"class_token": self.architecture != "jepa", "layer_scale": self.architecture == "dinov2"}
 
 
 def nearest_divisor(number: int, wanted: float) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..data.opening import RunData
 from ..errors import UsageError
+from ..hub.lineage import Lineage
 from ..hub.settings import HubSettings
 from ..recipe import LENGTH_KEYS, Recipe, text_keys
 from ..training.checkpoints.files import Checkpoint
@@ -36,12 +37,21 @@ class RunRecord:
     global_batch: int
     images: int | None
     fingerprints: dict[str, str | None]
+    parent: dict[str, Any] | None = None  # its `Lineage`, so that a resume does not need it
 
     @classmethod
-    def of(cls, recipe: Recipe, asked: dict[str, Any], global_batch: int, data: RunData) -> "RunRecord":
+    def of(
+        cls, recipe: Recipe, asked: dict[str, Any], global_batch: int, data: RunData, lineage: Lineage | None
+    ) -> "RunRecord":
         """`asked` are the settings that the user gave, which tell a choice from this machine's default."""
         settings = {key: value for key, value in recipe.flat().items() if key in asked or key not in MACHINE_KEYS}
-        return cls(settings, _length(asked), global_batch, data.size, _fingerprints(data))
+        return cls(
+            settings, _length(asked), global_batch, data.size, _fingerprints(data), asdict(lineage) if lineage else None
+        )
+
+    @property
+    def lineage(self) -> Lineage | None:
+        return Lineage(**self.parent) if self.parent else None
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> "RunRecord":
@@ -70,6 +80,8 @@ class RunRecord:
         kept = {key: value for key, value in given.items() if key not in LENGTH_KEYS}
         fixed = {"max_steps": self._max_steps(_length(given)), **self._batch_split(given, processes)}
         saved = self.settings | (NO_REMOTE_PLACES if is_fork else {})
+        if self.lineage and kept.get("hub_license") == "unknown":
+            del kept["hub_license"]  # The inherited one stays.
         if given.get("push_to_hub") is False:
             saved = saved | {"hub_strategy": "end"}
         machine = {key: self.settings[key] for key in MACHINE_KEYS if key in self.settings}
@@ -128,7 +140,7 @@ class RunRecord:
 
 def _differs(given: Any, recorded: Any) -> bool:
     if isinstance(given, list) and isinstance(recorded, list) and len(given) == 1:
-        return set(given) != set(recorded)  # one number for every channel
+        return given * len(recorded) != recorded  # one number for every channel
     return given != recorded
 
 

@@ -25,7 +25,7 @@ def rates_at(step: int, settings: TrainingSettings) -> Rates:
 
 
 def _learning_rate(step: int, settings: TrainingSettings) -> float:
-    cooldown = min(_in_steps(settings.cooldown_steps, settings.max_steps), settings.max_steps)
+    cooldown = min(in_steps(settings.cooldown_steps, settings.max_steps), settings.max_steps)
     cooldown_start = settings.max_steps - cooldown
     if step > cooldown_start:
         reached = _before_cooldown(cooldown_start, settings)
@@ -34,7 +34,7 @@ def _learning_rate(step: int, settings: TrainingSettings) -> float:
 
 
 def _before_cooldown(step: int, settings: TrainingSettings) -> float:
-    warmup = _in_steps(settings.warmup_steps, settings.max_steps)
+    warmup = in_steps(settings.warmup_steps, settings.max_steps)
     if step < warmup:
         return _linear(settings.start_learning_rate, settings.learning_rate, step / warmup)
     if settings.lr_scheduler_type == "constant":
@@ -44,7 +44,7 @@ def _before_cooldown(step: int, settings: TrainingSettings) -> float:
     return decay(settings.learning_rate, settings.final_learning_rate, progress)
 
 
-def _in_steps(steps_or_share: float, max_steps: int) -> int:
+def in_steps(steps_or_share: float, max_steps: int) -> int:
     return math.ceil(round(steps_or_share * max_steps, 6)) if steps_or_share < 1 else int(steps_or_share)
 
 

@@ -20,6 +20,19 @@ SETTINGS = {
             "bf16": True,
         },
     ),
+    "vjepa": (
+        {"model.num_frames": 4, "objective.masks": "blocks", "objective.crop_scale": "0.3 1", "max_grad_norm": 0.05},
+        {
+            "objective.masks": "reference",
+            "objective.mask_token_per_group": True,
+            "objective.group_durations": "0.5:1",
+            "objective.predictor_warmup_steps": 5,
+            "objective.horizontal_flip": True,
+            "objective.color_distortion": 0.5,
+            "objective.gaussian_blur": True,
+            "bf16": True,
+        },
+    ),
 }
 
 
@@ -37,10 +50,10 @@ class Case:
 
 
 @pytest.fixture(scope="session", params=OBJECTIVES)
-def case(request, photos):
+def case(request, photos, videos):
     settings, every_option = SETTINGS[request.param]
     common = {"objective.name": request.param, "max_steps": 6, "save_steps": 3, "eval_steps": 3}
-    return Case(photos, common | settings, every_option)
+    return Case(videos if OBJECTIVES[request.param].media == "video" else photos, common | settings, every_option)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ from hf_jepa import Recipe, Trainer
 from hf_jepa.data.draws import Draws
 from hf_jepa.data.loading import Sample
 from hf_jepa.data.opening import open_data
-from hf_jepa.data.reading import ImageReader
+from hf_jepa.data.video.reading import reader_for
 from hf_jepa.recipe_file import read_recipe_file
 from hf_jepa.training.objective import Clock
 from tests.helpers import ROOT, read_metrics
@@ -18,7 +18,8 @@ from tests.helpers import ROOT, read_metrics
 def built(unbroken):
     recipe = Recipe.from_layers(read_recipe_file(unbroken / "recipe.yaml"))
     images = open_data(recipe.data).train
-    samples = [Sample(ImageReader(recipe.data).read(item), item.label) for item in map(images.item, range(4))]
+    reader = reader_for(recipe.data, recipe.model.image_size, recipe.model.num_frames)
+    samples = [Sample(reader.read(item), item.label) for item in map(images.item, range(4))]
     return recipe.objective.build(recipe.model, recipe.data), samples
 
 

@@ -17,13 +17,23 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ...errors import UsageError, first_line
-from ..formats import HEADER_BYTES, MAX_FILE_BYTES, TOO_LARGE, UnreadableImage, format_of, has_image_suffix
+from ..formats import (
+    HEADER_BYTES,
+    MAX_FILE_BYTES,
+    TOO_LARGE,
+    UnreadableImage,
+    has_image_suffix,
+    has_media_suffix,
+    has_video_suffix,
+    is_media,
+)
 from ..image_set import ImageSet, Item, Labels, label_name
 from ..settings import DataSettings
 from ..streams import Fetched
 from .files import is_url, open_url
+from .frame_folders import gather_frames
 from .source import Source
-from .splits import HELD_OUT, NOT_IMAGES, divide_by_folders, is_litter, split_named
+from .splits import HELD_OUT, NOT_IMAGES, VIDEOS, divide_by_folders, is_litter, split_named
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 ZIP_SUFFIXES = (".zip",)
@@ -78,7 +88,9 @@ def open_archive(path: Path, settings: DataSettings) -> Source:
     rows = [columns.get(_key(name), {}) for name in names]
     images.labels = Labels.from_values(row.get(settings.label_column or "cls") for row in rows)
     images.groups = Labels.from_values(row.get(settings.group_column or "") for row in rows)
-    return Source(divide_by_folders(images, names, skipped), "a local archive", skipped=skipped)
+    return Source(
+        divide_by_folders(*gather_frames(images, names, settings, skipped), skipped), "a local archive", skipped=skipped
+    )
 
 
 @dataclass(frozen=True)
@@ -109,6 +121,10 @@ class TarShard:
             return
         columns: dict[str, dict[str, Any]] = {}
         images = [(member.name, _image_or_columns(member, self.settings, columns, Counter())) for member in members]
+        if self.settings.is_video and self.settings.frame_folders:
+            if any(has_image_suffix(name) for name, _ in images):
+                warnings.warn("A streamed tar has no folders of frames, so its images are left out.", stacklevel=1)
+            images = [(name, fetch) for name, fetch in images if not has_image_suffix(name)]
         label = columns.get(key, {}).get(self.settings.label_column or "cls", folders[-1] if folders else None)
         yield from (Item(f"{shard}/{name}", label_name(label), fetch) for name, fetch in images if fetch)
 
@@ -119,15 +135,19 @@ def _image_or_columns(
     """An image's fetcher. A WebDataset sidecar (`key.cls`, `key.json`) goes into `columns` instead."""
     key = _key(member.name)
     extension = member.name[len(key) + 1 :].lower()
+    is_known = has_media_suffix(member.name, settings.is_video)
+    if not is_known and has_video_suffix(member.name):
+        skipped[VIDEOS] += 1
+        return None
     if member.size > MAX_FILE_BYTES:
-        if has_image_suffix(member.name):
+        if is_known:
             return Fetched(UnreadableImage(TOO_LARGE))
         skipped[NOT_IMAGES] += 1
         return None
     content = None
-    if not (member.fetch and has_image_suffix(member.name)):
+    if not (member.fetch and is_known):
         content = member.read(member.size if member.fetch is None or member.size <= MAX_SIDECAR_BYTES else HEADER_BYTES)
-        if not has_image_suffix(member.name) and format_of(content[:HEADER_BYTES]) is None:
+        if not is_known and not is_media(content[:HEADER_BYTES], settings.is_video):
             _read_sidecar(extension, content, settings, columns.setdefault(key, {}), skipped)
             return None
     if settings.image_column and extension != settings.image_column.lower():

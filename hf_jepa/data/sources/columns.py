@@ -4,9 +4,15 @@ import re
 from collections.abc import Collection
 
 from ...errors import UsageError, did_you_mean
+from ..settings import DataSettings
 
 IMAGE_NAMES = ("image", "img", "path", "filepath", "imagepath", "file", "filename", "imagefile", "url", "imageurl")
+VIDEO_NAMES = ("video", "videopath", "videofile", "videourl", "clip", "mp4", "frames", "framedir")
 LABEL_NAMES = ("label", "class", "cls", "classname", "labelname", "category", "target")
+
+
+def media_names(settings: DataSettings) -> tuple[str, ...]:
+    return (*VIDEO_NAMES, *IMAGE_NAMES) if settings.is_video else IMAGE_NAMES
 
 
 def plain_name(name: str) -> str:

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from pathlib import Path
 
-from ..formats import HEADER_BYTES, format_of, has_image_suffix
+from ..formats import HEADER_BYTES, has_media_suffix, is_media
 from .splits import IN_HIDDEN_FOLDERS, is_litter
 
 
@@ -35,12 +35,12 @@ def list_files(root: Path, skipped: Counter[str]) -> list[str]:
     return sorted(files)
 
 
-def is_image_file(root: Path, name: str) -> bool:
-    if has_image_suffix(name):
+def is_media_file(root: Path, name: str, videos_too: bool) -> bool:
+    if has_media_suffix(name, videos_too):
         return True
     try:
         with (root / name).open("rb") as file:
-            return format_of(file.read(HEADER_BYTES)) is not None
+            return is_media(file.read(HEADER_BYTES), videos_too)
     except OSError:
         return False
 

@@ -15,7 +15,7 @@ from ...errors import UsageError, first_line
 from ..image_set import UNLABELLED, ImageSet, Item, Labels, label_name
 from ..settings import DataSettings
 from ..streams import Fetched, Stream
-from .columns import IMAGE_NAMES, LABEL_NAMES, find_column
+from .columns import LABEL_NAMES, find_column, media_names
 from .files import fetch_file, is_url
 from .source import Source, Split
 from .splits import HELD_OUT, SPLIT_WORDS, TRAIN, divide_by_column, split_named
@@ -69,8 +69,8 @@ def splits_of(loaded: Any, settings: DataSettings, root: Path = Path()) -> dict[
         streamed = isinstance(dataset, datasets.IterableDataset)
         dataset = dataset._resolve_features() if streamed else dataset
         columns = _Columns.find(dataset.features, settings, root)
-        if isinstance(dataset.features[columns.image], datasets.Image):
-            dataset = dataset.cast_column(columns.image, datasets.Image(decode=False))
+        if isinstance(feature := dataset.features[columns.image], datasets.Image | datasets.Video):
+            dataset = dataset.cast_column(columns.image, type(feature)(decode=False))
         split_column = find_column(dataset.features, None, ("split",), "split") if name == TRAIN else None
         if streamed:
             if split_column:
@@ -118,9 +118,13 @@ class _Columns:
                 )
             return typed[0] if typed and named is None else find_column(features, named, usual, f"{role}_column")
 
-        image = by_type_or_name(datasets.Image, settings.image_column, IMAGE_NAMES, "image")
+        has_videos = settings.is_video and any(isinstance(feature, datasets.Video) for feature in features.values())
+        kind = datasets.Video if has_videos else datasets.Image
+        image = by_type_or_name(kind, settings.image_column, media_names(settings), "image")
         if image is None:
-            raise UsageError(f"No column holds images. Name one of {', '.join(features)} with --data.image_column.")
+            raise UsageError(
+                f"No column holds {settings.noun}. Name one of {', '.join(features)} with --data.image_column."
+            )
         label = by_type_or_name(datasets.ClassLabel, settings.label_column, LABEL_NAMES, "label")
         if label and not isinstance(features[label], datasets.ClassLabel | datasets.Value):
             if settings.label_column:
@@ -130,6 +134,8 @@ class _Columns:
         return cls(image, label, group, getattr(features[label], "names", None) if label else None, root)
 
     def stored(self, cell: Any) -> Any:
+        if isinstance(cell, list):  # a video, frame by frame
+            return [self.stored(frame) for frame in cell]
         if isinstance(cell, dict):
             cell = cell.get("bytes") or cell.get("path")
         return fetch_file(cell, self.root) if isinstance(cell, str) else cell
@@ -157,7 +163,7 @@ class DatasetImages(ImageSet):
 
     def fetch(self, index: int) -> Any:
         cell = self.rows[index][self.columns.image]
-        if isinstance(cell, list):  # an array column; lists do not say its type
+        if _is_array(cell):  # Lists do not say its type.
             feature = self.rows.features[self.columns.image]
             while hasattr(feature, "feature"):
                 feature = feature.feature
@@ -165,12 +171,18 @@ class DatasetImages(ImageSet):
         return self.columns.stored(cell)
 
 
+def _is_array(cell: Any) -> bool:
+    return isinstance(cell, list) and bool(cell) and isinstance(cell[0], list)
+
+
 def _shard(dataset: Any, index: int, columns: _Columns) -> Iterator[Item]:
     for row_number, row in enumerate(dataset.shard(dataset.num_shards, index)):
         cell = row[columns.image]
-        in_memory = cell.get("bytes") if isinstance(cell, dict) else np.array(cell) if isinstance(cell, list) else cell
+        in_memory = cell.get("bytes") if isinstance(cell, dict) else np.array(cell) if _is_array(cell) else cell
         fetch: Callable[[], Any] = (
-            partial(columns.stored, cell) if in_memory is None or isinstance(cell, str) else Fetched(in_memory)
+            partial(columns.stored, cell)
+            if in_memory is None or isinstance(in_memory, str | list)
+            else Fetched(in_memory)
         )
         yield Item(f"shard {index}, row {row_number}", columns.label_of(row.get(columns.label)), fetch)
 

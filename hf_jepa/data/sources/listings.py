@@ -5,16 +5,27 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...errors import UsageError
+from ..formats import has_video_suffix
 from ..image_set import ImageSet, Joined, Labels
 from ..settings import DataSettings
 from ..streams import Stream
 from .archives import TAR_SUFFIXES, ZIP_SUFFIXES, TarShard, open_archive
 from .files import FileImages, is_url
-from .folders import is_image_file
+from .folders import is_media_file
+from .frame_folders import gather_frames
 from .hf_datasets import open_parquet
 from .lists import LIST_SUFFIXES, open_list
 from .source import Source, Split
-from .splits import HELD_OUT, NOT_IMAGES, OUTSIDE_SPLITS, TRAIN, divide_by_column, divide_by_folders, splits_of_files
+from .splits import (
+    HELD_OUT,
+    NOT_IMAGES,
+    OUTSIDE_SPLITS,
+    TRAIN,
+    VIDEOS,
+    divide_by_column,
+    divide_by_folders,
+    splits_of_files,
+)
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 CONTAINER_SUFFIXES = (*TAR_SUFFIXES, *ZIP_SUFFIXES, *PARQUET_SUFFIXES)
@@ -26,7 +37,11 @@ def open_listing(root: Path, names: list[str], settings: DataSettings, skipped: 
     images: list[str] = []
     others: list[str] = []
     for name in names:
-        (images if is_image_file(root, name) else others).append(name)
+        if not settings.is_video and has_video_suffix(name):
+            skipped[VIDEOS] += 1
+        else:
+            (images if is_media_file(root, name, settings.is_video) else others).append(name)
+    files, images = gather_frames(FileImages(root, images), images, settings, skipped)
     containers = [name for name in others if name.lower().endswith(CONTAINER_SUFFIXES)]
     lists = [name for name in others if name.lower().endswith(LIST_SUFFIXES) and "/" not in name]
 
@@ -41,9 +56,8 @@ def open_listing(root: Path, names: list[str], settings: DataSettings, skipped: 
         skipped[NOT_IMAGES] += len(others) - len(tables)
     else:
         metadata = [name for name in others if name.rpartition("/")[2].lower() in METADATA_FILES]
-        files = FileImages(root, images)
-        listed = _label_from_metadata(files, metadata, settings) | _held_out_by_lists(root, lists, settings)
-        source = Source(_moved(divide_by_folders(files, images, skipped), listed), "a local image folder")
+        listed = _label_from_metadata(root, files, metadata, settings) | _held_out_by_lists(root, lists, settings)
+        source = Source(_moved(divide_by_folders(files, images, skipped), listed), f"a local {settings.media} folder")
         skipped["tables or archives beside the images"] += len(containers)
         skipped[NOT_IMAGES] += len(others) - len(containers) - len(metadata)
     source.skipped += skipped
@@ -119,7 +133,7 @@ def _open_split_lists(root: Path, lists: list[str], images: list[str], settings:
     return source
 
 
-def _label_from_metadata(images: FileImages, tables: list[str], settings: DataSettings) -> dict[str, str]:
+def _label_from_metadata(root: Path, images: ImageSet, tables: list[str], settings: DataSettings) -> dict[str, str]:
     """As in `datasets`' imagefolder, except that an image which is not listed is still trained on.
 
     Returns the split of each image that a `split` column takes out of training.
@@ -129,7 +143,7 @@ def _label_from_metadata(images: FileImages, tables: list[str], settings: DataSe
     groups: dict[str, str | None] = {}
     for table in tables:
         folder = table[: table.rfind("/") + 1]
-        for split, rows in open_list(images.root / table, settings).splits.items():
+        for split, rows in open_list(root / table, settings).splits.items():
             assert isinstance(rows, ImageSet)
             splits |= {f"{folder}{rows.id(index)}": split for index in range(len(rows)) if split != TRAIN}
             for column, found in ((rows.labels, labels), (rows.groups, groups)):
@@ -137,7 +151,8 @@ def _label_from_metadata(images: FileImages, tables: list[str], settings: DataSe
                     {f"{folder}{rows.id(index)}": column.name(index) for index in range(len(rows))} if column else {}
                 )
     if tables:
-        images.labels, images.groups = (Labels.from_values(map(found.get, images.files)) for found in (labels, groups))
+        names = [str(images.id(index)) for index in range(len(images))]
+        images.labels, images.groups = (Labels.from_values(map(found.get, names)) for found in (labels, groups))
     elif settings.label_column:
         raise UsageError("data.label_column: a folder has no columns, unless it holds a metadata.csv.")
     return splits

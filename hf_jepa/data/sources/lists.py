@@ -1,34 +1,37 @@
 """Lists of files or URLs, with their labels."""
 
+import os
 import re
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...errors import UsageError
-from ..formats import has_image_suffix
+from ..formats import has_image_suffix, has_media_suffix
 from ..image_set import Labels, label_name
 from ..settings import DataSettings
-from .columns import IMAGE_NAMES, LABEL_NAMES, find_column, plain_name
+from .columns import LABEL_NAMES, find_column, media_names, plain_name
 from .files import FileImages, is_url
 from .source import Source
 from .splits import TRAIN, divide_by_column
 from .tables import Table, read_table
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
+SNIFFED_ROWS = 100
 
 
 def open_list(path: Path, settings: DataSettings) -> Source:
     """Paths are relative to the list. A `split` column divides its rows."""
-    headings = {*IMAGE_NAMES, plain_name(settings.image_column or "image")}
-    table = _with_spaced_labels(
-        read_table(path, lambda cell: plain_name(cell) in headings, _names_an_image, partial(_is_one_path, path.parent))
-    )
+    headings = {*media_names(settings), plain_name(settings.image_column or "image")}
+    is_sample = partial(_names_a_sample, path.parent if settings.is_video else None)
+    table = read_table(path, lambda cell: plain_name(cell) in headings, is_sample, partial(_is_one_path, path.parent))
+    table = _with_spaced_labels(table, is_sample)
     if not any(table.values()):
         raise UsageError(f"{path} lists no files.")
-    file_column = _file_column(table, settings, path)
+    file_column = _file_column(table, settings, path, is_sample)
     images = FileImages(path.parent, [_tidy_path(cell) for cell in table[file_column]])
 
     label_column = find_column(table, settings.label_column, LABEL_NAMES, "label_column")
@@ -46,24 +49,38 @@ def open_list(path: Path, settings: DataSettings) -> Source:
     splits = divide_by_column(
         images, [split if file else ... for file, split in zip(images.files, named, strict=True)], skipped
     )
-    return Source(splits, "a local list of images", skipped=skipped)
+    return Source(splits, f"a local list of {settings.noun}", skipped=skipped)
 
 
-def _names_an_image(cell: str) -> bool:
-    return has_image_suffix(cell) or (is_url(cell) and " " not in cell.partition("://")[0])
+def _names_a_sample(frames_root: Path | None, cell: str) -> bool:
+    """A file, a URL, or for a video model a folder of frames below `frames_root`."""
+    if has_media_suffix(cell, videos_too=True) or (is_url(cell) and " " not in cell.partition("://")[0]):
+        return True
+    if frames_root and (name := _tidy_path(cell)):
+        with suppress(OSError, ValueError), os.scandir(frames_root / name) as entries:
+            # A label may well be the name of a folder too, but of one that holds videos.
+            kinds = {
+                has_image_suffix(entry.name)
+                for entry in entries
+                if entry.is_dir() or has_media_suffix(entry.name, True)
+            }
+            return kinds == {True}
+    return False
 
 
 def _is_one_path(root: Path, line: str) -> bool:
     """Whether the line is a file with a separator in its name, perhaps with a label after a space."""
     if re.search("[,;|]", line):
         with suppress(OSError, ValueError):  # too long for a name
-            return any((root / _tidy_path(name)).is_file() for name in (line, line.strip().rpartition(" ")[0]))
+            return any(name and (root / _tidy_path(name)).exists() for name in (line, line.strip().rpartition(" ")[0]))
     return False
 
 
-def _with_spaced_labels(table: Table) -> Table:
+def _with_spaced_labels(table: Table, is_sample: Callable[[str], bool]) -> Table:
     """Reads lines of `path label`, the form of ImageNet's lists."""
-    if list(table) != ["1"] or any(has_image_suffix(cell) for cell in table["1"]):
+    if list(table) != ["1"] or any(has_media_suffix(cell, videos_too=True) for cell in table["1"]):
+        return table
+    if any(is_sample(cell) and not is_url(cell) for cell in table["1"][:SNIFFED_ROWS]):  # folders with spaces
         return table
     halves = [cell.rsplit(maxsplit=1) for cell in table["1"]]
     if not all(len(half) == 2 for half in halves):
@@ -71,14 +88,14 @@ def _with_spaced_labels(table: Table) -> Table:
     return {"1": [half[0] for half in halves], "2": [half[1] for half in halves]}
 
 
-def _file_column(table: Table, settings: DataSettings, path: Path) -> str:
+def _file_column(table: Table, settings: DataSettings, path: Path, is_sample: Callable[[str], bool]) -> str:
     named = find_column(table, settings.image_column, (), "image_column")
     with_files = [
         name
         for name, cells in table.items()
-        if any(isinstance(cell, str) and _names_an_image(cell.strip()) for cell in cells[:100])
+        if any(isinstance(cell, str) and is_sample(cell.strip()) for cell in cells[:SNIFFED_ROWS])
     ]
-    column = named or find_column(with_files or table, None, IMAGE_NAMES, "image_column")
+    column = named or find_column(with_files or table, None, media_names(settings), "image_column")
     if column is None and len(with_files or table) == 1:
         [column] = with_files or table
     if column is None:
@@ -88,7 +105,7 @@ def _file_column(table: Table, settings: DataSettings, path: Path) -> str:
 
 def _tidy_path(cell: Any) -> str:
     text = "" if cell is None else str(cell).strip()
-    return text if is_url(text) else text.replace("\\", "/").removeprefix("./")
+    return text if is_url(text) else text.replace("\\", "/").removeprefix("./").rstrip("/")
 
 
 def _tidy_label(cell: Any) -> str | None:

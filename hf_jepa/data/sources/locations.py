@@ -8,21 +8,23 @@ from collections import Counter
 from pathlib import Path
 
 from ...errors import UsageError
-from ..settings import FROM_PYTHON, SAMPLE, DataSettings
+from ..settings import FROM_PYTHON, SAMPLE, VIDEO_SAMPLE, DataSettings
 from .files import is_url
 from .folders import list_files
 from .hf_datasets import is_saved_dataset, open_hub_dataset, open_saved_dataset
 from .listings import CONTAINER_SUFFIXES, open_containers, open_listing
 from .lists import LIST_SUFFIXES
 from .sample import open_sample
+from .sample_videos import open_video_sample
 from .source import Source
-from .splits import HELD_OUT, TRAIN, is_litter, split_named
+from .splits import HELD_OUT, TRAIN, VIDEOS, is_litter, split_named
 
 MOST_EXPANSIONS = 1_000_000
+FOR_VIDEOS = "Videos need a video model, which --objective.name vjepa trains."
 
 
 def open_location(location: str, settings: DataSettings) -> Source:
-    return _checked(_open(location, settings), location)
+    return _checked(_open(location, settings), location, settings)
 
 
 def open_together(locations: list[str], settings: DataSettings) -> Source | None:
@@ -35,13 +37,15 @@ def open_together(locations: list[str], settings: DataSettings) -> Source | None
     return _checked(
         _open_files([file for path in paths for file in _files_at(path)], settings),
         f"{locations[0]} and {len(locations) - 1:,} more",
+        settings,
     )
 
 
-def _checked(source: Source, location: str) -> Source:
+def _checked(source: Source, location: str, settings: DataSettings) -> Source:
     if not source.splits:
         found = ", ".join(f"{count:,} {what}" for what, count in source.skipped.items() if count)
-        raise UsageError(f"{location} holds no images" + (f" (skipped: {found})." if found else "."))
+        advice = f" {FOR_VIDEOS}" if source.skipped[VIDEOS] else ""
+        raise UsageError(f"{location} holds no {settings.noun}" + (f" (skipped: {found})." if found else ".") + advice)
     source.location = location
     return source
 
@@ -49,6 +53,10 @@ def _checked(source: Source, location: str) -> Source:
 def _open(location: str, settings: DataSettings) -> Source:
     if location == SAMPLE:
         return open_sample()
+    if location == VIDEO_SAMPLE:
+        if not settings.is_video:
+            raise UsageError(f"{location} holds videos. {FOR_VIDEOS}")
+        return open_video_sample()
     if location == FROM_PYTHON:
         raise UsageError("This run's data came from Python. Pass it again: train(recipe, dataset=...).")
     if is_url(location):
@@ -103,7 +111,7 @@ def _matches(pattern: str) -> list[str]:
             if not any(map(is_litter, match.parts)):
                 files += _files_at(match)
     if not files:
-        raise UsageError(f"{pattern} holds no images.")
+        raise UsageError(f"{pattern} holds no files.")
     return files
 
 

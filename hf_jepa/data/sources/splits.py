@@ -18,6 +18,7 @@ SPLIT_WORDS = {
 LITTER = {"__macosx", "thumbs.db", "desktop.ini", ".ds_store", "@eadir", "$recycle.bin", "system volume information"}
 
 NOT_IMAGES = "files that are not images"
+VIDEOS = "videos"
 IN_HIDDEN_FOLDERS = "hidden folders"
 OUTSIDE_SPLITS = "files outside the splits"
 

@@ -1,0 +1,125 @@
+"""`hf-jepa convert`: a training checkpoint of Meta's I-JEPA code or TorchWM, as a transformers model."""
+
+import math
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCardData
+from torch import Tensor
+
+from ..data.settings import DataSettings
+from ..errors import UsageError
+from ..hub.export import export_models, export_processor
+from ..hub.files import CARD_FILE, MODEL_PLACEHOLDER
+from ..hub.stored_tensors import read_restricted_pickle, strictly
+from ..hub.usage import usage_code
+from ..models import layouts
+from ..models.encoder import JepaEncoder, JepaEncoderConfig
+from ..models.predictor import JepaPredictor, JepaPredictorConfig
+from ..objectives.model_settings import SIZES, check_heads
+from ..reference_config import REFERENCE_BEHAVIOUR
+from ..training.checkpoints.files import partial_folder
+from ..training.progress import Progress
+from .shared import writable
+
+ENCODER_KEYS = {"target": "target_encoder", "student": "encoder"}
+CARD = """\
+---
+{metadata}
+---
+
+# I-JEPA image encoder
+
+The {encoder} encoder of an [I-JEPA](https://arxiv.org/abs/2301.08243) training checkpoint, converted by hf_jepa.
+
+```python
+{usage}
+```
+"""
+
+
+def convert(checkpoint: Path, out: Path, encoder_name: str, heads: int | None, licence: str) -> str:
+    """Returns what was written, in words. The folder appears whole."""
+    out = out.expanduser().resolve()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UsageError(f"{out} is taken. Give a new or empty folder.")
+    stored, key = read_restricted_pickle(checkpoint.expanduser()), ENCODER_KEYS[encoder_name]
+    if not isinstance(stored, dict) or not stored.get(key):
+        found = ", ".join(map(str, list(stored)[:12])) if isinstance(stored, dict) else type(stored).__name__
+        advice = " Pass --encoder student." if isinstance(stored, dict) and stored.get("encoder") else ""
+        raise UsageError(f"{checkpoint} has no {key}, as a checkpoint of I-JEPA would. It holds: {found}.{advice}")
+
+    models = {"": _encoder(_tensors(stored, key), heads, f"{key} in {checkpoint}")}
+    config = models[""].config
+    if stored.get("predictor"):
+        models["predictor"] = _predictor(_tensors(stored, "predictor"), config, f"predictor in {checkpoint}")
+    statistics = {name: REFERENCE_BEHAVIOUR[f"data.{name}"] for name in ("image_mean", "image_std")}
+    data = DataSettings.model_validate(statistics)
+    metadata = ModelCardData(library_name="transformers", pipeline_tag="image-feature-extraction", license=licence)
+    usage = usage_code(MODEL_PLACEHOLDER, data, config.image_size, "ijepa")
+
+    writable(out / CARD_FILE)
+    staging = partial_folder(out)
+    try:
+        export_models(models, staging, Progress().run_id)
+        export_processor(staging, config.image_size, data)
+        card = CARD.format(metadata=metadata.to_yaml(), encoder=encoder_name, usage=usage)
+        (staging / CARD_FILE).write_text(card, encoding="utf-8")
+        for path in staging.iterdir():
+            path.replace(out / path.name)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    return (
+        f"Wrote the {encoder_name} encoder ({config.hidden_size} wide, {config.num_hidden_layers} deep, "
+        f"{config.num_attention_heads} heads; {config.image_size} px in patches of {config.patch_size}) "
+        f"{'and its predictor' if 'predictor' in models else 'with no predictor'} to {out}. Licence: {licence}."
+    )
+
+
+def _tensors(stored: dict[str, Any], key: str) -> dict[str, Tensor]:
+    if not isinstance(stored[key], dict) or not all(isinstance(value, Tensor) for value in stored[key].values()):
+        raise UsageError(f"The checkpoint's {key} is not a dictionary of tensors.")
+    # DDP and torch.compile each add a prefix.
+    return {re.sub(r"^((module|_orig_mod)\.)+", "", str(name)): value for name, value in stored[key].items()}
+
+
+def _encoder(tensors: dict[str, Tensor], heads: int | None, title: str) -> JepaEncoder:
+    width, channels, patch, _ = _shape(tensors, "patch_embed.proj.weight", 4, title)
+    if channels != 3:
+        raise UsageError(f"{title} takes {channels} channels. Only RGB models can be converted.")
+    heads = heads or next((size.heads for name, size in SIZES.items() if size.width == width and name != "micro"), None)
+    if heads is None:
+        raise UsageError(f"A width of {width} does not tell the number of heads. Pass --model.num_attention_heads.")
+    check_heads(width, heads, "model.")
+    config = JepaEncoderConfig(
+        **_blocks(tensors, "blocks", title),
+        num_attention_heads=heads,
+        patch_size=patch,
+        image_size=patch * math.isqrt(_shape(tensors, "pos_embed", 3, title)[1]),
+    )
+    return strictly(JepaEncoder, config, layouts.REFERENCE_ENCODER, tensors, title)
+
+
+def _predictor(tensors: dict[str, Tensor], encoder: JepaEncoderConfig, title: str) -> JepaPredictor:
+    config = JepaPredictorConfig(
+        **_blocks(tensors, "predictor_blocks", title),
+        num_attention_heads=encoder.num_attention_heads,  # as that code has it
+        encoder_hidden_size=encoder.hidden_size,
+        grid_size=encoder.grid_size,
+    )
+    check_heads(config.hidden_size, config.num_attention_heads, "objective.predictor_")
+    return strictly(JepaPredictor, config, layouts.REFERENCE_PREDICTOR, tensors, title)
+
+
+def _blocks(tensors: dict[str, Tensor], prefix: str, title: str) -> dict[str, int]:
+    mlp, width = _shape(tensors, f"{prefix}.0.mlp.fc1.weight", 2, title)
+    numbers = {match[1] for name in tensors if (match := re.match(rf"{prefix}\.(\d+)\.", name))}
+    return {"hidden_size": width, "intermediate_size": mlp, "num_hidden_layers": len(numbers)}
+
+
+def _shape(tensors: dict[str, Tensor], name: str, axes: int, title: str) -> tuple[int, ...]:
+    if name not in tensors or tensors[name].ndim != axes:
+        raise UsageError(f"{title} has no {name} with {axes} axes, so it is not of an I-JEPA image model.")
+    return tuple(tensors[name].shape)

@@ -1,0 +1,43 @@
+"""Generated clips in which an image of the bundled sample glides across the frame."""
+
+import numpy as np
+
+from ..draws import Purpose, generator
+from ..image_set import ImageSet, Labels
+from .sample import ArrayImages, open_sample
+from .source import Source, Split
+
+SIDE = 32
+FRAMES = 8
+SPEEDS = (2, 3)  # pixels a frame
+DIRECTIONS = {"down": (1, 0), "left": (0, -1), "right": (0, 1), "up": (-1, 0)}
+
+
+class MovingImages(ImageSet):
+    """The label is the direction. An image starts anywhere and wraps around the edges, so no one frame tells it."""
+
+    def __init__(self, images: np.ndarray, seed: int) -> None:
+        margin = (SIDE - images.shape[-1]) // 2
+        self.images = np.pad(images, ((0, 0), (margin, margin), (margin, margin)))
+        random = generator(seed, Purpose.SUBSET)
+        directions = random.permutation(len(images)) % len(DIRECTIONS)
+        self.labels = Labels(directions, list(DIRECTIONS))
+        self.starts = random.integers(SIDE, size=(len(images), 2))
+        self.velocities = np.array(list(DIRECTIONS.values()))[directions] * random.choice(SPEEDS, (len(images), 1))
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def fetch(self, index: int) -> np.ndarray:
+        """(frames, height, width, 1)"""
+        shifts = self.starts[index] + np.arange(FRAMES)[:, None] * self.velocities[index]
+        rows, columns = (np.arange(SIDE) - shifts.T[..., None]) % SIDE
+        return self.images[index][rows[:, :, None], columns[:, None, :], None]
+
+
+def open_video_sample() -> Source:
+    splits: dict[str, Split] = {}
+    for seed, (name, stills) in enumerate(open_sample().splits.items()):
+        assert isinstance(stills, ArrayImages)
+        splits[name] = MovingImages(stills.images, seed)
+    return Source(splits, "generated clips of moving Fashion-MNIST images (Zalando Research, MIT licence)")

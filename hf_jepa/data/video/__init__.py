@@ -1,0 +1,1 @@
+"""Clips from videos: decoding, choosing frames, and masks in space and time."""

@@ -1,0 +1,150 @@
+"""Frames from a video file, through PyAV."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import IO, Any
+
+import numpy as np
+
+from ...errors import UsageError
+from ..formats import UnreadableImage, check_pixels
+
+USUAL_RATE = 25.0  # for a file that states none
+# Many fast seeks land after the frame that was asked for. The last resort is the start of the file.
+SECONDS_EARLIER = (0, 1, 10, math.inf)
+SEEK_OVER_SECONDS = 10
+MOST_BAD_PACKETS = 1000  # in a row
+
+
+class EndedEarly(Exception):
+    """The file holds fewer frames than its header promised. `length` has been corrected."""
+
+
+class VideoFile:
+    """Frame `i` is the picture on screen at `(i + 0.5) / rate` seconds, so a variable rate keeps real time."""
+
+    def __init__(self, file: IO[bytes], kind: str, max_pixels: int) -> None:
+        try:
+            import av
+        except ImportError as error:
+            raise UsageError("Video files need the video extra of hf_jepa: pip install av") from error
+        self.av, self.file, self.kind, self.max_pixels = av, file, kind, max_pixels
+        self.container: Any = None
+        try:
+            self._read_header()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self.container is not None:
+            self.container.close()
+
+    def frames(self, indices: Sequence[int], short_side: int | None = None) -> list[np.ndarray]:
+        """Upright RGB pictures for ascending `indices`, shrunk to `short_side` where they are larger."""
+        pictures: list[np.ndarray] = []
+        upcoming: Iterator[tuple[float, Any]] = iter(())
+        shown = ahead = converted = None
+        for index in indices:
+            time = self.origin + (index + 0.5) / self.rate
+            if shown is None or (ahead and time - ahead[0] > SEEK_OVER_SECONDS):
+                shown, upcoming = self._seek(time)
+                ahead = next(upcoming, None)
+            while ahead and ahead[0] <= time:
+                shown, ahead = ahead, next(upcoming, None)
+            if ahead is None and index >= (length := self._length_up_to(*shown)):
+                self.length = length
+                raise EndedEarly
+            pictures.append(pictures[-1] if shown is converted else self._picture(shown[1], short_side))
+            converted = shown
+        return pictures
+
+    def _open(self) -> None:
+        self.close()
+        self.file.seek(0)
+        # With its format named, a playlist that is called clip.mp4 cannot make FFmpeg open anything else.
+        self.container = self.av.open(self.file, "r", format=self.kind, metadata_errors="ignore")
+        cover = self.av.stream.Disposition.attached_pic
+        streams = [stream for stream in self.container.streams.video if not stream.disposition & cover]
+        if not streams:
+            raise UnreadableImage("a file with no video track")
+        self.stream = streams[0]
+        if (codec := self.stream.codec_context) is None:
+            raise UnreadableImage("PyAV has no decoder for this video's codec")
+        check_pixels(3 * codec.width * codec.height, self.max_pixels)
+        codec.options = {"max_pixels": str(min(2 * self.max_pixels + 2**16, 2**31 - 1))}  # It counts its padding.
+        codec.thread_count = 1  # Loader workers are the parallelism.
+
+    def _read_header(self) -> None:
+        self._open()
+        stream = self.stream
+        self.rate = float(stream.average_rate or stream.guessed_rate or USUAL_RATE)
+        self.origin, first = next(self._decoded(), (0.0, None))
+        if first is None:
+            raise UnreadableImage("a video with no frame that can be decoded")
+        self.size = (first.width, first.height)
+        self.quarter_turns = round(first.rotation / 90) % 4
+        self.length = max(1, round((self._stated_seconds() or self._scanned_seconds()) * self.rate))
+
+    def _stated_seconds(self) -> float | None:
+        """The video track's own. The container's may be that of a longer sound track."""
+        if self.kind == "avi" and self.stream.frames:  # Its duration is a guess once its index is lost.
+            return float(self.stream.frames * self.stream.time_base)
+        if self.kind != "matroska":
+            return float((self.stream.duration or 0) * self.stream.time_base)
+        with suppress(KeyError, ValueError):
+            hours, minutes, seconds = map(float, self.stream.metadata["DURATION"].split(":"))
+            return max(0, 3600 * hours + 60 * minutes + seconds - self.origin)
+        return None
+
+    def _scanned_seconds(self) -> float:
+        """For a live recording, whose header was never finished. This reads the file, but decodes nothing."""
+        self._open()
+        ends = (packet.pts + (packet.duration or 1) for packet in self._packets() if packet.pts is not None)
+        return float(max(ends, default=0) * self.stream.time_base) - self.origin
+
+    def _seek(self, time: float) -> tuple[tuple[float, Any], Iterator[tuple[float, Any]]]:
+        """A frame no later than `time`, and those after it."""
+        for earlier in SECONDS_EARLIER:
+            with suppress(self.av.FFmpegError):
+                if time - earlier > self.origin + 1 / self.rate:
+                    self.container.seek(int((time - earlier) / self.stream.time_base), stream=self.stream)
+                else:
+                    self._open()
+                frames = self._decoded()
+                if (first := next(frames, None)) and first[0] <= time:
+                    return first, frames
+        raise UnreadableImage("a video in which no frame can be found again")
+
+    def _packets(self) -> Iterator[Any]:
+        with suppress(self.av.FFmpegError):  # a damaged tail
+            yield from (packet for packet in self.container.demux(self.stream) if packet.size)
+
+    def _decoded(self) -> Iterator[tuple[float, Any]]:
+        """Frames from here on, with their times. Damaged ones are left out, so the one before stays on screen."""
+        time, bad_packets = -1 / self.rate, 0
+        for packet in itertools.chain(self._packets(), [None]):  # None asks for the frames that are held back.
+            try:
+                frames, bad_packets = self.stream.codec_context.decode(packet), 0
+            except self.av.FFmpegError:
+                frames, bad_packets = [], bad_packets + 1
+            if bad_packets > MOST_BAD_PACKETS:
+                return
+            for frame in frames:
+                # AVI stores no times of display, and FFmpeg's guesses at them are out of order.
+                stamp = frame.dts if self.kind == "avi" else frame.pts
+                time = time + 1 / self.rate if stamp is None else float(stamp * self.stream.time_base)
+                yield time, frame
+
+    def _length_up_to(self, time: float, last_frame: Any) -> int:
+        lasts = max(float((last_frame.duration or 0) * self.stream.time_base), 1 / self.rate)
+        return max(1, round((time + lasts - self.origin) * self.rate))
+
+    def _picture(self, frame: Any, short_side: int | None) -> np.ndarray:
+        """At the first frame's size, should that change on the way."""
+        shrink = min(1.0, (short_side or math.inf) / min(self.size))
+        width, height = (max(1, round(side * shrink)) for side in self.size)
+        pixels = frame.to_ndarray(width=width, height=height, format="rgb24", threads=1)
+        return np.rot90(pixels, self.quarter_turns)

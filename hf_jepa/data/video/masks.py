@@ -1,0 +1,163 @@
+"""Mask samplers for a grid of tubelets. All but the reference one give the same shapes in every batch."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ...models.positions import Grid
+from ..draws import Draws
+from ..masks import Masks, MaskSampler
+
+MOST_REDRAWS = 20
+
+
+@dataclass(frozen=True)
+class BlockGroup:
+    """Blocks of one size, whose union is the target."""
+
+    grid: Grid
+    blocks: int
+    scale: tuple[float, float]  # share of a frame
+    duration: tuple[float, float]  # share of the time steps
+    aspect: tuple[float, float]
+
+    def block_size(self, uniform: np.ndarray) -> np.ndarray:
+        """Time steps, rows and columns (..., 3), from three numbers in [0, 1)."""
+        low, high = np.array([self.duration, self.scale, self.aspect]).T
+        duration, scale, aspect = np.moveaxis(low + (high - low) * uniform, -1, 0)
+        area = np.floor(self.grid[1] * self.grid[2] * scale)
+        size = [np.floor(self.grid[0] * duration), np.sqrt(area * aspect).round(), np.sqrt(area / aspect).round()]
+        return np.stack(size, axis=-1).clip(1, self.grid).astype(np.int64)
+
+    def expected_share(self) -> float:
+        """Of the grid that the union covers."""
+        sizes = self.block_size(np.array(list(itertools.product((np.arange(8) + 0.5) / 8, repeat=3))))
+        shares = []
+        for size, count in zip(*np.unique(sizes, axis=0, return_counts=True), strict=True):
+            # The chance that one block covers a cell is a product over the axes.
+            time, row, column = (
+                np.convolve(np.ones(side - length + 1), np.ones(length)) / (side - length + 1)
+                for side, length in zip(self.grid, size, strict=True)
+            )
+            by_one = np.einsum("t,r,c->trc", time, row, column)
+            shares.append(count * (1 - (1 - by_one) ** self.blocks).mean())
+        return sum(shares) / len(sizes)
+
+
+@dataclass(frozen=True)
+class GrownBlocks:
+    """The published blocks, grown or shrunk together until they cover exactly their average share.
+
+    So no list of tokens needs a cut, and a clip's masks do not depend on the rest of its batch.
+    """
+
+    group: BlockGroup
+
+    @cached_property
+    def _grid(self) -> Grid:
+        """Blocks that last the whole clip are drawn on one frame, so that they stay exact tubes."""
+        steps, rows, columns = self.group.grid
+        return 1 if self.group.duration[0] == 1 else steps, rows, columns
+
+    @cached_property
+    def _hidden(self) -> int:
+        cells = math.prod(self._grid)
+        return min(max(1, round(self.group.expected_share() * cells)), cells - 1)
+
+    def __call__(self, draws: Draws) -> Masks:
+        grid = np.array(self._grid)
+        size = np.minimum(self.group.block_size(draws.uniform(1, 3)), grid)  # (batch, 1, 3)
+        centre = np.floor(draws.uniform(self.group.blocks, 3) * (grid - size + 1)) + (size - 1) / 2
+        # Of each cell from each block's centre, in block sizes: (batch, blocks, *grid)
+        time, row, column = (
+            np.abs(np.arange(grid[axis]) - centre[..., axis, None]) / size[..., axis, None] for axis in range(3)
+        )
+        distance = np.maximum(time[..., None, None], np.maximum(row[..., None], column[..., None, :])[:, :, None])
+        nearest = distance.min(axis=1).reshape(draws.size, 1, -1)
+        cells = (nearest + 1e-6 * draws.uniform(1, nearest.shape[-1])).argsort()
+        masks = Masks(np.sort(cells[..., self._hidden :]), np.sort(cells[..., : self._hidden]))
+        return _through_time(masks, self.group.grid) if self._grid[0] == 1 else masks
+
+    def describe(self) -> str:
+        return f"{self.group.blocks} blocks hide {self._hidden / math.prod(self._grid):.0%}"
+
+
+@dataclass(frozen=True)
+class ReferenceBlocks:
+    """The published sampler. It cuts each list to the shortest of the device batch, which drops late frames."""
+
+    group: BlockGroup
+    max_temporal_keep: float = 1.0
+    max_keep: int | None = None
+    full_complement: bool = False
+
+    def __call__(self, draws: Draws) -> Masks:
+        size = self.group.block_size(draws.per_batch().random(3))
+        hidden = [self.hidden_cells(size, random) for random in draws.per_sample()]
+        contexts = _cut([np.flatnonzero(~each)[: self.max_keep] for each in hidden])
+        if self.full_complement:
+            targets = np.stack([np.setdiff1d(np.arange(hidden[0].size), context) for context in contexts])
+        else:
+            targets = _cut([np.flatnonzero(each) for each in hidden])
+        return Masks(contexts[:, None], targets[:, None])
+
+    def hidden_cells(self, size: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        grid = self.group.grid
+        for _ in range(MOST_REDRAWS):
+            hidden = np.zeros(grid, dtype=bool)
+            for corner in random.integers(np.array(grid) - size + 1, size=(self.group.blocks, 3)):
+                hidden[tuple(map(slice, corner, corner + size))] = True
+            hidden[max(1, int(grid[0] * self.max_temporal_keep)) :] = True
+            if not hidden.all():
+                return hidden
+        # On a small grid the blocks may always cover everything, where the original would draw for ever.
+        hidden[0, random.integers(grid[1]), random.integers(grid[2])] = False
+        return hidden
+
+    def describe(self) -> str:
+        return f"{self.group.blocks} blocks by the reference sampler"
+
+
+@dataclass(frozen=True)
+class RandomTubelets:
+    """Hides a share of the tokens, anywhere and at any time."""
+
+    grid: Grid
+    ratio: float
+
+    @property
+    def hidden(self) -> int:
+        cells = math.prod(self.grid)
+        return min(max(1, round(self.ratio * cells)), cells - 1)
+
+    def __call__(self, draws: Draws) -> Masks:
+        cells = draws.uniform(1, math.prod(self.grid)).argsort()
+        return Masks(np.sort(cells[..., self.hidden :]), np.sort(cells[..., : self.hidden]))
+
+    def describe(self) -> str:
+        return f"{self.hidden} of {math.prod(self.grid)} tubelets hidden at random"
+
+
+@dataclass(frozen=True)
+class InEveryFrame:
+    grid: Grid
+    in_one_frame: MaskSampler
+
+    def __call__(self, draws: Draws) -> Masks:
+        return _through_time(self.in_one_frame(draws), self.grid)
+
+    def describe(self) -> str:
+        return f"in every frame, {self.in_one_frame.describe()}"
+
+
+def _through_time(masks: Masks, grid: Grid) -> Masks:
+    starts = np.arange(grid[0])[:, None] * grid[1] * grid[2]
+    return Masks(*((cells[:, :, None] + starts).reshape(*cells.shape[:2], -1) for cells in masks))
+
+
+def _cut(lists: list[np.ndarray]) -> np.ndarray:
+    shortest = min(map(len, lists))
+    return np.stack([cells[:shortest] for cells in lists])

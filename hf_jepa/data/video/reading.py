@@ -1,0 +1,191 @@
+"""The one path from a stored video to the clip that training and evaluation see."""
+
+import io
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision.transforms.v2 import functional as TF
+
+from ..formats import HEADER_BYTES, UnreadableImage, has_image_suffix, video_format_of
+from ..image_set import Item
+from ..reading import CENTRE, ImageReader, as_unreadable
+from ..settings import DataSettings
+from ..sources.splits import is_litter
+from ..streams import Fetched
+from .files import EndedEarly, VideoFile
+from .sampling import FrameSampler
+
+# A random crop of 30% of the area has about half the side, so training needs no more than this.
+LARGEST_OVER_IMAGE_SIZE = 2
+
+
+@dataclass(frozen=True)
+class Frames:
+    """A video that is kept as one image for each frame."""
+
+    fetchers: Sequence[Callable[[], Any]]
+
+
+def in_natural_order(name: str) -> list[Any]:
+    """A sort key under which 2.jpg comes before 10.jpg."""
+    parts = re.split(r"(\d+)", name.lower())
+    return [[int(part) if number % 2 else part for number, part in enumerate(parts)], name]
+
+
+class FrameSequence:
+    """`Frames` with the interface of a `VideoFile`. All take the size of the first that is read."""
+
+    def __init__(self, frames: Frames, settings: DataSettings) -> None:
+        self.fetchers = frames.fetchers
+        self.reader = ImageReader(settings)
+        self.length, self.rate = len(frames.fetchers), settings.folder_frame_rate
+        if not self.length:
+            raise UnreadableImage("a video with no frames")
+
+    def frames(self, indices: Sequence[int], short_side: int | None = None) -> list[np.ndarray]:
+        pictures: dict[int, np.ndarray] = {}
+        size = None
+        for index in dict.fromkeys(indices):
+            try:
+                image = self.reader.read(Item(index, None, self.fetchers[index]))
+            except UnreadableImage as error:
+                raise UnreadableImage(f"frame {index + 1}: {error}" if self.length > 1 else str(error)) from error
+            shrink = min(1.0, short_side / min(image.shape[1:])) if short_side else 1
+            size = size or [max(1, round(side * shrink)) for side in image.shape[1:]]
+            pictures[index] = TF.resize(image, size).permute(1, 2, 0).numpy()
+        return [pictures[index] for index in indices]
+
+
+class FrameArray:
+    """Bytes (frames, height, width, 1 or 3) with the interface of a `VideoFile`."""
+
+    def __init__(self, pixels: np.ndarray, rate: float) -> None:
+        self.pixels, self.length, self.rate = pixels, len(pixels), rate
+
+    def frames(self, indices: Sequence[int], short_side: int | None = None) -> np.ndarray:
+        return self.pixels[list(indices)]
+
+
+Video = VideoFile | FrameSequence | FrameArray
+
+
+@dataclass(frozen=True)
+class ClipReader(ImageReader):
+    num_frames: int = 1
+    shrinks: bool = (
+        False  # Large frames would fill the memory of a training batch, but shrinking changes them a little.
+    )
+
+    @property
+    def sampler(self) -> FrameSampler:
+        return FrameSampler(self.num_frames, self.settings.frame_rate, self.settings.frame_stride)
+
+    @property
+    def reads_a_part(self) -> bool:
+        return True
+
+    def read(self, item: Item, where: tuple[float, float] = CENTRE) -> Tensor:
+        """uint8 (frames, 3, height, width). The first of `where` places the clip in time, from 0 to 1."""
+        return self.read_clips(item, 1, where[0])[0]
+
+    def read_clips(self, item: Item, clips: int, at: float = CENTRE[0]) -> list[Tensor]:
+        """One from each of `clips` equal parts of the video, or of the item's span."""
+        with self.opened(item) as video:
+            while True:
+                promised = video.length
+                try:
+                    return [self._clip(video, *part, at) for part in self._parts(video, item, clips)]
+                except EndedEarly:
+                    _warn_of_tail(item, video, promised)
+
+    def windows(self, item: Item, step_seconds: float) -> list[Item]:
+        """The same video as one item for each sliding window."""
+        with self.opened(item) as video:
+            promised = video.length
+            try:
+                video.frames([video.length - 1], 1)
+            except EndedEarly:
+                _warn_of_tail(item, video, promised)
+            parts = self.sampler.sliding(video.length, video.rate, step_seconds)
+        return [item._replace(span=(first / video.rate, (first + length) / video.rate)) for first, length in parts]
+
+    @contextmanager
+    def opened(self, item: Item) -> Iterator[Video]:
+        """Whatever goes wrong while it is open is raised as `UnreadableImage`."""
+        with as_unreadable():
+            stored = item.fetch()
+            if isinstance(stored, str | os.PathLike) and Path(stored).is_dir():
+                stored = _frames_in(Path(stored))
+            if not isinstance(stored, bytes | str | os.PathLike):
+                yield self._in_memory(stored)
+                return
+            with io.BytesIO(stored) if isinstance(stored, bytes) else Path(stored).open("rb") as file:
+                if kind := video_format_of(file.read(HEADER_BYTES)):
+                    with closing(VideoFile(file, kind, self.settings.max_pixels)) as video:
+                        yield video
+                else:
+                    yield FrameSequence(Frames([Fetched(stored)]), self.settings)  # a still image
+
+    def _in_memory(self, stored: Any) -> Video:
+        if getattr(stored, "ndim", 0) == 4:
+            pixels = stored.numpy(force=True) if isinstance(stored, Tensor) else stored
+            pixels = pixels if pixels.shape[-1] in (1, 3) else np.moveaxis(pixels, 1, -1)
+            if pixels.shape[-1] not in (1, 3) or not pixels.size:
+                raise UnreadableImage(f"an array of shape {tuple(stored.shape)} is not (frames, height, width, 3)")
+            if pixels.dtype == np.uint8:
+                return FrameArray(pixels, self.settings.folder_frame_rate)
+            stored = list(pixels)
+        if not isinstance(stored, Frames):
+            stored = Frames([Fetched(frame) for frame in (stored if isinstance(stored, list) else [stored])])
+        return FrameSequence(stored, self.settings)
+
+    def _parts(self, video: Video, item: Item, clips: int) -> list[tuple[int, int]]:
+        first, end = (round(time * video.rate) for time in item.span) if item.span else (0, video.length)
+        if first >= video.length:
+            raise UnreadableImage(f"the video ends at {video.length / video.rate:.2f} s, before this span")
+        parts = self.sampler.segments(max(1, min(end, video.length) - first), video.rate, clips)
+        return [(first + start, length) for start, length in parts]
+
+    def _clip(self, video: Video, first: int, length: int, at: float) -> Tensor:
+        short_side = LARGEST_OVER_IMAGE_SIZE * self.image_size if self.shrinks else None
+        frames = video.frames(self.sampler.indices(first, length, video.rate, at), short_side)
+        return torch.from_numpy(np.asarray(frames)).permute(0, 3, 1, 2).expand(-1, 3, -1, -1)
+
+
+def reader_for(settings: DataSettings, image_size: int = 0, num_frames: int = 1) -> ImageReader:
+    """The reader of a training run."""
+    if settings.is_video:
+        return ClipReader(settings, image_size, num_frames, shrinks=True)
+    return ImageReader(settings, image_size)
+
+
+def middle_frame(video: Video) -> np.ndarray:
+    """The first is often black."""
+    try:
+        return video.frames([video.length // 2])[0]
+    except EndedEarly:
+        return video.frames([0])[0]
+
+
+def _frames_in(folder: Path) -> Frames:
+    names = [path.name for path in folder.iterdir() if has_image_suffix(path.name) and not is_litter(path.name)]
+    return Frames([partial(Path, folder, name) for name in sorted(names, key=in_natural_order)])
+
+
+def _warn_of_tail(item: Item, video: Video, promised: int) -> None:
+    if promised - video.length > 1:  # One frame is rounding.
+        warnings.warn(
+            f"{item.id} is damaged or cut off: only its first {video.length / video.rate:.2f} s of "
+            f"{promised / video.rate:.2f} s are used.",
+            stacklevel=1,
+        )

@@ -1,0 +1,115 @@
+"""The model that `model.init_from` names, as our own classes."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from torch import Tensor
+
+from ..errors import UsageError, first_line
+from ..models import layouts
+from ..models.predictor import JepaPredictor, JepaPredictorConfig
+from ..models.video_predictor import JepaVideoPredictor, JepaVideoPredictorConfig
+from ..settings import Settings
+from . import stock
+from .client import HUB_ERRORS, with_retries
+from .files import CARD_FILE, CONFIG_FILE, PREDICTOR_FOLDER, PROCESSOR_FILE, VIDEO_PROCESSOR_FILE
+from .lineage import Lineage
+from .places import model_place
+from .stored_tensors import PICKLED_FILE, read_weights, strictly
+
+# Parts of stock models that lie outside the encoder. They are named in the plan, and are no error.
+HEADS = ("pooler", "classifier", "embeddings.mask_token")
+PREDICTORS = {
+    JepaPredictorConfig.model_type: (JepaPredictor, JepaPredictorConfig),
+    JepaVideoPredictorConfig.model_type: (JepaVideoPredictor, JepaVideoPredictorConfig),
+}
+
+
+@dataclass(frozen=True)
+class Parent:
+    name: str
+    encoder: Any
+    predictor: Any  # None if it has none
+    processor: dict[str, Any]
+    left_out: list[str]
+    lineage: Lineage
+
+    @classmethod
+    def open(cls, name: str) -> "Parent":
+        name = model_place(name)
+        hub_id = None if Path(name).is_dir() else name
+        folder = _download(name, [CONFIG_FILE]) if hub_id else Path(name)
+        stored_config = _read_json(folder / CONFIG_FILE, name)
+        if (kind := stored_config.get("model_type")) not in tuple(stock.KINDS):
+            raise UsageError(f"model.init_from takes I-JEPA, V-JEPA 2, ViT and DINOv2 models, and {name} is {kind}.")
+        class_name, layout = stock.KINDS[kind]
+        try:
+            encoder_class, config = stock.own_encoder(stored_config)
+            if hub_id:
+                _download_weights(name)
+            tensors = {key.removeprefix(f"{kind}."): value for key, value in read_weights(folder).items()}
+            left_out = [head for head in HEADS if _take(tensors, head)]
+            in_predictor = _take(tensors, "predictor") if kind == "vjepa2" else {}
+            encoder = strictly(encoder_class, config, layout, tensors, name)
+            predictor = _predictor(folder, stored_config, config, in_predictor, f"the predictor of {name}")
+        except UsageError:
+            raise
+        except (ValueError, TypeError, KeyError, RuntimeError, ArithmeticError) as error:
+            raise UsageError(f"Cannot start from {name}, because of its config: {first_line(error)}") from error
+        processor_file = folder / (VIDEO_PROCESSOR_FILE if kind in stock.VIDEO_TYPES else PROCESSOR_FILE)
+        processor = _read_json(processor_file, name) if processor_file.exists() else {}
+        return cls(name, encoder, predictor, processor, left_out, Lineage.read(folder, class_name, hub_id))
+
+    @property
+    def is_video(self) -> bool:
+        return hasattr(self.encoder.config, "num_frames")
+
+    def impose(self, settings: Settings, section: str, values: dict[str, Any]) -> None:
+        """Set what the weights dictate, and refuse any other value that the user gave."""
+        settings.fill(**values)
+        if others := [key for key, value in values.items() if getattr(settings, key) != value]:
+            lines = [f"  {section}{key} is {getattr(settings, key)}, and there {values[key]}" for key in others]
+            raise UsageError("\n".join([f"These settings do not fit {self.name}:", *lines, "Leave them out."]))
+
+
+def _take(tensors: dict[str, Tensor], part: str) -> dict[str, Tensor]:
+    return {name: tensors.pop(name) for name in list(tensors) if f"{name}.".startswith(f"{part}.")}
+
+
+def _predictor(folder: Path, stored_config: dict[str, Any], encoder: Any, inside: dict[str, Tensor], title: str) -> Any:
+    if inside:
+        config = stock.own_predictor_config(stored_config, encoder)
+        predictor = strictly(JepaVideoPredictor, config, layouts.VJEPA2_PREDICTOR, inside, title)
+        return predictor if config.num_hidden_layers else None  # With no layers it is a placeholder.
+    if not (folder / PREDICTOR_FOLDER).exists():
+        return None
+    values = _read_json(folder / PREDICTOR_FOLDER / CONFIG_FILE, title)
+    model_class, config_class = PREDICTORS[values["model_type"]]
+    if values["encoder_hidden_size"] != encoder.hidden_size:
+        raise UsageError(f"{PREDICTOR_FOLDER}/ is for an encoder {values['encoder_hidden_size']} wide, so not {title}.")
+    return strictly(model_class, config_class(**values), layouts.OWN, read_weights(folder / PREDICTOR_FOLDER), title)
+
+
+def _read_json(path: Path, title: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError as error:
+        raise UsageError(f"{title} has no {path.name}. Give the folder of a transformers model.") from error
+    except (OSError, ValueError, TypeError) as error:
+        raise UsageError(f"Cannot read {path.name} of {title}: {first_line(error)}") from error
+
+
+def _download_weights(repo_id: str) -> None:
+    wanted = ["model*.safetensors*", PROCESSOR_FILE, VIDEO_PROCESSOR_FILE, CARD_FILE, f"{PREDICTOR_FOLDER}/*"]
+    if not any(_download(repo_id, wanted).glob("*.safetensors")):
+        _download(repo_id, [PICKLED_FILE])
+
+
+def _download(repo_id: str, patterns: list[str]) -> Path:
+    try:
+        return Path(with_retries(lambda: snapshot_download(repo_id, allow_patterns=patterns)))
+    except HUB_ERRORS as error:
+        raise UsageError(f"{repo_id} is no folder, and cannot be had from the Hub: {first_line(error)}") from error

@@ -1,0 +1,117 @@
+"""What other libraries call our tensors."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+from transformers.core_model_loading import Concatenate, WeightConverter, WeightRenaming
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Each mapping goes from one of our modules or tensors to theirs. What is not listed has one name in both."""
+
+    outer: Mapping[str, str]
+    layers: str
+    block: Mapping[str, str]
+    qkv: tuple[str, ...]  # the modules that make up `attention.qkv_proj`
+
+    def stored_names(self, name: str) -> list[str]:
+        if not (in_block := re.fullmatch(r"layers\.(\d+)\.(.+)", name)):
+            return [_renamed(name, self.outer)]
+        number, inner = in_block.groups()
+        if inner.startswith("attention.qkv_proj."):
+            return [f"{self.layers}.{number}.{part}.{inner.rpartition('.')[2]}" for part in self.qkv]
+        return [f"{self.layers}.{number}.{_renamed(inner, self.block)}"]
+
+    def to_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        stored: dict[str, Tensor] = {}
+        for name, tensor in tensors.items():
+            names = self.stored_names(name)
+            stored |= zip(names, tensor.chunk(len(names)), strict=True)
+        return stored
+
+    def from_stored(self, name: str, stored: Mapping[str, Tensor]) -> Tensor:
+        parts = [stored[each] for each in self.stored_names(name)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def register(self, model_class: type) -> None:
+        """Makes `from_pretrained` and `save_pretrained` of that class use this layout."""
+        renamings = [WeightRenaming(re.escape(f"{self.layers}."), "layers.")]
+        renamings += [WeightRenaming(theirs, ours) for ours, theirs in (*self.outer.items(), *self.block.items())]
+        joinings = [
+            WeightConverter(
+                [f"{part}.{kind}" for part in self.qkv], f"attention.qkv_proj.{kind}", operations=[Concatenate(dim=0)]
+            )
+            for kind in ("weight", "bias")
+        ]
+        register_checkpoint_conversion_mapping(model_class.__name__, [*renamings, *joinings], overwrite=True)
+
+
+def _renamed(name: str, names: Mapping[str, str]) -> str:
+    ours = next((ours for ours in names if f"{name}.".startswith(f"{ours}.")), None)
+    return name if ours is None else names[ours] + name.removeprefix(ours)
+
+
+_PARTS = ("query", "key", "value")
+_NORMS = {"layernorm_before": "norm1", "layernorm_after": "norm2"}
+_PATCHES = {"embeddings.projection": "embeddings.patch_embeddings.projection"}
+
+OWN = Layout({}, "layers", {}, ("attention.qkv_proj",))
+
+VIT = Layout(  # also I-JEPA's
+    _PATCHES,
+    "encoder.layer",
+    {"attention.o_proj": "attention.output.dense", "mlp.fc1": "intermediate.dense", "mlp.fc2": "output.dense"},
+    tuple(f"attention.attention.{part}" for part in _PARTS),
+)
+DINOV2 = Layout(
+    _PATCHES,
+    "encoder.layer",
+    _NORMS
+    | {
+        "attention.o_proj": "attention.output.dense",
+        "attention_scale": "layer_scale1.lambda1",
+        "mlp_scale": "layer_scale2.lambda1",
+    },
+    VIT.qkv,
+)
+VJEPA2_ENCODER = Layout(
+    {"embeddings.projection": "encoder.embeddings.patch_embeddings.proj", "layernorm": "encoder.layernorm"},
+    "encoder.layer",
+    _NORMS | {"attention.o_proj": "attention.proj"},
+    tuple(f"attention.{part}" for part in _PARTS),
+)
+VJEPA2_PREDICTOR = Layout(
+    {
+        "input_projection": "predictor.embeddings.predictor_embeddings",
+        "mask_tokens": "predictor.embeddings.mask_tokens",
+        "layernorm": "predictor.layernorm",
+        "output_projection": "predictor.proj",
+    },
+    "predictor.layer",
+    VJEPA2_ENCODER.block,
+    VJEPA2_ENCODER.qkv,
+)
+
+# The training checkpoints of Meta's I-JEPA code and of TorchWM
+REFERENCE_ENCODER = Layout(
+    {"embeddings.projection": "patch_embed.proj", "embeddings.position_embeddings": "pos_embed", "layernorm": "norm"},
+    "blocks",
+    _NORMS | {"attention.o_proj": "attn.proj"},
+    ("attn.qkv",),
+)
+REFERENCE_PREDICTOR = Layout(
+    {
+        "input_projection": "predictor_embed",
+        "position_embeddings": "predictor_pos_embed",
+        "layernorm": "predictor_norm",
+        "output_projection": "predictor_proj",
+    },
+    "predictor_blocks",
+    REFERENCE_ENCODER.block,
+    REFERENCE_ENCODER.qkv,
+)

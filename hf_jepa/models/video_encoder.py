@@ -1,0 +1,147 @@
+"""The video encoder: a transformer over tubelets that can leave some of them out."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import initialization as init
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+from .layouts import VJEPA2_ENCODER
+from .positions import Grid
+from .transformer import check_plain_blocks, take_tokens
+from .video_transformer import VideoTransformer, VideoTransformerConfig
+
+
+class JepaVideoEncoderConfig(VideoTransformerConfig):
+    model_type = "jepa_video_encoder"
+
+    num_channels: int = 3
+    patch_initializer_range: float = 0.02
+    class_token: bool = False  # one for each time step, in a model that began as an image encoder
+
+    @classmethod
+    def get_config_dict(cls, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        values, rest = super().get_config_dict(*args, **kwargs)
+        if values.get("model_type") == "vjepa2":
+            values = {**values, **cls.values_from_stock(values), "model_type": cls.model_type}
+        return values, rest
+
+    @staticmethod
+    def values_from_stock(values: dict[str, Any]) -> dict[str, Any]:
+        """The keys that a `VJEPA2Config` names otherwise."""
+        check_plain_blocks(values)
+        return {
+            "image_size": values["crop_size"],
+            "num_frames": values["frames_per_clip"],
+            "num_channels": values["in_chans"],
+            "intermediate_size": int(values["hidden_size"] * values["mlp_ratio"]),
+        }
+
+
+class TubeletEmbeddings(nn.Module):
+    position_embeddings: Tensor | None
+
+    def __init__(self, config: JepaVideoEncoderConfig) -> None:
+        super().__init__()
+        self.config = config
+        width, kernel = config.hidden_size, (config.tubelet_size, config.patch_size, config.patch_size)
+        # Stored as the convolution that stock models have, applied as a matrix to the kept tubelets alone.
+        self.projection = nn.Conv3d(config.num_channels, width, kernel, kernel)
+        table = config.new_table()
+        table = None if table is None else torch.empty(1, config.class_token + table.shape[1], width)
+        self.register_buffer("position_embeddings", table)
+        self.cls_token = nn.Parameter(torch.empty(1, 1, width)) if config.class_token else None
+        # It starts at zero, so that an image encoder's weights give their own features for a still clip.
+        needs_time = config.positions == "image" and not config.factorized
+        self.time_embeddings = nn.Parameter(torch.empty(1, config.grid[0], width)) if needs_time else None
+
+    def forward(self, clips: Tensor, keep: Tensor | None, cells: Tensor, grid: Grid) -> Tensor:
+        """Any class tokens, then the kept tubelets, which stand at `cells` (batch or 1, count)."""
+        length, size = self.config.tubelet_size, self.config.patch_size
+        # (batch, steps, channels, rows, columns, length, size, size)
+        tubelets = clips.unfold(1, length, length).unfold(3, size, size).unfold(4, size, size)
+        tubelets = tubelets.permute(0, 1, 3, 4, 2, 5, 6, 7).flatten(4).flatten(1, 3)
+        if keep is not None:
+            tubelets = take_tokens(tubelets, keep)
+        weight = self.projection.weight.flatten(1)
+        tokens = F.linear(tubelets.to(weight.dtype), weight, self.projection.bias)
+        if self.position_embeddings is None:
+            return tokens
+
+        table = self.config.resized(self.position_embeddings, grid)[0]
+        if self.config.positions == "sincos":
+            return tokens + table[cells]
+        places = grid[1] * grid[2]
+        tokens = tokens + table[-places:][cells % places]
+        if self.time_embeddings is None:
+            return tokens
+        times = F.interpolate(self.time_embeddings.transpose(1, 2), grid[0], mode="linear").transpose(1, 2)
+        tokens = tokens + times[0, cells // places]
+        if self.cls_token is None:
+            return tokens
+        return torch.cat([(self.cls_token + table[0] + times).expand(len(tokens), -1, -1), tokens], dim=1)
+
+
+class JepaVideoEncoder(VideoTransformer):
+    """Loads the encoder of a stock `VJEPA2Model`, and gives the same features."""
+
+    config_class = JepaVideoEncoderConfig
+    base_model_prefix = "vjepa2"
+    main_input_name = "pixel_values_videos"
+    _input_embed_layer = "embeddings"
+    _keys_to_ignore_on_load_unexpected = [r"^predictor\."]
+
+    def __init__(self, config: JepaVideoEncoderConfig) -> None:
+        super().__init__(config)
+        self.embeddings = TubeletEmbeddings(config)
+        self.add_layers()
+        self.post_init()
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if isinstance(module, nn.Conv3d):
+            init.trunc_normal_(module.weight, std=self.config.patch_initializer_range)
+            init.zeros_(module.bias)
+        elif isinstance(module, TubeletEmbeddings):
+            if module.position_embeddings is not None:
+                table = F.pad(self.config.new_table(), (0, 0, int(self.config.class_token), 0))
+                init.copy_(module.position_embeddings, table)
+            for parameter in module.parameters(recurse=False):
+                init.zeros_(parameter)
+
+    def forward(
+        self, pixel_values_videos: Tensor, keep: Tensor | None = None, output_hidden_states: bool | None = None
+    ) -> BaseModelOutputWithPooling:
+        """Encode clips (batch, frames, channels, height, width), or only the tubelets `keep` (batch, kept).
+
+        As in the stock model, a single frame is repeated, and frames that fill no tubelet are dropped.
+        `pooler_output` is the mean token. `hidden_states` are the embeddings and each layer's output.
+        """
+        config, clips = self.config, pixel_values_videos
+        if output_hidden_states is None:
+            output_hidden_states = config.output_hidden_states
+        if clips.shape[1] < config.tubelet_size:
+            clips = clips.repeat(1, config.tubelet_size, 1, 1, 1)
+        height, width = clips.shape[-2:]
+        grid = (clips.shape[1] // config.tubelet_size, height // config.patch_size, width // config.patch_size)
+        cells = torch.arange(math.prod(grid), device=clips.device).unsqueeze(0) if keep is None else keep
+
+        embedded = self.embeddings(clips, keep, cells, grid)
+        patches = slice(-cells.shape[1], None)
+        hidden_states = [embedded[:, patches]]
+        for tokens in self.through_layers(embedded, cells, grid):
+            if output_hidden_states:
+                hidden_states.append(tokens[:, patches])
+        tokens = self.layernorm(tokens[:, patches])
+        return BaseModelOutputWithPooling(
+            last_hidden_state=tokens,
+            pooler_output=tokens.mean(dim=1),
+            hidden_states=tuple(hidden_states) if output_hidden_states else None,
+        )
+
+
+VJEPA2_ENCODER.register(JepaVideoEncoder)

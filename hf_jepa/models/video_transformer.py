@@ -1,0 +1,78 @@
+"""What the video encoder and its predictor share: where positions come from, and what attends to what."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from .positions import (
+    Grid,
+    coordinates_of,
+    resize_table,
+    resize_table_3d,
+    rotation_3d,
+    rotation_in_time,
+    sincos_table,
+    sincos_table_3d,
+)
+from .transformer import Transformer, TransformerConfig
+
+
+class VideoTransformerConfig(TransformerConfig):
+    """`positions` is one of these.
+
+    rope: 3D rotary positions as in the released V-JEPA 2. paired_rope: the same as a true rotation.
+    sincos: V-JEPA's fixed 3D table. image: a 2D table, the same in every frame.
+    """
+
+    image_size: int = 256
+    patch_size: int = 16
+    num_frames: int = 16
+    tubelet_size: int = 2
+    positions: str = "rope"
+    factorized: bool = False  # Each layer is a block within frames, then a block through time.
+
+    @property
+    def grid_size(self) -> int:
+        return self.image_size // self.patch_size
+
+    @property
+    def grid(self) -> Grid:
+        return self.num_frames // self.tubelet_size, self.grid_size, self.grid_size
+
+    @property
+    def num_blocks(self) -> int:
+        return self.num_hidden_layers * (2 if self.factorized else 1)
+
+    def new_table(self) -> Tensor | None:
+        if self.positions == "sincos":
+            return sincos_table_3d(self.grid, self.hidden_size)
+        return sincos_table(self.grid_size, self.hidden_size) if self.positions == "image" else None
+
+    def resized(self, table: Tensor, grid: Grid) -> Tensor:
+        if self.positions == "sincos":
+            return resize_table_3d(table, self.grid, grid)
+        return resize_table(table, *grid[1:])
+
+
+class VideoTransformer(Transformer):
+    def through_layers(self, tokens: Tensor, cells: Tensor, grid: Grid) -> Iterator[Tensor]:
+        """Each layer's output for `tokens` (batch, count, width), which stand at `cells` (batch or 1, count).
+
+        For a factorised model they must be in order of time, and at the same places in every frame.
+        """
+        config = self.config
+        head_width = config.hidden_size // config.num_attention_heads
+        if not config.factorized:
+            rotation = None
+            if config.positions.endswith("rope"):
+                rotation = rotation_3d(coordinates_of(cells, grid), head_width, config.positions == "paired_rope")
+            for layer in self.layers:
+                yield (tokens := layer(tokens, rotation))
+            return
+
+        batch, steps = len(tokens), grid[0]
+        rotation = rotation_in_time(steps, head_width, tokens.device)
+        for in_space, in_time in zip(self.layers[::2], self.layers[1::2], strict=True):
+            frames = in_space(tokens.unflatten(1, (steps, -1)).flatten(0, 1))  # (batch * steps, places, width)
+            tracks = frames.unflatten(0, (batch, steps)).transpose(1, 2).flatten(0, 1)  # (batch * places, steps, width)
+            yield (tokens := in_time(tracks, rotation).unflatten(0, (batch, -1)).transpose(1, 2).flatten(1, 2))

@@ -1,0 +1,81 @@
+"""The `objective.*` settings of every method that predicts masked features."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal
+
+from ...data.settings import AugmentationSettings, DataSettings
+from ...errors import UsageError
+from ...settings import PositiveRange, ShareRange, auto, setting
+from ..model_settings import ModelSettings, check_heads, nearest_divisor
+from ..settings import ObjectiveSettings
+
+if TYPE_CHECKING:
+    from ...hub.parent import Parent
+
+# Below this many patches a side, blocks are one or two patches and crops leave little to see.
+SMALLEST_FINE_GRID = 7
+NEW_PREDICTOR_WARMUP = 0.2
+NEW_PREDICTOR_SPEED = 20.0
+PREDICTOR_SHAPE = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
+
+
+class MaskedSettings(AugmentationSettings, ObjectiveSettings):
+    loss: Literal["smooth_l1", "l1", "l2"] = auto("smooth_l1", "Distance from prediction to target.")
+    standardize_targets: bool = auto(
+        True, "Remove from the targets what position alone explains. Off in the published methods."
+    )
+    export: Literal["ema", "student"] = setting("ema", "Which encoder is scored and saved.")
+
+    predictor_hidden_size: int = auto(384, "Width of the predictor.", ge=4, multiple_of=4)
+    predictor_num_hidden_layers: int = auto(6, "Layers in the predictor.", ge=1)
+    predictor_num_attention_heads: int = auto(12, "Heads in each block of the predictor.", ge=1)
+    predictor_intermediate_size: int = auto(1536, "Width of each MLP of the predictor.", ge=1)
+    predictor_warmup_steps: float = auto(
+        0.0, "First steps in which only the predictor learns, or below 1 a share of the run.", ge=0
+    )
+    predictor_learning_rate_factor: float = auto(1.0, "The predictor's learning rate over the encoder's.", gt=0)
+
+    masks: str
+    mask_ratio: float = setting(0.5, "Share of the tokens that `random` masks hide.", gt=0, lt=1)
+    num_targets: int = setting(4, "Target rectangles in each sample.", ge=1)
+    target_scale: ShareRange = setting((0.15, 0.2), "Share of the image in a target rectangle.")
+    target_aspect: PositiveRange = setting((0.75, 1.5), "Height over width of a target block.")
+
+    def inherit(self, parent: "Parent") -> None:
+        if parent.predictor is None:
+            self.fill(predictor_warmup_steps=NEW_PREDICTOR_WARMUP, predictor_learning_rate_factor=NEW_PREDICTOR_SPEED)
+            return
+        config = parent.predictor.config
+        parent.impose(self, "objective.", {f"predictor_{key}": getattr(config, key) for key in PREDICTOR_SHAPE})
+        self.fill(standardize_targets=config.standardized_targets)
+
+    def resolve(self, model: ModelSettings, data: DataSettings) -> None:
+        if self.color_distortion and not data.is_plain_rgb:
+            raise UsageError("objective.color_distortion needs 8-bit RGB images. Turn it off for this data.")
+        self.fill(
+            crop_scale=(1.0, 1.0) if model.grid_size < SMALLEST_FINE_GRID or data.native_crop else (0.3, 1.0),
+            predictor_hidden_size=min(384, max(model.hidden_size // 8 * 4, min(64, model.hidden_size))),
+            predictor_num_hidden_layers=min(12, max(1, model.num_hidden_layers // 2)),
+            predictor_warmup_steps=0.0,
+            predictor_learning_rate_factor=1.0,
+        )
+        width = self.predictor_hidden_size
+        self.fill(
+            predictor_num_attention_heads=nearest_divisor(width, min(model.num_attention_heads, width / 24)),
+            predictor_intermediate_size=4 * width,
+        )
+        check_heads(width, self.predictor_num_attention_heads, "objective.predictor_")
+
+    def resolve_masks(self, preferred: str, options: Mapping[str, set[str]]) -> None:
+        """An option of one sampler selects that sampler, and is never silently ignored by another."""
+        changed = set(self.changed(set().union(*options.values())))
+        self.fill(masks=next((name for name in (preferred, *options) if changed <= options[name]), preferred))
+        if ignored := sorted(changed - options[self.masks]):
+            raise UsageError(
+                f"objective.{ignored[0]} has no effect with objective.masks {self.masks}. Change one of the two."
+            )
+
+    def predictor_values(self, model: ModelSettings) -> dict[str, int | bool]:
+        """For the predictor's config."""
+        shape = {key: getattr(self, f"predictor_{key}") for key in PREDICTOR_SHAPE}
+        return shape | {"encoder_hidden_size": model.hidden_size, "standardized_targets": self.standardize_targets}

@@ -1,0 +1,1 @@
+"""V-JEPA: predict the features of hidden tubes of a video from the visible rest."""

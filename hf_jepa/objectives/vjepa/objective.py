@@ -1,0 +1,42 @@
+"""V-JEPA's networks, and what they are asked to predict."""
+
+from ...data.loading import Batch, BatchBuilder
+from ...data.settings import DataSettings
+from ...data.transforms import Augmentation
+from ...models.video_encoder import JepaVideoEncoder
+from ...models.video_predictor import JepaVideoPredictor, JepaVideoPredictorConfig
+from ..masked.objective import MaskedPrediction, Task
+from ..model_settings import ModelSettings
+from .batches import MaskedClips, mask_groups
+from .settings import VJepaSettings
+
+AS_IN_THE_ENCODER = ("image_size", "patch_size", "num_frames", "tubelet_size", "factorized", "scale_init_by_depth")
+
+
+class VJepa(MaskedPrediction):
+    def __init__(self, settings: VJepaSettings, model: ModelSettings, data: DataSettings) -> None:
+        encoder = JepaVideoEncoder(model.video_encoder_config())
+        predictor_config = JepaVideoPredictorConfig(
+            **settings.predictor_values(model),
+            **{key: getattr(model, key) for key in AS_IN_THE_ENCODER},
+            layer_norm_eps=model.layer_norm_eps,
+            # A 2D table alone would not tell the predictor when a target is.
+            positions="paired_rope" if model.positions == "image" and not model.factorized else model.positions,
+            num_mask_tokens=settings.num_mask_tokens,
+            mask_token_per_group=settings.mask_token_per_group,
+        )
+        super().__init__(settings, data, encoder, JepaVideoPredictor(predictor_config), model.cells)
+        self.masked_clips = MaskedClips(Augmentation(model.image_size, settings), mask_groups(settings, model.grid))
+
+    def tasks(self, batch: Batch) -> list[Task]:
+        per_group = self.predictor.config.mask_token_per_group
+        return [
+            Task(context, targets, {"mask_token": group if per_group else 0})
+            for group, (context, targets) in enumerate(zip(batch["contexts"], batch["targets"], strict=True))
+        ]
+
+    def batch_builder(self) -> BatchBuilder:
+        return self.masked_clips
+
+    def describe(self) -> str:
+        return self.describe_with("; ".join(group.describe() for group in self.masked_clips.groups))

@@ -1,0 +1,63 @@
+"""The `video-feature-extraction` pipeline. Importing this module registers it."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModel, Pipeline
+from transformers.pipelines import PIPELINE_REGISTRY
+
+from .data.image_set import Item
+from .data.settings import DataSettings
+from .data.sources.files import fetch_file
+from .data.streams import Fetched
+from .evaluation.video_encoders import Viewing, views_reader
+from .models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
+
+TASK = "video-feature-extraction"
+
+
+class VideoFeaturePipeline(Pipeline):
+    """Features of a video's middle clip: (1, tokens, width), or with `pool=True` their mean, (1, width).
+
+    A video is a file, a URL, bytes, a folder of frames, an array of frames, or a still image.
+    With `clips=N`, the tokens of N clips from all along the video stand side by side.
+    """
+
+    _load_processor = _load_image_processor = _load_feature_extractor = _load_tokenizer = False
+    _load_video_processor = True
+
+    def _sanitize_parameters(
+        self, pool: bool | None = None, return_tensors: bool | None = None, **reading: Any
+    ) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        if unknown := reading.keys() - {"clips", "num_frames", "frame_rate", "frame_stride", "folder_frame_rate"}:
+            raise TypeError(f"The {TASK} pipeline has no option {min(unknown)}.")
+        output = {"pool": pool, "return_tensors": return_tensors}
+        return reading, {}, {name: value for name, value in output.items() if value is not None}
+
+    def preprocess(self, video: Any, clips: int = 1, num_frames: int | None = None, **timing: Any) -> dict[str, Any]:
+        settings = DataSettings(media="video", num_channels=3, **timing)
+        reader = views_reader(self.model.config, self.video_processor, settings, Viewing(clips, 1, num_frames))
+        if isinstance(video, str | os.PathLike):
+            item = Item(os.fspath(video), None, partial(fetch_file, os.path.expanduser(video), Path()))  # noqa: PTH111
+        else:
+            item = Item("The video", None, Fetched(video))
+        options = {"return_tensors": "pt", "input_data_format": "channels_first"}
+        frames = self.video_processor(reader.read(item), **options)["pixel_values_videos"]
+        return {"clips": frames.unflatten(1, (clips, -1)).to(self.dtype)}  # (1, clips, frames, 3, size, size)
+
+    def _forward(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        options = {"skip_predictor": True} if self.model.config.model_type == "vjepa2" else {}
+        tokens = [self.model(clip, **options).last_hidden_state for clip in inputs["clips"].unbind(1)]
+        return {"tokens": torch.cat(tokens, dim=1)}
+
+    def postprocess(self, outputs: dict[str, Any], pool: bool = False, return_tensors: bool = False) -> Any:
+        features = outputs["tokens"].mean(dim=1) if pool else outputs["tokens"]
+        return features if return_tensors else features.tolist()
+
+
+PIPELINE_REGISTRY.register_pipeline(TASK, pipeline_class=VideoFeaturePipeline, pt_model=AutoModel, type="video")
+AutoConfig.register(JepaVideoEncoderConfig.model_type, JepaVideoEncoderConfig, exist_ok=True)
+AutoModel.register(JepaVideoEncoderConfig, JepaVideoEncoder, exist_ok=True)

@@ -1,0 +1,28 @@
+# The factorised space-time variant, with FlaxDiff's sizes. It has no published result or clip length. Give data.train.
+num_train_epochs: 100
+per_device_train_batch_size: 64
+
+lr_scheduler_type: constant
+learning_rate: 1.0e-3
+warmup_steps: 0
+ema_momentum: 0.996
+
+data:
+  train: videos/
+  image_mean: 0.5
+  image_std: 0.5
+
+model:
+  size: small
+  image_size: 128
+  patch_size: 16
+  num_frames: 8
+  factorized: true
+  layer_norm_eps: 1.0e-5
+
+objective:
+  name: vjepa
+  standardize_targets: false
+  predictor_hidden_size: 192
+  predictor_num_hidden_layers: 6
+  predictor_num_attention_heads: 6
