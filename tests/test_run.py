@@ -17,7 +17,7 @@ def test_the_launcher_trains_on_the_sample_from_any_folder(tmp_path):
     launch = ("-m", "accelerate.commands.launch", ROOT / "recipes/pretrain.py")
     done = run_python(*launch, "--max_steps", 2, "--eval_steps", 0, "--data.knn_bank_size", 200, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    for expected in ("Plan", "5,000 images", "left, loss", "images/s", "raw pixels", "AutoModel.from_pretrained"):
+    for expected in ("Plan", "5,000 images", "left, loss", "samples/s", "raw pixels", "AutoModel.from_pretrained"):
         assert expected in done.stdout
     assert (tmp_path / "runs/ijepa/model.safetensors").exists()
 

@@ -6,6 +6,8 @@ from .intervals import wilson_interval
 
 Scores = Mapping[str, float]
 
+WORSE = "Getting worse"
+
 
 def _differs(score: float, other: float, queries: int) -> int:
     """1 or -1 when `other` lies outside the interval of `score`, and otherwise 0."""
@@ -13,8 +15,15 @@ def _differs(score: float, other: float, queries: int) -> int:
     return (other < low) - (other > high)
 
 
+def _trend(first: Scores, latest: Scores, queries: int) -> str:
+    knn, linear = (_differs(latest[probe], first[probe], queries) for probe in ("knn", "linear"))
+    if knn < 0 < linear:  # usual early in a healthy run
+        return "Mixed so far (the linear probe has gained)"
+    return {1: "Learning", 0: "No clear gain", -1: WORSE}[knn]
+
+
 def regression_warnings(first: Scores, latest: Scores, queries: int) -> list[str]:
-    if "knn" not in latest or _differs(latest["knn"], first["knn"], queries) >= 0:
+    if "knn" not in latest or _trend(first, latest, queries) != WORSE:
         return []
     return [
         f"kNN accuracy has fallen from {first['knn']:.1%} at step 0 to {latest['knn']:.1%}, so training is harming the "
@@ -28,7 +37,6 @@ def verdict(first: Scores, latest: Scores, queries: int, is_healthy: bool) -> st
             return "Something is wrong: see the warning."
         return "No sign of collapse. Without labels, that is all that can be said."
     knn, start, pixels = latest["knn"], first["knn"], latest["knn_pixels"]
-    trend = {1: "Learning", 0: "No clear gain", -1: "Getting worse"}[_differs(knn, start, queries)]
-    trend = trend if is_healthy else "Something is wrong (see the warning)"
+    trend = _trend(first, latest, queries) if is_healthy else "Something is wrong (see the warning)"
     standing = {1: "above", 0: "level with", -1: "below"}[_differs(knn, pixels, queries)]
     return f"{trend}: kNN accuracy is {knn:.1%}, from {start:.1%} at step 0, and {standing} raw pixels ({pixels:.1%})."

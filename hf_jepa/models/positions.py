@@ -79,7 +79,7 @@ def rotation_in_time(steps: int, head_width: int, device: torch.device) -> Rotat
 
 
 def _frequencies(count: int, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
-    return 10000.0 ** -(torch.arange(count, dtype=dtype, device=device) / count)
+    return 1 / 10000 ** (torch.arange(count, dtype=dtype, device=device) / count)
 
 
 def _sincos(positions: Tensor, width: int) -> Tensor:

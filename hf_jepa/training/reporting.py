@@ -116,7 +116,7 @@ class Reporter:
                 tracker.log(values, step=step)
         if "images_per_second" in values:
             loss, speed = values.get("loss", math.nan), values["images_per_second"]
-            self.bar.set_postfix_str(f"loss {loss:.3f}, {speed:,.0f} images/s", refresh=False)
+            self.bar.set_postfix_str(f"loss {loss:.3f}, {speed:,.{0 if speed >= 10 else 2}f} samples/s", refresh=False)
 
     def history(self) -> bytes:
         return self.path.read_bytes() if self.accelerator.is_main_process else b""

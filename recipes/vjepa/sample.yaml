@@ -1,2 +1,17 @@
+# V-JEPA on generated clips of Fashion-MNIST images, labelled by the way that they move: minutes on a CPU, with no network.
+max_steps: 3000
+per_device_train_batch_size: 32
+learning_rate: 2.5e-3
+
+data:
+  train: sample:moving-fashion
+
+model:
+  size: micro
+  image_size: 28
+  patch_size: 7
+  num_frames: 4
+
 objective:
   name: vjepa
+  mask_ratio: 0.35

@@ -77,7 +77,7 @@ class VJepaSettings(MaskedSettings):
                 f"objective.group_blocks makes {groups} groups, so objective.group_scales needs {groups} values, "
                 "and objective.group_durations as many or one."
             )
-        self.fill(standardize_targets=True, loss="l2" if model.factorized else "l1", mask_token_per_group=False)
+        self.fill(standardize_targets=False, loss="l2" if model.factorized else "l1", mask_token_per_group=False)
         needed = self.num_groups if self.mask_token_per_group else 1
         self.fill(num_mask_tokens=needed)
         if self.num_mask_tokens < needed:
