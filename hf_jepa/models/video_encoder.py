@@ -48,7 +48,6 @@ class TubeletEmbeddings(nn.Module):
         super().__init__()
         self.config = config
         width, kernel = config.hidden_size, (config.tubelet_size, config.patch_size, config.patch_size)
-        # Stored as the convolution that stock models have, applied as a matrix to the kept tubelets alone.
         self.projection = nn.Conv3d(config.num_channels, width, kernel, kernel)
         table = config.new_table()
         table = None if table is None else torch.empty(1, config.class_token + table.shape[1], width)
@@ -60,14 +59,7 @@ class TubeletEmbeddings(nn.Module):
 
     def forward(self, clips: Tensor, keep: Tensor | None, cells: Tensor, grid: Grid) -> Tensor:
         """Any class tokens, then the kept tubelets, which stand at `cells` (batch or 1, count)."""
-        length, size = self.config.tubelet_size, self.config.patch_size
-        # (batch, steps, channels, rows, columns, length, size, size)
-        tubelets = clips.unfold(1, length, length).unfold(3, size, size).unfold(4, size, size)
-        tubelets = tubelets.permute(0, 1, 3, 4, 2, 5, 6, 7).flatten(4).flatten(1, 3)
-        if keep is not None:
-            tubelets = take_tokens(tubelets, keep)
-        weight = self.projection.weight.flatten(1)
-        tokens = F.linear(tubelets.to(weight.dtype), weight, self.projection.bias)
+        tokens = self._content(clips.to(self.projection.weight.dtype), keep)
         if self.position_embeddings is None:
             return tokens
 
@@ -83,6 +75,15 @@ class TubeletEmbeddings(nn.Module):
         if self.cls_token is None:
             return tokens
         return torch.cat([(self.cls_token + table[0] + times).expand(len(tokens), -1, -1), tokens], dim=1)
+
+    def _content(self, clips: Tensor, keep: Tensor | None) -> Tensor:
+        if keep is None:  # in the stock model's own arithmetic, since V-JEPA 2 magnifies rounding a hundredfold
+            return self.projection(clips.transpose(1, 2)).flatten(2).transpose(1, 2)
+        length, size = self.config.tubelet_size, self.config.patch_size
+        # (batch, steps, channels, rows, columns, length, size, size)
+        tubelets = clips.unfold(1, length, length).unfold(3, size, size).unfold(4, size, size)
+        kept = take_tokens(tubelets.permute(0, 1, 3, 4, 2, 5, 6, 7).flatten(4).flatten(1, 3), keep)
+        return F.linear(kept, self.projection.weight.flatten(1), self.projection.bias)
 
 
 class JepaVideoEncoder(VideoTransformer):

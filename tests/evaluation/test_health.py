@@ -49,10 +49,15 @@ def test_targets_that_only_know_their_position_get_a_warning():
 
 
 def test_only_a_fall_beyond_chance_is_a_regression():
-    assert not regression_warnings({"knn": 0.8}, {"knn": 0.79}, 1000)
-    assert "fallen from 80.0% at step 0" in regression_warnings({"knn": 0.8}, {"knn": 0.7}, 1000)[0]
-    words = [verdict({"knn": 0.8}, {"knn": knn, "knn_pixels": 0.8}, 1000, True) for knn in (0.7, 0.81, 0.9)]
+    def scores(knn, linear=0.8):
+        return {"knn": knn, "linear": linear, "knn_pixels": 0.8}
+
+    assert not regression_warnings(scores(0.8), scores(0.79), 1000)
+    assert "fallen from 80.0% at step 0" in regression_warnings(scores(0.8), scores(0.7), 1000)[0]
+    words = [verdict(scores(0.8), scores(knn), 1000, True) for knn in (0.7, 0.81, 0.9)]
     assert [text.partition(":")[0] for text in words] == ["Getting worse", "No clear gain", "Learning"]
+    assert not regression_warnings(scores(0.8), scores(0.7, linear=0.9), 1000)
+    assert verdict(scores(0.8), scores(0.7, linear=0.9), 1000, True).startswith("Mixed so far")
 
 
 def test_a_run_that_is_made_to_collapse_says_so(tmp_path, capsys):

@@ -88,6 +88,15 @@ def test_predictions_come_from_the_context_alone_and_follow_the_targets(options)
     torch.testing.assert_close(predict(clips, [8, 6, 7])[:, 0], predicted[:, 0, :, [2, 0, 1]], atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("options", VARIANTS)
+def test_keeping_every_tubelet_changes_nothing(options):
+    encoder, _ = networks(**options)
+    clips, every = torch.randn(2, 4, 3, 12, 12), tubes(range(9), encoder.config.grid[0])
+    torch.testing.assert_close(
+        encoder(clips, every).last_hidden_state, encoder(clips).last_hidden_state, atol=1e-4, rtol=0
+    )
+
+
 def test_factorised_features_know_time_only_from_what_moves():
     encoder, _ = networks(**VARIANTS[-1])
     assert len(encoder.layers) == 4
