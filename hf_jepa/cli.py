@@ -31,6 +31,7 @@ _READING_KEYS = (
     *VIDEO_KEYS,
 )
 READING_FLAGS = tuple(f"data.{key}" for key in _READING_KEYS)
+SHOW_FLAGS = ("data.frame_rate", "data.frame_stride", "data.folder_frame_rate")
 EVAL_FLAGS = (*READING_FLAGS, "data.eval_split", "data.holdout", "data.holdout_seed", "data.group_column")
 
 
@@ -149,11 +150,19 @@ def _evaluate(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
 
 
 def _show(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
-    _only(flags, ())
+    data_options = {key.removeprefix("data."): value for key, value in _only(flags, SHOW_FLAGS).items()}
 
     from .commands.show import show
 
-    show(arguments.model, arguments.files, arguments.out, arguments.patch, arguments.image_size, arguments.num_frames)
+    show(
+        arguments.model,
+        arguments.files,
+        arguments.out,
+        arguments.patch,
+        arguments.image_size,
+        arguments.num_frames,
+        **data_options,
+    )
     print(f"Wrote {arguments.out}")
     return 0
 
@@ -239,6 +248,7 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("files", nargs="+", metavar="FILE", help="Images or videos.")
     show.add_argument("--out", required=True, metavar="FILE", help="The picture to write, such as picture.png.")
     show.add_argument("--patch", nargs=2, type=int, metavar=("ROW", "COLUMN"), help="From 0. Default: the middle.")
+    add_setting_flags(show, only=SHOW_FLAGS)
     show.set_defaults(run=_show)
 
     text = "Turn a checkpoint of Meta's I-JEPA code or of TorchWM into a transformers model."

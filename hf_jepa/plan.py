@@ -49,6 +49,7 @@ def resolve_length(recipe: Recipe, survey: Survey, machine: Machine, affordable_
         steps = max(CPU_STEPS, math.ceil(GPU_EPOCHS * steps_per_epoch) if _has_gpu(machine) else 0)
     recipe.max_steps = steps if affordable_steps is None else min(steps, affordable_steps)
     recipe.num_train_epochs = recipe.max_minutes = None
+    recipe.objective.resolve_length(recipe.max_steps)
     recipe.fill(
         # The average must forget the random start within the run, but below 0.99 the features degrade.
         ema_momentum=round(min(max(1 - 25 / max(1, recipe.max_steps), 0.99), 0.996), 4),
@@ -80,7 +81,7 @@ def _resolve_time(model: ModelSettings, data: DataSettings, survey: Survey, mach
         if ignored := model.changed(VIDEO_KEYS):
             raise UsageError(f"model.{ignored[0]} is for video, which needs --objective.name vjepa.")
         model.fill(num_frames=1, tubelet_size=1, positions="image", factorized=False, scale_init_by_depth=False)
-        data.fill(frame_rate=None)
+        data.fill(media="image", frame_rate=None)
         return
     model.fill(factorized=False)
     model.fill(

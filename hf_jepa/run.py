@@ -152,8 +152,9 @@ class _Run:
             parent = Parent.open(name)
         self.parent = warm_start.inherit_settings(self.recipe, parent)
         self.lineage, self.start = parent.lineage, warm_start.describe(self.parent)
-        if parent.lineage.licence not in ("unknown", self.recipe.hub_license):
-            say(f"Warning: {name} is under {parent.lineage.licence}, whose terms hub_license cannot lift.")
+        if self.recipe.hub_license != parent.lineage.licence or len(parent.lineage.licences) > 1:
+            for licence in parent.lineage.licences:
+                say(f"Warning: {name} is under the terms of {licence}, which hub_license cannot lift.")
 
     def _find_checkpoint(self) -> Path | None:
         resuming = self.recipe.resume_from_checkpoint is not None

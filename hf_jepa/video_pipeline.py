@@ -13,6 +13,7 @@ from .data.image_set import Item
 from .data.settings import DataSettings
 from .data.sources.files import fetch_file
 from .data.streams import Fetched
+from .data.video.reading import Frames, is_frame
 from .evaluation.video_encoders import Viewing, views_reader
 from .models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
 
@@ -22,12 +23,23 @@ TASK = "video-feature-extraction"
 class VideoFeaturePipeline(Pipeline):
     """Features of a video's middle clip: (1, tokens, width), or with `pool=True` their mean, (1, width).
 
-    A video is a file, a URL, bytes, a folder of frames, an array of frames, or a still image.
+    A video is a file, a URL, bytes, a folder of frames, an array or a list of frames, or a still image.
+    A list of files is a batch of videos.
     With `clips=N`, the tokens of N clips from all along the video stand side by side.
     """
 
     _load_processor = _load_image_processor = _load_feature_extractor = _load_tokenizer = False
     _load_video_processor = True
+
+    def __call__(self, inputs: Any, *args: Any, **options: Any) -> Any:
+        in_memory = isinstance(inputs, list | tuple) and not any(isinstance(each, str | os.PathLike) for each in inputs)
+        if in_memory and inputs and all(map(is_frame, inputs)):  # or the base class would take it for a batch
+            inputs = Frames([Fetched(frame) for frame in inputs])
+        return super().__call__(inputs, *args, **options)
+
+    def get_iterator(self, inputs: Any, num_workers: int, batch_size: int, *parameters: Any) -> Any:
+        """One video at a time, which is already thousands of tokens. The base class cannot batch clips."""
+        return super().get_iterator(inputs, num_workers, 1, *parameters)
 
     def _sanitize_parameters(
         self, pool: bool | None = None, return_tensors: bool | None = None, **reading: Any

@@ -24,6 +24,8 @@ def inherit_settings(recipe: Recipe, parent: Parent) -> Parent:
     model, config = recipe.model, parent.encoder.config
     if parent.is_video and not recipe.data.is_video:
         raise UsageError(f"{parent.name} is a video model. Pass --objective.name vjepa.")
+    if recipe.data.is_video and config.num_channels != 3:
+        raise UsageError(f"Video has three channels, and {parent.name} takes {config.num_channels}.")
     if parent.predictor and recipe.data.is_video and not parent.is_video:
         parent = replace(parent, predictor=None, left_out=[*parent.left_out, "its predictor for images"])
 
@@ -60,8 +62,7 @@ def _inherit_pixels(recipe: Recipe, parent: Parent) -> None:
         if values := processor.get(key):
             data.fill(**{key: values if isinstance(values, list) else [values]})
     if data.is_video:
-        if not (data.frame_rate or data.frame_stride):
-            data.fill(**{key: processor[key] for key in ("frame_rate", "frame_stride") if processor.get(key)})
+        data.read_videos_like(processor)
     elif window := processor.get("intensity_window"):
         data.fill(intensity_window=tuple(window))
 

@@ -83,7 +83,7 @@ class Watch:
             results["selection_score"] = latest["selection_score"]
         warnings = health_warnings(latest, len(monitor.items), first["feature_std"]) if progress.step else []
         return results | {
-            "verdict": verdict(first, latest, monitor.queries, is_healthy=not warnings),
+            "verdict": verdict(first, latest, monitor.queries, not warnings, len(monitor.items)),
             "warnings": warnings + regression_warnings(first, latest, monitor.queries),
             "health": {name: value for name, value in latest.items() if not name.startswith((*PROBES, "selection"))},
             "skipped_steps": progress.skipped_steps,

@@ -41,19 +41,19 @@ The {encoder} encoder of an [I-JEPA](https://arxiv.org/abs/2301.08243) training 
 
 
 def convert(checkpoint: Path, out: Path, encoder_name: str, heads: int | None, licence: str) -> str:
-    """Returns what was written, in words. The folder appears whole."""
+    """Returns what was written, in words. Each file appears whole."""
     out = out.expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} is taken. Give a new or empty folder.")
     stored, key = read_restricted_pickle(checkpoint.expanduser()), ENCODER_KEYS[encoder_name]
-    if not isinstance(stored, dict) or not stored.get(key):
+    if not isinstance(stored, dict) or stored.get(key) is None:
         found = ", ".join(map(str, list(stored)[:12])) if isinstance(stored, dict) else type(stored).__name__
-        advice = " Pass --encoder student." if isinstance(stored, dict) and stored.get("encoder") else ""
+        advice = " Pass --encoder student." if isinstance(stored, dict) and "encoder" in stored else ""
         raise UsageError(f"{checkpoint} has no {key}, as a checkpoint of I-JEPA would. It holds: {found}.{advice}")
 
     models = {"": _encoder(_tensors(stored, key), heads, f"{key} in {checkpoint}")}
     config = models[""].config
-    if stored.get("predictor"):
+    if stored.get("predictor") is not None:
         models["predictor"] = _predictor(_tensors(stored, "predictor"), config, f"predictor in {checkpoint}")
     statistics = {name: REFERENCE_BEHAVIOUR[f"data.{name}"] for name in ("image_mean", "image_std")}
     data = DataSettings.model_validate(statistics)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image, ImageDraw
@@ -11,12 +12,11 @@ from torch import Tensor
 
 from ..data.formats import UnreadableImage
 from ..data.image_set import Item
-from ..data.settings import DataSettings
 from ..errors import UsageError
 from ..evaluation.encoders import Encoder
 from ..evaluation.pictures import pca_maps, similarity_map, to_picture
 from ..evaluation.video_encoders import VideoEncoder, Viewing
-from .shared import Place, SavedModel, start, writable
+from .shared import Place, SavedModel, data_settings, start, writable
 
 TILE, GAP, HEADING = 224, 6, 22
 MOST_FILES = 64
@@ -31,6 +31,7 @@ def show(
     patch: Sequence[int] | None = None,
     image_size: int | None = None,
     num_frames: int | None = None,
+    **data_options: Any,
 ) -> None:
     """One row for each image, and a few for each video. `patch` is a row and a column, by default the middle."""
     path = writable(out, (".png", ".jpg", ".jpeg", ".webp"))
@@ -38,7 +39,7 @@ def show(
         raise UsageError(f"show takes at most {MOST_FILES} files, not {len(files):,}.")
     if any(Path(file).resolve() == path.resolve() for file in files):
         raise UsageError(f"{path} is one of the inputs. Choose another --out.")
-    settings = DataSettings()
+    settings = data_settings(data_options)
     encoder = SavedModel.find(model, settings, Viewing(num_frames=num_frames)).load(
         settings, image_size, start(1, 0)[0]
     )

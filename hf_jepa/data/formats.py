@@ -22,6 +22,7 @@ SIGNATURES = {
     "NPY": rb"\x93NUMPY",
 }
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".webm", ".mkv")
+OTHER_VIDEO_SUFFIXES = (".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".wmv", ".flv", ".ogv", ".mxf")
 VIDEO_SIGNATURES = {  # by FFmpeg's name for the format
     "mov": rb"....(ftyp(?!M4[ABP] |avi[fs]|hei[cxms]|hev[cx]|m[is]f1|crx )|moov|mdat)|\0...(wide|free|skip)",
     "avi": rb"RIFF....AVI ",

@@ -117,7 +117,7 @@ def _readable(split: Split, source: Source, head_size: int) -> ImageSet:
     except Exception as error:
         raise UsageError(f"Cannot stream {source.location}: {first_line(error)}") from error
     if len(images) == 0:
-        raise UsageError(f"{source.location} holds no images.")
+        raise UsageError(f"{source.location} holds nothing that can be read.")
     return images
 
 

@@ -1,6 +1,7 @@
 """The `data.*` settings, and the augmentation settings that objectives share."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PositiveFloat, model_validator
 
@@ -13,7 +14,8 @@ FROM_PYTHON = "python:dataset"  # stands in the saved recipe for a data set that
 
 Media = Literal["image", "video"]
 VIDEO_KEYS = ("frame_rate", "frame_stride", "frame_folders", "folder_frame_rate")
-IMAGE_KEYS = ("num_channels", "high_precision", "intensity_window", "native_crop")
+IMAGE_KEYS = ("num_channels", "high_precision", "native_crop")
+RECORDED_VIDEO_KEYS = ("frame_rate", "frame_stride", "folder_frame_rate", "intensity_window")  # in an export
 
 
 Location = Annotated[str, Field(min_length=1)]
@@ -89,6 +91,13 @@ class DataSettings(Settings):
             raise UsageError(f"data.{ignored[0]} does not apply to {user}, which takes {media}s.")
         if self.is_video:
             self.fill(train=[VIDEO_SAMPLE], num_channels=3, high_precision=False)
+
+    def read_videos_like(self, processor: Mapping[str, Any]) -> None:
+        """As an export's processor records it, where the user has not chosen otherwise."""
+        recorded = {key: processor[key] for key in RECORDED_VIDEO_KEYS if processor.get(key)}
+        if self.frame_rate or self.frame_stride:
+            recorded = {key: value for key, value in recorded.items() if key not in ("frame_rate", "frame_stride")}
+        self.fill(**{key: tuple(value) if isinstance(value, list) else value for key, value in recorded.items()})
 
     @property
     def is_video(self) -> bool:

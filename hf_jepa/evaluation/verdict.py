@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from .health import FEWEST_IMAGES
 from .intervals import wilson_interval
 
 Scores = Mapping[str, float]
@@ -31,10 +32,12 @@ def regression_warnings(first: Scores, latest: Scores, queries: int) -> list[str
     ]
 
 
-def verdict(first: Scores, latest: Scores, queries: int, is_healthy: bool) -> str:
+def verdict(first: Scores, latest: Scores, queries: int, is_healthy: bool, samples: int = FEWEST_IMAGES) -> str:
     if "knn" not in latest:
         if not is_healthy:
             return "Something is wrong: see the warning."
+        if samples < FEWEST_IMAGES:
+            return "Nothing can be said: there are no labels, and too few samples to check for collapse."
         return "No sign of collapse. Without labels, that is all that can be said."
     knn, start, pixels = latest["knn"], first["knn"], latest["knn_pixels"]
     trend = _trend(first, latest, queries) if is_healthy else "Something is wrong (see the warning)"

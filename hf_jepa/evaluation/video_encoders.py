@@ -1,12 +1,13 @@
 """A saved video encoder, with the clips and crops in which it sees a video."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torchvision.transforms.v2 import functional as TF
-from transformers import AutoVideoProcessor
+from transformers import AutoVideoProcessor, VJEPA2VideoProcessor
 
 from ..data.image_set import Item
 from ..data.reading import CENTRE
@@ -82,9 +83,11 @@ class VideoEncoder(Encoder):
         """Always as our own class, because the stock one gets positions wrong at another resolution."""
         try:
             with no_progress_bars():
-                processor = AutoVideoProcessor.from_pretrained(name, trust_remote_code=False)
                 options = {"config": own_encoder(stored_config)[1], "dtype": torch.float32, "output_loading_info": True}
                 model, report = JepaVideoEncoder.from_pretrained(name, **options)
+                processor = VJEPA2VideoProcessor(crop_size=model.config.image_size)  # if it comes with none
+                if not Path(name).is_dir() or any(Path(name).glob("*processor_config.json")):
+                    processor = AutoVideoProcessor.from_pretrained(name, trust_remote_code=False)
         except Exception as error:
             raise UsageError(f"Cannot load {name} as a video encoder: {first_line(error)}") from error
         check_loaded(name, report)
@@ -149,9 +152,8 @@ def views_reader(config: Any, processor: Any, settings: DataSettings, viewing: V
     frames = viewing.num_frames or config.num_frames
     if frames % config.tubelet_size:
         raise UsageError(f"num_frames {frames} must be a multiple of the model's tubelet size, {config.tubelet_size}.")
-    recorded: dict[str, Any] = {"image_mean": list(processor.image_mean), "image_std": list(processor.image_std)}
+    settings = settings.model_copy(update={key: list(getattr(processor, key)) for key in ("image_mean", "image_std")})
+    settings.read_videos_like(vars(processor))
     if not (settings.frame_rate or settings.frame_stride):
-        stride = getattr(processor, "frame_stride", None)
-        rate = None if stride else getattr(processor, "frame_rate", None) or PUBLISHED_FRAME_RATE
-        recorded |= {"frame_rate": rate, "frame_stride": stride}
-    return ViewsReader(settings.model_copy(update=recorded), processor.crop_size["height"], frames, clips=viewing.clips)
+        settings.frame_rate = PUBLISHED_FRAME_RATE
+    return ViewsReader(settings, processor.crop_size["height"], frames, clips=viewing.clips)

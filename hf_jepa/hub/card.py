@@ -6,8 +6,9 @@ from typing import Any
 import yaml
 from huggingface_hub import EvalResult, ModelCardData
 
+from .files import OWN_VIDEO_TYPE
 from .lineage import Lineage
-from .stock import KINDS, OWN_VIDEO_TYPE
+from .stock import KINDS
 
 TEMPLATE = """\
 ---
@@ -69,12 +70,12 @@ class ModelCard:
         metadata = ModelCardData(
             library_name="transformers",
             pipeline_tag="image-feature-extraction" if self.media == "image" else "feature-extraction",
-            base_model=self.lineage.hub_id if self.lineage else None,
             license=self.licence,
             datasets=self.dataset_ids or None,
             model_name=f"{self.method} {self.media} encoder",
             eval_results=self._eval_results() or None,
             tags=["hf_jepa", "jepa", "self-supervised-learning"],
+            **(self.lineage.metadata(self.licence) if self.lineage else {}),
         )
         return TEMPLATE.format(
             metadata=metadata.to_yaml(),

@@ -14,15 +14,15 @@ from transformers import BitImageProcessor, VJEPA2VideoProcessor
 from transformers.utils import logging
 
 from .. import models
-from ..data.settings import DataSettings
+from ..data.settings import RECORDED_VIDEO_KEYS, DataSettings
 from . import stock
-from .files import POOLED_CODE, RUN_ID_KEY, VIDEO_CODE, WEIGHTS_FILE
+from .files import OWN_VIDEO_TYPE, POOLED_CODE, RUN_ID_KEY, VIDEO_CODE, WEIGHTS_FILE
 
 MASK_TOKENS = "predictor.embeddings.mask_tokens"
 # By model type: the remote code that goes into the export, and where its classes are.
 REMOTE_CODE = {
     "ijepa": ((POOLED_CODE,), {"AutoModel": "modeling_pooled_ijepa.PooledIJepaModel"}),
-    stock.OWN_VIDEO_TYPE: (
+    OWN_VIDEO_TYPE: (
         VIDEO_CODE,
         {"AutoConfig": "video_encoder.JepaVideoEncoderConfig", "AutoModel": "video_encoder.JepaVideoEncoder"},
     ),
@@ -34,7 +34,7 @@ def export_models(by_subfolder: Mapping[str, Any], folder: Path, run_id: str, is
     others = dict(by_subfolder)
     encoder = others.pop("")
     kind = stock.model_type_of(encoder.config)
-    if kind == stock.OWN_VIDEO_TYPE:
+    if kind == OWN_VIDEO_TYPE:
         config, tensors = copy.deepcopy(encoder.config), stock.KINDS[kind][1].to_stored(encoder.state_dict())
         config.update({"architectures": [type(encoder).__name__], "dtype": "float32"})
     else:
@@ -59,7 +59,7 @@ def export_processor(folder: Path, image_size: int, data: DataSettings) -> None:
     crop_size = {"height": image_size, "width": image_size}
     shared = {"crop_size": crop_size, "image_mean": data.image_mean, "image_std": data.image_std}
     if data.is_video:
-        VJEPA2VideoProcessor(**shared, frame_rate=data.frame_rate, frame_stride=data.frame_stride).save_pretrained(
+        VJEPA2VideoProcessor(**shared, **{key: getattr(data, key) for key in RECORDED_VIDEO_KEYS}).save_pretrained(
             folder
         )
         return

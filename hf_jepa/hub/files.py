@@ -6,6 +6,7 @@ PROCESSOR_FILE = "preprocessor_config.json"
 VIDEO_PROCESSOR_FILE = "video_preprocessor_config.json"
 PREDICTOR_FOLDER = "predictor"
 POOLED_CODE = "modeling_pooled_ijepa.py"
+OWN_VIDEO_TYPE = "jepa_video_encoder"  # the model type that comes with VIDEO_CODE
 VIDEO_CODE = ("video_encoder.py", "video_transformer.py", "transformer.py", "positions.py", "layouts.py")
 CARD_FILE = "README.md"
 RESULTS_FILE = "results.json"

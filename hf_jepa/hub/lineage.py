@@ -4,11 +4,17 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import ModelCard
 
+from ..settings import listed
 from .files import CARD_FILE
-from .settings import LICENCE_PATTERN, check_repo_id
+from .settings import LICENCE_PATTERN, REPO_ID_PATTERN
+
+UNKNOWN = "unknown"
+INHERITED_KEY = "inherited_licenses"
+DETAILS = {"license_name": LICENCE_PATTERN, "license_link": r"https://[\w./%#?=&~+-]+"}
 
 
 @dataclass(frozen=True)
@@ -17,17 +23,34 @@ class Lineage:
     hub_id: str | None  # of the parent, or if that is a folder, of the model that it came from in turn
     is_local: bool
     licence: str
+    licence_details: dict[str, str]  # the name and link that go with "other"
+    older_licences: list[str]  # of the models before it
 
     @classmethod
     def read(cls, folder: Path, class_name: str, hub_id: str | None) -> "Lineage":
-        """Only what has the form of an id is taken from the parent's card."""
-        licence, ancestor = "unknown", None
+        """Only what has the form of an id or a link is taken from the parent's card."""
+        metadata: dict[str, Any] = {}
         with suppress(Exception):  # It has no card, or one that is not YAML.
-            metadata = ModelCard((folder / CARD_FILE).read_text(encoding="utf-8-sig")).data
-            stated = str(_only(metadata.get("license")) or licence).lower()
-            licence = stated if re.fullmatch(LICENCE_PATTERN, stated) else "other"
-            ancestor = check_repo_id(_only(metadata.get("base_model")))
-        return cls(class_name, hub_id or ancestor, hub_id is None, licence)
+            metadata = ModelCard((folder / CARD_FILE).read_text(encoding="utf-8-sig")).data.to_dict()
+        stated, older = (
+            [name if re.fullmatch(LICENCE_PATTERN, name) else "other" for name in map(str.lower, _texts(metadata, key))]
+            for key in ("license", INHERITED_KEY)
+        )
+        licence, *others = stated or [UNKNOWN]
+        details = {key: text for key in DETAILS for text in _texts(metadata, key) if re.fullmatch(DETAILS[key], text)}
+        ancestor = next((name for name in _texts(metadata, "base_model") if re.fullmatch(REPO_ID_PATTERN, name)), None)
+        return cls(class_name, hub_id or ancestor, hub_id is None, licence, details, [*others, *older])
+
+    @property
+    def licences(self) -> list[str]:
+        """All whose terms still apply, the parent's first."""
+        named = self.licence_details.get("license_name", self.licence)
+        return [name for name in dict.fromkeys([named, *self.older_licences]) if name != UNKNOWN]
+
+    def metadata(self, own_licence: str) -> dict[str, Any]:
+        """For the head of the child's card, from which the next generation reads it."""
+        details = self.licence_details if own_licence == self.licence else {}
+        return {"base_model": self.hub_id, INHERITED_KEY: self.licences or None, **details}
 
     def sentence(self) -> str:
         link = f"[`{self.hub_id}`](https://huggingface.co/{self.hub_id})"
@@ -36,10 +59,10 @@ class Lineage:
         return f"Training went on from a local `{self.class_name}`" + (f", based on {link}." if self.hub_id else ".")
 
     def terms(self) -> str:
-        if self.licence == "unknown":
+        if not self.licences:
             return "The model that it started from states no licence."
-        return f"The model that it started from is under `{self.licence}`, whose terms apply."
+        return f"It inherits the terms of {' and '.join(f'`{name}`' for name in self.licences)} with its first weights."
 
 
-def _only(value: str | list[str]) -> str:
-    return value[0] if isinstance(value, list) and len(value) == 1 else value  # type: ignore[return-value]
+def _texts(metadata: dict[str, Any], key: str) -> list[str]:
+    return [str(value) for value in listed(metadata.get(key) or [])]

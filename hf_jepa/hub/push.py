@@ -11,7 +11,16 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from ..errors import JepaError, UsageError, first_line
 from .client import HUB_ERRORS, status_of, with_retries
-from .files import CARD_FILE, CONFIG_FILE, MODEL_PLACEHOLDER, PUBLISHED_FILES, RUN_ID_KEY, WEIGHTS_FILE
+from .files import (
+    CARD_FILE,
+    CONFIG_FILE,
+    MODEL_PLACEHOLDER,
+    OWN_VIDEO_TYPE,
+    PUBLISHED_FILES,
+    RUN_ID_KEY,
+    VIDEO_CODE,
+    WEIGHTS_FILE,
+)
 from .settings import check_repo_id
 
 
@@ -67,6 +76,8 @@ def _changes(
     api: HfApi, folder: Path, repo_id: str, overwrite: bool
 ) -> list[CommitOperationAdd | CommitOperationDelete]:
     contents: dict[str, Path | bytes] = {name: folder / name for name in PUBLISHED_FILES if (folder / name).is_file()}
+    if OWN_VIDEO_TYPE.encode() not in (folder / CONFIG_FILE).read_bytes():  # Such files are then the user's own.
+        contents = {name: content for name, content in contents.items() if name not in VIDEO_CODE}
     if CARD_FILE in contents:
         card = (folder / CARD_FILE).read_bytes()
         contents[CARD_FILE] = card.replace(MODEL_PLACEHOLDER.encode(), json.dumps(repo_id).encode())

@@ -8,11 +8,12 @@ from pydantic import AfterValidator, model_validator
 from ..errors import UsageError
 from ..settings import Settings, setting
 
+REPO_ID_PATTERN = r"(?a)(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}"
 LICENCE_PATTERN = r"^[a-z0-9.+-]+$"
 
 
 def check_repo_id(repo_id: str) -> str:
-    if not re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", repo_id, flags=re.ASCII):
+    if not re.fullmatch(REPO_ID_PATTERN, repo_id):
         raise UsageError(f"{repo_id!r} is not a Hub id. Write it as org/name, in letters, digits and _ - .")
     return repo_id
 

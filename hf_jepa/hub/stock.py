@@ -11,8 +11,8 @@ from ..models.encoder import JepaEncoder, JepaEncoderConfig
 from ..models.transformer import check_plain_blocks
 from ..models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
 from ..models.video_predictor import JepaVideoPredictorConfig
+from .files import OWN_VIDEO_TYPE
 
-OWN_VIDEO_TYPE = JepaVideoEncoderConfig.model_type
 VIDEO_TYPES = ("vjepa2", OWN_VIDEO_TYPE)
 # By model type: the class that `AutoModel` gives, and the layout of the encoder's weights.
 KINDS = {

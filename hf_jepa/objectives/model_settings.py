@@ -82,10 +82,12 @@ class ModelSettings(Settings):
 
     def check(self) -> None:
         if self.image_size % self.patch_size or self.grid_size < 2:
-            fitting = nearest_divisor(self.image_size, min(self.patch_size, self.image_size / 2))
+            advice = f"patch_size {nearest_divisor(self.image_size, min(self.patch_size, self.image_size / 2))}"
+            if self.init_from:  # which fixes the patch size
+                advice = f"image_size {max(2, round(self.image_size / self.patch_size)) * self.patch_size}"
             raise UsageError(
                 f"model.patch_size {self.patch_size} must divide model.image_size {self.image_size}, "
-                f"at least twice. Try --model.patch_size {fitting}."
+                f"at least twice. Try --model.{advice}."
             )
         check_heads(self.hidden_size, self.num_attention_heads, "model.")
 

@@ -26,5 +26,8 @@ class ObjectiveSettings(Settings):
     def resolve(self, model: ModelSettings, data: DataSettings) -> None:
         """Choose the "auto" values to suit the encoder and the data, and refuse what cannot work."""
 
+    def resolve_length(self, max_steps: int) -> None:
+        """Choose what depends on the run's length, which is known only after `build`."""
+
     @abstractmethod
     def build(self, model: ModelSettings, data: DataSettings) -> "Objective": ...

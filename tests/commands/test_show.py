@@ -9,7 +9,7 @@ from hf_jepa.evaluation.pictures import masked_picture, pca_maps, similarity_map
 
 def test_like_patches_get_like_colours():
     tokens = torch.eye(8)[torch.tensor([[0, 1], [2, 0]])]
-    for picture in (pca_maps(tokens[None])[0], similarity_map(tokens, 0, 0)):
+    for picture in (pca_maps(tokens[None])[0], similarity_map(tokens, tokens[0, 0])):
         pixels = np.array(picture).astype(int)
         assert (pixels[0, 0] == pixels[1, 1]).all() and abs(pixels[0, 0] - pixels[0, 1]).max() > 100
 

@@ -34,7 +34,7 @@ def test_the_report_is_self_contained_and_names_stay_text(tmp_path):
         HOSTILE,
         "kNN accuracy is",
         "pixels",
-        "untrained",
+        "start",
         "Masks on training crops",
         "Patch features",
         "Nearest neighbours",
@@ -47,7 +47,7 @@ def test_the_report_is_self_contained_and_names_stay_text(tmp_path):
 
 def test_without_labels_there_is_health_and_a_report_but_no_best(tmp_path):
     run = train_tiny(write_files(tmp_path / "data", {"a.png": FILES["cat/0.png"]}), tmp_path / "run")
-    assert "Without labels" in Page(run / "report.html").text and not (run / "best").exists()
+    assert "there are no labels" in Page(run / "report.html").text and not (run / "best").exists()
     health = json.loads((run / "results.json").read_text())["health"]
     assert set(health) == {"feature_std", "effective_rank", "top_two_share", "feature_covariance", "position_share"}
 

@@ -59,6 +59,7 @@ def test_ten_steps_match_the_official_code(tmp_path):
         objective={
             "standardize_targets": False,
             "predictor_hidden_size": 16,
+            "predictor_intermediate_size": 64,
             "predictor_num_hidden_layers": 2,
             "predictor_num_attention_heads": 2,
         },

@@ -118,6 +118,13 @@ def test_frames_in_memory_and_stills():
     assert numbers_in(read_clip(Image.fromarray(frames[5]), 4)) == [5] * 4
 
 
+def test_deep_frames_need_their_range():
+    deep = numbered(2) * np.float32(16)
+    with pytest.raises(UnreadableImage, match="intensity_window"):
+        read_clip(deep, 2)
+    assert read_clip(deep, 2, intensity_window=(0, 8160)).max() == 128
+
+
 def test_segments_and_windows_cover_the_video():
     sampler = FrameSampler(4, rate=5)
     assert sampler.segments(90, 10, 3) == [(0, 30), (30, 30), (60, 30)]

@@ -81,7 +81,16 @@ def test_a_video_column(streaming, mixed, tmp_path):
     assert list(labels_by_id(tmp_path / "films.parquet", streaming=streaming).values()) == ["run", "walk"]
 
 
-def test_python_data():
+def test_a_preview_and_a_table_of_frames_beside_the_frames(tmp_path):
+    write_frames(tmp_path / "one")
+    write_video(tmp_path / "one/preview.gif", numbered(2))
+    (tmp_path / "metadata.csv").write_text("file_name,label\n" + "".join(f"one/frame{n}.png,x\n" for n in range(12)))
+    assert labels_by_id(tmp_path) == {"one": "x"}
+
+
+def test_python_data(mixed):
+    paths = [str(mixed / f"walk/some frames/frame{number}.png") for number in range(12)]
+    assert labels_by_id("x", [paths, tuple(map(Image.open, paths)), (paths, "a")]) == {0: None, 1: None, 2: "a"}
     frames = list(map(Image.fromarray, numbered(12)))
     assert labels_by_id("x", [(numbered(12), "a"), (frames, "b"), frames]) == {0: "a", 1: "b", 2: None}
     assert labels_by_id("x", datasets.Dataset.from_dict({"frames": [frames]})) == {0: None}

@@ -111,6 +111,20 @@ def test_sliding_windows_have_their_times(video_run, tmp_path, capsys):
     np.testing.assert_allclose(rows["embedding"][1], expected, atol=1e-5)
 
 
+def test_the_pipeline_tells_frames_from_a_batch(video_run, videos):
+    features, frames = pipeline("video-feature-extraction", model=str(video_run)), moving_noise(0, count=30)
+    assert features(list(map(Image.fromarray, frames)), pool=True) == features(frames, pool=True)
+    files = [str(videos / "left/0.mp4"), str(videos / "right/1.mp4")]
+    assert features(files, pool=True, batch_size=2) == [features(file, pool=True) for file in files]
+
+
+def test_frames_are_read_at_the_rate_of_training(tmp_path):
+    clips = [moving_noise(seed) for seed in range(2)]
+    settings = {"objective.name": "vjepa", "data.folder_frame_rate": 2, "output_dir": tmp_path}
+    assert train(Recipe.from_layers(TINY, settings), dataset=clips)["verdict"].startswith("Nothing can be said")
+    assert np.array_equal(embed(tmp_path, clips).features, embed(tmp_path, clips, frame_stride=1).features)
+
+
 def test_several_clips_are_averaged(video_run, tmp_path):
     path = write_video(tmp_path / "long.mp4", moving_noise(0, count=24), rate=10)
     windows = embed(video_run, path, window_step=0.8).features
@@ -130,7 +144,9 @@ def test_results_have_the_keys_of_eval(video_run, videos, monkeypatch):
 
 def test_show_has_a_row_for_each_moment(video_run, videos, photos, tmp_path):
     files = [str(videos / "left/0.mp4"), str(photos / "cat/0.png")]
-    assert main(["show", str(video_run), *files, "--out", str(tmp_path / "picture.png")]) == 0
+    assert (
+        main(["show", str(video_run), *files, "--data.frame_stride", "2", "--out", str(tmp_path / "picture.png")]) == 0
+    )
     assert Image.open(tmp_path / "picture.png").height // 224 == 3
 
 

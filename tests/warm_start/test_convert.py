@@ -92,6 +92,7 @@ def test_a_pickle_runs_no_code(tmp_path, capsys):
     [
         (lambda stored: None, [], "--model.num_attention_heads"),
         (lambda stored: stored.pop("target_encoder"), HEADS, "--encoder student"),
+        (lambda stored: stored.update(target_encoder=torch.ones(3)), HEADS, "not a dictionary of tensors"),
         (lambda stored: stored["predictor"].pop("module.mask_token"), HEADS, "Missing (1): mask_token"),
         (lambda stored: stored["target_encoder"].update(cls_token=torch.ones(1)), HEADS, "Unused (1): cls_token"),
     ],

@@ -11,7 +11,7 @@ from hf_jepa import JepaEncoder, JepaVideoEncoder, embed
 from hf_jepa.cli import main
 from hf_jepa.hub.parent import Parent
 from hf_jepa.recipe_file import read_recipe_file
-from tests.helpers import assert_same_run, assert_same_weights, losses, run_python, tiny_flags, train_tiny
+from tests.helpers import ROOT, assert_same_run, assert_same_weights, losses, run_python, tiny_flags, train_tiny
 from tests.warm_start.parents import PIXELS, save_parent, starting_from
 
 VIDEO = {"objective.name": "vjepa"}
@@ -100,13 +100,44 @@ def test_a_new_predictor_warms_up_before_the_encoder_moves(photos, tmp_path, cap
     out = train_tiny(
         photos, tmp_path / "out", starting_from(tmp_path / "parent", {"max_steps": 10, "milestone_steps": 1})
     )
-    assert "has no predictor" in (plan := capsys.readouterr().out) and "alone for the first 20%" in plan
+    assert "has no predictor" in (plan := capsys.readouterr().out) and "alone for the first 2 steps" in plan
     start = JepaEncoder.from_pretrained(tmp_path / "parent").state_dict()
     first, second, third = (load_file(out / f"checkpoint-{step}/weights.safetensors") for step in (1, 2, 3))
     for name, tensor in start.items():
         assert torch.equal(second[f"encoder.{name}"], tensor) and torch.equal(second[f"target_encoder.{name}"], tensor)
     assert not torch.equal(first["predictor.mask_token"], second["predictor.mask_token"])
     assert not torch.equal(third["encoder.layernorm.bias"], start["layernorm.bias"])
+
+
+def test_a_longer_run_does_not_freeze_the_encoder_again(photos, tmp_path):
+    save_parent(tmp_path / "parent", "vit")
+    train_tiny(photos, out := tmp_path / "out", starting_from(tmp_path / "parent", {"max_steps": 2}))
+    train_tiny(
+        photos, out, starting_from(None, {"max_steps": 20, "milestone_steps": 1, "resume_from_checkpoint": "auto"})
+    )
+    before, after = (load_file(out / f"checkpoint-{step}/weights.safetensors") for step in (3, 4))
+    assert not torch.equal(before["encoder.layernorm.bias"], after["encoder.layernorm.bias"])
+
+
+def test_a_licence_outlives_generations(photos, tmp_path, capsys):
+    save_parent(tmp_path / "parent", "ijepa")
+    (tmp_path / "parent/README.md").write_text("---\nlicense: other\nlicense_name: strict-1\n---\n")
+    heir = train_tiny(photos, tmp_path / "heir", starting_from(tmp_path / "parent"))
+    assert ModelCard.load(heir / "README.md").data.license_name == "strict-1"
+    assert "cannot lift" not in capsys.readouterr().out
+    child = train_tiny(photos, tmp_path / "child", starting_from(heir, {"hub_license": "mit"}))
+    grandchild = train_tiny(photos, tmp_path / "grandchild", starting_from(child))
+    assert "terms of `mit` and `strict-1`" in (grandchild / "README.md").read_text()
+    assert capsys.readouterr().out.count("terms of strict-1") == 2
+
+
+@pytest.mark.parametrize(
+    ("recipe", "kind"), [("ijepa/continue", "ijepa"), ("vjepa/continue", "vjepa2"), ("vjepa/cooldown_v2", "vjepa2")]
+)
+def test_the_recipes_fit_their_parents(recipe, kind, photos, videos, tmp_path):
+    save_parent(tmp_path / "parent", kind)
+    settings = starting_from(tmp_path / "parent", {"config": ROOT / f"recipes/{recipe}.yaml", "max_steps": 1})
+    assert len(losses(train_tiny(photos if kind == "ijepa" else videos, tmp_path / "out", settings))) == 1
 
 
 def test_the_parent_is_not_called_untrained(photos, tmp_path):
@@ -147,6 +178,8 @@ def test_every_fault_in_the_weights_is_listed(prefix, videos, tmp_path, capsys):
     ("kind", "changes", "settings", "message"),
     [
         ("ijepa", {}, {"model.hidden_size": 32}, "model.hidden_size is 32, and there 16"),
+        ("ijepa", {}, {"model.image_size": 21}, "Try --model.image_size 20"),
+        ("ijepa", {"num_channels": 1}, VIDEO, "Video has three channels"),
         ("ijepa", {}, {"model.size": "huge"}, "model.size is huge"),
         ("vjepa2", {}, {}, "--objective.name vjepa"),
         ("vjepa2", {}, VIDEO | {"objective.predictor_num_hidden_layers": 5}, "predictor_num_hidden_layers is 5"),

@@ -123,7 +123,9 @@ class TarShard:
         images = [(member.name, _image_or_columns(member, self.settings, columns, Counter())) for member in members]
         if self.settings.is_video and self.settings.frame_folders:
             if any(has_image_suffix(name) for name, _ in images):
-                warnings.warn("A streamed tar has no folders of frames, so its images are left out.", stacklevel=1)
+                warnings.warn(
+                    "Images in a streamed tar are left out. For folders of frames, do not stream it.", stacklevel=1
+                )
             images = [(name, fetch) for name, fetch in images if not has_image_suffix(name)]
         label = columns.get(key, {}).get(self.settings.label_column or "cls", folders[-1] if folders else None)
         yield from (Item(f"{shard}/{name}", label_name(label), fetch) for name, fetch in images if fetch)

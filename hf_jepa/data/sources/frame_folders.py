@@ -24,6 +24,9 @@ class GatheredVideos(Subset):
     def id(self, index: int) -> str:
         return self.names[index]
 
+    def first_files(self) -> list[str]:
+        return [str(self.whole.id(int(row))) for row in self.rows]
+
 
 def gather_frames(
     files: ImageSet, names: list[str], settings: DataSettings, skipped: Counter[str]
@@ -38,6 +41,10 @@ def gather_frames(
             frames.setdefault(name.rpartition("/")[0], []).append(row)
         else:
             members[name] = [row]
+    for name in [name for name in members if name.lower().endswith(".gif")]:
+        if len(frames.get(name.rpartition("/")[0], ())) > 1:
+            del members[name]
+            skipped["GIFs among a video's frames"] += 1
 
     folders = {name.rpartition("/")[0] for name in (*members, *filter(None, frames))}
     not_leaves = {"/".join(folder.split("/")[:depth]) for folder in folders for depth in range(folder.count("/") + 2)}

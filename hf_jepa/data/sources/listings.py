@@ -5,14 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...errors import UsageError
-from ..formats import has_video_suffix
+from ..formats import OTHER_VIDEO_SUFFIXES, has_video_suffix
 from ..image_set import ImageSet, Joined, Labels
 from ..settings import DataSettings
 from ..streams import Stream
 from .archives import TAR_SUFFIXES, ZIP_SUFFIXES, TarShard, open_archive
 from .files import FileImages, is_url
 from .folders import is_media_file
-from .frame_folders import gather_frames
+from .frame_folders import GatheredVideos, gather_frames
 from .hf_datasets import open_parquet
 from .lists import LIST_SUFFIXES, open_list
 from .source import Source, Split
@@ -39,6 +39,8 @@ def open_listing(root: Path, names: list[str], settings: DataSettings, skipped: 
     for name in names:
         if not settings.is_video and has_video_suffix(name):
             skipped[VIDEOS] += 1
+        elif name.lower().endswith(OTHER_VIDEO_SUFFIXES):
+            skipped["videos in formats that are not read"] += 1
         else:
             (images if is_media_file(root, name, settings.is_video) else others).append(name)
     files, images = gather_frames(FileImages(root, images), images, settings, skipped)
@@ -152,7 +154,13 @@ def _label_from_metadata(root: Path, images: ImageSet, tables: list[str], settin
                 )
     if tables:
         names = [str(images.id(index)) for index in range(len(images))]
-        images.labels, images.groups = (Labels.from_values(map(found.get, names)) for found in (labels, groups))
+        # A folder of frames may be listed as itself, or frame by frame.
+        first_files = images.first_files() if isinstance(images, GatheredVideos) else names
+        pairs = list(zip(names, first_files, strict=True))
+        images.labels, images.groups = (
+            Labels.from_values(found.get(name, found.get(file)) for name, file in pairs) for found in (labels, groups)
+        )
+        splits |= {name: splits[file] for name, file in pairs if file in splits}
     elif settings.label_column:
         raise UsageError("data.label_column: a folder has no columns, unless it holds a metadata.csv.")
     return splits

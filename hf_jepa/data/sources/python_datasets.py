@@ -8,6 +8,7 @@ from ...errors import UsageError
 from ..image_set import ImageSet, Item, Labels, label_name
 from ..settings import DataSettings
 from ..streams import Fetched, Stream
+from ..video.reading import is_frame
 from .columns import LABEL_NAMES, find_column, media_names
 from .hf_datasets import splits_of
 from .source import Source, Split
@@ -71,8 +72,8 @@ def _parts(entry: Any, settings: DataSettings) -> tuple[Any, str | None]:
         if image is None:
             raise UsageError(f"No key holds {settings.noun}. Name one of {', '.join(entry)} with data.image_column.")
         return entry[image], _scalar(entry.get(find_column(entry, settings.label_column, LABEL_NAMES, "label_column")))
-    if isinstance(entry, list) and settings.is_video and _scalar(entry[-1]) is None:
-        return entry, None  # the frames of one video
+    if settings.is_video and isinstance(entry, tuple | list) and all(map(is_frame, entry)):
+        return list(entry), None  # the frames of one video
     if isinstance(entry, tuple | list):
         return entry[0], _scalar(entry[1]) if len(entry) > 1 else None
     return entry, None

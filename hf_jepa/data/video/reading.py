@@ -36,6 +36,13 @@ class Frames:
     fetchers: Sequence[Callable[[], Any]]
 
 
+def is_frame(value: Any) -> bool:
+    """Whether it is one picture, or names one."""
+    if isinstance(value, str | os.PathLike):
+        return has_image_suffix(os.fspath(value))
+    return hasattr(value, "getbands") or getattr(value, "ndim", 0) in (2, 3)
+
+
 def in_natural_order(name: str) -> list[Any]:
     """A sort key under which 2.jpg comes before 10.jpg."""
     parts = re.split(r"(\d+)", name.lower())
@@ -57,13 +64,20 @@ class FrameSequence:
         size = None
         for index in dict.fromkeys(indices):
             try:
-                image = self.reader.read(Item(index, None, self.fetchers[index]))
+                image = self._read(index)
             except UnreadableImage as error:
                 raise UnreadableImage(f"frame {index + 1}: {error}" if self.length > 1 else str(error)) from error
             shrink = min(1.0, short_side / min(image.shape[1:])) if short_side else 1
             size = size or [max(1, round(side * shrink)) for side in image.shape[1:]]
             pictures[index] = TF.resize(image, size).permute(1, 2, 0).numpy()
         return [pictures[index] for index in indices]
+
+    def _read(self, index: int) -> Tensor:
+        pixels = self.reader.stored_pixels(Item(index, None, self.fetchers[index]))
+        has_range = self.reader.settings.intensity_window or (pixels.dtype.kind in "bui" and pixels.itemsize <= 2)
+        if not has_range and (pixels.min() < -0.1 or pixels.max() > 1.1):  # Resizing overshoots a little.
+            raise UnreadableImage(f"{pixels.dtype} values must lie from 0 to 1, unless data.intensity_window is given")
+        return self.reader.to_tensor(pixels)
 
 
 class FrameArray:
@@ -142,11 +156,11 @@ class ClipReader(ImageReader):
             pixels = pixels if pixels.shape[-1] in (1, 3) else np.moveaxis(pixels, 1, -1)
             if pixels.shape[-1] not in (1, 3) or not pixels.size:
                 raise UnreadableImage(f"an array of shape {tuple(stored.shape)} is not (frames, height, width, 3)")
-            if pixels.dtype == np.uint8:
+            if pixels.dtype == np.uint8 and not self.settings.intensity_window:
                 return FrameArray(pixels, self.settings.folder_frame_rate)
             stored = list(pixels)
         if not isinstance(stored, Frames):
-            stored = Frames([Fetched(frame) for frame in (stored if isinstance(stored, list) else [stored])])
+            stored = Frames([Fetched(frame) for frame in (stored if isinstance(stored, list | tuple) else [stored])])
         return FrameSequence(stored, self.settings)
 
     def _parts(self, video: Video, item: Item, clips: int) -> list[tuple[int, int]]:

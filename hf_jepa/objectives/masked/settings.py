@@ -1,5 +1,6 @@
 """The `objective.*` settings of every method that predicts masked features."""
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal
 
@@ -41,8 +42,11 @@ class MaskedSettings(AugmentationSettings, ObjectiveSettings):
     target_scale: ShareRange = setting((0.15, 0.2), "Share of the image in a target rectangle.")
     target_aspect: PositiveRange = setting((0.75, 1.5), "Height over width of a target block.")
 
+    _warmup_is_auto: bool = False
+
     def inherit(self, parent: "Parent") -> None:
         if parent.predictor is None:
+            self._warmup_is_auto = not self.is_set("predictor_warmup_steps")
             self.fill(predictor_warmup_steps=NEW_PREDICTOR_WARMUP, predictor_learning_rate_factor=NEW_PREDICTOR_SPEED)
             return
         config = parent.predictor.config
@@ -65,6 +69,10 @@ class MaskedSettings(AugmentationSettings, ObjectiveSettings):
             predictor_intermediate_size=4 * width,
         )
         check_heads(width, self.predictor_num_attention_heads, "objective.predictor_")
+
+    def resolve_length(self, max_steps: int) -> None:
+        if self._warmup_is_auto:  # As a share it would grow with a run that is extended, and freeze the encoder again.
+            self.predictor_warmup_steps = float(math.ceil(round(NEW_PREDICTOR_WARMUP * max_steps, 6)))
 
     def resolve_masks(self, preferred: str, options: Mapping[str, set[str]]) -> None:
         """An option of one sampler selects that sampler, and is never silently ignored by another."""
