@@ -26,21 +26,26 @@ class MaskSampler(Protocol):
 
 @dataclass(frozen=True)
 class RandomMasks:
-    """Hides a share of the patches, anywhere, and predicts them all at once."""
+    """Hides a share of the patches, anywhere and at any time, and predicts them all at once."""
 
     side: int
     ratio: float
+    time_steps: int = 1
+
+    @property
+    def cells(self) -> int:
+        return self.time_steps * self.side**2
 
     @property
     def hidden(self) -> int:
-        return min(max(1, round(self.ratio * self.side**2)), self.side**2 - 1)
+        return min(max(1, round(self.ratio * self.cells)), self.cells - 1)
 
     def __call__(self, draws: Draws) -> Masks:
-        cells = draws.uniform(1, self.side**2).argsort()
+        cells = draws.uniform(1, self.cells).argsort()
         return Masks(np.sort(cells[..., self.hidden :]), np.sort(cells[..., : self.hidden]))
 
     def describe(self) -> str:
-        return f"{self.hidden} of {self.side**2} patches hidden at random"
+        return f"{self.hidden} of {self.cells} patches hidden at random"
 
 
 class BlockMasks:

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from hf_jepa.data.draws import Draws
-from hf_jepa.data.video.masks import BlockGroup, GrownBlocks, RandomTubelets, ReferenceBlocks
+from hf_jepa.data.masks import RandomMasks
+from hf_jepa.data.video.masks import BlockGroup, GrownBlocks, ReferenceBlocks
 
 GRID = (8, 14, 14)
 CELLS = math.prod(GRID)
@@ -61,7 +62,7 @@ def test_grown_blocks_are_tubes_of_the_published_share_and_stay_blocks():
 @pytest.mark.parametrize("duration", [(1, 1), (0.2, 1)])
 def test_any_grid_gets_a_context_and_targets_whatever_the_batch(grid, duration):
     blocks = group(8, 0.9, grid, duration)
-    for sampler in (GrownBlocks(blocks), RandomTubelets(grid, 0.99)):
+    for sampler in (GrownBlocks(blocks), RandomMasks(grid[1], 0.99, grid[0])):
         whole, last = sampler(Draws(0, 0, 6)), sampler(Draws(0, 4, 2))
         assert whole.context.size and whole.targets.size
         assert (np.sort(np.concatenate(whole, axis=-1)) == np.arange(math.prod(grid))).all()

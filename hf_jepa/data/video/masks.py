@@ -122,26 +122,6 @@ class ReferenceBlocks:
 
 
 @dataclass(frozen=True)
-class RandomTubelets:
-    """Hides a share of the tokens, anywhere and at any time."""
-
-    grid: Grid
-    ratio: float
-
-    @property
-    def hidden(self) -> int:
-        cells = math.prod(self.grid)
-        return min(max(1, round(self.ratio * cells)), cells - 1)
-
-    def __call__(self, draws: Draws) -> Masks:
-        cells = draws.uniform(1, math.prod(self.grid)).argsort()
-        return Masks(np.sort(cells[..., self.hidden :]), np.sort(cells[..., : self.hidden]))
-
-    def describe(self) -> str:
-        return f"{self.hidden} of {math.prod(self.grid)} tubelets hidden at random"
-
-
-@dataclass(frozen=True)
 class InEveryFrame:
     grid: Grid
     in_one_frame: MaskSampler

@@ -6,9 +6,9 @@ import torch
 
 from ...data.draws import Draws
 from ...data.loading import Batch, Sample
-from ...data.masks import BlockMasks, MaskSampler
+from ...data.masks import BlockMasks, MaskSampler, RandomMasks
 from ...data.transforms import Augmentation
-from ...data.video.masks import BlockGroup, GrownBlocks, InEveryFrame, RandomTubelets, ReferenceBlocks
+from ...data.video.masks import BlockGroup, GrownBlocks, InEveryFrame, ReferenceBlocks
 from ...models.positions import Grid
 from .settings import VJepaSettings
 
@@ -30,7 +30,7 @@ class MaskedClips:
 
 def mask_groups(settings: VJepaSettings, grid: Grid) -> list[MaskSampler]:
     if settings.masks == "random":
-        return [RandomTubelets(grid, settings.mask_ratio)]
+        return [RandomMasks(grid[1], settings.mask_ratio, time_steps=grid[0])]
     if settings.masks == "rectangles":
         rectangles = BlockMasks(grid[1], settings.num_targets, settings.target_scale, settings.target_aspect)
         return [InEveryFrame(grid, rectangles)]
