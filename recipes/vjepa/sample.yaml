@@ -2,6 +2,9 @@
 max_steps: 3000
 per_device_train_batch_size: 32
 learning_rate: 2.5e-3
+# With 0.99 and above, the features still follow the garment more than its motion when the run ends.
+ema_momentum: 0.97
+final_ema_momentum: 0.99
 
 data:
   train: sample:moving-fashion
