@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+PEERS := .venv/peers
 
-.PHONY: demo test check-released lint format
+.PHONY: demo test check-released bench lint format
 
 demo: $(INSTALLED)
 	$(BIN)/accelerate launch recipes/pretrain.py
@@ -12,6 +13,9 @@ test: $(INSTALLED)
 
 check-released: $(INSTALLED)
 	$(BIN)/pytest -q -s checks
+
+bench: $(PEERS)/.installed
+	$(BIN)/python -m benchmarks.speed $(PEERS)/bin/python
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -27,4 +31,12 @@ format: $(INSTALLED)
 $(INSTALLED): setup.cfg
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+# The peers get an environment of their own, which sees ours, so that all run on the same torch.
+SITE_PACKAGES := -c "import site; print(site.getsitepackages()[0])"
+$(PEERS)/.installed: $(INSTALLED) benchmarks/speed/peers.txt
+	$(BIN)/python -m venv $(PEERS)
+	$(BIN)/python $(SITE_PACKAGES) > "$$($(PEERS)/bin/python $(SITE_PACKAGES))/hf_jepa.pth"
+	$(PEERS)/bin/pip install --quiet --requirement benchmarks/speed/peers.txt
 	touch $@

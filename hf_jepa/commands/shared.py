@@ -16,6 +16,7 @@ from ..data.unreadable import UnreadableFiles
 from ..errors import UsageError, first_line
 from ..evaluation.encoders import Encoder
 from ..evaluation.video_encoders import VideoEncoder, Viewing
+from ..fast_linear import use_fast_linears
 from ..hub.places import model_place
 from ..hub.stock import VIDEO_TYPES
 from ..machine import Machine, asked_threads, keep_freed_memory
@@ -55,8 +56,14 @@ class SavedModel:
 
     def load(self, settings: DataSettings, image_size: int | None, device: torch.device) -> Encoder:
         if settings.is_video:
-            return VideoEncoder.load_video(self.name, self.config, settings, image_size, self.viewing, device)
-        return Encoder.load(self.name, self.config, settings, image_size, device)
+            encoder: Encoder = VideoEncoder.load_video(
+                self.name, self.config, settings, image_size, self.viewing, device
+            )
+        else:
+            encoder = Encoder.load(self.name, self.config, settings, image_size, device)
+        if device.type == "cpu":
+            use_fast_linears(encoder.model)
+        return encoder
 
 
 def start(batch_size: int | None, num_workers: int | None) -> tuple[torch.device, int]:

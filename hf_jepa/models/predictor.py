@@ -47,11 +47,13 @@ class JepaPredictor(Transformer):
         context: (batch, kept, encoder width), the features of the cells `context_indices` (batch, kept).
         target_indices: (batch, blocks, cells). Returns (batch, blocks, cells, encoder width).
         """
-        batch, blocks, cells = target_indices.shape
+        batch, blocks, _ = target_indices.shape
         positions = self.position_embeddings[0]
         known = self.input_projection(context) + positions[context_indices]
         asked = self.mask_token + positions[target_indices]
         tokens = torch.cat([known.unsqueeze(1).expand(-1, blocks, -1, -1), asked], dim=2).flatten(0, 1)
-        for layer in self.layers:
+        *earlier, last = self.layers
+        for layer in earlier:
             tokens = layer(tokens)
-        return self.output_projection(self.layernorm(tokens[:, -cells:])).unflatten(0, (batch, blocks))
+        tokens = last(tokens, None, context.shape[1])  # Nothing reads its output for the context.
+        return self.output_projection(self.layernorm(tokens)).unflatten(0, (batch, blocks))

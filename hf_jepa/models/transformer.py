@@ -44,12 +44,12 @@ class Attention(nn.Module):
         self.qkv_proj = nn.Linear(config.hidden_size, 3 * config.hidden_size)
         self.o_proj = nn.Linear(config.hidden_size, config.hidden_size)
 
-    def forward(self, tokens: Tensor, rotation: Rotation | None = None) -> Tensor:
+    def forward(self, tokens: Tensor, rotation: Rotation | None = None, first_row: int = 0) -> Tensor:
         # (batch, tokens, width) -> three of (batch, heads, tokens, width / heads)
         query, key, value = self.qkv_proj(tokens).unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
         if rotation is not None:
             query, key = rotation.apply(query), rotation.apply(key)
-        mixed = F.scaled_dot_product_attention(query, key, value)
+        mixed = F.scaled_dot_product_attention(query[:, :, first_row:] if first_row else query, key, value)
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
 
@@ -73,8 +73,10 @@ class Block(GradientCheckpointingLayer):
         self.attention_scale = nn.Parameter(torch.empty(config.hidden_size)) if config.layer_scale else None
         self.mlp_scale = nn.Parameter(torch.empty(config.hidden_size)) if config.layer_scale else None
 
-    def forward(self, tokens: Tensor, rotation: Rotation | None = None) -> Tensor:
-        tokens = _added(tokens, self.attention(self.layernorm_before(tokens), rotation), self.attention_scale)
+    def forward(self, tokens: Tensor, rotation: Rotation | None = None, first_row: int = 0) -> Tensor:
+        """Tokens before `first_row` are attended to, but get no output."""
+        mixed = self.attention(self.layernorm_before(tokens), rotation, first_row)
+        tokens = _added(tokens[:, first_row:] if first_row else tokens, mixed, self.attention_scale)
         return _added(tokens, self.mlp(self.layernorm_after(tokens)), self.mlp_scale)
 
 

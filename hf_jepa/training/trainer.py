@@ -15,6 +15,7 @@ from ..data.draws import Purpose, generator
 from ..data.layout import BatchLayout
 from ..data.loading import Batch, TrainingData
 from ..data.opening import training_data_of
+from ..fast_linear import use_fast_linears
 from ..machine import peak_memory
 from .averages import Averages, mean_over_processes
 from .checkpoints import tensors
@@ -64,6 +65,8 @@ class Trainer:
             self.accelerator.num_processes,
             self.accelerator.process_index,
         )
+        if self.accelerator.device.type == "cpu":
+            use_fast_linears(objective)
         groups = objective.parameter_groups()
         self.learning_rate_factors = [group.learning_rate_factor for group in groups]
         optimizer = build_optimizer(groups, settings, self.accelerator.device)

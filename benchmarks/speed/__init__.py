@@ -1,0 +1,1 @@
+"""How fast hf_jepa trains, beside other libraries."""

@@ -1,0 +1,65 @@
+"""Linear layers through oneDNN, on the CPUs where torch's own choice of library is slow.
+
+In fp32 torch multiplies with MKL, which runs at about half of oneDNN's speed on AMD's processors with AVX-512.
+"""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# In multiplications. Below these, a call costs more than it saves; a weight's gradient must be transposed first.
+SMALLEST_PRODUCT, SMALLEST_TRANSPOSED_PRODUCT = 2**22, 2**26
+
+
+def use_fast_linears(model: nn.Module) -> None:
+    """Changes only the rounding. The choice follows the processor's name and no timing, so that runs repeat."""
+    cpu = torch.cpu.get_capabilities()
+    pays = "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False) and torch.backends.mkl.is_available()
+    if torch.backends.mkldnn.is_available() and os.environ.get("HF_JEPA_ONEDNN", "1" if pays else "0") == "1":
+        for module in model.modules():
+            if type(module) is nn.Linear:
+                module.__class__ = OneDnnLinear
+
+
+def onednn_product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`rows @ weight.T + bias`"""
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+
+class OneDnnLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        is_plain = input.is_cpu and input.dtype == self.weight.dtype == torch.float32
+        is_large = input.numel() * self.out_features >= SMALLEST_PRODUCT
+        if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or not (is_plain and is_large):
+            return super().forward(input)
+        rows = input.reshape(-1, self.in_features)
+        return _Product.apply(rows, self.weight, self.bias).view(*input.shape[:-1], -1)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        return onednn_product(rows, weight, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight = ctx.saved_tensors
+        for_rows, for_weight, for_bias = ctx.needs_input_grad
+        return (
+            onednn_product(gradient, weight.T) if for_rows else None,
+            _weight_gradient(gradient, rows) if for_weight else None,
+            gradient.sum(0) if for_bias else None,
+        )
+
+
+def _weight_gradient(gradient: Tensor, rows: Tensor) -> Tensor:
+    if rows.numel() * gradient.shape[1] < SMALLEST_TRANSPOSED_PRODUCT:
+        return gradient.T @ rows
+    # The first factor is copied, so it should be the narrower.
+    if gradient.shape[1] <= rows.shape[1]:
+        return onednn_product(gradient.T, rows.T)
+    return onednn_product(rows.T, gradient.T).T
