@@ -12,10 +12,10 @@ from transformers import AutoModel, AutoVideoProcessor
 
 from hf_jepa import JepaVideoPredictor, Recipe, embed, train
 from hf_jepa.data.draws import Draws
+from hf_jepa.data.grown_blocks import BlockGroup, GrownBlocks
 from hf_jepa.data.image_set import Item
 from hf_jepa.data.loading import Sample
 from hf_jepa.data.settings import DataSettings
-from hf_jepa.data.video.masks import BlockGroup, GrownBlocks
 from hf_jepa.data.video.reading import ClipReader
 from hf_jepa.hub.parent import Parent
 from hf_jepa.recipe_file import read_recipe_file

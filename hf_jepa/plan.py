@@ -121,7 +121,7 @@ def _resolve_precision(recipe: Recipe, machine: Machine) -> None:
         if precision not in ("bf16", "fp16") and _has_gpu(machine):
             precision = "bf16" if machine.fast_bf16 else "fp16"
         recipe.fill(bf16=precision == "bf16", fp16=precision == "fp16")
-    recipe.fill(bf16=False, fp16=False)
+    recipe.fill(bf16=False, fp16=False, torch_compile=False)
 
 
 def _resolve_batch(recipe: Recipe, survey: Survey, machine: Machine) -> None:

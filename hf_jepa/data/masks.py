@@ -48,7 +48,7 @@ class RandomMasks:
         return f"{self.hidden} of {self.cells} patches hidden at random"
 
 
-class BlockMasks:
+class RectangleMasks:
     """Rectangular targets of one area. The context is a random subset of the cells that they leave.
 
     Its size is what would be left if no two targets overlapped, so it never varies.

@@ -15,6 +15,7 @@ class JepaPredictorConfig(TransformerConfig):
     intermediate_size: int = 1536
     encoder_hidden_size: int = 768
     grid_size: int = 14
+    updates_context: bool = True  # Otherwise every layer attends to the context as it came in.
     standardized_targets: bool = False  # what it was trained to predict
 
 
@@ -51,9 +52,10 @@ class JepaPredictor(Transformer):
         positions = self.position_embeddings[0]
         known = self.input_projection(context) + positions[context_indices]
         asked = self.mask_token + positions[target_indices]
-        tokens = torch.cat([known.unsqueeze(1).expand(-1, blocks, -1, -1), asked], dim=2).flatten(0, 1)
+        known, asked = known.unsqueeze(1).expand(-1, blocks, -1, -1).flatten(0, 1), asked.flatten(0, 1)
+        tokens, kept = torch.cat([known, asked], dim=1), known.shape[1]
         *earlier, last = self.layers
         for layer in earlier:
-            tokens = layer(tokens)
-        tokens = last(tokens, None, context.shape[1])  # Nothing reads its output for the context.
-        return self.output_projection(self.layernorm(tokens)).unflatten(0, (batch, blocks))
+            tokens = layer(tokens) if self.config.updates_context else torch.cat([known, layer(tokens, None, kept)], 1)
+        asked = last(tokens, None, kept)  # Nothing reads its output for the context.
+        return self.output_projection(self.layernorm(asked)).unflatten(0, (batch, blocks))

@@ -46,7 +46,8 @@ class Attention(nn.Module):
 
     def forward(self, tokens: Tensor, rotation: Rotation | None = None, first_row: int = 0) -> Tensor:
         # (batch, tokens, width) -> three of (batch, heads, tokens, width / heads)
-        query, key, value = self.qkv_proj(tokens).unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
+        parts = self.qkv_proj(tokens).unflatten(-1, (3, self.num_heads, -1)).unbind(2)
+        query, key, value = (part.transpose(1, 2) for part in parts)  # Split first, their gradients need no reordering.
         if rotation is not None:
             query, key = rotation.apply(query), rotation.apply(key)
         mixed = F.scaled_dot_product_attention(query[:, :, first_row:] if first_row else query, key, value)

@@ -23,7 +23,7 @@ MAY_CHANGE = {
     *("output_dir", "resume_from_checkpoint", "mirror_url", "dry_run"),
     *("save_steps", "save_minutes", "save_total_limit", "milestone_steps"),
     *("logging_steps", "eval_steps", "report_to", "run_name", "disable_tqdm"),
-    *("bf16", "fp16", "torch_compile", "gradient_checkpointing"),
+    *("bf16", "fp16", "torch_compile", "torch_compile_mode", "gradient_checkpointing"),
     "data.max_unreadable",
     *("data.train", "data.eval"),  # They may move. Their contents are compared.
 }

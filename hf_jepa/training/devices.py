@@ -2,10 +2,13 @@
 
 import os
 from datetime import timedelta
+from functools import cache
+from typing import Any
 
+import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, PartialState
 from accelerate.state import AcceleratorState
-from accelerate.utils import parse_flag_from_env
+from accelerate.utils import TorchDynamoPlugin, parse_flag_from_env, recursively_apply, send_to_device
 
 from ..errors import UsageError
 from .reporting import check_trackers
@@ -51,11 +54,17 @@ def build_accelerator(settings: TrainingSettings) -> Accelerator:
     check_trackers(list(settings.report_to))
     if settings.fp16 and state.device.type == "cpu":
         raise UsageError("fp16 needs a GPU. On a CPU use --bf16, or neither.")
+    if settings.uses_cuda_graphs and settings.gradient_accumulation_steps > 1:
+        raise UsageError(
+            f"torch_compile_mode {settings.torch_compile_mode} replays CUDA graphs, in which a pass would overwrite "
+            "the gradients of the one before. Use max-autotune-no-cudagraphs, or --gradient_accumulation_steps 1."
+        )
+    compiler = TorchDynamoPlugin(backend="inductor", mode=settings.torch_compile_mode)
     # Accelerate keeps one precision for the life of a process, which would bar a second run in a notebook.
     AcceleratorState._reset_state()
     accelerator = Accelerator(
         mixed_precision=settings.mixed_precision,
-        dynamo_backend="inductor" if settings.torch_compile else None,
+        dynamo_plugin=compiler if settings.torch_compile else None,
         log_with=list(settings.report_to) or None,
         project_dir=settings.output_dir,
         # Buffers change only in `after_step`, and there alike on every process.
@@ -70,6 +79,23 @@ def build_accelerator(settings: TrainingSettings) -> Accelerator:
     elif _wants_fsdp():
         raise UsageError("FSDP2 needs several GPUs; here Accelerate would silently not shard. Launch without it.")
     return accelerator
+
+
+def send_ahead(batch: Any, device: torch.device) -> Any:
+    """The host is ahead of a GPU, so on a stream of its own the copy runs beside the pass before."""
+    if device.type != "cuda":
+        return send_to_device(batch, device)
+    computing, copying = torch.cuda.current_stream(device), _copying_stream(device)
+    with torch.cuda.stream(copying):
+        batch = send_to_device(batch, device, non_blocking=True)
+    computing.wait_stream(copying)
+    recursively_apply(lambda tensor: tensor.record_stream(computing), batch)  # or the next copy might reuse it
+    return batch
+
+
+@cache
+def _copying_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def _wants_fsdp() -> bool:

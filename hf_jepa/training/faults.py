@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor, nn
 
 from ..errors import JepaError, first_line
 from .settings import TrainingSettings
-from .sharding import whole
 
 # Matched as text, because safetensors and torch wrap the system's errors in their own.
 DISK_FULL = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
@@ -52,17 +50,6 @@ def _explain(error: Exception, settings: TrainingSettings) -> str | None:
             remedies.append("--gradient_checkpointing")
         return f"Out of memory. Try {', or '.join([*remedies, 'a smaller --model.size'])}."
     return None
-
-
-def non_finite_part(loss: Tensor, objective: nn.Module) -> str:
-    """Every process must call this, before the gradients are cleared."""
-    if not loss.isfinite():
-        return "the loss"
-    gradients = (
-        (name, parameter.grad) for name, parameter in objective.named_parameters() if parameter.grad is not None
-    )
-    first = next((name for name, gradient in gradients if not whole(gradient).isfinite().all()), None)
-    return f"the gradient of {first}" if first else "the gradient's norm"
 
 
 def divergence(part: str, first_step: int, last_step: int, settings: TrainingSettings) -> JepaError:

@@ -6,7 +6,6 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 
 from ..data.loading import TrainingData
-from .processes import largest_of_all
 from .reporting import say
 
 UNREADABLE_FILE = "unreadable.txt"
@@ -15,8 +14,6 @@ NAMED_ON_SCREEN = 10
 
 def count_unreadable(data: TrainingData, samples_seen: int, output_dir: str) -> None:
     """Every process must call this. Stops the run when too many images are unreadable."""
-    if not largest_of_all(len(data.newly_unreadable))[0]:
-        return
     known = len(data.unreadable.reasons)
     for found in gather_object([data.newly_unreadable]):
         data.unreadable.reasons |= found

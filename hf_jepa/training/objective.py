@@ -48,7 +48,7 @@ class Objective(nn.Module, ABC):
         """The models to save, by subfolder of the run. The one under "" is the main one, which is scored."""
 
     def ema_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
-        """Each trained module with the frozen copy that averages it."""
+        """Each trained module with the frozen copy that averages it. `forward` must call that under autocast."""
         return []
 
     def parameter_groups(self) -> list[ParameterGroup]:
@@ -60,7 +60,10 @@ class Objective(nn.Module, ABC):
         return {}
 
     def after_step(self, statistics: Mapping[str, Tensor], clock: Clock) -> None:
-        """Update buffers after an applied step. `statistics` cover the global batch, however it was split."""
+        """Update buffers, and nothing else: the trainer puts them back if the step was skipped.
+
+        `statistics` cover the global batch, however it was split.
+        """
 
     def targets_of(self, tokens: Tensor) -> Tensor | None:
         """What would be predicted, given an encoder's tokens (batch, cells, width). For the health check."""

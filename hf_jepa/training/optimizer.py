@@ -34,5 +34,17 @@ def set_rates(optimizer: torch.optim.Optimizer, factors: list[float], rates: Rat
         half["weight_decay"] = rates.weight_decay if half["decays"] else 0.0
 
 
-def gradient_norm(parameters: Iterable[nn.Parameter]) -> Tensor:
-    return whole(nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None]))
+def step_if(applied: Tensor, optimizer: torch.optim.Optimizer) -> None:
+    if optimizer.defaults.get("fused"):
+        optimizer.found_inf = (~applied).float()  # type: ignore[attr-defined]  # as torch's GradScaler skips a step
+        optimizer.step()
+    elif applied:
+        optimizer.step()
+
+
+def gradient_norms(parameters: Iterable[tuple[str, nn.Parameter]]) -> tuple[list[str], Tensor]:
+    """The names of those that have a gradient, and the norm of each."""
+    gradients = {name: parameter.grad for name, parameter in parameters if parameter.grad is not None}
+    if not gradients:
+        return [], torch.zeros(0)
+    return list(gradients), whole(torch.stack(torch._foreach_norm(list(gradients.values()))))

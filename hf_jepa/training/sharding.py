@@ -10,6 +10,10 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+def own_part(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def shard_like(tensor: Tensor, model: Tensor) -> Tensor:
     """A copy of `tensor`, which every process holds whole, placed as `model` is."""
     tensor = tensor.to(model.device, copy=True)

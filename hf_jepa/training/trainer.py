@@ -1,6 +1,7 @@
 """The training loop."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, nullcontext
@@ -8,7 +9,6 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from ..data.draws import Purpose, generator
@@ -21,23 +21,23 @@ from .averages import Averages, mean_over_processes
 from .checkpoints import tensors
 from .checkpoints.files import Checkpoint
 from .checkpoints.store import CheckpointStore
-from .devices import build_accelerator
-from .ema import update_ema
-from .faults import divergence, explained_faults, non_finite_part
+from .devices import build_accelerator, send_ahead
+from .ema import CastWeights, update_ema
+from .faults import explained_faults
 from .findings import count_unreadable, gather_bookmarks, name_unreadable
 from .interruption import Interrupted, StopRequests
 from .objective import Clock, Objective
-from .optimizer import build_optimizer, gradient_norm, set_rates
+from .optimizer import build_optimizer, gradient_norms, set_rates, step_if
+from .outcomes import Outcome, count_outcomes
 from .processes import largest_of_all, on_main_process
 from .progress import Progress, Scores
-from .reporting import Reporter, say
+from .reporting import Reporter
 from .schedules import Rates, rates_at
 from .settings import TrainingSettings
 from .sharding import reshard
 
-# fp16 needs up to 16 skipped steps to find its loss scale.
-MOST_SKIPS_IN_A_ROW = 20
-MOST_SKIPS_AT_THE_END = 3  # or the export would be of weights that no longer work
+# A GPU runs behind the host, and idles whenever the host has waited for it.
+SECONDS_BETWEEN_CHECKS = 1.0
 
 
 class Trainer:
@@ -71,11 +71,13 @@ class Trainer:
         self.learning_rate_factors = [group.learning_rate_factor for group in groups]
         optimizer = build_optimizer(groups, settings, self.accelerator.device)
         self.model, self.optimizer = self.accelerator.prepare(objective, optimizer)
+        self.trained = {name: weight for name, weight in objective.named_parameters() if weight.requires_grad}
+        self.cast_averages = CastWeights.for_run([average for _, average in objective.ema_pairs()], self.accelerator)
 
         self.progress = Progress()
         self.history = b""  # the log that the checkpoint came with
         self.saved_at = 0.0
-        self.not_finite = ""  # what was wrong with the last skipped step
+        self.seconds_between_checks = 0.0 if self.accelerator.device.type == "cpu" else SECONDS_BETWEEN_CHECKS
 
     def train(self, store: CheckpointStore | None = None) -> None:
         """Raises `Interrupted`, after saving, on SIGTERM, SIGUSR1 or Ctrl-C."""
@@ -91,18 +93,24 @@ class Trainer:
             on_main_process(lambda: store.begin_after(progress.step))
             name_unreadable(self.data, settings.output_dir)
             self.saved_at = time.monotonic()
+            self._enter_training_mode()
             self._evaluate_if_due(reporter)
+            steps_at_once = 1
             while progress.step < settings.max_steps:
-                progress.step += 1
-                rates = rates_at(progress.step, settings)
-                self._count_skips(self._take_step(batches, Clock(progress.step, settings.max_steps), rates))
-                count_unreadable(self.data, progress.step * self.layout.global_batch, settings.output_dir)
+                step_seconds = count_outcomes(self._take_steps(batches, steps_at_once, reporter), progress, settings)
                 progress.evaluation_due = self._is_due(settings.eval_steps)
-                reporter.advance()
+                stop_signal, save, unreadable, milliseconds = largest_of_all(
+                    stop_requests.signal_number(),
+                    self._should_save(store),
+                    len(self.data.newly_unreadable),
+                    math.ceil(1000 * step_seconds),
+                )
+                steps_at_once = max(1, int(1000 * self.seconds_between_checks / milliseconds))
+                if unreadable:
+                    count_unreadable(self.data, progress.step * self.layout.global_batch, settings.output_dir)
                 if self._is_due(settings.logging_steps):
-                    self._log(reporter, rates)
+                    self._log(reporter)
 
-                stop_signal, save = largest_of_all(stop_requests.signal_number(), self._should_save(store))
                 # Before the evaluation, which may outlast the notice. A resumed run makes up for it.
                 if stop_signal or save:
                     self._save(store, reporter)
@@ -133,9 +141,10 @@ class Trainer:
         # The first step pays for start-up and compilation. Later ones may find their batches waiting.
         durations = []
         with explained_faults(self.settings), closing(self._batches()) as batches:
+            self._enter_training_mode()
             for step in itertools.count(1):
                 started = time.perf_counter()
-                self._take_step(batches, Clock(step, max(step, self.settings.max_steps)), standstill)
+                self._take_step(batches, Clock(step, max(step, self.settings.max_steps)), standstill).applied.cpu()
                 duration = torch.tensor(time.perf_counter() - started)
                 durations.append(float(mean_over_processes({"": duration}, self.accelerator)[""]))
                 if step > 1 and sum(durations[1:]) >= seconds:
@@ -147,7 +156,6 @@ class Trainer:
             scaler.load_state_dict(scaler_state)
         self.optimizer.state.clear()
         self.data.feed.bookmarks.clear()
-        self.progress.unlogged = Averages()
         settled = durations[max(1, len(durations) // 3) :]
         return sum(settled) / len(settled)
 
@@ -161,30 +169,41 @@ class Trainer:
             pin_memory=self.accelerator.device.type == "cuda",
         )
 
-    def _take_step(self, batches: Iterator[Batch], clock: Clock, rates: Rates) -> bool:
-        """One optimiser step over one global batch. Returns whether it was applied."""
-        started = time.perf_counter()
+    def _enter_training_mode(self) -> None:
         self.model.train()
         for _, average in self.objective.ema_pairs():
             average.eval()
-        metrics, statistics, waited = self._accumulate_gradients(batches, clock)
+
+    def _take_steps(self, batches: Iterator[Batch], most: int, reporter: Reporter) -> list[Outcome]:
+        """Up to the next step at which something is due."""
+        settings, progress = self.settings, self.progress
+        intervals = (settings.logging_steps, settings.eval_steps, settings.save_steps, settings.milestone_steps)
+        outcomes = []
+        for _ in range(most):
+            progress.step += 1
+            clock = Clock(progress.step, settings.max_steps)
+            outcomes.append(self._take_step(batches, clock, rates_at(progress.step, settings)))
+            reporter.advance()
+            if any(map(self._is_due, intervals)):
+                break
+        return outcomes
+
+    def _take_step(self, batches: Iterator[Batch], clock: Clock, rates: Rates) -> Outcome:
+        """One optimiser step over one global batch. Nothing in it waits for the device."""
+        started = time.perf_counter()
+        with self.cast_averages:
+            metrics, statistics, waited = self._accumulate_gradients(batches, clock)
 
         self.accelerator.unscale_gradients()
-        norm = metrics["grad_norm"] = gradient_norm(self.objective.parameters())
+        names, norms = gradient_norms(self.trained.items())
+        norm = metrics["grad_norm"] = norms.norm()
         for name, layer in self.objective.watched_layers().items():
-            metrics[f"grad_norm_{name}"] = gradient_norm(layer.parameters())
+            metrics[f"grad_norm_{name}"] = gradient_norms(layer.named_parameters())[1].norm()
 
-        applied = bool(metrics["loss"].isfinite() & norm.isfinite())
-        if applied:
-            self._update(norm, statistics, clock, rates)
-            self.progress.unlogged.add(metrics)
-        else:
-            self.not_finite = non_finite_part(metrics["loss"], self.objective)
-            if self.accelerator.scaler:
-                self.accelerator.scaler.update()  # lowers the loss scale
+        applied = metrics["loss"].isfinite() & norm.isfinite()
+        self._update(applied, norm, statistics, clock, rates)
         self.optimizer.zero_grad()
-        self.progress.unlogged.add({"step_seconds": time.perf_counter() - started, "data_wait_seconds": waited})
-        return applied
+        return Outcome(clock.step, applied, metrics, (names, norms), time.perf_counter() - started, waited)
 
     def _accumulate_gradients(
         self, batches: Iterator[Batch], clock: Clock
@@ -202,7 +221,7 @@ class Trainer:
             exchange = not passes_left or self.accelerator.is_fsdp2
             with nullcontext() if exchange else self.accelerator.no_sync(self.model):
                 with self.accelerator.autocast():
-                    loss = self.model(send_to_device(batch, self.accelerator.device, non_blocking=True), clock)
+                    loss = self.model(send_ahead(batch, self.accelerator.device), clock)
                 self.accelerator.backward(loss.value)
             metrics.add({"loss": loss.value, **loss.metrics})
             statistics.add(loss.statistics)
@@ -214,26 +233,20 @@ class Trainer:
             waited,
         )
 
-    def _update(self, norm: Tensor, statistics: dict[str, Tensor], clock: Clock, rates: Rates) -> None:
+    def _update(self, applied: Tensor, norm: Tensor, statistics: dict[str, Tensor], clock: Clock, rates: Rates) -> None:
+        """Changes nothing but the loss scale unless `applied`."""
         if self.settings.max_grad_norm:
-            nn.utils.clip_grads_with_norm_(self.objective.parameters(), self.settings.max_grad_norm, norm)
+            nn.utils.clip_grads_with_norm_(self.trained.values(), self.settings.max_grad_norm, norm)
         set_rates(self.optimizer, [factor(clock) for factor in self.learning_rate_factors], rates)
-        self.optimizer.step()
+        step_if(applied, self.optimizer.optimizer)
+        if self.accelerator.scaler:
+            self.accelerator.scaler.update()
         for model, average in self.objective.ema_pairs():
-            update_ema(model, average, rates.ema_momentum)
+            update_ema(model, average, applied * (1 - rates.ema_momentum))
+        before = [buffer.clone() for buffer in self.objective.buffers()]
         self.objective.after_step(statistics, clock)
-
-    def _count_skips(self, applied: bool) -> None:
-        progress = self.progress
-        progress.skipped_steps += not applied
-        progress.skips_in_a_row = 0 if applied else progress.skips_in_a_row + 1
-        at_the_end = progress.step == self.settings.max_steps
-        if progress.skips_in_a_row >= (
-            min(MOST_SKIPS_AT_THE_END, progress.step) if at_the_end else MOST_SKIPS_IN_A_ROW
-        ):
-            raise divergence(self.not_finite, progress.step - progress.skips_in_a_row + 1, progress.step, self.settings)
-        if progress.skips_in_a_row == 1 and not self.settings.fp16:
-            say(f"Warning: step {progress.step} was skipped, because {self.not_finite} was not finite.")
+        for buffer, unchanged in zip(self.objective.buffers(), before, strict=True):
+            buffer.copy_(buffer.where(applied, unchanged))
 
     def _is_due(self, interval: int) -> bool:
         step = self.progress.step
@@ -267,14 +280,14 @@ class Trainer:
             store.save(checkpoint)
         self.saved_at = time.monotonic()
 
-    def _log(self, reporter: Reporter, rates: Rates) -> None:
+    def _log(self, reporter: Reporter) -> None:
         progress = self.progress
         means = {name: float(mean) for name, mean in progress.unlogged.means().items()}
         progress.unlogged = Averages()
         line = {
             **({"epoch": progress.step * self.layout.global_batch / self.data.size} if self.data.size else {}),
             **means,
-            **asdict(rates),
+            **asdict(rates_at(progress.step, self.settings)),
             "skipped_steps": progress.skipped_steps,
             "unreadable_images": len(self.data.unreadable.reasons),
             "images_per_second": self.layout.global_batch / means["step_seconds"],
@@ -289,3 +302,4 @@ class Trainer:
         step = self.progress.step
         scores = self.progress.scores[step] = self.evaluate()
         reporter.log(step, scores)
+        self._enter_training_mode()

@@ -4,12 +4,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_jepa.data.draws import Draws
-from hf_jepa.data.masks import BlockMasks, RandomMasks
+from hf_jepa.data.masks import RandomMasks, RectangleMasks
 from hf_jepa.data.reference_masks import ReferenceMasks
 
 
 @pytest.mark.parametrize("side", range(2, 18))
-@pytest.mark.parametrize("make", [BlockMasks, lambda side: RandomMasks(side, 0.6)])
+@pytest.mark.parametrize("make", [RectangleMasks, lambda side: RandomMasks(side, 0.6)])
 def test_fixed_shape_masks_work_on_any_grid(make, side):
     sampler = make(side)
     masks, later = sampler(Draws(0, 0, 64)), sampler(Draws(0, 64, 64))
@@ -27,14 +27,14 @@ def test_fixed_shape_masks_work_on_any_grid(make, side):
     [(7, [(3, 3)], 13), (8, [(3, 4), (4, 3)], 16), (14, [(5, 6), (6, 5)], 76), (16, [(6, 7), (7, 6)], 88)],
 )
 def test_blocks_are_rectangles_of_the_documented_geometry(side, shapes, context):
-    masks = BlockMasks(side)(Draws(0, 0, 32))
+    masks = RectangleMasks(side)(Draws(0, 0, 32))
     assert masks.context.shape == (32, 1, context)
     rows, columns = np.divmod(masks.targets.reshape(128, -1), side)
     assert sorted(set(zip(np.ptp(rows, axis=1) + 1, np.ptp(columns, axis=1) + 1, strict=True))) == shapes
     assert masks.targets.shape[-1] == np.prod(shapes[0])
 
 
-@pytest.mark.parametrize("sampler", [BlockMasks, ReferenceMasks])
+@pytest.mark.parametrize("sampler", [RectangleMasks, ReferenceMasks])
 @pytest.mark.parametrize("allow_overlap", [False, True])
 def test_contexts_overlap_targets_only_when_allowed(sampler, allow_overlap):
     masks = sampler(14, contexts=2, allow_overlap=allow_overlap)(Draws(0, 0, 16))
@@ -62,7 +62,7 @@ def ranges(low, high):
 
 
 BLOCK_OPTIONS = st.tuples(st.integers(2, 20), st.integers(1, 8), ranges(0.01, 1), ranges(0.2, 5), st.integers(1, 3))
-FIXED_SHAPE = BLOCK_OPTIONS.map(lambda options: BlockMasks(*options)) | st.builds(
+FIXED_SHAPE = BLOCK_OPTIONS.map(lambda options: RectangleMasks(*options)) | st.builds(
     RandomMasks, st.integers(2, 20), st.floats(0.001, 0.999)
 )
 

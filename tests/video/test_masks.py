@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from hf_jepa.data.draws import Draws
+from hf_jepa.data.grown_blocks import BlockGroup, GrownBlocks
 from hf_jepa.data.masks import RandomMasks
-from hf_jepa.data.video.masks import BlockGroup, GrownBlocks, ReferenceBlocks
+from hf_jepa.data.video.masks import ReferenceBlocks
 
 GRID = (8, 14, 14)
 CELLS = math.prod(GRID)

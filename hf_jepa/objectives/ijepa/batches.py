@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from ...data.draws import Draws
+from ...data.grown_blocks import BlockGroup, GrownBlocks
 from ...data.loading import Batch, Sample
-from ...data.masks import BlockMasks, MaskSampler, RandomMasks
+from ...data.masks import MaskSampler, RandomMasks, RectangleMasks
 from ...data.reference_masks import ReferenceMasks
 from ...data.transforms import Augmentation
 from .settings import IJepaSettings
@@ -30,8 +31,11 @@ class MaskedImages:
 def mask_sampler(settings: IJepaSettings, side: int) -> MaskSampler:
     if settings.masks == "random":
         return RandomMasks(side, settings.mask_ratio)
+    if settings.masks == "blocks":
+        group = BlockGroup((1, side, side), settings.num_targets, settings.target_scale, (1, 1), settings.target_aspect)
+        return GrownBlocks(group, settings.context_ratio)
     blocks = (settings.num_targets, settings.target_scale, settings.target_aspect)
     contexts = (settings.num_contexts, settings.allow_overlap)
-    if settings.masks == "blocks":
-        return BlockMasks(side, *blocks, *contexts)
+    if settings.masks == "rectangles":
+        return RectangleMasks(side, *blocks, *contexts)
     return ReferenceMasks(side, *blocks, *contexts, settings.context_scale, settings.min_keep)

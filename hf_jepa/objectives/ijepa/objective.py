@@ -14,8 +14,12 @@ from .settings import IJepaSettings
 class IJepa(MaskedPrediction):
     def __init__(self, settings: IJepaSettings, model: ModelSettings, data: DataSettings) -> None:
         encoder = JepaEncoder(model.encoder_config(channels=len(data.image_mean)))
-        predictor = JepaPredictor(JepaPredictorConfig(grid_size=model.grid_size, **settings.predictor_values(model)))
-        super().__init__(settings, data, encoder, predictor, model.cells)
+        predictor_config = JepaPredictorConfig(
+            **settings.predictor_values(model),
+            grid_size=model.grid_size,
+            updates_context=settings.predictor_updates_context,
+        )
+        super().__init__(settings, data, encoder, JepaPredictor(predictor_config), model.cells)
         self.masked_images = MaskedImages(
             Augmentation(model.image_size, settings), mask_sampler(settings, model.grid_size)
         )

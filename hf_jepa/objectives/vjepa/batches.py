@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import torch
 
 from ...data.draws import Draws
+from ...data.grown_blocks import BlockGroup, GrownBlocks
 from ...data.loading import Batch, Sample
-from ...data.masks import BlockMasks, MaskSampler, RandomMasks
+from ...data.masks import MaskSampler, RandomMasks, RectangleMasks
 from ...data.transforms import Augmentation
-from ...data.video.masks import BlockGroup, GrownBlocks, InEveryFrame, ReferenceBlocks
+from ...data.video.masks import InEveryFrame, ReferenceBlocks
 from ...models.positions import Grid
 from .settings import VJepaSettings
 
@@ -32,7 +33,7 @@ def mask_groups(settings: VJepaSettings, grid: Grid) -> list[MaskSampler]:
     if settings.masks == "random":
         return [RandomMasks(grid[1], settings.mask_ratio, time_steps=grid[0])]
     if settings.masks == "rectangles":
-        rectangles = BlockMasks(grid[1], settings.num_targets, settings.target_scale, settings.target_aspect)
+        rectangles = RectangleMasks(grid[1], settings.num_targets, settings.target_scale, settings.target_aspect)
         return [InEveryFrame(grid, rectangles)]
     durations = settings.group_durations * (len(settings.group_blocks) // len(settings.group_durations))
     groups = [
