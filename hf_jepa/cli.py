@@ -26,6 +26,7 @@ _READING_KEYS = (
     "image_column",
     "label_column",
     "streaming",
+    "shrink_to",
     "max_pixels",
     "max_unreadable",
     *VIDEO_KEYS,

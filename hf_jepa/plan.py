@@ -16,6 +16,7 @@ AUTO_EVALUATIONS = 5
 AUTO_CHECKPOINTS = 10
 WARM_START_RATE = 0.05  # of the learning rate for random weights
 VIDEO_FRAME_RATE = 4.0
+LARGEST_AUTO_CACHE_BYTES = 8e9
 LARGEST_AUTO_BATCH = {"cpu": 64, "gpu": 256}
 
 
@@ -25,6 +26,7 @@ def resolve(recipe: Recipe, survey: Survey, machine: Machine) -> None:
     _resolve_time(recipe.model, recipe.data, survey, machine)
     _resolve_model(recipe.model, survey, machine)
     recipe.objective.resolve(recipe.model, recipe.data)
+    _resolve_cache(recipe, survey)
     _resolve_precision(recipe, machine)
     _resolve_batch(recipe, survey, machine)
     _resolve_cores(recipe, survey, machine)
@@ -113,6 +115,16 @@ def _resolve_model(model: ModelSettings, survey: Survey, machine: Machine) -> No
     model.fill(size=gpu_size if gpu else "micro", architecture="jepa", layer_norm_eps=1e-6)
     model.fill_from_size(channels=len(survey.mean))
     model.check()
+
+
+def _resolve_cache(recipe: Recipe, survey: Survey) -> None:
+    data, image_size = recipe.data, recipe.model.image_size
+    data.fill(shrink_to=0)
+    if 0 < data.shrink_to < image_size:
+        raise UsageError(f"data.shrink_to is {data.shrink_to}, which is less than model.image_size, {image_size}.")
+    values = (survey.images or math.inf) * data.num_channels * data.shrink_to**2 * 4 / 3
+    fits = values * (4 if data.high_precision else 1) <= LARGEST_AUTO_CACHE_BYTES
+    data.fill(temporary_cache=0 < data.shrink_to < survey.short_side and fits and not (data.is_video or data.cache_dir))
 
 
 def _resolve_precision(recipe: Recipe, machine: Machine) -> None:

@@ -47,6 +47,7 @@ REFERENCE_BEHAVIOUR = {
     "objective.masks": "reference",
     "objective.standardize_targets": False,
     "model.patch_initializer_range": 0.02,
+    "data.shrink_to": 0,
     "data.image_mean": [0.485, 0.456, 0.406],
     "data.image_std": [0.229, 0.224, 0.225],
 }

@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from . import plan, summary, warm_start
+from .caching import fill_cache, with_cache
 from .data.loading import TrainingData
 from .data.opening import open_data
 from .data.settings import FROM_PYTHON
@@ -50,7 +51,7 @@ def train(
         run = _Run((recipe or Recipe()).model_copy(deep=True), cleanup)
         with explained_faults(run.recipe):
             run.open_data(dataset, eval_dataset)
-            run.build()
+            run.build(started)
             pace = run.plan(started)
             return run.report_dry_run(pace) if pace and run.recipe.dry_run else run.execute()
 
@@ -58,7 +59,7 @@ def train(
 class _Run:
     def __init__(self, recipe: Recipe, cleanup: ExitStack) -> None:
         """Find the folder and the checkpoint, which has its say in the recipe."""
-        self.recipe = recipe
+        self.recipe, self.cleanup = recipe, cleanup
         self.asked = recipe.flat(only_given=True)
         self.state = join_processes()
         self.machine = Machine.detect(self.state.device, self.state.num_processes)
@@ -95,7 +96,7 @@ class _Run:
         self.unreadable = UnreadableFiles(settings.max_unreadable)
         self.survey = survey(self.data.train, self.data.size, settings, self.unreadable)
 
-    def build(self) -> None:
+    def build(self, started: float) -> None:
         """Everything else that can refuse the recipe, with nothing written yet."""
         recipe = self.recipe
         plan.resolve(recipe, self.survey, self.machine)
@@ -112,6 +113,8 @@ class _Run:
                 if isinstance(model, PreTrainedModel):
                     model.activation_checkpointing_enable()
         reader = reader_for(recipe.data, recipe.model.image_size, recipe.model.num_frames)
+        reader = with_cache(reader, recipe, self.cleanup)
+        fill_cache(reader, self.data, recipe, self.machine, started)
         self.trainer = Trainer(objective, TrainingData(self.data.feed, self.data.size, reader, self.unreadable), recipe)
         self.watch = self._start_watching()
         if self.checkpoint and not recipe.dry_run:

@@ -5,7 +5,9 @@ from typing import Any
 
 from tqdm import tqdm
 
+from .data.cache import CachedReader
 from .data.opening import RunData
+from .data.reading import ImageReader
 from .data.settings import DataSettings
 from .data.sources.splits import looks_held_out
 from .data.video.reading import ClipReader
@@ -43,6 +45,7 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer,
         if (suspect := looks_held_out(data.train))
         else "",
         "Pixels": _pixels(recipe.data),
+        "Cache": _cache(trainer.data.reader),
         "Clips": reader.sampler.describe() if isinstance(reader := trainer.data.reader, ClipReader) else "",
         "Start": start,
         "Encoder": f"{model.hidden_size} wide, {model.num_hidden_layers} deep, "
@@ -81,6 +84,13 @@ def _pixels(data: DataSettings) -> str:
     if data.intensity_window:
         notes.append("windowed from {:g} to {:g}".format(*data.intensity_window))
     return "; ".join(notes + ["cropped at native resolution"] * data.native_crop)
+
+
+def _cache(reader: ImageReader) -> str:
+    if not isinstance(reader, CachedReader):
+        return ""
+    shrunk = f", shrunk to {side} px," if (side := reader.settings.shrink_to) else ""
+    return f"decoded images{shrunk} in {reader.folder}" + ("" if reader.settings.cache_dir else ", until the run ends")
 
 
 def dry_run_text(step_seconds: float, total_seconds: float, memory: int) -> str:

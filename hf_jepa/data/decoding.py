@@ -8,17 +8,18 @@ from typing import IO, Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from .formats import HEADER_BYTES, UnreadableImage, check_pixels, format_of, video_format_of
 
 ONE_CHANNEL_MODES = ("L", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 
 
-def decode(stored: Any, max_pixels: int, channels: int | None = None) -> np.ndarray:
+def decode(stored: Any, max_pixels: int, channels: int | None = None, least_side: int = 0) -> np.ndarray:
     """A path, bytes, a PIL image, an array or a tensor, as (height, width, channels).
 
     `channels`, where it is known, settles which axis of an array holds them, and whether a fourth is alpha.
+    A JPEG file may come at a half, a quarter or an eighth of its size, if that leaves `least_side` pixels a side.
     """
     if isinstance(stored, torch.Tensor):
         return (
@@ -46,7 +47,7 @@ def decode(stored: Any, max_pixels: int, channels: int | None = None) -> np.ndar
             return _read_tiff(file, max_pixels, channels)
         if kind == "PNG" and header[24] == 16 and header[25] != 0:  # its depth, and "not plain grey"
             return _read_deep_colour_png(file, max_pixels)
-        pixels = _from_pillow(_open(file, kind), max_pixels)
+        pixels = _from_pillow(_open(file, kind), max_pixels, least_side)
         return pixels.astype(np.uint16) if kind == "PPM" and pixels.dtype == np.int32 else pixels
 
 
@@ -64,9 +65,13 @@ def _open(file: IO[bytes], kind: str) -> Image.Image:
         raise UnreadableImage(f"a damaged {kind} file") from error
 
 
-def _from_pillow(image: Image.Image, max_pixels: int) -> np.ndarray:
+def _from_pillow(image: Image.Image, max_pixels: int, least_side: int = 0) -> np.ndarray:
     check_pixels(3 * image.width * image.height, max_pixels)
-    image = ImageOps.exif_transpose(image)
+    if least_side:
+        image.draft(None, (least_side, least_side))
+    image.load()
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # Otherwise this would only make a copy.
+        image = ImageOps.exif_transpose(image)
     # Alpha is dropped, not blended, because that is what the stock pipeline does to the model's input.
     if image.mode not in (*ONE_CHANNEL_MODES, "RGB"):
         image = image.convert("RGBA").convert("RGB") if image.mode == "P" else image.convert("RGB")

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
+from torchvision.transforms.v2 import functional as TF
 
 from ..errors import UsageError, first_line
 from .decoding import decode
@@ -35,21 +36,23 @@ class ImageReader:
 
         `where` places the window of `native_crop`, from 0 to 1 down and across.
         """
-        pixels = self.stored_pixels(item)
+        shrink_to = self.settings.shrink_to
+        pixels = self.stored_pixels(item, shrink_to)
         if self.settings.native_crop:
             # Cut first, because converting a large image costs as much as decoding it.
             top, left = (_offset(side, self.image_size, at) for side, at in zip(pixels.shape, where, strict=False))
             window = self.to_tensor(pixels[top : top + self.image_size, left : left + self.image_size].copy())
             rows, columns = (self.image_size - side for side in window.shape[1:])
             return F.pad(window, (columns // 2, (columns + 1) // 2, rows // 2, (rows + 1) // 2))
-        return self.to_tensor(pixels)
+        image = self.to_tensor(pixels)
+        return TF.resize(image, [shrink_to]) if 0 < shrink_to < min(image.shape[1:]) else image
 
-    def stored_pixels(self, item: Item) -> np.ndarray:
+    def stored_pixels(self, item: Item, least_side: int = 0) -> np.ndarray:
         """(height, width, channels), in the file's own values."""
         settings = self.settings
         channels = settings.num_channels if settings.is_set("num_channels") else None
         with as_unreadable(), _no_pillow_limit():
-            return decode(item.fetch(), settings.max_pixels, channels)
+            return decode(item.fetch(), settings.max_pixels, channels, least_side)
 
     def to_tensor(self, pixels: np.ndarray) -> Tensor:
         settings = self.settings

@@ -14,7 +14,7 @@ FROM_PYTHON = "python:dataset"  # stands in the saved recipe for a data set that
 
 Media = Literal["image", "video"]
 VIDEO_KEYS = ("frame_rate", "frame_stride", "frame_folders", "folder_frame_rate")
-IMAGE_KEYS = ("num_channels", "high_precision", "native_crop")
+IMAGE_KEYS = ("num_channels", "high_precision", "native_crop", "cache_dir", "temporary_cache")
 RECORDED_VIDEO_KEYS = ("frame_rate", "frame_stride", "folder_frame_rate", "intensity_window")  # in an export
 
 
@@ -64,6 +64,9 @@ class DataSettings(Settings):
     image_mean: Annotated[list[float], BeforeValidator(listed)] = auto([0.5] * 3, "Mean of each channel, once scaled.")
     image_std: Annotated[list[PositiveFloat], BeforeValidator(listed)] = auto([0.5] * 3, "Each channel's deviation.")
     native_crop: bool = setting(False, "Cut windows of `model.image_size` pixels from images, and do not shrink them.")
+    shrink_to: int = auto(0, "Shrink images and frames to this short side as they are decoded; 0 is off.", ge=0)
+    cache_dir: Location | None = setting(None, "A folder that keeps decoded, shrunk images for this and later runs.")
+    temporary_cache: bool = auto(False, "Without `data.cache_dir`, keep them in a temporary folder for this run.")
     max_pixels: int = setting(100_000_000, "Larger images count as unreadable, and are never decoded.", ge=1)
     max_unreadable: float = setting(0.05, "Stop past this share of unreadable images, if ten or more.", ge=0, le=1)
 
@@ -78,6 +81,8 @@ class DataSettings(Settings):
             raise ValueError("holdout makes an evaluation set, so it cannot go with eval or eval_split")
         if self.intensity_window and self.intensity_window[0] >= self.intensity_window[1]:
             raise ValueError("intensity_window needs two different numbers, the smaller first")
+        if self.native_crop and (self.shrink_to or self.cache_dir or self.temporary_cache):
+            raise ValueError("native_crop keeps images at their size, so it cannot go with shrink_to or a cache")
         if self.frame_rate and self.frame_stride:
             raise ValueError("frame_rate and frame_stride are both given; choose one")
         return self

@@ -24,7 +24,8 @@ KINDS = {
 }
 
 _SHAPE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "layer_norm_eps", "patch_size")
-_INITIAL_KEYS = ("patch_initializer_range", "scale_init_by_depth")  # ours, to build the untrained baseline again
+# To build the untrained baseline again
+_INITIAL_KEYS = ("initializer_range", "patch_initializer_range", "scale_init_by_depth")
 _PREDICTOR_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_mask_tokens")
 _OWN_PREDICTOR_KEYS = ("standardized_targets", "mask_token_per_group")
 

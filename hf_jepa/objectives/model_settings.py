@@ -43,6 +43,7 @@ class ModelSettings(Settings):
     num_hidden_layers: int = auto(12, "Blocks in the encoder.", ge=1)
     num_attention_heads: int = auto(12, "Heads in each block. Must divide `hidden_size`.", ge=1)
     intermediate_size: int = auto(3072, "Width of each block's MLP.", ge=1)
+    initializer_range: float = setting(0.02, "Standard deviation of the first weights of linear layers.", gt=0)
     patch_initializer_range: float = auto(
         0.02, "Standard deviation of the first patch weights. The published runs used 0.02.", gt=0
     )

@@ -81,6 +81,11 @@ def build_accelerator(settings: TrainingSettings) -> Accelerator:
     return accelerator
 
 
+def seconds_between_checks(device: torch.device) -> float:
+    """For signals and skipped steps. A GPU runs behind the host, and idles whenever the host has waited for it."""
+    return 0.0 if device.type == "cpu" else 1.0
+
+
 def send_ahead(batch: Any, device: torch.device) -> Any:
     """The host is ahead of a GPU, so on a stream of its own the copy runs beside the pass before."""
     if device.type != "cuda":

@@ -21,7 +21,7 @@ from .averages import Averages, mean_over_processes
 from .checkpoints import tensors
 from .checkpoints.files import Checkpoint
 from .checkpoints.store import CheckpointStore
-from .devices import build_accelerator, send_ahead
+from .devices import build_accelerator, seconds_between_checks, send_ahead
 from .ema import CastWeights, update_ema
 from .faults import explained_faults
 from .findings import count_unreadable, gather_bookmarks, name_unreadable
@@ -35,9 +35,6 @@ from .reporting import Reporter
 from .schedules import Rates, rates_at
 from .settings import TrainingSettings
 from .sharding import reshard
-
-# A GPU runs behind the host, and idles whenever the host has waited for it.
-SECONDS_BETWEEN_CHECKS = 1.0
 
 
 class Trainer:
@@ -77,7 +74,6 @@ class Trainer:
         self.progress = Progress()
         self.history = b""  # the log that the checkpoint came with
         self.saved_at = 0.0
-        self.seconds_between_checks = 0.0 if self.accelerator.device.type == "cpu" else SECONDS_BETWEEN_CHECKS
 
     def train(self, store: CheckpointStore | None = None) -> None:
         """Raises `Interrupted`, after saving, on SIGTERM, SIGUSR1 or Ctrl-C."""
@@ -105,7 +101,7 @@ class Trainer:
                     len(self.data.newly_unreadable),
                     math.ceil(1000 * step_seconds),
                 )
-                steps_at_once = max(1, int(1000 * self.seconds_between_checks / milliseconds))
+                steps_at_once = max(1, int(1000 * seconds_between_checks(self.accelerator.device) / milliseconds))
                 if unreadable:
                     count_unreadable(self.data, progress.step * self.layout.global_batch, settings.output_dir)
                 if self._is_due(settings.logging_steps):

@@ -16,6 +16,7 @@ eval_steps: 2500
 
 data:
   train: ILSVRC/imagenet-1k
+  shrink_to: 0
   image_mean: [0.485, 0.456, 0.406]
   image_std: [0.229, 0.224, 0.225]
 

@@ -11,7 +11,12 @@ from tests.helpers import tiny_flags, train_tiny
 # For each objective: options that must not depend on how the batch is split, then those that may.
 SETTINGS = {
     "ijepa": (
-        {"objective.crop_scale": "0.3 1", "objective.horizontal_flip": True, "max_grad_norm": 0.05},
+        {
+            "objective.masks": "blocks",
+            "objective.crop_scale": "0.3 1",
+            "objective.horizontal_flip": True,
+            "max_grad_norm": 0.05,
+        },
         {
             "objective.masks": "reference",
             "objective.num_contexts": 2,

@@ -25,9 +25,6 @@ from ..streams import Fetched
 from .files import EndedEarly, VideoFile
 from .sampling import FrameSampler
 
-# A random crop of 30% of the area has about half the side, so training needs no more than this.
-LARGEST_OVER_IMAGE_SIZE = 2
-
 
 @dataclass(frozen=True)
 class Frames:
@@ -64,7 +61,7 @@ class FrameSequence:
         size = None
         for index in dict.fromkeys(indices):
             try:
-                image = self._read(index)
+                image = self._read(index, short_side)
             except UnreadableImage as error:
                 raise UnreadableImage(f"frame {index + 1}: {error}" if self.length > 1 else str(error)) from error
             shrink = min(1.0, short_side / min(image.shape[1:])) if short_side else 1
@@ -72,8 +69,8 @@ class FrameSequence:
             pictures[index] = TF.resize(image, size).permute(1, 2, 0).numpy()
         return [pictures[index] for index in indices]
 
-    def _read(self, index: int) -> Tensor:
-        pixels = self.reader.stored_pixels(Item(index, None, self.fetchers[index]))
+    def _read(self, index: int, short_side: int | None) -> Tensor:
+        pixels = self.reader.stored_pixels(Item(index, None, self.fetchers[index]), short_side or 0)
         has_range = self.reader.settings.intensity_window or (pixels.dtype.kind in "bui" and pixels.itemsize <= 2)
         if not has_range and (pixels.min() < -0.1 or pixels.max() > 1.1):  # Resizing overshoots a little.
             raise UnreadableImage(f"{pixels.dtype} values must lie from 0 to 1, unless data.intensity_window is given")
@@ -96,9 +93,6 @@ Video = VideoFile | FrameSequence | FrameArray
 @dataclass(frozen=True)
 class ClipReader(ImageReader):
     num_frames: int = 1
-    shrinks: bool = (
-        False  # Large frames would fill the memory of a training batch, but shrinking changes them a little.
-    )
 
     @property
     def sampler(self) -> FrameSampler:
@@ -171,15 +165,14 @@ class ClipReader(ImageReader):
         return [(first + start, length) for start, length in parts]
 
     def _clip(self, video: Video, first: int, length: int, at: float) -> Tensor:
-        short_side = LARGEST_OVER_IMAGE_SIZE * self.image_size if self.shrinks else None
-        frames = video.frames(self.sampler.indices(first, length, video.rate, at), short_side)
+        frames = video.frames(self.sampler.indices(first, length, video.rate, at), self.settings.shrink_to)
         return torch.from_numpy(np.asarray(frames)).permute(0, 3, 1, 2).expand(-1, 3, -1, -1)
 
 
 def reader_for(settings: DataSettings, image_size: int = 0, num_frames: int = 1) -> ImageReader:
     """The reader of a training run."""
     if settings.is_video:
-        return ClipReader(settings, image_size, num_frames, shrinks=True)
+        return ClipReader(settings, image_size, num_frames)
     return ImageReader(settings, image_size)
 
 

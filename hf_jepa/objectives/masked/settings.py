@@ -63,6 +63,8 @@ class MaskedSettings(AugmentationSettings, ObjectiveSettings):
             predictor_warmup_steps=0.0,
             predictor_learning_rate_factor=1.0,
         )
+        if not data.native_crop:  # The smallest crop should still fill the model's input.
+            data.fill(shrink_to=round(model.image_size * max(2, self.crop_scale[0] ** -0.5)))
         width = self.predictor_hidden_size
         self.fill(
             predictor_num_attention_heads=nearest_divisor(width, min(model.num_attention_heads, width / 24)),
@@ -83,7 +85,11 @@ class MaskedSettings(AugmentationSettings, ObjectiveSettings):
                 f"objective.{ignored[0]} has no effect with objective.masks {self.masks}. Change one of the two."
             )
 
-    def predictor_values(self, model: ModelSettings) -> dict[str, int | bool]:
+    def predictor_values(self, model: ModelSettings) -> dict[str, float]:
         """For the predictor's config."""
         shape = {key: getattr(self, f"predictor_{key}") for key in PREDICTOR_SHAPE}
-        return shape | {"encoder_hidden_size": model.hidden_size, "standardized_targets": self.standardize_targets}
+        return shape | {
+            "encoder_hidden_size": model.hidden_size,
+            "initializer_range": model.initializer_range,
+            "standardized_targets": self.standardize_targets,
+        }

@@ -1,0 +1,46 @@
+"""A run's cache of decoded images: where it is, and when it is filled."""
+
+import os
+import shutil
+import tempfile
+import time
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+
+from accelerate import PartialState
+
+from .data.cache import CachedReader
+from .data.opening import RunData
+from .data.reading import ImageReader
+from .machine import Machine
+from .recipe import Recipe
+from .training.processes import on_main_process
+from .training.reporting import say
+
+FILLING_SHARE = 1 / 3  # of `max_minutes`
+
+
+def with_cache(reader: ImageReader, recipe: Recipe, cleanup: ExitStack) -> ImageReader:
+    """Every process must call this."""
+    if recipe.data.cache_dir:
+        return CachedReader.open(reader, Path(recipe.data.cache_dir).expanduser(), read_only=recipe.dry_run)
+    if not recipe.data.temporary_cache:
+        return reader
+    # One name for all, so that the processes of a machine share it.
+    folder = Path(tempfile.gettempdir(), f"hf_jepa-cache-{on_main_process(lambda: uuid.uuid4().hex)}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+    return CachedReader.open(reader, folder)
+
+
+def fill_cache(reader: ImageReader, data: RunData, recipe: Recipe, machine: Machine, started: float) -> None:
+    """Only for a time budget, whose steps must be timed at the speed that they will have."""
+    if not isinstance(reader, CachedReader) or recipe.max_minutes is None or recipe.dry_run or data.size is None:
+        return
+    seconds = started + FILLING_SHARE * 60 * recipe.max_minutes - time.monotonic()
+    if seconds > 0:
+        say(f"Decoding the images into the cache, for at most {seconds:.0f} s.")
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        own_rows = range(PartialState().local_process_index, len(data.train), neighbours)
+        reader.fill(data.train, own_rows, recipe.dataloader_num_workers, seconds)

@@ -1,0 +1,121 @@
+"""Decoded and shrunk images on disk, one file each, written when they are first read."""
+
+import hashlib
+import math
+import os
+import shutil
+import time
+import uuid
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from ..errors import UsageError
+from .formats import UnreadableImage
+from .image_set import ImageSet, Item
+from .reading import CENTRE, ImageReader, as_unreadable
+from .streams import Fetched
+
+VERSION = 1  # Raise it when the same file would be read as other pixels.
+DECIDING_KEYS = {"shrink_to", "num_channels", "high_precision", "intensity_window", "max_pixels"}
+LEAST_FREE_BYTES = 2 * 10**9
+IMAGES_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class CachedReader(ImageReader):
+    """Gives what `ImageReader` gives. An entry is named by its source and settings, so it is never stale.
+
+    Any number of processes and runs can share the folder.
+    """
+
+    folder: Path = Path()
+    least_free_bytes: float = math.inf  # on its disk, below which nothing is added
+
+    @classmethod
+    def open(cls, reader: ImageReader, folder: Path, read_only: bool = False) -> "CachedReader":
+        """It leaves half of the free space, which checkpoints may need."""
+        settings = reader.settings
+        for place in filter(None, [*settings.train, settings.eval]):
+            if folder.resolve().is_relative_to(Path(place).expanduser().resolve()):
+                raise UsageError(f"The cache, {folder}, is inside {place}. Choose another data.cache_dir.")
+        if read_only:
+            return cls(settings, reader.image_size, folder)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"data.cache_dir: cannot make {folder}: {error.strerror}.") from error
+        return cls(settings, reader.image_size, folder, max(LEAST_FREE_BYTES, shutil.disk_usage(folder).free / 2))
+
+    def read(self, item: Item, where: tuple[float, float] = CENTRE) -> Tensor:
+        with as_unreadable():
+            stored = item.fetch()
+            entry = self._entry(stored)
+        if entry:
+            with suppress(OSError, ValueError, EOFError):  # absent or damaged
+                return torch.from_numpy(np.load(entry, allow_pickle=False)).permute(2, 0, 1)
+        image = super().read(item._replace(fetch=Fetched(stored)), where)
+        if entry and self.least_free_bytes < math.inf:
+            self._write(entry, image)
+        return image
+
+    def fill(self, images: ImageSet, rows: range, workers: int, seconds: float) -> None:
+        """Read `rows` ahead of training, for at most about `seconds`."""
+        deadline = time.monotonic() + seconds
+        parts = [rows[start : start + IMAGES_AT_ONCE] for start in range(0, len(rows), IMAGES_AT_ONCE)]
+        filling = _Filling(self, images, parts)
+        for _ in DataLoader(filling, batch_size=None, num_workers=workers, generator=torch.Generator()):
+            if time.monotonic() > deadline:
+                break
+
+    def _entry(self, stored: Any) -> Path | None:
+        """None for an image that is already decoded."""
+        digest = hashlib.sha256(ascii([VERSION, self.settings.model_dump(include=DECIDING_KEYS)]).encode())
+        if isinstance(stored, bytes):
+            digest.update(stored)
+        elif isinstance(stored, str | os.PathLike):
+            status = Path(stored).stat()
+            digest.update(ascii([status.st_size, status.st_mtime_ns, str(Path(stored).absolute())]).encode())
+        else:
+            return None
+        name = digest.hexdigest()
+        return self.folder / name[:2] / f"{name[2:32]}.npy"
+
+    def _write(self, entry: Path, image: Tensor) -> None:
+        unfinished = entry.with_suffix(f".{uuid.uuid4().hex}")
+        try:
+            if shutil.disk_usage(self.folder).free < self.least_free_bytes:
+                raise OSError("the free space is left to checkpoints")
+            entry.parent.mkdir(exist_ok=True)
+            with unfinished.open("wb") as file:
+                np.save(file, image.permute(1, 2, 0).contiguous().numpy())
+            unfinished.replace(entry)
+        except OSError as error:
+            with suppress(OSError):
+                unfinished.unlink()
+            reason = error.strerror or error
+            warnings.warn(f"No more images are cached in {self.folder}: {reason}.", stacklevel=1)
+
+
+@dataclass
+class _Filling(Dataset):
+    reader: CachedReader
+    images: ImageSet
+    parts: Sequence[range]
+
+    def __len__(self) -> int:
+        return len(self.parts)
+
+    def __getitem__(self, part: int) -> int:
+        for row in self.parts[part]:
+            with suppress(UnreadableImage):  # Training counts and names it.
+                self.reader.read(self.images.item(row))
+        return part
