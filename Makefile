@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PEERS := .venv/peers
 
-.PHONY: demo test check-released bench lint format
+.PHONY: demo test check-released bench bench-gpu lint format
 
 demo: $(INSTALLED)
 	$(BIN)/accelerate launch recipes/pretrain.py
@@ -12,10 +12,14 @@ test: $(INSTALLED)
 	$(BIN)/pytest -q -n 2
 
 check-released: $(INSTALLED)
-	$(BIN)/pytest -q -s checks
+	$(BIN)/pytest -q -s checks/test_released_weights.py
 
 bench: $(PEERS)/.installed
 	$(BIN)/python -m benchmarks.speed $(PEERS)/bin/python
+
+bench-gpu: $(INSTALLED)
+	$(BIN)/pytest -q checks/test_gpu.py
+	$(BIN)/python -m benchmarks.gpu
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

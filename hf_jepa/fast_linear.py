@@ -13,11 +13,16 @@ from torch import Tensor, nn
 SMALLEST_PRODUCT, SMALLEST_TRANSPOSED_PRODUCT = 2**22, 2**26
 
 
-def use_fast_linears(model: nn.Module) -> None:
-    """Changes only the rounding. The choice follows the processor's name and no timing, so that runs repeat."""
+def prefers_onednn() -> bool:
+    """By the processor's name and no timing, so that runs repeat."""
     cpu = torch.cpu.get_capabilities()
     pays = "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False) and torch.backends.mkl.is_available()
-    if torch.backends.mkldnn.is_available() and os.environ.get("HF_JEPA_ONEDNN", "1" if pays else "0") == "1":
+    return torch.backends.mkldnn.is_available() and os.environ.get("HF_JEPA_ONEDNN", "1" if pays else "0") == "1"
+
+
+def use_fast_linears(model: nn.Module) -> None:
+    """Changes only the rounding."""
+    if prefers_onednn():
         for module in model.modules():
             if type(module) is nn.Linear:
                 module.__class__ = OneDnnLinear

@@ -1,4 +1,4 @@
-"""The training step and the loader beside their peers, in alternating runs. The last line is JSON with the ratios.
+"""The training step, the loader and `embed` beside their peers. The last line is JSON with the ratios.
 
 python -m benchmarks.speed PYTHON_WITH_THE_PEERS [ROUNDS]
 """
@@ -13,12 +13,14 @@ from typing import Any
 
 import torch
 
-from hf_jepa.fast_linear import onednn_product
+from hf_jepa.fast_linear import onednn_product, prefers_onednn
 
-from . import loader, workload
-from .ours import VARIANTS
+from . import embedding, loader
+from .timing import with_spread
 
 PEERS = ("lightly", "stable_pretraining")
+OURS = ("default", "same_maths", *["same_maths_without_onednn"] * prefers_onednn())
+WITHOUT_PEERS = ("video", "image_sample", "video_sample")
 # The peers must neither download nor report anything.
 OFFLINE = {"HF_HUB_OFFLINE": "1", "LIGHTLY_DID_VERSION_CHECK": "True", "WANDB_MODE": "disabled"}
 
@@ -46,39 +48,41 @@ def ceiling() -> float:
     return 2 * side**3 / min(times)
 
 
-def with_spread(values: list[float]) -> str:
-    return f"{median(values):.4g} ({min(values):.4g} to {max(values):.4g})"
-
-
-def main(peers_python: str, rounds: str = "3") -> None:
-    runs: dict[str, list[dict[str, float]]] = {name: [] for name in (*PEERS, *VARIANTS)}
-    for number in range(int(rounds)):
+def measure_steps(peers_python: str, rounds: int) -> dict[str, float]:
+    """Prints a table, and returns each contender's median speed."""
+    runs: dict[str, list[dict[str, float]]] = {name: [] for name in (*PEERS, *OURS, *WITHOUT_PEERS)}
+    for number in range(rounds):
         for name in list(runs)[:: -1 if number % 2 else 1]:
             runs[name].append(run_once(name, peers_python))
-            print(f"Round {number + 1}, {name}: {runs[name][-1]['seconds']:.2f} s a step", file=sys.stderr)
+            print(f"Round {number + 1}, {name}: {runs[name][-1]['seconds']:.3f} s a step", file=sys.stderr)
 
     most_flop = ceiling()
     print(f"{torch.get_num_threads()} threads; a large matrix product runs at {most_flop / 1e9:.0f} GFLOP/s\n")
-    print("| Step | Images a second | Context tokens | Predictor tokens | Peak memory, GB | Share of that ceiling |")
-    print("|---|---|---|---|---|---|")
-    speeds = {name: [workload.BATCH / run["seconds"] for run in own] for name, own in runs.items()}
+    columns = ("Samples a second", "Context tokens", "Predictor tokens", "GFLOP", "Share of the ceiling", "Peak GB")
+    print(f"| Step | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}")
+    speeds = {name: [run["samples"] / run["seconds"] for run in own] for name, own in runs.items()}
     for name, own in runs.items():
-        context, predictor, memory = (
-            median(run[key] for run in own) for key in ("context_tokens", "predictor_tokens", "peak_memory_gb")
-        )
-        share = median(speeds[name]) * workload.nominal_flop(context, predictor) / most_flop
+        middle = {key: median(run[key] for run in own) for key in own[0]}
         print(
-            f"| {name} | {with_spread(speeds[name])} | {context:.0f} | {predictor:.0f} | {memory:.2f} | {share:.0%} |"
+            f"| {name} | {with_spread(speeds[name])} | {middle['context_tokens']:.0f} | "
+            f"{middle['predictor_tokens']:.0f} | {middle['flop'] / middle['samples'] / 1e9:.3g} | "
+            f"{middle['flop'] / middle['seconds'] / most_flop:.0%} | {middle['peak_memory_gb']:.2f} |"
         )
+    return {name: median(values) for name, values in speeds.items()}
 
-    rates = loader.measure(2 * int(rounds) + 1)
-    print("\n| Loader | Images a second on one core |\n|---|---|")
-    print("\n".join(f"| {name} | {with_spread(values)} |" for name, values in rates.items()), end="\n\n")
 
-    faster_peer = max(median(speeds[name]) for name in PEERS)
-    ratios = {name: median(speeds[name]) / faster_peer for name in VARIANTS}
-    ratios["loader"] = median(rates["hf_jepa"]) / median(rates["pillow"])
-    print(json.dumps({name: round(ratio, 2) for name, ratio in ratios.items()}))
+def main(peers_python: str, rounds: str = "3") -> None:
+    speeds = measure_steps(peers_python, int(rounds))
+    embedded, loaded = embedding.measure(int(rounds)), loader.measure(2 * int(rounds) + 1)
+    print("\n| Samples a second | Plain | hf_jepa | From its cache |\n|---|---|---|---|")
+    for name, rates in (loaded | {"`embed`": embedded}).items():
+        cells = (with_spread(rates[key]) if key in rates else "" for key in ("plain", "hf_jepa", "cached"))
+        print(f"| {name} | {' | '.join(cells)} |")
+
+    ratios = {name: speeds[name] / max(speeds[peer] for peer in PEERS) for name in OURS}
+    for name, rates in (("loader", loaded["500x375 JPEGs"]), ("embed", embedded)):
+        ratios[name] = median(rates["hf_jepa"]) / median(rates["plain"])
+    print(f"\n{json.dumps({name: round(ratio, 2) for name, ratio in ratios.items()})}")
 
 
 if __name__ == "__main__":

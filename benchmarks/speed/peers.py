@@ -82,18 +82,18 @@ def main(name: str) -> None:
     parameters, forward, update_average = {"lightly": lightly, "stable_pretraining": stable_pretraining}[name]()
     optimizer = torch.optim.AdamW([each for each in parameters if each.requires_grad], lr=1e-4, fused=True)
     images = torch.randn(workload.BATCH, 3, workload.IMAGE_SIZE, workload.IMAGE_SIZE)
-    steps = []
+    steps, flop = [], workload.LinearFlop()
     for step in range(workload.WARM_UP_STEPS + workload.TIMED_STEPS):
         started = time.perf_counter()
-        loss, *tokens = forward(step, images)
+        loss, context, predictor = forward(step, images)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         update_average()
-        steps.append([time.perf_counter() - started, *tokens])
-    seconds, context, predictor = map(list, zip(*steps, strict=True))
+        work = {"seconds": time.perf_counter() - started, "flop": flop.take(), "samples": workload.BATCH}
+        steps.append(work | {"context_tokens": context, "predictor_tokens": predictor})
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    workload.report(seconds, context, predictor, peak)
+    workload.report(steps, peak)
 
 
 if __name__ == "__main__":

@@ -3,22 +3,33 @@
 import json
 import statistics
 
+from torch import Tensor, nn
+
 BATCH = 16
 IMAGE_SIZE, PATCH_SIZE = 224, 16
-WIDTH, DEPTH, HEADS = 384, 12, 6
+WIDTH, HEADS = 384, 6
 PREDICTOR_DEPTH = 6
 WARM_UP_STEPS, TIMED_STEPS = 2, 6
 CELLS = (IMAGE_SIZE // PATCH_SIZE) ** 2
 
 
-def report(seconds: list[float], context: list[float], predictor: list[float], peak_bytes: float) -> None:
-    """For each step: its time, an image's context tokens, and the tokens of all its predictor sequences."""
-    means = (statistics.mean(values[WARM_UP_STEPS:]) for values in (seconds, context, predictor))
-    result = dict(zip(("seconds", "context_tokens", "predictor_tokens"), means, strict=True))
-    print(json.dumps(result | {"peak_memory_gb": peak_bytes / 1e9}))
+class LinearFlop:
+    """Counts the work of every linear layer in this process, with its backward pass where it will have one."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        nn.modules.module.register_module_forward_hook(self._note)
+
+    def take(self) -> int:
+        count, self.count = self.count, 0
+        return count
+
+    def _note(self, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if isinstance(module, nn.Linear):
+            self.count += 2 * inputs[0].numel() * module.out_features * (3 if output.requires_grad else 1)
 
 
-def nominal_flop(context_tokens: float, predictor_tokens: float) -> float:
-    """For one image, of the blocks' linear layers alone, if every layer computed every token."""
-    forward_per_token_and_layer = 24 * WIDTH**2
-    return forward_per_token_and_layer * (DEPTH * (CELLS + 3 * context_tokens) + 3 * PREDICTOR_DEPTH * predictor_tokens)
+def report(steps: list[dict[str, float]], peak_bytes: float) -> None:
+    """Each step has its `seconds`, `flop` and `samples`, and a sample's `context_tokens` and `predictor_tokens`."""
+    means = {key: statistics.mean(step[key] for step in steps[WARM_UP_STEPS:]) for key in steps[0]}
+    print(json.dumps(means | {"peak_memory_gb": peak_bytes / 1e9}))

@@ -54,7 +54,7 @@ class Rotation(NamedTuple):
 
     def apply(self, heads: Tensor) -> Tensor:
         if self.pairs_neighbours:
-            partners = torch.stack([heads[..., 1::2], heads[..., ::2]], dim=-1).flatten(-2)
+            partners = heads.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
         else:
             partners = heads.roll(heads.shape[-1] // 2, dims=-1)
         return (heads * self.cos + partners * self.sin).to(heads.dtype)

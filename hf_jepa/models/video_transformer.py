@@ -55,10 +55,11 @@ class VideoTransformerConfig(TransformerConfig):
 
 
 class VideoTransformer(Transformer):
-    def through_layers(self, tokens: Tensor, cells: Tensor, grid: Grid) -> Iterator[Tensor]:
+    def through_layers(self, tokens: Tensor, cells: Tensor, grid: Grid, first_row: int = 0) -> Iterator[Tensor]:
         """Each layer's output for `tokens` (batch, count, width), which stand at `cells` (batch or 1, count).
 
         For a factorised model they must be in order of time, and at the same places in every frame.
+        Any other model's last layer leaves out the tokens before `first_row`.
         """
         config = self.config
         head_width = config.hidden_size // config.num_attention_heads
@@ -67,7 +68,7 @@ class VideoTransformer(Transformer):
             if config.positions.endswith("rope"):
                 rotation = rotation_3d(coordinates_of(cells, grid), head_width, config.positions == "paired_rope")
             for layer in self.layers:
-                yield (tokens := layer(tokens, rotation))
+                yield (tokens := layer(tokens, rotation, first_row if layer is self.layers[-1] else 0))
             return
 
         batch, steps = len(tokens), grid[0]

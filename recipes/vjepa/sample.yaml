@@ -1,5 +1,5 @@
 # V-JEPA on generated clips of Fashion-MNIST images, labelled by the way that they move: minutes on a CPU, with no network.
-max_steps: 3000
+max_steps: 2400
 per_device_train_batch_size: 32
 learning_rate: 2.5e-3
 # With 0.99 and above, the features still follow the garment more than its motion when the run ends.
@@ -14,6 +14,8 @@ model:
   image_size: 28
   patch_size: 7
   num_frames: 4
+  # With the published 0.02, some seeds do not pick up the motion within the run.
+  initializer_range: 0.08
 
 objective:
   name: vjepa

@@ -53,12 +53,13 @@ def test_reading_outcomes_late_changes_nothing(case, tmp_path, monkeypatch):
     settings = {"logging_steps": 4, "max_steps": 9}
     at_once = case.train(tmp_path / "at once", settings)
     counted, count_outcomes = [], trainer.count_outcomes
+
+    def counting(outcomes, *rest):
+        counted.append(len(outcomes))
+        return count_outcomes(outcomes, *rest)
+
     monkeypatch.setattr(trainer, "seconds_between_checks", lambda device: 1e9)
-    monkeypatch.setattr(
-        trainer,
-        "count_outcomes",
-        lambda outcomes, *rest: counted.append(len(outcomes)) or count_outcomes(outcomes, *rest),
-    )
+    monkeypatch.setattr(trainer, "count_outcomes", counting)
     assert_same_run(at_once, case.train(tmp_path / "late", settings))
     assert counted == [1, 2, 1, 2, 2, 1]
 
