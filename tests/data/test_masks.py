@@ -4,12 +4,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_jepa.data.draws import Draws
+from hf_jepa.data.grown_blocks import BlockGroup, GrownBlocks
 from hf_jepa.data.masks import RandomMasks, RectangleMasks
 from hf_jepa.data.reference_masks import ReferenceMasks
 
 
+def default_blocks(side, context_ratio=0.25):
+    return GrownBlocks(BlockGroup((1, side, side), 4, (0.15, 0.2), (1, 1), (0.75, 1.5)), context_ratio)
+
+
 @pytest.mark.parametrize("side", range(2, 18))
-@pytest.mark.parametrize("make", [RectangleMasks, lambda side: RandomMasks(side, 0.6)])
+@pytest.mark.parametrize("make", [default_blocks, RectangleMasks, lambda side: RandomMasks(side, 0.6)])
 def test_fixed_shape_masks_work_on_any_grid(make, side):
     sampler = make(side)
     masks, later = sampler(Draws(0, 0, 64)), sampler(Draws(0, 64, 64))
@@ -26,12 +31,21 @@ def test_fixed_shape_masks_work_on_any_grid(make, side):
     ("side", "shapes", "context"),
     [(7, [(3, 3)], 13), (8, [(3, 4), (4, 3)], 16), (14, [(5, 6), (6, 5)], 76), (16, [(6, 7), (7, 6)], 88)],
 )
-def test_blocks_are_rectangles_of_the_documented_geometry(side, shapes, context):
+def test_rectangles_have_the_documented_geometry(side, shapes, context):
     masks = RectangleMasks(side)(Draws(0, 0, 32))
     assert masks.context.shape == (32, 1, context)
     rows, columns = np.divmod(masks.targets.reshape(128, -1), side)
     assert sorted(set(zip(np.ptp(rows, axis=1) + 1, np.ptp(columns, axis=1) + 1, strict=True))) == shapes
     assert masks.targets.shape[-1] == np.prod(shapes[0])
+
+
+def test_default_blocks_have_the_documented_sizes():
+    assert [part.shape for part in default_blocks(14)(Draws(0, 0, 8))] == [(8, 1, 49), (8, 1, 93)]
+
+
+def test_a_context_is_at_most_what_the_blocks_leave():
+    masks = default_blocks(14, context_ratio=0.9)(Draws(0, 0, 2))
+    assert (np.sort(np.concatenate(masks, axis=-1)) == np.arange(196)).all()
 
 
 @pytest.mark.parametrize("sampler", [RectangleMasks, ReferenceMasks])

@@ -28,8 +28,9 @@ def batch_of(objective):
     return objective.batch_builder()([Sample(image) for image in images], Draws(0, 0, 4))
 
 
-def test_predictions_cannot_see_the_targets():
-    objective = build(TINY)
+@pytest.mark.parametrize("masks", ["random", "blocks", "rectangles"])
+def test_predictions_cannot_see_the_targets(masks):
+    objective = build(TINY, {"objective.masks": masks})
     batch = batch_of(objective)
     pixels = objective.normalize(batch["images"])
     hidden = torch.zeros(4, 16).scatter(1, batch["targets"].flatten(1), 1).view(4, 1, 4, 4)
@@ -61,7 +62,9 @@ def test_several_contexts_give_the_mean_of_their_losses():
     "option",
     [
         {"masks": "blocks"},
+        {"masks": "rectangles"},
         {"masks": "reference"},
+        {"context_ratio": 0.1},
         {"allow_overlap": True},
         {"crop_scale": "0.3 1"},
         {"horizontal_flip": True},

@@ -3,6 +3,7 @@ import torch
 
 from hf_jepa.cli import main
 from hf_jepa.errors import JepaError
+from hf_jepa.training import optimizer, trainer
 from hf_jepa.training.checkpoints import files
 from tests import sabotage
 from tests.helpers import assert_same_run, checkpoint_steps, read_metrics, tiny_flags
@@ -16,6 +17,24 @@ def test_a_non_finite_loss_is_skipped_and_counted(tmp_path, capsys):
     assert (toy.model.weight.item(), toy.average.weight.item()) == pytest.approx((0.8, 0.875))
     assert read_metrics(tmp_path)[-1]["skipped_steps"] == 1
     assert "step 2 was skipped" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_steps_that_are_found_skipped_later_changed_nothing(fused, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(trainer, "seconds_between_checks", lambda device: 1e9)
+    monkeypatch.setattr(optimizer, "FUSED_DEVICES", ("cpu",) if fused else ())
+    toy = Toy(lambda output, step: output * (torch.nan if step in (3, 4) else 1))
+    toy.register_buffer("sum_of_steps", torch.tensor(0))
+    toy.after_step = lambda statistics, clock: toy.sum_of_steps.add_(clock.step)
+    run = toy_trainer(
+        toy, tmp_path, max_steps=5, logging_steps=5, learning_rate=0.1, ema_momentum=0.5, final_ema_momentum=0.5
+    )
+    run.train()
+    assert (toy.model.weight.item(), toy.average.weight.item()) == pytest.approx((0.7, 0.7875))
+    assert (toy.sum_of_steps, run.optimizer.state[toy.model.weight]["step"]) == (1 + 2 + 5, 3)
+    [line] = read_metrics(tmp_path)
+    assert (line["skipped_steps"], line["loss"]) == pytest.approx((2, 1.8))
+    assert "step 3 was skipped" in capsys.readouterr().out
 
 
 def test_lasting_trouble_stops_the_run_and_spares_the_good_checkpoints(tmp_path):
@@ -84,6 +103,12 @@ def test_modes_that_would_train_wrongly_are_refused(env, expected, photos, tmp_p
         monkeypatch.setenv(name, value)
     assert main(["train", *tiny_flags(photos, tmp_path / "run")]) == 2
     assert expected in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+def test_cuda_graphs_are_refused_with_accumulation(photos, tmp_path, capsys):
+    settings = {"torch_compile_mode": "reduce-overhead", "gradient_accumulation_steps": 2}
+    assert main(["train", *tiny_flags(photos, tmp_path / "run", settings)]) == 2
+    assert "replays CUDA graphs" in capsys.readouterr().err
 
 
 def test_unconnected_processes_are_refused(photos, tmp_path):

@@ -33,7 +33,7 @@ class IJepaSettings(MaskedSettings):
     name: Literal["ijepa"] = setting("ijepa", "The training method.")
     masks: MaskName = auto("blocks", "Which sampler hides the targets.")
     predictor_updates_context: bool = auto(
-        False, "Pass the context through the predictor's layers, as published. Otherwise they only attend to it."
+        True, "Pass the context through the predictor's layers, as published. Otherwise they only attend to it."
     )
     context_ratio: float = setting(0.25, "The largest share of the patches in a `blocks` context.", gt=0, le=1)
     num_contexts: int = setting(1, "Contexts in each image; every one predicts every target.", ge=1)
