@@ -17,10 +17,9 @@ from hf_jepa import Recipe, train
 
 TASKS: dict[str, dict[str, Any]] = {
     "default": {},
-    "published": {"objective.masks": "reference", "objective.standardize_targets": False},
-    "reference": {"objective.masks": "reference"},
-    "rectangles": {"objective.masks": "rectangles"},
-    "updated_context": {"objective.predictor_updates_context": True},
+    "published": {"objective.masks": "reference"},
+    "standardized": {"objective.standardize_targets": True},
+    "lighter": {"objective.num_targets": 2, "objective.context_ratio": 0.2},
 }
 SHARED = {
     "model.size": "micro",
@@ -28,7 +27,8 @@ SHARED = {
     "model.patch_size": 4,
     "per_device_train_batch_size": 32,
     "data.holdout": 0.1,
-    "data.knn_query_size": 5000,
+    "data.knn_query_size": 3000,
+    "data.knn_bank_size": 3000,
     "eval_steps": 0,
     "save_steps": 0,
 }
@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("data")
     parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=["default", "published"])
     given = parser.parse_args()
     for seed, task in itertools.product(given.seeds, given.tasks):
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):

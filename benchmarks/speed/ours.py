@@ -26,7 +26,7 @@ DEFAULT = {
     "objective.predictor_num_hidden_layers": workload.PREDICTOR_DEPTH,
     "objective.predictor_num_attention_heads": workload.HEADS,
 }
-SAME_MATHS = DEFAULT | {"objective.masks": "reference", "objective.standardize_targets": False}
+SAME_MATHS = DEFAULT | {"objective.masks": "reference"}
 VIDEO = {"objective.name": "vjepa", "model.image_size": 128, "model.num_frames": 16, "per_device_train_batch_size": 4}
 IMAGES = (64, workload.IMAGE_SIZE, workload.IMAGE_SIZE, 3)
 # The settings, and the shape of the random data, if the recipe has none

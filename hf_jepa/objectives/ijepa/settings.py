@@ -49,7 +49,11 @@ class IJepaSettings(MaskedSettings):
     def resolve(self, model: ModelSettings, data: DataSettings) -> None:
         coarse = model.grid_size < SMALLEST_FINE_GRID
         self.resolve_masks("random" if coarse else "blocks", MASK_OPTIONS)
-        self.fill(standardize_targets=True, loss="smooth_l1", predictor_updates_context=self.masks != "blocks")
+        self.fill(
+            standardize_targets=self.masks == "random",
+            loss="smooth_l1",
+            predictor_updates_context=self.masks != "blocks",
+        )
         super().resolve(model, data)
 
     def build(self, model: ModelSettings, data: DataSettings) -> "IJepa":
