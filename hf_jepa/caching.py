@@ -14,6 +14,7 @@ from .data.cache import CachedReader
 from .data.opening import RunData
 from .data.reading import ImageReader
 from .machine import Machine
+from .plan import global_batch
 from .recipe import Recipe
 from .training.processes import on_main_process
 from .training.reporting import say
@@ -38,6 +39,8 @@ def fill_cache(reader: ImageReader, data: RunData, recipe: Recipe, machine: Mach
     """Only for a time budget, whose steps must be timed at the speed that they will have."""
     if not isinstance(reader, CachedReader) or recipe.max_minutes is None or recipe.dry_run or data.size is None:
         return
+    if recipe.is_set("max_steps") and recipe.max_steps * global_batch(recipe, machine) < data.size:
+        return  # No image comes twice.
     seconds = started + FILLING_SHARE * 60 * recipe.max_minutes - time.monotonic()
     if seconds > 0:
         say(f"Decoding the images into the cache, for at most {seconds:.0f} s.")

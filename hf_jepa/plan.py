@@ -118,10 +118,9 @@ def _resolve_model(model: ModelSettings, survey: Survey, machine: Machine) -> No
 
 
 def _resolve_cache(recipe: Recipe, survey: Survey) -> None:
-    data, image_size = recipe.data, recipe.model.image_size
+    data = recipe.data
     data.fill(shrink_to=0)
-    if 0 < data.shrink_to < image_size:
-        raise UsageError(f"data.shrink_to is {data.shrink_to}, which is less than model.image_size, {image_size}.")
+    data.check_shrinking(recipe.model.image_size)
     values = (survey.images or math.inf) * data.num_channels * data.shrink_to**2 * 4 / 3
     fits = values * (4 if data.high_precision else 1) <= LARGEST_AUTO_CACHE_BYTES
     data.fill(temporary_cache=0 < data.shrink_to < survey.short_side and fits and not (data.is_video or data.cache_dir))
@@ -133,7 +132,7 @@ def _resolve_precision(recipe: Recipe, machine: Machine) -> None:
         if precision not in ("bf16", "fp16") and _has_gpu(machine):
             precision = "bf16" if machine.fast_bf16 else "fp16"
         recipe.fill(bf16=precision == "bf16", fp16=precision == "fp16")
-    recipe.fill(bf16=False, fp16=False, torch_compile=False)
+    recipe.fill(bf16=False, fp16=False)
 
 
 def _resolve_batch(recipe: Recipe, survey: Survey, machine: Machine) -> None:

@@ -61,6 +61,8 @@ class SavedModel:
             )
         else:
             encoder = Encoder.load(self.name, self.config, settings, image_size, device)
+        if settings.shrink_to:
+            encoder.prepare.reader.settings.check_shrinking(encoder.image_size)
         if device.type == "cpu":
             use_fast_linears(encoder.model)
         return encoder

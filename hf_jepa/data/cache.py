@@ -45,7 +45,7 @@ class CachedReader(ImageReader):
         """It leaves half of the free space, which checkpoints may need."""
         settings = reader.settings
         for place in filter(None, [*settings.train, settings.eval]):
-            if folder.resolve().is_relative_to(Path(place).expanduser().resolve()):
+            if settings.cache_dir and folder.resolve().is_relative_to(Path(place).expanduser().resolve()):
                 raise UsageError(f"The cache, {folder}, is inside {place}. Choose another data.cache_dir.")
         if read_only:
             return cls(settings, reader.image_size, folder)
@@ -67,13 +67,21 @@ class CachedReader(ImageReader):
             self._write(entry, image)
         return image
 
+    def add(self, item: Item) -> None:
+        with as_unreadable():
+            stored = item.fetch()
+            entry = self._entry(stored)
+        if entry and not entry.exists():
+            self.read(item._replace(fetch=Fetched(stored)))
+
     def fill(self, images: ImageSet, rows: range, workers: int, seconds: float) -> None:
-        """Read `rows` ahead of training, for at most about `seconds`."""
-        deadline = time.monotonic() + seconds
+        """Add `rows` within about `seconds`, or give up as soon as it is clear that most would not fit."""
+        started = time.monotonic()
         parts = [rows[start : start + IMAGES_AT_ONCE] for start in range(0, len(rows), IMAGES_AT_ONCE)]
         filling = _Filling(self, images, parts)
-        for _ in DataLoader(filling, batch_size=None, num_workers=workers, generator=torch.Generator()):
-            if time.monotonic() > deadline:
+        for part in DataLoader(filling, batch_size=None, num_workers=workers, generator=torch.Generator()):
+            done = (part + 1) / len(parts)
+            if time.monotonic() - started > seconds * min(1, 0.1 + 2 * done):
                 break
 
     def _entry(self, stored: Any) -> Path | None:
@@ -117,5 +125,5 @@ class _Filling(Dataset):
     def __getitem__(self, part: int) -> int:
         for row in self.parts[part]:
             with suppress(UnreadableImage):  # Training counts and names it.
-                self.reader.read(self.images.item(row))
+                self.reader.add(self.images.item(row))
         return part

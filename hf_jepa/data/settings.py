@@ -81,8 +81,8 @@ class DataSettings(Settings):
             raise ValueError("holdout makes an evaluation set, so it cannot go with eval or eval_split")
         if self.intensity_window and self.intensity_window[0] >= self.intensity_window[1]:
             raise ValueError("intensity_window needs two different numbers, the smaller first")
-        if self.native_crop and (self.shrink_to or self.cache_dir or self.temporary_cache):
-            raise ValueError("native_crop keeps images at their size, so it cannot go with shrink_to or a cache")
+        if self.native_crop and (self.cache_dir or self.temporary_cache):
+            raise ValueError("native_crop keeps images at their size, so it cannot go with a cache")
         if self.frame_rate and self.frame_stride:
             raise ValueError("frame_rate and frame_stride are both given; choose one")
         return self
@@ -96,6 +96,15 @@ class DataSettings(Settings):
             raise UsageError(f"data.{ignored[0]} does not apply to {user}, which takes {media}s.")
         if self.is_video:
             self.fill(train=[VIDEO_SAMPLE], num_channels=3, high_precision=False)
+
+    def check_shrinking(self, image_size: int) -> None:
+        if self.shrink_to and self.native_crop:
+            raise UsageError("data.native_crop keeps images at their size, so it cannot go with shrink_to.")
+        if 0 < self.shrink_to < image_size:
+            raise UsageError(
+                f"data.shrink_to is {self.shrink_to}, which is less than the model's image_size, {image_size}. "
+                f"Try --data.shrink_to {2 * image_size}."
+            )
 
     def read_videos_like(self, processor: Mapping[str, Any]) -> None:
         """As an export's processor records it, where the user has not chosen otherwise."""

@@ -64,7 +64,7 @@ def build_accelerator(settings: TrainingSettings) -> Accelerator:
     AcceleratorState._reset_state()
     accelerator = Accelerator(
         mixed_precision=settings.mixed_precision,
-        dynamo_plugin=compiler if settings.torch_compile else None,
+        dynamo_plugin=compiler if settings.torch_compile or settings.torch_compile_mode else None,
         log_with=list(settings.report_to) or None,
         project_dir=settings.output_dir,
         # Buffers change only in `after_step`, and there alike on every process.

@@ -43,9 +43,9 @@ class TrainingSettings(Settings):
 
     bf16: bool = auto(False, "Compute in bfloat16. Weights stay in fp32.")
     fp16: bool = auto(False, "Compute in float16 with loss scaling. Needs a GPU.")
-    torch_compile: bool = auto(False, "Compile the objective with `torch.compile`. Auto: if a mode is given.")
+    torch_compile: bool = setting(False, "Compile the objective with `torch.compile`.")
     torch_compile_mode: Literal["reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] | None = setting(
-        None, "The mode of `torch.compile`. The first two use CUDA graphs."
+        None, "Compile, in this mode. The first two use CUDA graphs."
     )
     gradient_checkpointing: bool = setting(False, "Recompute activations to save memory.")
     dataloader_num_workers: int = auto(0, "Loader processes for each device.", ge=0)
@@ -67,15 +67,9 @@ class TrainingSettings(Settings):
             raise ValueError("bf16 and fp16 are both on; choose one")
         return self
 
-    @model_validator(mode="after")
-    def _a_mode_compiles(self) -> Self:
-        if self.torch_compile_mode:
-            self.fill(torch_compile=True)
-        return self
-
     @property
     def uses_cuda_graphs(self) -> bool:
-        return self.torch_compile and self.torch_compile_mode in ("reduce-overhead", "max-autotune")
+        return self.torch_compile_mode in ("reduce-overhead", "max-autotune")
 
     @property
     def mixed_precision(self) -> str:

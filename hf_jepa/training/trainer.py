@@ -134,8 +134,8 @@ class Trainer:
         scaler = self.accelerator.scaler
         scaler_state = scaler and scaler.state_dict()
         standstill = Rates(learning_rate=0.0, weight_decay=0.0, ema_momentum=1.0)
-        # The first step pays for start-up and compilation. Later ones may find their batches waiting.
-        durations = []
+        # The first steps pay for start-up and compilation. Later ones may find their batches waiting.
+        warm_up, durations = 3 if self.settings.uses_cuda_graphs else 1, []
         with explained_faults(self.settings), closing(self._batches()) as batches:
             self._enter_training_mode()
             for step in itertools.count(1):
@@ -143,7 +143,7 @@ class Trainer:
                 self._take_step(batches, Clock(step, max(step, self.settings.max_steps)), standstill).applied.cpu()
                 duration = torch.tensor(time.perf_counter() - started)
                 durations.append(float(mean_over_processes({"": duration}, self.accelerator)[""]))
-                if step > 1 and sum(durations[1:]) >= seconds:
+                if step > warm_up and sum(durations[warm_up:]) >= seconds:
                     break
 
         for buffer, saved in zip(self.objective.buffers(), buffers, strict=True):
@@ -152,7 +152,7 @@ class Trainer:
             scaler.load_state_dict(scaler_state)
         self.optimizer.state.clear()
         self.data.feed.bookmarks.clear()
-        settled = durations[max(1, len(durations) // 3) :]
+        settled = durations[max(warm_up, len(durations) // 3) :]
         return sum(settled) / len(settled)
 
     def _batches(self) -> Generator[Batch, None, None]:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from hf_jepa import Trainer
+from hf_jepa import Trainer, embed
 from hf_jepa.cli import main
 from hf_jepa.data import reading
 from hf_jepa.data.cache import CachedReader
@@ -16,6 +16,7 @@ from hf_jepa.data.image_set import Item
 from hf_jepa.data.reading import ImageReader
 from hf_jepa.data.settings import DataSettings
 from hf_jepa.data.sources.locations import open_location
+from hf_jepa.errors import UsageError
 from tests.helpers import assert_same_run, picture, read_file, tiny_flags, train_tiny
 
 
@@ -163,7 +164,7 @@ def test_filling_takes_its_own_rows_and_stops_in_time(large_photos, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"data.shrink_to": 8}, "less than model.image_size"),
+        ({"data.shrink_to": 8}, "Try --data.shrink_to 32"),
         ({"data.native_crop": True, "data.shrink_to": 64}, "cannot go with shrink_to"),
         ({"data.cache_dir": "{data}/cache"}, "is inside"),
         ({"data.cache_dir": os.devnull}, "cannot make"),
@@ -173,3 +174,16 @@ def test_mistakes_are_refused(settings, message, large_photos, tmp_path, capsys)
     settings = {key: str(value).format(data=large_photos) for key, value in settings.items()}
     assert main(["train", *tiny_flags(large_photos, tmp_path / "run", settings)]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("native", "side"), [(True, 32), (False, 8)])
+def test_embed_refuses_shrinking_that_would_change_what_the_model_sees(native, side, large_photos, tmp_path):
+    run = train_tiny(large_photos, tmp_path / "run", {"data.native_crop": native, "max_steps": 0})
+    with pytest.raises(UsageError, match="shrink_to"):
+        embed(run, large_photos, shrink_to=side)
+
+
+def test_embed_decodes_small_only_when_asked(finished_run, photo, decoded):
+    for options in ({}, {"shrink_to": 32}):
+        embed(finished_run, photo.parent, **options)
+    assert decoded == [(300, 400, 3), (38, 50, 3)]

@@ -31,4 +31,5 @@ class IJepa(MaskedPrediction):
         return self.masked_images
 
     def describe(self) -> str:
-        return self.describe_with(self.masked_images.sample_masks.describe())
+        method = self.describe_with(self.masked_images.sample_masks.describe())
+        return method if self.predictor.config.updates_context else f"{method}; it only attends to the context"

@@ -50,7 +50,7 @@ class IJepaSettings(MaskedSettings):
         coarse = model.grid_size < SMALLEST_FINE_GRID
         self.resolve_masks("random" if coarse else "blocks", MASK_OPTIONS)
         self.fill(
-            standardize_targets=self.masks == "random",
+            standardize_targets=coarse,
             loss="smooth_l1",
             predictor_updates_context=self.masks != "blocks",
         )
