@@ -63,4 +63,7 @@ def test_lengths():
 
 
 def test_an_unresolved_recipe_is_written_with_its_autos():
-    assert Recipe.model_validate(Recipe(seed=3).model_dump()).model.model_fields_set == {"init_from"}
+    assert Recipe.model_validate(Recipe(seed=3).model_dump()).model.model_fields_set == {
+        "init_from",
+        "initializer_range",
+    }

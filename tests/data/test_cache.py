@@ -55,7 +55,7 @@ def photo(tmp_path):
 def large_photos(tmp_path_factory):
     root = tmp_path_factory.mktemp("large")
     for number in range(12):
-        smooth_photo(number, (80, 60)).save(root / f"{number}.jpg")
+        smooth_photo(number, (200, 150)).save(root / f"{number}.jpg")
     return root
 
 
@@ -135,7 +135,7 @@ def test_large_images_get_a_cache_that_ends_with_the_run(large_photos, tmp_path,
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     train_tiny(large_photos, tmp_path / "run")
     assert len(decoded) == 12 + 12
-    assert f"shrunk to 32 px, in {tmp_path}" in capsys.readouterr().out
+    assert f"shrunk to 128 px, in {tmp_path}" in capsys.readouterr().out
     assert not list(tmp_path.glob("hf_jepa-cache-*"))
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # Below this many patches a side, blocks are one or two patches and crops leave little to see.
 SMALLEST_FINE_GRID = 7
+SMALLEST_SHRUNK_SIDE = 128  # Smaller images are cheap, and are better resized once, as the export does it.
 NEW_PREDICTOR_WARMUP = 0.2
 NEW_PREDICTOR_SPEED = 20.0
 PREDICTOR_SHAPE = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
@@ -64,7 +65,7 @@ class MaskedSettings(AugmentationSettings, ObjectiveSettings):
             predictor_learning_rate_factor=1.0,
         )
         if not data.native_crop:  # The smallest crop should still fill the model's input.
-            data.fill(shrink_to=round(model.image_size * max(2, self.crop_scale[0] ** -0.5)))
+            data.fill(shrink_to=max(SMALLEST_SHRUNK_SIDE, round(model.image_size * max(2, self.crop_scale[0] ** -0.5))))
         width = self.predictor_hidden_size
         self.fill(
             predictor_num_attention_heads=nearest_divisor(width, min(model.num_attention_heads, width / 24)),
