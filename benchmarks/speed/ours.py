@@ -38,7 +38,7 @@ VARIANTS: dict[str, tuple[dict[str, Any], tuple[int, ...] | None]] = {
     "image_sample": (read_recipe_file(RECIPES / "ijepa/sample.yaml") | {"max_steps": 150}, None),
     "video_sample": (read_recipe_file(RECIPES / "vjepa/sample.yaml") | {"max_steps": 150}, None),
 }
-ONLY_STEPS = {"data.knn_bank_size": 2, "data.knn_query_size": 2, "logging_steps": 1, "eval_steps": 0, "save_steps": 0}
+ONLY_STEPS = {"data.knn_bank_size": 16, "data.knn_query_size": 16, "logging_steps": 1, "eval_steps": 0, "save_steps": 0}
 
 
 def watch_passes() -> list[dict[str, float]]:

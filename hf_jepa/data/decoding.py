@@ -3,6 +3,7 @@
 import io
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -47,7 +48,9 @@ def decode(stored: Any, max_pixels: int, channels: int | None = None, least_side
             return _read_tiff(file, max_pixels, channels)
         if kind == "PNG" and header[24] == 16 and header[25] != 0:  # its depth, and "not plain grey"
             return _read_deep_colour_png(file, max_pixels)
-        pixels = _from_pillow(_open(file, kind), max_pixels, least_side)
+        if kind == "JPEG":
+            return _read_jpeg(file, max_pixels, least_side)
+        pixels = _from_pillow(_open(file, kind), max_pixels)
         return pixels.astype(np.uint16) if kind == "PPM" and pixels.dtype == np.int32 else pixels
 
 
@@ -65,10 +68,8 @@ def _open(file: IO[bytes], kind: str) -> Image.Image:
         raise UnreadableImage(f"a damaged {kind} file") from error
 
 
-def _from_pillow(image: Image.Image, max_pixels: int, least_side: int = 0) -> np.ndarray:
+def _from_pillow(image: Image.Image, max_pixels: int) -> np.ndarray:
     check_pixels(3 * image.width * image.height, max_pixels)
-    if least_side:
-        image.draft(None, (least_side, least_side))
     image.load()
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # Otherwise this would only make a copy.
         image = ImageOps.exif_transpose(image)
@@ -76,6 +77,21 @@ def _from_pillow(image: Image.Image, max_pixels: int, least_side: int = 0) -> np
     if image.mode not in (*ONE_CHANNEL_MODES, "RGB"):
         image = image.convert("RGBA").convert("RGB") if image.mode == "P" else image.convert("RGB")
     return np.atleast_3d(np.array(image))
+
+
+def _read_jpeg(file: IO[bytes], max_pixels: int, least_side: int) -> np.ndarray:
+    """simplejpeg gives Pillow's pixels with fewer copies. Pillow judges whatever is unusual or damaged."""
+    import simplejpeg
+
+    image = _open(file, "JPEG")
+    check_pixels(3 * image.width * image.height, max_pixels)
+    if 0 < 2 * least_side <= min(image.size):
+        image.draft(None, (least_side, least_side))
+    elif image.mode == "RGB":
+        file.seek(0)
+        with suppress(ValueError):
+            return _upright(simplejpeg.decode_jpeg(file.read()), image.getexif().get(ExifTags.Base.Orientation, 1))
+    return _from_pillow(image, max_pixels)
 
 
 def _read_deep_colour_png(file: IO[bytes], max_pixels: int) -> np.ndarray:

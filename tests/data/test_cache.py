@@ -5,7 +5,7 @@ import tempfile
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from hf_jepa import Trainer, embed
 from hf_jepa.cli import main
@@ -69,6 +69,16 @@ def test_a_large_jpeg_is_decoded_small_and_upright(orientation, shape, tmp_path,
     assert [sorted(each[:2]) for each in decoded] == [[38, 50], [300, 400]]
     resized = torch.nn.functional.interpolate(whole[None].float(), shape[1:], mode="bilinear", antialias=True)[0]
     assert (small - resized).abs().mean() < 6
+
+
+@pytest.mark.parametrize("orientation", range(10))
+@pytest.mark.parametrize("options", [{"subsampling": 0}, {"subsampling": 1}, {"progressive": True}, {"keep_rgb": True}])
+def test_a_whole_jpeg_has_pillows_pixels(options, orientation, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    picture(0, 37, 21).save(tmp_path / "photo.jpg", exif=exif, **options)
+    with Image.open(tmp_path / "photo.jpg") as image:
+        assert np.array_equal(read_file(tmp_path / "photo.jpg").permute(1, 2, 0), ImageOps.exif_transpose(image))
 
 
 def test_a_small_image_is_not_enlarged(photo):
