@@ -1,13 +1,15 @@
 """The training step, the loader and `embed` beside their peers. The last line is JSON with the ratios.
 
-python -m benchmarks.speed PYTHON_WITH_THE_PEERS [ROUNDS]
+python -m benchmarks.speed PYTHON_WITH_THE_PEERS
 """
 
+import itertools
 import json
 import os
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
@@ -17,6 +19,9 @@ from hf_jepa.fast_linear import onednn_product, prefers_onednn
 
 from . import embedding, loader
 from .timing import with_spread
+from .workload import ROUNDS, WAITING
+
+Runs = dict[str, list[dict[str, float]]]  # by contender and round
 
 PEERS = ("lightly", "stable_pretraining")
 OURS = ("default", "same_maths", *["same_maths_without_onednn"] * prefers_onednn())
@@ -25,15 +30,32 @@ WITHOUT_PEERS = ("video", "image_sample", "video_sample")
 OFFLINE = {"HF_HUB_OFFLINE": "1", "LIGHTLY_DID_VERSION_CHECK": "True", "WANDB_MODE": "disabled"}
 
 
-def run_once(name: str, peers_python: str) -> dict[str, float]:
+def start(name: str, peers_python: str) -> subprocess.Popen[str]:
     python, module = (peers_python, "peers") if name in PEERS else (sys.executable, "ours")
     environment = os.environ | OFFLINE | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-    done = subprocess.run(
-        [python, "-m", f"{__package__}.{module}", name], env=environment, capture_output=True, text=True
-    )
-    if done.returncode:
-        sys.exit(f"{name} failed:\n{done.stderr}")
-    return json.loads(next(line for line in reversed(done.stdout.splitlines()) if line.startswith("{")))
+    command, pipe = [python, "-m", f"{__package__}.{module}", name], subprocess.PIPE
+    return subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, text=True)
+
+
+def run_in_turns(names: Sequence[str], peers_python: str) -> Runs:
+    """One step of each at a time, because a shared machine's speed changes by the minute."""
+    print(f"Timing {', '.join(names)}", file=sys.stderr)
+    running, runs = {name: start(name, peers_python) for name in names}, {}
+    # The first turn is spent starting up.
+    for turn, name in ((turn, name) for turn in itertools.count() for name in names):
+        process, output = running[name], ""
+        assert process.stdin and process.stdout
+        if turn:
+            print(file=process.stdin, flush=True)
+        while (line := process.stdout.readline()) and WAITING not in line:
+            output += line
+        if not line:
+            if process.wait():
+                sys.exit(f"{name} failed:\n{output}")
+            runs[name] = json.loads(next(each for each in output.splitlines() if each.startswith("[{")))
+        if len(runs) == len(names):
+            break
+    return runs
 
 
 def ceiling() -> float:
@@ -48,13 +70,11 @@ def ceiling() -> float:
     return 2 * side**3 / min(times)
 
 
-def measure_steps(peers_python: str, rounds: int) -> dict[str, float]:
+def measure_steps(peers_python: str) -> dict[str, float]:
     """Prints a table, and returns each contender's median speed."""
-    runs: dict[str, list[dict[str, float]]] = {name: [] for name in (*PEERS, *OURS, *WITHOUT_PEERS)}
-    for number in range(rounds):
-        for name in list(runs)[:: -1 if number % 2 else 1]:
-            runs[name].append(run_once(name, peers_python))
-            print(f"Round {number + 1}, {name}: {runs[name][-1]['seconds']:.3f} s a step", file=sys.stderr)
+    runs = run_in_turns((*PEERS, *OURS), peers_python)
+    for name in WITHOUT_PEERS:
+        runs |= run_in_turns([name], peers_python)
 
     most_flop = ceiling()
     print(f"{torch.get_num_threads()} threads; a large matrix product runs at {most_flop / 1e9:.0f} GFLOP/s\n")
@@ -71,9 +91,9 @@ def measure_steps(peers_python: str, rounds: int) -> dict[str, float]:
     return {name: median(values) for name, values in speeds.items()}
 
 
-def main(peers_python: str, rounds: str = "3") -> None:
-    speeds = measure_steps(peers_python, int(rounds))
-    embedded, loaded = embedding.measure(int(rounds)), loader.measure(2 * int(rounds) + 1)
+def main(peers_python: str) -> None:
+    speeds = measure_steps(peers_python)
+    embedded, loaded = embedding.measure(ROUNDS), loader.measure(2 * ROUNDS + 1)
     print("\n| Samples a second | Plain | hf_jepa | From its cache |\n|---|---|---|---|")
     for name, rates in (loaded | {"`embed`": embedded}).items():
         cells = (with_spread(rates[key]) if key in rates else "" for key in ("plain", "hf_jepa", "cached"))

@@ -6,11 +6,12 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from torch import nn
 
-from hf_jepa import Objective, Recipe, train
+from hf_jepa import Clock, Objective, Recipe, Trainer, train
 from hf_jepa.objectives.masked.objective import MaskedPrediction
 from hf_jepa.recipe_file import read_recipe_file
 
@@ -69,7 +70,16 @@ def main(name: str) -> None:
     settings, shape = VARIANTS[name]
     data = shape and list(np.random.default_rng(0).integers(256, size=shape, dtype="u1"))
     passes = watch_passes()
-    with tempfile.TemporaryDirectory() as folder:
+    take_step = Trainer._take_step
+
+    def in_turn(trainer: Trainer, batches: Any, clock: Clock, rates: Any) -> Any:
+        workload.wait_for_turn()
+        outcome = take_step(trainer, batches, clock, rates)
+        if clock.step == clock.max_steps:
+            workload.wait_for_turn()  # or the export would disturb the others' last steps
+        return outcome
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Trainer, "_take_step", in_turn):
         train(Recipe.from_layers(settings, ONLY_STEPS, {"output_dir": folder}), dataset=data)
         log = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
         lines = [line for line in log if "loss" in line]

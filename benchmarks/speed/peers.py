@@ -84,6 +84,7 @@ def main(name: str) -> None:
     images = torch.randn(workload.BATCH, 3, workload.IMAGE_SIZE, workload.IMAGE_SIZE)
     steps, flop = [], workload.LinearFlop()
     for step in range(workload.WARM_UP_STEPS + workload.TIMED_STEPS):
+        workload.wait_for_turn()
         started = time.perf_counter()
         loss, context, predictor = forward(step, images)
         loss.backward()
@@ -92,6 +93,7 @@ def main(name: str) -> None:
         update_average()
         work = {"seconds": time.perf_counter() - started, "flop": flop.take(), "samples": workload.BATCH}
         steps.append(work | {"context_tokens": context, "predictor_tokens": predictor})
+    workload.wait_for_turn()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     workload.report(steps, peak)
 

@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import sys
 
 from torch import Tensor, nn
 
@@ -9,7 +10,8 @@ BATCH = 16
 IMAGE_SIZE, PATCH_SIZE = 224, 16
 WIDTH, HEADS = 384, 6
 PREDICTOR_DEPTH = 6
-WARM_UP_STEPS, TIMED_STEPS = 2, 6
+WARM_UP_STEPS, TIMED_STEPS, ROUNDS = 2, 18, 3
+WAITING = "waiting for a turn"
 CELLS = (IMAGE_SIZE // PATCH_SIZE) ** 2
 
 
@@ -29,7 +31,16 @@ class LinearFlop:
             self.count += 2 * inputs[0].numel() * module.out_features * (3 if output.requires_grad else 1)
 
 
+def wait_for_turn() -> None:
+    """Until a line comes, or standard input ends."""
+    print(WAITING, flush=True)
+    sys.stdin.readline()
+
+
 def report(steps: list[dict[str, float]], peak_bytes: float) -> None:
     """Each step has its `seconds`, `flop` and `samples`, and a sample's `context_tokens` and `predictor_tokens`."""
-    means = {key: statistics.mean(step[key] for step in steps[WARM_UP_STEPS:]) for key in steps[0]}
-    print(json.dumps(means | {"peak_memory_gb": peak_bytes / 1e9}))
+    timed = steps[WARM_UP_STEPS:]
+    length = len(timed) // ROUNDS
+    rounds = (timed[number * length : (number + 1) * length] for number in range(ROUNDS))
+    means = [{key: statistics.mean(step[key] for step in part) for key in part[0]} for part in rounds]
+    print(json.dumps([each | {"peak_memory_gb": peak_bytes / 1e9} for each in means]), flush=True)
