@@ -114,8 +114,8 @@ class _Run:
                     model.activation_checkpointing_enable()
         reader = reader_for(recipe.data, recipe.model.image_size, recipe.model.num_frames)
         reader = with_cache(reader, recipe, self.cleanup)
-        fill_cache(reader, self.data, recipe, self.machine, started)
         self.trainer = Trainer(objective, TrainingData(self.data.feed, self.data.size, reader, self.unreadable), recipe)
+        fill_cache(reader, self.data, recipe, self.machine, started)
         self.watch = self._start_watching()
         if self.checkpoint and not recipe.dry_run:
             self.trainer.restore(self.checkpoint)

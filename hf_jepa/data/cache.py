@@ -56,23 +56,16 @@ class CachedReader(ImageReader):
         return cls(settings, reader.image_size, folder, max(LEAST_FREE_BYTES, shutil.disk_usage(folder).free / 2))
 
     def read(self, item: Item, where: tuple[float, float] = CENTRE) -> Tensor:
-        with as_unreadable():
-            stored = item.fetch()
-            entry = self._entry(stored)
+        fetched, entry = self._fetch(item)
         if entry:
             with suppress(OSError, ValueError, EOFError):  # absent or damaged
                 return torch.from_numpy(np.load(entry, allow_pickle=False)).permute(2, 0, 1)
-        image = super().read(item._replace(fetch=Fetched(stored)), where)
-        if entry and self.least_free_bytes < math.inf:
-            self._write(entry, image)
-        return image
+        return self._decode_and_keep(fetched, entry)
 
     def add(self, item: Item) -> None:
-        with as_unreadable():
-            stored = item.fetch()
-            entry = self._entry(stored)
+        fetched, entry = self._fetch(item)
         if entry and not entry.exists():
-            self.read(item._replace(fetch=Fetched(stored)))
+            self._decode_and_keep(fetched, entry)
 
     def fill(self, images: ImageSet, rows: range, workers: int, seconds: float) -> None:
         """Add `rows` within about `seconds`, or give up as soon as it is clear that most would not fit."""
@@ -83,6 +76,18 @@ class CachedReader(ImageReader):
             done = (part + 1) / len(parts)
             if time.monotonic() - started > seconds * min(1, 0.1 + 2 * done):
                 break
+
+    def _fetch(self, item: Item) -> tuple[Item, Path | None]:
+        """The item with its source at hand, and its entry."""
+        with as_unreadable():
+            stored = item.fetch()
+            return item._replace(fetch=Fetched(stored)), self._entry(stored)
+
+    def _decode_and_keep(self, item: Item, entry: Path | None) -> Tensor:
+        image = super().read(item)  # `where` is only for `native_crop`, which is never cached.
+        if entry and self.least_free_bytes < math.inf:
+            self._write(entry, image)
+        return image
 
     def _entry(self, stored: Any) -> Path | None:
         """None for an image that is already decoded."""
