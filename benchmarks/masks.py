@@ -21,9 +21,8 @@ TASKS: dict[str, dict[str, Any]] = {
     "standardized": {"objective.standardize_targets": True},
     "lighter": {"objective.num_targets": 2, "objective.context_ratio": 0.2},
 }
-SHARED = {
+SHARED: dict[str, Any] = {
     "model.size": "micro",
-    "model.image_size": 32,
     "model.patch_size": 4,
     "per_device_train_batch_size": 32,
     "data.holdout": 0.1,
@@ -38,13 +37,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--grid", type=int, default=8, help="patches along a side; images are resized to fit")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=["default", "published"])
     given = parser.parse_args()
     for seed, task in itertools.product(given.seeds, given.tasks):
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             run = {"data.train": given.data, "max_steps": given.steps, "seed": seed, "output_dir": folder}
-            results = train(Recipe.from_layers(SHARED, TASKS[task], run))
+            grid = {"model.image_size": given.grid * SHARED["model.patch_size"]}
+            results = train(Recipe.from_layers(SHARED, grid, TASKS[task], run))
         scores = {key: results[key] for key in ("knn", "linear", "baselines")}
         print(json.dumps({"task": task, "seed": seed, **scores}), flush=True)
 
