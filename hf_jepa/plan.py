@@ -8,23 +8,27 @@ from .data.survey import Survey
 from .errors import UsageError
 from .machine import Machine, asked_threads
 from .objectives.model_settings import VIDEO_KEYS, ModelSettings, nearest_divisor
+from .objectives.settings import Budget
 from .recipe import Recipe
 
-CPU_STEPS = 2800
+FEWEST_GPU_STEPS = 2800
 GPU_EPOCHS = 100
 AUTO_EVALUATIONS = 5
 AUTO_CHECKPOINTS = 10
 WARM_START_RATE = 0.05  # of the learning rate for random weights
 VIDEO_FRAME_RATE = 4.0
 LARGEST_AUTO_CACHE_BYTES = 8e9
-LARGEST_AUTO_BATCH = {"cpu": 64, "gpu": 256}
+GPU_BATCH = 256
+SHORTEST_REAL_RUN = 100  # in steps
+LONG_RUN_CORE_MINUTES, LONG_RUN_SAMPLES = 60, 2_500_000
 
 
 def resolve(recipe: Recipe, survey: Survey, machine: Machine) -> None:
     """All but the settings that depend on the run's final length, which `resolve_length` takes."""
+    recipe.objective.prefer(recipe, recipe.model, _budget(recipe, survey, machine))
     _resolve_pixels(recipe, survey)
     _resolve_time(recipe.model, recipe.data, survey, machine)
-    _resolve_model(recipe.model, survey, machine)
+    _resolve_model(recipe.model, survey, machine, recipe.objective.cpu_grid)
     recipe.objective.resolve(recipe.model, recipe.data)
     _resolve_cache(recipe, survey)
     _resolve_precision(recipe, machine)
@@ -32,8 +36,7 @@ def resolve(recipe: Recipe, survey: Survey, machine: Machine) -> None:
     _resolve_cores(recipe, survey, machine)
     readers = machine.processes * max(1, recipe.dataloader_num_workers)
     recipe.data.fill(num_readers=readers, reader_turn=recipe.per_device_train_batch_size)
-    rate = 1e-3 * min(1, (384 / recipe.model.hidden_size) ** 0.5) * (WARM_START_RATE if recipe.model.init_from else 1)
-    recipe.fill(learning_rate=float(f"{rate:.2g}"))
+    _resolve_optimizer(recipe)
 
 
 def resolve_length(recipe: Recipe, survey: Survey, machine: Machine, affordable_steps: int | None = None) -> None:
@@ -47,8 +50,10 @@ def resolve_length(recipe: Recipe, survey: Survey, machine: Machine, affordable_
         steps = math.ceil(recipe.num_train_epochs * steps_per_epoch)
     elif affordable_steps is not None:
         steps = affordable_steps
+    elif _has_gpu(machine):
+        steps = max(FEWEST_GPU_STEPS, math.ceil(GPU_EPOCHS * steps_per_epoch))
     else:
-        steps = max(CPU_STEPS, math.ceil(GPU_EPOCHS * steps_per_epoch) if _has_gpu(machine) else 0)
+        steps = recipe.objective.cpu_steps
     recipe.max_steps = steps if affordable_steps is None else min(steps, affordable_steps)
     recipe.num_train_epochs = recipe.max_minutes = None
     recipe.objective.resolve_length(recipe.max_steps)
@@ -67,6 +72,29 @@ def global_batch(recipe: Recipe, machine: Machine) -> int:
 def _has_gpu(machine: Machine) -> bool:
     """A laptop's shared-memory GPU gets the CPU's small defaults."""
     return machine.device == "cuda"
+
+
+def _budget(recipe: Recipe, survey: Survey, machine: Machine) -> Budget:
+    steps = recipe.max_steps if recipe.is_set("max_steps") else None
+    shares = []  # of a long run, by each length that is given
+    if steps is not None:
+        shares.append(steps * recipe.objective.cpu_batch / LONG_RUN_SAMPLES)
+    elif recipe.num_train_epochs and survey.images:
+        shares.append(recipe.num_train_epochs * survey.images / LONG_RUN_SAMPLES)
+    if recipe.max_minutes:
+        shares.append(recipe.max_minutes * min(machine.cores, 8) * machine.processes / LONG_RUN_CORE_MINUTES)
+    is_a_check = steps is not None and steps < SHORTEST_REAL_RUN
+    return Budget(_has_gpu(machine), survey.images, min(shares, default=0) >= 1, is_a_check)
+
+
+def _resolve_optimizer(recipe: Recipe) -> None:
+    model = recipe.model
+    recipe.fill(optim="adamw")
+    if recipe.optim == "muon":
+        rate, decay = 8e-3 * min(1, (192 / (model.hidden_size * model.num_hidden_layers)) ** 0.5), 0.1
+    else:
+        rate, decay = 1e-3 * min(1, (384 / model.hidden_size) ** 0.5), 0.04
+    recipe.fill(learning_rate=float(f"{rate * (WARM_START_RATE if model.init_from else 1):.2g}"), weight_decay=decay)
 
 
 def _resolve_pixels(recipe: Recipe, survey: Survey) -> None:
@@ -101,10 +129,10 @@ def _resolve_time(model: ModelSettings, data: DataSettings, survey: Survey, mach
     data.fill(frame_rate=None if data.frame_stride else round(fitting, 3))
 
 
-def _resolve_model(model: ModelSettings, survey: Survey, machine: Machine) -> None:
+def _resolve_model(model: ModelSettings, survey: Survey, machine: Machine, cpu_grid: int) -> None:
     gpu = _has_gpu(machine)
     side = model.image_size if model.is_set("image_size") else min(survey.short_side, 224 if gpu else 64)
-    patch = 16 if side >= 112 else max(1, round(side / (8 if gpu else 4)))
+    patch = 16 if side >= 112 else max(1, round(side / (8 if gpu else cpu_grid)))
     if model.is_set("image_size"):
         model.fill(patch_size=nearest_divisor(side, patch))
     model.fill(patch_size=patch)
@@ -113,6 +141,7 @@ def _resolve_model(model: ModelSettings, survey: Survey, machine: Machine) -> No
     images = survey.images or math.inf
     gpu_size = "tiny" if images < 20_000 else "small" if images < 500_000 else "base"
     model.fill(size=gpu_size if gpu else "micro", architecture="jepa", layer_norm_eps=1e-6)
+    model.fill(whiten_patches=False, whiten_features=False)
     model.fill_from_size(channels=len(survey.mean))
     model.check()
 
@@ -136,26 +165,28 @@ def _resolve_precision(recipe: Recipe, machine: Machine) -> None:
 
 
 def _resolve_batch(recipe: Recipe, survey: Survey, machine: Machine) -> None:
-    """Aim at one global batch on any number of devices, and accumulate where it does not fit."""
+    """Aim at one global batch on any number of devices, and accumulate where it does not fit, if that is the same."""
     if "ACCELERATE_GRADIENT_ACCUMULATION_STEPS" in os.environ:
         recipe.fill(gradient_accumulation_steps=int(os.environ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"]))
     if not recipe.is_set("per_device_train_batch_size"):
-        wanted = min(LARGEST_AUTO_BATCH["gpu" if _has_gpu(machine) else "cpu"], survey.images or math.inf)
+        wanted = min(GPU_BATCH if _has_gpu(machine) else recipe.objective.cpu_batch, survey.images or math.inf)
         share = _power_of_two_below(max(wanted / machine.processes, min(wanted, 32)))
         batch = min(share, _power_of_two_below(_samples_that_fit(recipe, machine)))
-        recipe.fill(per_device_train_batch_size=batch, gradient_accumulation_steps=share // batch)
+        passes = 1 if recipe.objective.compares_samples else share // batch
+        recipe.fill(per_device_train_batch_size=batch, gradient_accumulation_steps=passes)
     recipe.fill(gradient_accumulation_steps=1)
 
 
 def _samples_that_fit(recipe: Recipe, machine: Machine) -> float:
-    """A cautious estimate, which counts every patch through the encoder twice to cover the predictor."""
+    """A cautious estimate."""
     model = recipe.model
     parameters = model.num_hidden_layers * model.hidden_size * (4 * model.hidden_size + 2 * model.intermediate_size)
     kept_per_token = (
         2 * model.hidden_size if recipe.gradient_checkpointing else 10 * model.hidden_size + 2 * model.intermediate_size
     )
     bytes_per_value = 4 if recipe.mixed_precision == "no" else 2.5
-    per_sample = 2 * model.cells * model.num_hidden_layers * (1 + model.factorized) * kept_per_token * bytes_per_value
+    tokens = recipe.objective.tokens_per_sample(model)
+    per_sample = tokens * model.num_hidden_layers * (1 + model.factorized) * kept_per_token * bytes_per_value
     # Weights, gradients, two moments, the EMA and cast copies
     return (0.6 * machine.memory - 24 * parameters) / per_sample
 

@@ -34,7 +34,7 @@ def write_export(
     staging = partial_folder(folder / ".export")
     try:
         model_type = model_type_of(models[""].config)
-        export_models(models, staging, run_id, is_trained=results["steps"] > 0)
+        export_models(models, staging, run_id, recipe.objective.name, is_trained=results["steps"] > 0)
         export_processor(staging, recipe.model.image_size, recipe.data)
         card = ModelCard(
             method=recipe.objective.title,

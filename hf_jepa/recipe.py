@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 from .data.settings import DataSettings
 from .errors import UsageError, did_you_mean
 from .hub.settings import HubSettings
-from .objectives import DEFAULT_OBJECTIVE, OBJECTIVES
+from .objectives import OBJECTIVES, unnamed_objective
 from .objectives.model_settings import ModelSettings
 from .objectives.settings import ObjectiveSettings
 from .settings import Settings, auto, setting
@@ -37,14 +37,14 @@ class Recipe(HubSettings, TrainingSettings):
 
     data: DataSettings = Field(default_factory=DataSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
-    objective: SerializeAsAny[ObjectiveSettings] = Field(default_factory=OBJECTIVES[DEFAULT_OBJECTIVE])
+    objective: SerializeAsAny[ObjectiveSettings] = Field(default_factory=OBJECTIVES[unnamed_objective(())])
 
     @field_validator("objective", mode="before")
     @classmethod
     def _settings_of_the_named_objective(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        name = str(given.get("name", DEFAULT_OBJECTIVE))
+        name = str(given.get("name") or unnamed_objective(given))
         if name not in OBJECTIVES:
             raise ValueError(f"the name {name!r} is none of {', '.join(OBJECTIVES)}.{did_you_mean(name, OBJECTIVES)}")
         return OBJECTIVES[name].model_validate(given)

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from . import plan, summary, warm_start
 from .caching import fill_cache, with_cache
+from .calibration import Calibration
 from .data.loading import TrainingData
 from .data.opening import open_data
 from .data.settings import FROM_PYTHON
@@ -114,6 +115,9 @@ class _Run:
                     model.activation_checkpointing_enable()
         reader = reader_for(recipe.data, recipe.model.image_size, recipe.model.num_frames)
         reader = with_cache(reader, recipe, self.cleanup)
+        self.calibration = Calibration(self.data.train, reader, recipe.model.hidden_size)
+        if recipe.model.whiten_patches and not self.checkpoint:
+            self.calibration.whiten_patches(objective)
         self.trainer = Trainer(objective, TrainingData(self.data.feed, self.data.size, reader, self.unreadable), recipe)
         fill_cache(reader, self.data, recipe, self.machine, started)
         self.watch = self._start_watching()
@@ -154,7 +158,7 @@ class _Run:
         with self.state.local_main_process_first():
             parent = Parent.open(name)
         self.parent = warm_start.inherit_settings(self.recipe, parent)
-        self.lineage, self.start = parent.lineage, warm_start.describe(self.parent)
+        self.lineage, self.start = parent.lineage, warm_start.describe(self.recipe, self.parent)
         if self.recipe.hub_license != parent.lineage.licence or len(parent.lineage.licences) > 1:
             for licence in parent.lineage.licences:
                 say(f"Warning: {name} is under the terms of {licence}, which hub_license cannot lift.")
@@ -187,7 +191,7 @@ class _Run:
         (self.folder / RECIPE_FILE).write_text(recipe_text(self.recipe), encoding="utf-8")
 
     def _start_watching(self) -> Watch:
-        watch = Watch(self.recipe, self.data, self.trainer, self.lineage)
+        watch = Watch(self.recipe, self.data, self.trainer, self.lineage, self.calibration)
         noun = self.recipe.data.noun
         self.trainer.evaluate = watch.evaluate
         self.unreadable.reasons |= watch.monitor.unreadable

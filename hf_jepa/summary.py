@@ -52,7 +52,8 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer,
         f"{parameters:,} parameters; {model.image_size} px in patches of {model.patch_size}"
         + (f" x {model.tubelet_size} frames, {model.cells:,} tokens" if recipe.data.is_video else ""),
         "Method": objective.describe(),
-        "Length": f"{recipe.max_steps:,} steps{epochs}",
+        "Whitened": " and ".join(["patches"] * model.whiten_patches + ["features"] * model.whiten_features),
+        "Length": f"{recipe.max_steps:,} steps{epochs}, with {'Muon' if recipe.optim == 'muon' else 'AdamW'}",
         "Batch": batch,
         "Machine": f"{parallel}{machine.name}{engine}, {recipe.mixed_precision.replace('no', 'fp32')}, "
         f"threads: {recipe.num_threads}, loader workers: {recipe.dataloader_num_workers}",

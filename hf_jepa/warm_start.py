@@ -10,6 +10,8 @@ from torch.nn import functional as F
 from .errors import UsageError
 from .hub.parent import Parent
 from .models.positions import resize_table
+from .objectives import OBJECTIVES, unnamed_objective
+from .objectives.masked.settings import MaskedSettings
 from .objectives.model_settings import SIZES
 from .recipe import Recipe
 from .training.objective import Objective
@@ -26,7 +28,10 @@ def inherit_settings(recipe: Recipe, parent: Parent) -> Parent:
         raise UsageError(f"{parent.name} is a video model. Pass --objective.name vjepa.")
     if recipe.data.is_video and config.num_channels != 3:
         raise UsageError(f"Video has three channels, and {parent.name} takes {config.num_channels}.")
-    if parent.predictor and recipe.data.is_video and not parent.is_video:
+    if not recipe.objective.is_set("name"):
+        given = {key: value for key, value in recipe.objective if recipe.objective.is_set(key)}
+        recipe.objective = OBJECTIVES[unnamed_objective(given, parent.objective != "lejepa")](**given)
+    if parent.predictor and not (_has_predictor(recipe) and recipe.data.is_video == parent.is_video):
         parent = replace(parent, predictor=None, left_out=[*parent.left_out, "its predictor for images"])
 
     shape = (config.hidden_size, config.num_hidden_layers)
@@ -51,6 +56,10 @@ def inherit_settings(recipe: Recipe, parent: Parent) -> Parent:
     if recipe.hub_license == "unknown":
         recipe.hub_license = parent.lineage.licence
     return parent
+
+
+def _has_predictor(recipe: Recipe) -> bool:
+    return isinstance(recipe.objective, MaskedSettings)
 
 
 def _inherit_pixels(recipe: Recipe, parent: Parent) -> None:
@@ -78,11 +87,12 @@ def load_weights(objective: Objective, parent: Parent) -> None:
                 model.load_state_dict(tensors)
 
 
-def describe(parent: Parent) -> str:
+def describe(recipe: Recipe, parent: Parent) -> str:
     """For the plan."""
     predictor = "with its predictor" if parent.predictor else "which has no predictor, so a new one starts at random"
+    head = predictor if _has_predictor(recipe) else "with a new projector"
     left_out = f"; left out: {', '.join(parent.left_out)}" if parent.left_out else ""
-    return f"{parent.name}, {predictor}{left_out}; licence: {parent.lineage.licence}"
+    return f"{parent.name}, {head}{left_out}; licence: {parent.lineage.licence}"
 
 
 def _fitted(source: Any, model: Any) -> dict[str, Tensor]:

@@ -2,13 +2,14 @@
 
 import json
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .calibration import Calibration
 from .data.opening import RunData
 from .data.transforms import Normalize
 from .evaluation import knn, linear
@@ -21,6 +22,7 @@ from .evaluation.verdict import regression_warnings, verdict
 from .galleries import Views, draw_galleries
 from .hub.files import RESULTS_FILE
 from .hub.lineage import Lineage
+from .models.whitening import unwhitened
 from .publishing import write_export
 from .recipe import Recipe
 from .run_folder import BEST_FOLDER
@@ -36,17 +38,22 @@ TOKENS_AT_ONCE = 8192
 class Watch:
     """Every process must make every call."""
 
-    def __init__(self, recipe: Recipe, data: RunData, trainer: Trainer, lineage: Lineage | None) -> None:
+    def __init__(
+        self, recipe: Recipe, data: RunData, trainer: Trainer, lineage: Lineage | None, calibration: Calibration
+    ) -> None:
         self.recipe, self.data, self.trainer, self.lineage = recipe, data, trainer, lineage
+        self.calibration = calibration
         self.folder = Path(recipe.output_dir)
         self.monitor = Monitor(data.train, data.eval, trainer.data.reader, data.eval_is_test)
         self.views = Views(trainer.data.reader)
         self.normalize = Normalize(recipe.data.image_mean, recipe.data.image_std).to(trainer.accelerator.device)
 
-    def measure(self, encoder: nn.Module | None = None) -> Measurement:
-        encode = self._encode_with(encoder or self.models()[""])
+    def measure(self, encoder: Any = None) -> Measurement:
+        encoder = encoder or self.models()[""]
         batch_size = max(min(32, TOKENS_AT_ONCE // self.recipe.model.cells), self.recipe.per_device_train_batch_size)
-        return self.monitor.measure(encode, batch_size, self.trainer.objective.targets_of)
+        return self.monitor.measure(
+            self._encode_with(encoder), batch_size, self.trainer.objective.targets_of, partial(unwhitened, encoder)
+        )
 
     def evaluate(self) -> Scores:
         models = self.models()
@@ -99,10 +106,19 @@ class Watch:
 
     @cached_property
     def untrained_scores(self) -> Scores:
-        return self.measure(untrained_twin(self.models()[""])).scores
+        return self.measure(self._as_exported(untrained_twin(self.models()[""]))).scores
 
     def models(self) -> dict[str, nn.Module]:
-        """The exports. Under FSDP2 a model runs only inside its objective, so these are gathered copies."""
+        """The exports."""
+        models = self._whole_models()
+        return models | {"": self._as_exported(models[""])}
+
+    def _as_exported(self, encoder: nn.Module) -> nn.Module:
+        """Also at step 0, so that no gain from whitening passes for learning."""
+        return self.calibration.with_white_features(encoder) if self.recipe.model.whiten_features else encoder
+
+    def _whole_models(self) -> dict[str, nn.Module]:
+        """Under FSDP2 a model runs only inside its objective, so these are gathered copies."""
         models: dict[str, Any] = self.trainer.objective.exports()
         if not self.trainer.accelerator.is_fsdp2:
             return models

@@ -21,6 +21,7 @@ ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 
 TINY = {
+    "objective.name": "ijepa",
     "model.image_size": 16,
     "model.patch_size": 4,
     "model.hidden_size": 16,

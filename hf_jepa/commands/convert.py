@@ -63,7 +63,7 @@ def convert(checkpoint: Path, out: Path, encoder_name: str, heads: int | None, l
     writable(out / CARD_FILE)
     staging = partial_folder(out)
     try:
-        export_models(models, staging, Progress().run_id)
+        export_models(models, staging, Progress().run_id, "ijepa")
         export_processor(staging, config.image_size, data)
         card = CARD.format(metadata=metadata.to_yaml(), encoder=encoder_name, usage=usage)
         (staging / CARD_FILE).write_text(card, encoding="utf-8")

@@ -20,6 +20,7 @@ class Purpose(IntEnum):
     BUFFER = 8
     WINDOW = 9
     HOLDOUT = 10
+    DIRECTIONS = 11
 
 
 def generator(seed: int, purpose: Purpose, *keys: int) -> np.random.Generator:

@@ -12,6 +12,8 @@ SAMPLE = "sample:fashion-mnist"
 VIDEO_SAMPLE = "sample:moving-fashion"
 FROM_PYTHON = "python:dataset"  # stands in the saved recipe for a data set that `train` was handed
 
+SMALLEST_SHRUNK_SIDE = 128  # Smaller images are cheap, and are better resized once, as the export does it.
+
 Media = Literal["image", "video"]
 VIDEO_KEYS = ("frame_rate", "frame_stride", "frame_folders", "folder_frame_rate")
 IMAGE_KEYS = ("num_channels", "high_precision", "native_crop", "cache_dir", "temporary_cache")
@@ -130,8 +132,17 @@ class DataSettings(Settings):
 
 class AugmentationSettings(Settings):
     crop_scale: ShareRange = auto((0.3, 1.0), "Share of an image's area in its random crop; `1 1` is no crop.")
-    horizontal_flip: bool = setting(False, "Mirror half of the images.")
-    color_distortion: float = setting(
+    horizontal_flip: bool = auto(False, "Mirror half of the images.")
+    color_distortion: float = auto(
         0.0, "Strength of colour jitter, which comes with random greyscale; 0 is off.", ge=0, le=2.5
     )
     gaussian_blur: bool = setting(False, "Blur half of the images.")
+    solarize: bool = setting(False, "Invert the bright values in a fifth of the images.")
+
+    def resolve_views(self, image_size: int, data: DataSettings) -> None:
+        """Once `crop_scale` is chosen."""
+        self.fill(horizontal_flip=False, color_distortion=0.0)
+        if not data.is_plain_rgb and (asked := self.changed(("color_distortion", "solarize"))):
+            raise UsageError(f"objective.{asked[0]} needs 8-bit RGB images. Turn it off for this data.")
+        if not data.native_crop:  # The smallest crop should still fill the model's input.
+            data.fill(shrink_to=max(SMALLEST_SHRUNK_SIDE, round(image_size * max(2, self.crop_scale[0] ** -0.5))))

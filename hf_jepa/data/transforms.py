@@ -1,15 +1,16 @@
 """The views of an image or a clip: one for evaluation, and random ones for training."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as TF
 
+from . import colours
 from .draws import Draws
 from .settings import AugmentationSettings
 
@@ -48,54 +49,39 @@ class Augmentation:
         """One view of each image, as (batch, channels, size, size). All frames of a clip get the same draws."""
         settings = self.settings
         if settings.crop_scale[0] < 1:
-            views = list(map(self._crop, images, draws.uniform(CROP_ATTEMPTS + 1, 2)))
+            boxes = crop_boxes([image.shape[-2:] for image in images], settings.crop_scale, draws)
+            views = torch.stack(list(map(self._resized, images, boxes.tolist())))
         else:
-            views = [evaluation_view(image, self.size) for image in images]
+            views = torch.stack([evaluation_view(image, self.size) for image in images])
         if settings.horizontal_flip:
-            views = [view.flip(-1) if u < 0.5 else view for view, u in zip(views, draws.uniform(), strict=True)]
+            mirrored = torch.from_numpy(draws.uniform() < 0.5)
+            views[mirrored] = views[mirrored].flip(-1)
         if settings.color_distortion:
-            views = list(map(self._distort_colours, views, draws.uniform(10)))
+            views = colours.distorted(views, settings.color_distortion, draws.uniform(6))
         if settings.gaussian_blur:
-            views = list(map(self._blur, views, draws.uniform(2)))
-        return torch.stack(views)
+            views = colours.blurred(views, draws.uniform(2))
+        return colours.solarized(views, draws.uniform()) if settings.solarize else views
 
-    def _crop(self, image: Tensor, uniform: np.ndarray) -> Tensor:
-        height, width = image.shape[-2:]
-        (down, across), *attempts = uniform.tolist()
-        for area_draw, aspect_draw in attempts:
-            area = height * width * _between(*self.settings.crop_scale, area_draw)
-            aspect = math.exp(_between(math.log(CROP_ASPECT[0]), math.log(CROP_ASPECT[1]), aspect_draw))
-            rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
-            if 0 < rows <= height and 0 < columns <= width:
-                break
-        else:  # A long, thin image: take the largest crop of an allowed shape.
-            rows, columns = (
-                min(height, round(width / CROP_ASPECT[0])),
-                min(width, round(height * CROP_ASPECT[1])),
-            )
-        top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
-        return TF.resized_crop(image, top, left, rows, columns, [self.size, self.size])
-
-    def _distort_colours(self, view: Tensor, uniform: np.ndarray) -> Tensor:
-        jitter, grey, amounts, order = uniform[0], uniform[1], 2 * uniform[2:6] - 1, uniform[6:].argsort()
-        strength = self.settings.color_distortion
-        if jitter < 0.8:
-            adjustments = (TF.adjust_brightness, TF.adjust_contrast, TF.adjust_saturation, TF.adjust_hue)
-            factors = [*np.maximum(0, 1 + 0.8 * strength * amounts[:3]), 0.2 * strength * amounts[3]]
-            for index in order:
-                view = adjustments[index](view, float(factors[index]))
-        return TF.rgb_to_grayscale(view, num_output_channels=3) if grey < 0.2 else view
-
-    def _blur(self, view: Tensor, uniform: np.ndarray) -> Tensor:
-        if uniform[0] >= 0.5:
-            return view
-        sigma = _between(0.1, 2.0, float(uniform[1]))
-        radius = min(math.ceil(3 * sigma), self.size - 1)
-        return TF.gaussian_blur(view, [2 * radius + 1] * 2, [sigma] * 2)
+    def _resized(self, image: Tensor, box: list[int]) -> Tensor:
+        top, left, rows, columns = box
+        crop = image[..., top : top + rows, left : left + columns]
+        # For a small image, torchvision's wrapper takes longer than the resizing.
+        view = F.interpolate(crop if crop.ndim == 4 else crop[None], self.size, mode="bilinear", antialias=True)
+        return view if crop.ndim == 4 else view[0]
 
 
-def _between(low: float, high: float, uniform: float) -> float:
-    return low + (high - low) * uniform
+def crop_boxes(shapes: Sequence[Sequence[int]], scale: tuple[float, float], draws: Draws) -> np.ndarray:
+    """Top, left, rows and columns (batch, 4) of a random crop in images of `shapes`."""
+    uniform, sides = draws.uniform(CROP_ATTEMPTS + 1, 2), np.array(shapes)
+    area = sides.prod(axis=1, keepdims=True) * np.interp(uniform[:, 1:, 0], (0, 1), scale)
+    aspect = np.exp(np.interp(uniform[:, 1:, 1], (0, 1), np.log(CROP_ASPECT)))
+    attempts = np.sqrt(np.stack([area / aspect, area * aspect], axis=-1)).round()
+    # If none fits a long, thin image, the largest crop of an allowed shape does.
+    largest = np.minimum(sides, np.round(sides[:, ::-1] * (1 / CROP_ASPECT[0], CROP_ASPECT[1])))
+    attempts = np.concatenate([attempts, largest[:, None]], axis=1)
+    first_fit = ((attempts > 0) & (attempts <= sides[:, None])).all(axis=-1).argmax(axis=1)
+    sizes = attempts[np.arange(len(sides)), first_fit]
+    return np.concatenate([uniform[:, 0] * (sides - sizes + 1), sizes], axis=1).astype(np.int64)
 
 
 class Normalize(nn.Module):

@@ -76,16 +76,26 @@ class Monitor:
         queries = f"{self.queries:,} {'held-out' if self.has_held_out else 'other training'} {self.noun}"
         return f"{queries} against {len(self.items) - self.queries:,} training {self.noun}"
 
-    def measure(self, encode: Encode, batch_size: int, targets_of: Callable[[Tensor], Tensor | None]) -> Measurement:
-        """`targets_of` turns tokens into what the objective predicts, if it predicts any."""
+    def measure(
+        self,
+        encode: Encode,
+        batch_size: int,
+        targets_of: Callable[[Tensor], Tensor | None],
+        unwhitened: Callable[[Tensor], Tensor],
+    ) -> Measurement:
+        """`targets_of` turns tokens into what the objective predicts, if it predicts any.
+
+        Health is that of `unwhitened` tokens, because whitening would make even collapsed features look well.
+        """
         moments: list[Tensor] = []
 
         def mean_tokens(images: Tensor) -> Tensor:
-            tokens = encode(images).float()
+            exported = encode(images).float()
+            tokens = unwhitened(exported)
             if (targets := targets_of(tokens)) is not None:
                 sums = torch.stack([targets.sum(0), targets.square().sum(0)]).cpu().double()
                 moments[:] = [sum(moments, sums)]
-            return torch.cat([tokens.mean(1), F.layer_norm(tokens, tokens.shape[-1:]).mean(1)], dim=1)
+            return torch.cat([exported.mean(1), F.layer_norm(tokens, tokens.shape[-1:]).mean(1)], dim=1)
 
         features, normalised = self._each_batch(mean_tokens, batch_size).chunk(2, dim=1)
         if not features.isfinite().all():

@@ -16,7 +16,7 @@ from transformers.utils import logging
 from .. import models
 from ..data.settings import RECORDED_VIDEO_KEYS, DataSettings
 from . import stock
-from .files import OWN_VIDEO_TYPE, POOLED_CODE, RUN_ID_KEY, VIDEO_CODE, WEIGHTS_FILE
+from .files import OBJECTIVE_KEY, OWN_VIDEO_TYPE, POOLED_CODE, RUN_ID_KEY, VIDEO_CODE, WEIGHTS_FILE
 
 MASK_TOKENS = "predictor.embeddings.mask_tokens"
 # By model type: the remote code that goes into the export, and where its classes are.
@@ -29,7 +29,9 @@ REMOTE_CODE = {
 }
 
 
-def export_models(by_subfolder: Mapping[str, Any], folder: Path, run_id: str, is_trained: bool = True) -> None:
+def export_models(
+    by_subfolder: Mapping[str, Any], folder: Path, run_id: str, objective: str, is_trained: bool = True
+) -> None:
     """The encoder as a stock class where one can represent it, and all else under our own model types."""
     others = dict(by_subfolder)
     encoder = others.pop("")
@@ -44,7 +46,7 @@ def export_models(by_subfolder: Mapping[str, Any], folder: Path, run_id: str, is
         tensors[MASK_TOKENS] = tensors[MASK_TOKENS][:1].expand_as(tensors[MASK_TOKENS])
 
     code, auto_map = REMOTE_CODE.get(kind, ((), {}))
-    config.update({RUN_ID_KEY: run_id} | ({"auto_map": auto_map} if auto_map else {}))
+    config.update({RUN_ID_KEY: run_id, OBJECTIVE_KEY: objective} | ({"auto_map": auto_map} if auto_map else {}))
     config.save_pretrained(folder)
     _save_tensors(tensors, folder / WEIGHTS_FILE)
     for name in code:

@@ -12,6 +12,7 @@ CARD_FILE = "README.md"
 RESULTS_FILE = "results.json"
 
 RUN_ID_KEY = "hf_jepa_run_id"  # in config.json: tells this run's model from another's
+OBJECTIVE_KEY = "hf_jepa_objective"  # in config.json: the method that trained it
 MODEL_PLACEHOLDER = '"path/to/this/folder"'  # in the card, until a push knows the repository
 
 PUBLISHED_FILES = (

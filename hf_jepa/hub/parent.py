@@ -15,7 +15,7 @@ from ..models.video_predictor import JepaVideoPredictor, JepaVideoPredictorConfi
 from ..settings import Settings
 from . import stock
 from .client import HUB_ERRORS, with_retries
-from .files import CARD_FILE, CONFIG_FILE, PREDICTOR_FOLDER, PROCESSOR_FILE, VIDEO_PROCESSOR_FILE
+from .files import CARD_FILE, CONFIG_FILE, OBJECTIVE_KEY, PREDICTOR_FOLDER, PROCESSOR_FILE, VIDEO_PROCESSOR_FILE
 from .lineage import Lineage
 from .places import model_place
 from .stored_tensors import PICKLED_FILE, read_weights, strictly
@@ -36,6 +36,7 @@ class Parent:
     processor: dict[str, Any]
     left_out: list[str]
     lineage: Lineage
+    objective: str | None  # its name, if hf_jepa trained it
 
     @classmethod
     def open(cls, name: str) -> "Parent":
@@ -61,7 +62,8 @@ class Parent:
             raise UsageError(f"Cannot start from {name}, because of its config: {first_line(error)}") from error
         processor_file = folder / (VIDEO_PROCESSOR_FILE if kind in stock.VIDEO_TYPES else PROCESSOR_FILE)
         processor = _read_json(processor_file, name) if processor_file.exists() else {}
-        return cls(name, encoder, predictor, processor, left_out, Lineage.read(folder, class_name, hub_id))
+        lineage = Lineage.read(folder, class_name, hub_id)
+        return cls(name, encoder, predictor, processor, left_out, lineage, stored_config.get(OBJECTIVE_KEY))
 
     @property
     def is_video(self) -> bool:

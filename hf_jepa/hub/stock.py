@@ -41,7 +41,10 @@ def as_stock(encoder: Any, predictor: Any) -> tuple[Any, dict[str, Tensor]]:
     """A stock config and its weights. Only `VJEPA2Model` has a place for the predictor."""
     config, kind = encoder.config, model_type_of(encoder.config)
     class_name, layout = KINDS[kind]
-    tensors = layout.to_stored(encoder.state_dict())
+    own = dict(encoder.state_dict())
+    if own.pop("embeddings.whitener", None) is not None:
+        own["embeddings.projection.weight"] = encoder.embeddings.matrix().view_as(encoder.embeddings.projection.weight)
+    tensors = layout.to_stored(own)
     values = _picked(config, *_SHAPE_KEYS, *_INITIAL_KEYS)
     if kind == "vjepa2":
         tensors |= layouts.VJEPA2_PREDICTOR.to_stored(predictor.state_dict())

@@ -20,6 +20,7 @@ class JepaEncoderConfig(TransformerConfig):
     patch_size: int = 16
     num_channels: int = 3
     patch_initializer_range: float = 0.02
+    whiten_patches: bool = False  # A fixed matrix comes before the projection. A stock export has their product.
     class_token: bool = False  # in a model that began as a ViT or DINOv2
 
     @property
@@ -38,6 +39,7 @@ class JepaEncoderConfig(TransformerConfig):
 
 class Embeddings(nn.Module):
     position_embeddings: Tensor
+    whitener: Tensor | None
 
     def __init__(self, config: JepaEncoderConfig) -> None:
         super().__init__()
@@ -47,16 +49,27 @@ class Embeddings(nn.Module):
         self.cls_token = nn.Parameter(torch.empty(1, 1, config.hidden_size)) if config.class_token else None
         rows = config.class_token + config.grid_size**2
         self.register_buffer("position_embeddings", torch.empty(1, rows, config.hidden_size))
+        values = config.num_channels * self.patch_size**2
+        self.register_buffer("whitener", torch.empty(values, values) if config.whiten_patches else None)
+
+    def patches_of(self, pixel_values: Tensor) -> Tensor:
+        """(batch, rows, columns, channels * p * p)"""
+        size = self.patch_size
+        return pixel_values.unfold(2, size, size).unfold(3, size, size).permute(0, 2, 3, 1, 4, 5).flatten(3)
+
+    def matrix(self) -> Tensor:
+        """From a patch to its token."""
+        weight = self.projection.weight.flatten(1)
+        return weight if self.whitener is None else weight @ self.whitener
 
     def forward(self, pixel_values: Tensor, keep: Tensor | None) -> Tensor:
-        size = self.patch_size
-        grid = pixel_values.unfold(2, size, size).unfold(3, size, size)  # (batch, channels, rows, columns, p, p)
-        table = resize_table(self.position_embeddings, *grid.shape[2:4])
-        patches = grid.permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2)  # (batch, cells, channels * p * p)
+        grid = self.patches_of(pixel_values)
+        table = resize_table(self.position_embeddings, *grid.shape[1:3])
+        patches = grid.flatten(1, 2)
         positions = table[:, -patches.shape[1] :]
         if keep is not None:
             patches, positions = take_tokens(patches, keep), positions[0, keep]
-        weight = self.projection.weight.flatten(1)
+        weight = self.matrix()
         tokens = F.linear(patches.to(weight.dtype), weight, self.projection.bias) + positions
         if self.cls_token is None:
             return tokens
@@ -88,6 +101,8 @@ class JepaEncoder(Transformer):
             init.copy_(module.position_embeddings, F.pad(table, (0, 0, int(self.config.class_token), 0)))
             if module.cls_token is not None:
                 init.zeros_(module.cls_token)
+            if module.whitener is not None:
+                init.eye_(module.whitener)
 
     def forward(
         self, pixel_values: Tensor, keep: Tensor | None = None, output_hidden_states: bool | None = None

@@ -1,8 +1,20 @@
 """The training methods, by `objective.name`. Only their settings are imported here, which needs no torch."""
 
+from collections.abc import Collection
+
 from .ijepa.settings import IJepaSettings
+from .lejepa.settings import LeJepaSettings
 from .settings import ObjectiveSettings
 from .vjepa.settings import VJepaSettings
 
-OBJECTIVES: dict[str, type[ObjectiveSettings]] = {"ijepa": IJepaSettings, "vjepa": VJepaSettings}
-DEFAULT_OBJECTIVE = "ijepa"
+OBJECTIVES: dict[str, type[ObjectiveSettings]] = {
+    "lejepa": LeJepaSettings,
+    "ijepa": IJepaSettings,
+    "vjepa": VJepaSettings,
+}
+
+
+def unnamed_objective(keys: Collection[str], has_other_parent: bool = False) -> str:
+    """LeJEPA learns fastest. I-JEPA is taken for `keys` that only it has, or for a parent that LeJEPA did not train."""
+    lejepa, ijepa = (OBJECTIVES[name].model_fields.keys() >= set(keys) for name in ("lejepa", "ijepa"))
+    return "ijepa" if ijepa and (has_other_parent or not lejepa) else "lejepa"

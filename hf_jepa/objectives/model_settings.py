@@ -9,9 +9,10 @@ if TYPE_CHECKING:
     from ..models.encoder import JepaEncoderConfig
     from ..models.video_encoder import JepaVideoEncoderConfig
 
-SizeName = Literal["micro", "tiny", "small", "base", "large", "huge", "giant"]
+SizeName = Literal["nano", "micro", "tiny", "small", "base", "large", "huge", "giant"]
 Architecture = Literal["jepa", "vit", "dinov2"]
 VIDEO_KEYS = ("num_frames", "tubelet_size", "positions", "factorized")
+IMAGE_KEYS = ("whiten_patches", "whiten_features")
 
 
 class Size(NamedTuple):
@@ -22,7 +23,8 @@ class Size(NamedTuple):
 
 
 SIZES = {
-    "micro": Size(96, 4, 3),  # ours, for CPUs
+    "nano": Size(96, 2, 3),  # This and the next are ours, for CPUs.
+    "micro": Size(96, 4, 3),
     "tiny": Size(192, 12, 3),
     "small": Size(384, 12, 6),
     "base": Size(768, 12, 12),
@@ -47,6 +49,8 @@ class ModelSettings(Settings):
     patch_initializer_range: float = auto(
         0.02, "Standard deviation of the first patch weights. The published runs used 0.02.", gt=0
     )
+    whiten_patches: bool = auto(False, "Train the patch embedding on whitened patches, so that fine detail counts.")
+    whiten_features: bool = auto(False, "Score and export the encoder with its mean token centred and decorrelated.")
     scale_init_by_depth: bool = auto(False, "Start deeper blocks with smaller outputs, as V-JEPA 2 does.")
     architecture: Architecture = auto("jepa", "`vit` adds a class token, and `dinov2` layer scale too.")
     layer_norm_eps: float = auto(1e-6, "Epsilon of the encoder's LayerNorms.", gt=0)
@@ -91,8 +95,12 @@ class ModelSettings(Settings):
                 f"at least twice. Try --model.{advice}."
             )
         check_heads(self.hidden_size, self.num_attention_heads, "model.")
+        if self.whiten_patches and self.init_from:
+            raise UsageError("model.whiten_patches would change what the weights of model.init_from mean. Turn it off.")
 
     def check_for_video(self) -> None:
+        if asked := self.changed(IMAGE_KEYS):
+            raise UsageError(f"model.{asked[0]} is for images only.")
         if self.num_frames % self.tubelet_size:
             raise UsageError(
                 f"model.tubelet_size {self.tubelet_size} must divide model.num_frames {self.num_frames}. "
@@ -106,12 +114,12 @@ class ModelSettings(Settings):
     def encoder_config(self, channels: int) -> "JepaEncoderConfig":
         from ..models.encoder import JepaEncoderConfig
 
-        return JepaEncoderConfig(num_channels=channels, **self._config_values(*VIDEO_KEYS))
+        return JepaEncoderConfig(num_channels=channels, **self._config_values("whiten_features", *VIDEO_KEYS))
 
     def video_encoder_config(self) -> "JepaVideoEncoderConfig":
         from ..models.video_encoder import JepaVideoEncoderConfig
 
-        return JepaVideoEncoderConfig(**self._config_values())
+        return JepaVideoEncoderConfig(**self._config_values(*IMAGE_KEYS))
 
     def _config_values(self, *left_out: str) -> dict[str, Any]:
         values = {key: value for key, value in self if key not in ("init_from", "size", "architecture", *left_out)}

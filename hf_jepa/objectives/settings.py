@@ -1,15 +1,27 @@
 """What the `objective.*` settings of every method can do."""
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from ..data.settings import DataSettings, Media
-from ..settings import Settings
+from ..settings import Settings, auto
+from ..training.settings import TrainingSettings
 from .model_settings import ModelSettings
 
 if TYPE_CHECKING:
     from ..hub.parent import Parent
     from ..training.objective import Objective
+
+NEW_HEAD_SPEED = 20.0  # A random head on a trained encoder learns at the rate for random weights.
+
+
+class Budget(NamedTuple):
+    """What a run has to learn with."""
+
+    has_gpu: bool
+    images: int | None  # unknown for a stream
+    is_long: bool  # for a CPU
+    is_a_check: bool  # of the set-up, with too few steps to learn from
 
 
 class ObjectiveSettings(Settings):
@@ -18,9 +30,24 @@ class ObjectiveSettings(Settings):
     title: ClassVar[str]
     media: ClassVar[Media] = "image"
     summary: ClassVar[str]  # a paragraph of Markdown for the model card
+    cpu_grid: ClassVar[int] = 4  # patches along a side
+    cpu_batch: ClassVar[int] = 64
+    cpu_steps: ClassVar[int] = 2800  # if no length is given
+
+    @property
+    def compares_samples(self) -> bool:
+        """As the objective's own attribute. The plan then does not accumulate."""
+        return False
+
+    def tokens_per_sample(self, model: ModelSettings) -> int:
+        """With a gradient, for the plan's estimate of memory. Twice every patch is enough to cover a predictor."""
+        return 2 * model.cells
 
     def inherit(self, parent: "Parent") -> None:
         """Take what must match from the model that `model.init_from` names. Called before `resolve`."""
+
+    def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
+        """Choose the "auto" values of other sections that this method wants otherwise than the plan would."""
 
     @abstractmethod
     def resolve(self, model: ModelSettings, data: DataSettings) -> None:
@@ -31,3 +58,12 @@ class ObjectiveSettings(Settings):
 
     @abstractmethod
     def build(self, model: ModelSettings, data: DataSettings) -> "Objective": ...
+
+
+class SigRegSettings(ObjectiveSettings):
+    sigreg_weight: float = auto(0.0, "SIGReg's share of the loss; 0 is off.", ge=0, le=1)
+    sigreg_slices: int = auto(256, "Random directions along which SIGReg tests a batch.", ge=1, le=65_536)
+
+    @property
+    def compares_samples(self) -> bool:
+        return self.sigreg_weight > 0

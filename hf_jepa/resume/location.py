@@ -28,7 +28,8 @@ def output_folder(recipe: Recipe) -> Path:
         run_folder, _ = _split_step(str(Path(str(source)).expanduser()))
         if files.steps_in(Path(run_folder)):
             return Path(run_folder)
-    return Path(default_folder(recipe.objective.name, last_used=source == AUTO))
+    follows_parent = recipe.model.init_from and not recipe.objective.is_set("name")
+    return Path(default_folder("continued" if follows_parent else recipe.objective.name, last_used=source == AUTO))
 
 
 def find_checkpoint(recipe: Recipe, folder: Path) -> Path | None:

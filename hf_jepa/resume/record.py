@@ -125,6 +125,8 @@ class RunRecord:
     def _batch_split(self, given: dict[str, Any], processes: int) -> dict[str, int]:
         batch, passes = (given.get(key) for key in BATCH_KEYS)
         share, uneven = divmod(self.global_batch, processes)
+        if batch is None and passes is None and Recipe.from_layers(self.settings).objective.compares_samples:
+            passes = self.settings[BATCH_KEYS[1]]  # More passes would be another loss.
         if batch is None:
             fitting = (size for size in range(self.settings[BATCH_KEYS[0]], 0, -1) if share % size == 0)
             batch = max(1, share // passes) if passes else next(fitting)

@@ -1,10 +1,11 @@
-"""AdamW over an objective's parameter groups."""
+"""The optimiser over an objective's parameter groups."""
 
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
+from .muon import Muon
 from .objective import ParameterGroup
 from .schedules import Rates
 from .settings import TrainingSettings
@@ -24,7 +25,8 @@ def build_optimizer(
         if (parameters := [parameter for parameter in group.parameters if (parameter.ndim > 1) == decays])
     ]
     betas = (settings.adam_beta1, settings.adam_beta2)
-    return torch.optim.AdamW(halves, betas=betas, eps=settings.adam_epsilon, fused=device.type in FUSED_DEVICES)
+    optimizer = Muon if settings.optim == "muon" else torch.optim.AdamW
+    return optimizer(halves, betas=betas, eps=settings.adam_epsilon, fused=device.type in FUSED_DEVICES)
 
 
 def set_rates(optimizer: torch.optim.Optimizer, factors: list[float], rates: Rates) -> None:

@@ -10,6 +10,10 @@ from tests.helpers import tiny_flags, train_tiny
 
 # For each objective: options that must not depend on how the batch is split, then those that may.
 SETTINGS = {
+    "lejepa": (
+        {"objective.patch_dropout": 0.25, "objective.num_local_views": 1, "max_grad_norm": 0.05},
+        {"model.whiten_features": True, "objective.gaussian_blur": True, "objective.solarize": True, "bf16": True},
+    ),
     "ijepa": (
         {
             "objective.masks": "blocks",
@@ -20,6 +24,9 @@ SETTINGS = {
         {
             "objective.masks": "reference",
             "objective.num_contexts": 2,
+            "objective.sigreg_weight": 0.05,
+            "model.whiten_patches": True,
+            "optim": "muon",
             "objective.color_distortion": 0.5,
             "objective.gaussian_blur": True,
             "bf16": True,
@@ -39,6 +46,7 @@ SETTINGS = {
         },
     ),
 }
+COMPARE_SAMPLES = {"lejepa"}  # For these, accumulation is not a larger batch.
 
 
 @dataclass
@@ -46,6 +54,12 @@ class Case:
     data: Path
     settings: dict
     every_option: dict
+    compares_samples: bool
+
+    def split(self, processes=1):
+        """The batch of 8 in as many passes as leave the loss the same."""
+        passes = 1 if self.compares_samples else 2
+        return {"per_device_train_batch_size": 8 // processes // passes, "gradient_accumulation_steps": passes}
 
     def flags(self, out, more=None):
         return tiny_flags(self.data, out, self.settings | (more or {}))
@@ -58,7 +72,8 @@ class Case:
 def case(request, photos, videos):
     settings, every_option = SETTINGS[request.param]
     common = {"objective.name": request.param, "max_steps": 6, "save_steps": 3, "eval_steps": 3}
-    return Case(videos if OBJECTIVES[request.param].media == "video" else photos, common | settings, every_option)
+    data = videos if OBJECTIVES[request.param].media == "video" else photos
+    return Case(data, common | settings, every_option, request.param in COMPARE_SAMPLES)
 
 
 @pytest.fixture(scope="session")

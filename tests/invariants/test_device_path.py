@@ -75,7 +75,7 @@ def test_the_average_is_cast_once_for_all_passes(case, tmp_path, monkeypatch):
 
     monkeypatch.setattr(nn.Linear, "forward", noting)
     cast_once = case.train(tmp_path / "once", settings)
-    assert torch.bfloat16 in frozen_types
+    assert (torch.bfloat16 in frozen_types) == (case.settings["objective.name"] != "lejepa")  # which has no average
     monkeypatch.setattr(CastWeights, "for_run", lambda *_: CastWeights([], torch.bfloat16))
     assert_same_run(cast_once, case.train(tmp_path / "every pass", settings))
 
@@ -86,6 +86,6 @@ def test_one_graph_is_compiled_once(case, unbroken, tmp_path, monkeypatch):
     compile_strictly = partial(torch.compile, backend=compiler, fullgraph=True)
     monkeypatch.setattr(torch, "compile", lambda model, **_: compile_strictly(model))
     torch.compiler.reset()
-    case.train(tmp_path, {"torch_compile": True, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2})
+    case.train(tmp_path, {"torch_compile": True} | case.split())
     assert compiler.frame_count == 1
     assert losses(tmp_path) == pytest.approx(losses(unbroken), abs=1e-5)

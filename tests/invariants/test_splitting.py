@@ -5,7 +5,6 @@ from tests.processes import TWO_PROCESSES, launch
 
 TOLERANCE = 1e-5
 HALVES = {"per_device_train_batch_size": 4}
-QUARTERS = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
 FSDP2 = ("--config_file", "recipes/accelerate/fsdp2.yaml", *TWO_PROCESSES[1:])
 
 
@@ -13,13 +12,17 @@ def resumed_from(run):
     return {"resume_from_checkpoint": run / "checkpoint-3", "per_device_train_batch_size": None}
 
 
-def test_accumulation(case, unbroken, tmp_path):
-    assert_same_run(unbroken, case.train(tmp_path, HALVES | {"gradient_accumulation_steps": 2}), TOLERANCE)
+def test_accumulation(case, unbroken, tmp_path, capsys):
+    accumulated = case.train(tmp_path, HALVES | {"gradient_accumulation_steps": 2})
+    assert ("accumulation is not a larger batch" in capsys.readouterr().out) == case.compares_samples
+    if not case.compares_samples:
+        assert_same_run(unbroken, accumulated, TOLERANCE)
 
 
 def test_two_processes_and_resuming_on_one(case, unbroken, tmp_path):
     output = launch(
-        ("--config_file", "recipes/accelerate/ddp.yaml", *TWO_PROCESSES[1:]), case.flags(tmp_path / "two", QUARTERS)
+        ("--config_file", "recipes/accelerate/ddp.yaml", *TWO_PROCESSES[1:]),
+        case.flags(tmp_path / "two", case.split(2)),
     )
     assert "2 x CPU, DDP" in output
     assert_same_run(unbroken, tmp_path / "two", TOLERANCE)
@@ -27,7 +30,7 @@ def test_two_processes_and_resuming_on_one(case, unbroken, tmp_path):
 
 
 def test_fsdp2_with_saving_and_resuming(case, unbroken, tmp_path):
-    sharded = QUARTERS | {"gradient_checkpointing": True}
+    sharded = case.split(2) | {"gradient_checkpointing": True}
     output = launch(FSDP2, case.flags(tmp_path / "sharded", sharded), "tests/fsdp2_on_cpu.py")
     assert "2 x CPU, FSDP2" in output
     assert_same_run(unbroken, tmp_path / "sharded", TOLERANCE)

@@ -37,7 +37,8 @@ def test_predictions_cannot_see_the_targets(masks):
     hidden = hidden.repeat_interleave(4, 2).repeat_interleave(4, 3)
 
     def predict(pixels):
-        return objective.predict(pixels, batch["context"][:, 0], batch["targets"])
+        [task] = objective.tasks(batch)
+        return objective.predict(objective.encoder(pixels, keep=task.context).last_hidden_state, task)
 
     assert torch.equal(predict(pixels), predict(pixels + hidden))
     assert not torch.equal(predict(pixels), predict(pixels + 1 - hidden))

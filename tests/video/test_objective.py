@@ -39,7 +39,10 @@ def test_the_loss_is_l1_with_groups_weighing_equally():
     pixels = objective.normalize(batch["images"])
     wanted = F.layer_norm(objective.target_encoder(pixels).last_hidden_state, (16,))
     errors = [
-        (objective.predict(pixels, context, targets)[:, 0] - wanted[torch.arange(3)[:, None], targets[:, 0]]).abs()
+        (
+            objective.predictor(objective.encoder(pixels, keep=context).last_hidden_state, context, targets)[:, 0]
+            - wanted[torch.arange(3)[:, None], targets[:, 0]]
+        ).abs()
         for context, targets in zip(batch["contexts"], batch["targets"], strict=True)
     ]
     assert errors[0].numel() != errors[1].numel()

@@ -15,6 +15,7 @@ from ...models.transformer import take_tokens
 from ...training.ema import frozen_copy
 from ...training.objective import Clock, Loss, Objective, ParameterGroup
 from ...training.schedules import in_steps
+from ..sigreg import SigReg
 from .settings import MaskedSettings
 from .standardizer import TargetStandardizer
 
@@ -46,6 +47,8 @@ class MaskedPrediction(Objective):
         self.predictor = predictor
         width = encoder.config.hidden_size
         self.standardizer = TargetStandardizer(cells, width) if settings.standardize_targets else None
+        self.sigreg = SigReg(width, settings.sigreg_slices) if settings.sigreg_weight else None
+        self.compares_samples = settings.compares_samples
 
     @abstractmethod
     def tasks(self, batch: Batch) -> list[Task]: ...
@@ -56,18 +59,25 @@ class MaskedPrediction(Objective):
             features, statistics = self._standardized(self.target_encoder(pixel_values).last_hidden_state)
 
         distance = DISTANCES[self.settings.loss]
+        contexts = [self.encoder(pixel_values, keep=task.context).last_hidden_state for task in tasks]
         losses = [
-            distance(self.predict(pixel_values, *task).float(), take_tokens(features, task.targets)) for task in tasks
+            distance(self.predict(context, task).float(), take_tokens(features, task.targets))
+            for context, task in zip(contexts, tasks, strict=True)
         ]
-        sizes = {
+        loss = torch.stack(losses).mean()
+        metrics: dict[str, Tensor | float] = {
             "context_tokens": sum(task.context.shape[-1] for task in tasks) / len(tasks),
             "target_tokens": sum(task.targets.shape[-1] for task in tasks) / len(tasks),
         }
-        return Loss(torch.stack(losses).mean(), sizes, statistics)
+        if self.sigreg:
+            sigreg = self.sigreg(torch.stack([context.mean(dim=1) for context in contexts]))
+            metrics |= {"prediction": loss, "sigreg": sigreg}
+            loss = loss.lerp(sigreg, self.settings.sigreg_weight)
+        return Loss(loss, metrics, statistics)
 
-    def predict(self, pixel_values: Tensor, kept: Tensor, targets: Tensor, options: Mapping[str, Any] = {}) -> Tensor:
-        """(batch, blocks, cells, width)"""
-        return self.predictor(self.encoder(pixel_values, keep=kept).last_hidden_state, kept, targets, **options)
+    def predict(self, context: Tensor, task: Task) -> Tensor:
+        """(batch, blocks, cells, width), from the encoder's tokens for the task's context."""
+        return self.predictor(context, task.context, task.targets, **task.predictor_options)
 
     def _standardized(self, tokens: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         features = F.layer_norm(tokens.float(), tokens.shape[-1:])
@@ -91,6 +101,8 @@ class MaskedPrediction(Objective):
     def after_step(self, statistics: Mapping[str, Tensor], clock: Clock) -> None:
         if self.standardizer:
             self.standardizer.update(statistics, clock.step)
+        if self.sigreg:
+            self.sigreg.redraw(clock.step)
 
     def parameter_groups(self) -> list[ParameterGroup]:
         return [
@@ -120,4 +132,5 @@ class MaskedPrediction(Objective):
         predictor = f"{settings.predictor_hidden_size} wide, {settings.predictor_num_hidden_layers} deep"
         if warmup := settings.predictor_warmup_steps:
             predictor += f", trained alone for the first {f'{warmup:.0%} of the' if warmup < 1 else int(warmup)} steps"
-        return f"{settings.title}; {masks}; predictor {predictor}"
+        sigreg = f"; SIGReg weighs {settings.sigreg_weight:g}" if self.sigreg else ""
+        return f"{settings.title}{sigreg}; {masks}; predictor {predictor}"

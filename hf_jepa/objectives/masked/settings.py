@@ -8,20 +8,18 @@ from ...data.settings import AugmentationSettings, DataSettings
 from ...errors import UsageError
 from ...settings import PositiveRange, ShareRange, auto, setting
 from ..model_settings import ModelSettings, check_heads, nearest_divisor
-from ..settings import ObjectiveSettings
+from ..settings import NEW_HEAD_SPEED, SigRegSettings
 
 if TYPE_CHECKING:
     from ...hub.parent import Parent
 
 # Below this many patches a side, blocks are one or two patches and crops leave little to see.
 SMALLEST_FINE_GRID = 7
-SMALLEST_SHRUNK_SIDE = 128  # Smaller images are cheap, and are better resized once, as the export does it.
 NEW_PREDICTOR_WARMUP = 0.2
-NEW_PREDICTOR_SPEED = 20.0
 PREDICTOR_SHAPE = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 
 
-class MaskedSettings(AugmentationSettings, ObjectiveSettings):
+class MaskedSettings(AugmentationSettings, SigRegSettings):
     loss: Literal["smooth_l1", "l1", "l2"] = auto("smooth_l1", "Distance from prediction to target.")
     standardize_targets: bool = auto(
         True, "Remove from the targets what position alone explains. Off in the published methods."
@@ -48,24 +46,23 @@ class MaskedSettings(AugmentationSettings, ObjectiveSettings):
     def inherit(self, parent: "Parent") -> None:
         if parent.predictor is None:
             self._warmup_is_auto = not self.is_set("predictor_warmup_steps")
-            self.fill(predictor_warmup_steps=NEW_PREDICTOR_WARMUP, predictor_learning_rate_factor=NEW_PREDICTOR_SPEED)
+            self.fill(predictor_warmup_steps=NEW_PREDICTOR_WARMUP, predictor_learning_rate_factor=NEW_HEAD_SPEED)
             return
         config = parent.predictor.config
         parent.impose(self, "objective.", {f"predictor_{key}": getattr(config, key) for key in PREDICTOR_SHAPE})
         self.fill(standardize_targets=config.standardized_targets)
 
     def resolve(self, model: ModelSettings, data: DataSettings) -> None:
-        if self.color_distortion and not data.is_plain_rgb:
-            raise UsageError("objective.color_distortion needs 8-bit RGB images. Turn it off for this data.")
         self.fill(
             crop_scale=(1.0, 1.0) if model.grid_size < SMALLEST_FINE_GRID or data.native_crop else (0.3, 1.0),
             predictor_hidden_size=min(384, max(model.hidden_size // 8 * 4, min(64, model.hidden_size))),
             predictor_num_hidden_layers=min(12, max(1, model.num_hidden_layers // 2)),
             predictor_warmup_steps=0.0,
             predictor_learning_rate_factor=1.0,
+            sigreg_weight=0.0,
+            sigreg_slices=256,
         )
-        if not data.native_crop:  # The smallest crop should still fill the model's input.
-            data.fill(shrink_to=max(SMALLEST_SHRUNK_SIDE, round(model.image_size * max(2, self.crop_scale[0] ** -0.5))))
+        self.resolve_views(model.image_size, data)
         width = self.predictor_hidden_size
         self.fill(
             predictor_num_attention_heads=nearest_divisor(width, min(model.num_attention_heads, width / 24)),

@@ -1,0 +1,85 @@
+"""LeJEPA's networks and loss."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from ...data.loading import Batch, BatchBuilder
+from ...data.settings import DataSettings
+from ...data.transforms import Normalize
+from ...models.encoder import JepaEncoder
+from ...training.objective import Clock, Loss, Objective, ParameterGroup
+from ..model_settings import ModelSettings
+from ..sigreg import SigReg
+from .batches import ImageViews
+from .projector import Projector
+from .settings import LeJepaSettings
+
+
+class LeJepa(Objective):
+    compares_samples = True
+
+    def __init__(self, settings: LeJepaSettings, model: ModelSettings, data: DataSettings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.views = ImageViews(settings, model)
+        self.normalize = Normalize(data.image_mean, data.image_std)
+        self.encoder = JepaEncoder(model.encoder_config(channels=len(data.image_mean)))
+        # Batch normalisation cancels it, so its gradient is rounding noise, which Adam would follow.
+        self.encoder.layernorm.bias.requires_grad_(False)
+        self.projector = Projector(model.hidden_size, settings.projector_hidden_size, settings.projector_output_size)
+        self.sigreg = SigReg(settings.projector_output_size, settings.sigreg_slices)
+
+    def forward(self, batch: Batch, clock: Clock) -> Loss:
+        features = self._encode(batch["global"], batch.get("kept"))
+        if "local" in batch:
+            features = torch.cat([features, self._encode(batch["local"])])
+        embeddings = self.projector(features.flatten(0, 1)).float().unflatten(0, features.shape[:2])
+
+        invariance = invariance_loss(embeddings, self.settings.num_global_views)
+        sigreg = self.sigreg(embeddings)
+        loss = invariance.lerp(sigreg, self.settings.sigreg_weight)
+        return Loss(loss, {"invariance": invariance, "sigreg": sigreg})
+
+    def _encode(self, views: Tensor, kept: Tensor | None = None) -> Tensor:
+        """(views, batch, width)"""
+        output = self.encoder(self.normalize(views.flatten(0, 1)), keep=None if kept is None else kept.flatten(0, 1))
+        return output.pooler_output.unflatten(0, views.shape[:2])
+
+    def after_step(self, statistics: Mapping[str, Tensor], clock: Clock) -> None:
+        self.sigreg.redraw(clock.step)
+
+    def batch_builder(self) -> BatchBuilder:
+        return self.views
+
+    def exports(self) -> dict[str, nn.Module]:
+        return {"": self.encoder}
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        return [
+            ParameterGroup([weight for weight in self.encoder.parameters() if weight.requires_grad]),
+            ParameterGroup(list(self.projector.parameters()), lambda _: self.settings.projector_learning_rate_factor),
+        ]
+
+    def watched_layers(self) -> dict[str, nn.Module]:
+        return {"first_layer": self.encoder.layers[0], "last_layer": self.encoder.layers[-1]}
+
+    def masked_views(self, batch: Batch) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """Each sample's first view. No patch is predicted."""
+        side, images = self.views.model.grid_size, batch["global"][0]
+        nothing = torch.zeros(len(images), side * side)
+        seen = nothing.scatter(1, batch["kept"][0], 1) if "kept" in batch else nothing + 1
+        return list(zip(images, seen.view(-1, side, side), nothing.view(-1, side, side), strict=True))
+
+    def describe(self) -> str:
+        settings, model = self.settings, self.views.model
+        views = f"{settings.num_global_views} views of {settings.kept_patches(model)} of the {model.cells} patches"
+        if settings.num_local_views:
+            views += f", and {settings.num_local_views} of {settings.local_size} px"
+        return f"{settings.title}; {views}; SIGReg weighs {settings.sigreg_weight:g}"
+
+
+def invariance_loss(embeddings: Tensor, global_views: int) -> Tensor:
+    """How far all `embeddings` (views, batch, width) are from the centre of their image's global views."""
+    return (embeddings - embeddings[:global_views].mean(dim=0)).square().mean()

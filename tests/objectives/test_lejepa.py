@@ -1,0 +1,100 @@
+import json
+
+import pytest
+import torch
+
+from hf_jepa import Recipe, UsageError, train
+from hf_jepa.data.draws import Draws
+from hf_jepa.data.loading import Sample
+from hf_jepa.objectives.lejepa.objective import invariance_loss
+from hf_jepa.recipe_file import read_recipe_file
+from tests.helpers import TINY, assert_same_weights, read_metrics, train_tiny
+
+LEJEPA = {"objective.name": "lejepa"}
+UNNAMED = {"objective.name": None}
+
+
+def saved(run):
+    return Recipe.from_layers(read_recipe_file(run / "recipe.yaml"))
+
+
+@pytest.fixture(scope="module")
+def default_run(photos, tmp_path_factory):
+    return train_tiny(photos, tmp_path_factory.mktemp("default"), UNNAMED)
+
+
+def test_invariance_is_measured_from_the_centre_of_the_global_views():
+    assert invariance_loss(torch.randn(1, 5, 3).expand(4, 5, 3), 2) == 0
+    assert invariance_loss(torch.tensor([0.0, 2.0]).view(2, 1, 1), 2) == 1
+    assert invariance_loss(torch.tensor([0.0, 2.0, 5.0]).view(3, 1, 1), 2) == 6
+
+
+@pytest.mark.parametrize(("name", "first_term"), [("lejepa", "invariance"), ("ijepa", "prediction")])
+def test_the_loss_mixes_its_two_terms(photos, tmp_path, name, first_term):
+    run = train_tiny(photos, tmp_path, {"objective.name": name, "objective.sigreg_weight": 0.25})
+    lines = read_metrics(run)
+    assert [line["loss"] for line in lines] == pytest.approx([0.75 * x[first_term] + 0.25 * x["sigreg"] for x in lines])
+    assert len(lines) == 4
+
+
+def test_each_view_has_its_own_crop_and_patches(default_run):
+    recipe = saved(default_run)
+    recipe.objective.num_local_views, recipe.objective.patch_dropout = 3, 0.25
+    build = recipe.objective.build(recipe.model, recipe.data).batch_builder()
+    image = torch.randint(256, (3, 20, 24), dtype=torch.uint8, generator=torch.manual_seed(0))
+    batch = build([Sample(image)] * 5, Draws(0, 0, 5))
+    shapes = {name: tuple(tensor.shape) for name, tensor in batch.items()}
+    assert shapes == {"global": (2, 5, 3, 16, 16), "local": (3, 5, 3, 8, 8), "kept": (2, 5, 12)}
+    for tensor in batch.values():
+        assert len(tensor.flatten(0, 1).unique(dim=0)) == len(tensor) * 5
+    assert (batch["kept"].sort().values.diff() > 0).all()
+
+
+def test_it_is_the_default_and_says_so(default_run):
+    config = json.loads((default_run / "config.json").read_text())
+    assert (saved(default_run).objective.name, config["architectures"]) == ("lejepa", ["IJepaModel"])
+    assert "# LeJEPA image encoder" in (default_run / "README.md").read_text()
+
+
+def test_a_setting_that_only_ijepa_has_selects_it():
+    assert Recipe.from_layers({"objective.mask_ratio": 0.6}).objective.name == "ijepa"
+    with pytest.raises(UsageError, match="another objective"):
+        Recipe.from_layers({"objective.mask_ratio": 0.6, "objective.num_local_views": 2})
+
+
+def test_an_unnamed_objective_follows_the_parent(default_run, finished_run, photos, tmp_path):
+    for parent, name in ((default_run, "lejepa"), (finished_run, "ijepa")):
+        child = train_tiny(photos, tmp_path / name, UNNAMED | {"model.init_from": parent, "max_steps": 0})
+        assert saved(child).objective.name == name
+        assert_same_weights(parent, child)
+
+
+def test_a_parent_s_predictor_is_named_as_left_out(finished_run, photos, tmp_path, capsys):
+    train_tiny(photos, tmp_path, LEJEPA | {"model.init_from": finished_run})
+    assert "with a new projector; left out: its predictor" in capsys.readouterr().out
+
+
+def test_labels_play_no_part(photos, tmp_path):
+    flat = tmp_path / "flat"
+    flat.mkdir()
+    for photo in photos.glob("*/*.png"):
+        (flat / f"{photo.parent.name}-{photo.name}").write_bytes(photo.read_bytes())
+    settings = LEJEPA | {"model.whiten_features": True}
+    unlabelled = train_tiny(flat, tmp_path / "without", settings)
+    assert not read_metrics(unlabelled, "knn")
+    assert_same_weights(unlabelled, train_tiny(photos, tmp_path / "with", settings))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"objective.num_global_views": 1}, "needs two"),
+        ({"objective.sigreg_weight": 0}, "collapses"),
+        ({"objective.local_size": 6}, "multiple of model.patch_size 4"),
+        ({"objective.local_size": 20}, "up to model.image_size 16"),
+        ({"objective.solarize": True, "data.high_precision": True}, "8-bit RGB"),
+    ],
+)
+def test_mistakes_are_refused(photos, tmp_path, settings, message):
+    with pytest.raises(UsageError, match=message):
+        train(Recipe.from_layers(TINY, LEJEPA, settings, {"data.train": photos, "output_dir": tmp_path}))
