@@ -47,7 +47,9 @@ def build(model: str, batch: int, more: dict[str, Any], device: torch.device) ->
     size, patch_size = MODELS[model]
     shape = {"model.size": size, "model.patch_size": patch_size, "model.image_size": SIDE, "bf16": True}
     length = {"max_steps": STEPS_A_LINE * (WARM_UP_LINES + TIMED_LINES), "logging_steps": STEPS_A_LINE}
-    recipe = Recipe.from_layers(shape, length, {"per_device_train_batch_size": batch, "save_steps": 0}, more)
+    recipe = Recipe.from_layers(
+        {"objective.name": "ijepa"}, shape, length, {"per_device_train_batch_size": batch, "save_steps": 0}, more
+    )
     plan.resolve(recipe, Survey(10**6, SIDE, [0.5] * 3, [0.25] * 3), Machine.detect(PartialState().device, 1))
     with device:
         return recipe, recipe.objective.build(recipe.model, recipe.data)

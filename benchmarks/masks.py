@@ -1,4 +1,4 @@
-"""Does the default's cheaper task learn as much in a step as the published one?
+"""Does I-JEPA's cheaper default task learn as much in a step as the published one?
 
 python -m benchmarks.masks DATA --steps 1500 --seeds 0 1 2
 
@@ -22,6 +22,7 @@ TASKS: dict[str, dict[str, Any]] = {
     "lighter": {"objective.num_targets": 2, "objective.context_ratio": 0.2},
 }
 SHARED: dict[str, Any] = {
+    "objective.name": "ijepa",
     "model.size": "micro",
     "model.patch_size": 4,
     "per_device_train_batch_size": 32,

@@ -34,7 +34,9 @@ def kept_bytes(objective: Objective, images: int) -> int:
 
 
 def row(name: str, size: str, patch_size: int) -> str:
-    recipe = Recipe.from_layers({"model.size": size, "model.image_size": 224, "model.patch_size": patch_size})
+    recipe = Recipe.from_layers(
+        {"objective.name": "ijepa", "model.size": size, "model.image_size": 224, "model.patch_size": patch_size}
+    )
     plan.resolve(recipe, Survey(10**6, 224, [0.5] * 3, [0.5] * 3), Machine("cpu", "CPU", 1, 10**11))
     objective = recipe.objective.build(recipe.model, recipe.data)
     # Trained: weights, gradients and two moments. Frozen: the EMA weights. All fp32.

@@ -10,8 +10,15 @@ from tests.training.toy import Toy, toy_trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
-SETTINGS = {"model.hidden_size": 64, "objective.masks": "blocks", "max_steps": 8, "dataloader_num_workers": 1}
-OBJECTIVES = pytest.mark.parametrize("objective", [{}, {"objective.name": "vjepa", "data.frame_folders": False}])
+SETTINGS = {"model.hidden_size": 64, "max_steps": 8, "dataloader_num_workers": 1}
+OBJECTIVES = pytest.mark.parametrize(
+    "objective",
+    [
+        {"objective.name": "lejepa", "objective.patch_dropout": 0.5, "model.whiten_features": True},
+        {"objective.name": "ijepa", "objective.masks": "blocks"},
+        {"objective.name": "vjepa", "objective.masks": "blocks", "data.frame_folders": False},
+    ],
+)
 
 
 @pytest.fixture(scope="module")

@@ -44,7 +44,7 @@ def draw_galleries(
         ),
     ]
     if masked := views.masked(shown, objective):
-        explanation = "The encoder sees the clear patches and predicts the orange ones. Dimmed ones are not used."
+        explanation = "The encoder sees the clear patches and predicts any orange ones. Dimmed ones are not used."
         galleries.insert(0, Gallery("Masks on training crops", explanation, [masked]))
     return galleries
 

@@ -20,7 +20,7 @@ def refusal(capsys, *words):
         ({"batch_size": 4}, "Did you mean per_device_train_batch_size?"),
         ({"max_steps": "many"}, "max_steps: input should be a valid integer, not 'many'"),
         ({"learning_rate": "nan"}, "learning_rate: input should be a finite number"),
-        ({"model.size": "enormous"}, "model.size: input should be 'micro', 'tiny'"),
+        ({"model.size": "enormous"}, "model.size: input should be 'nano', 'micro'"),
         ({"objective.name": "ijeppa"}, "Did you mean ijepa?"),
         ({"objective.crop_scale": "1 0.3"}, "objective.crop_scale: give the smaller number first"),
         ({"objective.crop_scale": "0.3"}, "objective.crop_scale: needs two numbers"),

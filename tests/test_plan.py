@@ -9,6 +9,9 @@ SMALL_GPU = Machine("cuda", "old card", cores=8, memory=6 * 10**9)
 CLUSTER = Machine("cuda", "new card", cores=16, memory=80 * 10**9, processes=4, fast_bf16=True)
 
 
+IJEPA = {"objective.name": "ijepa"}
+
+
 def planned(machine=LAPTOP, images=5000, side=28, affordable_steps=None, layers=()):
     recipe, survey = Recipe.from_layers(*layers), Survey(images, side, [0.5] * 3, [0.25] * 3)
     plan.resolve(recipe, survey, machine)
@@ -19,8 +22,9 @@ def planned(machine=LAPTOP, images=5000, side=28, affordable_steps=None, layers=
 @pytest.mark.parametrize("machine", [LAPTOP, SMALL_GPU, CLUSTER])
 @pytest.mark.parametrize("side", [1, 3, 28, 31, 97, 150, 3000])
 @pytest.mark.parametrize("images", [1, 50, 10**6])
-def test_every_plan_is_complete_and_valid(machine, side, images):
-    recipe = planned(machine, images, side, layers=[{"output_dir": "run"}])
+@pytest.mark.parametrize("objective", [{}, IJEPA])
+def test_every_plan_is_complete_and_valid(machine, side, images, objective):
+    recipe = planned(machine, images, side, layers=[{"output_dir": "run"}, objective])
     recipe.data.fill(num_channels=3, high_precision=False)  # the survey's part
     assert "'auto'" not in repr(recipe.model_dump())
     assert Recipe.model_validate(recipe.model_dump()).model_dump() == recipe.model_dump()
@@ -28,16 +32,35 @@ def test_every_plan_is_complete_and_valid(machine, side, images):
 
 
 def test_the_plan_follows_the_machine():
-    laptop, small, cluster = (planned(machine, 10**6, 500) for machine in (LAPTOP, SMALL_GPU, CLUSTER))
+    laptop, small, cluster = (planned(machine, 10**6, 500, layers=[IJEPA]) for machine in (LAPTOP, SMALL_GPU, CLUSTER))
     assert [recipe.mixed_precision for recipe in (laptop, small, cluster)] == ["no", "fp16", "bf16"]
     assert [recipe.model.image_size for recipe in (laptop, small, cluster)] == [64, 224, 224]
     assert small.gradient_accumulation_steps > 1
     assert plan.global_batch(small, SMALL_GPU) == plan.global_batch(cluster, CLUSTER) == 256
 
 
+def test_a_loss_that_compares_samples_is_not_accumulated():
+    for layer in ({}, IJEPA | {"objective.sigreg_weight": 0.1}):
+        recipe = planned(SMALL_GPU, 10**6, 500, layers=[layer])
+        assert recipe.gradient_accumulation_steps == 1 and recipe.per_device_train_batch_size < 256
+
+
+def test_the_default_encoder_deepens_with_the_budget():
+    lengths = [{}, {"max_minutes": 2}, {"max_minutes": 60}, {"max_steps": 10**5}, {"num_train_epochs": 1000}]
+    lengths.append({"max_steps": 10**5, "max_minutes": 2})
+    assert [planned(layers=[length]).model.num_hidden_layers for length in lengths] == [2, 2, 4, 4, 4, 2]
+
+
+def test_features_are_whitened_only_with_enough_images_and_steps():
+    assert planned().model.whiten_features
+    assert not planned(images=100).model.whiten_features
+    assert not planned(layers=[{"max_steps": 10}]).model.whiten_features
+    assert not planned(layers=[IJEPA]).model.whiten_features
+
+
 def test_given_settings_stand_and_the_rest_fit_around_them():
     assert planned(layers=[{"model.patch_size": 5}]).model.image_size == 30
-    assert planned(layers=[{"model.image_size": 30}]).model.patch_size == 10
+    assert planned(layers=[{"model.image_size": 30}]).model.patch_size == 5
     assert planned(layers=[{"model.hidden_size": 40}]).model.num_attention_heads == 1
     assert planned(CLUSTER, layers=[{"fp16": False}]).mixed_precision == "bf16"
     assert planned(SMALL_GPU, layers=[{"fp16": False}]).mixed_precision == "no"

@@ -19,7 +19,7 @@ def test_the_launcher_trains_on_the_sample_from_any_folder(tmp_path):
     assert done.returncode == 0, done.stderr
     for expected in ("Plan", "5,000 images", "left, loss", "samples/s", "raw pixels", "AutoModel.from_pretrained"):
         assert expected in done.stdout
-    assert (tmp_path / "runs/ijepa/model.safetensors").exists()
+    assert (tmp_path / "runs/lejepa/model.safetensors").exists()
 
 
 def test_the_encoder_learns_and_gets_no_warning(tmp_path, capsys):

@@ -19,6 +19,7 @@ from . import workload
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 DEFAULT = {
+    "objective.name": "ijepa",
     "max_steps": workload.WARM_UP_STEPS + workload.TIMED_STEPS,
     "per_device_train_batch_size": workload.BATCH,
     "model.size": "small",

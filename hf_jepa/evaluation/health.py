@@ -12,7 +12,9 @@ HIGHEST_TOP_TWO_SHARE = 0.99  # A little noise in many channels lifts the effect
 HIGHEST_POSITION_SHARE = 0.95
 FEWEST_IMAGES = 16  # Fewer have a low rank and a high share of position whatever the encoder.
 
-AGAINST_COLLAPSE = "Raise --ema_momentum towards 0.996, or lower --learning_rate."
+AGAINST_COLLAPSE = (
+    "Lower --learning_rate, or raise --objective.sigreg_weight (LeJEPA) or --ema_momentum (I-JEPA and V-JEPA)."
+)
 
 
 def feature_health(features: Tensor) -> dict[str, float]:

@@ -81,7 +81,7 @@ class Monitor:
         encode: Encode,
         batch_size: int,
         targets_of: Callable[[Tensor], Tensor | None],
-        unwhitened: Callable[[Tensor], Tensor],
+        unwhitened: Callable[[Tensor], Tensor] = lambda tokens: tokens,
     ) -> Measurement:
         """`targets_of` turns tokens into what the objective predicts, if it predicts any.
 

@@ -28,7 +28,7 @@ def regression_warnings(first: Scores, latest: Scores, queries: int) -> list[str
         return []
     return [
         f"kNN accuracy has fallen from {first['knn']:.1%} at step 0 to {latest['knn']:.1%}, so training is harming the "
-        "weights that it started from. Lower --learning_rate, or raise --ema_momentum."
+        "weights that it started from. Lower --learning_rate, or for I-JEPA and V-JEPA raise --ema_momentum."
     ]
 
 

@@ -1,5 +1,6 @@
 """Keeping several processes in agreement."""
 
+import gc
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -41,4 +42,5 @@ def largest_of_all(*numbers: int) -> list[int]:
 
 def leave_process_group() -> None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
+        gc.collect()  # A dead model's mesh would keep the group's threads running into the interpreter's exit.
         torch.distributed.destroy_process_group()

@@ -137,6 +137,7 @@ def test_a_licence_outlives_generations(photos, tmp_path, capsys):
 def test_the_recipes_fit_their_parents(recipe, kind, photos, videos, tmp_path):
     save_parent(tmp_path / "parent", kind)
     settings = starting_from(tmp_path / "parent", {"config": ROOT / f"recipes/{recipe}.yaml", "max_steps": 1})
+    settings["objective.name"] = None  # The recipe has it.
     assert len(losses(train_tiny(photos if kind == "ijepa" else videos, tmp_path / "out", settings))) == 1
 
 
