@@ -60,7 +60,8 @@ def test_only_a_fall_beyond_chance_is_a_regression():
     assert verdict(scores(0.8), scores(0.7, linear=0.9), 1000, True).startswith("Mixed so far")
 
 
-def test_a_run_that_is_made_to_collapse_says_so(tmp_path, capsys):
+@pytest.mark.parametrize("whitened", [False, True])
+def test_a_run_that_is_made_to_collapse_says_so(tmp_path, capsys, whitened):
     no_teacher = {"ema_momentum": 0, "final_ema_momentum": 0, "learning_rate": 0.01, "per_device_train_batch_size": 16}
     results = train(
         Recipe(
@@ -68,6 +69,7 @@ def test_a_run_that_is_made_to_collapse_says_so(tmp_path, capsys):
             max_steps=100,
             eval_steps=50,
             data={"knn_bank_size": 300, "knn_query_size": 200},
+            model={"whiten_features": whitened},
             objective={"name": "ijepa"},
             **no_teacher,
         )
@@ -77,22 +79,6 @@ def test_a_run_that_is_made_to_collapse_says_so(tmp_path, capsys):
     for text in (capsys.readouterr().out, *((tmp_path / name).read_text() for name in ("report.html", "README.md"))):
         assert "The features have collapsed" in text
     assert json.loads((tmp_path / "best/results.json").read_text())["steps"] == 0
-
-
-def test_whitened_features_do_not_hide_a_collapse(tmp_path):
-    results = train(
-        Recipe(
-            output_dir=tmp_path,
-            max_steps=60,
-            eval_steps=0,
-            per_device_train_batch_size=16,
-            learning_rate=0.1,
-            data={"knn_bank_size": 300, "knn_query_size": 200},
-            model={"whiten_features": True, "patch_size": 14},
-            objective={"sigreg_weight": 1e-9},
-        )
-    )
-    assert "collapsed" in results["warnings"][0]
 
 
 def shades(names, levels):
