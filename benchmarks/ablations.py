@@ -2,7 +2,7 @@
 
 python -m benchmarks.ablations TABLES --steps 800
 
-It prints one line of JSON for each run. A change that makes a step dearer gets fewer steps, for about the same time.
+Each run ends with a line of JSON. A change that makes a step dearer gets fewer steps, for about the same time.
 """
 
 import argparse
@@ -41,7 +41,7 @@ def main() -> None:
             settings, share = CHANGES[name]
             length = {"max_steps": round(share * given.steps), "eval_steps": 0, "save_steps": 0, "seed": given.seed}
             run = protocol.pretrain(Path(scratch, name), settings | length)
-            print(json.dumps({"change": name, **run, **protocol.score(Path(scratch, name), ("knn",))}), flush=True)
+            print(json.dumps({"change": name, **run, **protocol.score(Path(scratch, name))}), flush=True)
 
 
 if __name__ == "__main__":

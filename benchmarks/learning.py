@@ -80,6 +80,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, nargs="+", default=[10.0])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--probes", nargs="+", choices=("knn", "linear"), default=["knn"])
     parser.add_argument("--images", type=int, help="pretrain on only so many")
     parser.add_argument("--test", action="store_true", help="score on the test split; never do so to tune")
     parser.add_argument("--out", type=Path, default=Path("learning"))
@@ -97,7 +98,7 @@ def main() -> None:
                 continue
             out = Path(scratch, str(len(runs)))
             run |= protocol.pretrain(out, METHODS[method] | {"max_minutes": minutes, "seed": seed})
-            runs.append(run | protocol.score(out))
+            runs.append(run | protocol.score(out, given.probes))
             with log.open("a") as file:
                 print(json.dumps(runs[-1]), file=file)
     plot(runs, given.out.with_suffix(".png"))

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,6 @@ class Protocol:
             "warnings": results["warnings"],
         }
 
-    def score(self, model: Path, probes: tuple[str, ...] = ("knn", "linear")) -> dict[str, Any]:
+    def score(self, model: Path, probes: Sequence[str] = ("knn",)) -> dict[str, Any]:
         scores = evaluate(model, self.bank, self.queries, probes=probes)
         return {key: scores[key] for key in (*probes, "baselines")}

@@ -30,6 +30,7 @@ def resolve(recipe: Recipe, survey: Survey, machine: Machine) -> None:
     _resolve_time(recipe.model, recipe.data, survey, machine)
     _resolve_model(recipe.model, survey, machine, recipe.objective.cpu_grid)
     recipe.objective.resolve(recipe.model, recipe.data)
+    recipe.model.fill(whiten_patches=False, whiten_features=False)
     _resolve_cache(recipe, survey)
     _resolve_precision(recipe, machine)
     _resolve_batch(recipe, survey, machine)
@@ -78,13 +79,14 @@ def _budget(recipe: Recipe, survey: Survey, machine: Machine) -> Budget:
     steps = recipe.max_steps if recipe.is_set("max_steps") else None
     shares = []  # of a long run, by each length that is given
     if steps is not None:
-        shares.append(steps * recipe.objective.cpu_batch / LONG_RUN_SAMPLES)
+        batch = global_batch(recipe, machine) if recipe.is_set("per_device_train_batch_size") else None
+        shares.append(steps * (batch or recipe.objective.cpu_batch) / LONG_RUN_SAMPLES)
     elif recipe.num_train_epochs and survey.images:
         shares.append(recipe.num_train_epochs * survey.images / LONG_RUN_SAMPLES)
     if recipe.max_minutes:
         shares.append(recipe.max_minutes * min(machine.cores, 8) * machine.processes / LONG_RUN_CORE_MINUTES)
     is_a_check = steps is not None and steps < SHORTEST_REAL_RUN
-    return Budget(_has_gpu(machine), survey.images, min(shares, default=0) >= 1, is_a_check)
+    return Budget(_has_gpu(machine), survey.images or survey.at_hand, min(shares, default=0) >= 1, is_a_check)
 
 
 def _resolve_optimizer(recipe: Recipe) -> None:
@@ -141,9 +143,8 @@ def _resolve_model(model: ModelSettings, survey: Survey, machine: Machine, cpu_g
     images = survey.images or math.inf
     gpu_size = "tiny" if images < 20_000 else "small" if images < 500_000 else "base"
     model.fill(size=gpu_size if gpu else "micro", architecture="jepa", layer_norm_eps=1e-6)
-    model.fill(whiten_patches=False, whiten_features=False)
     model.fill_from_size(channels=len(survey.mean))
-    model.check()
+    model.check(channels=len(survey.mean))
 
 
 def _resolve_cache(recipe: Recipe, survey: Survey) -> None:

@@ -107,7 +107,7 @@ class _Run:
         torch.manual_seed(recipe.seed)
         objective = recipe.objective.build(recipe.model, recipe.data)
         if self.parent:
-            warm_start.load_weights(objective, self.parent)
+            warm_start.load_weights(objective, self.parent, recipe.model.whiten_features)
             self.parent = None  # as large as the model
         if recipe.gradient_checkpointing:
             for model in objective.children():

@@ -20,6 +20,8 @@ from .recipe import Recipe
 from .training.findings import UNREADABLE_FILE
 from .training.trainer import Trainer
 
+FEWEST_COMPARED = 8
+
 
 def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer, monitor: Monitor, start: str) -> str:
     model, layout, objective = recipe.model, trainer.layout, trainer.objective
@@ -28,6 +30,8 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer,
         batch += f" ({layout.micro_batch} x {layout.accumulation} accumulated x {layout.processes} processes)"
     if objective.compares_samples and layout.accumulation > 1:
         batch += "; this loss compares samples within one pass, so accumulation is not a larger batch"
+    if objective.compares_samples and (compared := layout.micro_batch * layout.processes) < FEWEST_COMPARED:
+        batch += f"; warning: this loss compares samples, and {compared} may be too few to prevent a collapse"
     parameters = sum(parameter.numel() for parameter in objective.exports()[""].parameters())
     noun = recipe.data.noun
     other_splits = [f"{name} ({size:,})" if size else name for name, size in data.other_splits.items()]

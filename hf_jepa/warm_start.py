@@ -76,8 +76,10 @@ def _inherit_pixels(recipe: Recipe, parent: Parent) -> None:
         data.fill(intensity_window=tuple(window))
 
 
-def load_weights(objective: Objective, parent: Parent) -> None:
+def load_weights(objective: Objective, parent: Parent, whitens: bool = False) -> None:
     """Into the trained networks and their averages alike."""
+    if whitens and parent.objective == "lejepa":  # The parent's whitening would hide a collapse, and is fitted anew.
+        parent.encoder.layernorm.reset_parameters()
     exports = objective.exports()
     for name, source in (("", parent.encoder), ("predictor", parent.predictor)):
         if source is not None and name in exports:

@@ -109,9 +109,9 @@ class Watch:
         return self.measure(self._as_exported(untrained_twin(self.models()[""]))).scores
 
     def models(self) -> dict[str, nn.Module]:
-        """The exports."""
+        """The exports. A predictor would not fit a whitened encoder."""
         models = self._whole_models()
-        return models | {"": self._as_exported(models[""])}
+        return {"": self._as_exported(models[""])} if self.recipe.model.whiten_features else models
 
     def _as_exported(self, encoder: nn.Module) -> nn.Module:
         """Also at step 0, so that no gain from whitening passes for learning."""

@@ -1,6 +1,6 @@
 import pytest
 
-from hf_jepa import Recipe, plan
+from hf_jepa import Recipe, UsageError, plan
 from hf_jepa.data.survey import Survey
 from hf_jepa.machine import Machine
 
@@ -90,3 +90,20 @@ def test_an_unresolved_recipe_is_written_with_its_autos():
         "init_from",
         "initializer_range",
     }
+
+
+def test_a_run_s_length_counts_the_batch_that_was_given():
+    lengths = [
+        {"max_steps": steps, "per_device_train_batch_size": size} for steps, size in ((20_000, 8), (15_000, 256))
+    ]
+    assert [planned(layers=[length]).model.size for length in lengths] == ["nano", "micro"]
+
+
+def test_large_patches_and_short_streams_are_not_whitened():
+    large = {"model.image_size": 64, "model.patch_size": 32}
+    assert planned().model.whiten_patches and not planned(layers=[large]).model.whiten_patches
+    with pytest.raises(UsageError, match="up to 2,048 values"):
+        planned(layers=[large | {"model.whiten_patches": True}])
+    for at_hand in (20, 6000):
+        plan.resolve(recipe := Recipe(), Survey(None, 28, [0.5] * 3, [0.25] * 3, at_hand=at_hand), LAPTOP)
+        assert recipe.model.whiten_features == (at_hand == 6000)

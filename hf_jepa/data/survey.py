@@ -28,6 +28,7 @@ class Survey:
     std: list[float]
     seconds: float = 0.0  # of videos, the median length
     frame_rate: float = 0.0  # and the median rate
+    at_hand: int | None = None  # of a stream, the first images, which stand for it
 
 
 def survey(images: ImageSet, size: int | None, settings: DataSettings, unreadable: UnreadableFiles) -> Survey:
@@ -77,8 +78,8 @@ def survey(images: ImageSet, size: int | None, settings: DataSettings, unreadabl
 
     std, mean = torch.std_mean(torch.cat(values, dim=1), dim=1)
     std = torch.where(std > 1e-6 * mean.abs() + 1e-30, std, 1.0)  # a constant channel
-    medians = map(statistics.median_low, zip(*timings, strict=True))
-    return Survey(size, statistics.median_low(sides), _rounded(mean), _rounded(std), *medians)
+    seconds, rate = map(statistics.median_low, zip(*timings or [(0.0, 0.0)], strict=True))
+    return Survey(size, statistics.median_low(sides), _rounded(mean), _rounded(std), seconds, rate, len(images))
 
 
 def _rounded(values: torch.Tensor) -> list[float]:

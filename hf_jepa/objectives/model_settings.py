@@ -13,6 +13,7 @@ SizeName = Literal["nano", "micro", "tiny", "small", "base", "large", "huge", "g
 Architecture = Literal["jepa", "vit", "dinov2"]
 VIDEO_KEYS = ("num_frames", "tubelet_size", "positions", "factorized")
 IMAGE_KEYS = ("whiten_patches", "whiten_features")
+MOST_WHITENED_VALUES = 2048  # in a patch; the work grows with their cube
 
 
 class Size(NamedTuple):
@@ -85,7 +86,10 @@ class ModelSettings(Settings):
             patch_initializer_range=round((channels * self.tubelet_size * self.patch_size**2) ** -0.5, 4),
         )
 
-    def check(self) -> None:
+    def can_whiten_patches(self, channels: int) -> bool:
+        return not self.init_from and channels * self.patch_size**2 <= MOST_WHITENED_VALUES
+
+    def check(self, channels: int) -> None:
         if self.image_size % self.patch_size or self.grid_size < 2:
             advice = f"patch_size {nearest_divisor(self.image_size, min(self.patch_size, self.image_size / 2))}"
             if self.init_from:  # which fixes the patch size
@@ -97,6 +101,10 @@ class ModelSettings(Settings):
         check_heads(self.hidden_size, self.num_attention_heads, "model.")
         if self.whiten_patches and self.init_from:
             raise UsageError("model.whiten_patches would change what the weights of model.init_from mean. Turn it off.")
+        if self.whiten_patches and not self.can_whiten_patches(channels):
+            raise UsageError(
+                f"model.whiten_patches takes patches of up to {MOST_WHITENED_VALUES:,} values. Turn it off."
+            )
 
     def check_for_video(self) -> None:
         if asked := self.changed(IMAGE_KEYS):

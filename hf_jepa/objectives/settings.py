@@ -19,7 +19,7 @@ class Budget(NamedTuple):
     """What a run has to learn with."""
 
     has_gpu: bool
-    images: int | None  # unknown for a stream
+    images: int | None  # of a stream, those at hand
     is_long: bool  # for a CPU
     is_a_check: bool  # of the set-up, with too few steps to learn from
 

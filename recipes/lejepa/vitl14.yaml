@@ -35,7 +35,7 @@ objective:
   local_size: 98
   local_crop_scale: [0.05, 0.3]
   horizontal_flip: true
-  color_distortion: 0.5
+  color_distortion: 0.5  # Theirs varies saturation half as much.
   gaussian_blur: true
   solarize: true
   projector_hidden_size: 2048

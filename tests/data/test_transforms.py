@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from hf_jepa.data.colours import solarized
 from hf_jepa.data.draws import Draws
 from hf_jepa.data.settings import AugmentationSettings
 from hf_jepa.data.transforms import Augmentation
@@ -45,3 +46,8 @@ def test_crops_cover_the_share_asked_for():
 @pytest.mark.parametrize("size", [(1, 1), (1, 300), (300, 2)])
 def test_images_of_extreme_shapes_are_cropped(size):
     assert Augmentation(8, AugmentationSettings())(noise(2, *size), Draws(0, 0, 2)).shape == (2, 3, 8, 8)
+
+
+def test_solarizing_inverts_the_bright_values_of_the_chosen_views():
+    views = torch.tensor([100, 200], dtype=torch.uint8).expand(2, 3, 1, 2)
+    assert solarized(views, np.array([0.1, 0.9]))[:, 0, 0].tolist() == [[100, 55], [100, 200]]

@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from hf_jepa import Recipe, UsageError, train
 from hf_jepa.data.draws import Draws
@@ -98,3 +99,37 @@ def test_labels_play_no_part(photos, tmp_path):
 def test_mistakes_are_refused(photos, tmp_path, settings, message):
     with pytest.raises(UsageError, match=message):
         train(Recipe.from_layers(TINY, LEJEPA, settings, {"data.train": photos, "output_dir": tmp_path}))
+
+
+def weights_at(run, step):
+    return load_file(run / f"checkpoint-{step}" / "weights.safetensors")
+
+
+@pytest.mark.parametrize("name", ["lejepa", "ijepa"])
+def test_every_step_has_new_directions(photos, tmp_path, name):
+    run = train_tiny(photos, tmp_path, {"objective.name": name, "objective.sigreg_weight": 0.1, "milestone_steps": 1})
+    assert len(torch.stack([weights_at(run, step)["sigreg.directions"] for step in range(1, 5)]).unique(dim=0)) == 4
+
+
+def test_the_projector_has_its_own_learning_rate(photos, tmp_path):
+    settings = LEJEPA | {"objective.projector_learning_rate_factor": 1e-6, "milestone_steps": 1}
+    first, last = (weights_at(run, step) for run in [train_tiny(photos, tmp_path, settings)] for step in (1, 4))
+    moved = {name for name in first if name.endswith("weight") and (first[name] - last[name]).abs().max() > 1e-5}
+    assert {name.partition(".")[0] for name in moved} == {"encoder"}
+
+
+def test_a_parent_s_whitening_does_not_hide_its_health(photos, tmp_path):
+    settings = LEJEPA | {"model.whiten_features": True}
+    parent = train_tiny(photos, tmp_path / "parent", settings)
+    child = train_tiny(photos, tmp_path / "child", settings | {"model.init_from": parent})
+    before, after = (read_metrics(run, "effective_rank")[at] for run, at in ((parent, -1), (child, 0)))
+    assert after["effective_rank"] == pytest.approx(before["effective_rank"], rel=0.05)
+
+
+def test_a_whitened_encoder_comes_without_the_predictor_that_no_longer_fits(photos, tmp_path):
+    assert not (train_tiny(photos, tmp_path, {"model.whiten_features": True}) / "predictor").exists()
+
+
+def test_a_tiny_batch_gets_a_warning(photos, tmp_path, capsys):
+    train_tiny(photos, tmp_path, LEJEPA | {"per_device_train_batch_size": 2, "max_steps": 0})
+    assert "2 may be too few" in capsys.readouterr().out

@@ -45,14 +45,14 @@ class LeJepaSettings(AugmentationSettings, SigRegSettings):
         self._may_whiten = parent.objective == self.name  # Other models' channels stay as their users know them.
 
     def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
-        is_new = model.init_from is None
-        training.fill(optim="muon" if is_new else "adamw")
+        training.fill(optim="adamw" if model.init_from else "muon")
         has_enough = budget.images is None or budget.images >= FEWEST_IMAGES_TO_WHITEN
-        model.fill(whiten_patches=is_new, whiten_features=self._may_whiten and has_enough and not budget.is_a_check)
-        if not (budget.has_gpu or budget.is_long):
+        model.fill(whiten_features=self._may_whiten and has_enough and not budget.is_a_check)
+        if not (budget.has_gpu or budget.is_long or model.is_set("hidden_size")):
             model.fill(size="nano")
 
     def resolve(self, model: ModelSettings, data: DataSettings) -> None:
+        model.fill(whiten_patches=model.can_whiten_patches(len(data.image_mean)))
         self.fill(
             crop_scale=(0.3, 1.0),
             horizontal_flip=True,
@@ -70,7 +70,9 @@ class LeJepaSettings(AugmentationSettings, SigRegSettings):
         if self.num_global_views + self.num_local_views < 2:
             raise UsageError("LeJEPA compares views, so it needs two. Raise objective.num_global_views.")
         if not self.sigreg_weight:
-            raise UsageError("Without SIGReg, LeJEPA collapses. Raise objective.sigreg_weight above 0.")
+            raise UsageError(
+                "Without SIGReg, LeJEPA collapses. Raise objective.sigreg_weight, or pass --objective.name ijepa."
+            )
         if self.local_size % model.patch_size or self.local_size > model.image_size:
             raise UsageError(
                 f"objective.local_size {self.local_size} must be a multiple of model.patch_size {model.patch_size}, "
