@@ -9,6 +9,7 @@ Nothing else should be running.
 import argparse
 import itertools
 import json
+import re
 import statistics
 import tempfile
 from pathlib import Path
@@ -84,6 +85,7 @@ def main() -> None:
     parser.add_argument("--images", type=int, help="pretrain on only so many")
     parser.add_argument("--test", action="store_true", help="score on the test split; never do so to tune")
     parser.add_argument("--out", type=Path, default=Path("learning"))
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep the runs")
     given = parser.parse_args()
 
     log = given.out.with_suffix(".jsonl")
@@ -96,7 +98,7 @@ def main() -> None:
             run = {"task": task, "method": method, "minutes": minutes, "seed": seed}
             if any(run.items() <= done.items() for done in runs):
                 continue
-            out = Path(scratch, str(len(runs)))
+            out = (given.keep or Path(scratch)) / re.sub(r"[^\w.]+", "-", " ".join(map(str, run.values())))
             run |= protocol.pretrain(out, METHODS[method] | {"max_minutes": minutes, "seed": seed})
             runs.append(run | protocol.score(out, given.probes))
             with log.open("a") as file:
