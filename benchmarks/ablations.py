@@ -13,9 +13,10 @@ from typing import Any
 
 from .protocol import Protocol
 
+BASE = {"objective.horizontal_flip": True}  # as in most recipes, although it is not the default
 # Settings, and the share of the steps
 CHANGES: dict[str, tuple[dict[str, Any], float]] = {
-    "default": ({}, 1),
+    "base": ({}, 1),
     "adamw": ({"optim": "adamw", "learning_rate": 2e-3}, 1.1),
     "plain_patches": ({"model.whiten_patches": False}, 1),
     "plain_features": ({"model.whiten_features": False}, 1),
@@ -40,7 +41,7 @@ def main() -> None:
         for name in given.changes:
             settings, share = CHANGES[name]
             length = {"max_steps": round(share * given.steps), "eval_steps": 0, "save_steps": 0, "seed": given.seed}
-            run = protocol.pretrain(Path(scratch, name), settings | length)
+            run = protocol.pretrain(Path(scratch, name), BASE | settings | length)
             print(json.dumps({"change": name, **run, **protocol.score(Path(scratch, name))}), flush=True)
 
 

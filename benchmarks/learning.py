@@ -37,6 +37,7 @@ METHODS: dict[str, dict[str, Any]] = {
         "objective.num_global_views": 4,
         "objective.patch_dropout": 0,
         "objective.crop_scale": "0.08 1",
+        "objective.horizontal_flip": True,
         "objective.color_distortion": 1,
         "objective.gaussian_blur": True,
         "objective.solarize": True,

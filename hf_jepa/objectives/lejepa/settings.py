@@ -55,7 +55,6 @@ class LeJepaSettings(AugmentationSettings, SigRegSettings):
         model.fill(whiten_patches=model.can_whiten_patches(len(data.image_mean)))
         self.fill(
             crop_scale=(0.3, 1.0),
-            horizontal_flip=True,
             color_distortion=0.5 if data.is_plain_rgb else 0.0,
             patch_dropout=round(max(0, 1 - max(SEEN_SHARE, FEWEST_SEEN_PATCHES / model.cells)), 3),
             local_size=max(1, round(LOCAL_SHARE * model.grid_size)) * model.patch_size,
