@@ -11,7 +11,7 @@ from typing import Any
 
 import datasets
 
-from hf_jepa import evaluate
+from hf_jepa import Recipe, evaluate, train
 
 BANK, QUERIES = 10_000, 5_000
 
@@ -19,23 +19,23 @@ BANK, QUERIES = 10_000, 5_000
 @dataclass(frozen=True)
 class Protocol:
     folder: Path  # the images to pretrain on, without their labels
-    bank: datasets.Dataset
+    labelled: datasets.Dataset  # the training images
     queries: datasets.Dataset
 
     @classmethod
     def prepare(cls, tables: Path, folder: Path, on_test: bool, most_images: int | None = None) -> "Protocol":
         """`tables` has `train.parquet` and `test.parquet`. Unless `on_test`, the queries are training images."""
-        train = datasets.Dataset.from_parquet(str(tables / "train.parquet"))
+        known = datasets.Dataset.from_parquet(str(tables / "train.parquet"))
         if on_test:
             queries = datasets.Dataset.from_parquet(str(tables / "test.parquet")).take(QUERIES)
         else:
-            train, queries = train.take(len(train) - QUERIES), train.skip(len(train) - QUERIES)
-        [column] = set(train.column_names) - {"label"}
+            known, queries = known.take(len(known) - QUERIES), known.skip(len(known) - QUERIES)
+        [column] = set(known.column_names) - {"label"}
         folder.mkdir()
-        for number, image in enumerate(train.data[column].to_pylist()[: min(len(train), most_images or len(train))]):
+        for number, image in enumerate(known.data[column].to_pylist()[: min(len(known), most_images or len(known))]):
             suffix = "png" if image["bytes"].startswith(b"\x89PNG") else "jpg"
             (folder / f"{number:06}.{suffix}").write_bytes(image["bytes"])
-        return cls(folder, train.take(BANK), queries)
+        return cls(folder, known, queries)
 
     def pretrain(self, out: Path, settings: dict[str, Any]) -> dict[str, Any]:
         """In a process of its own, so that its start-up counts."""
@@ -50,6 +50,13 @@ class Protocol:
             "warnings": results["warnings"],
         }
 
+    def classify(self, out: Path, settings: dict[str, Any], images: datasets.Dataset) -> dict[str, Any]:
+        shared = {"objective.name": "classify", "objective.horizontal_flip": True, "disable_tqdm": True}
+        shared |= {"data.knn_query_size": QUERIES, "data.knn_bank_size": 500}
+        recipe = Recipe.from_layers(shared, settings, {"output_dir": out})
+        results = train(recipe, dataset=images, eval_dataset=self.queries)
+        return {key: results[key] for key in ("accuracy", "validation_loss", "baselines")}
+
     def score(self, model: Path, probes: Sequence[str] = ("knn",)) -> dict[str, Any]:
-        scores = evaluate(model, self.bank, self.queries, probes=probes)
+        scores = evaluate(model, self.labelled.take(BANK), self.queries, probes=probes)
         return {key: scores[key] for key in (*probes, "baselines")}

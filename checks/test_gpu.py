@@ -17,6 +17,7 @@ OBJECTIVES = pytest.mark.parametrize(
         {"objective.name": "lejepa", "objective.patch_dropout": 0.5, "model.whiten_features": True},
         {"objective.name": "ijepa", "objective.masks": "blocks"},
         {"objective.name": "vjepa", "objective.masks": "blocks", "data.frame_folders": False},
+        {"objective.name": "classify", "model.mixer": "s5 mttt", "objective.mixup_alpha": 0.2, "optim": "lamb"},
     ],
 )
 

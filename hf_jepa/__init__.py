@@ -12,6 +12,8 @@ __all__ = [
     "Interrupted",
     "JepaEncoder",
     "JepaEncoderConfig",
+    "JepaForImageClassification",
+    "JepaForVideoClassification",
     "JepaPredictor",
     "JepaPredictorConfig",
     "JepaVideoEncoder",
@@ -34,6 +36,8 @@ _MODULES = {
     "Interrupted": "training.interruption",
     "JepaEncoder": "models.encoder",
     "JepaEncoderConfig": "models.encoder",
+    "JepaForImageClassification": "models.classifiers",
+    "JepaForVideoClassification": "models.classifiers",
     "JepaPredictor": "models.predictor",
     "JepaPredictorConfig": "models.predictor",
     "JepaVideoEncoder": "models.video_encoder",
@@ -54,6 +58,7 @@ if TYPE_CHECKING:
     from .commands.embed import embed
     from .commands.evaluate import evaluate
     from .errors import UsageError
+    from .models.classifiers import JepaForImageClassification, JepaForVideoClassification
     from .models.encoder import JepaEncoder, JepaEncoderConfig
     from .models.predictor import JepaPredictor, JepaPredictorConfig
     from .models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
@@ -71,5 +76,6 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
-# For the same reason, our pipeline is registered only once transformers has loaded its own.
+# For the same reason, our models and our pipeline are registered only once transformers is there to take them.
+register_post_import_hook(lambda _: import_module(f"{__name__}.registration"), "transformers")
 register_post_import_hook(lambda _: import_module(f"{__name__}.video_pipeline"), "transformers.pipelines")

@@ -16,6 +16,10 @@ class UsageError(JepaError, ValueError):
     exit_code = 2
 
 
+class HoldsVideos(UsageError):
+    """Images were looked for, and only videos found."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence naming the closest known word, or nothing. `a.b` also matches a bare `b`."""
     known = list(known)

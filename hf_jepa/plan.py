@@ -94,8 +94,10 @@ def _resolve_optimizer(recipe: Recipe) -> None:
     recipe.fill(optim="adamw")
     if recipe.optim == "muon":
         rate, decay = 8e-3 * min(1, (192 / (model.hidden_size * model.num_hidden_layers)) ** 0.5), 0.1
+    elif recipe.optim == "lamb":  # Its steps are a share of each tensor's size.
+        rate, decay = 1e-2, 0.02
     else:
-        rate, decay = 1e-3 * min(1, (384 / model.hidden_size) ** 0.5), 0.04
+        rate, decay = 1e-3 * min(1, (384 / model.hidden_size) ** 0.5), 0.04 if recipe.optim == "adamw" else 0.0
     recipe.fill(learning_rate=float(f"{rate * (WARM_START_RATE if model.init_from else 1):.2g}"), weight_decay=decay)
 
 
@@ -111,14 +113,17 @@ def _resolve_pixels(recipe: Recipe, survey: Survey) -> None:
 def _resolve_time(model: ModelSettings, data: DataSettings, survey: Survey, machine: Machine) -> None:
     if not data.is_video:
         if ignored := model.changed(VIDEO_KEYS):
-            raise UsageError(f"model.{ignored[0]} is for video, which needs --objective.name vjepa.")
+            raise UsageError(
+                f"model.{ignored[0]} is for video, which needs --objective.name vjepa or --data.media video."
+            )
         model.fill(num_frames=1, tubelet_size=1, positions="image", factorized=False, scale_init_by_depth=False)
         data.fill(media="image", frame_rate=None)
         return
     model.fill(factorized=False)
+    positions = "rope" if model.only_attends and not model.learned_positions else "sincos"
     model.fill(
         tubelet_size=1 if model.factorized or (model.is_set("num_frames") and model.num_frames == 1) else 2,
-        positions="image" if model.factorized or model.architecture != "jepa" else "rope",
+        positions="image" if model.factorized or model.architecture != "jepa" else positions,
     )
     wanted = min(16 if _has_gpu(machine) or model.init_from else 8, round(survey.seconds * survey.frame_rate))
     model.fill(
@@ -182,9 +187,7 @@ def _samples_that_fit(recipe: Recipe, machine: Machine) -> float:
     """A cautious estimate."""
     model = recipe.model
     parameters = model.num_hidden_layers * model.hidden_size * (4 * model.hidden_size + 2 * model.intermediate_size)
-    kept_per_token = (
-        2 * model.hidden_size if recipe.gradient_checkpointing else 10 * model.hidden_size + 2 * model.intermediate_size
-    )
+    kept_per_token = 2 * model.hidden_size if recipe.gradient_checkpointing else model.kept_per_token
     bytes_per_value = 4 if recipe.mixed_precision == "no" else 2.5
     tokens = recipe.objective.tokens_per_sample(model)
     per_sample = tokens * model.num_hidden_layers * (1 + model.factorized) * kept_per_token * bytes_per_value

@@ -33,16 +33,17 @@ def write_export(
     """Each file appears whole, and `results.json` last."""
     staging = partial_folder(folder / ".export")
     try:
-        model_type = model_type_of(models[""].config)
+        model_type, is_classifier = model_type_of(models[""].config), recipe.objective.needs_labels
         export_models(models, staging, run_id, recipe.objective.name, is_trained=results["steps"] > 0)
         export_processor(staging, recipe.model.image_size, recipe.data)
         card = ModelCard(
             method=recipe.objective.title,
             media=recipe.data.media,
             model_type=model_type,
+            is_classifier=is_classifier,
             summary=recipe.objective.summary,
             parameters=sum(parameter.numel() for parameter in models[""].parameters()),
-            usage=usage_code(MODEL_PLACEHOLDER, recipe.data, recipe.model.image_size, model_type),
+            usage=usage_code(MODEL_PLACEHOLDER, recipe.data, recipe.model.image_size, model_type, is_classifier),
             data=[source.public_name for source in data.sources],
             dataset_ids=[source.hub_id for source in data.sources if source.hub_id],
             images=data.size,

@@ -6,7 +6,7 @@ from typing import Any, get_args
 from pydantic import Field, SerializeAsAny, ValidationError, field_validator
 from pydantic.fields import FieldInfo
 
-from .data.settings import DataSettings
+from .data.settings import VIDEO_KEYS, DataSettings, Media
 from .errors import UsageError, did_you_mean
 from .hub.settings import HubSettings
 from .objectives import OBJECTIVES, unnamed_objective
@@ -79,6 +79,12 @@ class Recipe(HubSettings, TrainingSettings):
         if problems:
             raise UsageError("\n".join(problems))
         return recipe
+
+    @property
+    def implied_media(self) -> Media:
+        if self.data.is_set("media"):
+            return self.data.media
+        return "video" if self.data.changed(VIDEO_KEYS) or self.model.num_frames > 1 else "image"
 
     def flat(self, *, only_given: bool = False) -> dict[str, Any]:
         """The settings by dotted key, as JSON values."""

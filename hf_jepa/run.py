@@ -12,11 +12,12 @@ from . import plan, summary, warm_start
 from .caching import fill_cache, with_cache
 from .calibration import Calibration
 from .data.loading import TrainingData
-from .data.opening import open_data
+from .data.opening import RunData, open_data
 from .data.settings import FROM_PYTHON
 from .data.survey import survey
 from .data.unreadable import UnreadableFiles
 from .data.video.reading import reader_for
+from .errors import HoldsVideos
 from .hub.parent import Parent
 from .hub.push import check_licence, claim_repository, push
 from .hub.stock import model_type_of
@@ -79,17 +80,20 @@ class _Run:
             self.recipe, self.asked = self.record.continued(self.asked, self.state.num_processes, is_fork)
             say(f"Resuming from {found}.")
         self.recipe.output_dir = str(self.folder)
-        self.recipe.data.expect(self.recipe.objective.media, self.recipe.objective.title)
         self.lineage = self.record.lineage if self.record else None
         self.parent: Parent | None = None
         self.start = ""  # for the plan
 
     def open_data(self, dataset: Any, eval_dataset: Any) -> None:
         settings = self.recipe.data
-        settings.train = settings.train if dataset is None else [FROM_PYTHON]
+        if dataset is not None:
+            settings.train = [FROM_PYTHON]
         settings.eval = settings.eval if eval_dataset is None else FROM_PYTHON
         with self.state.local_main_process_first():
-            self.data = open_data(settings, dataset, eval_dataset)
+            self.data = self._open_either_media(dataset, eval_dataset)
+        settings = self.recipe.data
+        if self.recipe.objective.needs_labels:
+            self.recipe.objective.see_labels(self.data.class_names)
         if self.record:
             self.record.check_data(self.data)
         elif self.recipe.model.init_from:
@@ -153,6 +157,19 @@ class _Run:
             if recipe.push_to_hub:
                 say(f"Pushed to {push(self.folder, str(recipe.hub_model_id), **self._hub_options())}")
         return {**results, "output_dir": recipe.output_dir}
+
+    def _open_either_media(self, dataset: Any, eval_dataset: Any) -> RunData:
+        """A method that takes both images and videos looks for images first, unless a setting is only for video."""
+        recipe, objective, as_given = self.recipe, self.recipe.objective, self.recipe.data.model_copy(deep=True)
+        try:
+            recipe.data.expect(objective.media or recipe.implied_media, objective.title)
+            return open_data(recipe.data, dataset, eval_dataset, objective.needs_labels)
+        except HoldsVideos:
+            if objective.media or as_given.is_set("media"):
+                raise
+            recipe.data = as_given
+            recipe.data.expect("video", objective.title)
+            return open_data(recipe.data, dataset, eval_dataset, objective.needs_labels)
 
     def _open_parent(self, name: str) -> None:
         with self.state.local_main_process_first():

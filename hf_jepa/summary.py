@@ -1,6 +1,7 @@
 """What a run tells its user before and after training."""
 
 import json
+from itertools import groupby
 from typing import Any
 
 from tqdm import tqdm
@@ -21,6 +22,7 @@ from .training.findings import UNREADABLE_FILE
 from .training.trainer import Trainer
 
 FEWEST_COMPARED = 8
+OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "lamb": "LAMB", "muon": "Muon"}
 
 
 def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer, monitor: Monitor, start: str) -> str:
@@ -55,13 +57,14 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer,
         "Encoder": f"{model.hidden_size} wide, {model.num_hidden_layers} deep, "
         f"{parameters:,} parameters; {model.image_size} px in patches of {model.patch_size}"
         + (f" x {model.tubelet_size} frames, {model.cells:,} tokens" if recipe.data.is_video else ""),
+        "Mixers": _mixers(objective.exports()[""].config),
         "Method": objective.describe(),
         "Whitened": " and ".join(["patches"] * model.whiten_patches + ["features"] * model.whiten_features),
-        "Length": f"{recipe.max_steps:,} steps{epochs}, with {'Muon' if recipe.optim == 'muon' else 'AdamW'}",
+        "Length": f"{recipe.max_steps:,} steps{epochs}, with {OPTIMIZERS[recipe.optim]}",
         "Batch": batch,
         "Machine": f"{parallel}{machine.name}{engine}, {recipe.mixed_precision.replace('no', 'fp32')}, "
         f"threads: {recipe.num_threads}, loader workers: {recipe.dataloader_num_workers}",
-        "Score": f"kNN and a linear probe, on {monitor.describe()}"
+        "Score": f"{'accuracy, ' * recipe.objective.needs_labels}kNN and a linear probe, on {monitor.describe()}"
         if monitor.has_labels
         else "none, because the data has no labels; the loss alone does not show learning",
         "Saving": f"at multiples of {recipe.save_steps:,} steps" if recipe.save_steps else "",
@@ -77,6 +80,15 @@ def _found(recipe: Recipe, data: RunData) -> str:
     amount = f"{data.size:,} {recipe.data.noun}" if data.size else "a stream"
     classes = f", {len(data.train.labels.names):,} classes" if data.train.labels and data.size else ""
     return f"{amount} from {', '.join(places)}{classes}"
+
+
+def _mixers(config: Any) -> str:
+    """Nothing for attention alone."""
+    if config.only_attends:
+        return ""
+    runs = [(mixer, len(list(layers))) for mixer, layers in groupby(config.layer_mixers)]
+    scan = f"; {config.scan_order} scan" if "s5" in config.mixer else ""
+    return ", ".join(f"{count} x {mixer}" if count > 1 else mixer for mixer, count in runs) + scan
 
 
 def _pixels(data: DataSettings) -> str:
@@ -113,7 +125,8 @@ def closing_text(results: dict[str, Any], recipe: Recipe, model_type: str) -> st
         count = results["unreadable_images"]
         lines.append(f"Unreadable {recipe.data.noun} skipped: {count:,}. They are named in {UNREADABLE_FILE}.")
     folder = recipe.output_dir
-    usage = usage_code(json.dumps(folder, ensure_ascii=False), recipe.data, recipe.model.image_size, model_type)
+    literal = json.dumps(folder, ensure_ascii=False)
+    usage = usage_code(literal, recipe.data, recipe.model.image_size, model_type, recipe.objective.needs_labels)
     return "\n".join(
         [*lines, f"Saved the model in {folder}, with curves and pictures in {REPORT_FILE}. To use it:", "", usage, ""]
     )

@@ -1,4 +1,4 @@
-"""The `video-feature-extraction` pipeline. Importing this module registers it."""
+"""The pipelines for video. Importing this module registers them."""
 
 import os
 from functools import partial
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModel, Pipeline
+from transformers import AutoModel, Pipeline, VideoClassificationPipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
 from .data.image_set import Item
@@ -15,7 +15,7 @@ from .data.sources.files import fetch_file
 from .data.streams import Fetched
 from .data.video.reading import Frames, is_frame
 from .evaluation.video_encoders import Viewing, views_reader
-from .models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
+from .hub.files import RUN_ID_KEY
 
 TASK = "video-feature-extraction"
 
@@ -50,15 +50,7 @@ class VideoFeaturePipeline(Pipeline):
         return reading, {}, {name: value for name, value in output.items() if value is not None}
 
     def preprocess(self, video: Any, clips: int = 1, num_frames: int | None = None, **timing: Any) -> dict[str, Any]:
-        settings = DataSettings(media="video", num_channels=3, **timing)
-        reader = views_reader(self.model.config, self.video_processor, settings, Viewing(clips, 1, num_frames))
-        if isinstance(video, str | os.PathLike):
-            item = Item(os.fspath(video), None, partial(fetch_file, os.path.expanduser(video), Path()))  # noqa: PTH111
-        else:
-            item = Item("The video", None, Fetched(video))
-        options = {"return_tensors": "pt", "input_data_format": "channels_first"}
-        frames = self.video_processor(reader.read(item), **options)["pixel_values_videos"]
-        return {"clips": frames.unflatten(1, (clips, -1)).to(self.dtype)}  # (1, clips, frames, 3, size, size)
+        return {"clips": _read_clips(self, video, clips, num_frames, **timing)}
 
     def _forward(self, inputs: dict[str, Any]) -> dict[str, Any]:
         options = {"skip_predictor": True} if self.model.config.model_type == "vjepa2" else {}
@@ -70,6 +62,30 @@ class VideoFeaturePipeline(Pipeline):
         return features if return_tensors else features.tolist()
 
 
+class VideoLabelPipeline(VideoClassificationPipeline):
+    """Reads a video for our exports as they were trained on it. Other models get the stock behaviour.
+
+    The stock pipeline needs torchcodec, and spreads its frames over the whole video, whatever their rate then is.
+    """
+
+    def preprocess(self, video: Any, num_frames: int | None = None, frame_sampling_rate: int | None = None) -> Any:
+        if not hasattr(self.model.config, RUN_ID_KEY):
+            return super().preprocess(video, num_frames, frame_sampling_rate or 1)
+        return {"pixel_values_videos": _read_clips(self, video, 1, num_frames, frame_stride=frame_sampling_rate)[:, 0]}
+
+
+def _read_clips(pipeline: Any, video: Any, clips: int, num_frames: int | None, **timing: Any) -> torch.Tensor:
+    """(1, clips, frames, 3, size, size)"""
+    settings = DataSettings(media="video", num_channels=3, **timing)
+    reader = views_reader(pipeline.model.config, pipeline.video_processor, settings, Viewing(clips, 1, num_frames))
+    if isinstance(video, str | os.PathLike):
+        item = Item(os.fspath(video), None, partial(fetch_file, os.path.expanduser(video), Path()))  # noqa: PTH111
+    else:
+        item = Item("The video", None, Fetched(video))
+    options = {"return_tensors": "pt", "input_data_format": "channels_first"}
+    frames = pipeline.video_processor(reader.read(item), **options)["pixel_values_videos"]
+    return frames.unflatten(1, (clips, -1)).to(pipeline.dtype)
+
+
+PIPELINE_REGISTRY.supported_tasks["video-classification"]["impl"] = VideoLabelPipeline
 PIPELINE_REGISTRY.register_pipeline(TASK, pipeline_class=VideoFeaturePipeline, pt_model=AutoModel, type="video")
-AutoConfig.register(JepaVideoEncoderConfig.model_type, JepaVideoEncoderConfig, exist_ok=True)
-AutoModel.register(JepaVideoEncoderConfig, JepaVideoEncoder, exist_ok=True)

@@ -1,7 +1,7 @@
 """Going on from another model: the settings that it decides, and its weights in a new objective."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from .hub.parent import Parent
 from .models.positions import resize_table
 from .objectives import OBJECTIVES, unnamed_objective
 from .objectives.masked.settings import MaskedSettings
+from .objectives.mixer_settings import MIXER_KEYS
 from .objectives.model_settings import SIZES
 from .recipe import Recipe
 from .training.objective import Objective
@@ -25,19 +26,21 @@ def inherit_settings(recipe: Recipe, parent: Parent) -> Parent:
     """Returns the part of `parent` that the run can use."""
     model, config = recipe.model, parent.encoder.config
     if parent.is_video and not recipe.data.is_video:
-        raise UsageError(f"{parent.name} is a video model. Pass --objective.name vjepa.")
+        advice = "--objective.name vjepa" if recipe.objective.media else "--data.media video"
+        raise UsageError(f"{parent.name} is a video model. Pass {advice}.")
     if recipe.data.is_video and config.num_channels != 3:
         raise UsageError(f"Video has three channels, and {parent.name} takes {config.num_channels}.")
     if not recipe.objective.is_set("name"):
         given = {key: value for key, value in recipe.objective if recipe.objective.is_set(key)}
         recipe.objective = OBJECTIVES[unnamed_objective(given, parent.objective != "lejepa")](**given)
     if parent.predictor and not (_has_predictor(recipe) and recipe.data.is_video == parent.is_video):
-        parent = replace(parent, predictor=None, left_out=[*parent.left_out, "its predictor for images"])
+        parent = replace(parent, predictor=None, left_out=[*parent.left_out, "its predictor"])
 
     shape = (config.hidden_size, config.num_hidden_layers)
     size = min(SIZES, key=lambda name: (abs(SIZES[name].width - shape[0]), abs(SIZES[name].depth - shape[1])))
     fixed = {key: getattr(config, key) for key in (*FIXED_KEYS, "layer_norm_eps")}
     fixed |= {"size": size, "architecture": "dinov2" if config.layer_scale else "vit" if config.class_token else "jepa"}
+    fixed |= {key: getattr(config, key) for key in MIXER_KEYS} | {"mixer": list(config.mixer)}
     if parent.is_video:
         fixed |= {key: getattr(config, key) for key in ("tubelet_size", "positions", "factorized")}
         model.fill(
@@ -84,15 +87,18 @@ def load_weights(objective: Objective, parent: Parent, whitens: bool = False) ->
     for name, source in (("", parent.encoder), ("predictor", parent.predictor)):
         if source is not None and name in exports:
             twins = next((pair for pair in objective.ema_pairs() if exports[name] in pair), [exports[name]])
-            tensors = _fitted(source, exports[name])
-            for model in twins:
-                model.load_state_dict(tensors)
+            for model in (cast(Any, twin).base_model for twin in twins):  # of a classifier, its encoder
+                model.load_state_dict(_fitted(source, model))
 
 
 def describe(recipe: Recipe, parent: Parent) -> str:
     """For the plan."""
     predictor = "with its predictor" if parent.predictor else "which has no predictor, so a new one starts at random"
-    head = predictor if _has_predictor(recipe) else "with a new projector"
+    head = (
+        predictor
+        if _has_predictor(recipe)
+        else f"with a new {'head' if recipe.objective.needs_labels else 'projector'}"
+    )
     left_out = f"; left out: {', '.join(parent.left_out)}" if parent.left_out else ""
     return f"{parent.name}, {head}{left_out}; licence: {parent.lineage.licence}"
 

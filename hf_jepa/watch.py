@@ -1,7 +1,9 @@
 """Keeping an eye on a run: its scores, warnings, best model and report."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -15,14 +17,16 @@ from .data.transforms import Normalize
 from .evaluation import knn, linear
 from .evaluation.encoders import untrained_twin
 from .evaluation.health import health_warnings
+from .evaluation.intervals import wilson_interval
 from .evaluation.monitor import PROBES, Encode, Measurement, Monitor
 from .evaluation.report import write_report
 from .evaluation.results import scores_with_intervals
-from .evaluation.verdict import regression_warnings, verdict
+from .evaluation.verdict import classifier_warnings, regression_warnings, verdict
 from .galleries import Views, draw_galleries
 from .hub.files import RESULTS_FILE
 from .hub.lineage import Lineage
 from .models.whitening import unwhitened
+from .objectives.inner_losses import inner_loss_metrics
 from .publishing import write_export
 from .recipe import Recipe
 from .run_folder import BEST_FOLDER
@@ -33,6 +37,13 @@ from .training.sharding import whole
 from .training.trainer import Trainer
 
 TOKENS_AT_ONCE = 8192
+OWN_SCORES = ("accuracy", "top5_accuracy", "validation_loss")  # of an objective that has them
+
+
+@dataclass(frozen=True)
+class _Queries:
+    labels: list[str | None]
+    outputs: Callable[[Callable[[Tensor], Tensor]], Tensor]
 
 
 class Watch:
@@ -48,23 +59,35 @@ class Watch:
         self.views = Views(trainer.data.reader)
         self.normalize = Normalize(recipe.data.image_mean, recipe.data.image_std).to(trainer.accelerator.device)
 
-    def measure(self, encoder: Any = None) -> Measurement:
-        encoder = encoder or self.models()[""]
+    def measure(self, model: Any = None) -> Measurement:
+        """Of the main export: an encoder, or a head on one."""
+        model, objective, monitor = model or self.models()[""], self.trainer.objective, self.monitor
+        encoder = model.base_model
         batch_size = max(min(32, TOKENS_AT_ONCE // self.recipe.model.cells), self.recipe.per_device_train_batch_size)
-        return self.monitor.measure(
-            self._encode_with(encoder), batch_size, self.trainer.objective.targets_of, partial(unwhitened, encoder)
+        measured = monitor.measure(
+            self._encode_with(encoder), batch_size, objective.targets_of, partial(unwhitened, encoder)
         )
+        held_out = _Queries(
+            [item.label for item in monitor.items[-monitor.queries :]],
+            lambda function: monitor.of_queries(self._on_views(function), batch_size),
+        )
+        scores = measured.scores | objective.scores(model, held_out) | _inner_losses(encoder, held_out)
+        if "accuracy" in scores:  # The probes say nothing of a head, and a test split must choose nothing.
+            del scores["selection_score"]
+            if self.trainer.progress.step and not monitor.queries_are_test:
+                scores["selection_score"] = scores["accuracy"]
+        return replace(measured, scores=scores)
 
     def evaluate(self) -> Scores:
         models = self.models()
         measured = self.measure(models[""])
         results = self.results(measured.scores)
-        shown = [name for name in (*PROBES, "feature_std", "effective_rank") if name in measured.scores]
+        shown = [name for name in (*OWN_SCORES, *PROBES, "feature_std", "effective_rank") if name in measured.scores]
         say(f"Step {results['steps']}: " + ", ".join(f"{name} {measured.scores[name]:.3g}" for name in shown))
         for warning in results["warnings"]:
             say(f"Warning: {warning}")
         on_main_process(lambda: self._keep_if_best(models, results))
-        on_main_process(lambda: self._write_report(models[""], measured, results))
+        on_main_process(lambda: self._write_report(models[""].base_model, measured, results))
         return measured.scores
 
     def results(self, latest: Scores | None = None) -> dict[str, Any]:
@@ -87,12 +110,21 @@ class Watch:
                 "repeated_test_images": monitor.repeated_queries,
                 "image_size": self.recipe.model.image_size,
             }
+        if "selection_score" in latest:
             results["selection_score"] = latest["selection_score"]
         warnings = health_warnings(latest, len(monitor.items), first["feature_std"]) if progress.step else []
+        if "accuracy" in latest:
+            results |= {name: latest[name] for name in OWN_SCORES if name in latest}
+            results["intervals"]["accuracy"] = wilson_interval(latest["accuracy"], monitor.queries)
+            warnings += classifier_warnings(latest, monitor.has_held_out)
         return results | {
             "verdict": verdict(first, latest, monitor.queries, not warnings, len(monitor.items)),
             "warnings": warnings + regression_warnings(first, latest, monitor.queries),
-            "health": {name: value for name, value in latest.items() if not name.startswith((*PROBES, "selection"))},
+            "health": {
+                name: value
+                for name, value in latest.items()
+                if not name.startswith((*PROBES, *OWN_SCORES, "selection"))
+            },
             "skipped_steps": progress.skipped_steps,
             "unreadable_images": len(self.trainer.data.unreadable.reasons),
         }
@@ -108,12 +140,12 @@ class Watch:
     def untrained_scores(self) -> Scores:
         return self.measure(self._as_exported(untrained_twin(self.models()[""]))).scores
 
-    def models(self) -> dict[str, nn.Module]:
+    def models(self) -> dict[str, Any]:
         """The exports. A predictor would not fit a whitened encoder."""
         models = self._whole_models()
         return {"": self._as_exported(models[""])} if self.recipe.model.whiten_features else models
 
-    def _as_exported(self, encoder: nn.Module) -> nn.Module:
+    def _as_exported(self, encoder: Any) -> Any:
         """Also at step 0, so that no gain from whitening passes for learning."""
         return self.calibration.with_white_features(encoder) if self.recipe.model.whiten_features else encoder
 
@@ -129,14 +161,17 @@ class Watch:
         return copies
 
     def _encode_with(self, encoder: nn.Module) -> Encode:
+        return self._on_views(lambda pixel_values: encoder(pixel_values).last_hidden_state)
+
+    def _on_views(self, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         accelerator = self.trainer.accelerator
 
         @torch.no_grad()
-        def encode(images: Tensor) -> Tensor:
+        def applied(views: Tensor) -> Tensor:
             with accelerator.autocast():
-                return encoder(self.normalize(images.to(accelerator.device))).last_hidden_state
+                return function(self.normalize(views.to(accelerator.device))).float()
 
-        return encode
+        return applied
 
     def _keep_if_best(self, models: dict[str, nn.Module], results: dict[str, Any]) -> None:
         """Compared with what is on the disk, which a resumed run may or may not have."""
@@ -184,3 +219,14 @@ class Watch:
         write_report(
             self.folder, [*lines, {"step": results["steps"], **measured.scores}], self.recipe.max_steps, galleries, text
         )
+
+
+def _inner_losses(encoder: Any, held_out: _Queries) -> dict[str, float]:
+    layers = [number for number, mixer in enumerate(encoder.config.layer_mixers) if mixer == "mttt"]
+    if not layers:
+        return {}
+    losses = held_out.outputs(
+        lambda pixel_values: torch.stack([*encoder(pixel_values, output_inner_losses=True).inner_losses.values()], 1)
+    )
+    metrics = inner_loss_metrics(dict(zip(layers, losses.unbind(1), strict=True)))
+    return {f"validation_{name}": float(loss) for name, loss in metrics.items()}

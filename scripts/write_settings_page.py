@@ -5,6 +5,7 @@ from pathlib import Path
 
 from hf_jepa.flags import default_text, distinct_settings, setting_choices
 from hf_jepa.objectives import OBJECTIVES
+from hf_jepa.objectives.mixer_settings import MIXER_KEYS
 
 PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
 INTRODUCTION = """\
@@ -34,6 +35,8 @@ def _section(key: str) -> str:
     owners = [objective for objective, settings in OBJECTIVES.items() if name in settings.model_fields]
     if section == "objective" and len(owners) < len(OBJECTIVES):
         return f"Objective: {' and '.join(f'`{owner}`' for owner in owners)}"
+    if section == "model" and name in MIXER_KEYS:
+        return "Token mixers"
     return section.capitalize() or "Run"
 
 

@@ -1,8 +1,11 @@
 import pytest
+import torch
 
 from hf_jepa import Recipe, UsageError, plan
 from hf_jepa.data.survey import Survey
 from hf_jepa.machine import Machine
+from hf_jepa.recipe_file import read_recipe_file
+from tests.helpers import ROOT
 
 LAPTOP = Machine("cpu", "CPU", cores=4, memory=8 * 10**9)
 SMALL_GPU = Machine("cuda", "old card", cores=8, memory=6 * 10**9)
@@ -25,7 +28,7 @@ def planned(machine=LAPTOP, images=5000, side=28, affordable_steps=None, layers=
 @pytest.mark.parametrize("objective", [{}, IJEPA])
 def test_every_plan_is_complete_and_valid(machine, side, images, objective):
     recipe = planned(machine, images, side, layers=[{"output_dir": "run"}, objective])
-    recipe.data.fill(num_channels=3, high_precision=False)  # the survey's part
+    recipe.data.fill(num_channels=3, high_precision=False, holdout=0.0)  # settled by opening the data
     assert "'auto'" not in repr(recipe.model_dump())
     assert Recipe.model_validate(recipe.model_dump()).model_dump() == recipe.model_dump()
     assert recipe.per_device_train_batch_size <= images
@@ -86,10 +89,8 @@ def test_lengths():
 
 
 def test_an_unresolved_recipe_is_written_with_its_autos():
-    assert Recipe.model_validate(Recipe(seed=3).model_dump()).model.model_fields_set == {
-        "init_from",
-        "initializer_range",
-    }
+    model = Recipe.model_validate(Recipe(seed=3).model_dump()).model
+    assert type(model).model_fields.keys() - model.model_fields_set == model.auto_keys() >= {"size", "patch_size"}
 
 
 def test_a_run_s_length_counts_the_batch_that_was_given():
@@ -107,3 +108,17 @@ def test_large_patches_and_short_streams_are_not_whitened():
     for at_hand in (20, 6000):
         plan.resolve(recipe := Recipe(), Survey(None, 28, [0.5] * 3, [0.25] * 3, at_hand=at_hand), LAPTOP)
         assert recipe.model.whiten_features == (at_hand == 6000)
+
+
+@pytest.mark.parametrize("name", ["classify", "lejepa"])
+def test_the_recipes_can_be_planned(name):
+    recipes = [planned(CLUSTER, 10**6, 400, layers=[read_recipe_file(path)]) for path in ROOT.glob(f"recipes/{name}/*")]
+    assert {recipe.objective.name for recipe in recipes} == {name}
+
+
+def test_mttt_s_patch_benchmark_has_the_published_size():
+    recipe = planned(CLUSTER, 10**6, 400, layers=[read_recipe_file(ROOT / "recipes/classify/mttt_patches.yaml")])
+    recipe.objective.see_labels([str(number) for number in range(1000)])
+    with torch.device("meta"):
+        objective = recipe.objective.build(recipe.model, recipe.data)
+    assert sum(parameter.numel() for parameter in objective.parameters()) == pytest.approx(24.6e6, abs=0.05e6)

@@ -83,7 +83,7 @@ def our_batches(folder: Path, batch: int, cache: Path | None = None, video: bool
     clips = {"objective.name": "vjepa", "model.num_frames": FRAMES, "data.frame_stride": STRIDE} if video else {}
     recipe = Recipe.from_layers({"data.train": folder, "model.image_size": IMAGE_SIZE}, clips)
     settings, unreadable = recipe.data, UnreadableFiles(0)
-    settings.expect(recipe.objective.media, recipe.objective.title)
+    settings.expect(recipe.objective.media or "image", recipe.objective.title)
     data = open_data(settings)
     plan.resolve(recipe, survey(data.train, data.size, settings, unreadable), Machine("cpu", "CPU", 1, 10**10))
     reader = reader_for(settings, IMAGE_SIZE, FRAMES)

@@ -21,6 +21,7 @@ class Purpose(IntEnum):
     WINDOW = 9
     HOLDOUT = 10
     DIRECTIONS = 11
+    MIXUP = 12
 
 
 def generator(seed: int, purpose: Purpose, *keys: int) -> np.random.Generator:

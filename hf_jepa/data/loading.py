@@ -91,10 +91,11 @@ class _MicroBatches(Dataset):
         before = dict(self.feed.bookmarks)
         try:
             samples = [self._sample(position, unreadable) for position in range(first, first + size)]
+            batch = self.build(samples, Draws(self.seed, first, size))
         except JepaError as error:
             return error  # Raised in a worker, it would arrive wrapped in a traceback.
         moved = {key: bookmark for key, bookmark in self.feed.bookmarks.items() if bookmark != before.get(key)}
-        return self.build(samples, Draws(self.seed, first, size)), unreadable, moved
+        return batch, unreadable, moved
 
     def _sample(self, position: int, unreadable: dict[str, str]) -> Sample:
         where = CENTRE

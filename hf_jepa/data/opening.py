@@ -7,19 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import UsageError, first_line
+from ..errors import HoldsVideos, UsageError, first_line
 from .feeds import Bookmarks, Feed, MixedFeed, ShuffledFeed
 from .holdout import check_grouping, held_out_rows
-from .image_set import ImageSet, Joined, Subset
+from .image_set import UNLABELLED, ImageSet, Joined, Subset
 from .loading import TrainingData
 from .reading import ImageReader
 from .settings import DataSettings
 from .sources.locations import open_location, open_together
 from .sources.python_datasets import open_python_dataset
 from .sources.source import Source, Split
-from .sources.splits import HELD_OUT, TRAIN, split_named
+from .sources.splits import HELD_OUT, TRAIN, VIDEOS, split_named
 from .streams import Stream, StreamFeed
 from .unreadable import UnreadableFiles
+
+SUPERVISED_HOLDOUT = 0.1
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,17 @@ class RunData:
     eval_is_test: bool  # and so must not be used to choose anything
     sources: list[Source]
     other_splits: dict[str, int | None]  # found and not trained on, with their sizes
+    class_names: list[str]
 
     @property
     def skipped(self) -> Counter[str]:
         return sum((source.skipped for source in self.sources), Counter())
 
 
-def open_data(settings: DataSettings, dataset: Any = None, eval_dataset: Any = None) -> RunData:
+def open_data(
+    settings: DataSettings, dataset: Any = None, eval_dataset: Any = None, supervised: bool = False
+) -> RunData:
+    """`supervised` training takes only labelled samples, and needs others to be scored on."""
     check_grouping(settings)
     _check_apart(settings)
     if dataset is not None:
@@ -53,28 +59,54 @@ def open_data(settings: DataSettings, dataset: Any = None, eval_dataset: Any = N
         _readable(split, source, settings.knn_bank_size + settings.knn_query_size)
         for split, source in zip(splits, sources, strict=True)
     ]
+    if supervised:
+        heads = list(map(_labelled, heads, splits, sources))
     train = whole = Joined.of(list(zip(names, heads, strict=True)))
     streamed = any(isinstance(split, Stream) for split in splits)
 
+    evaluation, is_test = None, False
+    if not settings.holdout:
+        evaluation, is_test = _evaluation_images(sources, names, splits, settings, eval_dataset)
+    if supervised and evaluation is not None and not len(_labelled_rows(evaluation)):
+        if settings.eval or settings.eval_split or eval_dataset is not None:
+            raise UsageError(f"The evaluation {settings.noun} have no labels. Use a folder for each class.")
+        evaluation, is_test = None, False  # as a competition's test split
+    settings.fill(holdout=SUPERVISED_HOLDOUT if supervised and evaluation is None and not streamed else 0.0)
     is_held_out = np.zeros(len(whole), dtype=bool)
     if settings.holdout:
         if streamed or eval_dataset is not None:
             raise UsageError("data.holdout cannot go with a stream or an evaluation set. Give data.eval alone.")
         is_held_out = held_out_rows(whole, settings)
-        train, held_out = (Subset(whole, np.flatnonzero(rows)) for rows in (~is_held_out, is_held_out))
-        evaluation: ImageSet | None = held_out
-        is_test = False
-    else:
-        evaluation, is_test = _evaluation_images(sources, names, splits, settings, eval_dataset)
+        train, evaluation = (Subset(whole, np.flatnonzero(rows)) for rows in (~is_held_out, is_held_out))
+
+    if supervised and train.labels and len(np.setdiff1d(train.labels.ids, UNLABELLED)) < 2:
+        advice = "Shuffle the stream's shards." if streamed else "There is nothing to tell apart."
+        raise UsageError(f"The {'first' if streamed else 'training'} {settings.noun} have only one class. {advice}")
 
     feed = (
         _mixed_feed(splits, whole, heads, is_held_out, settings)
         if streamed or settings.weights
         else ShuffledFeed(train)
     )
-    return RunData(
-        feed, None if streamed else len(train), train, evaluation, is_test, sources, _other_splits(sources, splits)
-    )
+    declared = [name for split in splits if isinstance(split, Stream) for name in split.class_names]
+    class_names = list(dict.fromkeys([*declared, *(whole.labels.names if whole.labels else ())]))
+    size = None if streamed else len(train)
+    return RunData(feed, size, train, evaluation, is_test, sources, _other_splits(sources, splits), class_names)
+
+
+def _labelled_rows(images: ImageSet) -> np.ndarray:
+    return np.flatnonzero(images.labels.ids != UNLABELLED if images.labels else ())
+
+
+def _labelled(images: ImageSet, split: Split, source: Source) -> ImageSet:
+    if not len(rows := _labelled_rows(images)):
+        if source.skipped[VIDEOS]:
+            raise HoldsVideos(f"{source.location} has no labelled images. For its videos, pass --data.media video.")
+        raise UsageError(f"{source.location} has no labels. Use a folder for each class, or pass --data.label_column.")
+    if len(rows) == len(images) or isinstance(split, Stream):
+        return images
+    source.skipped["samples with no label"] += len(images) - len(rows)
+    return Subset(images, rows)
 
 
 def training_data_of(dataset: Any) -> TrainingData:

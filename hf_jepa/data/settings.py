@@ -43,13 +43,13 @@ class DataSettings(Settings):
     )
     label_column: str | None = setting(None, "The column of labels. Default: found by its type or name.")
 
-    media: Media = auto("image", "What the data holds. The objective decides.")
+    media: Media = auto("image", "What the data holds. The objective decides, or for `classify` the data.")
     frame_rate: float | None = auto(None, "Frames of a clip for each second of video.", gt=0, le=10_000)
     frame_stride: int | None = setting(None, "Take every so-manyth frame, in place of a rate.", ge=1, le=100_000)
     frame_folders: bool = setting(True, "Read each folder of images as one video. Otherwise each image is a still.")
     folder_frame_rate: float = setting(30.0, "Frames a second of videos that are images or arrays.", gt=0, le=10_000)
 
-    holdout: float = setting(0.0, "Share of the training images to keep out of training and score on.", ge=0, lt=1)
+    holdout: float = auto(0.0, "Share of the training images to keep out of training and score on.", ge=0, lt=1)
     holdout_seed: int = setting(0, "Decides which images are held out.", ge=0)
     group_column: str | None = setting(None, "A column, such as the patient, whose groups are held out whole.")
 

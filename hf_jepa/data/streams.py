@@ -23,6 +23,7 @@ RETRY_SECONDS = (1, 4, 16)
 @dataclass(frozen=True)
 class Stream:
     shards: Sequence[Shard]
+    class_names: Sequence[str] = ()  # if its metadata has them
 
     def items(self) -> Iterator[Item]:
         """One pass, in the stored order."""

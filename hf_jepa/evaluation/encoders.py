@@ -17,7 +17,7 @@ from ..data.settings import DataSettings
 from ..data.transforms import Normalize, evaluation_view
 from ..errors import UsageError, first_line
 from ..hub.export import no_progress_bars
-from ..hub.files import RUN_ID_KEY
+from ..hub.files import OWN_IMAGE_TYPE, RUN_ID_KEY
 from ..models.encoder import JepaEncoder
 
 JOINED_LAYERS = 4
@@ -64,7 +64,7 @@ class Encoder:
     ) -> "Encoder":
         """Never runs a repository's own code."""
         is_ours = RUN_ID_KEY in stored_config
-        model_class = JepaEncoder if is_ours and stored_config["model_type"] == "ijepa" else AutoModel
+        model_class = JepaEncoder if is_ours and stored_config["model_type"] in ("ijepa", OWN_IMAGE_TYPE) else AutoModel
         try:
             with no_progress_bars():
                 processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)

@@ -49,6 +49,8 @@ def health_warnings(scores: Mapping[str, float], images: int, first_std: float =
             f"The features have collapsed: their spread over images is down to {scores['feature_std']:.2g}. "
             + AGAINST_COLLAPSE
         )
+    elif "accuracy" in scores:
+        pass  # Labels rightly narrow the features down to a few directions.
     elif scores["effective_rank"] < LOWEST_RANK or scores["top_two_share"] > HIGHEST_TOP_TWO_SHARE:
         share = scores["top_two_share"]
         warnings.append(

@@ -1,7 +1,7 @@
 """The fixed images on which a run is measured as it goes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -106,6 +106,12 @@ class Monitor:
             scores["position_share"] = position_share(*torch.from_numpy(sum(sums) / len(self.items)))
         return Measurement(scores, features)
 
+    def of_queries(self, function: Callable[[Tensor], Tensor], batch_size: int) -> Tensor:
+        """The rows that `function` gives for the queries, or without labels for all items."""
+        if self.has_held_out:
+            return self._each_batch(function, batch_size, self.views[1:])
+        return self._each_batch(function, batch_size)[-self.queries if self.has_labels else 0 :]
+
     def _probe_scores(self, features: Tensor) -> dict[str, float]:
         bank, queries = self._bank_and_queries(features)
         scores = for_choosing = _probe(bank, queries)
@@ -134,10 +140,12 @@ class Monitor:
         return labels
 
     @torch.no_grad()
-    def _each_batch(self, function: Callable[[Tensor], Tensor], batch_size: int) -> Tensor:
-        """The rows that `function` gives for all items, in their order."""
+    def _each_batch(
+        self, function: Callable[[Tensor], Tensor], batch_size: int, groups: Sequence[list[Tensor]] = ()
+    ) -> Tensor:
+        """The rows that `function` gives for all items, or for some `groups` of views, in their order."""
         parts = []
-        for views in self.views:
+        for views in groups or self.views:
             batches = (torch.stack(views[start : start + batch_size]) for start in range(0, len(views), batch_size))
             parts += gather_object([function(batch).cpu().numpy() for batch in batches])
         return torch.from_numpy(np.concatenate(parts))

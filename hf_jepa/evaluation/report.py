@@ -17,6 +17,8 @@ MOST_POINTS = 300
 PLOT_WIDTH, PLOT_HEIGHT = 280, 130
 
 CHARTS = {
+    "accuracy": ("Accuracy", "Higher is better."),
+    "validation_loss": ("Validation loss", "If it rises while the loss falls, the model is overfitting."),
     "knn": ("kNN accuracy", "Higher is better."),
     "linear": ("Linear probe", "Higher is better."),
     "loss": ("Loss", "It may rise in a healthy run and fall in a collapsed one."),

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 from huggingface_hub import EvalResult, ModelCardData
 
-from .files import OWN_VIDEO_TYPE
+from .files import OWN_TYPES
 from .lineage import Lineage
 from .stock import KINDS
 
@@ -15,9 +15,9 @@ TEMPLATE = """\
 {metadata}
 ---
 
-# {method} {media} encoder
+# {title}
 
-A vision transformer with {parameters:,} parameters, pretrained without labels by hf_jepa. {summary}
+A vision transformer with {parameters:,} parameters, {trained} by hf_jepa. {summary}
 
 ## Use
 
@@ -53,6 +53,7 @@ class ModelCard:
     method: str
     media: str
     model_type: str
+    is_classifier: bool
     summary: str
     parameters: int
     usage: str
@@ -67,20 +68,22 @@ class ModelCard:
     lineage: Lineage | None
 
     def render(self) -> str:
+        title = f"{self.method} {self.media} {'classifier' if self.is_classifier else 'encoder'}"
+        features = "image-feature-extraction" if self.media == "image" else "feature-extraction"
         metadata = ModelCardData(
             library_name="transformers",
-            pipeline_tag="image-feature-extraction" if self.media == "image" else "feature-extraction",
+            pipeline_tag=f"{self.media}-classification" if self.is_classifier else features,
             license=self.licence,
             datasets=self.dataset_ids or None,
-            model_name=f"{self.method} {self.media} encoder",
+            model_name=title,
             eval_results=self._eval_results() or None,
-            tags=["hf_jepa", "jepa", "self-supervised-learning"],
+            tags=["hf_jepa", *([] if self.is_classifier else ["jepa", "self-supervised-learning"])],
             **(self.lineage.metadata(self.licence) if self.lineage else {}),
         )
         return TEMPLATE.format(
             metadata=metadata.to_yaml(),
-            method=self.method,
-            media=self.media,
+            title=title,
+            trained="trained on labels" if self.is_classifier else "pretrained without labels",
             loading=self._loading(),
             parent=f" {self.lineage.sentence()}" if self.lineage else "",
             parent_terms=f" {self.lineage.terms()}" if self.lineage else "",
@@ -96,24 +99,28 @@ class ModelCard:
         )
 
     def _loading(self) -> str:
-        if self.model_type == OWN_VIDEO_TYPE:
+        if self.model_type in OWN_TYPES:
             return "No stock class has this architecture, so its code is in the repository."
-        return f"It is a stock `{KINDS[self.model_type][0]}`, so plain transformers loads it."
+        return f"It is a stock `{KINDS[self.model_type][self.is_classifier]}`, so plain transformers loads it."
 
     def _scores(self) -> str:
         protocols = "\n".join(f"- {probe}: {text}." for probe, text in self.results.get("protocols", {}).items())
         scores = [f"{self.score_table}\n\nIn brackets are 95% intervals.\n\n{protocols}" if protocols else NO_SCORES]
+        if "accuracy" in self.results:
+            scores.insert(0, f"{self.results['verdict']} Probes on the encoder's features:")
         return "\n\n".join(scores + [f"**Warning:** {warning}" for warning in self.results["warnings"]])
 
     def _eval_results(self) -> list[EvalResult]:
+        names = {"accuracy": "accuracy"} if "accuracy" in self.results else {}
+        names |= {probe: f"{probe} probe accuracy" for probe in self.results.get("protocols", {})}
         return [
             EvalResult(
                 task_type=f"{self.media}-classification",
                 dataset_type=self.scored_on_id or "custom",
                 dataset_name=self.scored_on_id or "custom",
                 metric_type="accuracy",
-                metric_value=self.results[probe],
-                metric_name=f"{probe} probe accuracy",
+                metric_value=self.results[key],
+                metric_name=name,
             )
-            for probe in self.results.get("protocols", {})
+            for key, name in names.items()
         ]

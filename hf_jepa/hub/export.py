@@ -1,6 +1,5 @@
 """Writing models so that plain transformers loads them."""
 
-import copy
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,14 +15,15 @@ from transformers.utils import logging
 from .. import models
 from ..data.settings import RECORDED_VIDEO_KEYS, DataSettings
 from . import stock
-from .files import OBJECTIVE_KEY, OWN_VIDEO_TYPE, POOLED_CODE, RUN_ID_KEY, VIDEO_CODE, WEIGHTS_FILE
+from .files import MODEL_CODE, OBJECTIVE_KEY, OWN_IMAGE_TYPE, OWN_VIDEO_TYPE, POOLED_CODE, RUN_ID_KEY, WEIGHTS_FILE
 
 MASK_TOKENS = "predictor.embeddings.mask_tokens"
 # By model type: the remote code that goes into the export, and where its classes are.
 REMOTE_CODE = {
     "ijepa": ((POOLED_CODE,), {"AutoModel": "modeling_pooled_ijepa.PooledIJepaModel"}),
+    OWN_IMAGE_TYPE: (MODEL_CODE, {"AutoConfig": "encoder.JepaEncoderConfig", "AutoModel": "encoder.JepaEncoder"}),
     OWN_VIDEO_TYPE: (
-        VIDEO_CODE,
+        MODEL_CODE,
         {"AutoConfig": "video_encoder.JepaVideoEncoderConfig", "AutoModel": "video_encoder.JepaVideoEncoder"},
     ),
 }
@@ -32,20 +32,21 @@ REMOTE_CODE = {
 def export_models(
     by_subfolder: Mapping[str, Any], folder: Path, run_id: str, objective: str, is_trained: bool = True
 ) -> None:
-    """The encoder as a stock class where one can represent it, and all else under our own model types."""
+    """The main model as a stock class where one can represent it, and all else under our own model types."""
     others = dict(by_subfolder)
-    encoder = others.pop("")
-    kind = stock.model_type_of(encoder.config)
-    if kind == OWN_VIDEO_TYPE:
-        config, tensors = copy.deepcopy(encoder.config), stock.KINDS[kind][1].to_stored(encoder.state_dict())
-        config.update({"architectures": [type(encoder).__name__], "dtype": "float32"})
-    else:
-        config, tensors = stock.as_stock(encoder, others.pop("predictor") if kind == "vjepa2" else None)
-    if kind == "vjepa2" and is_trained and not config.pred_mask_token_per_group:
+    model = others.pop("")
+    kind = stock.model_type_of(model.config)
+    config, tensors = stock.as_exported(model, others.pop("predictor", None) if kind == "vjepa2" else None)
+    if kind == "vjepa2" and is_trained and config.pred_num_hidden_layers and not config.pred_mask_token_per_group:
         # The first mask token is the trained one, and the stock predictor reads the second.
         tensors[MASK_TOKENS] = tensors[MASK_TOKENS][:1].expand_as(tensors[MASK_TOKENS])
 
     code, auto_map = REMOTE_CODE.get(kind, ((), {}))
+    if model is not model.base_model:
+        name = type(model).__name__
+        auto_map = auto_map | {name.replace("Jepa", "AutoModel"): f"classifiers.{name}"}
+        if model.config.is_stock:
+            code, auto_map = (), {}
     config.update({RUN_ID_KEY: run_id, OBJECTIVE_KEY: objective} | ({"auto_map": auto_map} if auto_map else {}))
     config.save_pretrained(folder)
     _save_tensors(tensors, folder / WEIGHTS_FILE)

@@ -6,8 +6,11 @@ PROCESSOR_FILE = "preprocessor_config.json"
 VIDEO_PROCESSOR_FILE = "video_preprocessor_config.json"
 PREDICTOR_FOLDER = "predictor"
 POOLED_CODE = "modeling_pooled_ijepa.py"
-OWN_VIDEO_TYPE = "jepa_video_encoder"  # the model type that comes with VIDEO_CODE
-VIDEO_CODE = ("video_encoder.py", "video_transformer.py", "transformer.py", "positions.py", "layouts.py")
+OWN_IMAGE_TYPE, OWN_VIDEO_TYPE = OWN_TYPES = ("jepa_encoder", "jepa_video_encoder")  # which come with MODEL_CODE
+MODEL_CODE = (
+    *("encoder.py", "video_encoder.py", "classifiers.py", "transformer.py", "video_transformer.py", "configuration.py"),
+    *("mixer.py", "attention.py", "s5.py", "mttt.py", "scan_orders.py", "positions.py", "layouts.py"),
+)
 CARD_FILE = "README.md"
 RESULTS_FILE = "results.json"
 
@@ -21,7 +24,7 @@ PUBLISHED_FILES = (
     PROCESSOR_FILE,
     VIDEO_PROCESSOR_FILE,
     POOLED_CODE,
-    *VIDEO_CODE,
+    *MODEL_CODE,
     CARD_FILE,
     RESULTS_FILE,
     f"{PREDICTOR_FOLDER}/{CONFIG_FILE}",

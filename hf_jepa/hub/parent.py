@@ -21,7 +21,7 @@ from .places import model_place
 from .stored_tensors import PICKLED_FILE, read_weights, strictly
 
 # Parts of stock models that lie outside the encoder. They are named in the plan, and are no error.
-HEADS = ("pooler", "classifier", "embeddings.mask_token")
+HEADS = ("pooler", "classifier", "pre_logits", "embeddings.mask_token")
 PREDICTORS = {
     JepaPredictorConfig.model_type: (JepaPredictor, JepaPredictorConfig),
     JepaVideoPredictorConfig.model_type: (JepaVideoPredictor, JepaVideoPredictorConfig),
@@ -46,12 +46,12 @@ class Parent:
         stored_config = _read_json(folder / CONFIG_FILE, name)
         if (kind := stored_config.get("model_type")) not in tuple(stock.KINDS):
             raise UsageError(f"model.init_from takes I-JEPA, V-JEPA 2, ViT and DINOv2 models, and {name} is {kind}.")
-        class_name, layout = stock.KINDS[kind]
+        class_name, _, layout, prefix = stock.KINDS[kind]
         try:
             encoder_class, config = stock.own_encoder(stored_config)
             if hub_id:
                 _download_weights(name)
-            tensors = {key.removeprefix(f"{kind}."): value for key, value in read_weights(folder).items()}
+            tensors = {key.removeprefix(prefix): value for key, value in read_weights(folder).items()}
             left_out = [head for head in HEADS if _take(tensors, head)]
             in_predictor = _take(tensors, "predictor") if kind == "vjepa2" else {}
             encoder = strictly(encoder_class, config, layout, tensors, name)

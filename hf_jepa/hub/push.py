@@ -14,11 +14,11 @@ from .client import HUB_ERRORS, status_of, with_retries
 from .files import (
     CARD_FILE,
     CONFIG_FILE,
+    MODEL_CODE,
     MODEL_PLACEHOLDER,
-    OWN_VIDEO_TYPE,
+    OWN_TYPES,
     PUBLISHED_FILES,
     RUN_ID_KEY,
-    VIDEO_CODE,
     WEIGHTS_FILE,
 )
 from .settings import check_repo_id
@@ -62,7 +62,9 @@ def push(folder: Path, repo_id: str, *, private: bool = True, overwrite: bool = 
 
     api = HfApi()
     try:
-        repo_id = claim_repository(repo_id, _run_id(folder / CONFIG_FILE), private=private, overwrite=overwrite)
+        repo_id = claim_repository(
+            repo_id, _config_value(folder / CONFIG_FILE, RUN_ID_KEY), private=private, overwrite=overwrite
+        )
         changes = partial(_changes, api, folder, repo_id, overwrite)
         with_retries(lambda: api.create_commit(repo_id, changes(), commit_message="Upload the model"))
     except UsageError as error:
@@ -76,8 +78,8 @@ def _changes(
     api: HfApi, folder: Path, repo_id: str, overwrite: bool
 ) -> list[CommitOperationAdd | CommitOperationDelete]:
     contents: dict[str, Path | bytes] = {name: folder / name for name in PUBLISHED_FILES if (folder / name).is_file()}
-    if OWN_VIDEO_TYPE.encode() not in (folder / CONFIG_FILE).read_bytes():  # Such files are then the user's own.
-        contents = {name: content for name, content in contents.items() if name not in VIDEO_CODE}
+    if _config_value(folder / CONFIG_FILE, "model_type") not in OWN_TYPES:  # Such files are then the user's own.
+        contents = {name: content for name, content in contents.items() if name not in MODEL_CODE}
     if CARD_FILE in contents:
         card = (folder / CARD_FILE).read_bytes()
         contents[CARD_FILE] = card.replace(MODEL_PLACEHOLDER.encode(), json.dumps(repo_id).encode())
@@ -93,11 +95,11 @@ def _holds_another_model(api: HfApi, repo_id: str, run_id: str | None) -> bool:
             config = Path(api.hf_hub_download(repo_id, CONFIG_FILE, cache_dir=cache))
         except RemoteEntryNotFoundError:
             return api.file_exists(repo_id, WEIGHTS_FILE)
-        return run_id is None or _run_id(config) != run_id
+        return run_id is None or _config_value(config, RUN_ID_KEY) != run_id
 
 
-def _run_id(config: Path) -> str | None:
+def _config_value(config: Path, key: str) -> str | None:
     try:
-        return json.loads(config.read_bytes()).get(RUN_ID_KEY)
+        return json.loads(config.read_bytes()).get(key)
     except (ValueError, AttributeError):
         return None

@@ -1,26 +1,36 @@
 """Our models as the stock classes of transformers, and those as ours."""
 
-from typing import Any
+import copy
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import AutoConfig
 
 from ..models import layouts
+from ..models.configuration import check_plain_blocks
 from ..models.encoder import JepaEncoder, JepaEncoderConfig
-from ..models.transformer import check_plain_blocks
 from ..models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
-from ..models.video_predictor import JepaVideoPredictorConfig
-from .files import OWN_VIDEO_TYPE
+from ..models.video_predictor import JepaVideoPredictor, JepaVideoPredictorConfig
+from .files import OWN_IMAGE_TYPE, OWN_TYPES, OWN_VIDEO_TYPE
 
 VIDEO_TYPES = ("vjepa2", OWN_VIDEO_TYPE)
-# By model type: the class that `AutoModel` gives, and the layout of the encoder's weights.
-KINDS = {
-    "ijepa": ("IJepaModel", layouts.VIT),
-    "vit": ("ViTModel", layouts.VIT),
-    "dinov2": ("Dinov2Model", layouts.DINOV2),
-    "vjepa2": ("VJEPA2Model", layouts.VJEPA2_ENCODER),
-    OWN_VIDEO_TYPE: ("JepaVideoEncoder", layouts.VJEPA2_ENCODER),
+
+
+class Kind(NamedTuple):
+    encoder_class: str  # the one that `AutoModel` gives
+    classifier_class: str
+    layout: layouts.Layout  # of the encoder's weights
+    prefix: str  # of those in a classifier
+
+
+KINDS = {  # by model type
+    "ijepa": Kind("IJepaModel", "IJepaForImageClassification", layouts.VIT, "ijepa."),
+    "vit": Kind("ViTModel", "ViTForImageClassification", layouts.VIT, "vit."),
+    "dinov2": Kind("Dinov2Model", "Dinov2ForImageClassification", layouts.DINOV2, "dinov2."),
+    "vjepa2": Kind("VJEPA2Model", "VJEPA2ForVideoClassification", layouts.VJEPA2_ENCODER, "vjepa2."),
+    OWN_IMAGE_TYPE: Kind("JepaEncoder", "JepaForImageClassification", layouts.VIT, "ijepa."),
+    OWN_VIDEO_TYPE: Kind("JepaVideoEncoder", "JepaForVideoClassification", layouts.VJEPA2_ENCODER, "vjepa2."),
 }
 
 _SHAPE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "layer_norm_eps", "patch_size")
@@ -33,34 +43,69 @@ _OWN_PREDICTOR_KEYS = ("standardized_targets", "mask_token_per_group")
 def model_type_of(config: Any) -> str:
     """Under which an encoder is exported."""
     if isinstance(config, JepaVideoEncoderConfig):
-        return "vjepa2" if config.positions == "rope" else OWN_VIDEO_TYPE
+        return "vjepa2" if config.is_stock else OWN_VIDEO_TYPE
+    if not config.is_stock:
+        return OWN_IMAGE_TYPE
     return "dinov2" if config.layer_scale else "vit" if config.class_token else "ijepa"
 
 
-def as_stock(encoder: Any, predictor: Any) -> tuple[Any, dict[str, Tensor]]:
-    """A stock config and its weights. Only `VJEPA2Model` has a place for the predictor."""
-    config, kind = encoder.config, model_type_of(encoder.config)
-    class_name, layout = KINDS[kind]
-    own = dict(encoder.state_dict())
+def as_exported(model: Any, predictor: Any) -> tuple[Any, dict[str, Tensor]]:
+    """The config and weights of an encoder or a classifier. Only `VJEPA2Model` has a place for the predictor."""
+    encoder, model_type = model.base_model, model_type_of(model.config)
+    kind, own = KINDS[model_type], dict(encoder.state_dict())
     if own.pop("embeddings.whitener", None) is not None:
         own["embeddings.projection.weight"] = encoder.embeddings.matrix().view_as(encoder.embeddings.projection.weight)
-    tensors = layout.to_stored(own)
+    tensors = kind.layout.to_stored(own)
+    if model_type in OWN_TYPES:
+        config = copy.deepcopy(model.config)
+        config.update({"whiten_patches": False} if model_type == OWN_IMAGE_TYPE else {})
+    else:
+        config, added = _stock_config(model.config, model_type, predictor)
+        tensors |= added
+    config.update({"architectures": [kind.encoder_class], "dtype": "float32"})
+    if model is encoder:
+        return config, tensors
+
+    config.update(_picked(model.config, "id2label", "label2id", "problem_type"))
+    config.architectures = [kind.classifier_class]
+    if model_type == "vjepa2":  # The pipeline reads `num_frames`.
+        config.update(_picked(model.config, "num_pooler_layers", "num_frames"))
+    head = {name: value for name, value in model.state_dict().items() if not name.startswith(model.base_model_prefix)}
+    return config, head | {
+        kind.prefix + name: value for name, value in tensors.items() if not name.startswith("pooler")
+    }
+
+
+def _stock_config(config: Any, kind: str, predictor: Any) -> tuple[Any, dict[str, Tensor]]:
+    """With the weights that the stock class has beyond our encoder's."""
+    tensors: dict[str, Tensor] = {}
     values = _picked(config, *_SHAPE_KEYS, *_INITIAL_KEYS)
     if kind == "vjepa2":
+        predictor = predictor or _placeholder_predictor(config)
         tensors |= layouts.VJEPA2_PREDICTOR.to_stored(predictor.state_dict())
         values |= {f"pred_{key}": getattr(predictor.config, key) for key in (*_PREDICTOR_KEYS, *_OWN_PREDICTOR_KEYS)}
         values |= {"crop_size": config.image_size, "frames_per_clip": config.num_frames}
-        values |= {"mlp_ratio": _mlp_ratio(config), "pred_mlp_ratio": _mlp_ratio(predictor.config)}
+        values |= {"mlp_ratio": config.stock_mlp_ratio, "pred_mlp_ratio": predictor.config.stock_mlp_ratio}
         values |= _picked(config, "tubelet_size")
     elif kind == "dinov2":
-        values |= _picked(config, "image_size", "num_channels") | {"mlp_ratio": _mlp_ratio(config)}
+        values |= _picked(config, "image_size", "num_channels") | {"mlp_ratio": config.stock_mlp_ratio}
         tensors["embeddings.mask_token"] = torch.zeros(1, config.hidden_size)
     else:
         values |= _picked(config, "image_size", "num_channels", "intermediate_size")
     if kind == "vit":  # Without these, the stock class would pool through random weights.
         width = config.hidden_size
         tensors |= {"pooler.dense.weight": torch.eye(width), "pooler.dense.bias": torch.zeros(width)}
-    return AutoConfig.for_model(kind, architectures=[class_name], dtype="float32", **values), tensors
+    return AutoConfig.for_model(kind, **values), tensors
+
+
+def _placeholder_predictor(encoder: Any) -> JepaVideoPredictor:
+    """A stock model always builds one."""
+    shape = {"hidden_size": 4, "num_hidden_layers": 0, "num_attention_heads": 1, "intermediate_size": 4}
+    with torch.device("meta"):
+        predictor = JepaVideoPredictor(JepaVideoPredictorConfig(**shape, encoder_hidden_size=encoder.hidden_size))
+    zeros = {name: torch.zeros(tensor.shape) for name, tensor in predictor.state_dict().items()}
+    predictor.load_state_dict(zeros, assign=True)
+    return predictor
 
 
 def own_encoder(stored: dict[str, Any]) -> tuple[Any, Any]:
@@ -68,6 +113,8 @@ def own_encoder(stored: dict[str, Any]) -> tuple[Any, Any]:
     kind = stored["model_type"]
     if kind == OWN_VIDEO_TYPE:
         return JepaVideoEncoder, JepaVideoEncoderConfig(**stored)
+    if kind == OWN_IMAGE_TYPE:
+        return JepaEncoder, JepaEncoderConfig(**stored)
     values = _with_defaults(stored)
     check_plain_blocks(values)
     shared = {key: values[key] for key in (*_SHAPE_KEYS, *_INITIAL_KEYS) if key in values}
@@ -105,9 +152,3 @@ def _with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
 
 def _picked(config: Any, *keys: str) -> dict[str, Any]:
     return {key: getattr(config, key) for key in keys}
-
-
-def _mlp_ratio(config: Any) -> float:
-    """The stock classes round the product down, which a plain quotient may not survive."""
-    whole, rest = divmod(config.intermediate_size, config.hidden_size)
-    return (config.intermediate_size + 1e-6) / config.hidden_size if rest else whole

@@ -1,12 +1,13 @@
 """The code that shows how to use a model, for its card and for the end of its run."""
 
 from ..data.settings import DataSettings
+from .files import OWN_TYPES
 
 STOCK = """\
 from transformers import AutoModel, pipeline
 
 name = {model}
-encoder = AutoModel.from_pretrained(name)  # last_hidden_state: one vector for each patch
+encoder = AutoModel.from_pretrained(name{trust})  # last_hidden_state: one vector for each patch
 
 embed = pipeline("image-feature-extraction", model=name, trust_remote_code=True)
 vector = embed("photo.jpg", pool=True)[0]  # the mean of those vectors"""
@@ -32,47 +33,61 @@ import hf_jepa  # adds this pipeline, which also chooses and decodes the frames
 embed = pipeline("video-feature-extraction", model=name)
 vector = embed("clip.mp4", pool=True)[0]  # the mean of those vectors"""
 
+CLASSIFIER = """\
+{first}from transformers import pipeline
+
+classify = pipeline("{media}-classification", model={model}{trust})
+print(classify("{file}"))  # the likeliest labels, with their scores"""
+
 OWN_PIXELS = """\
 # The stock processor and pipeline take 8-bit RGB, and would clip or drop this model's data. Use this instead.
 import numpy as np
 import tifffile
 import torch
 from torchvision.transforms.v2 import functional as F
-from transformers import AutoModel
+from transformers import {auto_class}
 
-encoder = AutoModel.from_pretrained({model})
+model = {auto_class}.from_pretrained({model}{trust})
 
 
-def embed(array):
-    \"\"\"One vector for an array of (height, width) or (height, width, channels), in the file's own values.\"\"\"
+def {verb}(array):
+    \"\"\"For an array of (height, width) or (height, width, channels), in the file's own values.\"\"\"
     image = torch.from_numpy(np.atleast_3d(array).astype("float32")).permute(2, 0, 1)
     {scale}
     image = image.nan_to_num(0, 0, 0).expand({channels}, -1, -1){resize}
     top, left = ((side - {size}) // 2 for side in image.shape[1:])
     image = F.normalize(image[:, top : top + {size}, left : left + {size}], {mean}, {std})
     with torch.no_grad():
-        return encoder(image[None]).last_hidden_state[0{patches}].mean(dim=0)
+        return {answer}
 
 
-vector = embed(tifffile.imread("image.tif"))  # or np.load("image.npy"), or np.array(PIL.Image.open("image.png"))"""
+{result} = {verb}(tifffile.imread("image.tif"))  # or np.load("image.npy"), or np.array(PIL.Image.open("image.png"))"""
 
 WHOLE_RANGE = 'image /= np.iinfo(array.dtype).max if array.dtype.kind in "ui" and array.itemsize <= 2 else 1'
 WINDOW = "image = ((image - {0}) / ({1} - {0})).clamp(0, 1)"
 RESIZE = "\n    image = F.resize(image, [{0}], F.InterpolationMode.BICUBIC)"
 
 
-def usage_code(model: str, data: DataSettings, image_size: int, model_type: str) -> str:
+def usage_code(model: str, data: DataSettings, image_size: int, model_type: str, is_classifier: bool = False) -> str:
     """`model` is a string literal."""
-    if data.is_video:
-        return VIDEO.format(model=model, trust="" if model_type == "vjepa2" else ", trust_remote_code=True")
-    if data.is_plain_rgb:
-        return (STOCK if model_type == "ijepa" else CLASS_TOKEN).format(model=model)
+    shared = {"model": model, "trust": ", trust_remote_code=True" if model_type in OWN_TYPES else ""}
+    has_class_token = model_type in ("vit", "dinov2")
+    if is_classifier and (data.is_video or data.is_plain_rgb):
+        first = "import hf_jepa  # has the pipeline choose and decode frames as in training\n" * data.is_video
+        file = "clip.mp4" if data.is_video else "photo.jpg"
+        return CLASSIFIER.format(**shared, first=first, media=data.media, file=file)
+    if data.is_video or data.is_plain_rgb:
+        return (VIDEO if data.is_video else CLASS_TOKEN if has_class_token else STOCK).format(**shared)
+    features = f"model(image[None]).last_hidden_state[0{', 1:' * has_class_token}].mean(dim=0)"
     return OWN_PIXELS.format(
-        model=model,
+        **shared,
+        auto_class="AutoModelForImageClassification" if is_classifier else "AutoModel",
+        verb="classify" if is_classifier else "embed",
+        result="label" if is_classifier else "vector",
+        answer="model.config.id2label[int(model(image[None]).logits.argmax())]" if is_classifier else features,
         scale=WINDOW.format(*data.intensity_window) if data.intensity_window else WHOLE_RANGE,
         channels=data.num_channels,
         resize="" if data.native_crop else RESIZE.format(image_size),
-        patches="" if model_type == "ijepa" else ", 1:",
         size=image_size,
         mean=data.image_mean,
         std=data.image_std,

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import initialization as init
-from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from .configuration import TransformerConfig, check_plain_blocks
 from .layouts import VIT
+from .mixer import take_tokens
 from .positions import resize_table, sincos_table
-from .transformer import Transformer, TransformerConfig, check_plain_blocks, take_tokens
+from .transformer import EncoderOutput, Transformer
 
 
 class JepaEncoderConfig(TransformerConfig):
@@ -21,6 +22,7 @@ class JepaEncoderConfig(TransformerConfig):
     num_channels: int = 3
     patch_initializer_range: float = 0.02
     whiten_patches: bool = False  # A fixed matrix comes before the projection. A stock export has their product.
+    learned_positions: bool = False
     class_token: bool = False  # in a model that began as a ViT or DINOv2
 
     @property
@@ -48,7 +50,8 @@ class Embeddings(nn.Module):
         self.projection = nn.Conv2d(config.num_channels, config.hidden_size, self.patch_size, self.patch_size)
         self.cls_token = nn.Parameter(torch.empty(1, 1, config.hidden_size)) if config.class_token else None
         rows = config.class_token + config.grid_size**2
-        self.register_buffer("position_embeddings", torch.empty(1, rows, config.hidden_size))
+        kind = nn.Parameter if config.learned_positions else nn.Buffer
+        self.position_embeddings = kind(torch.empty(1, rows, config.hidden_size))
         values = config.num_channels * self.patch_size**2
         self.register_buffer("whitener", torch.empty(values, values) if config.whiten_patches else None)
 
@@ -83,6 +86,7 @@ class JepaEncoder(Transformer):
     base_model_prefix = "ijepa"
     main_input_name = "pixel_values"
     _input_embed_layer = "embeddings"
+    _keys_to_ignore_on_load_unexpected = [r"^(classifier|pre_logits)\."]
 
     def __init__(self, config: JepaEncoderConfig) -> None:
         super().__init__(config)
@@ -97,36 +101,30 @@ class JepaEncoder(Transformer):
             init.trunc_normal_(module.weight, std=self.config.patch_initializer_range)
             init.zeros_(module.bias)
         elif isinstance(module, Embeddings):
-            table = sincos_table(self.config.grid_size, self.config.hidden_size)
-            init.copy_(module.position_embeddings, F.pad(table, (0, 0, int(self.config.class_token), 0)))
+            if self.config.learned_positions:
+                init.normal_(module.position_embeddings, std=self.config.hidden_size**-0.5)
+            else:
+                table = sincos_table(self.config.grid_size, self.config.hidden_size)
+                init.copy_(module.position_embeddings, F.pad(table, (0, 0, int(self.config.class_token), 0)))
             if module.cls_token is not None:
                 init.zeros_(module.cls_token)
             if module.whitener is not None:
                 init.eye_(module.whitener)
 
     def forward(
-        self, pixel_values: Tensor, keep: Tensor | None = None, output_hidden_states: bool | None = None
-    ) -> BaseModelOutputWithPooling:
-        """Encode `pixel_values` (batch, channels, height, width), or only the patches `keep` (batch, kept).
-
-        `pooler_output` is the mean token. `hidden_states` are the embeddings and each block's output.
-        A class token takes part, but is in none of them.
-        """
-        if output_hidden_states is None:
-            output_hidden_states = self.config.output_hidden_states
-        tokens = self.embeddings(pixel_values, keep)
-        patches = slice(int(self.config.class_token), None)
-        hidden_states = [tokens[:, patches]]
-        for layer in self.layers:
-            tokens = layer(tokens)
-            if output_hidden_states:
-                hidden_states.append(tokens[:, patches])
-        tokens = self.layernorm(tokens[:, patches])
-        return BaseModelOutputWithPooling(
-            last_hidden_state=tokens,
-            pooler_output=tokens.mean(dim=1),
-            hidden_states=tuple(hidden_states) if output_hidden_states else None,
-        )
+        self,
+        pixel_values: Tensor,
+        keep: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        output_inner_losses: bool = False,
+    ) -> EncoderOutput:
+        """Encode `pixel_values` (batch, channels, height, width), or only the patches `keep` (batch, kept)."""
+        rows, columns = (side // self.config.patch_size for side in pixel_values.shape[-2:])
+        cells = torch.arange(rows * columns, device=pixel_values.device).unsqueeze(0) if keep is None else keep
+        arrangement = self.arrangement_of(cells, (1, rows, columns))._replace(wants_inner_losses=output_inner_losses)
+        embedded = self.embeddings(pixel_values, keep)
+        layers = self.through_blocks(embedded, arrangement)
+        return self.encoder_output(embedded, layers, cells.shape[1], output_hidden_states)
 
 
 VIT.register(JepaEncoder)

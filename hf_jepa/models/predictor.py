@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
+from .configuration import TransformerConfig
 from .positions import sincos_table
-from .transformer import Transformer, TransformerConfig
+from .transformer import Transformer
 
 
 class JepaPredictorConfig(TransformerConfig):
@@ -54,8 +55,13 @@ class JepaPredictor(Transformer):
         asked = self.mask_token + positions[target_indices]
         known, asked = known.unsqueeze(1).expand(-1, blocks, -1, -1).flatten(0, 1), asked.flatten(0, 1)
         tokens, kept = torch.cat([known, asked], dim=1), known.shape[1]
+        cells = torch.cat([context_indices.repeat_interleave(blocks, dim=0), target_indices.flatten(0, 1)], dim=1)
+        arrangement = self.arrangement_of(cells, (1, self.config.grid_size, self.config.grid_size), kept)
         *earlier, last = self.layers
         for layer in earlier:
-            tokens = layer(tokens) if self.config.updates_context else torch.cat([known, layer(tokens, None, kept)], 1)
-        asked = last(tokens, None, kept)  # Nothing reads its output for the context.
+            if self.config.updates_context:
+                tokens = layer(tokens, arrangement).tokens
+            else:
+                tokens = torch.cat([known, layer(tokens, arrangement, kept).tokens], dim=1)
+        asked = last(tokens, arrangement, kept).tokens  # Nothing reads its output for the context.
         return self.output_projection(self.layernorm(asked)).unflatten(0, (batch, blocks))

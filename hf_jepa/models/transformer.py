@@ -1,57 +1,36 @@
 """The pre-norm transformer that encoder and predictor are both made of."""
 
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers import initialization as init
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from .positions import Rotation
+from .attention import Attention, LinearAttention
+from .configuration import TransformerConfig
+from .mixer import Arrangement, Mixed, Mixer, XavierLinear
+from .mttt import Mttt, Start
+from .positions import Grid
+from .s5 import S5, Fusion, StateSpace
+from .scan_orders import scan_ranks
 
-
-class TransformerConfig(PreTrainedConfig):
-    """Named as in `IJepaConfig`, so that a stock `config.json` reads as it is."""
-
-    hidden_size: int = 768
-    num_hidden_layers: int = 12
-    num_attention_heads: int = 12
-    intermediate_size: int = 3072
-    layer_norm_eps: float = 1e-6
-    initializer_range: float = 0.02
-    scale_init_by_depth: bool = False  # Block l's two output matrices start sqrt(2 l) times smaller.
-    layer_scale: bool = False  # a learned factor for each channel of each branch, as in DINOv2
-
-    @property
-    def num_blocks(self) -> int:
-        return self.num_hidden_layers
+MIXERS = {"attention": Attention, "s5": S5, "linear": LinearAttention, "mttt": Mttt}
 
 
-def check_plain_blocks(stock_config: dict[str, Any]) -> None:
-    wanted = {"hidden_act": "gelu", "qkv_bias": True, "use_swiglu_ffn": False}
-    if others := [
-        f"{key}={stock_config[key]!r}" for key in wanted if stock_config.get(key, wanted[key]) != wanted[key]
-    ]:
-        raise ValueError(f"hf_jepa's models have no blocks with {', '.join(others)}.")
+@dataclass
+class EncoderOutput(BaseModelOutputWithPooling):
+    """`pooler_output` is the mean token. `hidden_states` are the embeddings and each layer's output.
 
+    A class token is in none of them. `inner_losses` has (batch, inner steps + 1) for each MTTT layer, by its number.
+    """
 
-class Attention(nn.Module):
-    def __init__(self, config: TransformerConfig) -> None:
-        super().__init__()
-        self.num_heads = config.num_attention_heads
-        self.qkv_proj = nn.Linear(config.hidden_size, 3 * config.hidden_size)
-        self.o_proj = nn.Linear(config.hidden_size, config.hidden_size)
-
-    def forward(self, tokens: Tensor, rotation: Rotation | None = None, first_row: int = 0) -> Tensor:
-        # (batch, tokens, width) -> three of (batch, heads, tokens, width / heads)
-        parts = self.qkv_proj(tokens).unflatten(-1, (3, self.num_heads, -1)).unbind(2)
-        query, key, value = (part.transpose(1, 2) for part in parts)  # Split first, their gradients need no reordering.
-        if rotation is not None:
-            query, key = rotation.apply(query), rotation.apply(key)
-        mixed = F.scaled_dot_product_attention(query[:, :, first_row:] if first_row else query, key, value)
-        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+    class_token: Tensor | None = None
+    inner_losses: dict[int, Tensor] | None = None
 
 
 class Mlp(nn.Module):
@@ -65,24 +44,29 @@ class Mlp(nn.Module):
 
 
 class Block(GradientCheckpointingLayer):
-    def __init__(self, config: TransformerConfig) -> None:
+    def __init__(self, config: TransformerConfig, number: int) -> None:
         super().__init__()
         self.layernorm_before = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
-        self.attention = Attention(config)
+        self.attention = MIXERS[config.block_mixers[number]](config)  # under its stock name, whatever its kind
         self.layernorm_after = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
         self.mlp = Mlp(config)
         self.attention_scale = nn.Parameter(torch.empty(config.hidden_size)) if config.layer_scale else None
         self.mlp_scale = nn.Parameter(torch.empty(config.hidden_size)) if config.layer_scale else None
+        self.dropout = config.hidden_dropout_prob
+        self.drop_path = config.drop_path_rate * number / max(1, len(config.block_mixers) - 1)
 
-    def forward(self, tokens: Tensor, rotation: Rotation | None = None, first_row: int = 0) -> Tensor:
-        """Tokens before `first_row` are attended to, but get no output."""
-        mixed = self.attention(self.layernorm_before(tokens), rotation, first_row)
-        tokens = _added(tokens[:, first_row:] if first_row else tokens, mixed, self.attention_scale)
-        return _added(tokens, self.mlp(self.layernorm_after(tokens)), self.mlp_scale)
+    def forward(self, tokens: Tensor, arrangement: Arrangement, first_row: int = 0) -> Mixed:
+        """Tokens before `first_row` are read, but get no output."""
+        mixed, inner_losses = self.attention(self.layernorm_before(tokens), arrangement, first_row)
+        tokens = self._added(tokens[:, first_row:] if first_row else tokens, mixed, self.attention_scale)
+        return Mixed(self._added(tokens, self.mlp(self.layernorm_after(tokens)), self.mlp_scale), inner_losses)
 
-
-def _added(tokens: Tensor, branch: Tensor, scale: Tensor | None) -> Tensor:
-    return tokens + (branch if scale is None else branch * scale)
+    def _added(self, tokens: Tensor, branch: Tensor, scale: Tensor | None) -> Tensor:
+        if self.training and self.dropout:
+            branch = F.dropout(branch, self.dropout)
+        if self.training and self.drop_path:
+            branch = branch * F.dropout(branch.new_ones(len(branch), 1, 1), self.drop_path)
+        return tokens + (branch if scale is None else branch * scale)
 
 
 class Transformer(PreTrainedModel):
@@ -93,20 +77,25 @@ class Transformer(PreTrainedModel):
     _no_split_modules = ["Block"]
 
     def add_layers(self) -> None:
-        self.layers = nn.ModuleList(Block(self.config) for _ in range(self.config.num_blocks))
+        self.layers = nn.ModuleList(Block(self.config, number) for number in range(len(self.config.block_mixers)))
         self.layernorm = nn.LayerNorm(self.config.hidden_size, eps=self.config.layer_norm_eps)
+        self.scans = "s5" in self.config.block_mixers
 
     def post_init(self) -> None:
         super().post_init()
         # Not in `_init_weights`, which never sees a block, and which also runs on weights that were loaded.
         for depth, block in enumerate(self.layers if self.config.scale_init_by_depth else (), start=1):
-            for output in ("attention.o_proj", "mlp.fc2"):
-                block.get_parameter(f"{output}.weight").data /= (2 * depth) ** 0.5
+            for name, weight in block.named_parameters():
+                if name in ("attention.o_proj.weight", "mlp.fc2.weight"):
+                    weight.data /= (2 * depth) ** 0.5
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.Linear):
-            init.trunc_normal_(module.weight, std=self.config.initializer_range)
+            if isinstance(module, XavierLinear):
+                init.uniform_(module.weight, -(bound := (3 / module.in_features) ** 0.5), bound)
+            else:
+                init.trunc_normal_(module.weight, std=self.config.initializer_range)
             init.zeros_(module.bias)
         elif isinstance(module, nn.LayerNorm):
             init.ones_(module.weight)
@@ -114,9 +103,40 @@ class Transformer(PreTrainedModel):
         elif isinstance(module, Block):
             for scale in module.parameters(recurse=False):
                 init.ones_(scale)
+        elif isinstance(module, Mixer | StateSpace | Fusion | Start):
+            module.initialize()
 
+    def arrangement_of(self, cells: Tensor, grid: Grid, first_target: int = 0) -> Arrangement:
+        """For tokens at `cells` (batch or 1, count). A scan passes all those before `first_target` first."""
+        if not self.scans:
+            return Arrangement()
+        ranks = scan_ranks(cells, grid, self.config.scan_order)
+        order = torch.cat([ranks[:, :first_target].argsort(), first_target + ranks[:, first_target:].argsort()], dim=1)
+        return Arrangement(None, order, cells, grid)
 
-def take_tokens(tokens: Tensor, indices: Tensor) -> Tensor:
-    """Pick `indices` (batch, ...) from `tokens` (batch, tokens, width), giving (batch, ..., width)."""
-    flat = indices.flatten(1).unsqueeze(-1).expand(-1, -1, tokens.shape[-1])
-    return tokens.gather(1, flat).unflatten(1, indices.shape[1:])
+    def through_blocks(self, tokens: Tensor, arrangement: Arrangement, first_row: int = 0) -> Iterator[Mixed]:
+        """Each block's output. The last leaves out the tokens before `first_row`."""
+        for block in self.layers:
+            yield (mixed := block(tokens, arrangement, first_row if block is self.layers[-1] else 0))
+            tokens = mixed.tokens
+
+    def encoder_output(
+        self, embedded: Tensor, layers: Iterable[Mixed], patches: int, output_hidden_states: bool | None
+    ) -> EncoderOutput:
+        """From each layer's output, whose last `patches` tokens are not class tokens."""
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        tokens, hidden_states, inner_losses = embedded, [embedded[:, -patches:]], {}
+        for number, (tokens, losses) in enumerate(layers):
+            if output_hidden_states:
+                hidden_states.append(tokens[:, -patches:])
+            if losses is not None:
+                inner_losses[number] = losses
+        features = self.layernorm(tokens[:, -patches:])
+        return EncoderOutput(
+            last_hidden_state=features,
+            pooler_output=features.mean(dim=1),
+            hidden_states=tuple(hidden_states) if output_hidden_states else None,
+            class_token=self.layernorm(tokens[:, 0]) if tokens.shape[1] > patches else None,
+            inner_losses=inner_losses or None,
+        )

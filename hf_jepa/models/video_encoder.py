@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import initialization as init
-from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from .configuration import check_plain_blocks
 from .layouts import VJEPA2_ENCODER
+from .mixer import take_tokens
 from .positions import Grid
-from .transformer import check_plain_blocks, take_tokens
+from .transformer import EncoderOutput
 from .video_transformer import VideoTransformer, VideoTransformerConfig
 
 
@@ -20,6 +21,8 @@ class JepaVideoEncoderConfig(VideoTransformerConfig):
 
     num_channels: int = 3
     patch_initializer_range: float = 0.02
+    learned_positions: bool = False
+    num_pooler_layers: int = 0  # of self-attention, in a stock classifier's pooler
     class_token: bool = False  # one for each time step, in a model that began as an image encoder
 
     @classmethod
@@ -49,9 +52,9 @@ class TubeletEmbeddings(nn.Module):
         self.config = config
         width, kernel = config.hidden_size, (config.tubelet_size, config.patch_size, config.patch_size)
         self.projection = nn.Conv3d(config.num_channels, width, kernel, kernel)
-        table = config.new_table()
-        table = None if table is None else torch.empty(1, config.class_token + table.shape[1], width)
-        self.register_buffer("position_embeddings", table)
+        table, kind = config.new_table(), nn.Parameter if config.learned_positions else nn.Buffer
+        rows = 0 if table is None else config.class_token + table.shape[1]
+        self.position_embeddings = kind(torch.empty(1, rows, width)) if rows else None
         self.cls_token = nn.Parameter(torch.empty(1, 1, width)) if config.class_token else None
         # It starts at zero, so that an image encoder's weights give their own features for a still clip.
         needs_time = config.positions == "image" and not config.factorized
@@ -93,7 +96,7 @@ class JepaVideoEncoder(VideoTransformer):
     base_model_prefix = "vjepa2"
     main_input_name = "pixel_values_videos"
     _input_embed_layer = "embeddings"
-    _keys_to_ignore_on_load_unexpected = [r"^predictor\."]
+    _keys_to_ignore_on_load_unexpected = [r"(^|\.)predictor\.", r"^(classifier|pre_logits|pooler)\."]
 
     def __init__(self, config: JepaVideoEncoderConfig) -> None:
         super().__init__(config)
@@ -108,23 +111,26 @@ class JepaVideoEncoder(VideoTransformer):
             init.trunc_normal_(module.weight, std=self.config.patch_initializer_range)
             init.zeros_(module.bias)
         elif isinstance(module, TubeletEmbeddings):
-            if module.position_embeddings is not None:
-                table = F.pad(self.config.new_table(), (0, 0, int(self.config.class_token), 0))
-                init.copy_(module.position_embeddings, table)
             for parameter in module.parameters(recurse=False):
                 init.zeros_(parameter)
+            if module.position_embeddings is not None and self.config.learned_positions:
+                init.normal_(module.position_embeddings, std=self.config.hidden_size**-0.5)
+            elif module.position_embeddings is not None:
+                table = F.pad(self.config.new_table(), (0, 0, int(self.config.class_token), 0))
+                init.copy_(module.position_embeddings, table)
 
     def forward(
-        self, pixel_values_videos: Tensor, keep: Tensor | None = None, output_hidden_states: bool | None = None
-    ) -> BaseModelOutputWithPooling:
+        self,
+        pixel_values_videos: Tensor,
+        keep: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        output_inner_losses: bool = False,
+    ) -> EncoderOutput:
         """Encode clips (batch, frames, channels, height, width), or only the tubelets `keep` (batch, kept).
 
         As in the stock model, a single frame is repeated, and frames that fill no tubelet are dropped.
-        `pooler_output` is the mean token. `hidden_states` are the embeddings and each layer's output.
         """
         config, clips = self.config, pixel_values_videos
-        if output_hidden_states is None:
-            output_hidden_states = config.output_hidden_states
         if clips.shape[1] < config.tubelet_size:
             clips = clips.repeat(1, config.tubelet_size, 1, 1, 1)
         height, width = clips.shape[-2:]
@@ -132,17 +138,8 @@ class JepaVideoEncoder(VideoTransformer):
         cells = torch.arange(math.prod(grid), device=clips.device).unsqueeze(0) if keep is None else keep
 
         embedded = self.embeddings(clips, keep, cells, grid)
-        patches = slice(-cells.shape[1], None)
-        hidden_states = [embedded[:, patches]]
-        for tokens in self.through_layers(embedded, cells, grid):
-            if output_hidden_states:
-                hidden_states.append(tokens[:, patches])
-        tokens = self.layernorm(tokens[:, patches])
-        return BaseModelOutputWithPooling(
-            last_hidden_state=tokens,
-            pooler_output=tokens.mean(dim=1),
-            hidden_states=tuple(hidden_states) if output_hidden_states else None,
-        )
+        layers = self.through_layers(embedded, cells, grid, wants_inner_losses=output_inner_losses)
+        return self.encoder_output(embedded, layers, cells.shape[1], output_hidden_states)
 
 
 VJEPA2_ENCODER.register(JepaVideoEncoder)

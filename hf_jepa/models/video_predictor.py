@@ -60,7 +60,7 @@ class JepaVideoPredictor(VideoTransformer):
         tokens = joined(self.input_projection(context), self.mask_tokens[mask_token].expand(batch * blocks, count, -1))
         if (table := self.position_embeddings) is not None:
             tokens = tokens + table[0, cells % table.shape[1]]  # A 2D table serves every frame.
-        for output in self.through_layers(tokens, cells, self.config.grid, first_row=context.shape[1]):
-            tokens = output
+        for output in self.through_layers(tokens, cells, self.config.grid, first_target=context.shape[1]):
+            tokens = output.tokens
         asked = tokens.unflatten(1, (steps, -1))[:, :, -count // steps :].flatten(1, 2)
         return self.output_projection(self.layernorm(asked)).unflatten(0, (batch, blocks))

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from .configuration import TransformerConfig
+from .mixer import Arrangement, Mixed
 from .positions import (
     Grid,
     coordinates_of,
@@ -14,7 +16,7 @@ from .positions import (
     sincos_table,
     sincos_table_3d,
 )
-from .transformer import Transformer, TransformerConfig
+from .transformer import Transformer
 
 
 class VideoTransformerConfig(TransformerConfig):
@@ -40,8 +42,15 @@ class VideoTransformerConfig(TransformerConfig):
         return self.num_frames // self.tubelet_size, self.grid_size, self.grid_size
 
     @property
-    def num_blocks(self) -> int:
-        return self.num_hidden_layers * (2 if self.factorized else 1)
+    def block_mixers(self) -> list[str]:
+        """A factorised model always attends through time."""
+        if not self.factorized:
+            return self.layer_mixers
+        return [mixer for in_space in self.layer_mixers for mixer in (in_space, "attention")]
+
+    @property
+    def is_stock(self) -> bool:
+        return super().is_stock and self.positions == "rope"
 
     def new_table(self) -> Tensor | None:
         if self.positions == "sincos":
@@ -55,25 +64,32 @@ class VideoTransformerConfig(TransformerConfig):
 
 
 class VideoTransformer(Transformer):
-    def through_layers(self, tokens: Tensor, cells: Tensor, grid: Grid, first_row: int = 0) -> Iterator[Tensor]:
+    def through_layers(
+        self, tokens: Tensor, cells: Tensor, grid: Grid, first_target: int = 0, wants_inner_losses: bool = False
+    ) -> Iterator[Mixed]:
         """Each layer's output for `tokens` (batch, count, width), which stand at `cells` (batch or 1, count).
 
         For a factorised model they must be in order of time, and at the same places in every frame.
-        Any other model's last layer leaves out the tokens before `first_row`.
+        Any other model's last layer leaves out the tokens before `first_target`.
         """
         config = self.config
         head_width = config.hidden_size // config.num_attention_heads
         if not config.factorized:
-            rotation = None
+            arrangement = self.arrangement_of(cells, grid, first_target)._replace(wants_inner_losses=wants_inner_losses)
             if config.positions.endswith("rope"):
                 rotation = rotation_3d(coordinates_of(cells, grid), head_width, config.positions == "paired_rope")
-            for layer in self.layers:
-                yield (tokens := layer(tokens, rotation, first_row if layer is self.layers[-1] else 0))
+                arrangement = arrangement._replace(rotation=rotation)
+            yield from self.through_blocks(tokens, arrangement, first_target)
             return
 
         batch, steps = len(tokens), grid[0]
-        rotation = rotation_in_time(steps, head_width, tokens.device)
+        places = cells.expand(batch, -1).reshape(batch * steps, -1) % (grid[1] * grid[2])
+        in_frames = self.arrangement_of(places, (1, grid[1], grid[2]), first_target // steps)
+        in_frames = in_frames._replace(wants_inner_losses=wants_inner_losses)
+        in_tracks = Arrangement(rotation_in_time(steps, head_width, tokens.device))
         for in_space, in_time in zip(self.layers[::2], self.layers[1::2], strict=True):
-            frames = in_space(tokens.unflatten(1, (steps, -1)).flatten(0, 1))  # (batch * steps, places, width)
-            tracks = frames.unflatten(0, (batch, steps)).transpose(1, 2).flatten(0, 1)  # (batch * places, steps, width)
-            yield (tokens := in_time(tracks, rotation).unflatten(0, (batch, -1)).transpose(1, 2).flatten(1, 2))
+            # (batch * steps, places, width), then (batch * places, steps, width)
+            frames, losses = in_space(tokens.unflatten(1, (steps, -1)).flatten(0, 1), in_frames)
+            tracks = frames.unflatten(0, (batch, steps)).transpose(1, 2).flatten(0, 1)
+            tokens = in_time(tracks, in_tracks).tokens.unflatten(0, (batch, -1)).transpose(1, 2).flatten(1, 2)
+            yield Mixed(tokens, None if losses is None else losses.unflatten(0, (batch, steps)).mean(dim=1))

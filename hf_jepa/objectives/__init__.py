@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from .classify.settings import ClassifySettings
 from .ijepa.settings import IJepaSettings
 from .lejepa.settings import LeJepaSettings
 from .settings import ObjectiveSettings
@@ -11,6 +12,7 @@ OBJECTIVES: dict[str, type[ObjectiveSettings]] = {
     "lejepa": LeJepaSettings,
     "ijepa": IJepaSettings,
     "vjepa": VJepaSettings,
+    "classify": ClassifySettings,
 }
 
 

@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ..errors import UsageError
-from ..settings import Settings, auto, setting
+from ..settings import auto, setting
+from .mixer_settings import MixerSettings
 
 if TYPE_CHECKING:
     from ..models.encoder import JepaEncoderConfig
@@ -35,7 +36,7 @@ SIZES = {
 }
 
 
-class ModelSettings(Settings):
+class ModelSettings(MixerSettings):
     init_from: str | None = setting(
         None, "Start from this I-JEPA, V-JEPA 2, ViT or DINOv2 model: a folder or a Hub id.", min_length=1
     )
@@ -55,6 +56,9 @@ class ModelSettings(Settings):
     scale_init_by_depth: bool = auto(False, "Start deeper blocks with smaller outputs, as V-JEPA 2 does.")
     architecture: Architecture = auto("jepa", "`vit` adds a class token, and `dinov2` layer scale too.")
     layer_norm_eps: float = auto(1e-6, "Epsilon of the encoder's LayerNorms.", gt=0)
+    learned_positions: bool = setting(False, "Learn the encoder's table of positions. Otherwise it is sin-cos.")
+    hidden_dropout_prob: float = setting(0.0, "Dropout on the output of the encoder's mixers and MLPs.", ge=0, lt=1)
+    drop_path_rate: float = setting(0.0, "Stochastic depth of the encoder's last block; 0 in its first.", ge=0, lt=1)
 
     num_frames: int = auto(1, "Frames in a clip of video.", ge=1, le=4096)
     tubelet_size: int = auto(1, "Frames in a token. Must divide `num_frames`.", ge=1)
@@ -75,6 +79,18 @@ class ModelSettings(Settings):
     @property
     def grid_size(self) -> int:
         return self.image_size // self.patch_size
+
+    @property
+    def kept_per_token(self) -> int:
+        """Roughly the values that the costliest block keeps for its backward pass."""
+        width = self.hidden_size
+        own = {
+            "attention": 0,
+            "linear": 4 * width,
+            "s5": 6 * width + 12 * self.s5_state_size,
+            "mttt": (8 * self.num_attention_heads + 16) * width * (1 if self.mttt_sgd else self.mttt_steps),
+        }
+        return 10 * width + 2 * self.intermediate_size + max(own[mixer] for mixer in self.mixer)
 
     def fill_from_size(self, channels: int) -> None:
         size = SIZES[self.size]
@@ -105,6 +121,13 @@ class ModelSettings(Settings):
             raise UsageError(
                 f"model.whiten_patches takes patches of up to {MOST_WHITENED_VALUES:,} values. Turn it off."
             )
+        self.resolve_mixers(self.num_hidden_layers)
+        if self.mttt_sgd and self.mttt_steps > self.cells:
+            raise UsageError(f"model.mttt_sgd cannot share {self.cells} tokens among {self.mttt_steps} inner steps.")
+        if not self.only_attends and self.architecture != "jepa":
+            raise UsageError(f"The class token of model.architecture {self.architecture} needs model.mixer attention.")
+        if self.whiten_features and not self.only_attends:
+            raise UsageError("model.whiten_features needs attention in every layer. Turn it off.")
 
     def check_for_video(self) -> None:
         if asked := self.changed(IMAGE_KEYS):
@@ -118,6 +141,10 @@ class ModelSettings(Settings):
             raise UsageError("model.factorized needs model.positions image and model.architecture jepa.")
         if self.architecture != "jepa" and self.positions != "image":
             raise UsageError(f"model.architecture {self.architecture} needs model.positions image.")
+        if self.positions.endswith("rope") and self.learned_positions:
+            raise UsageError("model.learned_positions needs a table: model.positions sincos or image.")
+        if self.positions.endswith("rope") and not ("attention" in self.mixer or self.mixer_pattern):
+            raise UsageError("Rotary positions reach only attention layers. Use --model.positions sincos.")
 
     def encoder_config(self, channels: int) -> "JepaEncoderConfig":
         from ..models.encoder import JepaEncoderConfig

@@ -1,6 +1,7 @@
 """What the `objective.*` settings of every method can do."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from ..data.settings import DataSettings, Media
@@ -28,7 +29,8 @@ class ObjectiveSettings(Settings):
     name: str
 
     title: ClassVar[str]
-    media: ClassVar[Media] = "image"
+    media: ClassVar[Media | None] = "image"  # None takes either
+    needs_labels: ClassVar[bool] = False
     summary: ClassVar[str]  # a paragraph of Markdown for the model card
     cpu_grid: ClassVar[int] = 4  # patches along a side
     cpu_batch: ClassVar[int] = 64
@@ -42,6 +44,9 @@ class ObjectiveSettings(Settings):
     def tokens_per_sample(self, model: ModelSettings) -> int:
         """With a gradient, for the plan's estimate of memory. Twice every patch is enough to cover a predictor."""
         return 2 * model.cells
+
+    def see_labels(self, names: Sequence[str]) -> None:
+        """Take note of the training data's classes. Called first, if the method `needs_labels`."""
 
     def inherit(self, parent: "Parent") -> None:
         """Take what must match from the model that `model.init_from` names. Called before `resolve`."""

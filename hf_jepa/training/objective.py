@@ -1,9 +1,9 @@
 """The seam between the trainer and a method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -27,6 +27,21 @@ class Loss(NamedTuple):
 class ParameterGroup:
     parameters: list[nn.Parameter]
     learning_rate_factor: Callable[[Clock], float] = lambda clock: 1.0
+
+    @classmethod
+    def at(cls, factor: float, parameters: Iterable[nn.Parameter]) -> "ParameterGroup":
+        """With a constant factor."""
+        return cls(list(parameters), lambda clock: factor)
+
+
+class HeldOut(Protocol):
+    """The samples on which a run is scored."""
+
+    @property
+    def labels(self) -> list[str | None]: ...
+
+    def outputs(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """The rows that `function` gives for batches of their normalised pixels, from all processes, in order."""
 
 
 class Objective(nn.Module, ABC):
@@ -64,6 +79,10 @@ class Objective(nn.Module, ABC):
 
         `statistics` cover the global batch, however it was split.
         """
+
+    def scores(self, model: nn.Module, held_out: HeldOut) -> dict[str, float]:
+        """The method's own scores of its main export, `model`, beside the probes. Called on every process."""
+        return {}
 
     def targets_of(self, tokens: Tensor) -> Tensor | None:
         """What would be predicted, given an encoder's tokens (batch, cells, width). For the health check."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from .lamb import Lamb
 from .muon import Muon
 from .objective import ParameterGroup
 from .schedules import Rates
@@ -12,11 +13,15 @@ from .settings import TrainingSettings
 from .sharding import whole
 
 FUSED_DEVICES = ("cpu", "cuda")
+OPTIMIZERS: dict[str, type[torch.optim.Adam]] = {
+    "adamw": torch.optim.AdamW,
+    "adam": torch.optim.Adam,
+    "lamb": Lamb,
+    "muon": Muon,
+}
 
 
-def build_optimizer(
-    groups: list[ParameterGroup], settings: TrainingSettings, device: torch.device
-) -> torch.optim.AdamW:
+def build_optimizer(groups: list[ParameterGroup], settings: TrainingSettings, device: torch.device) -> torch.optim.Adam:
     """Each group is split in two, because biases and norms get no weight decay."""
     halves = [
         {"params": parameters, "group": index, "decays": decays}
@@ -25,7 +30,7 @@ def build_optimizer(
         if (parameters := [parameter for parameter in group.parameters if (parameter.ndim > 1) == decays])
     ]
     betas = (settings.adam_beta1, settings.adam_beta2)
-    optimizer = Muon if settings.optim == "muon" else torch.optim.AdamW
+    optimizer = OPTIMIZERS[settings.optim]
     return optimizer(halves, betas=betas, eps=settings.adam_epsilon, fused=device.type in FUSED_DEVICES)
 
 

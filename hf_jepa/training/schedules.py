@@ -17,10 +17,11 @@ def rates_at(step: int, settings: TrainingSettings) -> Rates:
     """The values for optimiser step `step`, counted from 1."""
     horizon = settings.ipe_scale * settings.max_steps
     final_decay = settings.weight_decay if settings.final_weight_decay is None else settings.final_weight_decay
+    ramp = max(1, in_steps(settings.ema_ramp_steps, settings.max_steps)) if settings.ema_ramp_steps else horizon
     return Rates(
         _learning_rate(step, settings),
         _cosine(settings.weight_decay, final_decay, step / horizon),
-        _linear(settings.ema_momentum, settings.final_ema_momentum, (step - 1) / horizon),
+        _linear(settings.ema_momentum, settings.final_ema_momentum, min(1, (step - 1) / ramp)),
     )
 
 

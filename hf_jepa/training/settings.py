@@ -23,7 +23,9 @@ class TrainingSettings(Settings):
     per_device_train_batch_size: int = auto(128, "Samples in one pass on one device.", ge=1)
     gradient_accumulation_steps: int = auto(1, "Passes that add up to one optimiser step.", ge=1)
 
-    optim: Literal["adamw", "muon"] = auto("adamw", "The optimiser. Muon leaves all but matrices to AdamW.")
+    optim: Literal["adamw", "adam", "lamb", "muon"] = auto(
+        "adamw", "The optimiser. Adam adds the decay to the gradient. Muon leaves all but matrices to AdamW."
+    )
     learning_rate: float = auto(1e-3, "The peak learning rate.", ge=0)
     start_learning_rate: float = setting(0.0, "Where the warm-up starts.", ge=0)
     final_learning_rate: float = setting(0.0, "Where the decay or the cool-down ends.", ge=0)
@@ -36,10 +38,11 @@ class TrainingSettings(Settings):
     final_weight_decay: float | None = setting(None, "Where the decay's cosine ends. Default: constant.", ge=0)
     ema_momentum: float = auto(0.996, "Momentum of the EMA weights at the start.", ge=0, le=1)
     final_ema_momentum: float = setting(1.0, "Where the momentum's linear ramp ends.", ge=0, le=1)
+    ema_ramp_steps: float = setting(0.0, "Steps of that ramp, or below 1 a share of the run; 0 is all of it.", ge=0)
     ipe_scale: float = setting(1.0, "Stretches the schedules, so that the run stops short of their ends.", ge=1)
-    adam_beta1: float = setting(0.9, "AdamW's first beta, and Muon's momentum.", ge=0, lt=1)
-    adam_beta2: float = setting(0.999, "AdamW's second beta.", ge=0, lt=1)
-    adam_epsilon: float = setting(1e-8, "AdamW's epsilon.", gt=0)
+    adam_beta1: float = setting(0.9, "The first beta of Adam, AdamW and LAMB, and Muon's momentum.", ge=0, lt=1)
+    adam_beta2: float = setting(0.999, "Their second beta.", ge=0, lt=1)
+    adam_epsilon: float = setting(1e-8, "Their epsilon.", gt=0)
     max_grad_norm: float = setting(0.0, "Clip the gradient to this norm; 0 is off.", ge=0)
 
     bf16: bool = auto(False, "Compute in bfloat16. Weights stay in fp32.")

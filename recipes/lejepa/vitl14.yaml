@@ -1,5 +1,5 @@
 # LeJEPA on ImageNet-1k with the authors' recommended settings: a global batch of 512, here 8 devices of 64.
-# The loss compares samples, so accumulation cannot stand in for devices. Theirs also has stochastic depth of 0.1.
+# The loss compares samples, so accumulation cannot stand in for devices.
 num_train_epochs: 100
 per_device_train_batch_size: 64
 bf16: true
@@ -21,6 +21,7 @@ model:
   image_size: 224
   patch_size: 14
   patch_initializer_range: 0.02
+  drop_path_rate: 0.1
   whiten_patches: false
   whiten_features: false
 

@@ -45,6 +45,31 @@ SETTINGS = {
             "bf16": True,
         },
     ),
+    "classify": (  # with the mixers and an optimiser that the others do not have
+        {
+            "model.mixer": "s5 mttt",
+            "model.scan_order": "hilbert",
+            "model.s5_fusion": True,
+            "model.learned_positions": True,
+            "optim": "lamb",
+            "adam_epsilon": 1e-6,
+            "objective.randaugment_ops": 2,
+            "objective.label_smoothing": 0.1,
+            "objective.layer_decay": 0.5,
+            "objective.ema": True,
+            "max_grad_norm": 0.05,
+        },
+        {
+            "model.mttt_steps": 2,
+            "model.mttt_sgd": True,
+            "model.hidden_dropout_prob": 0.1,
+            "model.drop_path_rate": 0.2,
+            "objective.mixup_alpha": 0.8,
+            "objective.label_loss": "sigmoid",
+            "gradient_checkpointing": True,
+            "bf16": True,
+        },
+    ),
 }
 COMPARE_SAMPLES = {"lejepa"}  # For these, accumulation is not a larger batch.
 

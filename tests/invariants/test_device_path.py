@@ -75,7 +75,8 @@ def test_the_average_is_cast_once_for_all_passes(case, tmp_path, monkeypatch):
 
     monkeypatch.setattr(nn.Linear, "forward", noting)
     cast_once = case.train(tmp_path / "once", settings)
-    assert (torch.bfloat16 in frozen_types) == (case.settings["objective.name"] != "lejepa")  # which has no average
+    has_a_teacher = case.settings["objective.name"] in ("ijepa", "vjepa")
+    assert (torch.bfloat16 in frozen_types) == has_a_teacher
     monkeypatch.setattr(CastWeights, "for_run", lambda *_: CastWeights([], torch.bfloat16))
     assert_same_run(cast_once, case.train(tmp_path / "every pass", settings))
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from hf_jepa.models.mixer import Arrangement
 from hf_jepa.models.predictor import JepaPredictor, JepaPredictorConfig
 
 SHAPE = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 32}
@@ -19,7 +20,7 @@ def test_leaving_rows_out_gives_what_whole_layers_give(updates_context, tmp_path
         known = predictor.input_projection(context) + predictor.position_embeddings[0, kept]
         tokens = torch.cat([known, predictor.mask_token + predictor.position_embeddings[0, cells]], dim=1)
         for layer in predictor.layers:
-            tokens = layer(tokens).clone()
+            tokens = layer(tokens, Arrangement()).tokens.clone()
             if not updates_context:
                 tokens[:, :3] = known
         return predictor.output_projection(predictor.layernorm(tokens[:, 3:]))

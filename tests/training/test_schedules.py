@@ -39,3 +39,11 @@ def test_ipe_scale_gives_the_last_values_of_the_published_v_jepa_run():
     rates = rates_at(90_000, settings)
     assert rates.learning_rate == pytest.approx(7.5e-5, abs=1e-7)
     assert (rates.weight_decay, rates.ema_momentum) == pytest.approx((0.3656, 0.9996), abs=5e-5)
+
+
+@pytest.mark.parametrize("ramp", [0.2, 20])
+def test_the_momentum_ramp_can_end_before_the_run(ramp):
+    settings = TrainingSettings(max_steps=100, ema_momentum=0.9, final_ema_momentum=0.98, ema_ramp_steps=ramp)
+    assert [rates_at(step, settings).ema_momentum for step in (1, 11, 21, 100)] == pytest.approx(
+        [0.9, 0.94, 0.98, 0.98]
+    )

@@ -77,7 +77,8 @@ def splits_of(loaded: Any, settings: DataSettings, root: Path = Path()) -> dict[
                 dataset = dataset.filter(_is_not_held_out, input_columns=split_column)
             dataset = dataset.select_columns([column for column in (columns.image, columns.label) if column])
             splits[str(name)] = Stream(
-                [partial(_shard, dataset, index, columns) for index in range(dataset.num_shards)]
+                [partial(_shard, dataset, index, columns) for index in range(dataset.num_shards)],
+                columns.class_names or (),
             )
         else:
             images = splits[str(name)] = DatasetImages(dataset, columns)

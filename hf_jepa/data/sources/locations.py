@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from ...errors import UsageError
+from ...errors import HoldsVideos, UsageError
 from ..settings import FROM_PYTHON, SAMPLE, VIDEO_SAMPLE, DataSettings
 from .files import is_url
 from .folders import list_files
@@ -44,8 +44,8 @@ def open_together(locations: list[str], settings: DataSettings) -> Source | None
 def _checked(source: Source, location: str, settings: DataSettings) -> Source:
     if not source.splits:
         found = ", ".join(f"{count:,} {what}" for what, count in source.skipped.items() if count)
-        advice = f" {FOR_VIDEOS}" if source.skipped[VIDEOS] else ""
-        raise UsageError(f"{location} holds no {settings.noun}" + (f" (skipped: {found})." if found else ".") + advice)
+        problem = f"{location} holds no {settings.noun}" + (f" (skipped: {found})." if found else ".")
+        raise HoldsVideos(f"{problem} {FOR_VIDEOS}") if source.skipped[VIDEOS] else UsageError(problem)
     source.location = location
     return source
 
@@ -55,7 +55,7 @@ def _open(location: str, settings: DataSettings) -> Source:
         return open_sample()
     if location == VIDEO_SAMPLE:
         if not settings.is_video:
-            raise UsageError(f"{location} holds videos. {FOR_VIDEOS}")
+            raise HoldsVideos(f"{location} holds videos. {FOR_VIDEOS}")
         return open_video_sample()
     if location == FROM_PYTHON:
         raise UsageError("This run's data came from Python. Pass it again: train(recipe, dataset=...).")

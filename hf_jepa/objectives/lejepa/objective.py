@@ -10,6 +10,7 @@ from ...data.settings import DataSettings
 from ...data.transforms import Normalize
 from ...models.encoder import JepaEncoder
 from ...training.objective import Clock, Loss, Objective, ParameterGroup
+from ..inner_losses import inner_loss_metrics
 from ..model_settings import ModelSettings
 from ..sigreg import SigReg
 from .batches import ImageViews
@@ -32,20 +33,17 @@ class LeJepa(Objective):
         self.sigreg = SigReg(settings.projector_output_size, settings.sigreg_slices)
 
     def forward(self, batch: Batch, clock: Clock) -> Loss:
-        features = self._encode(batch["global"], batch.get("kept"))
+        kept = batch["kept"].flatten(0, 1) if "kept" in batch else None
+        encoded = self.encoder(self.normalize(batch["global"].flatten(0, 1)), kept, output_inner_losses=True)
+        features = encoded.pooler_output
         if "local" in batch:
-            features = torch.cat([features, self._encode(batch["local"])])
-        embeddings = self.projector(features.flatten(0, 1)).float().unflatten(0, features.shape[:2])
+            features = torch.cat([features, self.encoder(self.normalize(batch["local"].flatten(0, 1))).pooler_output])
+        embeddings = self.projector(features).float().unflatten(0, (-1, batch["global"].shape[1]))  # by view
 
         invariance = invariance_loss(embeddings, self.settings.num_global_views)
         sigreg = self.sigreg(embeddings)
         loss = invariance.lerp(sigreg, self.settings.sigreg_weight)
-        return Loss(loss, {"invariance": invariance, "sigreg": sigreg})
-
-    def _encode(self, views: Tensor, kept: Tensor | None = None) -> Tensor:
-        """(views, batch, width)"""
-        output = self.encoder(self.normalize(views.flatten(0, 1)), keep=None if kept is None else kept.flatten(0, 1))
-        return output.pooler_output.unflatten(0, views.shape[:2])
+        return Loss(loss, {"invariance": invariance, "sigreg": sigreg, **inner_loss_metrics(encoded.inner_losses)})
 
     def after_step(self, statistics: Mapping[str, Tensor], clock: Clock) -> None:
         self.sigreg.redraw(clock.step)
@@ -59,7 +57,7 @@ class LeJepa(Objective):
     def parameter_groups(self) -> list[ParameterGroup]:
         return [
             ParameterGroup([weight for weight in self.encoder.parameters() if weight.requires_grad]),
-            ParameterGroup(list(self.projector.parameters()), lambda _: self.settings.projector_learning_rate_factor),
+            ParameterGroup.at(self.settings.projector_learning_rate_factor, self.projector.parameters()),
         ]
 
     def watched_layers(self) -> dict[str, nn.Module]:

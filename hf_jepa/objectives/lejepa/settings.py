@@ -47,8 +47,9 @@ class LeJepaSettings(AugmentationSettings, SigRegSettings):
     def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
         training.fill(optim="adamw" if model.init_from else "muon")
         has_enough = budget.images is None or budget.images >= FEWEST_IMAGES_TO_WHITEN
-        model.fill(whiten_features=self._may_whiten and has_enough and not budget.is_a_check)
-        if not (budget.has_gpu or budget.is_long or model.is_set("hidden_size")):
+        model.fill(whiten_features=self._may_whiten and model.only_attends and has_enough and not budget.is_a_check)
+        has_a_shape = model.is_set("hidden_size") or model.mixer_pattern or len(model.mixer) > 1
+        if not (budget.has_gpu or budget.is_long or has_a_shape):
             model.fill(size="nano")
 
     def resolve(self, model: ModelSettings, data: DataSettings) -> None:

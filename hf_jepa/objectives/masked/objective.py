@@ -11,10 +11,11 @@ from torch.nn import functional as F
 from ...data.loading import Batch
 from ...data.settings import DataSettings
 from ...data.transforms import Normalize
-from ...models.transformer import take_tokens
+from ...models.mixer import take_tokens
 from ...training.ema import frozen_copy
 from ...training.objective import Clock, Loss, Objective, ParameterGroup
 from ...training.schedules import in_steps
+from ..inner_losses import inner_loss_metrics
 from ..sigreg import SigReg
 from .settings import MaskedSettings
 from .standardizer import TargetStandardizer
@@ -59,7 +60,8 @@ class MaskedPrediction(Objective):
             features, statistics = self._standardized(self.target_encoder(pixel_values).last_hidden_state)
 
         distance = DISTANCES[self.settings.loss]
-        contexts = [self.encoder(pixel_values, keep=task.context).last_hidden_state for task in tasks]
+        encoded = [self.encoder(pixel_values, task.context, output_inner_losses=task is tasks[0]) for task in tasks]
+        contexts = [output.last_hidden_state for output in encoded]
         losses = [
             distance(self.predict(context, task).float(), take_tokens(features, task.targets))
             for context, task in zip(contexts, tasks, strict=True)
@@ -68,6 +70,7 @@ class MaskedPrediction(Objective):
         metrics: dict[str, Tensor | float] = {
             "context_tokens": sum(task.context.shape[-1] for task in tasks) / len(tasks),
             "target_tokens": sum(task.targets.shape[-1] for task in tasks) / len(tasks),
+            **inner_loss_metrics(encoded[0].inner_losses),
         }
         if self.sigreg:
             sigreg = self.sigreg(torch.stack([context.mean(dim=1) for context in contexts]))
@@ -107,7 +110,7 @@ class MaskedPrediction(Objective):
     def parameter_groups(self) -> list[ParameterGroup]:
         return [
             ParameterGroup(list(self.encoder.parameters()), self._encoder_factor),
-            ParameterGroup(list(self.predictor.parameters()), lambda _: self.settings.predictor_learning_rate_factor),
+            ParameterGroup.at(self.settings.predictor_learning_rate_factor, self.predictor.parameters()),
         ]
 
     def _encoder_factor(self, clock: Clock) -> float:

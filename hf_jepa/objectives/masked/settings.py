@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ...data.settings import AugmentationSettings, DataSettings
 from ...errors import UsageError
 from ...settings import PositiveRange, ShareRange, auto, setting
+from ..mixer_settings import MIXER_KEYS
 from ..model_settings import ModelSettings, check_heads, nearest_divisor
 from ..settings import NEW_HEAD_SPEED, SigRegSettings
 
@@ -30,6 +31,7 @@ class MaskedSettings(AugmentationSettings, SigRegSettings):
     predictor_num_hidden_layers: int = auto(6, "Layers in the predictor.", ge=1)
     predictor_num_attention_heads: int = auto(12, "Heads in each block of the predictor.", ge=1)
     predictor_intermediate_size: int = auto(1536, "Width of each MLP of the predictor.", ge=1)
+    predictor_mixer: Literal["same", "attention"] = setting("same", "Repeat the encoder's mixers, or only attend.")
     predictor_warmup_steps: float = auto(
         0.0, "First steps in which only the predictor learns, or below 1 a share of the run.", ge=0
     )
@@ -50,6 +52,8 @@ class MaskedSettings(AugmentationSettings, SigRegSettings):
             return
         config = parent.predictor.config
         parent.impose(self, "objective.", {f"predictor_{key}": getattr(config, key) for key in PREDICTOR_SHAPE})
+        if not parent.encoder.config.only_attends:
+            parent.impose(self, "objective.", {"predictor_mixer": "attention" if config.only_attends else "same"})
         self.fill(standardize_targets=config.standardized_targets)
 
     def resolve(self, model: ModelSettings, data: DataSettings) -> None:
@@ -83,9 +87,11 @@ class MaskedSettings(AugmentationSettings, SigRegSettings):
                 f"objective.{ignored[0]} has no effect with objective.masks {self.masks}. Change one of the two."
             )
 
-    def predictor_values(self, model: ModelSettings) -> dict[str, float]:
+    def predictor_values(self, model: ModelSettings) -> dict[str, Any]:
         """For the predictor's config."""
         shape = {key: getattr(self, f"predictor_{key}") for key in PREDICTOR_SHAPE}
+        if self.predictor_mixer == "same":
+            shape |= {key: getattr(model, key) for key in MIXER_KEYS if key != "s5_fusion"}
         return shape | {
             "encoder_hidden_size": model.hidden_size,
             "initializer_range": model.initializer_range,

@@ -20,8 +20,7 @@ class VJepa(MaskedPrediction):
             **settings.predictor_values(model),
             **{key: getattr(model, key) for key in AS_IN_THE_ENCODER},
             layer_norm_eps=model.layer_norm_eps,
-            # A 2D table alone would not tell the predictor when a target is.
-            positions="paired_rope" if model.positions == "image" and not model.factorized else model.positions,
+            positions=_predictor_positions(settings, model),
             num_mask_tokens=settings.num_mask_tokens,
             mask_token_per_group=settings.mask_token_per_group,
         )
@@ -40,3 +39,12 @@ class VJepa(MaskedPrediction):
 
     def describe(self) -> str:
         return self.describe_with("; ".join(group.describe() for group in self.masked_clips.groups))
+
+
+def _predictor_positions(settings: VJepaSettings, model: ModelSettings) -> str:
+    """A 2D table alone would not tell the predictor when a target is, and rotary positions reach only attention."""
+    if model.factorized:
+        return model.positions
+    if settings.predictor_mixer == "same" and not model.only_attends:
+        return "sincos"
+    return "paired_rope" if model.positions == "image" else model.positions

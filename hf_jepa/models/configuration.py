@@ -1,0 +1,74 @@
+"""The configuration that encoders and predictors share."""
+
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+
+class TransformerConfig(PreTrainedConfig):
+    """Named as in `IJepaConfig`, so that a stock `config.json` reads as it is."""
+
+    hidden_size: int = 768
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 12
+    intermediate_size: int = 3072
+    layer_norm_eps: float = 1e-6
+    initializer_range: float = 0.02
+    scale_init_by_depth: bool = False  # Block l's two output matrices start sqrt(2 l) times smaller.
+    layer_scale: bool = False  # a learned factor for each channel of each branch, as in DINOv2
+    hidden_dropout_prob: float = 0.0
+    drop_path_rate: float = 0.0  # of the last block; it rises from 0 in the first
+
+    mixer: list[str] | tuple[str, ...] = ("attention",)  # repeated, and cut to the depth
+    mixer_pattern: str | None = None  # "3:1" is three layers of `mixer`, then one of attention
+    scan_order: str = "raster"
+    s5_state_size: int = 64
+    s5_bidirectional: bool = True
+    s5_fusion: bool = False
+    linear_feature_map: str = "elu"
+    linear_normalizer: bool = True
+    mttt_inner_model: str = "mlp"
+    mttt_inner_bias: bool = True
+    mttt_decoder_norm: bool = True
+    mttt_learned_start: bool = True
+    mttt_steps: int = 1
+    mttt_learning_rate: float = 1.0
+    mttt_sgd: bool = False
+
+    pre_logits: bool = False  # A classifier has a hidden layer with tanh.
+    head_bias: float = 0.0  # where a classifier's bias starts
+
+    @property
+    def stock_mlp_ratio(self) -> float:
+        """The stock classes round its product with the width down, which a plain quotient may not survive."""
+        whole, rest = divmod(self.intermediate_size, self.hidden_size)
+        return (self.intermediate_size + 1e-6) / self.hidden_size if rest else whole
+
+    @property
+    def layer_mixers(self) -> list[str]:
+        cycle = list(self.mixer)
+        if self.mixer_pattern:
+            own, attention = map(int, self.mixer_pattern.split(":"))
+            cycle = cycle * own + ["attention"] * attention
+        return [cycle[layer % len(cycle)] for layer in range(self.num_hidden_layers)]
+
+    @property
+    def block_mixers(self) -> list[str]:
+        return self.layer_mixers
+
+    @property
+    def only_attends(self) -> bool:
+        return set(self.mixer) == {"attention"}
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether a class of transformers can represent it."""
+        return self.only_attends and not self.pre_logits
+
+
+def check_plain_blocks(stock_config: dict[str, Any]) -> None:
+    wanted = {"hidden_act": "gelu", "qkv_bias": True, "use_swiglu_ffn": False}
+    if others := [
+        f"{key}={stock_config[key]!r}" for key in wanted if stock_config.get(key, wanted[key]) != wanted[key]
+    ]:
+        raise ValueError(f"hf_jepa's models have no blocks with {', '.join(others)}.")

@@ -1,0 +1,50 @@
+"""Supervised batches: one view of each image or clip, and the number of its class."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torchvision.transforms import v2
+
+from ...data.draws import Draws
+from ...data.image_set import UNLABELLED
+from ...data.loading import Batch, Sample
+from ...data.transforms import Augmentation
+from ...errors import UsageError
+
+MAGNITUDES = 11  # from 0 to 10, as in the paper
+
+
+@dataclass(frozen=True)
+class LabelledViews:
+    augment: Augmentation
+    randaugment_ops: int
+    randaugment_magnitude: int
+    numbers: dict[str, int]  # by the name of a class
+
+    def __call__(self, samples: list[Sample], draws: Draws) -> Batch:
+        views = self.augment([sample.image for sample in samples], draws)
+        if self.randaugment_ops:
+            views = self._randaugmented(views, draws)
+        return {"images": views, "labels": torch.tensor([self._number(sample.label) for sample in samples])}
+
+    def _number(self, label: str | None) -> int:
+        """Only a stream can bring a sample with no label or a new one."""
+        if label is not None and label not in self.numbers:
+            raise UsageError(
+                f"The stream has a class, {label!r}, that was not among its first samples. "
+                "Start again, with all classes in --objective.labels."
+            )
+        return UNLABELLED if label is None else self.numbers[label]
+
+    def _randaugmented(self, views: Tensor, draws: Draws) -> Tensor:
+        """torchvision draws from the global generator, which is therefore seeded for each sample."""
+        transform = v2.RandAugment(
+            self.randaugment_ops, self.randaugment_magnitude, MAGNITUDES, v2.InterpolationMode.BILINEAR, fill=128
+        )
+        changed = []
+        with torch.random.fork_rng(devices=[]):
+            for view, uniform in zip(views, draws.uniform(), strict=True):
+                torch.default_generator.manual_seed(int(uniform * 2**32))
+                changed.append(transform(view))
+        return torch.stack(changed)

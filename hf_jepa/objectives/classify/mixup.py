@@ -1,0 +1,25 @@
+"""Mixup (https://arxiv.org/abs/1710.09412), with one share for all devices in a step."""
+
+import torch
+from torch import Tensor, nn
+
+from ...data.draws import Purpose, generator
+
+
+class Mixup(nn.Module):
+    share: Tensor  # of the partner: at most a half
+
+    def __init__(self, alpha: float) -> None:
+        super().__init__()
+        self.alpha, self.seed = alpha, torch.initial_seed()
+        self.register_buffer("share", torch.empty(()))
+        self.redraw(0)
+
+    def redraw(self, step: int) -> None:
+        """Between steps, so that a compiled pass needs no generator."""
+        share = generator(self.seed, Purpose.MIXUP, step).beta(self.alpha, self.alpha)
+        self.share.fill_(min(share, 1 - share))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        """Each row's partner is the one before it in the device's batch."""
+        return rows.lerp(rows.roll(1, dims=0), self.share)

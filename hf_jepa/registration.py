@@ -1,0 +1,20 @@
+"""Importing this module lets the `Auto` classes of transformers load our own model types without remote code."""
+
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForImageClassification,
+    AutoModelForVideoClassification,
+)
+
+from .models.classifiers import JepaForImageClassification, JepaForVideoClassification
+from .models.encoder import JepaEncoder, JepaEncoderConfig
+from .models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
+
+AutoConfig.register(JepaEncoderConfig.model_type, JepaEncoderConfig, exist_ok=True)
+AutoModel.register(JepaEncoderConfig, JepaEncoder, exist_ok=True)
+AutoModelForImageClassification.register(JepaEncoderConfig, JepaForImageClassification, exist_ok=True)
+
+AutoConfig.register(JepaVideoEncoderConfig.model_type, JepaVideoEncoderConfig, exist_ok=True)
+AutoModel.register(JepaVideoEncoderConfig, JepaVideoEncoder, exist_ok=True)
+AutoModelForVideoClassification.register(JepaVideoEncoderConfig, JepaForVideoClassification, exist_ok=True)
