@@ -16,7 +16,7 @@ from .data.opening import RunData
 from .data.transforms import Normalize
 from .evaluation import knn, linear
 from .evaluation.encoders import untrained_twin
-from .evaluation.health import health_warnings
+from .evaluation.health import COLLAPSED, health_warnings
 from .evaluation.intervals import wilson_interval
 from .evaluation.monitor import PROBES, Encode, Measurement, Monitor
 from .evaluation.report import write_report
@@ -175,7 +175,7 @@ class Watch:
 
     def _keep_if_best(self, models: dict[str, nn.Module], results: dict[str, Any]) -> None:
         """Compared with what is on the disk, which a resumed run may or may not have."""
-        if "selection_score" not in results:
+        if "selection_score" not in results or any(text.startswith(COLLAPSED) for text in results["warnings"]):
             return
         with suppress(OSError, ValueError, KeyError):
             if (

@@ -12,6 +12,7 @@ HIGHEST_TOP_TWO_SHARE = 0.99  # A little noise in many channels lifts the effect
 HIGHEST_POSITION_SHARE = 0.95
 FEWEST_IMAGES = 16  # Fewer have a low rank and a high share of position whatever the encoder.
 
+COLLAPSED = "The features have collapsed"
 AGAINST_COLLAPSE = (
     "Lower --learning_rate, or raise --objective.sigreg_weight (LeJEPA) or --ema_momentum (I-JEPA and V-JEPA)."
 )
@@ -46,16 +47,13 @@ def health_warnings(scores: Mapping[str, float], images: int, first_std: float =
     warnings = []
     if scores["feature_std"] < max(LOWEST_STD, LOWEST_SHARE_OF_FIRST_STD * first_std):
         warnings.append(
-            f"The features have collapsed: their spread over images is down to {scores['feature_std']:.2g}. "
-            + AGAINST_COLLAPSE
+            f"{COLLAPSED}: their spread over images is down to {scores['feature_std']:.2g}. " + AGAINST_COLLAPSE
         )
     elif "accuracy" in scores:
         pass  # Labels rightly narrow the features down to a few directions.
     elif scores["effective_rank"] < LOWEST_RANK or scores["top_two_share"] > HIGHEST_TOP_TWO_SHARE:
         share = scores["top_two_share"]
-        warnings.append(
-            f"The features have collapsed: two directions hold {share:.0%} of their variance. {AGAINST_COLLAPSE}"
-        )
+        warnings.append(f"{COLLAPSED}: two directions hold {share:.0%} of their variance. {AGAINST_COLLAPSE}")
     if scores.get("position_share", 0) > HIGHEST_POSITION_SHARE:
         warnings.append(
             f"Position alone explains {scores['position_share']:.0%} of the targets, so the loss can fall with nothing "
