@@ -10,6 +10,8 @@ __version__ = "0.1.0"
 __all__ = [
     "Clock",
     "Interrupted",
+    "JepaDualEncoder",
+    "JepaDualEncoderConfig",
     "JepaEncoder",
     "JepaEncoderConfig",
     "JepaForImageClassification",
@@ -26,6 +28,7 @@ __all__ = [
     "Trainer",
     "UsageError",
     "embed",
+    "embed_text",
     "evaluate",
     "train",
 ]
@@ -34,6 +37,8 @@ __all__ = [
 _MODULES = {
     "Clock": "training.objective",
     "Interrupted": "training.interruption",
+    "JepaDualEncoder": "models.dual_encoder",
+    "JepaDualEncoderConfig": "models.dual_encoder",
     "JepaEncoder": "models.encoder",
     "JepaEncoderConfig": "models.encoder",
     "JepaForImageClassification": "models.classifiers",
@@ -50,15 +55,18 @@ _MODULES = {
     "Trainer": "training.trainer",
     "UsageError": "errors",
     "embed": "commands.embed",
+    "embed_text": "commands.embed_text",
     "evaluate": "commands.evaluate",
     "train": "run",
 }
 
 if TYPE_CHECKING:
     from .commands.embed import embed
+    from .commands.embed_text import embed_text
     from .commands.evaluate import evaluate
     from .errors import UsageError
     from .models.classifiers import JepaForImageClassification, JepaForVideoClassification
+    from .models.dual_encoder import JepaDualEncoder, JepaDualEncoderConfig
     from .models.encoder import JepaEncoder, JepaEncoderConfig
     from .models.predictor import JepaPredictor, JepaPredictorConfig
     from .models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .commands.choices import DEFAULT_PROBES, POOLINGS, PROBES
-from .data.settings import VIDEO_KEYS
+from .data.settings import CAPTION_KEYS, VIDEO_KEYS
 from .errors import JepaError, UsageError, did_you_mean
 from .flags import add_setting_flags, given_settings
 from .recipe import Recipe
@@ -25,6 +25,7 @@ _READING_KEYS = (
     "revision",
     "image_column",
     "label_column",
+    "root",
     "streaming",
     "shrink_to",
     "max_pixels",
@@ -33,13 +34,17 @@ _READING_KEYS = (
 )
 READING_FLAGS = tuple(f"data.{key}" for key in _READING_KEYS)
 SHOW_FLAGS = ("data.frame_rate", "data.frame_stride", "data.folder_frame_rate")
-EVAL_FLAGS = (*READING_FLAGS, "data.eval_split", "data.holdout", "data.holdout_seed", "data.group_column")
+EMBED_FLAGS = (*READING_FLAGS, "data.caption_column")
+_SCORING_KEYS = ("eval_split", "holdout", "holdout_seed", "group_column", *CAPTION_KEYS)
+EVAL_FLAGS = (*READING_FLAGS, *(f"data.{key}" for key in _SCORING_KEYS))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         words = list(sys.argv[1:] if argv is None else argv)
         arguments, unrecognised = _parser().parse_known_args(words, argparse.Namespace(words=words))
+        if unrecognised and not unrecognised[0].startswith("--") and getattr(arguments, "data", "") is None:
+            arguments.data = unrecognised.pop(0)  # argparse finds an optional positional only before all flags
         if unrecognised and not unrecognised[0].startswith("--"):
             raise UsageError(f"Unexpected argument {unrecognised[0]!r}. Settings are given as --key value.")
         return arguments.run(arguments, given_settings(arguments, unrecognised))
@@ -126,6 +131,15 @@ def _push(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
 
 
 def _embed(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
+    if [arguments.data, arguments.text, arguments.text_file].count(None) != 2:
+        raise UsageError("Give one of DATA, --text and --text_file. See `hf-jepa embed --help`.")
+    if arguments.data is None:
+        column = _only(flags, ("data.caption_column",)).get("data.caption_column")
+
+        from .commands.embed_text import embed_text, texts_in
+
+        embed_text(arguments.model, arguments.text or texts_in(arguments.text_file, column), arguments.out)
+        return 0
     options = _model_options(arguments, _only(flags, READING_FLAGS))
 
     from .commands.embed import embed
@@ -141,12 +155,8 @@ def _evaluate(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
     from .commands.shared import writable
 
     path = writable(arguments.json) if arguments.json else None
-    report_scores(
-        evaluate(
-            arguments.model, arguments.train, arguments.test, probes=arguments.probes, shots=arguments.shots, **options
-        ),
-        path,
-    )
+    options |= {name: getattr(arguments, name) for name in ("probes", "shots", "prompts")}
+    report_scores(evaluate(arguments.model, arguments.train, arguments.test, **options), path)
     return 0
 
 
@@ -207,8 +217,8 @@ def _model_parser(commands: Any, name: str, text: str, data_flags: tuple[str, ..
         parser.add_argument(
             "--pooling",
             choices=[pooling for pooling in POOLINGS if name == "embed" or pooling != "dense"],
-            default="mean",
-            help="Default: the mean patch token.",
+            default=None if name == "embed" else "mean",
+            help="Default: the mean patch token" + (", or `aligned` with text if it can." if name == "embed" else "."),
         )
         parser.add_argument("--batch_size", type=int, metavar="N", help="Default: 64, or fewer of large clips.")
         parser.add_argument("--clips", type=int, default=1, metavar="N", help="Clips from each video. Default: 1.")
@@ -229,17 +239,19 @@ def _parser() -> argparse.ArgumentParser:
     add_setting_flags(train)
     train.set_defaults(run=_train)
 
-    embed = _model_parser(commands, "embed", "Write one row of features for each image or video.", READING_FLAGS)
-    embed.add_argument("data", metavar="DATA", help="Anything that --data.train takes. All its splits are embedded.")
+    embed = _model_parser(commands, "embed", "Write one row of features for each image, video or text.", EMBED_FLAGS)
+    embed.add_argument("data", nargs="?", metavar="DATA", help="Anything that --data.train takes, with all its splits.")
+    embed.add_argument("--text", nargs="+", metavar="TEXT", help="Sentences for a dual encoder, in place of DATA.")
+    embed.add_argument("--text_file", type=Path, metavar="FILE", help="Or a .txt file with one a line, or a table.")
     embed.add_argument("--out", required=True, metavar="FILE", help="A .parquet, .npy or .safetensors file.")
     embed.add_argument("--window_step", type=float, metavar="SECONDS", help="A row for each sliding window of a video.")
     embed.set_defaults(run=_embed)
 
     score = _model_parser(commands, "eval", "Score an encoder beside its untrained twin and raw pixels.", EVAL_FLAGS)
-    score.add_argument(
-        "--train", required=True, metavar="DATA", help="The labelled data that the probes are fitted to."
-    )
-    score.add_argument("--test", metavar="DATA", help="Default: the test or validation split of --train.")
+    score.add_argument("--train", metavar="DATA", help="The labelled data that the probes are fitted to.")
+    text = "Default: the test or validation split of --train. Alone, it scores a dual encoder's retrieval and labels."
+    score.add_argument("--test", metavar="DATA", help=text)
+    score.add_argument("--prompts", nargs="+", default=(), metavar="TEXT", help="For zero-shot, with {} for a label.")
     score.add_argument("--probes", nargs="+", choices=PROBES, default=DEFAULT_PROBES, help="Default: knn linear.")
     score.add_argument("--shots", nargs="+", default=(), metavar="N", help="Also fit to 1%%, 10%% or N of each class.")
     score.add_argument("--json", metavar="FILE", help="Write the scores here.")

@@ -66,14 +66,13 @@ class Views:
 
     def tile(self, item: Item) -> Tile:
         view = self.of(item)
-        return Tile(
-            to_picture(torch.zeros(3, 1, 1) if view is None else view), item.label or str(item.id), str(item.id)
-        )
+        caption = next(iter(item.captions), item.label or item.name)
+        return Tile(to_picture(torch.zeros(3, 1, 1) if view is None else view), caption, item.name)
 
     def masked(self, items: list[Item], objective: Objective) -> list[Tile]:
         if self._masked is None:
             with suppress(UnreadableImage):
-                samples = [Sample(self.reader.read(item), item.label) for item in items]
+                samples = [Sample(self.reader.read(item), item.label, item.captions or ("",)) for item in items]
                 batch = objective.batch_builder()(samples, Draws(0, 0, len(samples)))
                 self._masked = [Tile(masked_picture(*parts)) for parts in objective.masked_views(batch)]
         return self._masked or []

@@ -117,12 +117,15 @@ def _resolve_time(model: ModelSettings, data: DataSettings, survey: Survey, mach
                 f"model.{ignored[0]} is for video, which needs --objective.name vjepa or --data.media video."
             )
         model.fill(num_frames=1, tubelet_size=1, positions="image", factorized=False, scale_init_by_depth=False)
-        data.fill(media="image", frame_rate=None)
+        data.fill(media="image", frame_rate=None, spread_frames=False)
         return
     model.fill(factorized=False)
     positions = "rope" if model.only_attends and not model.learned_positions else "sincos"
+    by_frame = (
+        model.factorized or model.architecture == "clip" or (model.is_set("num_frames") and model.num_frames == 1)
+    )
     model.fill(
-        tubelet_size=1 if model.factorized or (model.is_set("num_frames") and model.num_frames == 1) else 2,
+        tubelet_size=1 if by_frame else 2,
         positions="image" if model.factorized or model.architecture != "jepa" else positions,
     )
     wanted = min(16 if _has_gpu(machine) or model.init_from else 8, round(survey.seconds * survey.frame_rate))
@@ -133,7 +136,8 @@ def _resolve_time(model: ModelSettings, data: DataSettings, survey: Survey, mach
     model.check_for_video()
     # As slow as V-JEPA 2, unless a clip would then be longer than most of the videos.
     fitting = min(max(VIDEO_FRAME_RATE, model.num_frames / survey.seconds), survey.frame_rate)
-    data.fill(frame_rate=None if data.frame_stride else round(fitting, 3))
+    data.fill(spread_frames=data.reads_captions and not data.has_a_pace)  # A caption is about all of its span.
+    data.fill(frame_rate=None if data.has_a_pace else round(fitting, 3))
 
 
 def _resolve_model(model: ModelSettings, survey: Survey, machine: Machine, cpu_grid: int) -> None:
@@ -147,7 +151,7 @@ def _resolve_model(model: ModelSettings, survey: Survey, machine: Machine, cpu_g
 
     images = survey.images or math.inf
     gpu_size = "tiny" if images < 20_000 else "small" if images < 500_000 else "base"
-    model.fill(size=gpu_size if gpu else "micro", architecture="jepa", layer_norm_eps=1e-6)
+    model.fill(size=gpu_size if gpu else "micro", architecture="jepa", layer_norm_eps=1e-6, hidden_act="gelu")
     model.fill_from_size(channels=len(survey.mean))
     model.check(channels=len(survey.mean))
 

@@ -9,8 +9,9 @@ from torch import nn
 
 from .data.opening import RunData
 from .evaluation.results import score_table
+from .evaluation.text_results import text_table
 from .hub.card import ModelCard
-from .hub.export import export_models, export_processor
+from .hub.export import export_models, export_processor, export_tokenizer
 from .hub.files import CARD_FILE, MODEL_PLACEHOLDER, RESULTS_FILE
 from .hub.lineage import Lineage
 from .hub.stock import model_type_of
@@ -36,6 +37,8 @@ def write_export(
         model_type, is_classifier = model_type_of(models[""].config), recipe.objective.needs_labels
         export_models(models, staging, run_id, recipe.objective.name, is_trained=results["steps"] > 0)
         export_processor(staging, recipe.model.image_size, recipe.data)
+        if tokenizer_files := recipe.objective.tokenizer_files():
+            export_tokenizer(staging, tokenizer_files, recipe.data.is_video)
         card = ModelCard(
             method=recipe.objective.title,
             media=recipe.data.media,
@@ -48,11 +51,13 @@ def write_export(
             dataset_ids=[source.hub_id for source in data.sources if source.hub_id],
             images=data.size,
             results=results,
-            score_table=score_table(results) if "baselines" in results else "",
+            score_table=score_table(results) if "protocols" in results else "",
             scored_on_id=data.sources[0].hub_id if len(data.sources) == 1 and not recipe.data.eval else None,
             settings=recipe.public_settings(),
             licence=recipe.hub_license,
             lineage=lineage,
+            text_model_id=getattr(models[""].config, "text_model_id", None),
+            alignment_table=text_table(results) if "text_protocols" in results else "",
         )
         (staging / CARD_FILE).write_text(card.render(), encoding="utf-8")
         (staging / RESULTS_FILE).write_text(json.dumps(results, indent=2) + "\n")

@@ -6,7 +6,7 @@ from typing import Any, get_args
 from pydantic import Field, SerializeAsAny, ValidationError, field_validator
 from pydantic.fields import FieldInfo
 
-from .data.settings import VIDEO_KEYS, DataSettings, Media
+from .data.settings import PACE_KEYS, VIDEO_KEYS, DataSettings, Media
 from .errors import UsageError, did_you_mean
 from .hub.settings import HubSettings
 from .objectives import OBJECTIVES, unnamed_objective
@@ -18,7 +18,7 @@ from .training.settings import TrainingSettings
 SECTIONS = ("data", "model", "objective")
 LENGTH_KEYS = {"max_steps", "num_train_epochs", "max_minutes"}
 # Ways to say the same thing. A layer that uses one of them silences the others in the layers below.
-ALTERNATIVES = (LENGTH_KEYS, {"bf16", "fp16"}, {"data.frame_rate", "data.frame_stride"})
+ALTERNATIVES = (LENGTH_KEYS, {"bf16", "fp16"}, {f"data.{key}" for key in PACE_KEYS})
 
 
 class Recipe(HubSettings, TrainingSettings):

@@ -5,11 +5,15 @@ from transformers import (
     AutoModel,
     AutoModelForImageClassification,
     AutoModelForVideoClassification,
+    AutoModelForZeroShotImageClassification,
+    AutoProcessor,
 )
 
 from .models.classifiers import JepaForImageClassification, JepaForVideoClassification
+from .models.dual_encoder import JepaDualEncoder, JepaDualEncoderConfig
 from .models.encoder import JepaEncoder, JepaEncoderConfig
 from .models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
+from .models.video_text_processor import JepaVideoTextProcessor
 
 AutoConfig.register(JepaEncoderConfig.model_type, JepaEncoderConfig, exist_ok=True)
 AutoModel.register(JepaEncoderConfig, JepaEncoder, exist_ok=True)
@@ -18,3 +22,8 @@ AutoModelForImageClassification.register(JepaEncoderConfig, JepaForImageClassifi
 AutoConfig.register(JepaVideoEncoderConfig.model_type, JepaVideoEncoderConfig, exist_ok=True)
 AutoModel.register(JepaVideoEncoderConfig, JepaVideoEncoder, exist_ok=True)
 AutoModelForVideoClassification.register(JepaVideoEncoderConfig, JepaForVideoClassification, exist_ok=True)
+
+AutoConfig.register(JepaDualEncoderConfig.model_type, JepaDualEncoderConfig, exist_ok=True)
+AutoModel.register(JepaDualEncoderConfig, JepaDualEncoder, exist_ok=True)
+AutoModelForZeroShotImageClassification.register(JepaDualEncoderConfig, JepaDualEncoder, exist_ok=True)
+AutoProcessor.register(JepaDualEncoderConfig, JepaVideoTextProcessor, exist_ok=True)

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from . import plan, summary, warm_start
 from .caching import fill_cache, with_cache
 from .calibration import Calibration
+from .data.captions import without_captions
 from .data.loading import TrainingData
 from .data.opening import RunData, open_data
 from .data.settings import FROM_PYTHON
@@ -88,6 +89,7 @@ class _Run:
         settings = self.recipe.data
         if dataset is not None:
             settings.train = [FROM_PYTHON]
+        settings.expect_captions(self.recipe.objective.needs_captions, self.recipe.objective.title)
         settings.eval = settings.eval if eval_dataset is None else FROM_PYTHON
         with self.state.local_main_process_first():
             self.data = self._open_either_media(dataset, eval_dataset)
@@ -96,9 +98,11 @@ class _Run:
             self.recipe.objective.see_labels(self.data.class_names)
         if self.record:
             self.record.check_data(self.data)
+            self.recipe.objective.restore_files(self.record.files)
         elif self.recipe.model.init_from:
             self._open_parent(self.recipe.model.init_from)  # before the survey, since it says how to read pixels
-        self.unreadable = UnreadableFiles(settings.max_unreadable)
+        lacking = without_captions(self.data.train) if settings.reads_captions else {}
+        self.unreadable = UnreadableFiles(settings.max_unreadable, lacking)
         self.survey = survey(self.data.train, self.data.size, settings, self.unreadable)
 
     def build(self, started: float) -> None:
@@ -112,6 +116,7 @@ class _Run:
         objective = recipe.objective.build(recipe.model, recipe.data)
         if self.parent:
             warm_start.load_weights(objective, self.parent, recipe.model.whiten_features)
+            recipe.objective.take_weights(objective, self.parent)
             self.parent = None  # as large as the model
         if recipe.gradient_checkpointing:
             for model in objective.children():
@@ -136,7 +141,7 @@ class _Run:
         timed = recipe.max_minutes is not None or recipe.dry_run
         pace = Pace.measure(self.trainer, self.watch.measure, recipe.max_minutes) if timed else None
         plan.resolve_length(recipe, self.survey, self.machine, pace.affordable_steps(recipe, started) if pace else None)
-        say(summary.plan_text(recipe, self.data, self.machine, self.trainer, self.watch.monitor, self.start))
+        say(summary.plan_text(recipe, self.data, self.machine, self.trainer, self.watch.describe(), self.start))
         return pace
 
     def report_dry_run(self, pace: Pace) -> dict[str, Any]:
@@ -213,7 +218,7 @@ class _Run:
         self.trainer.evaluate = watch.evaluate
         self.unreadable.reasons |= watch.monitor.unreadable
         self.unreadable.check(len(self.data.train))
-        if held_out := watch.monitor.unreadable_held_out:
+        if held_out := watch.unreadable_held_out:
             say(f"Warning: {UnreadableFiles(0, held_out).error(f'{len(held_out):,} held-out {noun} cannot be read')}")
         if repeated := watch.monitor.repeated_queries:
             say(f"Warning: {repeated:,} {noun} are both fitted to and scored on, which flatters the scores.")

@@ -12,9 +12,9 @@ from .data.reading import ImageReader
 from .data.settings import DataSettings
 from .data.sources.splits import looks_held_out
 from .data.video.reading import ClipReader
-from .evaluation.monitor import Monitor
 from .evaluation.report import REPORT_FILE
 from .evaluation.results import score_table
+from .evaluation.text_results import text_table
 from .hub.usage import usage_code
 from .machine import Machine
 from .recipe import Recipe
@@ -25,16 +25,20 @@ FEWEST_COMPARED = 8
 OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "lamb": "LAMB", "muon": "Muon"}
 
 
-def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer, monitor: Monitor, start: str) -> str:
+def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer, scoring: str, start: str) -> str:
     model, layout, objective = recipe.model, trainer.layout, trainer.objective
     batch = f"{layout.global_batch}"
     if layout.global_batch != layout.micro_batch:
         batch += f" ({layout.micro_batch} x {layout.accumulation} accumulated x {layout.processes} processes)"
     if objective.compares_samples and layout.accumulation > 1:
         batch += "; this loss compares samples within one pass, so accumulation is not a larger batch"
-    if objective.compares_samples and (compared := layout.micro_batch * layout.processes) < FEWEST_COMPARED:
+    compared = layout.micro_batch * layout.processes
+    if recipe.objective.needs_captions:
+        batch += f"; {compared - 1:,} negatives for each pair"
+    if objective.compares_samples and compared < FEWEST_COMPARED:
         batch += f"; warning: this loss compares samples, and {compared} may be too few to prevent a collapse"
-    parameters = sum(parameter.numel() for parameter in objective.exports()[""].parameters())
+    exported: Any = objective.exports()[""]
+    parameters = sum(parameter.numel() for parameter in exported.base_model.parameters())
     noun = recipe.data.noun
     other_splits = [f"{name} ({size:,})" if size else name for name, size in data.other_splits.items()]
     skipped = {**data.skipped, f"unreadable {noun}, so far": len(trainer.data.unreadable.reasons)}
@@ -57,16 +61,14 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer,
         "Encoder": f"{model.hidden_size} wide, {model.num_hidden_layers} deep, "
         f"{parameters:,} parameters; {model.image_size} px in patches of {model.patch_size}"
         + (f" x {model.tubelet_size} frames, {model.cells:,} tokens" if recipe.data.is_video else ""),
-        "Mixers": _mixers(objective.exports()[""].config),
+        "Mixers": _mixers(exported.base_model.config),
         "Method": objective.describe(),
         "Whitened": " and ".join(["patches"] * model.whiten_patches + ["features"] * model.whiten_features),
         "Length": f"{recipe.max_steps:,} steps{epochs}, with {OPTIMIZERS[recipe.optim]}",
         "Batch": batch,
         "Machine": f"{parallel}{machine.name}{engine}, {recipe.mixed_precision.replace('no', 'fp32')}, "
         f"threads: {recipe.num_threads}, loader workers: {recipe.dataloader_num_workers}",
-        "Score": f"{'accuracy, ' * recipe.objective.needs_labels}kNN and a linear probe, on {monitor.describe()}"
-        if monitor.has_labels
-        else "none, because the data has no labels; the loss alone does not show learning",
+        "Score": scoring or "none, because the data has no labels; the loss alone does not show learning",
         "Saving": f"at multiples of {recipe.save_steps:,} steps" if recipe.save_steps else "",
         "Output": recipe.output_dir + (f", then {recipe.hub_model_id} on the Hub" if recipe.push_to_hub else ""),
     }
@@ -118,7 +120,9 @@ def dry_run_text(step_seconds: float, total_seconds: float, memory: int) -> str:
 
 
 def closing_text(results: dict[str, Any], recipe: Recipe, model_type: str) -> str:
-    lines = [results["verdict"], *([score_table(results)] if "baselines" in results else [])]
+    lines = [results["verdict"]]
+    lines += [f"{text_table(results)}\n"] if "text_protocols" in results else []
+    lines += [score_table(results)] if "protocols" in results else []
     if results["skipped_steps"]:
         lines.append(f"Steps skipped for a loss or gradient that was not finite: {results['skipped_steps']:,}.")
     if results["unreadable_images"]:

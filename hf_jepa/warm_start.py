@@ -35,11 +35,14 @@ def inherit_settings(recipe: Recipe, parent: Parent) -> Parent:
         recipe.objective = OBJECTIVES[unnamed_objective(given, parent.objective != "lejepa")](**given)
     if parent.predictor and not (_has_predictor(recipe) and recipe.data.is_video == parent.is_video):
         parent = replace(parent, predictor=None, left_out=[*parent.left_out, "its predictor"])
+    if parent.alignment and not recipe.objective.needs_captions:
+        parent = replace(parent, alignment=None, left_out=[*parent.left_out, "its text encoder"])
 
     shape = (config.hidden_size, config.num_hidden_layers)
     size = min(SIZES, key=lambda name: (abs(SIZES[name].width - shape[0]), abs(SIZES[name].depth - shape[1])))
     fixed = {key: getattr(config, key) for key in (*FIXED_KEYS, "layer_norm_eps")}
-    fixed |= {"size": size, "architecture": "dinov2" if config.layer_scale else "vit" if config.class_token else "jepa"}
+    fixed |= {"size": size, "architecture": _architecture(config)}
+    model.fill(hidden_act=config.hidden_act, learned_positions=config.clip_embeddings)
     fixed |= {key: getattr(config, key) for key in MIXER_KEYS} | {"mixer": list(config.mixer)}
     if parent.is_video:
         fixed |= {key: getattr(config, key) for key in ("tubelet_size", "positions", "factorized")}
@@ -59,6 +62,12 @@ def inherit_settings(recipe: Recipe, parent: Parent) -> Parent:
     if recipe.hub_license == "unknown":
         recipe.hub_license = parent.lineage.licence
     return parent
+
+
+def _architecture(config: Any) -> str:
+    if config.clip_embeddings:
+        return "clip"
+    return "dinov2" if config.layer_scale else "vit" if config.class_token else "jepa"
 
 
 def _has_predictor(recipe: Recipe) -> bool:
@@ -93,12 +102,7 @@ def load_weights(objective: Objective, parent: Parent, whitens: bool = False) ->
 
 def describe(recipe: Recipe, parent: Parent) -> str:
     """For the plan."""
-    predictor = "with its predictor" if parent.predictor else "which has no predictor, so a new one starts at random"
-    head = (
-        predictor
-        if _has_predictor(recipe)
-        else f"with a new {'head' if recipe.objective.needs_labels else 'projector'}"
-    )
+    head = recipe.objective.describe_start(parent)
     left_out = f"; left out: {', '.join(parent.left_out)}" if parent.left_out else ""
     return f"{parent.name}, {head}{left_out}; licence: {parent.lineage.licence}"
 

@@ -21,11 +21,15 @@ from .evaluation.intervals import wilson_interval
 from .evaluation.monitor import PROBES, Encode, Measurement, Monitor
 from .evaluation.report import write_report
 from .evaluation.results import scores_with_intervals
-from .evaluation.verdict import classifier_warnings, regression_warnings, verdict
+from .evaluation.text_monitor import TextMonitor
+from .evaluation.text_results import ALL_KEYS, HEADLINES, text_verdict, with_text_scores
+from .evaluation.texts import embed_texts
+from .evaluation.verdict import NOT_HELD_OUT, classifier_warnings, regression_warnings, verdict
 from .galleries import Views, draw_galleries
 from .hub.files import RESULTS_FILE
 from .hub.lineage import Lineage
 from .models.whitening import unwhitened
+from .objectives.contrastive.settings import ContrastiveSettings
 from .objectives.inner_losses import inner_loss_metrics
 from .publishing import write_export
 from .recipe import Recipe
@@ -38,6 +42,7 @@ from .training.trainer import Trainer
 
 TOKENS_AT_ONCE = 8192
 OWN_SCORES = ("accuracy", "top5_accuracy", "validation_loss")  # of an objective that has them
+SHOWN = (*OWN_SCORES, *HEADLINES, *PROBES, "feature_std", "effective_rank")
 
 
 @dataclass(frozen=True)
@@ -56,11 +61,25 @@ class Watch:
         self.calibration = calibration
         self.folder = Path(recipe.output_dir)
         self.monitor = Monitor(data.train, data.eval, trainer.data.reader, data.eval_is_test)
+        self.unreadable_held_out = dict(self.monitor.unreadable_held_out)
+        self.text: TextMonitor | None = None
+        if isinstance(recipe.objective, ContrastiveSettings):
+            self.text = TextMonitor(data.train, data.eval, trainer.data.reader, recipe.objective.prompts)
+            self.unreadable_held_out |= self.text.unreadable if data.eval else {}
         self.views = Views(trainer.data.reader)
         self.normalize = Normalize(recipe.data.image_mean, recipe.data.image_std).to(trainer.accelerator.device)
 
+    def describe(self) -> str:
+        """For the plan: what the run is scored on, if anything."""
+        tasks = self.text.tasks.protocols() if self.text else {}
+        parts = [f"{name.replace('_', '-')} on {protocol}" for name, protocol in tasks.items()]
+        if self.monitor.has_labels:
+            own = "accuracy, " * self.recipe.objective.needs_labels
+            parts.append(f"{own}kNN and a linear probe, on {self.monitor.describe()}")
+        return "; ".join(parts)
+
     def measure(self, model: Any = None) -> Measurement:
-        """Of the main export: an encoder, or a head on one."""
+        """Of the main export: an encoder, or a model around one."""
         model, objective, monitor = model or self.models()[""], self.trainer.objective, self.monitor
         encoder = model.base_model
         batch_size = max(min(32, TOKENS_AT_ONCE // self.recipe.model.cells), self.recipe.per_device_train_batch_size)
@@ -72,17 +91,21 @@ class Watch:
             lambda function: monitor.of_queries(self._on_views(function), batch_size),
         )
         scores = measured.scores | objective.scores(model, held_out) | _inner_losses(encoder, held_out)
-        if "accuracy" in scores:  # The probes say nothing of a head, and a test split must choose nothing.
-            del scores["selection_score"]
-            if self.trainer.progress.step and not monitor.queries_are_test:
-                scores["selection_score"] = scores["accuracy"]
+        if self.text:
+            embed = partial(embed_texts, model, objective.tokenizer)
+            scores |= self.text.measure(self._on_views(model.embed_pixels), embed, batch_size)
+        # The probes say nothing of a head, and a test split must choose nothing.
+        if own := next((name for name in ("accuracy", *HEADLINES) if name in scores), None):
+            scores.pop("selection_score", None)
+            if self.trainer.progress.step and not self.data.eval_is_test:
+                scores["selection_score"] = scores[own]
         return replace(measured, scores=scores)
 
     def evaluate(self) -> Scores:
         models = self.models()
         measured = self.measure(models[""])
         results = self.results(measured.scores)
-        shown = [name for name in (*OWN_SCORES, *PROBES, "feature_std", "effective_rank") if name in measured.scores]
+        shown = [name for name in SHOWN if name in measured.scores]
         say(f"Step {results['steps']}: " + ", ".join(f"{name} {measured.scores[name]:.3g}" for name in shown))
         for warning in results["warnings"]:
             say(f"Warning: {warning}")
@@ -98,7 +121,7 @@ class Watch:
         if monitor.has_labels:
             scores = {
                 "encoder": {probe: latest[probe] for probe in PROBES},
-                **self._starting_scores(first),
+                **{name: {probe: own[probe] for probe in PROBES} for name, own in self._baselines(first).items()},
                 "pixels": monitor.pixel_scores,
             }
             protocols = {"knn": knn.PROTOCOL, "linear": f"{linear.PROTOCOL}, with C = {linear.DEFAULT_STRENGTH:g}"}
@@ -117,24 +140,28 @@ class Watch:
             results |= {name: latest[name] for name in OWN_SCORES if name in latest}
             results["intervals"]["accuracy"] = wilson_interval(latest["accuracy"], monitor.queries)
             warnings += classifier_warnings(latest, monitor.has_held_out)
+        if self.text:
+            results = with_text_scores(results, {"encoder": latest, **self._baselines(first)}, self.text.tasks)
+            results["negatives"] = self.trainer.layout.micro_batch * self.trainer.layout.processes - 1
+            words = text_verdict(first, latest, self.text.tasks, not warnings)
+            warnings += [] if self.text.has_held_out else [NOT_HELD_OUT]
+        else:
+            words = verdict(first, latest, monitor.queries, not warnings, len(monitor.items))
         return results | {
-            "verdict": verdict(first, latest, monitor.queries, not warnings, len(monitor.items)),
+            "verdict": words,
             "warnings": warnings + regression_warnings(first, latest, monitor.queries),
             "health": {
                 name: value
                 for name, value in latest.items()
-                if not name.startswith((*PROBES, *OWN_SCORES, "selection"))
+                if not name.startswith((*PROBES, *OWN_SCORES, *ALL_KEYS, "selection"))
             },
             "skipped_steps": progress.skipped_steps,
             "unreadable_images": len(self.trainer.data.unreadable.reasons),
         }
 
-    def _starting_scores(self, first: Scores) -> dict[str, Scores]:
+    def _baselines(self, first: Scores) -> dict[str, Scores]:
         """After a warm start, step 0 is the parent and not the untrained encoder."""
-        at_step_0 = {probe: first[probe] for probe in PROBES}
-        if self.lineage is None:
-            return {"untrained": at_step_0}
-        return {"start": at_step_0, "untrained": {probe: self.untrained_scores[probe] for probe in PROBES}}
+        return {"untrained": first} if self.lineage is None else {"start": first, "untrained": self.untrained_scores}
 
     @cached_property
     def untrained_scores(self) -> Scores:
@@ -158,6 +185,9 @@ class Watch:
             copies = {name: type(model)(model.config).eval() for name, model in models.items()}
         for name, model in models.items():
             copies[name].load_state_dict({key: whole(value) for key, value in model.state_dict().items()}, assign=True)
+            for key, buffer in model.named_buffers():  # with those that are not saved, such as a text model's positions
+                owner, _, attribute = key.rpartition(".")
+                setattr(copies[name].get_submodule(owner), attribute, buffer)
         return copies
 
     def _encode_with(self, encoder: nn.Module) -> Encode:
@@ -183,7 +213,7 @@ class Watch:
                 >= results["selection_score"]
             ):
                 return
-        if not self.monitor.queries_are_test:
+        if not self.data.eval_is_test:
             caveat = "This step was chosen by these very scores, so they are a little optimistic."
             results = results | {"warnings": [*results["warnings"], caveat]}
         write_export(
@@ -205,7 +235,7 @@ class Watch:
             "warnings": results["warnings"],
             "notes": [
                 f"{self.trainer.objective.describe()}.",
-                *[f"Scored on {self.monitor.describe()}."] * self.monitor.has_labels,
+                *[f"Scores: {self.describe()}."] * bool(self.describe()),
             ],
         }
         galleries = draw_galleries(

@@ -11,6 +11,7 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", NO_PROXY="127.0.
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
+from tests.contrastive.makers import caption_rows, save_text_model, write_table  # noqa: E402
 from tests.helpers import train_tiny, write_pictures  # noqa: E402
 from tests.hub_stand_in import HubStandIn  # noqa: E402
 from tests.video.makers import moving_noise, write_video  # noqa: E402
@@ -43,6 +44,16 @@ def videos(tmp_path_factory):
 def video_run(videos, tmp_path_factory):
     settings = {"objective.name": "vjepa", "model.num_frames": 4, "data.frame_rate": 5, "learning_rate": 0.05}
     return train_tiny(videos, tmp_path_factory.mktemp("finished") / "video", settings)
+
+
+@pytest.fixture(scope="session")
+def text_model(tmp_path_factory):
+    return save_text_model(tmp_path_factory.mktemp("text_model"))
+
+
+@pytest.fixture(scope="session")
+def captioned_videos(videos, tmp_path_factory):
+    return write_table(tmp_path_factory.mktemp("captions") / "clips.csv", caption_rows(videos))
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ def embed(
     data: Any,
     out: Place | None = None,
     *,
-    pooling: str = "mean",
+    pooling: str | None = None,
     image_size: int | None = None,
     clips: int = 1,
     crops: int = 1,
@@ -53,19 +53,24 @@ def embed(
 
     `data` is anything that `data.train` or `train(dataset=...)` takes. `data_options` are `data.*` keys.
     A video's row is the mean over `clips` x `crops` views; with `window_step` it has a row every so many seconds.
+    By default `pooling` is the mean token, or for a dual encoder the unit vector that is aligned with text.
     """
-    if pooling not in POOLINGS:
+    if pooling not in (*POOLINGS, None):
         raise UsageError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}.")
     path = None if out is None else writable(out, SUFFIXES)
     settings = data_settings(data_options)
     device, workers = start(batch_size, num_workers)
     saved = SavedModel.find(model, settings, Viewing(clips, crops, num_frames))
+    pooled_by = saved.pooling(pooling)
+    settings.expect_captions(False, "`embed`")
     if window_step is not None and not (settings.is_video and clips == 1 and 0 < window_step < math.inf):
         raise UsageError("window_step needs a video model, a time above 0, and no clips.")
     source = open_source(data, settings)
     splits = {settings.split: find_split(source, settings.split)} if settings.split else source.splits
     encoder = saved.load(settings, image_size, device)
-    labelled = any(split.labels if isinstance(split, ImageSet) else split.head(16).labels for split in splits.values())
+    heads = [split if isinstance(split, ImageSet) else split.head(16) for split in splits.values()]
+    labelled = any(head.labels for head in heads)
+    has_spans = bool(window_step) or any(head.span(row) for head in heads for row in range(len(head)))
     if isinstance(encoder, VideoEncoder) and window_step:
         reader = encoder.prepare.reader
         splits = {name: Stream([partial(_windows, split, reader, window_step)]) for name, split in splits.items()}
@@ -74,13 +79,13 @@ def embed(
     extract = Extractor(
         encoder.prepare.reader,
         [encoder.prepare],
-        lambda inputs: [encoder(inputs[0], pooling)],
+        lambda inputs: [encoder(inputs[0], pooled_by)],
         batch_size or encoder.batch_size,
         workers,
     )
 
     unreadable = UnreadableFiles(settings.max_unreadable)
-    batches = _batches(splits, labelled, extract, unreadable)
+    batches = _batches(splits, labelled, has_spans, extract, unreadable)
     embeddings = None
     if path is None:
         embeddings = _collect(list(batches))
@@ -105,14 +110,15 @@ def _windows(split: Split, reader: ClipReader, step_seconds: float) -> Iterator[
 
 
 def _batches(
-    splits: dict[str, Split], labelled: bool, extract: Extractor, unreadable: UnreadableFiles
+    splits: dict[str, Split], labelled: bool, has_spans: bool, extract: Extractor, unreadable: UnreadableFiles
 ) -> Iterator[tuple[Columns, np.ndarray]]:
     nothing_yet = True
     for name, split in splits.items():
         failures = UnreadableFiles(unreadable.max_share)
         for batch in extract(split, failures, name if len(splits) > 1 else "Embedding"):
             columns: Columns = {"id": batch.ids}
-            if spans := [span for span in batch.spans if span]:
+            if has_spans:
+                spans = [span or (0.0, math.inf) for span in batch.spans]
                 columns |= {"start": [start for start, _ in spans], "end": [end for _, end in spans]}
             columns |= {"label": batch.labels} if labelled else {}
             columns |= {"split": [name] * len(batch.ids)} if len(splits) > 1 else {}

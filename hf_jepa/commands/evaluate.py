@@ -22,20 +22,24 @@ from ..errors import UsageError
 from ..evaluation.extraction import Extractor
 from ..evaluation.pixels import pixel_features, pixel_tokens, view_side
 from ..evaluation.results import score_table
+from ..evaluation.text_results import text_table
 from ..evaluation.video_encoders import VideoEncoder, Viewing
+from ..prompts import checked_prompts
 from ..training.reporting import say
 from .choices import DEFAULT_PROBES, POOLINGS, PROBES
 from .probing import Probing, store_features
 from .shared import Place, SavedModel, data_settings, open_source, start
+from .text_scores import open_scored, text_scores
 
 
 def evaluate(
     model: Place,
-    train: Any,
+    train: Any = None,
     test: Any = None,
     *,
     probes: Sequence[str] = DEFAULT_PROBES,
     shots: Sequence[str | int] | str | int = (),
+    prompts: Sequence[str] | str = (),
     pooling: str = "mean",
     image_size: int | None = None,
     clips: int = 1,
@@ -49,15 +53,31 @@ def evaluate(
 
     With no `test`, it is the test or validation split of `train`. `shots` are like "1%", or 5 for five per class.
     A video is seen in `clips` x `crops` views. Of several processes, only the main one gets the scores.
+
+    With no `train`, a dual encoder is scored on `test` by retrieval (`map`, `ndcg`, recall) and by `zero_shot` labels,
+    for which `prompts` are sentences with {} for a label.
     """
     if not probes or not set(probes) <= set(PROBES):
         raise UsageError(f"probes must be a list of some of {', '.join(PROBES)}, not {probes!r}.")
     if pooling not in set(POOLINGS) - {"dense"}:
-        raise UsageError(f"pooling must be mean, last4 or cls, not {pooling!r}.")
+        raise UsageError(f"pooling must be mean, last4, cls or aligned, not {pooling!r}.")
     amounts = {str(shot): _amount(str(shot)) for shot in ([shots] if isinstance(shots, str | int) else shots)}
     settings = data_settings(data_options)
     device, workers = start(batch_size, num_workers)
     saved = SavedModel.find(model, settings, Viewing(clips, crops, num_frames))
+    saved.pooling(pooling)
+    settings.expect_captions(train is None, "a probe")
+    if train is None:
+        saved.check_dual("Probes need --train. Scoring without it needs")
+        if test is None or amounts or tuple(probes) != DEFAULT_PROBES:
+            raise UsageError("Give --test alone for retrieval and zero-shot scores, or --train for probes and shots.")
+        prompts = checked_prompts([prompts] if isinstance(prompts, str) else prompts)
+        images, candidates = open_scored(test, settings)
+        encoder, tokenizer = saved.load(settings, image_size, device), saved.load_tokenizer()
+        scores = text_scores(encoder, tokenizer, images, candidates, prompts, batch_size or encoder.batch_size, workers)
+        return scores if PartialState().is_main_process else {}
+    if prompts:
+        raise UsageError("prompts are for zero-shot scores, which need no --train. Give --test alone.")
     splits = _train_and_test(train, test, settings)
     if "attentive" in probes and not all(isinstance(split, ImageSet) for split in splits):
         raise UsageError("The attentive probe reads images out of order, so it cannot take a stream.")
@@ -92,13 +112,20 @@ def evaluate(
 def report_scores(results: dict[str, Any], path: Path | None) -> None:
     if not PartialState().is_main_process:
         return
+    if "text_protocols" in results:
+        say(f"\n{text_table(results)}")
+    else:
+        _say_probes(results)
+    if path:
+        path.write_text(json.dumps(results, indent=2) + "\n")
+
+
+def _say_probes(results: dict[str, Any]) -> None:
     for name, scores in {"all": results, **results.get("low_shot", {})}.items():
         share = "" if name == "all" else f" (up to {name} of each class)"
         say(f"\n{results['test_images']:,} test samples; fitted to {scores['train_images']:,}{share}; 95% intervals")
         say(score_table(scores))
     say("\n" + "\n".join(f"{probe}: {protocol}" for probe, protocol in results["protocols"].items()))
-    if path:
-        path.write_text(json.dumps(results, indent=2) + "\n")
 
 
 def _amount(shot: str) -> float:

@@ -17,9 +17,12 @@ from ..errors import UsageError, first_line
 from ..evaluation.encoders import Encoder
 from ..evaluation.video_encoders import VideoEncoder, Viewing
 from ..fast_linear import use_fast_linears
+from ..hub.files import DUAL_TYPE
 from ..hub.places import model_place
 from ..hub.stock import VIDEO_TYPES
+from ..hub.text_tower import TextTower, load_whole
 from ..machine import Machine, asked_threads, keep_freed_memory
+from ..models.dual_encoder import JepaDualEncoder
 from ..recipe import Recipe
 from ..training.devices import join_processes
 from ..training.reporting import say
@@ -49,22 +52,46 @@ class SavedModel:
             raise UsageError(f"Cannot load {name} as a vision encoder: {first_line(error)}") from error
         if "model_type" not in config:
             raise UsageError(f"Cannot load {name} as a vision encoder: it has no config.json of a transformers model.")
-        settings.expect("video" if config["model_type"] in VIDEO_TYPES else "image", name)
+        vision = config["vision_config"] if config["model_type"] == DUAL_TYPE else config
+        settings.expect("video" if vision["model_type"] in VIDEO_TYPES else "image", name)
         if not settings.is_video and viewing != Viewing():
             raise UsageError(f"clips, crops and num_frames are for video models, and {name} takes images.")
         return cls(name, config, viewing)
 
+    @property
+    def is_dual(self) -> bool:
+        return self.config["model_type"] == DUAL_TYPE
+
+    def check_dual(self, need: str) -> None:
+        if not self.is_dual:
+            raise UsageError(f"{need} a model that --objective.name contrastive has trained, and {self.name} is none.")
+
+    def pooling(self, asked: str | None) -> str:
+        if asked == "aligned":
+            self.check_dual("The pooling `aligned` needs")
+        return asked or ("aligned" if self.is_dual else "mean")
+
+    def load_dual(self, device: torch.device) -> Any:
+        return load_whole(JepaDualEncoder, self.name).to(device).eval()
+
+    def load_tokenizer(self) -> Any:
+        text = TextTower.open(self.name)
+        return text.tokenizer(text.longest)
+
     def load(self, settings: DataSettings, image_size: int | None, device: torch.device) -> Encoder:
-        if settings.is_video:
-            encoder: Encoder = VideoEncoder.load_video(
-                self.name, self.config, settings, image_size, self.viewing, device
-            )
+        encoder: Encoder
+        if self.is_dual and settings.is_video:
+            encoder = VideoEncoder.of_video_dual(self.name, self.load_dual(device), settings, image_size, self.viewing)
+        elif self.is_dual:
+            encoder = Encoder.of_dual(self.name, self.load_dual(device), settings, image_size)
+        elif settings.is_video:
+            encoder = VideoEncoder.load_video(self.name, self.config, settings, image_size, self.viewing, device)
         else:
             encoder = Encoder.load(self.name, self.config, settings, image_size, device)
         if settings.shrink_to:
             encoder.prepare.reader.settings.check_shrinking(encoder.image_size)
         if device.type == "cpu":
-            use_fast_linears(encoder.model)
+            use_fast_linears(encoder.dual or encoder.model)
         return encoder
 
 

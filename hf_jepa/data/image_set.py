@@ -15,11 +15,35 @@ import numpy as np
 UNLABELLED = -1
 
 
+Span = tuple[float, float]  # seconds; the end is infinite where it is the video's own
+
+
+class Description(NamedTuple):
+    """What a sample shows. The verb and nouns say how near other samples' captions come to it."""
+
+    captions: tuple[str, ...]
+    verb: str | None = None
+    nouns: frozenset[str] = frozenset()
+
+
 class Item(NamedTuple):
     id: str | int  # how the user knows the image: its path below the source, or its row number
     label: str | None
     fetch: Callable[[], Any]  # the image as it is stored: anything that `decode` takes, or a video
-    span: tuple[float, float] | None = None  # the seconds of a video that are meant, if not all
+    span: Span | None = None  # the part of a video that is meant, if not all
+    description: Description | None = None  # only where captions were asked for
+
+    @property
+    def name(self) -> str:
+        """For messages. Unlike the id, it tells the spans of one video apart."""
+        if self.span is None:
+            return str(self.id)
+        start, end = self.span
+        return f"{self.id} from {start:.2f}{f' to {end:.2f}' if end < np.inf else ''} s"
+
+    @property
+    def captions(self) -> tuple[str, ...]:
+        return self.description.captions if self.description else ()
 
 
 def label_name(value: Any) -> str | None:
@@ -55,6 +79,9 @@ class ImageSet(ABC):
 
     labels: Labels | None = None
     groups: Labels | None = None  # from `data.group_column`
+    spans: Sequence[Span | None] | None = None
+    descriptions: Sequence[Description] | None = None
+    is_costly_to_describe = False  # A caption comes only with its decoded image, so they are never all read at once.
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -65,14 +92,26 @@ class ImageSet(ABC):
     def id(self, index: int) -> str | int:
         return index
 
+    def span(self, index: int) -> Span | None:
+        return self.spans[index] if self.spans else None
+
+    def description(self, index: int) -> Description | None:
+        return self.descriptions[index] if self.descriptions else None
+
     def item(self, index: int) -> Item:
-        return Item(self.id(index), self.labels.name(index) if self.labels else None, partial(self.fetch, index))
+        label = self.labels.name(index) if self.labels else None
+        return Item(self.id(index), label, partial(self.fetch, index), self.span(index), self.description(index))
 
     def fingerprint(self) -> str:
-        """Changes with the images' number, ids or labels, but not when they move to another disk."""
+        """Changes with the images' number, ids, labels, spans or captions, but not when they move to another disk."""
         digest = hashlib.sha256(ascii([self.id(index) for index in range(len(self))]).encode())
         if self.labels:
             digest.update(self.labels.ids.astype("<i8").tobytes())
+        for index in range(len(self)):
+            if span := self.span(index):
+                digest.update(ascii(span).encode())
+            if not self.is_costly_to_describe and (description := self.description(index)):
+                digest.update(ascii(description.captions).encode())
         return digest.hexdigest()
 
 
@@ -80,6 +119,7 @@ class Subset(ImageSet):
     def __init__(self, whole: ImageSet, rows: Sequence[int] | np.ndarray) -> None:
         self.whole = whole
         self.rows = np.asarray(rows, dtype=np.int64)
+        self.is_costly_to_describe = whole.is_costly_to_describe
         self.labels, self.groups = (
             column and Labels(column.ids[self.rows], column.names) for column in (whole.labels, whole.groups)
         )
@@ -92,6 +132,12 @@ class Subset(ImageSet):
 
     def id(self, index: int) -> str | int:
         return self.whole.id(int(self.rows[index]))
+
+    def span(self, index: int) -> Span | None:
+        return self.whole.span(int(self.rows[index]))
+
+    def description(self, index: int) -> Description | None:
+        return super().description(index) or self.whole.description(int(self.rows[index]))
 
 
 class Joined(ImageSet):
@@ -117,6 +163,14 @@ class Joined(ImageSet):
     def id(self, index: int) -> str:
         name, part, inner = self._locate(index)
         return f"{name}/{part.id(inner)}"
+
+    def span(self, index: int) -> Span | None:
+        _, part, inner = self._locate(index)
+        return part.span(inner)
+
+    def description(self, index: int) -> Description | None:
+        _, part, inner = self._locate(index)
+        return part.description(inner)
 
     def _locate(self, index: int) -> tuple[str, ImageSet, int]:
         number = bisect_right(self.starts, index) - 1

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..errors import JepaError
 from ..machine import STOP_SIGNALS
+from .captions import NO_CAPTION
 from .draws import Draws, Purpose, generator
 from .feeds import Feed
 from .formats import UnreadableImage
@@ -26,6 +27,7 @@ Batch = dict[str, Any]
 class Sample:
     image: Tensor  # (channels, height, width), or a clip (frames, channels, height, width)
     label: str | None = None
+    captions: tuple[str, ...] = ()
 
 
 BatchBuilder = Callable[[list[Sample], Draws], Batch]
@@ -103,9 +105,11 @@ class _MicroBatches(Dataset):
             where = tuple(generator(self.seed, Purpose.WINDOW, position).random(2))
         for item in self.feed.items_at(position, self.seed):
             try:
-                return Sample(self.reader.read(item, where), item.label)
+                if self.reader.settings.reads_captions and not item.captions:
+                    raise UnreadableImage(NO_CAPTION)
+                return Sample(self.reader.read(item, where), item.label, item.captions)
             except UnreadableImage as error:
-                unreadable[str(item.id)] = str(error)
+                unreadable[item.name] = str(error)
         raise UnreadableFiles(0, unreadable).error("The images can no longer be read")
 
 

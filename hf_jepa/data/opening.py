@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import HoldsVideos, UsageError, first_line
+from .captions import check_captioned, has_captions
 from .feeds import Bookmarks, Feed, MixedFeed, ShuffledFeed
 from .holdout import check_grouping, held_out_rows
 from .image_set import UNLABELLED, ImageSet, Joined, Subset
@@ -43,7 +44,7 @@ class RunData:
 def open_data(
     settings: DataSettings, dataset: Any = None, eval_dataset: Any = None, supervised: bool = False
 ) -> RunData:
-    """`supervised` training takes only labelled samples, and needs others to be scored on."""
+    """`supervised` training takes only labelled samples, and needs others to be scored on, as captions do."""
     check_grouping(settings)
     _check_apart(settings)
     if dataset is not None:
@@ -61,17 +62,24 @@ def open_data(
     ]
     if supervised:
         heads = list(map(_labelled, heads, splits, sources))
+    for head, source in zip(heads, sources, strict=True) if settings.reads_captions else ():
+        check_captioned(head, source)
     train = whole = Joined.of(list(zip(names, heads, strict=True)))
     streamed = any(isinstance(split, Stream) for split in splits)
 
     evaluation, is_test = None, False
     if not settings.holdout:
         evaluation, is_test = _evaluation_images(sources, names, splits, settings, eval_dataset)
-    if supervised and evaluation is not None and not len(_labelled_rows(evaluation)):
+    needs_scores = supervised or settings.reads_captions
+    if needs_scores and evaluation is not None and not (len(_labelled_rows(evaluation)) or has_captions(evaluation)):
         if settings.eval or settings.eval_split or eval_dataset is not None:
-            raise UsageError(f"The evaluation {settings.noun} have no labels. Use a folder for each class.")
+            lacking = "no labels" if supervised else "neither captions nor labels"
+            raise UsageError(f"The evaluation {settings.noun} have {lacking}. Use a folder for each class.")
         evaluation, is_test = None, False  # as a competition's test split
-    settings.fill(holdout=SUPERVISED_HOLDOUT if supervised and evaluation is None and not streamed else 0.0)
+    if (settings.relevance or settings.sentences) and not (evaluation and has_captions(evaluation)):
+        raise UsageError("data.relevance and data.sentences need held-out samples with captions. Give --data.eval.")
+    share = SUPERVISED_HOLDOUT if supervised else min(SUPERVISED_HOLDOUT, settings.knn_query_size / len(whole))
+    settings.fill(holdout=share if needs_scores and evaluation is None and not streamed else 0.0)
     is_held_out = np.zeros(len(whole), dtype=bool)
     if settings.holdout:
         if streamed or eval_dataset is not None:

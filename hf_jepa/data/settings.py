@@ -15,9 +15,11 @@ FROM_PYTHON = "python:dataset"  # stands in the saved recipe for a data set that
 SMALLEST_SHRUNK_SIDE = 128  # Smaller images are cheap, and are better resized once, as the export does it.
 
 Media = Literal["image", "video"]
-VIDEO_KEYS = ("frame_rate", "frame_stride", "frame_folders", "folder_frame_rate")
+PACE_KEYS = ("frame_rate", "frame_stride", "spread_frames")  # the ways to choose a clip's frames
+VIDEO_KEYS = (*PACE_KEYS, "frame_folders", "folder_frame_rate", "chunk_seconds")
+CAPTION_KEYS = ("caption_column", "verb_column", "noun_column", "relevance", "sentences")
 IMAGE_KEYS = ("num_channels", "high_precision", "native_crop", "cache_dir", "temporary_cache")
-RECORDED_VIDEO_KEYS = ("frame_rate", "frame_stride", "folder_frame_rate", "intensity_window")  # in an export
+RECORDED_VIDEO_KEYS = (*PACE_KEYS, "folder_frame_rate", "intensity_window")  # in an export
 
 
 Location = Annotated[str, Field(min_length=1)]
@@ -42,10 +44,19 @@ class DataSettings(Settings):
         None, "The column of images, videos or files. Default: found by its type or name."
     )
     label_column: str | None = setting(None, "The column of labels. Default: found by its type or name.")
+    root: Location | None = setting(None, "The folder in which a table's files lie. Default: the table's own.")
 
-    media: Media = auto("image", "What the data holds. The objective decides, or for `classify` the data.")
+    caption_column: str | None = setting(None, "The column of captions. Default: found by its name.")
+    verb_column: str | None = setting(None, "The column of verb classes, for relevance. Default: found by its name.")
+    noun_column: str | None = setting(None, "The column of noun classes, for relevance. Default: found by its name.")
+    relevance: Location | None = setting(None, "A `.npy` array: each sentence's relevance to each held-out sample.")
+    sentences: Location | None = setting(None, "A list of the sentences to retrieve. Default: the distinct captions.")
+
+    media: Media = auto("image", "What the data holds. The objective decides, or if it takes both, the data.")
     frame_rate: float | None = auto(None, "Frames of a clip for each second of video.", gt=0, le=10_000)
     frame_stride: int | None = setting(None, "Take every so-manyth frame, in place of a rate.", ge=1, le=100_000)
+    spread_frames: bool = auto(False, "Spread a clip's frames over its whole video or span, in place of a rate.")
+    chunk_seconds: float = setting(15.0, "Length of the numbered files of a video that is stored in chunks.", gt=0)
     frame_folders: bool = setting(True, "Read each folder of images as one video. Otherwise each image is a still.")
     folder_frame_rate: float = setting(30.0, "Frames a second of videos that are images or arrays.", gt=0, le=10_000)
 
@@ -75,6 +86,8 @@ class DataSettings(Settings):
     knn_bank_size: int = setting(5000, "The most labelled images that vote in the kNN score.", ge=1)
     knn_query_size: int = setting(1000, "The most images that the kNN score classifies.", ge=1)
 
+    _reads_captions: bool = False
+
     @model_validator(mode="after")
     def _agree(self) -> Self:
         if self.weights and len(self.weights) != len(self.train):
@@ -85,9 +98,17 @@ class DataSettings(Settings):
             raise ValueError("intensity_window needs two different numbers, the smaller first")
         if self.native_crop and (self.cache_dir or self.temporary_cache):
             raise ValueError("native_crop keeps images at their size, so it cannot go with a cache")
-        if self.frame_rate and self.frame_stride:
-            raise ValueError("frame_rate and frame_stride are both given; choose one")
+        if len(paces := [key for key in PACE_KEYS if getattr(self, key)]) > 1:
+            raise ValueError(f"{paces[0]} and {paces[1]} are both given; choose one")
+        if self.relevance and self.holdout:
+            raise ValueError("relevance is for the rows of an evaluation set, so it cannot go with holdout")
         return self
+
+    def expect_captions(self, wanted: bool, user: str) -> None:
+        """Before the data is opened. Captions are read only for a `user` that has a use for them."""
+        if not wanted and (ignored := self.changed(CAPTION_KEYS)):
+            raise UsageError(f"data.{ignored[0]} does not apply to {user}, which reads no captions.")
+        self._reads_captions = wanted
 
     def expect(self, media: Media, user: str) -> None:
         """Settle `media` for the `user` of the data, and refuse the settings of the other kind."""
@@ -111,9 +132,17 @@ class DataSettings(Settings):
     def read_videos_like(self, processor: Mapping[str, Any]) -> None:
         """As an export's processor records it, where the user has not chosen otherwise."""
         recorded = {key: processor[key] for key in RECORDED_VIDEO_KEYS if processor.get(key)}
-        if self.frame_rate or self.frame_stride:
-            recorded = {key: value for key, value in recorded.items() if key not in ("frame_rate", "frame_stride")}
+        if self.has_a_pace:
+            recorded = {key: value for key, value in recorded.items() if key not in PACE_KEYS}
         self.fill(**{key: tuple(value) if isinstance(value, list) else value for key, value in recorded.items()})
+
+    @property
+    def reads_captions(self) -> bool:
+        return self._reads_captions
+
+    @property
+    def has_a_pace(self) -> bool:
+        return any(getattr(self, key) for key in PACE_KEYS)
 
     @property
     def is_video(self) -> bool:

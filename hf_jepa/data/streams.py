@@ -10,7 +10,7 @@ from typing import Any
 from ..errors import JepaError, first_line
 from .draws import Purpose, generator
 from .feeds import Bookmarks, substitutes
-from .image_set import ImageSet, Item, Labels
+from .image_set import Description, ImageSet, Item, Labels
 from .settings import DataSettings
 
 Shard = Callable[[], Iterator[Item]]  # picklable; gives the same items each time, fetched but not decoded
@@ -66,6 +66,7 @@ class HeldImages(ImageSet):
     def __init__(self, items: list[Item]) -> None:
         self.items = items
         self.labels = Labels.from_values(item.label for item in items)
+        self.spans = [item.span for item in items]
 
     def __len__(self) -> int:
         return len(self.items)
@@ -75,6 +76,9 @@ class HeldImages(ImageSet):
 
     def id(self, index: int) -> str | int:
         return self.items[index].id
+
+    def description(self, index: int) -> Description | None:
+        return self.items[index].description
 
 
 class StreamFeed:

@@ -42,18 +42,19 @@ def survey(images: ImageSet, size: int | None, settings: DataSettings, unreadabl
             if isinstance(reader, ClipReader):
                 with reader.opened(item) as video:
                     pixels = middle_frame(video)
-                timings.append((video.length / video.rate, video.rate))
+                start, end = item.span or (0, video.length / video.rate)
+                timings.append((max(min(end, video.length / video.rate) - start, 1 / video.rate), video.rate))
             else:
                 pixels = reader.stored_pixels(item)
         except UnreadableImage as error:
-            unreadable.reasons[str(item.id)] = str(error)
+            unreadable.reasons[item.name] = str(error)
             continue
         sides.append(min(pixels.shape[:2]))
         # Picking pixels keeps their variance, which averaging them would not.
         rows, columns = (
             ((np.arange(PIXELS_A_SIDE) + 0.5) * side / PIXELS_A_SIDE).astype(int) for side in pixels.shape[:2]
         )
-        thumbnails[str(item.id)] = pixels[np.ix_(rows, columns)]
+        thumbnails[item.name] = pixels[np.ix_(rows, columns)]
         seen += pixels.shape[0] * pixels.shape[1]
         if seen > MOST_PIXELS and len(sides) >= FEWEST_IMAGES:
             break

@@ -16,8 +16,9 @@ from ..data.reading import ImageReader
 from ..data.settings import DataSettings
 from ..data.transforms import Normalize, evaluation_view
 from ..errors import UsageError, first_line
-from ..hub.export import no_progress_bars
 from ..hub.files import OWN_IMAGE_TYPE, RUN_ID_KEY
+from ..hub.quiet import no_progress_bars
+from ..hub.stored_tensors import check_loaded
 from ..models.encoder import JepaEncoder
 
 JOINED_LAYERS = 4
@@ -52,6 +53,7 @@ class Encoder:
     model: Any
     prepare: Preparation
     options: dict[str, Any]  # for the model's forward
+    dual: Any = None  # the dual encoder whose vision tower `model` is, if any
 
     @classmethod
     def load(
@@ -85,6 +87,12 @@ class Encoder:
         return encoder
 
     @classmethod
+    def of_dual(cls, name: str, dual: Any, settings: DataSettings, image_size: int | None) -> "Encoder":
+        check_image_size(image_size, dual.vision_model.config.patch_size)
+        processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        return cls(dual.vision_model, Preparation(_own_reader(processor, settings, image_size)), {}, dual)
+
+    @classmethod
     def _stock(cls, model: Any, processor: Any, settings: DataSettings, image_size: int | None) -> "Encoder":
         if image_size is not None:
             size, crop = dict(processor.size), dict(processor.crop_size or {}) if processor.do_center_crop else {}
@@ -103,7 +111,8 @@ class Encoder:
         return cls(model, prepare, _resizing(model, image_size))
 
     def untrained(self) -> "Encoder":
-        return replace(self, model=untrained_twin(self.model))
+        twin = untrained_twin(self.dual or self.model)
+        return replace(self, model=twin.vision_model, dual=twin) if self.dual else replace(self, model=twin)
 
     @property
     def batch_size(self) -> int:
@@ -128,6 +137,9 @@ class Encoder:
     def __call__(self, pixel_values: Tensor, pooling: str = "mean") -> Tensor:
         """(batch, width), or (batch, rows, columns, width) for `dense`."""
         pixel_values = pixel_values.to(self.model.device)
+        if pooling == "aligned":
+            self.check_finite(vectors := self.dual.embed_pixels(pixel_values))
+            return vectors
         options = dict(self.options)
         if self.model.config.model_type == "vit_mae":  # It sorts the patches by this noise.
             cells = pixel_values[0, 0].numel() // self.model.config.patch_size**2
@@ -166,11 +178,6 @@ def untrained_twin(model: Any) -> Any:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         return type(model)(copy.deepcopy(model.config)).to(model.device).eval()
-
-
-def check_loaded(name: str, report: dict[str, Any]) -> None:
-    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
-        raise UsageError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}.")
 
 
 def check_image_size(image_size: int | None, patch: Any) -> None:

@@ -96,7 +96,7 @@ class _Batches(IterableDataset):
             try:
                 image = self.reader.read(item)
             except UnreadableImage as error:
-                failures[f"{item.id} from {item.span[0]:.2f} s" if item.span else str(item.id)] = str(error)
+                failures[item.name] = str(error)
             else:
                 read.append(item)
                 inputs.append([prepare(image).clone() for prepare in self.preparations])

@@ -41,6 +41,11 @@ def position_share(mean: Tensor, mean_square: Tensor) -> float:
     return float(between / (between + within).clamp(min=1e-30))
 
 
+def is_supervised(scores: Mapping[str, float]) -> bool:
+    """Whether the run has a score of its own, which says more than probes do."""
+    return any(name in scores for name in ("accuracy", "map", "zero_shot"))
+
+
 def health_warnings(scores: Mapping[str, float], images: int, first_std: float = 0.0) -> list[str]:
     if images < FEWEST_IMAGES:
         return []
@@ -49,8 +54,8 @@ def health_warnings(scores: Mapping[str, float], images: int, first_std: float =
         warnings.append(
             f"{COLLAPSED}: their spread over images is down to {scores['feature_std']:.2g}. " + AGAINST_COLLAPSE
         )
-    elif "accuracy" in scores:
-        pass  # Labels rightly narrow the features down to a few directions.
+    elif is_supervised(scores):
+        pass  # Labels and captions rightly narrow the features down to a few directions.
     elif scores["effective_rank"] < LOWEST_RANK or scores["top_two_share"] > HIGHEST_TOP_TWO_SHARE:
         share = scores["top_two_share"]
         warnings.append(f"{COLLAPSED}: two directions hold {share:.0%} of their variance. {AGAINST_COLLAPSE}")

@@ -49,12 +49,12 @@ class Monitor:
         self.has_labels = (
             train.labels is not None and len(np.unique(train.labels.ids[train.labels.ids != UNLABELLED])) > 1
         )
-        bank_size, query_size = _sizes(reader)
+        bank_size, query_size = monitor_sizes(reader)
         self.noun = reader.settings.noun
         given = _sample(held_out, query_size, labelled=True) if held_out and self.has_labels else []
         wanted = bank_size + (0 if given else query_size) if self.has_labels else min(UNLABELLED_IMAGES, bank_size)
-        queries, query_views, self.unreadable_held_out = _read(given, reader)
-        bank, bank_views, self.unreadable = _read(_sample(train, wanted, self.has_labels), reader)
+        queries, query_views, self.unreadable_held_out = read_views(given, reader)
+        bank, bank_views, self.unreadable = read_views(_sample(train, wanted, self.has_labels), reader)
         self.items = bank + queries
         self.views = (bank_views, query_views)
         self.has_held_out = bool(given)
@@ -68,7 +68,7 @@ class Monitor:
         self.repeated_queries = 0
         if self.has_labels:
             self.labels = self._number_labels()
-            pixels = self._each_batch(pixel_features, 256)
+            pixels = rows_of_views(pixel_features, self.views, 256)
             self.repeated_queries = repeated_rows(*self._bank_and_queries(pixels))
             self.pixel_scores = _probe(*self._bank_and_queries(pixels))
 
@@ -97,7 +97,7 @@ class Monitor:
                 moments[:] = [sum(moments, sums)]
             return torch.cat([exported.mean(1), F.layer_norm(tokens, tokens.shape[-1:]).mean(1)], dim=1)
 
-        features, normalised = self._each_batch(mean_tokens, batch_size).chunk(2, dim=1)
+        features, normalised = rows_of_views(mean_tokens, self.views, batch_size).chunk(2, dim=1)
         if not features.isfinite().all():
             raise JepaError("Training diverged: the encoder's features are not finite. Try a lower --learning_rate.")
         scores = self._probe_scores(features) if self.has_labels else {}
@@ -109,8 +109,8 @@ class Monitor:
     def of_queries(self, function: Callable[[Tensor], Tensor], batch_size: int) -> Tensor:
         """The rows that `function` gives for the queries, or without labels for all items."""
         if self.has_held_out:
-            return self._each_batch(function, batch_size, self.views[1:])
-        return self._each_batch(function, batch_size)[-self.queries if self.has_labels else 0 :]
+            return rows_of_views(function, self.views[1:], batch_size)
+        return rows_of_views(function, self.views, batch_size)[-self.queries if self.has_labels else 0 :]
 
     def _probe_scores(self, features: Tensor) -> dict[str, float]:
         bank, queries = self._bank_and_queries(features)
@@ -139,19 +139,18 @@ class Monitor:
             )
         return labels
 
-    @torch.no_grad()
-    def _each_batch(
-        self, function: Callable[[Tensor], Tensor], batch_size: int, groups: Sequence[list[Tensor]] = ()
-    ) -> Tensor:
-        """The rows that `function` gives for all items, or for some `groups` of views, in their order."""
-        parts = []
-        for views in groups or self.views:
-            batches = (torch.stack(views[start : start + batch_size]) for start in range(0, len(views), batch_size))
-            parts += gather_object([function(batch).cpu().numpy() for batch in batches])
-        return torch.from_numpy(np.concatenate(parts))
+
+@torch.no_grad()
+def rows_of_views(function: Callable[[Tensor], Tensor], groups: Sequence[list[Tensor]], batch_size: int) -> Tensor:
+    """The rows that `function` gives for `groups` of views from `read_views`, from all processes, in their order."""
+    parts = []
+    for views in groups:
+        batches = (torch.stack(views[start : start + batch_size]) for start in range(0, len(views), batch_size))
+        parts += gather_object([function(batch).cpu().numpy() for batch in batches])
+    return torch.from_numpy(np.concatenate(parts))
 
 
-def _sizes(reader: ImageReader) -> tuple[int, int]:
+def monitor_sizes(reader: ImageReader) -> tuple[int, int]:
     """Of the bank and the queries. Left at their defaults, they shrink until the clips fit into memory."""
     settings = reader.settings
     sizes = settings.knn_bank_size, settings.knn_query_size
@@ -166,7 +165,7 @@ def _probe(bank: Rows, queries: Rows) -> dict[str, float]:
     return {"knn": knn_accuracy(bank, queries), "linear": linear.accuracy(queries)}
 
 
-def _read(items: list[Item], reader: ImageReader) -> tuple[list[Item], list[Tensor], dict[str, str]]:
+def read_views(items: list[Item], reader: ImageReader) -> tuple[list[Item], list[Tensor], dict[str, str]]:
     """The readable items, this process's share of their views, and what was wrong with the others."""
     views, failures = [], []
     with PartialState().split_between_processes(items) as own_items:
@@ -175,9 +174,9 @@ def _read(items: list[Item], reader: ImageReader) -> tuple[list[Item], list[Tens
                 # Cloned, or each view would keep its whole image alive.
                 views.append(evaluation_view(reader.read(item), reader.image_size).clone())
             except UnreadableImage as error:
-                failures.append((str(item.id), str(error)))
+                failures.append((item.name, str(error)))
     failed = dict(gather_object(failures))
-    return [item for item in items if str(item.id) not in failed], views, failed
+    return [item for item in items if item.name not in failed], views, failed
 
 
 def _sample(images: ImageSet, most: int, labelled: bool) -> list[Item]:

@@ -18,6 +18,9 @@ PLOT_WIDTH, PLOT_HEIGHT = 280, 130
 
 CHARTS = {
     "accuracy": ("Accuracy", "Higher is better."),
+    "map": ("Retrieval mAP", "The mean of both directions. Higher is better."),
+    "ndcg": ("Retrieval nDCG", "It also rewards near misses."),
+    "zero_shot": ("Zero-shot accuracy", "Labels chosen by their prompts alone."),
     "validation_loss": ("Validation loss", "If it rises while the loss falls, the model is overfitting."),
     "knn": ("kNN accuracy", "Higher is better."),
     "linear": ("Linear probe", "Higher is better."),

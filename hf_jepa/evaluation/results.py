@@ -34,8 +34,12 @@ def score_table(results: dict[str, Any]) -> str:
                 ),
             ]
         )
+    return markdown_table(rows)
+
+
+def markdown_table(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
+    rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
 
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 
-from .health import FEWEST_IMAGES
+from .health import FEWEST_IMAGES, is_supervised
 from .intervals import wilson_interval
 
 Scores = Mapping[str, float]
 
+NOT_HELD_OUT = "The scores are on samples that were trained on. Give --data.eval."
 WORSE = "Getting worse"
 TRENDS = {1: "Learning", 0: "No clear gain", -1: WORSE}
 STANDINGS = {1: "above", 0: "level with", -1: "below"}
@@ -26,7 +27,7 @@ def _trend(first: Scores, latest: Scores, queries: int) -> str:
 
 
 def regression_warnings(first: Scores, latest: Scores, queries: int) -> list[str]:
-    if "knn" not in latest or "accuracy" in latest or _trend(first, latest, queries) != WORSE:
+    if "knn" not in latest or is_supervised(latest) or _trend(first, latest, queries) != WORSE:
         return []
     return [
         f"kNN accuracy has fallen from {first['knn']:.1%} at step 0 to {latest['knn']:.1%}, so training is harming the "
@@ -35,7 +36,7 @@ def regression_warnings(first: Scores, latest: Scores, queries: int) -> list[str
 
 
 def classifier_warnings(latest: Scores, has_held_out: bool) -> list[str]:
-    warnings = [] if has_held_out else ["The scores are on samples that were trained on. Give --data.eval."]
+    warnings = [] if has_held_out else [NOT_HELD_OUT]
     if share := latest["unknown_class_share"]:
         warnings.append(f"{share:.1%} of the held-out samples are of classes that training lacks, and count as misses.")
     return warnings

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torchvision.transforms.v2 import functional as TF
 from transformers import AutoVideoProcessor, VJEPA2VideoProcessor
 
@@ -15,10 +16,11 @@ from ..data.settings import DataSettings
 from ..data.transforms import Normalize, clip_views
 from ..data.video.reading import ClipReader
 from ..errors import UsageError, first_line
-from ..hub.export import no_progress_bars
+from ..hub.quiet import no_progress_bars
 from ..hub.stock import own_encoder
+from ..hub.stored_tensors import check_loaded
 from ..models.video_encoder import JepaVideoEncoder
-from .encoders import JOINED_LAYERS, Encoder, Preparation, check_image_size, check_loaded
+from .encoders import JOINED_LAYERS, Encoder, Preparation, check_image_size
 
 PUBLISHED_FRAME_RATE = 4.0  # for a model that does not record its own
 TOKENS_AT_ONCE = 16_384
@@ -91,10 +93,14 @@ class VideoEncoder(Encoder):
         except Exception as error:
             raise UsageError(f"Cannot load {name} as a video encoder: {first_line(error)}") from error
         check_loaded(name, report)
-        check_image_size(image_size, model.config.patch_size)
-        reader = views_reader(model.config, processor, settings, viewing)
-        reader = replace(reader, image_size=image_size or reader.image_size)
-        return cls(model.to(device).eval(), VideoPreparation(reader, crops=viewing.crops), {})
+        return cls(model.to(device).eval(), _preparation(model.config, processor, settings, image_size, viewing), {})
+
+    @classmethod
+    def of_video_dual(
+        cls, name: str, dual: Any, settings: DataSettings, image_size: int | None, viewing: Viewing
+    ) -> "VideoEncoder":
+        tower, processor = dual.vision_model, AutoVideoProcessor.from_pretrained(name, trust_remote_code=False)
+        return cls(tower, _preparation(tower.config, processor, settings, image_size, viewing), {}, dual)
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -113,7 +119,8 @@ class VideoEncoder(Encoder):
 
     def describe(self) -> str:
         reader, crops = self.prepare.reader, self.prepare.crops
-        clips = "the middle clip" if reader.clips == 1 else f"{reader.clips} clips"
+        clips = "one clip" if reader.settings.spread_frames else "the middle clip"
+        clips = clips if reader.clips == 1 else f"{reader.clips} clips"
         return f"{clips} of {reader.sampler.describe()}" + (f", in {crops} crops" if crops > 1 else "")
 
     def tokens(self, views: Tensor) -> Tensor:
@@ -127,7 +134,9 @@ class VideoEncoder(Encoder):
         if pooling == "dense" and self.prepare.crops > 1:
             raise UsageError("Dense features are of one crop. Leave --crops out.")
         features = self._each_view(pixel_values, pooling)
-        return features[:, 0].flatten(1, 2) if pooling == "dense" else features.mean((1, 2))
+        if pooling == "dense":
+            return features[:, 0].flatten(1, 2)
+        return F.normalize(features.mean((1, 2)), dim=1) if pooling == "aligned" else features.mean((1, 2))
 
     @torch.no_grad()
     def _each_view(self, views: Tensor, pooling: str) -> Tensor:
@@ -135,7 +144,11 @@ class VideoEncoder(Encoder):
         normalize = Normalize(settings.image_mean, settings.image_std).to(model.device)
         features = []
         for clips in views.flatten(0, 2).split(self.clips_at_once):
-            output = model(normalize(clips.to(model.device)), output_hidden_states=pooling == "last4")
+            pixel_values = normalize(clips.to(model.device))
+            if pooling == "aligned":
+                features.append(super().__call__(pixel_values, pooling))
+                continue
+            output = model(pixel_values, output_hidden_states=pooling == "last4")
             self.check_finite(output.last_hidden_state)
             if pooling == "last4":
                 layers = output.hidden_states[1:][-JOINED_LAYERS:]
@@ -147,6 +160,14 @@ class VideoEncoder(Encoder):
         return torch.cat(features).unflatten(0, views.shape[:3])
 
 
+def _preparation(
+    config: Any, processor: Any, settings: DataSettings, image_size: int | None, viewing: Viewing
+) -> VideoPreparation:
+    check_image_size(image_size, config.patch_size)
+    reader = views_reader(config, processor, settings, viewing)
+    return VideoPreparation(replace(reader, image_size=image_size or reader.image_size), crops=viewing.crops)
+
+
 def views_reader(config: Any, processor: Any, settings: DataSettings, viewing: Viewing) -> ViewsReader:
     """As the model was trained, unless the user says otherwise. `config` is ours or the stock one."""
     frames = viewing.num_frames or config.num_frames
@@ -154,6 +175,6 @@ def views_reader(config: Any, processor: Any, settings: DataSettings, viewing: V
         raise UsageError(f"num_frames {frames} must be a multiple of the model's tubelet size, {config.tubelet_size}.")
     settings = settings.model_copy(update={key: list(getattr(processor, key)) for key in ("image_mean", "image_std")})
     settings.read_videos_like(vars(processor))
-    if not (settings.frame_rate or settings.frame_stride):
+    if not settings.has_a_pace:
         settings.frame_rate = PUBLISHED_FRAME_RATE
     return ViewsReader(settings, processor.crop_size["height"], frames, clips=viewing.clips)

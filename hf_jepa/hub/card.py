@@ -1,13 +1,15 @@
 """The model card. It takes no free text from the user, so no local path can reach it."""
 
+import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from huggingface_hub import EvalResult, ModelCardData
 
-from .files import OWN_TYPES
+from .files import DUAL_TYPE, OWN_TYPES
 from .lineage import Lineage
+from .settings import REPO_ID_PATTERN
 from .stock import KINDS
 
 TEMPLATE = """\
@@ -17,7 +19,7 @@ TEMPLATE = """\
 
 # {title}
 
-A vision transformer with {parameters:,} parameters, {trained} by hf_jepa. {summary}
+{subject} with {parameters:,} parameters, {trained} by hf_jepa. {summary}
 
 ## Use
 
@@ -48,6 +50,17 @@ A vision transformer with {parameters:,} parameters, {trained} by hf_jepa. {summ
 NO_SCORES = "None: the data had no labels. A falling loss does not show that the features are useful."
 
 
+VISION = "A vision transformer"
+
+
+class _Kind(NamedTuple):
+    name: str
+    subject: str
+    trained: str
+    task: str
+    tags: list[str]
+
+
 @dataclass(frozen=True)
 class ModelCard:
     method: str
@@ -66,26 +79,29 @@ class ModelCard:
     settings: dict[str, Any]
     licence: str
     lineage: Lineage | None
+    text_model_id: str | None = None
+    alignment_table: str = ""
 
     def render(self) -> str:
-        title = f"{self.method} {self.media} {'classifier' if self.is_classifier else 'encoder'}"
-        features = "image-feature-extraction" if self.media == "image" else "feature-extraction"
+        kind = self._kind()
+        title = f"{self.method} {kind.name}"
         metadata = ModelCardData(
             library_name="transformers",
-            pipeline_tag=f"{self.media}-classification" if self.is_classifier else features,
+            pipeline_tag=kind.task,
             license=self.licence,
             datasets=self.dataset_ids or None,
             model_name=title,
             eval_results=self._eval_results() or None,
-            tags=["hf_jepa", *([] if self.is_classifier else ["jepa", "self-supervised-learning"])],
+            tags=["hf_jepa", *kind.tags],
             **(self.lineage.metadata(self.licence) if self.lineage else {}),
         )
         return TEMPLATE.format(
             metadata=metadata.to_yaml(),
             title=title,
-            trained="trained on labels" if self.is_classifier else "pretrained without labels",
+            subject=kind.subject,
+            trained=kind.trained,
             loading=self._loading(),
-            parent=f" {self.lineage.sentence()}" if self.lineage else "",
+            parent=(f" {self.lineage.sentence()}" if self.lineage else "") + self._text_tower(),
             parent_terms=f" {self.lineage.terms()}" if self.lineage else "",
             parameters=self.parameters,
             summary=self.summary,
@@ -98,14 +114,37 @@ class ModelCard:
             licence="The author has not chosen one." if self.licence == "unknown" else f"`{self.licence}`.",
         )
 
+    def _kind(self) -> _Kind:
+        media, is_image = self.media, self.media == "image"
+        if self.model_type == DUAL_TYPE:
+            task = "zero-shot-image-classification" if is_image else "feature-extraction"
+            subject = "A vision transformer and a text encoder"
+            return _Kind(f"{media}-text encoder", subject, "trained on captions", task, ["contrastive-learning"])
+        if self.is_classifier:
+            return _Kind(f"{media} classifier", VISION, "trained on labels", f"{media}-classification", [])
+        task = "image-feature-extraction" if is_image else "feature-extraction"
+        return _Kind(
+            f"{media} encoder", VISION, "pretrained without labels", task, ["jepa", "self-supervised-learning"]
+        )
+
+    def _text_tower(self) -> str:
+        if self.model_type != DUAL_TYPE:
+            return ""
+        name = self.text_model_id
+        is_an_id = name and re.fullmatch(REPO_ID_PATTERN, name)
+        start = f"[`{name}`](https://huggingface.co/{name})" if is_an_id else "a local model"
+        return f" The text encoder began as {start}, whose terms apply too."
+
     def _loading(self) -> str:
-        if self.model_type in OWN_TYPES:
+        if self.model_type in (*OWN_TYPES, DUAL_TYPE):
             return "No stock class has this architecture, so its code is in the repository."
         return f"It is a stock `{KINDS[self.model_type][self.is_classifier]}`, so plain transformers loads it."
 
     def _scores(self) -> str:
         protocols = "\n".join(f"- {probe}: {text}." for probe, text in self.results.get("protocols", {}).items())
         scores = [f"{self.score_table}\n\nIn brackets are 95% intervals.\n\n{protocols}" if protocols else NO_SCORES]
+        if self.model_type == DUAL_TYPE:
+            scores = [self.results["verdict"], self.alignment_table, *(scores if protocols else [])]
         if "accuracy" in self.results:
             scores.insert(0, f"{self.results['verdict']} Probes on the encoder's features:")
         return "\n\n".join(scores + [f"**Warning:** {warning}" for warning in self.results["warnings"]])

@@ -1,8 +1,9 @@
 """Writing models so that plain transformers loads them."""
 
+import copy
+import json
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,23 @@ from PIL.Image import Resampling
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import BitImageProcessor, VJEPA2VideoProcessor
-from transformers.utils import logging
 
 from .. import models
 from ..data.settings import RECORDED_VIDEO_KEYS, DataSettings
 from . import stock
-from .files import MODEL_CODE, OBJECTIVE_KEY, OWN_IMAGE_TYPE, OWN_VIDEO_TYPE, POOLED_CODE, RUN_ID_KEY, WEIGHTS_FILE
+from .files import (
+    DUAL_CODE,
+    DUAL_TYPE,
+    JOINT_PROCESSOR_FILE,
+    MODEL_CODE,
+    OBJECTIVE_KEY,
+    OWN_IMAGE_TYPE,
+    OWN_VIDEO_TYPE,
+    POOLED_CODE,
+    RUN_ID_KEY,
+    WEIGHTS_FILE,
+)
+from .quiet import no_progress_bars
 
 MASK_TOKENS = "predictor.embeddings.mask_tokens"
 # By model type: the remote code that goes into the export, and where its classes are.
@@ -26,6 +38,18 @@ REMOTE_CODE = {
         MODEL_CODE,
         {"AutoConfig": "video_encoder.JepaVideoEncoderConfig", "AutoModel": "video_encoder.JepaVideoEncoder"},
     ),
+    DUAL_TYPE: (
+        (*MODEL_CODE, *DUAL_CODE),
+        {
+            "AutoConfig": "dual_encoder.JepaDualEncoderConfig",
+            "AutoModel": "dual_encoder.JepaDualEncoder",
+            "AutoModelForZeroShotImageClassification": "dual_encoder.JepaDualEncoder",
+        },
+    ),
+}
+VIDEO_TEXT_PROCESSOR = {
+    "processor_class": "JepaVideoTextProcessor",
+    "auto_map": {"AutoProcessor": "video_text_processor.JepaVideoTextProcessor"},
 }
 
 
@@ -36,13 +60,17 @@ def export_models(
     others = dict(by_subfolder)
     model = others.pop("")
     kind = stock.model_type_of(model.config)
-    config, tensors = stock.as_exported(model, others.pop("predictor", None) if kind == "vjepa2" else None)
+    if kind == DUAL_TYPE:
+        config, tensors = copy.deepcopy(model.config), model.state_dict()
+        config.update({"architectures": [type(model).__name__], "dtype": "float32"})
+    else:
+        config, tensors = stock.as_exported(model, others.pop("predictor", None) if kind == "vjepa2" else None)
     if kind == "vjepa2" and is_trained and config.pred_num_hidden_layers and not config.pred_mask_token_per_group:
         # The first mask token is the trained one, and the stock predictor reads the second.
         tensors[MASK_TOKENS] = tensors[MASK_TOKENS][:1].expand_as(tensors[MASK_TOKENS])
 
     code, auto_map = REMOTE_CODE.get(kind, ((), {}))
-    if model is not model.base_model:
+    if model is not model.base_model and kind != DUAL_TYPE:
         name = type(model).__name__
         auto_map = auto_map | {name.replace("Jepa", "AutoModel"): f"classifiers.{name}"}
         if model.config.is_stock:
@@ -78,18 +106,15 @@ def export_processor(folder: Path, image_size: int, data: DataSettings) -> None:
     ).save_pretrained(folder)
 
 
+def export_tokenizer(folder: Path, files: Mapping[str, str], is_video: bool) -> None:
+    """With the processor that joins it to that of `export_processor`."""
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    joint = VIDEO_TEXT_PROCESSOR if is_video else {"processor_class": "VisionTextDualEncoderProcessor"}
+    (folder / JOINT_PROCESSOR_FILE).write_text(json.dumps(joint, indent=2) + "\n")
+
+
 def _save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
     # Copied, because safetensors refuses the parts of one fused matrix.
     copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     save_file(copies, path, metadata={"format": "pt"})
-
-
-@contextmanager
-def no_progress_bars() -> Iterator[None]:
-    were_on = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if were_on:
-            logging.enable_progress_bar()

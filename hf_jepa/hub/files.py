@@ -11,6 +11,11 @@ MODEL_CODE = (
     *("encoder.py", "video_encoder.py", "classifiers.py", "transformer.py", "video_transformer.py", "configuration.py"),
     *("mixer.py", "attention.py", "s5.py", "mttt.py", "scan_orders.py", "positions.py", "layouts.py"),
 )
+DUAL_TYPE = "jepa_dual_encoder"
+DUAL_CODE = ("dual_encoder.py", "slow_fast.py", "video_text_processor.py")  # besides MODEL_CODE
+JOINT_PROCESSOR_FILE = "processor_config.json"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+DUAL_FILES = (*DUAL_CODE, JOINT_PROCESSOR_FILE, *TOKENIZER_FILES)
 CARD_FILE = "README.md"
 RESULTS_FILE = "results.json"
 
@@ -25,6 +30,7 @@ PUBLISHED_FILES = (
     VIDEO_PROCESSOR_FILE,
     POOLED_CODE,
     *MODEL_CODE,
+    *DUAL_FILES,
     CARD_FILE,
     RESULTS_FILE,
     f"{PREDICTOR_FOLDER}/{CONFIG_FILE}",

@@ -7,6 +7,7 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 from torch import Tensor
+from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from ..errors import UsageError, first_line
 from ..models import layouts
@@ -14,8 +15,17 @@ from ..models.predictor import JepaPredictor, JepaPredictorConfig
 from ..models.video_predictor import JepaVideoPredictor, JepaVideoPredictorConfig
 from ..settings import Settings
 from . import stock
+from .aligned import ALIGNED_CLASSES, Alignment, open_aligned
 from .client import HUB_ERRORS, with_retries
-from .files import CARD_FILE, CONFIG_FILE, OBJECTIVE_KEY, PREDICTOR_FOLDER, PROCESSOR_FILE, VIDEO_PROCESSOR_FILE
+from .files import (
+    CARD_FILE,
+    CONFIG_FILE,
+    JOINT_PROCESSOR_FILE,
+    OBJECTIVE_KEY,
+    PREDICTOR_FOLDER,
+    PROCESSOR_FILE,
+    VIDEO_PROCESSOR_FILE,
+)
 from .lineage import Lineage
 from .places import model_place
 from .stored_tensors import PICKLED_FILE, read_weights, strictly
@@ -37,6 +47,7 @@ class Parent:
     left_out: list[str]
     lineage: Lineage
     objective: str | None  # its name, if hf_jepa trained it
+    alignment: Alignment | None = None  # with a text tower, if it has one
 
     @classmethod
     def open(cls, name: str) -> "Parent":
@@ -44,26 +55,29 @@ class Parent:
         hub_id = None if Path(name).is_dir() else name
         folder = _download(name, [CONFIG_FILE]) if hub_id else Path(name)
         stored_config = _read_json(folder / CONFIG_FILE, name)
-        if (kind := stored_config.get("model_type")) not in tuple(stock.KINDS):
-            raise UsageError(f"model.init_from takes I-JEPA, V-JEPA 2, ViT and DINOv2 models, and {name} is {kind}.")
-        class_name, _, layout, prefix = stock.KINDS[kind]
+        if (kind := stored_config.get("model_type")) not in (*stock.KINDS, *ALIGNED_CLASSES):
+            raise UsageError(
+                f"model.init_from takes I-JEPA, V-JEPA 2, ViT, DINOv2 and CLIP models, and {name} is {kind}."
+            )
+        predictor = alignment = None
+        left_out: list[str] = []
         try:
-            encoder_class, config = stock.own_encoder(stored_config)
+            if kind in stock.KINDS:
+                stock.own_encoder(stored_config)  # to refuse it before the download
             if hub_id:
                 _download_weights(name)
-            tensors = {key.removeprefix(prefix): value for key, value in read_weights(folder).items()}
-            left_out = [head for head in HEADS if _take(tensors, head)]
-            in_predictor = _take(tensors, "predictor") if kind == "vjepa2" else {}
-            encoder = strictly(encoder_class, config, layout, tensors, name)
-            predictor = _predictor(folder, stored_config, config, in_predictor, f"the predictor of {name}")
+            if kind in ALIGNED_CLASSES:
+                encoder, alignment = open_aligned(folder, stored_config, name)
+            else:
+                encoder, predictor, left_out = _encoder_and_predictor(folder, stored_config, name)
         except UsageError:
             raise
         except (ValueError, TypeError, KeyError, RuntimeError, ArithmeticError) as error:
             raise UsageError(f"Cannot start from {name}, because of its config: {first_line(error)}") from error
-        processor_file = folder / (VIDEO_PROCESSOR_FILE if kind in stock.VIDEO_TYPES else PROCESSOR_FILE)
-        processor = _read_json(processor_file, name) if processor_file.exists() else {}
-        lineage = Lineage.read(folder, class_name, hub_id)
-        return cls(name, encoder, predictor, processor, left_out, lineage, stored_config.get(OBJECTIVE_KEY))
+        processor = {"image_mean": OPENAI_CLIP_MEAN, "image_std": OPENAI_CLIP_STD} if kind == "clip" else {}
+        processor |= _processor(folder, hasattr(encoder.config, "num_frames"), name)
+        lineage = Lineage.read(folder, ALIGNED_CLASSES.get(kind) or stock.KINDS[kind].encoder_class, hub_id)
+        return cls(name, encoder, predictor, processor, left_out, lineage, stored_config.get(OBJECTIVE_KEY), alignment)
 
     @property
     def is_video(self) -> bool:
@@ -75,6 +89,26 @@ class Parent:
         if others := [key for key, value in values.items() if getattr(settings, key) != value]:
             lines = [f"  {section}{key} is {getattr(settings, key)}, and there {values[key]}" for key in others]
             raise UsageError("\n".join([f"These settings do not fit {self.name}:", *lines, "Leave them out."]))
+
+
+def _encoder_and_predictor(folder: Path, stored_config: dict[str, Any], name: str) -> tuple[Any, Any, list[str]]:
+    """With the parts that are neither."""
+    kind = stored_config["model_type"]
+    _, _, layout, prefix = stock.KINDS[kind]
+    encoder_class, config = stock.own_encoder(stored_config)
+    tensors = {key.removeprefix(prefix): value for key, value in read_weights(folder).items()}
+    left_out = [head for head in HEADS if _take(tensors, head)]
+    in_predictor = _take(tensors, "predictor") if kind == "vjepa2" else {}
+    encoder = strictly(encoder_class, config, layout, tensors, name)
+    return encoder, _predictor(folder, stored_config, config, in_predictor, f"the predictor of {name}"), left_out
+
+
+def _processor(folder: Path, is_video: bool, title: str) -> dict[str, Any]:
+    file, part = (VIDEO_PROCESSOR_FILE, "video_processor") if is_video else (PROCESSOR_FILE, "image_processor")
+    if (folder / file).exists():
+        return _read_json(folder / file, title)
+    joint = folder / JOINT_PROCESSOR_FILE
+    return _read_json(joint, title).get(part, {}) if joint.exists() else {}
 
 
 def _take(tensors: dict[str, Tensor], part: str) -> dict[str, Tensor]:
@@ -105,7 +139,8 @@ def _read_json(path: Path, title: str) -> dict[str, Any]:
 
 
 def _download_weights(repo_id: str) -> None:
-    wanted = ["model*.safetensors*", PROCESSOR_FILE, VIDEO_PROCESSOR_FILE, CARD_FILE, f"{PREDICTOR_FOLDER}/*"]
+    wanted = ["model*.safetensors*", PROCESSOR_FILE, VIDEO_PROCESSOR_FILE, JOINT_PROCESSOR_FILE]
+    wanted += [CARD_FILE, f"{PREDICTOR_FOLDER}/*"]
     if not any(_download(repo_id, wanted).glob("*.safetensors")):
         _download(repo_id, [PICKLED_FILE])
 

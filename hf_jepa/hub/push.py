@@ -14,6 +14,8 @@ from .client import HUB_ERRORS, status_of, with_retries
 from .files import (
     CARD_FILE,
     CONFIG_FILE,
+    DUAL_FILES,
+    DUAL_TYPE,
     MODEL_CODE,
     MODEL_PLACEHOLDER,
     OWN_TYPES,
@@ -78,8 +80,10 @@ def _changes(
     api: HfApi, folder: Path, repo_id: str, overwrite: bool
 ) -> list[CommitOperationAdd | CommitOperationDelete]:
     contents: dict[str, Path | bytes] = {name: folder / name for name in PUBLISHED_FILES if (folder / name).is_file()}
-    if _config_value(folder / CONFIG_FILE, "model_type") not in OWN_TYPES:  # Such files are then the user's own.
-        contents = {name: content for name, content in contents.items() if name not in MODEL_CODE}
+    model_type = _config_value(folder / CONFIG_FILE, "model_type")
+    if model_type != DUAL_TYPE:  # Such files are then the user's own.
+        others = DUAL_FILES if model_type in OWN_TYPES else (*DUAL_FILES, *MODEL_CODE)
+        contents = {name: content for name, content in contents.items() if name not in others}
     if CARD_FILE in contents:
         card = (folder / CARD_FILE).read_bytes()
         contents[CARD_FILE] = card.replace(MODEL_PLACEHOLDER.encode(), json.dumps(repo_id).encode())

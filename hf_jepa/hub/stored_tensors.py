@@ -75,6 +75,12 @@ def strictly(model_class: Any, config: Any, layout: Layout, stored: Mapping[str,
     return model
 
 
+def check_loaded(name: str, report: dict[str, Any]) -> None:
+    """Of what `from_pretrained` reports."""
+    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+        raise UsageError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}.")
+
+
 def _listed(names: list[str]) -> str:
     more = f"; and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
     return "; ".join(names[:MOST_LISTED]) + more

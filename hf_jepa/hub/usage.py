@@ -1,7 +1,7 @@
 """The code that shows how to use a model, for its card and for the end of its run."""
 
 from ..data.settings import DataSettings
-from .files import OWN_TYPES
+from .files import DUAL_TYPE, OWN_TYPES
 
 STOCK = """\
 from transformers import AutoModel, pipeline
@@ -39,6 +39,18 @@ CLASSIFIER = """\
 classify = pipeline("{media}-classification", model={model}{trust})
 print(classify("{file}"))  # the likeliest labels, with their scores"""
 
+DUAL = """\
+from transformers import AutoModel, AutoProcessor
+
+name = {model}
+model = AutoModel.from_pretrained(name, trust_remote_code=True)
+processor = AutoProcessor.from_pretrained(name, trust_remote_code=True)
+
+# {what}
+inputs = processor(text=["a cat", "a dog"], {pixels}, padding=True, truncation=True, return_tensors="pt")
+output = model(**inputs)  # image_embeds and text_embeds are unit vectors
+print(output.logits_per_image.softmax(dim=1))"""
+
 OWN_PIXELS = """\
 # The stock processor and pipeline take 8-bit RGB, and would clip or drop this model's data. Use this instead.
 import numpy as np
@@ -71,6 +83,14 @@ RESIZE = "\n    image = F.resize(image, [{0}], F.InterpolationMode.BICUBIC)"
 def usage_code(model: str, data: DataSettings, image_size: int, model_type: str, is_classifier: bool = False) -> str:
     """`model` is a string literal."""
     shared = {"model": model, "trust": ", trust_remote_code=True" if model_type in OWN_TYPES else ""}
+    if model_type == DUAL_TYPE:
+        pixels, what = 'images="photo.jpg"', "The processor takes 8-bit RGB. hf_jepa.embed reads all that training did."
+        if data.is_video:
+            pixels, what = (
+                "videos=[frames]",
+                "`frames` are those of one clip. hf_jepa.embed also decodes them from files.",
+            )
+        return DUAL.format(model=model, pixels=pixels, what=what)
     has_class_token = model_type in ("vit", "dinov2")
     if is_classifier and (data.is_video or data.is_plain_rgb):
         first = "import hf_jepa  # has the pipeline choose and decode frames as in training\n" * data.is_video

@@ -12,10 +12,12 @@ class TransformerConfig(PreTrainedConfig):
     num_hidden_layers: int = 12
     num_attention_heads: int = 12
     intermediate_size: int = 3072
+    hidden_act: str = "gelu"  # or "quick_gelu"
     layer_norm_eps: float = 1e-6
     initializer_range: float = 0.02
     scale_init_by_depth: bool = False  # Block l's two output matrices start sqrt(2 l) times smaller.
     layer_scale: bool = False  # a learned factor for each channel of each branch, as in DINOv2
+    clip_embeddings: bool = False  # As in CLIP: no bias, one class token for a whole clip, and then a LayerNorm.
     hidden_dropout_prob: float = 0.0
     drop_path_rate: float = 0.0  # of the last block; it rises from 0 in the first
 
@@ -63,7 +65,7 @@ class TransformerConfig(PreTrainedConfig):
     @property
     def is_stock(self) -> bool:
         """Whether a class of transformers can represent it."""
-        return self.only_attends and not self.pre_logits
+        return self.only_attends and self.hidden_act == "gelu" and not (self.pre_logits or self.clip_embeddings)
 
 
 def check_plain_blocks(stock_config: dict[str, Any]) -> None:

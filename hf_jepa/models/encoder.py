@@ -23,7 +23,7 @@ class JepaEncoderConfig(TransformerConfig):
     patch_initializer_range: float = 0.02
     whiten_patches: bool = False  # A fixed matrix comes before the projection. A stock export has their product.
     learned_positions: bool = False
-    class_token: bool = False  # in a model that began as a ViT or DINOv2
+    class_token: bool = False  # in a model that began as a ViT, DINOv2 or CLIP
 
     @property
     def grid_size(self) -> int:
@@ -47,7 +47,10 @@ class Embeddings(nn.Module):
         super().__init__()
         self.patch_size = config.patch_size
         # Stored as the convolution that stock models have, applied as a matrix to the kept patches alone.
-        self.projection = nn.Conv2d(config.num_channels, config.hidden_size, self.patch_size, self.patch_size)
+        self.projection = nn.Conv2d(
+            config.num_channels, config.hidden_size, self.patch_size, self.patch_size, bias=not config.clip_embeddings
+        )
+        self.pre_norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps) if config.clip_embeddings else None
         self.cls_token = nn.Parameter(torch.empty(1, 1, config.hidden_size)) if config.class_token else None
         rows = config.class_token + config.grid_size**2
         kind = nn.Parameter if config.learned_positions else nn.Buffer
@@ -74,9 +77,9 @@ class Embeddings(nn.Module):
             patches, positions = take_tokens(patches, keep), positions[0, keep]
         weight = self.matrix()
         tokens = F.linear(patches.to(weight.dtype), weight, self.projection.bias) + positions
-        if self.cls_token is None:
-            return tokens
-        return torch.cat([(self.cls_token + table[:, :1]).expand(len(tokens), -1, -1), tokens], dim=1)
+        if self.cls_token is not None:
+            tokens = torch.cat([(self.cls_token + table[:, :1]).expand(len(tokens), -1, -1), tokens], dim=1)
+        return self.pre_norm(tokens) if self.pre_norm else tokens
 
 
 class JepaEncoder(Transformer):
@@ -99,15 +102,16 @@ class JepaEncoder(Transformer):
         super()._init_weights(module)
         if isinstance(module, nn.Conv2d):
             init.trunc_normal_(module.weight, std=self.config.patch_initializer_range)
-            init.zeros_(module.bias)
+            if module.bias is not None:
+                init.zeros_(module.bias)
         elif isinstance(module, Embeddings):
             if self.config.learned_positions:
                 init.normal_(module.position_embeddings, std=self.config.hidden_size**-0.5)
             else:
                 table = sincos_table(self.config.grid_size, self.config.hidden_size)
                 init.copy_(module.position_embeddings, F.pad(table, (0, 0, int(self.config.class_token), 0)))
-            if module.cls_token is not None:
-                init.zeros_(module.cls_token)
+            if module.cls_token is not None:  # At zero, a LayerNorm would magnify its gradient a thousandfold.
+                init.normal_(module.cls_token, std=self.config.hidden_size**-0.5)
             if module.whitener is not None:
                 init.eye_(module.whitener)
 

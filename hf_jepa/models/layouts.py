@@ -79,6 +79,18 @@ DINOV2 = Layout(
     },
     VIT.qkv,
 )
+CLIP = Layout(
+    {
+        "embeddings.projection": "embeddings.patch_embedding",
+        "embeddings.cls_token": "embeddings.class_embedding",
+        "embeddings.position_embeddings": "embeddings.position_embedding.weight",
+        "embeddings.pre_norm": "pre_layrnorm",
+        "layernorm": "post_layernorm",
+    },
+    "encoder.layers",
+    {"layernorm_before": "layer_norm1", "layernorm_after": "layer_norm2", "attention.o_proj": "self_attn.out_proj"},
+    tuple(f"self_attn.{part}_proj" for part in "qkv"),
+)
 VJEPA2_ENCODER = Layout(
     {"embeddings.projection": "encoder.embeddings.patch_embeddings.proj", "layernorm": "encoder.layernorm"},
     "encoder.layer",

@@ -15,6 +15,7 @@ class Arrangement(NamedTuple):
     cells: Tensor | None = None  # (batch or 1, tokens): their places in `grid`
     grid: Grid | None = None
     wants_inner_losses: bool = False
+    holds_weights: bool = False  # Gradients pass through the blocks, and none reaches their weights.
 
 
 class Mixed(NamedTuple):

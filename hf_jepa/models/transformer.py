@@ -1,7 +1,8 @@
 """The pre-norm transformer that encoder and predictor are both made of."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,9 +39,11 @@ class Mlp(nn.Module):
         super().__init__()
         self.fc1 = nn.Linear(config.hidden_size, config.intermediate_size)
         self.fc2 = nn.Linear(config.intermediate_size, config.hidden_size)
+        self.is_quick = config.hidden_act == "quick_gelu"
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.fc2(F.gelu(self.fc1(tokens)))
+        hidden = self.fc1(tokens)
+        return self.fc2(hidden * torch.sigmoid(1.702 * hidden) if self.is_quick else F.gelu(hidden))
 
 
 class Block(GradientCheckpointingLayer):
@@ -57,9 +60,16 @@ class Block(GradientCheckpointingLayer):
 
     def forward(self, tokens: Tensor, arrangement: Arrangement, first_row: int = 0) -> Mixed:
         """Tokens before `first_row` are read, but get no output."""
-        mixed, inner_losses = self.attention(self.layernorm_before(tokens), arrangement, first_row)
-        tokens = self._added(tokens[:, first_row:] if first_row else tokens, mixed, self.attention_scale)
-        return Mixed(self._added(tokens, self.mlp(self.layernorm_after(tokens)), self.mlp_scale), inner_losses)
+        parts: list[Any] = [self.layernorm_before, self.attention, self.layernorm_after, self.mlp]
+        scales: list[Any] = [self.attention_scale, self.mlp_scale]
+        if arrangement.holds_weights:  # Only in here has FSDP2 gathered them.
+            parts = [_with_constant_weights(part) for part in parts]
+            scales = [None if scale is None else scale.detach() for scale in scales]
+        norm_before, mix, norm_after, mlp = parts
+
+        mixed, inner_losses = mix(norm_before(tokens), arrangement, first_row)
+        tokens = self._added(tokens[:, first_row:] if first_row else tokens, mixed, scales[0])
+        return Mixed(self._added(tokens, mlp(norm_after(tokens)), scales[1]), inner_losses)
 
     def _added(self, tokens: Tensor, branch: Tensor, scale: Tensor | None) -> Tensor:
         if self.training and self.dropout:
@@ -67,6 +77,11 @@ class Block(GradientCheckpointingLayer):
         if self.training and self.drop_path:
             branch = branch * F.dropout(branch.new_ones(len(branch), 1, 1), self.drop_path)
         return tokens + (branch if scale is None else branch * scale)
+
+
+def _with_constant_weights(module: nn.Module) -> Callable[..., Any]:
+    weights = {name: weight.detach() for name, weight in module.named_parameters()}
+    return lambda *inputs: torch.func.functional_call(module, weights, inputs)
 
 
 class Transformer(PreTrainedModel):

@@ -51,7 +51,8 @@ class TubeletEmbeddings(nn.Module):
         super().__init__()
         self.config = config
         width, kernel = config.hidden_size, (config.tubelet_size, config.patch_size, config.patch_size)
-        self.projection = nn.Conv3d(config.num_channels, width, kernel, kernel)
+        self.projection = nn.Conv3d(config.num_channels, width, kernel, kernel, bias=not config.clip_embeddings)
+        self.pre_norm = nn.LayerNorm(width, config.layer_norm_eps) if config.clip_embeddings else None
         table, kind = config.new_table(), nn.Parameter if config.learned_positions else nn.Buffer
         rows = 0 if table is None else config.class_token + table.shape[1]
         self.position_embeddings = kind(torch.empty(1, rows, width)) if rows else None
@@ -77,7 +78,9 @@ class TubeletEmbeddings(nn.Module):
         tokens = tokens + times[0, cells // places]
         if self.cls_token is None:
             return tokens
-        return torch.cat([(self.cls_token + table[0] + times).expand(len(tokens), -1, -1), tokens], dim=1)
+        class_tokens = self.cls_token + table[0] + (0 if self.config.clip_embeddings else times)
+        tokens = torch.cat([class_tokens.expand(len(tokens), -1, -1), tokens], dim=1)
+        return self.pre_norm(tokens) if self.pre_norm else tokens
 
     def _content(self, clips: Tensor, keep: Tensor | None) -> Tensor:
         if keep is None:  # in the stock model's own arithmetic, since V-JEPA 2 magnifies rounding a hundredfold
@@ -109,10 +112,13 @@ class JepaVideoEncoder(VideoTransformer):
         super()._init_weights(module)
         if isinstance(module, nn.Conv3d):
             init.trunc_normal_(module.weight, std=self.config.patch_initializer_range)
-            init.zeros_(module.bias)
+            if module.bias is not None:
+                init.zeros_(module.bias)
         elif isinstance(module, TubeletEmbeddings):
-            for parameter in module.parameters(recurse=False):
-                init.zeros_(parameter)
+            if module.time_embeddings is not None:
+                init.zeros_(module.time_embeddings)
+            if module.cls_token is not None:
+                init.normal_(module.cls_token, std=self.config.hidden_size**-0.5)
             if module.position_embeddings is not None and self.config.learned_positions:
                 init.normal_(module.position_embeddings, std=self.config.hidden_size**-0.5)
             elif module.position_embeddings is not None:

@@ -64,6 +64,14 @@ class VideoTransformerConfig(TransformerConfig):
 
 
 class VideoTransformer(Transformer):
+    def joint_arrangement(self, cells: Tensor, grid: Grid, first_target: int = 0) -> Arrangement:
+        """For blocks that see space and time together."""
+        config, arrangement = self.config, self.arrangement_of(cells, grid, first_target)
+        if not config.positions.endswith("rope"):
+            return arrangement
+        head_width, is_paired = config.hidden_size // config.num_attention_heads, config.positions == "paired_rope"
+        return arrangement._replace(rotation=rotation_3d(coordinates_of(cells, grid), head_width, is_paired))
+
     def through_layers(
         self, tokens: Tensor, cells: Tensor, grid: Grid, first_target: int = 0, wants_inner_losses: bool = False
     ) -> Iterator[Mixed]:
@@ -75,10 +83,8 @@ class VideoTransformer(Transformer):
         config = self.config
         head_width = config.hidden_size // config.num_attention_heads
         if not config.factorized:
-            arrangement = self.arrangement_of(cells, grid, first_target)._replace(wants_inner_losses=wants_inner_losses)
-            if config.positions.endswith("rope"):
-                rotation = rotation_3d(coordinates_of(cells, grid), head_width, config.positions == "paired_rope")
-                arrangement = arrangement._replace(rotation=rotation)
+            arrangement = self.joint_arrangement(cells, grid, first_target)
+            arrangement = arrangement._replace(wants_inner_losses=wants_inner_losses)
             yield from self.through_blocks(tokens, arrangement, first_target)
             return
 

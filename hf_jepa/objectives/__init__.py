@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from .classify.settings import ClassifySettings
+from .contrastive.settings import ContrastiveSettings
 from .ijepa.settings import IJepaSettings
 from .lejepa.settings import LeJepaSettings
 from .settings import ObjectiveSettings
@@ -13,6 +14,7 @@ OBJECTIVES: dict[str, type[ObjectiveSettings]] = {
     "ijepa": IJepaSettings,
     "vjepa": VJepaSettings,
     "classify": ClassifySettings,
+    "contrastive": ContrastiveSettings,
 }
 
 

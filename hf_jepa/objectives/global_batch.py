@@ -1,4 +1,4 @@
-"""Statistics of the batch of all processes, for losses that compare samples."""
+"""The batch of all processes, for losses that compare samples."""
 
 from typing import Any
 
@@ -17,6 +17,31 @@ def global_mean(values: Tensor, dim: int) -> Tensor:
     """
     mean = values.mean(dim)
     return _MeanOverProcesses.apply(mean) if process_count() > 1 else mean
+
+
+def process_rank() -> int:
+    return distributed.get_rank() if process_count() > 1 else 0
+
+
+def gathered(rows: Tensor, with_gradient: bool) -> Tensor:
+    """The rows of all processes, in their order. `with_gradient`, each gets back what all have found for its own."""
+    if process_count() == 1:
+        return rows if with_gradient else rows.detach()
+    return _Gather.apply(rows if with_gradient else rows.detach())
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own: Tensor) -> Tensor:
+        parts = [torch.empty_like(own, memory_format=torch.contiguous_format) for _ in range(process_count())]
+        distributed.all_gather(parts, own.contiguous())
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        distributed.all_reduce(total)  # Gloo has no reduce-scatter.
+        return total.chunk(process_count())[process_rank()]
 
 
 class _MeanOverProcesses(torch.autograd.Function):

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ..models.video_encoder import JepaVideoEncoderConfig
 
 SizeName = Literal["nano", "micro", "tiny", "small", "base", "large", "huge", "giant"]
-Architecture = Literal["jepa", "vit", "dinov2"]
+Architecture = Literal["jepa", "vit", "dinov2", "clip"]
 VIDEO_KEYS = ("num_frames", "tubelet_size", "positions", "factorized")
 IMAGE_KEYS = ("whiten_patches", "whiten_features")
 MOST_WHITENED_VALUES = 2048  # in a patch; the work grows with their cube
@@ -38,7 +38,7 @@ SIZES = {
 
 class ModelSettings(MixerSettings):
     init_from: str | None = setting(
-        None, "Start from this I-JEPA, V-JEPA 2, ViT or DINOv2 model: a folder or a Hub id.", min_length=1
+        None, "Start from this I-JEPA, V-JEPA 2, ViT, DINOv2 or CLIP model: a folder or a Hub id.", min_length=1
     )
     size: SizeName = auto("base", "A named encoder, which sets the width, depth and heads.")
     image_size: int = auto(224, "Side of the square input, in pixels.", ge=2)
@@ -54,7 +54,10 @@ class ModelSettings(MixerSettings):
     whiten_patches: bool = auto(False, "Train the patch embedding on whitened patches, so that fine detail counts.")
     whiten_features: bool = auto(False, "Score and export the encoder with its mean token centred and decorrelated.")
     scale_init_by_depth: bool = auto(False, "Start deeper blocks with smaller outputs, as V-JEPA 2 does.")
-    architecture: Architecture = auto("jepa", "`vit` adds a class token, and `dinov2` layer scale too.")
+    architecture: Architecture = auto(
+        "jepa", "`vit` adds a class token, `dinov2` layer scale too, and `clip` a first norm."
+    )
+    hidden_act: Literal["gelu", "quick_gelu"] = auto("gelu", "The MLPs' activation. OpenAI's CLIP has `quick_gelu`.")
     layer_norm_eps: float = auto(1e-6, "Epsilon of the encoder's LayerNorms.", gt=0)
     learned_positions: bool = setting(False, "Learn the encoder's table of positions. Otherwise it is sin-cos.")
     hidden_dropout_prob: float = setting(0.0, "Dropout on the output of the encoder's mixers and MLPs.", ge=0, lt=1)
@@ -158,7 +161,12 @@ class ModelSettings(MixerSettings):
 
     def _config_values(self, *left_out: str) -> dict[str, Any]:
         values = {key: value for key, value in self if key not in ("init_from", "size", "architecture", *left_out)}
-        return values | {"class_token": self.architecture != "jepa", "layer_scale": self.architecture == "dinov2"}
+        kind = self.architecture
+        return values | {
+            "class_token": kind != "jepa",
+            "layer_scale": kind == "dinov2",
+            "clip_embeddings": kind == "clip",
+        }
 
 
 def nearest_divisor(number: int, wanted: float) -> int:

@@ -1,7 +1,7 @@
 """What the `objective.*` settings of every method can do."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from ..data.settings import DataSettings, Media
@@ -31,6 +31,7 @@ class ObjectiveSettings(Settings):
     title: ClassVar[str]
     media: ClassVar[Media | None] = "image"  # None takes either
     needs_labels: ClassVar[bool] = False
+    needs_captions: ClassVar[bool] = False
     summary: ClassVar[str]  # a paragraph of Markdown for the model card
     cpu_grid: ClassVar[int] = 4  # patches along a side
     cpu_batch: ClassVar[int] = 64
@@ -50,6 +51,24 @@ class ObjectiveSettings(Settings):
 
     def inherit(self, parent: "Parent") -> None:
         """Take what must match from the model that `model.init_from` names. Called before `resolve`."""
+
+    def describe_start(self, parent: "Parent") -> str:
+        """For the plan: what goes with the parent's encoder."""
+        return f"with a new {'head' if self.needs_labels else 'projector'}"
+
+    def take_weights(self, objective: "Objective", parent: "Parent") -> None:
+        """Load what else it has use for, once its encoder and predictor have the parent's weights."""
+
+    def kept_files(self) -> dict[str, str]:
+        """What `build` has read from elsewhere, as texts by name. A checkpoint keeps them."""
+        return {}
+
+    def tokenizer_files(self) -> dict[str, str]:
+        """For the export, if its model reads text."""
+        return {}
+
+    def restore_files(self, files: Mapping[str, str]) -> None:
+        """On a resume, take the `kept_files`. Called before `resolve`."""
 
     def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
         """Choose the "auto" values of other sections that this method wants otherwise than the plan would."""

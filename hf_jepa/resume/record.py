@@ -1,7 +1,7 @@
 """What a checkpoint records of its run, and the recipe with which that run goes on."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ..data.opening import RunData
@@ -25,7 +25,7 @@ MAY_CHANGE = {
     *("logging_steps", "eval_steps", "report_to", "run_name", "disable_tqdm"),
     *("bf16", "fp16", "torch_compile", "torch_compile_mode", "gradient_checkpointing"),
     *("data.max_unreadable", "data.cache_dir", "data.temporary_cache"),
-    *("data.train", "data.eval"),  # They may move. Their contents are compared.
+    *("data.train", "data.eval", "data.root"),  # They may move. Their contents are compared.
 }
 NO_REMOTE_PLACES = {"mirror_url": None, "push_to_hub": False, "hub_strategy": "end", "hub_overwrite": False}
 
@@ -38,6 +38,7 @@ class RunRecord:
     images: int | None
     fingerprints: dict[str, str | None]
     parent: dict[str, Any] | None = None  # its `Lineage`, so that a resume does not need it
+    files: dict[str, str] = field(default_factory=dict)  # that the objective was built from, for the same reason
 
     @classmethod
     def of(
@@ -45,9 +46,8 @@ class RunRecord:
     ) -> "RunRecord":
         """`asked` are the settings that the user gave, which tell a choice from this machine's default."""
         settings = {key: value for key, value in recipe.flat().items() if key in asked or key not in MACHINE_KEYS}
-        return cls(
-            settings, _length(asked), global_batch, data.size, _fingerprints(data), asdict(lineage) if lineage else None
-        )
+        parent, files = asdict(lineage) if lineage else None, recipe.objective.kept_files()
+        return cls(settings, _length(asked), global_batch, data.size, _fingerprints(data), parent, files)
 
     @property
     def lineage(self) -> Lineage | None:

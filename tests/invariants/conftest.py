@@ -70,8 +70,29 @@ SETTINGS = {
             "bf16": True,
         },
     ),
+    "contrastive": (
+        {
+            "model.num_frames": 4,
+            "data.holdout": 0.5,
+            "model.architecture": "clip",
+            "objective.temperature": 1,  # The tolerances are absolute, and are for gradients of this size.
+            "objective.slow_frames": 2,
+            "objective.patch_dropout": 0.25,
+            "objective.freeze_text": False,
+            "objective.horizontal_flip": True,
+            "adam_epsilon": 1e-6,
+            "max_grad_norm": 0.05,
+        },
+        {
+            "model.hidden_act": "quick_gelu",
+            "model.drop_path_rate": 0.2,
+            "objective.local_loss": False,
+            "gradient_checkpointing": True,
+            "bf16": True,
+        },
+    ),
 }
-COMPARE_SAMPLES = {"lejepa"}  # For these, accumulation is not a larger batch.
+COMPARE_SAMPLES = {"lejepa", "contrastive"}  # For these, accumulation is not a larger batch.
 
 
 @dataclass
@@ -94,10 +115,12 @@ class Case:
 
 
 @pytest.fixture(scope="session", params=OBJECTIVES)
-def case(request, photos, videos):
+def case(request, photos, videos, captioned_videos, text_model):
     settings, every_option = SETTINGS[request.param]
     common = {"objective.name": request.param, "max_steps": 6, "save_steps": 3, "eval_steps": 3}
     data = videos if OBJECTIVES[request.param].media == "video" else photos
+    if OBJECTIVES[request.param].needs_captions:
+        data, common = captioned_videos, common | {"objective.text_model": text_model}
     return Case(data, common | settings, every_option, request.param in COMPARE_SAMPLES)
 
 

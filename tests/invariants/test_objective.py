@@ -17,11 +17,12 @@ from tests.helpers import ROOT, read_metrics
 @pytest.fixture
 def built(unbroken):
     recipe = Recipe.from_layers(read_recipe_file(unbroken / "recipe.yaml"))
+    recipe.data.expect_captions(recipe.objective.needs_captions, "the test")
     data = open_data(recipe.data)
     recipe.objective.see_labels(data.class_names)
     images = data.train
     reader = reader_for(recipe.data, recipe.model.image_size, recipe.model.num_frames)
-    samples = [Sample(reader.read(item), item.label) for item in map(images.item, range(4))]
+    samples = [Sample(reader.read(item), item.label, item.captions) for item in map(images.item, range(4))]
     return recipe.objective.build(recipe.model, recipe.data), samples
 
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ...errors import UsageError, first_line
+from ...text_files import decode_text
 from ..formats import (
     HEADER_BYTES,
     MAX_FILE_BYTES,
@@ -27,9 +28,10 @@ from ..formats import (
     has_video_suffix,
     is_media,
 )
-from ..image_set import ImageSet, Item, Labels, label_name
+from ..image_set import Description, ImageSet, Item, Labels, label_name
 from ..settings import DataSettings
 from ..streams import Fetched
+from .annotations import Annotations, in_text_file
 from .files import is_url, open_url
 from .frame_folders import gather_frames
 from .source import Source
@@ -39,6 +41,7 @@ TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 ZIP_SUFFIXES = (".zip",)
 MAX_COMPRESSED_TAR_BYTES = 2**30  # It cannot be read out of order, so its images are held in memory.
 MAX_SIDECAR_BYTES = 2**20
+DESCRIPTION = "/description"  # a key among the sidecars' that no suffix can have
 DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError)
 
 
@@ -88,6 +91,8 @@ def open_archive(path: Path, settings: DataSettings) -> Source:
     rows = [columns.get(_key(name), {}) for name in names]
     images.labels = Labels.from_values(row.get(settings.label_column or "cls") for row in rows)
     images.groups = Labels.from_values(row.get(settings.group_column or "") for row in rows)
+    if any(DESCRIPTION in row for row in rows):
+        images.descriptions = [row.get(DESCRIPTION, Description(())) for row in rows]
     return Source(
         divide_by_folders(*gather_frames(images, names, settings, skipped), skipped), "a local archive", skipped=skipped
     )
@@ -128,13 +133,16 @@ class TarShard:
                 )
             images = [(name, fetch) for name, fetch in images if not has_image_suffix(name)]
         label = columns.get(key, {}).get(self.settings.label_column or "cls", folders[-1] if folders else None)
-        yield from (Item(f"{shard}/{name}", label_name(label), fetch) for name, fetch in images if fetch)
+        description = columns.get(key, {}).get(DESCRIPTION)
+        yield from (
+            Item(f"{shard}/{name}", label_name(label), fetch, None, description) for name, fetch in images if fetch
+        )
 
 
 def _image_or_columns(
     member: _Member, settings: DataSettings, columns: dict[str, dict[str, Any]], skipped: Counter[str]
 ) -> Callable[[], bytes] | None:
-    """An image's fetcher. A WebDataset sidecar (`key.cls`, `key.json`) goes into `columns` instead."""
+    """An image's fetcher. A WebDataset sidecar (`key.cls`, `key.txt`, `key.json`) goes into `columns` instead."""
     key = _key(member.name)
     extension = member.name[len(key) + 1 :].lower()
     is_known = has_media_suffix(member.name, settings.is_video)
@@ -164,9 +172,14 @@ def _read_sidecar(
     wanted = {settings.label_column or "cls", settings.group_column}
     if extension in wanted:
         row[extension] = content.decode(errors="replace")
-    elif extension == "json" and (settings.label_column or settings.group_column):
+    elif settings.reads_captions and extension == (settings.caption_column or "txt"):
+        row[DESCRIPTION] = in_text_file(decode_text(content))
+    elif extension == "json" and (settings.label_column or settings.group_column or settings.reads_captions):
         with suppress(ValueError, AttributeError, RecursionError):
-            row |= {name: label_name(value) for name, value in json.loads(content).items() if name in wanted}
+            record = json.loads(content)
+            row |= {name: label_name(value) for name, value in record.items() if name in wanted}
+            if description := Annotations.find(record, settings).description(record):
+                row.setdefault(DESCRIPTION, description)
     else:
         skipped[NOT_IMAGES] += 1
 

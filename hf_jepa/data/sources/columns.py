@@ -12,7 +12,12 @@ LABEL_NAMES = ("label", "class", "cls", "classname", "labelname", "category", "t
 
 
 def media_names(settings: DataSettings) -> tuple[str, ...]:
-    return (*VIDEO_NAMES, *IMAGE_NAMES) if settings.is_video else IMAGE_NAMES
+    return (*VIDEO_NAMES, *IMAGE_NAMES, "videoid") if settings.is_video else IMAGE_NAMES
+
+
+def names_only_videos(columns: Collection[str]) -> bool:
+    plain = set(map(plain_name, columns))
+    return not plain.isdisjoint((*VIDEO_NAMES, "videoid")) and plain.isdisjoint(IMAGE_NAMES)
 
 
 def plain_name(name: str) -> str:

@@ -12,8 +12,10 @@ from urllib.parse import quote
 import fsspec
 import tenacity
 
-from ..formats import MAX_FILE_BYTES, TOO_LARGE, UnreadableImage
+from ...errors import UsageError
+from ..formats import MAX_FILE_BYTES, TOO_LARGE, VIDEO_SUFFIXES, UnreadableImage
 from ..image_set import ImageSet
+from ..settings import DataSettings
 
 TIMEOUT_SECONDS = 30
 ATTEMPTS = 3
@@ -32,6 +34,28 @@ class FileImages(ImageSet):
 
     def id(self, index: int) -> str:
         return self.files[index]
+
+
+class FileVideos(FileImages):
+    def fetch(self, index: int) -> Path | bytes:
+        return fetch_video(self.files[index], self.root)
+
+
+def files_root(settings: DataSettings, table_folder: Path) -> Path:
+    if not settings.root:
+        return table_folder
+    if not (root := Path(settings.root).expanduser()).is_dir():
+        raise UsageError(f"data.root: {root} is not a folder.")
+    return root
+
+
+def fetch_video(location: str, root: Path) -> Path | bytes:
+    """Tables often name a video by its id, with no suffix."""
+    found = fetch_file(location, root)
+    if isinstance(found, bytes) or found.exists():
+        return found
+    names = (f"{location}{spelling}" for suffix in VIDEO_SUFFIXES for spelling in (suffix, suffix.upper()))
+    return next((path for name in names if isinstance(path := fetch_file(name, root), Path) and path.exists()), found)
 
 
 def is_url(location: str) -> bool:

@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import UsageError, first_line
+from ...errors import HoldsVideos, UsageError, first_line
 from ..image_set import UNLABELLED, ImageSet, Item, Labels, label_name
 from ..settings import DataSettings
 from ..streams import Fetched, Stream
-from .columns import LABEL_NAMES, find_column, media_names
-from .files import fetch_file, is_url
+from .annotations import Annotations
+from .columns import LABEL_NAMES, find_column, media_names, names_only_videos
+from .files import fetch_file, fetch_video, files_root, is_url
 from .source import Source, Split
 from .splits import HELD_OUT, SPLIT_WORDS, TRAIN, divide_by_column, split_named
 
@@ -68,14 +69,15 @@ def splits_of(loaded: Any, settings: DataSettings, root: Path = Path()) -> dict[
     for name, dataset in (loaded if isinstance(loaded, dict) else {"train": loaded}).items():
         streamed = isinstance(dataset, datasets.IterableDataset)
         dataset = dataset._resolve_features() if streamed else dataset
-        columns = _Columns.find(dataset.features, settings, root)
+        columns = _Columns.find(dataset.features, settings, files_root(settings, root))
         if isinstance(feature := dataset.features[columns.image], datasets.Image | datasets.Video):
             dataset = dataset.cast_column(columns.image, type(feature)(decode=False))
         split_column = find_column(dataset.features, None, ("split",), "split") if name == TRAIN else None
         if streamed:
             if split_column:
                 dataset = dataset.filter(_is_not_held_out, input_columns=split_column)
-            dataset = dataset.select_columns([column for column in (columns.image, columns.label) if column])
+            used = filter(None, (columns.image, columns.label, *columns.annotations.columns))
+            dataset = dataset.select_columns(list(dict.fromkeys(used)))
             splits[str(name)] = Stream(
                 [partial(_shard, dataset, index, columns) for index in range(dataset.num_shards)],
                 columns.class_names or (),
@@ -104,6 +106,8 @@ class _Columns:
     group: str | None
     class_names: list[str] | None
     root: Path
+    annotations: Annotations
+    is_video: bool
 
     @classmethod
     def find(cls, features: dict[str, Any], settings: DataSettings, root: Path) -> "_Columns":
@@ -122,6 +126,8 @@ class _Columns:
         has_videos = settings.is_video and any(isinstance(feature, datasets.Video) for feature in features.values())
         kind = datasets.Video if has_videos else datasets.Image
         image = by_type_or_name(kind, settings.image_column, media_names(settings), "image")
+        if image is None and settings.reads_captions and names_only_videos(features):
+            raise HoldsVideos("The data set holds videos. Pass --data.media video.")
         if image is None:
             raise UsageError(
                 f"No column holds {settings.noun}. Name one of {', '.join(features)} with --data.image_column."
@@ -132,14 +138,15 @@ class _Columns:
                 raise UsageError(f"data.label_column: {label} must hold one label in each row.")
             label = None
         group = find_column(features, settings.group_column, (), "group_column")
-        return cls(image, label, group, getattr(features[label], "names", None) if label else None, root)
+        class_names = getattr(features[label], "names", None) if label else None
+        return cls(image, label, group, class_names, root, Annotations.find(features, settings), settings.is_video)
 
     def stored(self, cell: Any) -> Any:
         if isinstance(cell, list):  # a video, frame by frame
             return [self.stored(frame) for frame in cell]
         if isinstance(cell, dict):
             cell = cell.get("bytes") or cell.get("path")
-        return fetch_file(cell, self.root) if isinstance(cell, str) else cell
+        return (fetch_video if self.is_video else fetch_file)(cell, self.root) if isinstance(cell, str) else cell
 
     def label_of(self, value: Any) -> str | None:
         if value is None or value == UNLABELLED:
@@ -157,6 +164,7 @@ class DatasetImages(ImageSet):
         elif columns.label:
             self.labels = Labels.from_values(map(columns.label_of, values(columns.label)))
         self.groups = Labels.from_values(values(columns.group)) if columns.group else None
+        columns.annotations.attach(self, {name: values(name) for name in columns.annotations.columns})
         self.rows = dataset.select_columns(columns.image).with_format(None)
 
     def __len__(self) -> int:
@@ -185,7 +193,10 @@ def _shard(dataset: Any, index: int, columns: _Columns) -> Iterator[Item]:
             if in_memory is None or isinstance(in_memory, str | list)
             else Fetched(in_memory)
         )
-        yield Item(f"shard {index}, row {row_number}", columns.label_of(row.get(columns.label)), fetch)
+        label, annotations = columns.label_of(row.get(columns.label)), columns.annotations
+        yield Item(
+            f"shard {index}, row {row_number}", label, fetch, annotations.span(row), annotations.description(row)
+        )
 
 
 def _load(failure: str, load: Callable[[Any], Any]) -> Any:

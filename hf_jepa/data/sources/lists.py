@@ -1,4 +1,4 @@
-"""Lists of files or URLs, with their labels."""
+"""Lists of files or URLs, with their labels, spans and captions."""
 
 import os
 import re
@@ -9,12 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...errors import UsageError
-from ..formats import has_image_suffix, has_media_suffix
-from ..image_set import Labels, label_name
+from ...errors import HoldsVideos, UsageError
+from ..formats import has_image_suffix, has_media_suffix, has_video_suffix
+from ..image_set import Description, ImageSet, Labels
 from ..settings import DataSettings
-from .columns import LABEL_NAMES, find_column, media_names, plain_name
-from .files import FileImages, is_url
+from .annotations import CAPTION_NAMES, Annotations, class_name
+from .columns import LABEL_NAMES, find_column, media_names, names_only_videos, plain_name
+from .files import FileImages, FileVideos, files_root, is_url
 from .source import Source
 from .splits import TRAIN, divide_by_column
 from .tables import Table, read_table
@@ -24,32 +25,59 @@ SNIFFED_ROWS = 100
 
 
 def open_list(path: Path, settings: DataSettings) -> Source:
-    """Paths are relative to the list. A `split` column divides its rows."""
+    """Paths are relative to `data.root`, or else to the list. A `split` column divides its rows."""
+    root = files_root(settings, path.parent)
     headings = {*media_names(settings), plain_name(settings.image_column or "image")}
-    is_sample = partial(_names_a_sample, path.parent if settings.is_video else None)
-    table = read_table(path, lambda cell: plain_name(cell) in headings, is_sample, partial(_is_one_path, path.parent))
+    headings |= set(CAPTION_NAMES if settings.reads_captions else ())
+    is_sample = partial(_names_a_sample, root if settings.is_video else None)
+    table = read_table(path, lambda cell: plain_name(cell) in headings, is_sample, partial(_is_one_path, root))
     table = _with_spaced_labels(table, is_sample)
     if not any(table.values()):
         raise UsageError(f"{path} lists no files.")
+    if settings.reads_captions and not settings.is_video and _lists_videos(table, settings):
+        raise HoldsVideos(f"{path} lists videos. Pass --data.media video.")
     file_column = _file_column(table, settings, path, is_sample)
-    images = FileImages(path.parent, [_tidy_path(cell) for cell in table[file_column]])
+    images = (FileVideos if settings.is_video else FileImages)(root, [_tidy_path(cell) for cell in table[file_column]])
 
     label_column = find_column(table, settings.label_column, LABEL_NAMES, "label_column")
+    annotations = Annotations.find(table, settings)
     if label_column is None and list(table) == ["1", "2"]:
-        label_column = "2" if file_column == "1" else "1"
+        other = "2" if file_column == "1" else "1"
+        label_column, annotations = (None, Annotations((other,))) if settings.reads_captions else (other, annotations)
     group_column = find_column(table, settings.group_column, (), "group_column")
     images.labels, images.groups = (
-        Labels.from_values(map(_tidy_label, table[column])) if column else None
+        Labels.from_values(map(class_name, table[column])) if column else None
         for column in (label_column, group_column)
     )
+    annotations.attach(images, table)
 
     skipped = Counter({"rows with no file": images.files.count("")})
     split_column = find_column(table, None, ("split",), "split")
     named = table[split_column] if split_column else [TRAIN] * len(images)
-    splits = divide_by_column(
-        images, [split if file else ... for file, split in zip(images.files, named, strict=True)], skipped
-    )
-    return Source(splits, f"a local list of {settings.noun}", skipped=skipped)
+    named = [split if file else ... for file, split in zip(images.files, named, strict=True)]
+    if images.descriptions and not settings.relevance:  # whose rows are the table's
+        images.descriptions, named = _merged(images, list(images.descriptions), named)
+    return Source(divide_by_column(images, named, skipped), f"a local list of {settings.noun}", skipped=skipped)
+
+
+def _merged(
+    images: ImageSet, descriptions: list[Description], splits: list[Any]
+) -> tuple[list[Description], list[Any]]:
+    """Rows of one sample become its first row, with all their captions. Or it could be trained on and held out."""
+    first_rows: dict[tuple[Any, ...], int] = {}
+    for row, own in enumerate(descriptions):
+        if own.captions:  # An empty row stays, to be named.
+            key = (images.id(row), images.span(row), str(splits[row]), own.verb, own.nouns)
+            if (first := first_rows.setdefault(key, row)) != row:
+                captions = tuple(dict.fromkeys(descriptions[first].captions + own.captions))
+                descriptions[first], splits[row] = own._replace(captions=captions), ...
+    return descriptions, splits
+
+
+def _lists_videos(table: Table, settings: DataSettings) -> bool:
+    columns = [find_column(table, settings.image_column, (), "image_column")] if settings.image_column else table
+    cells = [str(cell).strip() for column in columns for cell in table[str(column)][:SNIFFED_ROWS]]
+    return not any(map(has_image_suffix, cells)) and (any(map(has_video_suffix, cells)) or names_only_videos(table))
 
 
 def _names_a_sample(frames_root: Path | None, cell: str) -> bool:
@@ -106,9 +134,3 @@ def _file_column(table: Table, settings: DataSettings, path: Path, is_sample: Ca
 def _tidy_path(cell: Any) -> str:
     text = "" if cell is None else str(cell).strip()
     return text if is_url(text) else text.replace("\\", "/").removeprefix("./").rstrip("/")
-
-
-def _tidy_label(cell: Any) -> str | None:
-    """A spreadsheet writes the class 3 as 3.0 or 3,00 once its column has a gap or a format."""
-    name = label_name(cell)
-    return name and re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", name)

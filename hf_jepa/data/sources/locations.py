@@ -52,11 +52,11 @@ def _checked(source: Source, location: str, settings: DataSettings) -> Source:
 
 def _open(location: str, settings: DataSettings) -> Source:
     if location == SAMPLE:
-        return open_sample()
+        return open_sample(settings.reads_captions)
     if location == VIDEO_SAMPLE:
         if not settings.is_video:
             raise HoldsVideos(f"{location} holds videos. {FOR_VIDEOS}")
-        return open_video_sample()
+        return open_video_sample(settings.reads_captions)
     if location == FROM_PYTHON:
         raise UsageError("This run's data came from Python. Pass it again: train(recipe, dataset=...).")
     if is_url(location):

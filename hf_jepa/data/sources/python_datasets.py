@@ -5,10 +5,11 @@ from functools import partial
 from typing import Any
 
 from ...errors import UsageError
-from ..image_set import ImageSet, Item, Labels, label_name
+from ..image_set import Description, ImageSet, Item, Labels, label_name
 from ..settings import DataSettings
 from ..streams import Fetched, Stream
 from ..video.reading import is_frame
+from .annotations import Annotations, captions_in
 from .columns import LABEL_NAMES, find_column, media_names
 from .hf_datasets import splits_of
 from .source import Source, Split
@@ -37,6 +38,7 @@ class SequenceImages(ImageSet):
     def __init__(self, dataset: Any, settings: DataSettings) -> None:
         self.dataset = dataset
         self.settings = settings
+        self.is_costly_to_describe = not isinstance(dataset, list | tuple)
         if hasattr(dataset, "targets") and len(dataset.targets) == len(dataset):  # as torchvision's have
             names = getattr(dataset, "classes", None)
             self.labels = Labels.from_values(names[target] if names else _scalar(target) for target in dataset.targets)
@@ -56,11 +58,32 @@ class SequenceImages(ImageSet):
     def fetch(self, index: int) -> Any:
         return _parts(self.dataset[index], self.settings)[0]
 
+    def description(self, index: int) -> Description | None:
+        if not self.settings.reads_captions:
+            return None
+        try:
+            entry = self.dataset[index]
+        except Exception:
+            return Description(())
+        return _description(entry, self.settings)
+
 
 def _items(dataset: Any, settings: DataSettings) -> Iterator[Item]:
     for number, entry in enumerate(dataset):
         image, label = _parts(entry, settings)
-        yield Item(number, label, Fetched(image))
+        yield Item(number, label, Fetched(image), None, _description(entry, settings))
+
+
+def _description(entry: Any, settings: DataSettings) -> Description | None:
+    """In a dictionary, or the second of a pair."""
+    if isinstance(entry, Mapping):
+        return Annotations.find(entry, settings).description(entry)
+    return Description(captions_in(entry[1])) if _is_captioned_pair(entry, settings) else None
+
+
+def _is_captioned_pair(entry: Any, settings: DataSettings) -> bool:
+    is_pair = isinstance(entry, tuple | list) and len(entry) > 1
+    return settings.reads_captions and is_pair and isinstance(entry[1], str | list | tuple)
 
 
 def _parts(entry: Any, settings: DataSettings) -> tuple[Any, str | None]:
@@ -72,6 +95,8 @@ def _parts(entry: Any, settings: DataSettings) -> tuple[Any, str | None]:
         if image is None:
             raise UsageError(f"No key holds {settings.noun}. Name one of {', '.join(entry)} with data.image_column.")
         return entry[image], _scalar(entry.get(find_column(entry, settings.label_column, LABEL_NAMES, "label_column")))
+    if _is_captioned_pair(entry, settings):
+        return entry[0], None
     if settings.is_video and isinstance(entry, tuple | list) and all(map(is_frame, entry)):
         return list(entry), None  # the frames of one video
     if isinstance(entry, tuple | list):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..image_set import ImageSet, Labels
+from ..image_set import Description, ImageSet, Labels
 from .source import Source, Split
 
 SAMPLE_FILE = Path(__file__).parent / "fashion_mnist" / "sample.npz"
@@ -20,6 +20,10 @@ LABEL_NAMES = (
     "Bag",
     "Ankle boot",
 )
+GARMENTS = (  # as generated captions name them
+    *("a t-shirt", "a pair of trousers", "a pullover", "a dress", "a coat"),
+    *("a sandal", "a shirt", "a sneaker", "a bag", "an ankle boot"),
+)
 
 
 class ArrayImages(ImageSet):
@@ -34,7 +38,7 @@ class ArrayImages(ImageSet):
         return self.images[index]
 
 
-def open_sample() -> Source:
+def open_sample(with_captions: bool = False) -> Source:
     with np.load(SAMPLE_FILE, allow_pickle=False) as arrays:
         splits: dict[str, Split] = {
             split: ArrayImages(
@@ -42,4 +46,8 @@ def open_sample() -> Source:
             )
             for split in ("train", "test")
         }
-    return Source(splits, "a sample of Fashion-MNIST (Zalando Research, MIT licence)")
+    for images in splits.values() if with_captions else ():
+        assert isinstance(images, ArrayImages) and images.labels
+        images.descriptions = [Description((f"a photo of {GARMENTS[label]}",)) for label in images.labels.ids]
+    name = "a sample of Fashion-MNIST (Zalando Research, MIT licence)"
+    return Source(splits, name + ", with generated captions" * with_captions)

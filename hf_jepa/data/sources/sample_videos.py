@@ -3,14 +3,15 @@
 import numpy as np
 
 from ..draws import Purpose, generator
-from ..image_set import ImageSet, Labels
-from .sample import ArrayImages, open_sample
+from ..image_set import Description, ImageSet, Labels
+from .sample import GARMENTS, ArrayImages, open_sample
 from .source import Source, Split
 
 SIDE = 32
 FRAMES = 8
 SPEEDS = (2, 3)  # pixels a frame
 DIRECTIONS = {"down": (1, 0), "left": (0, -1), "right": (0, 1), "up": (-1, 0)}
+CAPTIONS = ("{garment} moving {direction}", "a video of {garment} that slides {direction}")
 
 
 class MovingImages(ImageSet):
@@ -35,9 +36,20 @@ class MovingImages(ImageSet):
         return self.images[index][rows[:, :, None], columns[:, None, :], None]
 
 
-def open_video_sample() -> Source:
+def open_video_sample(with_captions: bool = False) -> Source:
     splits: dict[str, Split] = {}
     for seed, (name, stills) in enumerate(open_sample().splits.items()):
-        assert isinstance(stills, ArrayImages)
-        splits[name] = MovingImages(stills.images, seed)
-    return Source(splits, "generated clips of moving Fashion-MNIST images (Zalando Research, MIT licence)")
+        assert isinstance(stills, ArrayImages) and stills.labels
+        clips = splits[name] = MovingImages(stills.images, seed)
+        if with_captions and clips.labels:
+            clips.descriptions = [
+                _described(GARMENTS[garment], clips.labels.names[direction])
+                for garment, direction in zip(stills.labels.ids, clips.labels.ids, strict=True)
+            ]
+    name = "generated clips of moving Fashion-MNIST images (Zalando Research, MIT licence)"
+    return Source(splits, name + ", with generated captions" * with_captions)
+
+
+def _described(garment: str, direction: str) -> Description:
+    captions = tuple(caption.format(garment=garment, direction=direction) for caption in CAPTIONS)
+    return Description(captions, verb=direction, nouns=frozenset([garment]))

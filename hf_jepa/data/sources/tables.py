@@ -87,8 +87,11 @@ def _split(text: str, delimiter: str, strict: bool) -> Rows:
 def _find_header(
     rows: Rows, is_heading: Callable[[str], bool], is_value: Callable[[str], bool]
 ) -> tuple[list[str], Rows]:
-    first_value = next((index for index, (_, cells) in enumerate(rows) if any(map(is_value, cells))), len(rows))
-    for index, (_, cells) in enumerate(rows[:first_value]):
+    first_value = len(rows)
+    for index, (_, cells) in enumerate(rows):
+        if any(map(is_value, cells)):
+            first_value = index
+            break
         if any(map(is_heading, cells)):
             return cells, rows[index + 1 :]
     if 0 < first_value < len(rows) and len(rows[first_value - 1][1]) >= len(rows[first_value][1]):

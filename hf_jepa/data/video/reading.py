@@ -1,6 +1,7 @@
 """The one path from a stored video to the clip that training and evaluation see."""
 
 import io
+import math
 import os
 import re
 import warnings
@@ -22,8 +23,12 @@ from ..reading import CENTRE, ImageReader, as_unreadable
 from ..settings import DataSettings
 from ..sources.splits import is_litter
 from ..streams import Fetched
+from .chunks import ChunkedVideo, chunks_in
 from .files import EndedEarly, VideoFile
 from .sampling import FrameSampler
+
+MOST_OVERSHOOT_SECONDS = 1.0  # A span's end is often rounded up past its video's.
+SHORTEST_CHUNKED_SECONDS = 1.0  # Ego4D's narrations mark moments.
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ class FrameArray:
         return self.pixels[list(indices)]
 
 
-Video = VideoFile | FrameSequence | FrameArray
+Video = VideoFile | ChunkedVideo | FrameSequence | FrameArray
 
 
 @dataclass(frozen=True)
@@ -96,7 +101,8 @@ class ClipReader(ImageReader):
 
     @property
     def sampler(self) -> FrameSampler:
-        return FrameSampler(self.num_frames, self.settings.frame_rate, self.settings.frame_stride)
+        settings = self.settings
+        return FrameSampler(self.num_frames, settings.frame_rate, settings.frame_stride, settings.spread_frames)
 
     @property
     def reads_a_part(self) -> bool:
@@ -124,8 +130,10 @@ class ClipReader(ImageReader):
                 video.frames([video.length - 1], 1)
             except EndedEarly:
                 _warn_of_tail(item, video, promised)
-            parts = self.sampler.sliding(video.length, video.rate, step_seconds)
-        return [item._replace(span=(first / video.rate, (first + length) / video.rate)) for first, length in parts]
+            start, end = _frames_of(item, video)
+            parts = self.sampler.sliding(end - start, video.rate, step_seconds)
+        spans = [((start + first) / video.rate, (start + first + length) / video.rate) for first, length in parts]
+        return [item._replace(span=span) for span in spans]
 
     @contextmanager
     def opened(self, item: Item) -> Iterator[Video]:
@@ -133,6 +141,9 @@ class ClipReader(ImageReader):
         with as_unreadable():
             stored = item.fetch()
             if isinstance(stored, str | os.PathLike) and Path(stored).is_dir():
+                if chunks := chunks_in(Path(stored)):
+                    yield ChunkedVideo(chunks, self.settings)
+                    return
                 stored = _frames_in(Path(stored))
             if not isinstance(stored, bytes | str | os.PathLike):
                 yield self._in_memory(stored)
@@ -158,11 +169,8 @@ class ClipReader(ImageReader):
         return FrameSequence(stored, self.settings)
 
     def _parts(self, video: Video, item: Item, clips: int) -> list[tuple[int, int]]:
-        first, end = (round(time * video.rate) for time in item.span) if item.span else (0, video.length)
-        if first >= video.length:
-            raise UnreadableImage(f"the video ends at {video.length / video.rate:.2f} s, before this span")
-        parts = self.sampler.segments(max(1, min(end, video.length) - first), video.rate, clips)
-        return [(first + start, length) for start, length in parts]
+        first, end = _frames_of(item, video)
+        return [(first + start, length) for start, length in self.sampler.segments(end - first, video.rate, clips)]
 
     def _clip(self, video: Video, first: int, length: int, at: float) -> Tensor:
         frames = video.frames(self.sampler.indices(first, length, video.rate, at), self.settings.shrink_to)
@@ -182,6 +190,21 @@ def middle_frame(video: Video) -> np.ndarray:
         return video.frames([video.length // 2])[0]
     except EndedEarly:
         return video.frames([0])[0]
+
+
+def _frames_of(item: Item, video: Video) -> tuple[int, int]:
+    """The first frame of the item's span, and the one after its last."""
+    if item.span is None:
+        return 0, video.length
+    (start, end), seconds = item.span, video.length / video.rate
+    if not 0 <= start <= end:
+        raise UnreadableImage("a span must start at 0 or later, and not end before it starts")
+    if start >= seconds or seconds + MOST_OVERSHOOT_SECONDS < end < math.inf:
+        raise UnreadableImage(f"the video ends at {seconds:.2f} s, before this span does")
+    if isinstance(video, ChunkedVideo):
+        end = max(end, start + SHORTEST_CHUNKED_SECONDS)
+    first = min(round(start * video.rate), video.length - 1)
+    return first, max(first + 1, round(min(end, seconds) * video.rate))
 
 
 def _frames_in(folder: Path) -> Frames:

@@ -8,11 +8,12 @@ import numpy as np
 
 @dataclass(frozen=True)
 class FrameSampler:
-    """`frames` frames at `rate` a second, or at `stride`. With neither, every frame."""
+    """`frames` frames at `rate` a second, at `stride`, or `spread` over all that is given. Otherwise every frame."""
 
     frames: int
     rate: float | None = None
     stride: int | None = None
+    spread: bool = False
 
     def window(self, video_rate: float) -> int:
         """The frames of the video that one clip spans."""
@@ -23,6 +24,8 @@ class FrameSampler:
 
         A video that is too short is read at the same speed, and its last frame repeated.
         """
+        if self.spread:
+            return self._spread(first, length, at)
         window = self.window(video_rate)
         spare = max(0, length - window)
         start = first + (spare // 2 if at == 0.5 else min(spare, int(at * (spare + 1))))
@@ -39,14 +42,21 @@ class FrameSampler:
 
     def sliding(self, length: int, video_rate: float, step_seconds: float) -> list[tuple[int, int]]:
         """The first frame and length of a window every `step_seconds`, and of one that reaches the end."""
-        window = min(length, self.window(video_rate))
         step = max(1.0, step_seconds * video_rate)
+        window = min(length, round(step) if self.spread else self.window(video_rate))  # Spread, it has no length.
         starts = {round(number * step) for number in range(math.floor((length - window) / step) + 1)}
         return [(start, window) for start in sorted(starts | {length - window})]
 
     def describe(self) -> str:
         pace = f" at a stride of {self.stride}" if self.stride else f" at {self.rate:g} a second" if self.rate else ""
-        return f"{self.frames} frames{pace}"
+        return f"{self.frames} frames{' spread over the video or span' if self.spread else pace}"
+
+    def _spread(self, first: int, length: int, at: float) -> list[int]:
+        """One frame from each equal part: the middle one at 0.5, and otherwise one that `at` seeds the draw of."""
+        edges = first + np.round(np.arange(self.frames + 1) * (length - 1) / self.frames).astype(int)
+        if at == 0.5:
+            return ((edges[:-1] + edges[1:]) // 2).tolist()
+        return np.random.default_rng(int(at * 2**53)).integers(edges[:-1], edges[1:], endpoint=True).tolist()
 
     def _step(self, video_rate: float) -> float:
         return self.stride or (video_rate / self.rate if self.rate else 1)

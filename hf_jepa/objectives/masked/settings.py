@@ -45,6 +45,9 @@ class MaskedSettings(AugmentationSettings, SigRegSettings):
 
     _warmup_is_auto: bool = False
 
+    def describe_start(self, parent: "Parent") -> str:
+        return "with its predictor" if parent.predictor else "which has no predictor, so a new one starts at random"
+
     def inherit(self, parent: "Parent") -> None:
         if parent.predictor is None:
             self._warmup_is_auto = not self.is_set("predictor_warmup_steps")

@@ -1,0 +1,47 @@
+"""`hf-jepa embed --text`: a dual encoder's vector for each sentence."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from accelerate import PartialState
+
+from ..data.captions import read_sentences
+from ..errors import UsageError
+from ..evaluation.feature_files import SUFFIXES, write_features
+from ..evaluation.texts import TEXTS_AT_ONCE, embed_texts
+from ..evaluation.video_encoders import Viewing
+from ..hub.text_tower import tokenized
+from ..training.reporting import say
+from .embed import Embeddings
+from .shared import Place, SavedModel, data_settings, start, writable
+
+
+def embed_text(model: Place, texts: str | Sequence[str], out: Place | None = None) -> Embeddings | None:
+    """Write the unit vectors of `texts` to `out`, or with no `out` return them. Their ids are the texts.
+
+    A vector's product with one that `embed` gives for the same model is their cosine.
+    """
+    texts = [texts] if isinstance(texts, str) else list(texts)
+    if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
+        raise UsageError("Give one or more texts, none of them empty.")
+    texts = [text.encode(errors="replace").decode() for text in texts]
+    path = None if out is None else writable(out, SUFFIXES)
+    saved = SavedModel.find(model, data_settings({}), Viewing())
+    saved.check_dual("Embedding text needs")
+    dual, tokenizer = saved.load_dual(start(None, None)[0]), saved.load_tokenizer()
+
+    parts = [texts[first : first + TEXTS_AT_ONCE] for first in range(0, len(texts), TEXTS_AT_ONCE)]
+    if truncated := sum(int(tokenized(tokenizer, part)["truncated"].sum()) for part in parts):
+        say(f"Warning: {truncated:,} texts are cut off at the model's {tokenizer.model_max_length} tokens.")
+    if path is None:
+        return Embeddings(list(texts), None, embed_texts(dual, tokenizer, texts).numpy())
+    if PartialState().is_main_process:
+        write_features((({"id": part}, embed_texts(dual, tokenizer, part).numpy()) for part in parts), path)
+        say(f"Wrote {path}")
+    return None
+
+
+def texts_in(file: Path, caption_column: str | None) -> list[str]:
+    settings = data_settings({"caption_column": caption_column})
+    settings.expect_captions(True, "")
+    return [sentence.captions[0] for sentence in read_sentences(file.expanduser(), settings)]

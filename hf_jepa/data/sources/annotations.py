@@ -1,0 +1,118 @@
+"""What a row says of its sample beyond a label: the span of its video, its captions, and its verb and nouns."""
+
+import ast
+import json
+import math
+import re
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ...errors import UsageError
+from ..image_set import Description, ImageSet, Span, label_name
+from ..settings import DataSettings
+from .columns import find_column, plain_name
+
+CAPTION_NAMES = ("text", "caption", "captions", "texts", "narration", "sentence", "sentences", "description", "txt")
+VERB_NAMES = ("verbclass", "verb")
+NOUN_NAMES = ("allnounclasses", "nounclasses", "allnouns", "nouns", "nounclass", "noun")
+_UNITS = ("second", "seconds", "sec", "s", "timestamp", "time", "")
+START_NAMES = tuple(f"start{unit}" for unit in _UNITS)
+END_NAMES = tuple(f"{word}{unit}" for unit in _UNITS for word in ("end", "stop"))
+LONGEST_PARSED_LIST = 100_000  # characters
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """The names of the columns that hold them."""
+
+    captions: tuple[str, ...] = ()
+    verb: str | None = None
+    nouns: str | None = None
+    start: str | None = None
+    end: str | None = None
+
+    @classmethod
+    def find(cls, columns: Collection[str], settings: DataSettings) -> "Annotations":
+        start, end = (
+            find_column(columns, None, names, "") if settings.is_video else None for names in (START_NAMES, END_NAMES)
+        )
+        if not settings.reads_captions:
+            return cls(start=start, end=end)
+        named = find_column(columns, settings.caption_column, CAPTION_NAMES, "caption_column")
+        numbered = [name for name in columns if plain_name(name).rstrip("0123456789") in CAPTION_NAMES]
+        verb = find_column(columns, settings.verb_column, VERB_NAMES, "verb_column")
+        nouns = find_column(columns, settings.noun_column, NOUN_NAMES, "noun_column")
+        return cls((named,) if named else tuple(numbered), verb, nouns, start, end)
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, (*self.captions, self.verb, self.nouns, self.start, self.end))))
+
+    def attach(self, images: ImageSet, table: Mapping[str, Sequence[Any]]) -> None:
+        """`table` has a row for each of `images`."""
+
+        def rows() -> Iterator[dict[str, Any]]:
+            names = self.columns
+            return (dict(zip(names, cells, strict=True)) for cells in zip(*map(table.__getitem__, names), strict=True))
+
+        if self.start or self.end:
+            images.spans = [self.span(row) for row in rows()]
+        if self.captions:
+            images.descriptions = [self.description(row) or Description(()) for row in rows()]
+
+    def span(self, row: Mapping[str, Any]) -> Span | None:
+        start, end = (_seconds(row.get(column), column) if column else None for column in (self.start, self.end))
+        return None if start is None and end is None else (start or 0.0, math.inf if end is None else end)
+
+    def description(self, row: Mapping[str, Any]) -> Description | None:
+        if not self.captions:
+            return None
+        captions = captions_in([caption for column in self.captions for caption in _listed(row.get(column))])
+        nouns = _listed(row.get(self.nouns or ""))
+        if len(nouns) == 1 and isinstance(nouns[0], str):
+            nouns = re.split("[,;|]", nouns[0])
+        verb = class_name(row.get(self.verb or ""))
+        return Description(captions, verb, frozenset(filter(None, map(class_name, nouns))))
+
+
+def class_name(cell: Any) -> str | None:
+    """A spreadsheet writes the class 3 as 3.0 or 3,00 once its column has a gap or a format."""
+    name = label_name(cell)
+    return name and re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", name)
+
+
+def captions_in(cell: Any) -> tuple[str, ...]:
+    """Of one caption or a list. White space is evened out, and empty captions are left out."""
+    texts = (
+        label_name(each.get("raw") or each.get("text") if isinstance(each, dict) else each) for each in _listed(cell)
+    )
+    return tuple(dict.fromkeys(" ".join(text.encode(errors="replace").decode().split()) for text in texts if text))
+
+
+def in_text_file(text: str) -> Description:
+    """Of the file that lies beside a sample. Each line is a caption."""
+    return Description(captions_in(text.splitlines()))
+
+
+def _listed(cell: Any) -> list[Any]:
+    """A table holds a list as JSON, or as Python prints it."""
+    if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]") and len(cell) <= LONGEST_PARSED_LIST:
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # of stray backslashes
+                return list(parse(cell))
+    return list(cell) if isinstance(cell, list | tuple) else [cell]
+
+
+def _seconds(cell: Any, column: str) -> float | None:
+    """From 83.5, "83,5" or "00:01:23.5"."""
+    if (text := label_name(cell)) is None:
+        return None
+    with suppress(ValueError):
+        parts = [float(part) for part in text.replace(",", ".").split(":")]
+        if len(parts) <= 3 and all(map(math.isfinite, parts)):
+            return sum(part * 60**place for place, part in enumerate(reversed(parts)))
+    raise UsageError(f"The column {column!r} holds {text[:40]!r}, which is no time. Give seconds, or HH:MM:SS.ff.")

@@ -1,0 +1,155 @@
+"""A vision encoder and a text encoder, projected into one space."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import AutoConfig, AutoModel, AutoModelForTextEncoding, PreTrainedConfig, PreTrainedModel
+from transformers import initialization as init
+from transformers.configuration_utils import SubConfigSpec
+from transformers.utils import ModelOutput
+
+from .encoder import JepaEncoder, JepaEncoderConfig
+from .slow_fast import FastPass, MotionAdapter
+from .transformer import EncoderOutput
+from .video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig, TubeletEmbeddings
+
+# These take a ready attention mask. Given a 2D one they look into it, for which a GPU must be waited for.
+TAKE_A_4D_MASK = ("bert", "roberta", "xlm-roberta", "distilbert", "electra")
+
+
+class JepaDualEncoderConfig(PreTrainedConfig):
+    model_type = "jepa_dual_encoder"
+    sub_configs_defaults = {
+        "vision_config": SubConfigSpec(config_class=JepaEncoderConfig),
+        "text_config": SubConfigSpec(config_class=AutoConfig, model_type="bert"),
+    }
+
+    vision_config: Any = None
+    text_config: Any = None
+    projection_dim: int = 512
+    logit_scale_init_value: float = 2.6593
+    text_pooling: str = "mean"  # or "first", or "own" for the text model's `pooler_output`
+    slow_frames: int = 0  # With more than 0, a clip is seen at two rates.
+    fast_pass_has_own_ends: bool = False
+    text_model_id: str | None = None  # on the Hub, of the model that the text tower began as
+
+    def __post_init__(self, **options: Any) -> None:
+        vision = self.vision_config
+        if isinstance(vision, dict) and vision.get("model_type") == JepaVideoEncoderConfig.model_type:
+            self.vision_config = JepaVideoEncoderConfig(**vision)
+        super().__post_init__(**options)
+
+    @property
+    def is_video(self) -> bool:
+        return self.vision_config.model_type == JepaVideoEncoderConfig.model_type
+
+
+@dataclass
+class DualEncoderOutput(ModelOutput):
+    """Named as CLIP's. For a video model, "image" stands for a clip."""
+
+    loss: Tensor | None = None
+    logits_per_image: Tensor | None = None
+    logits_per_text: Tensor | None = None
+    text_embeds: Tensor | None = None
+    image_embeds: Tensor | None = None
+
+
+def text_model_class(config: Any) -> Any:
+    """Of an encoder and a decoder, the encoder alone."""
+    return AutoModelForTextEncoding if config.model_type in ("t5", "mt5", "umt5") else AutoModel
+
+
+class JepaDualEncoder(PreTrainedModel):
+    config_class = JepaDualEncoderConfig
+    main_input_name = "pixel_values"
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
+
+    def __init__(self, config: JepaDualEncoderConfig) -> None:
+        super().__init__(config)
+        vision, width = config.vision_config, config.projection_dim
+        self.vision_model = (JepaVideoEncoder if config.is_video else JepaEncoder)(vision)
+        self.text_model = text_model_class(config.text_config).from_config(config.text_config)
+        self.visual_projection = nn.Linear(vision.hidden_size, width, bias=False)
+        self.text_projection = nn.Linear(config.text_config.hidden_size, width, bias=False)
+        self.logit_scale = nn.Parameter(torch.empty(1))
+        self.fast = FastPass(vision, width, config.fast_pass_has_own_ends) if config.slow_frames else None
+        self.post_init()
+
+    @property
+    def base_model(self) -> Any:
+        return self.vision_model
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        if module is self:
+            init.constant_(self.logit_scale, self.config.logit_scale_init_value)
+        elif isinstance(module, nn.Linear) and module.bias is None:
+            init.normal_(module.weight, std=module.in_features**-0.5)
+        elif isinstance(module, MotionAdapter):
+            module.initialize()
+        elif isinstance(module, TubeletEmbeddings | nn.Conv3d | nn.LayerNorm):
+            self.vision_model._init_weights(module)
+
+    def embed_pixels(self, pixel_values: Tensor, keep: Tensor | None = None, **options: Any) -> Tensor:
+        """Unit vectors (batch, `projection_dim`) of images or clips, or of only their patches `keep`."""
+        if self.fast is None:
+            return _unit(self.visual_projection(self._pooled(self.vision_model(pixel_values, keep, **options))))
+        frames, wanted = pixel_values.shape[1], self.config.slow_frames
+        middles = [(2 * part + 1) * frames // (2 * wanted) for part in range(wanted)]
+        slow = self.visual_projection(self._pooled(self.vision_model(pixel_values[:, middles], keep)))
+        fast = self._pooled(self.fast(self.vision_model, pixel_values))
+        fast = (self.fast.projection or self.visual_projection)(fast)
+        return _unit(self.fast.fusion(torch.cat([slow, fast], dim=1)))
+
+    def embed_text(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """Unit vectors (batch, `projection_dim`) of texts that are padded on the right."""
+        is_token = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
+        output = self.text_model(input_ids=input_ids, attention_mask=self._text_mask(is_token))
+        if self.config.text_pooling == "mean":
+            weights = is_token / is_token.sum(dim=1, keepdim=True).clamp(min=1)
+            pooled = (output.last_hidden_state * weights.unsqueeze(-1)).sum(dim=1)
+        else:
+            pooled = output.last_hidden_state[:, 0] if self.config.text_pooling == "first" else output.pooler_output
+        return _unit(self.text_projection(pooled.to(self.text_projection.weight.dtype)))
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        pixel_values_videos: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        return_loss: bool = False,
+    ) -> DualEncoderOutput:
+        """Embeds what it is given, and with both kinds compares them. `token_type_ids` are ignored."""
+        pixels = pixel_values if pixel_values_videos is None else pixel_values_videos
+        images = None if pixels is None else self.embed_pixels(pixels)
+        texts = None if input_ids is None else self.embed_text(input_ids, attention_mask)
+        if images is None or texts is None:
+            return DualEncoderOutput(text_embeds=texts, image_embeds=images)
+        logits, loss = self.logit_scale.exp() * images @ texts.T, None
+        if return_loss:
+            pairs = torch.arange(len(logits), device=logits.device)
+            loss = (F.cross_entropy(logits, pairs) + F.cross_entropy(logits.T, pairs)) / 2
+        return DualEncoderOutput(loss, logits, logits.T, texts, images)
+
+    def _pooled(self, encoded: EncoderOutput) -> Tensor:
+        reads_class_token = self.config.vision_config.clip_embeddings
+        return encoded["class_token" if reads_class_token else "pooler_output"]
+
+    def _text_mask(self, is_token: Tensor) -> Tensor | None:
+        config = self.text_model.config
+        if config.model_type == "clip_text_model":
+            return None  # No token sees those after it.
+        if config.model_type in TAKE_A_4D_MASK and config._attn_implementation == "sdpa" and not config.is_decoder:
+            return is_token[:, None, None].expand(-1, 1, is_token.shape[1], -1)
+        return is_token.long()
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    return F.normalize(vectors.float(), dim=-1)

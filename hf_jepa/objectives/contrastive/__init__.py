@@ -1,0 +1,1 @@
+"""Aligning a vision encoder with a text encoder, on captions."""

@@ -1,0 +1,114 @@
+"""A dual encoder, which of its parts learn, and its loss."""
+
+import math
+from typing import Self
+
+import torch
+from torch import nn
+
+from ...data.loading import Batch, BatchBuilder
+from ...data.settings import DataSettings
+from ...data.transforms import Augmentation, Normalize
+from ...errors import UsageError, first_line
+from ...hub.text_tower import TextTower, tokenized
+from ...models.dual_encoder import JepaDualEncoder, JepaDualEncoderConfig
+from ...training.objective import Clock, Loss, Objective, ParameterGroup
+from ..model_settings import ModelSettings
+from .batches import CaptionedViews
+from .loss import contrastive_loss
+from .settings import ContrastiveSettings
+
+
+class Contrastive(Objective):
+    compares_samples = True
+
+    def __init__(
+        self, settings: ContrastiveSettings, model: ModelSettings, data: DataSettings, text: TextTower
+    ) -> None:
+        super().__init__()
+        self.settings = settings
+        self.normalize = Normalize(data.image_mean, data.image_std)
+        self.tokenizer = text.tokenizer(settings.max_text_length)
+        self.views = CaptionedViews(
+            Augmentation(model.image_size, settings),
+            self.tokenizer,
+            settings.pads_fully,
+            settings.slow_cells(model),
+            settings.kept_cells(model),
+        )
+        config = JepaDualEncoderConfig(
+            **text.stored | {"text_pooling": settings.text_pooling},
+            vision_config=model.video_encoder_config() if data.is_video else model.encoder_config(len(data.image_mean)),
+            projection_dim=settings.projection_dim,
+            logit_scale_init_value=-math.log(settings.temperature),
+            slow_frames=settings.slow_frames,
+            fast_pass_has_own_ends=bool(settings.slow_frames) and not settings.freeze_vision,
+        )
+        self.model = JepaDualEncoder(config)
+        self._freeze()
+
+    def _freeze(self) -> None:
+        model, settings = self.model, self.settings
+        model.logit_scale.requires_grad_(settings.learn_temperature)
+        for parameter in self._unused_text_parameters():  # such as BERT's pooler, for whose gradient DDP would wait
+            parameter.requires_grad_(False)
+        if settings.freeze_text:
+            model.text_model.requires_grad_(False)
+        if settings.freeze_vision:
+            for name, parameter in model.vision_model.named_parameters():
+                parameter.requires_grad_(bool(model.fast) and name.endswith(("cls_token", "time_embeddings")))
+
+    def _unused_text_parameters(self) -> list[nn.Parameter]:
+        """Found by a trial, which also shows whether the model encodes text at all."""
+        parameters = [parameter for parameter in self.model.text_model.parameters() if parameter.requires_grad]
+        trial = tokenized(self.tokenizer, ["a trial"])
+        try:
+            vector = self.model.embed_text(trial["input_ids"], trial["attention_mask"])
+        except Exception as error:
+            raise UsageError(
+                f"Cannot use {self.settings.text_model} as a text encoder with objective.text_pooling "
+                f"{self.settings.text_pooling}: {first_line(error)}"
+            ) from error
+        gradients = torch.autograd.grad(vector.sum(), parameters, allow_unused=True)
+        return [parameter for parameter, gradient in zip(parameters, gradients, strict=True) if gradient is None]
+
+    def train(self, mode: bool = True) -> Self:
+        """A frozen tower has no dropout."""
+        super().train(mode)
+        self.model.text_model.train(mode and not self.settings.freeze_text)
+        if self.settings.freeze_vision and not self.model.fast:  # Checkpointing the fast pass needs training mode.
+            self.model.vision_model.eval()
+        return self
+
+    def forward(self, batch: Batch, clock: Clock) -> Loss:
+        model, settings = self.model, self.settings
+        pixels = model.embed_pixels(self.normalize(batch["images"]), batch.get("kept"))
+        texts = model.embed_text(batch["input_ids"], batch["attention_mask"])
+        scale = model.logit_scale.exp()
+        loss, accuracy = contrastive_loss(pixels, texts, scale, settings.local_loss, settings.gather_with_grad)
+        truncated = batch["truncated"].float().mean()
+        return Loss(loss, {"train_accuracy": accuracy, "temperature": 1 / scale[0], "truncated_share": truncated})
+
+    def batch_builder(self) -> BatchBuilder:
+        return self.views
+
+    def exports(self) -> dict[str, nn.Module]:
+        return {"": self.model}
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        settings = self.settings
+        factors = {"vision_model": 1.0, "fast.embeddings": 1.0, "text_model": settings.text_learning_rate_factor}
+        by_factor: dict[float, list[nn.Parameter]] = {}
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad:
+                own = (factor for part, factor in factors.items() if name.startswith(part))
+                by_factor.setdefault(next(own, settings.head_learning_rate_factor), []).append(parameter)
+        return [ParameterGroup.at(factor, parameters) for factor, parameters in by_factor.items()]
+
+    def describe(self) -> str:
+        settings = self.settings
+        vision, text = ("frozen" if is_on else "trained" for is_on in (settings.freeze_vision, settings.freeze_text))
+        parts = [settings.title, f"vision {vision}", f"text {text}, up to {settings.max_text_length} tokens"]
+        parts += [f"a slow pass of {settings.slow_frames} frames beside the fast one"] * bool(settings.slow_frames)
+        parts += [f"{self.views.kept_cells} of {self.views.cells} patches"] * bool(settings.patch_dropout)
+        return "; ".join(parts)
