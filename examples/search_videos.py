@@ -1,6 +1,6 @@
 """The moments in a folder of videos that fit a sentence best.
 
-Usage: python examples/search_videos.py MODEL FOLDER "someone opens a drawer"
+Usage: python examples/search_videos.py MODEL FOLDER "someone opens a drawer" [SECONDS IN A MOMENT]
 """
 
 import sys
@@ -9,10 +9,9 @@ import numpy as np
 
 from hf_jepa import embed, embed_text
 
-WINDOW_SECONDS = 4
-
-model, folder, sentence = sys.argv[1:]
-moments, query = embed(model, folder, window_step=WINDOW_SECONDS), embed_text(model, sentence)
+model, folder, sentence = sys.argv[1:4]
+seconds = float(sys.argv[4]) if len(sys.argv) > 4 else 4
+moments, query = embed(model, folder, window_step=seconds), embed_text(model, sentence)
 assert moments and query and moments.spans is not None
 
 similarity = moments.features @ query.features[0]  # Both are unit vectors.

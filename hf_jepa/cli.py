@@ -26,6 +26,7 @@ _READING_KEYS = (
     "image_column",
     "label_column",
     "root",
+    "spans",
     "streaming",
     "shrink_to",
     "max_pixels",
@@ -140,7 +141,7 @@ def _embed(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
 
         embed_text(arguments.model, arguments.text or texts_in(arguments.text_file, column), arguments.out)
         return 0
-    options = _model_options(arguments, _only(flags, READING_FLAGS))
+    options = _model_options(arguments, _only(flags, EMBED_FLAGS))
 
     from .commands.embed import embed
 

@@ -62,7 +62,7 @@ def embed(
     device, workers = start(batch_size, num_workers)
     saved = SavedModel.find(model, settings, Viewing(clips, crops, num_frames))
     pooled_by = saved.pooling(pooling)
-    settings.expect_captions(False, "`embed`")
+    settings.expect_captions(False, "`embed` of DATA")
     if window_step is not None and not (settings.is_video and clips == 1 and 0 < window_step < math.inf):
         raise UsageError("window_step needs a video model, a time above 0, and no clips.")
     source = open_source(data, settings)
@@ -70,7 +70,9 @@ def embed(
     encoder = saved.load(settings, image_size, device)
     heads = [split if isinstance(split, ImageSet) else split.head(16) for split in splits.values()]
     labelled = any(head.labels for head in heads)
-    has_spans = bool(window_step) or any(head.span(row) for head in heads for row in range(len(head)))
+    has_spans = bool(window_step) or (
+        settings.spans and any(head.span(row) for head in heads for row in range(len(head)))
+    )
     if isinstance(encoder, VideoEncoder) and window_step:
         reader = encoder.prepare.reader
         splits = {name: Stream([partial(_windows, split, reader, window_step)]) for name, split in splits.items()}

@@ -54,6 +54,7 @@ class SavedModel:
             raise UsageError(f"Cannot load {name} as a vision encoder: it has no config.json of a transformers model.")
         vision = config["vision_config"] if config["model_type"] == DUAL_TYPE else config
         settings.expect("video" if vision["model_type"] in VIDEO_TYPES else "image", name)
+        settings.fill(**{"spans": True} if config["model_type"] == DUAL_TYPE else {})  # as it was trained
         if not settings.is_video and viewing != Viewing():
             raise UsageError(f"clips, crops and num_frames are for video models, and {name} takes images.")
         return cls(name, config, viewing)
@@ -64,7 +65,11 @@ class SavedModel:
 
     def check_dual(self, need: str) -> None:
         if not self.is_dual:
-            raise UsageError(f"{need} a model that --objective.name contrastive has trained, and {self.name} is none.")
+            is_clip = self.config["model_type"] == "clip"
+            advice = " A run with it as --model.init_from and --max_steps 0 makes it one." * is_clip
+            raise UsageError(
+                f"{need} a model that --objective.name contrastive has trained, and {self.name} is none.{advice}"
+            )
 
     def pooling(self, asked: str | None) -> str:
         if asked == "aligned":

@@ -107,10 +107,10 @@ class ImageSet(ABC):
         digest = hashlib.sha256(ascii([self.id(index) for index in range(len(self))]).encode())
         if self.labels:
             digest.update(self.labels.ids.astype("<i8").tobytes())
-        for index in range(len(self)):
+        for index in () if self.is_costly_to_describe else range(len(self)):
             if span := self.span(index):
                 digest.update(ascii(span).encode())
-            if not self.is_costly_to_describe and (description := self.description(index)):
+            if description := self.description(index):
                 digest.update(ascii(description.captions).encode())
         return digest.hexdigest()
 

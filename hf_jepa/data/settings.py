@@ -55,6 +55,7 @@ class DataSettings(Settings):
     media: Media = auto("image", "What the data holds. The objective decides, or if it takes both, the data.")
     frame_rate: float | None = auto(None, "Frames of a clip for each second of video.", gt=0, le=10_000)
     frame_stride: int | None = setting(None, "Take every so-manyth frame, in place of a rate.", ge=1, le=100_000)
+    spans: bool = auto(False, "Read only the part of a video between its row's `start` and `end`. On with captions.")
     spread_frames: bool = auto(False, "Spread a clip's frames over its whole video or span, in place of a rate.")
     chunk_seconds: float = setting(15.0, "Length of the numbered files of a video that is stored in chunks.", gt=0)
     frame_folders: bool = setting(True, "Read each folder of images as one video. Otherwise each image is a still.")
@@ -109,6 +110,7 @@ class DataSettings(Settings):
         if not wanted and (ignored := self.changed(CAPTION_KEYS)):
             raise UsageError(f"data.{ignored[0]} does not apply to {user}, which reads no captions.")
         self._reads_captions = wanted
+        self.fill(spans=wanted)
 
     def expect(self, media: Media, user: str) -> None:
         """Settle `media` for the `user` of the data, and refuse the settings of the other kind."""

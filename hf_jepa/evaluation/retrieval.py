@@ -44,12 +44,18 @@ def retrieval_scores(similarity: Tensor, relevance: Tensor, is_own: Tensor) -> d
         counted = {name: values[~values.isnan()] for name, values in by_query.items()}
         scores |= {f"{name}_{direction}": float(values.mean()) for name, values in counted.items() if len(values)}
         scores[f"skipped_queries_{direction}"] = len(by_query["map"]) - len(counted["map"])
-        variances.append(float(counted["map"].var()) / len(counted["map"]) if len(counted["map"]) > 1 else 1.0)
+        variances.append(_variance_of_the_mean(counted["map"]))
     for name in ("map", "ndcg"):
         if all(f"{name}_{direction}" in scores for direction in DIRECTIONS):
             scores[name] = sum(scores[f"{name}_{direction}"] for direction in DIRECTIONS) / 2
     # The two directions err alike, so their errors are averaged, and not added as independent ones.
     return scores | {"map_margin": Z_95 * sum(map(math.sqrt, variances)) / 2}
+
+
+def _variance_of_the_mean(values: Tensor) -> float:
+    """As in Agresti and Coull's interval, a few made-up values at 0 and 1 keep a handful from looking certain."""
+    squares = float((values - values.mean()).square().sum())
+    return (squares + Z_95**2 / 4) / (len(values) + Z_95**2) / max(1, len(values))
 
 
 def _each_query(similarity: Tensor, relevance: Tensor, is_own: Tensor) -> dict[str, Tensor]:

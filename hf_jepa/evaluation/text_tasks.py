@@ -30,7 +30,7 @@ class Candidates:
     def open(cls, images: ImageSet, settings: DataSettings) -> "Candidates":
         sentences = read_sentences(Path(settings.sentences).expanduser(), settings) if settings.sentences else None
         if not settings.relevance:
-            return cls(sentences)
+            return cls(sentences and _with_classes(sentences, images))
         if sentences is None:
             texts = dict.fromkeys(text for row in range(len(images)) for text in images.item(row).captions)
             sentences = [Description((text,)) for text in texts]
@@ -101,6 +101,13 @@ def check_pairs(samples: int, sentences: int) -> None:
             f"Retrieval compares at most {MOST_PAIRS:,} pairs, and {samples:,} samples by {sentences:,} sentences "
             "are more. Score a part of them."
         )
+
+
+def _with_classes(sentences: list[Description], images: ImageSet) -> list[Description]:
+    """A sentence with no verb or noun takes those of the first sample that it is a caption of, as in EK-100."""
+    described = filter(None, map(images.description, reversed(range(len(images)))))
+    first = {text: sample._replace(captions=(text,)) for sample in described for text in sample.captions}
+    return [each if each.verb or each.nouns else first.get(each.captions[0], each) for each in sentences]
 
 
 def _sentences_of(samples: Sequence[Description]) -> list[Description]:

@@ -130,7 +130,7 @@ class VideoEncoder(Encoder):
     def __call__(self, pixel_values: Tensor, pooling: str = "mean") -> Tensor:
         """(batch, width), the mean over all views, or (batch, time steps, rows, columns, width) for `dense`."""
         if pooling == "cls":
-            raise UsageError("A video model has no class token. Use --pooling mean.")
+            raise UsageError("No class token is read from a video model. Use --pooling mean.")
         if pooling == "dense" and self.prepare.crops > 1:
             raise UsageError("Dense features are of one crop. Leave --crops out.")
         features = self._each_view(pixel_values, pooling)

@@ -17,6 +17,7 @@ from .quiet import no_loading_report
 from .stored_tensors import check_loaded
 
 USUAL_LENGTH = 77  # CLIP's, in tokens
+COUNT_FROM_2 = ("roberta", "xlm-roberta", "camembert", "mpnet")  # their positions
 
 
 class TextTower:
@@ -50,7 +51,10 @@ class TextTower:
             raise UsageError(f"{name} is no text encoder with a fast tokenizer, as objective.text_model must be.")
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.padding_side = "right"
-        tokenizer.model_max_length = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", 512))
+        positions = getattr(config, "max_position_embeddings", 512) - 2 * (config.model_type in COUNT_FROM_2)
+        tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
+        tokenizer.backend_tokenizer.no_truncation()  # Its own length would override that.
+        tokenizer.backend_tokenizer.no_padding()
         config.update({"use_cache": False} if hasattr(config, "use_cache") else {})
         stored = {
             "text_config": {

@@ -146,7 +146,8 @@ class JepaDualEncoder(PreTrainedModel):
         config = self.text_model.config
         if config.model_type == "clip_text_model":
             return None  # No token sees those after it.
-        if config.model_type in TAKE_A_4D_MASK and config._attn_implementation == "sdpa" and not config.is_decoder:
+        is_bidirectional = config.model_type in TAKE_A_4D_MASK and not getattr(config, "is_decoder", False)
+        if is_bidirectional and config._attn_implementation == "sdpa":
             return is_token[:, None, None].expand(-1, 1, is_token.shape[1], -1)
         return is_token.long()
 

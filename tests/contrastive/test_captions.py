@@ -19,11 +19,11 @@ from tests.helpers import picture, train_tiny, write_pictures
 from tests.video.makers import numbered, numbers_in, video_settings, write_video
 
 
-def items_of(data, is_video=False, **given):
+def items_of(data, is_video=False, split="train", **given):
     settings = (video_settings if is_video else DataSettings)(**given)
     settings.expect_captions(True, "the test")
     source = open_location(str(data), settings) if hasattr(data, "exists") else open_python_dataset(data, settings)
-    split = source.splits["train"]
+    split = source.splits[split]
     return [split.item(row) for row in range(len(split))] if isinstance(split, ImageSet) else list(split.items())
 
 
@@ -100,6 +100,9 @@ FORMS = {
     "a row for each": with_file("captions.csv", 'image,caption\na.png,"one, or"\na.png,two\n'),
     "a printed list": with_file("metadata.csv", f'file_name,captions\na.png,"{BOTH}"\n'),
     "numbered columns": with_file("train.tsv", "path\tcaption_1\tcaption_2\na.png\tone, or\ttwo\n"),
+    "a list that NumPy printed": with_file("a.csv", "image,text\na.png,\"['one, or'\n 'two']\"\n"),
+    "a first column with no number": with_file("a.tsv", "path\tcaption\tcaption_2\na.png\tone, or\ttwo\n"),
+    "a row of a data set for each": lambda _: datasets.Dataset.from_dict({"image": [picture(0)] * 2, "text": BOTH}),
     "no header": with_file("list.tsv", "a.png\tone, or\na.png\ttwo\n"),
     "a text file": with_file("a.txt", "one, or\r\n\r\ntwo\r\n"),
     "a shard": as_tar,
@@ -114,6 +117,33 @@ FORMS = {
 def test_every_form_gives_the_captions(tmp_path, form):
     [item] = items_of(FORMS[form](tmp_path))
     assert (item.captions, item.label) == (tuple(BOTH), None)
+
+
+def test_folders_keep_their_splits_and_labels_beside_a_table(tmp_path):
+    write_pictures(tmp_path, ["train/cat/a.png", "train/dog/b.png", "test/cat/c.png", "test/dog/d.png"])
+    (tmp_path / "captions.txt").write_text("image,caption\na.png,one\ntrain/dog/b.png,two\n")
+    (tmp_path / "classes.csv").write_text("id,name\n0,cat\n")
+    found = [
+        (item.fetch().name, item.label, item.captions)
+        for split in ("train", "test")
+        for item in items_of(tmp_path, split=split)
+    ]
+    assert found == [("a.png", "cat", ("one",)), ("b.png", "dog", ("two",)), ("c.png", "cat", ()), ("d.png", "dog", ())]
+
+
+def test_spans_are_read_wherever_captions_are_and_elsewhere_on_request(tmp_path):
+    write_video(tmp_path / "a.mp4", numbered(10))
+    write_table(
+        tmp_path / "metadata.csv", [["file_name", "start", "end", "text"], ["a.mp4", 0, 1, "x"], ["a.mp4", 1, 2, "y"]]
+    )
+    in_python = [{"video": "a.mp4", "start": start, "end": start + 1, "text": "x"} for start in (0, 1)]
+    for data in (tmp_path, in_python):
+        assert [item.span for item in items_of(data, is_video=True)] == [(0, 1), (1, 2)]
+    for spans, wanted in ((True, [(0, 1), (1, 2)]), (False, [None])):
+        images = open_location(str(tmp_path), video_settings(spans=spans)).splits["train"]
+        assert [images.span(row) for row in range(len(images))] == wanted
+    with pytest.raises(UsageError, match="'start_frame' counts frames"):
+        items_of([{"video": "a.mp4", "start_frame": 3, "text": "x"}], is_video=True)
 
 
 def test_a_streamed_shard_gives_the_captions(tmp_path):

@@ -62,6 +62,22 @@ def test_equal_captions_are_one_sentence_and_prompts_are_averaged():
     assert (scores["zero_shot"], scores["recall_at_1_to_text"]) == pytest.approx((2 / 3, 2 / 3))
 
 
+def test_listed_sentences_take_the_classes_of_their_samples(tmp_path):
+    rows = [
+        item._replace(description=Description(item.captions, "cut", frozenset(item.captions)))
+        for item in items("a", "b")
+    ]
+    (tmp_path / "s.csv").write_text("narration_id,narration\n1,b\n2,a\n")
+    settings = DataSettings(sentences=tmp_path / "s.csv")
+    settings.expect_captions(True, "")
+    tasks = TextTasks(rows[:1], [0], Candidates.open(HeldImages(rows), settings), (), (), settings)
+    assert tasks.relevance.tolist() == [[0.5, 1]]
+
+
+def test_two_right_answers_are_no_certainty():
+    assert retrieval_scores(torch.eye(2), torch.eye(2), torch.eye(2).bool())["map_margin"] > 0.5
+
+
 def test_relevance_from_an_array(tmp_path):
     images = HeldImages(items("a", "b", "c"))
     np.save(tmp_path / "r.npy", RELEVANCE[:, 1:])

@@ -3,7 +3,7 @@ import torch
 import transformers
 from transformers import AutoModel, AutoProcessor
 
-from hf_jepa import JepaDualEncoder, JepaDualEncoderConfig, JepaVideoEncoderConfig, Recipe, embed
+from hf_jepa import JepaDualEncoder, JepaDualEncoderConfig, JepaVideoEncoderConfig, Recipe, embed, embed_text
 from hf_jepa.models.slow_fast import MotionAdapter
 from hf_jepa.objectives.contrastive.settings import ContrastiveSettings
 from hf_jepa.objectives.model_settings import ModelSettings
@@ -142,14 +142,15 @@ def test_what_a_frozen_run_changes(clip, captioned_videos, tmp_path, settings, t
     } == trained
 
 
-@pytest.mark.parametrize("kind", ["bert", "mpnet"])
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta", "mpnet"])
 def test_a_text_tower_is_its_models_mean_token(captioned_videos, tmp_path, kind):
-    text_model = save_text_model(tmp_path / "text", kind, hidden_dropout_prob=0.5)
+    text_model = save_text_model(tmp_path / "text", kind, hidden_dropout_prob=0.5, pad_token_id=0)
     ours = AutoModel.from_pretrained(train_tiny(captioned_videos, tmp_path / "run", contrastive(text_model)))
     stock, tokenizer = AutoModel.from_pretrained(text_model), transformers.AutoTokenizer.from_pretrained(text_model)
     alone = [stock(tokenizer(text, return_tensors="pt")["input_ids"]).last_hidden_state[0].mean(0) for text in TEXTS]
     wanted = torch.nn.functional.normalize(ours.text_projection(torch.stack(alone)))
     torch.testing.assert_close(ours(**tokenizer(TEXTS, padding=True, return_tensors="pt")).text_embeds, wanted)
+    assert embed_text(tmp_path / "run", "a cat " * 20).features.shape == (1, 16)
 
 
 def test_a_prompt_needs_a_place_for_the_label():

@@ -111,6 +111,14 @@ def test_embedding_text(run, tmp_path, capsys):
     np.testing.assert_allclose(np.load(tmp_path / "a.npy")[0], first["embedding"], atol=1e-6)
 
 
+def test_the_processor_cuts_text_where_training_did(captioned_videos, tmp_path):
+    stored = json.loads((file := save_text_model(tmp_path / "text") / "tokenizer.json").read_text())
+    own_limit = {"direction": "Right", "max_length": 12, "strategy": "LongestFirst", "stride": 0}
+    file.write_text(json.dumps(stored | {"truncation": own_limit}))
+    run = train_tiny(captioned_videos, tmp_path / "run", contrastive(file.parent, {"objective.max_text_length": 6}))
+    assert len(AutoProcessor.from_pretrained(run)(text=["a " * 20], padding=True, truncation=True)["input_ids"][0]) == 6
+
+
 def test_embedding_a_table_keeps_its_spans(run, captioned_videos, tmp_path):
     assert main(["embed", str(run), "--out", str(tmp_path / "a.parquet"), str(captioned_videos)]) == 0
     rows = pq.read_table(tmp_path / "a.parquet").to_pylist()
@@ -118,8 +126,7 @@ def test_embedding_a_table_keeps_its_spans(run, captioned_videos, tmp_path):
 
 
 def test_the_search_example(run, videos, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["", str(run), str(videos), "a video of noise moving right"])
-    monkeypatch.setattr("hf_jepa.embed", lambda *given, window_step: embed(*given, window_step=0.6))  # as trained
+    monkeypatch.setattr(sys, "argv", ["", str(run), str(videos), "a video of noise moving right", "0.6"])
     runpy.run_path(str(ROOT / "examples" / "search_videos.py"))
     assert [line.split()[1][:6] for line in capsys.readouterr().out.splitlines()[-5:]] == ["right/"] * 5
 

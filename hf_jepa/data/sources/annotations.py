@@ -5,7 +5,7 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +21,7 @@ NOUN_NAMES = ("allnounclasses", "nounclasses", "allnouns", "nouns", "nounclass",
 _UNITS = ("second", "seconds", "sec", "s", "timestamp", "time", "")
 START_NAMES = tuple(f"start{unit}" for unit in _UNITS)
 END_NAMES = tuple(f"{word}{unit}" for unit in _UNITS for word in ("end", "stop"))
-LONGEST_PARSED_LIST = 100_000  # characters
+QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+["]"""
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,20 @@ class Annotations:
 
     @classmethod
     def find(cls, columns: Collection[str], settings: DataSettings) -> "Annotations":
-        start, end = (
-            find_column(columns, None, names, "") if settings.is_video else None for names in (START_NAMES, END_NAMES)
-        )
+        start = end = None
+        if settings.is_video and settings.spans:
+            start, end = (find_column(columns, None, names, "") for names in (START_NAMES, END_NAMES))
+            if not (start or end) and (frames := find_column(columns, None, ("startframe",), "")):
+                raise UsageError(
+                    f"The column {frames!r} counts frames, and spans are read in seconds. Add `start` and `end` "
+                    "columns, or pass --data.spans false if each file is already cut to its span."
+                )
         if not settings.reads_captions:
             return cls(start=start, end=end)
-        named = find_column(columns, settings.caption_column, CAPTION_NAMES, "caption_column")
-        numbered = [name for name in columns if plain_name(name).rstrip("0123456789") in CAPTION_NAMES]
+        stems = {name: plain_name(name).rstrip("0123456789") for name in columns}
+        usual = next((name for name in CAPTION_NAMES if name in stems.values()), None)
+        named = find_column(columns, settings.caption_column, (), "caption_column")
+        numbered = [name for name, stem in stems.items() if stem == usual]
         verb = find_column(columns, settings.verb_column, VERB_NAMES, "verb_column")
         nouns = find_column(columns, settings.noun_column, NOUN_NAMES, "noun_column")
         return cls((named,) if named else tuple(numbered), verb, nouns, start, end)
@@ -97,13 +104,35 @@ def in_text_file(text: str) -> Description:
     return Description(captions_in(text.splitlines()))
 
 
+def merged_rows(images: ImageSet, keys: Sequence[Hashable]) -> list[bool]:
+    """Gives the first row of each sample the captions of its others, and returns which rows are left.
+
+    Apart, one of them could be trained on and another held out.
+    """
+    descriptions, is_left = list(images.descriptions or ()), [True] * len(images)
+    first_rows: dict[tuple[Any, ...], int] = {}
+    for row, own in enumerate(descriptions):
+        key = (keys[row], images.span(row), own.verb, own.nouns)
+        if own.captions and (first := first_rows.setdefault(key, row)) != row:  # An empty row stays, to be named.
+            descriptions[first] = own._replace(
+                captions=tuple(dict.fromkeys(descriptions[first].captions + own.captions))
+            )
+            is_left[row] = False
+    images.descriptions = descriptions
+    return is_left
+
+
 def _listed(cell: Any) -> list[Any]:
-    """A table holds a list as JSON, or as Python prints it."""
-    if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]") and len(cell) <= LONGEST_PARSED_LIST:
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
+    """A table holds a list as JSON, or as Python or NumPy prints it. NumPy leaves out the commas."""
+    if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"):
+        with suppress(ValueError, RecursionError):
+            return list(json.loads(cell))
+        if re.fullmatch(r"[\d\s.,]*", cell[1:-1]):
+            return cell[1:-1].replace(",", " ").split()
+        if not re.sub(QUOTED, "", cell[1:-1]).replace(",", "").strip():
+            with suppress(ValueError, SyntaxError), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # of stray backslashes
-                return list(parse(cell))
+                return [ast.literal_eval(text) for text in re.findall(QUOTED, cell)]
     return list(cell) if isinstance(cell, list | tuple) else [cell]
 
 

@@ -1,21 +1,23 @@
 """Images in a `datasets` data set: on the Hub, in Parquet, saved to disk or handed over in Python."""
 
 import glob
+import hashlib
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...errors import HoldsVideos, UsageError, first_line
-from ..image_set import UNLABELLED, ImageSet, Item, Labels, label_name
+from ..image_set import UNLABELLED, ImageSet, Item, Labels, Subset, label_name
 from ..settings import DataSettings
 from ..streams import Fetched, Stream
-from .annotations import Annotations
+from .annotations import Annotations, merged_rows
 from .columns import LABEL_NAMES, find_column, media_names, names_only_videos
 from .files import fetch_file, fetch_video, files_root, is_url
 from .source import Source, Split
@@ -83,8 +85,13 @@ def splits_of(loaded: Any, settings: DataSettings, root: Path = Path()) -> dict[
                 columns.class_names or (),
             )
         else:
-            images = splits[str(name)] = DatasetImages(dataset, columns)
+            images: ImageSet = DatasetImages(dataset, columns)
             values = _values(dataset, split_column) if split_column else []
+            if images.descriptions and not settings.relevance:  # whose rows are the table's
+                keys = list(zip_longest(_identities(dataset, columns.image), map(str, values)))
+                rows = np.flatnonzero(merged_rows(images, keys))
+                images, values = Subset(images, rows), values and [values[row] for row in rows]
+            splits[str(name)] = images
             if any(split_named(str(value)) == TRAIN for value in set(values)):
                 own = divide_by_column(images, [label_name(value) or "no split" for value in values], Counter())
                 splits = own | splits | {TRAIN: own[TRAIN]}
@@ -97,6 +104,25 @@ def _is_not_held_out(split: Any) -> bool:
 
 def _values(dataset: Any, column: str) -> list[Any]:
     return dataset.select_columns(column).with_format("arrow")[:][column].to_pylist()
+
+
+def _identities(dataset: Any, column: str) -> list[Any]:
+    """Equal for rows of the same file. Only files that agree in length and in their last bytes are read whole."""
+    import pyarrow as pa
+
+    def contents() -> Iterator[Any]:
+        for batch in dataset.select_columns(column).with_format("arrow").iter(1024):
+            for cell in batch[column]:
+                if isinstance(cell, pa.StructScalar) and cell.is_valid and "bytes" in cell:
+                    cell = cell["bytes"] if cell["bytes"].is_valid else cell["path"]
+                is_file = isinstance(cell, pa.BinaryScalar) and cell.is_valid  # Text is a kind of binary.
+                yield cell.as_buffer() if is_file else None
+
+    rough = [row if file is None else (len(file), bytes(file[-64:])) for row, file in enumerate(contents())]
+    counts = Counter(rough)
+    return [
+        key if counts[key] == 1 else hashlib.sha256(file).digest() for key, file in zip(rough, contents(), strict=True)
+    ]
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,17 @@
 """What a list of files amounts to: images, or the tables and archives that hold them."""
 
-import os
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
 from ...errors import UsageError
-from ...text_files import decode_text
 from ..formats import OTHER_VIDEO_SUFFIXES, has_video_suffix
-from ..image_set import Description, ImageSet, Joined, Labels
+from ..image_set import ImageSet, Joined, Labels
 from ..settings import DataSettings
 from ..streams import Stream
-from .annotations import in_text_file
 from .archives import TAR_SUFFIXES, ZIP_SUFFIXES, TarShard, open_archive
-from .files import FileImages, files_root, is_url
+from .described_folders import UNLISTED, caption_files, listed_path, open_described, read_captions, unlisted_count
+from .files import FileImages, is_url
 from .folders import is_media_file
 from .frame_folders import GatheredVideos, gather_frames
 from .hf_datasets import open_parquet
@@ -33,7 +31,6 @@ from .splits import (
 PARQUET_SUFFIXES = (".parquet", ".pq")
 CONTAINER_SUFFIXES = (*TAR_SUFFIXES, *ZIP_SUFFIXES, *PARQUET_SUFFIXES)
 METADATA_FILES = ("metadata.csv", "metadata.jsonl")
-UNLISTED = "images that no list names"
 
 
 def open_listing(root: Path, names: list[str], settings: DataSettings, skipped: Counter[str]) -> Source:
@@ -52,7 +49,7 @@ def open_listing(root: Path, names: list[str], settings: DataSettings, skipped: 
     lists = [name for name in others if name.lower().endswith(LIST_SUFFIXES) and "/" not in name]
     tables = [name for name in lists if not name.lower().endswith(".txt")]
     metadata = [name for name in others if name.rpartition("/")[2].lower() in METADATA_FILES]
-    sidecars = _caption_files(images, others) if settings.reads_captions else {}
+    sidecars = caption_files(images, others) if settings.reads_captions else {}
 
     if source := _open_split_lists(root, lists, images, settings):
         skipped[NOT_IMAGES] += sum(name not in lists for name in others)
@@ -60,22 +57,30 @@ def open_listing(root: Path, names: list[str], settings: DataSettings, skipped: 
         source = open_containers({name: str(root / name) for name in containers}, settings)
         skipped["loose images beside the tables or archives"] += len(images)
         skipped[NOT_IMAGES] += len(others) - len(containers)
-    elif settings.reads_captions and (tables := metadata or ([] if sidecars else tables)):
-        source = open_containers({name: str(root / name) for name in tables}, settings)
-        skipped[UNLISTED] += _unlisted(images, _listed_files(root, tables, settings))
-        skipped[NOT_IMAGES] += len(others) - len(tables)
+    elif described := open_described(root, files, images, _describing(metadata, lists, sidecars, settings), settings):
+        source, used = described
+        skipped[NOT_IMAGES] += len(others) - len(used)
     elif not images and tables:
         source = open_containers({name: str(root / name) for name in tables}, settings)
         skipped[NOT_IMAGES] += len(others) - len(tables)
     else:
         if sidecars:
-            files.descriptions = [_read_captions(root, sidecars.get(name)) for name in images]
+            files.descriptions = [read_captions(root, sidecars.get(name)) for name in images]
         listed = _label_from_metadata(root, files, metadata, settings) | _held_out_by_lists(root, lists, settings)
         source = Source(_moved(divide_by_folders(files, images, skipped), listed), f"a local {settings.media} folder")
         skipped["tables or archives beside the images"] += len(containers)
         skipped[NOT_IMAGES] += len(others) - len(containers) - len(metadata) - len(set(sidecars.values()))
     source.skipped += skipped
     return source
+
+
+def _describing(metadata: list[str], lists: list[str], sidecars: dict[str, str], settings: DataSettings) -> list[str]:
+    """The tables of a folder that may hold its captions or spans."""
+    if not settings.reads_captions:
+        return metadata if settings.spans and settings.is_video else []
+    if metadata or sidecars:
+        return metadata
+    return [name for name in lists if not name.lower().endswith(".txt") or name.lower() == "captions.txt"]
 
 
 def open_containers(files: dict[str, str], settings: DataSettings) -> Source:
@@ -127,7 +132,7 @@ def _open_split_lists(root: Path, lists: list[str], images: list[str], settings:
         if TRAIN in splits_of_files(images).values():
             return None  # The folders say what the splits are.
         raise
-    unlisted = _unlisted(images, listed)
+    unlisted = unlisted_count(images, listed)
     if images and unlisted == len(images) and TRAIN in splits_of_files(images).values():
         return None
     source = open_containers(named, settings)
@@ -144,31 +149,12 @@ def _open_split_lists(root: Path, lists: list[str], images: list[str], settings:
 def _listed_files(root: Path, tables: list[str], settings: DataSettings) -> set[str]:
     """Relative to `root`."""
     return {
-        os.path.relpath(files_root(settings, (root / table).parent) / str(split.id(index)), root).replace(os.sep, "/")
+        listed_path(root, table, str(split.id(index)), settings)
         for table in tables
         for split in open_list(root / table, settings).splits.values()
         if isinstance(split, ImageSet)
         for index in range(len(split))
     }
-
-
-def _unlisted(files: list[str], listed: set[str]) -> int:
-    """A video may be listed without its suffix, or as the folder of its chunks."""
-    return sum(listed.isdisjoint((name, name.rpartition(".")[0], name.rpartition("/")[0])) for name in files)
-
-
-def _caption_files(samples: list[str], others: list[str]) -> dict[str, str]:
-    """By sample: `a.txt` beside `a.jpg`, or beside the folder of frames `a`."""
-    texts = {name[:-4]: name for name in others if name.lower().endswith(".txt")}
-    found = {name: texts.get(name) or texts.get(name.rpartition(".")[0]) for name in samples}
-    return {name: text for name, text in found.items() if text}
-
-
-def _read_captions(root: Path, file: str | None) -> Description:
-    try:
-        return in_text_file(decode_text((root / file).read_bytes()) if file else "")
-    except OSError as error:
-        raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
 
 def _label_from_metadata(root: Path, images: ImageSet, tables: list[str], settings: DataSettings) -> dict[str, str]:

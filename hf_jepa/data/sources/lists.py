@@ -11,9 +11,9 @@ from typing import Any
 
 from ...errors import HoldsVideos, UsageError
 from ..formats import has_image_suffix, has_media_suffix, has_video_suffix
-from ..image_set import Description, ImageSet, Labels
+from ..image_set import Labels
 from ..settings import DataSettings
-from .annotations import CAPTION_NAMES, Annotations, class_name
+from .annotations import CAPTION_NAMES, Annotations, class_name, merged_rows
 from .columns import LABEL_NAMES, find_column, media_names, names_only_videos, plain_name
 from .files import FileImages, FileVideos, files_root, is_url
 from .source import Source
@@ -56,22 +56,9 @@ def open_list(path: Path, settings: DataSettings) -> Source:
     named = table[split_column] if split_column else [TRAIN] * len(images)
     named = [split if file else ... for file, split in zip(images.files, named, strict=True)]
     if images.descriptions and not settings.relevance:  # whose rows are the table's
-        images.descriptions, named = _merged(images, list(images.descriptions), named)
+        is_left = merged_rows(images, list(zip(images.files, map(str, named), strict=True)))
+        named = [split if stays else ... for split, stays in zip(named, is_left, strict=True)]
     return Source(divide_by_column(images, named, skipped), f"a local list of {settings.noun}", skipped=skipped)
-
-
-def _merged(
-    images: ImageSet, descriptions: list[Description], splits: list[Any]
-) -> tuple[list[Description], list[Any]]:
-    """Rows of one sample become its first row, with all their captions. Or it could be trained on and held out."""
-    first_rows: dict[tuple[Any, ...], int] = {}
-    for row, own in enumerate(descriptions):
-        if own.captions:  # An empty row stays, to be named.
-            key = (images.id(row), images.span(row), str(splits[row]), own.verb, own.nouns)
-            if (first := first_rows.setdefault(key, row)) != row:
-                captions = tuple(dict.fromkeys(descriptions[first].captions + own.captions))
-                descriptions[first], splits[row] = own._replace(captions=captions), ...
-    return descriptions, splits
 
 
 def _lists_videos(table: Table, settings: DataSettings) -> bool:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from ...errors import UsageError
-from ..image_set import Description, ImageSet, Item, Labels, label_name
+from ..image_set import Description, ImageSet, Item, Labels, Span, label_name
 from ..settings import DataSettings
 from ..streams import Fetched, Stream
 from ..video.reading import is_frame
@@ -46,11 +46,7 @@ class SequenceImages(ImageSet):
             self.labels = Labels.from_values(map(self._label, range(len(dataset))))
 
     def _label(self, index: int) -> str | None:
-        try:
-            entry = self.dataset[index]
-        except Exception:  # It is counted and named when its image is read.
-            return None
-        return _parts(entry, self.settings)[1]
+        return _parts(self._entry(index), self.settings)[1]
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -58,20 +54,27 @@ class SequenceImages(ImageSet):
     def fetch(self, index: int) -> Any:
         return _parts(self.dataset[index], self.settings)[0]
 
+    def span(self, index: int) -> Span | None:
+        return _span(self._entry(index), self.settings) if self.settings.is_video and self.settings.spans else None
+
     def description(self, index: int) -> Description | None:
-        if not self.settings.reads_captions:
-            return None
+        return _description(self._entry(index), self.settings) if self.settings.reads_captions else None
+
+    def _entry(self, index: int) -> Any:
         try:
-            entry = self.dataset[index]
-        except Exception:
-            return Description(())
-        return _description(entry, self.settings)
+            return self.dataset[index]
+        except Exception:  # It is counted and named when its image is read.
+            return None
 
 
 def _items(dataset: Any, settings: DataSettings) -> Iterator[Item]:
     for number, entry in enumerate(dataset):
         image, label = _parts(entry, settings)
-        yield Item(number, label, Fetched(image), None, _description(entry, settings))
+        yield Item(number, label, Fetched(image), _span(entry, settings), _description(entry, settings))
+
+
+def _span(entry: Any, settings: DataSettings) -> Span | None:
+    return Annotations.find(entry, settings).span(entry) if isinstance(entry, Mapping) else None
 
 
 def _description(entry: Any, settings: DataSettings) -> Description | None:

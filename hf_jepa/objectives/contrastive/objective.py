@@ -61,7 +61,7 @@ class Contrastive(Objective):
     def _unused_text_parameters(self) -> list[nn.Parameter]:
         """Found by a trial, which also shows whether the model encodes text at all."""
         parameters = [parameter for parameter in self.model.text_model.parameters() if parameter.requires_grad]
-        trial = tokenized(self.tokenizer, ["a trial"])
+        trial = tokenized(self.tokenizer, ["a trial " * self.settings.max_text_length])
         try:
             vector = self.model.embed_text(trial["input_ids"], trial["attention_mask"])
         except Exception as error:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from ...data.settings import AugmentationSettings, DataSettings
@@ -83,7 +84,7 @@ class ContrastiveSettings(AugmentationSettings, ObjectiveSettings):
     def inherit(self, parent: "Parent") -> None:
         if parent.alignment:
             self.fill(text_model=parent.name)
-        has_its_text = parent.alignment is not None and self.text_model == parent.name
+        has_its_text = parent.alignment is not None and _same_place(self.text_model, parent.name)
         self.fill(freeze_text=not has_its_text or self.freeze_vision, text_learning_rate_factor=1.0)
         self._keeps_alignment = has_its_text and not self.new_projections
         if parent.alignment and self._keeps_alignment:
@@ -173,3 +174,7 @@ class ContrastiveSettings(AugmentationSettings, ObjectiveSettings):
                 "objective.freeze_vision, or pass --objective.new_projections."
             )
         model.load_state_dict(stored, strict=False)
+
+
+def _same_place(*names: str) -> bool:
+    return len({Path(name).expanduser().resolve() for name in names}) == 1
