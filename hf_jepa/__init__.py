@@ -18,6 +18,10 @@ __all__ = [
     "JepaForVideoClassification",
     "JepaPredictor",
     "JepaPredictorConfig",
+    "JepaSlotPrior",
+    "JepaSlotPriorConfig",
+    "JepaSlotTokenizer",
+    "JepaSlotTokenizerConfig",
     "JepaVideoEncoder",
     "JepaVideoEncoderConfig",
     "JepaVideoPredictor",
@@ -30,6 +34,7 @@ __all__ = [
     "embed",
     "embed_text",
     "evaluate",
+    "generate",
     "train",
 ]
 
@@ -45,6 +50,10 @@ _MODULES = {
     "JepaForVideoClassification": "models.classifiers",
     "JepaPredictor": "models.predictor",
     "JepaPredictorConfig": "models.predictor",
+    "JepaSlotPrior": "models.slot_prior",
+    "JepaSlotPriorConfig": "models.slot_prior",
+    "JepaSlotTokenizer": "models.slot_tokenizer",
+    "JepaSlotTokenizerConfig": "models.slot_tokenizer",
     "JepaVideoEncoder": "models.video_encoder",
     "JepaVideoEncoderConfig": "models.video_encoder",
     "JepaVideoPredictor": "models.video_predictor",
@@ -57,6 +66,7 @@ _MODULES = {
     "embed": "commands.embed",
     "embed_text": "commands.embed_text",
     "evaluate": "commands.evaluate",
+    "generate": "commands.generate",
     "train": "run",
 }
 
@@ -64,11 +74,14 @@ if TYPE_CHECKING:
     from .commands.embed import embed
     from .commands.embed_text import embed_text
     from .commands.evaluate import evaluate
+    from .commands.generate import generate
     from .errors import UsageError
     from .models.classifiers import JepaForImageClassification, JepaForVideoClassification
     from .models.dual_encoder import JepaDualEncoder, JepaDualEncoderConfig
     from .models.encoder import JepaEncoder, JepaEncoderConfig
     from .models.predictor import JepaPredictor, JepaPredictorConfig
+    from .models.slot_prior import JepaSlotPrior, JepaSlotPriorConfig
+    from .models.slot_tokenizer import JepaSlotTokenizer, JepaSlotTokenizerConfig
     from .models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
     from .models.video_predictor import JepaVideoPredictor, JepaVideoPredictorConfig
     from .recipe import Recipe

@@ -1,6 +1,7 @@
 """The `hf-jepa` command: arguments in, exit code out."""
 
 import argparse
+import json
 import os
 import shlex
 import sys
@@ -34,6 +35,19 @@ _READING_KEYS = (
     *VIDEO_KEYS,
 )
 READING_FLAGS = tuple(f"data.{key}" for key in _READING_KEYS)
+IMAGE_READING_FLAGS = tuple(f"data.{key}" for key in _READING_KEYS if key not in VIDEO_KEYS)
+GENERATE_OPTIONS: dict[str, tuple[type, str]] = {
+    "per_class": (int, "Images of each class. Default: 10."),
+    "num_slots": (int, "Fewer slots than the prior was trained on."),
+    "guidance": (float, "How far images are pushed towards their class; 1 is not at all. Default: the model's."),
+    "guidance_schedule": (str, "linear or constant. Default: the model's."),
+    "temperature": (float, "Scales the noise that sampling injects. Default: the model's."),
+    "seed": (int, "With the batch size, it decides the images. Default: 0."),
+    "batch_size": (int, "Default: 50."),
+    "real": (str, "Score the images against this data, or a .npz file of its statistics."),
+    "feature_network": (str, "For those scores: inception, the default, or an image model."),
+    "save_statistics": (str, "Write those of the real data to this .npz file."),
+}
 SHOW_FLAGS = ("data.frame_rate", "data.frame_stride", "data.folder_frame_rate")
 EMBED_FLAGS = (*READING_FLAGS, "data.caption_column")
 _SCORING_KEYS = ("eval_split", "holdout", "holdout_seed", "group_column", *CAPTION_KEYS)
@@ -97,9 +111,10 @@ def _resume_flags(words: list[str], output_dir: str) -> list[str]:
         if word.startswith("--"):
             skipping = word.partition("=")[0] in ("--output_dir", "--resume_from_checkpoint")
         flags += [] if skipping else [word]
-    saved = read_recipe_file(Path(output_dir, RECIPE_FILE))
-    needed = ["mirror_url"] * bool(saved["mirror_url"])
-    needed += ["push_to_hub", "hub_model_id", "hub_strategy"] * (saved["hub_strategy"] != "end")
+    file = Path(output_dir, RECIPE_FILE)  # which is not there while a parent is being pretrained
+    saved = read_recipe_file(file) if file.exists() else {}
+    needed = ["mirror_url"] * bool(saved.get("mirror_url"))
+    needed += ["push_to_hub", "hub_model_id", "hub_strategy"] * (saved.get("hub_strategy", "end") != "end")
     for key in needed:
         flags += [] if f"--{key}" in flags else [f"--{key}", saved[key]]
     return [*flags, "--output_dir", output_dir, "--resume_from_checkpoint", "auto"]
@@ -176,6 +191,26 @@ def _show(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
         **data_options,
     )
     print(f"Wrote {arguments.out}")
+    return 0
+
+
+def _generate(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
+    options = {key.removeprefix("data."): value for key, value in _only(flags, IMAGE_READING_FLAGS).items()}
+    options |= {
+        name: value for name in GENERATE_OPTIONS if (value := getattr(arguments, f"generate_{name}")) is not None
+    }
+
+    from .commands.generate import generate
+    from .commands.shared import writable
+    from .training.processes import on_main_process
+    from .training.reporting import say
+
+    path = writable(arguments.json) if arguments.json else None
+    results = generate(arguments.model, arguments.out, **options)
+    say(f"Wrote {results['images']:,} images to {arguments.out}")
+    for name in sorted(results.keys() - {"images"}):
+        say(f"{name}: {results[name]:.4g}")
+    on_main_process(lambda: path and path.write_text(json.dumps(results, indent=2) + "\n"))
     return 0
 
 
@@ -258,12 +293,22 @@ def _parser() -> argparse.ArgumentParser:
     score.add_argument("--json", metavar="FILE", help="Write the scores here.")
     score.set_defaults(run=_evaluate)
 
-    show = _model_parser(commands, "show", "Draw PCA and similarity maps of patch features.", None)
+    show = _model_parser(commands, "show", "Draw maps of patch features, or a decoder's reconstructions.", None)
     show.add_argument("files", nargs="+", metavar="FILE", help="Images or videos.")
     show.add_argument("--out", required=True, metavar="FILE", help="The picture to write, such as picture.png.")
     show.add_argument("--patch", nargs=2, type=int, metavar=("ROW", "COLUMN"), help="From 0. Default: the middle.")
     add_setting_flags(show, only=SHOW_FLAGS)
     show.set_defaults(run=_show)
+
+    text = "Write a prior's images of each class, and score them."
+    generate = commands.add_parser("generate", help=text, description=text)
+    generate.add_argument("model", metavar="MODEL", help="The folder or Hub id of a prior.")
+    generate.add_argument("--out", required=True, metavar="DIR", help="It gets a folder for each class.")
+    for name, (kind, text) in GENERATE_OPTIONS.items():  # Under its own name, `seed` would pass for the recipe's.
+        generate.add_argument(f"--{name}", dest=f"generate_{name}", type=kind, metavar="X", help=text)
+    generate.add_argument("--json", metavar="FILE", help="Write the scores here.")
+    add_setting_flags(generate, only=IMAGE_READING_FLAGS)
+    generate.set_defaults(run=_generate)
 
     text = "Turn a checkpoint of Meta's I-JEPA code or of TorchWM into a transformers model."
     convert = commands.add_parser("convert", help=text, description=text)

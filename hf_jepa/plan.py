@@ -19,6 +19,7 @@ WARM_START_RATE = 0.05  # of the learning rate for random weights
 VIDEO_FRAME_RATE = 4.0
 LARGEST_AUTO_CACHE_BYTES = 8e9
 GPU_BATCH = 256
+BASE_BATCH = 256  # of `base_learning_rate`
 SHORTEST_REAL_RUN = 100  # in steps
 LONG_RUN_CORE_MINUTES, LONG_RUN_SAMPLES = 60, 2_500_000
 
@@ -37,7 +38,7 @@ def resolve(recipe: Recipe, survey: Survey, machine: Machine) -> None:
     _resolve_cores(recipe, survey, machine)
     readers = machine.processes * max(1, recipe.dataloader_num_workers)
     recipe.data.fill(num_readers=readers, reader_turn=recipe.per_device_train_batch_size)
-    _resolve_optimizer(recipe)
+    _resolve_optimizer(recipe, machine)
 
 
 def resolve_length(recipe: Recipe, survey: Survey, machine: Machine, affordable_steps: int | None = None) -> None:
@@ -89,7 +90,9 @@ def _budget(recipe: Recipe, survey: Survey, machine: Machine) -> Budget:
     return Budget(_has_gpu(machine), survey.images or survey.at_hand, min(shares, default=0) >= 1, is_a_check)
 
 
-def _resolve_optimizer(recipe: Recipe) -> None:
+def _resolve_optimizer(recipe: Recipe, machine: Machine) -> None:
+    if recipe.base_learning_rate is not None:
+        recipe.fill(learning_rate=recipe.base_learning_rate * global_batch(recipe, machine) / BASE_BATCH)
     model = recipe.model
     recipe.fill(optim="adamw")
     if recipe.optim == "muon":

@@ -12,6 +12,8 @@ from transformers import (
 from .models.classifiers import JepaForImageClassification, JepaForVideoClassification
 from .models.dual_encoder import JepaDualEncoder, JepaDualEncoderConfig
 from .models.encoder import JepaEncoder, JepaEncoderConfig
+from .models.slot_prior import JepaSlotPrior, JepaSlotPriorConfig
+from .models.slot_tokenizer import JepaSlotTokenizer, JepaSlotTokenizerConfig
 from .models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
 from .models.video_text_processor import JepaVideoTextProcessor
 
@@ -27,3 +29,8 @@ AutoConfig.register(JepaDualEncoderConfig.model_type, JepaDualEncoderConfig, exi
 AutoModel.register(JepaDualEncoderConfig, JepaDualEncoder, exist_ok=True)
 AutoModelForZeroShotImageClassification.register(JepaDualEncoderConfig, JepaDualEncoder, exist_ok=True)
 AutoProcessor.register(JepaDualEncoderConfig, JepaVideoTextProcessor, exist_ok=True)
+
+AutoConfig.register(JepaSlotTokenizerConfig.model_type, JepaSlotTokenizerConfig, exist_ok=True)
+AutoModel.register(JepaSlotTokenizerConfig, JepaSlotTokenizer, exist_ok=True)
+AutoConfig.register(JepaSlotPriorConfig.model_type, JepaSlotPriorConfig, exist_ok=True)
+AutoModel.register(JepaSlotPriorConfig, JepaSlotPrior, exist_ok=True)

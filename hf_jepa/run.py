@@ -18,11 +18,13 @@ from .data.settings import FROM_PYTHON
 from .data.survey import survey
 from .data.unreadable import UnreadableFiles
 from .data.video.reading import reader_for
-from .errors import HoldsVideos
+from .errors import HoldsVideos, UsageError
 from .hub.parent import Parent
 from .hub.push import check_licence, claim_repository, push
 from .hub.stock import model_type_of
 from .machine import Machine, keep_freed_memory, peak_memory
+from .objectives.generator_settings import GeneratorSettings
+from .objectives.prior.objective import Prior
 from .publishing import write_export
 from .recipe import Recipe
 from .recipe_file import RECIPE_FILE, recipe_text
@@ -34,11 +36,18 @@ from .training.checkpoints import files
 from .training.checkpoints.store import CheckpointStore
 from .training.devices import join_processes
 from .training.faults import explained_faults
+from .training.interruption import Interrupted
 from .training.processes import on_main_process
 from .training.progress import Progress
 from .training.reporting import say
 from .training.trainer import Trainer
-from .watch import Watch
+from .watching.encoders import EncoderWatch
+from .watching.generators import GeneratorWatch
+from .watching.watch import Watch
+
+PARENT_FOLDER = "encoder"
+PARENT_SHARE = 1 / 3  # of `max_minutes`
+SHARED_WITH_PARENT = ("data.", "model.", "seed", "bf16", "fp16", "num_threads", "dataloader_num", "disable_tqdm")
 
 
 def train(
@@ -53,6 +62,8 @@ def train(
     with ExitStack() as cleanup:
         run = _Run((recipe or Recipe()).model_copy(deep=True), cleanup)
         with explained_faults(run.recipe):
+            if run.lacks_a_parent():
+                run.make_parent(dataset, eval_dataset, started)
             run.open_data(dataset, eval_dataset)
             run.build(started)
             pace = run.plan(started)
@@ -85,6 +96,30 @@ class _Run:
         self.parent: Parent | None = None
         self.start = ""  # for the plan
 
+    def lacks_a_parent(self) -> bool:
+        """A dry run makes do with random weights."""
+        recipe = self.recipe
+        return bool(recipe.objective.first_run()) and not (recipe.model.init_from or self.record or recipe.dry_run)
+
+    def make_parent(self, dataset: Any, eval_dataset: Any, started: float) -> None:
+        """By a run of its own in a subfolder, which goes on if it was begun before."""
+        recipe, folder = self.recipe, self.folder / PARENT_FOLDER
+        with ExitStack() as cleanup:  # so that a mistake in this run's settings does not wait for that one's end
+            trial = _Run(recipe.model_copy(deep=True, update={"dry_run": True}), cleanup)
+            trial.open_data(dataset, eval_dataset)
+            trial.build(started)
+        del trial
+        shared = {key: value for key, value in self.asked.items() if key.startswith(SHARED_WITH_PARENT)}
+        shared |= {"max_minutes": recipe.max_minutes * PARENT_SHARE} if recipe.max_minutes else {}
+        own = recipe.objective.first_run() | {"output_dir": folder, "resume_from_checkpoint": "auto"}
+        say(f"No model.init_from is named, so an encoder is pretrained first, in {folder}.")
+        try:
+            train(Recipe.from_layers(shared | own), dataset=dataset, eval_dataset=eval_dataset)
+        except Interrupted as stop:
+            stop.output_dir = str(self.folder)
+            raise
+        recipe.model.init_from = str(folder)
+
     def open_data(self, dataset: Any, eval_dataset: Any) -> None:
         settings = self.recipe.data
         if dataset is not None:
@@ -99,8 +134,8 @@ class _Run:
         if self.record:
             self.record.check_data(self.data)
             self.recipe.objective.restore_files(self.record.files)
-        elif self.recipe.model.init_from:
-            self._open_parent(self.recipe.model.init_from)  # before the survey, since it says how to read pixels
+        elif name := self.recipe.objective.parent_name(self.recipe.model):
+            self._open_parent(name)  # before the survey, since it says how to read pixels
         lacking = without_captions(self.data.train) if settings.reads_captions else {}
         self.unreadable = UnreadableFiles(settings.max_unreadable, lacking)
         self.survey = survey(self.data.train, self.data.size, settings, self.unreadable)
@@ -135,6 +170,7 @@ class _Run:
         self.checkpoint = None  # as large as the model several times over
         if not recipe.dry_run:
             on_main_process(self._claim_remote_places)
+            self._cache_latents()
 
     def plan(self, started: float) -> Pace | None:
         recipe = self.recipe
@@ -162,6 +198,15 @@ class _Run:
             if recipe.push_to_hub:
                 say(f"Pushed to {push(self.folder, str(recipe.hub_model_id), **self._hub_options())}")
         return {**results, "output_dir": recipe.output_dir}
+
+    def _cache_latents(self) -> None:
+        """Once a resume has brought the tokenizer's weights."""
+        objective, data = self.trainer.objective, self.trainer.data
+        if isinstance(objective, Prior) and objective.settings.latent_cache:
+            if self.data.size is None:
+                raise UsageError("objective.latent_cache cannot go with a stream. Leave it out.")
+            tokenizer, workers = self.watch.models()[""].tokenizer, self.recipe.dataloader_num_workers
+            data.reader = objective.cached_reader(tokenizer, self.data.train, data.reader, workers)
 
     def _open_either_media(self, dataset: Any, eval_dataset: Any) -> RunData:
         """A method that takes both images and videos looks for images first, unless a setting is only for video."""
@@ -213,13 +258,17 @@ class _Run:
         (self.folder / RECIPE_FILE).write_text(recipe_text(self.recipe), encoding="utf-8")
 
     def _start_watching(self) -> Watch:
-        watch = Watch(self.recipe, self.data, self.trainer, self.lineage, self.calibration)
+        watch: Watch
+        if isinstance(self.recipe.objective, GeneratorSettings):
+            watch = GeneratorWatch(self.recipe, self.data, self.trainer)
+        else:
+            watch = EncoderWatch(self.recipe, self.data, self.trainer, self.lineage, self.calibration)
         noun = self.recipe.data.noun
         self.trainer.evaluate = watch.evaluate
-        self.unreadable.reasons |= watch.monitor.unreadable
+        self.unreadable.reasons |= watch.unreadable
         self.unreadable.check(len(self.data.train))
         if held_out := watch.unreadable_held_out:
             say(f"Warning: {UnreadableFiles(0, held_out).error(f'{len(held_out):,} held-out {noun} cannot be read')}")
-        if repeated := watch.monitor.repeated_queries:
+        if repeated := watch.repeated_queries:
             say(f"Warning: {repeated:,} {noun} are both fitted to and scored on, which flatters the scores.")
         return watch

@@ -17,6 +17,7 @@ from .evaluation.results import score_table
 from .evaluation.text_results import text_table
 from .hub.usage import usage_code
 from .machine import Machine
+from .objectives.prior.latent_cache import LatentReader
 from .recipe import Recipe
 from .training.findings import UNREADABLE_FILE
 from .training.trainer import Trainer
@@ -106,6 +107,8 @@ def _pixels(data: DataSettings) -> str:
 
 
 def _cache(reader: ImageReader) -> str:
+    if isinstance(reader, LatentReader):
+        return reader.describe()
     if not isinstance(reader, CachedReader):
         return ""
     shrunk = f", shrunk to {side} px," if (side := reader.settings.shrink_to) else ""

@@ -11,7 +11,6 @@ from .errors import UsageError
 from .hub.parent import Parent
 from .models.positions import resize_table
 from .objectives import OBJECTIVES, unnamed_objective
-from .objectives.masked.settings import MaskedSettings
 from .objectives.mixer_settings import MIXER_KEYS
 from .objectives.model_settings import SIZES
 from .recipe import Recipe
@@ -33,7 +32,13 @@ def inherit_settings(recipe: Recipe, parent: Parent) -> Parent:
     if not recipe.objective.is_set("name"):
         given = {key: value for key, value in recipe.objective if recipe.objective.is_set(key)}
         recipe.objective = OBJECTIVES[unnamed_objective(given, parent.objective != "lejepa")](**given)
-    if parent.predictor and not (_has_predictor(recipe) and recipe.data.is_video == parent.is_video):
+    if parent.tokenizer and recipe.model.init_from:
+        parent = replace(parent, tokenizer=None, left_out=[*parent.left_out, "its slots and decoder"])
+    if (
+        parent.predictor
+        and not parent.tokenizer
+        and not (recipe.objective.keeps_predictor and recipe.data.is_video == parent.is_video)
+    ):
         parent = replace(parent, predictor=None, left_out=[*parent.left_out, "its predictor"])
     if parent.alignment and not recipe.objective.needs_captions:
         parent = replace(parent, alignment=None, left_out=[*parent.left_out, "its text encoder"])
@@ -68,10 +73,6 @@ def _architecture(config: Any) -> str:
     if config.clip_embeddings:
         return "clip"
     return "dinov2" if config.layer_scale else "vit" if config.class_token else "jepa"
-
-
-def _has_predictor(recipe: Recipe) -> bool:
-    return isinstance(recipe.objective, MaskedSettings)
 
 
 def _inherit_pixels(recipe: Recipe, parent: Parent) -> None:

@@ -12,7 +12,7 @@ import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
 from tests.contrastive.makers import caption_rows, save_text_model, write_table  # noqa: E402
-from tests.helpers import train_tiny, write_pictures  # noqa: E402
+from tests.helpers import TINY_SLOTS, train_tiny, write_pictures  # noqa: E402
 from tests.hub_stand_in import HubStandIn  # noqa: E402
 from tests.video.makers import moving_noise, write_video  # noqa: E402
 
@@ -54,6 +54,15 @@ def text_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def captioned_videos(videos, tmp_path_factory):
     return write_table(tmp_path_factory.mktemp("captions") / "clips.csv", caption_rows(videos))
+
+
+@pytest.fixture(scope="session")
+def slots_run(photos, finished_run, tmp_path_factory):
+    return train_tiny(
+        photos,
+        tmp_path_factory.mktemp("finished") / "slots",
+        TINY_SLOTS | {"model.init_from": finished_run, "learning_rate": 0.3},
+    )
 
 
 @pytest.fixture

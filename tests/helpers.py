@@ -34,6 +34,10 @@ TINY = {
     "num_threads": 1,
     "disable_tqdm": True,
 }
+_TINY_GENERATOR = {"objective.hidden_size": 16, "objective.num_hidden_layers": 1, "objective.sampling_steps": 3}
+_TINY_GENERATOR |= {"ema_momentum": 0.5}  # so that a few steps reach the export
+TINY_SLOTS = _TINY_GENERATOR | {"objective.name": "slots", "objective.num_slots": 4, "objective.slot_dim": 4}
+TINY_PRIOR = _TINY_GENERATOR | {"objective.name": "prior", "objective.head_layers": 1, "objective.eval_samples": 4}
 
 
 def picture(seed, width=24, height=20):

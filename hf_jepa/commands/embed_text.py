@@ -28,7 +28,7 @@ def embed_text(model: Place, texts: str | Sequence[str], out: Place | None = Non
     path = None if out is None else writable(out, SUFFIXES)
     saved = SavedModel.find(model, data_settings({}), Viewing())
     saved.check_dual("Embedding text needs")
-    dual, tokenizer = saved.load_dual(start(None, None)[0]), saved.load_tokenizer()
+    dual, tokenizer = saved.load_whole(start(None, None)[0]), saved.load_tokenizer()
 
     parts = [texts[first : first + TEXTS_AT_ONCE] for first in range(0, len(texts), TEXTS_AT_ONCE)]
     if truncated := sum(int(tokenized(tokenizer, part)["truncated"].sum()) for part in parts):

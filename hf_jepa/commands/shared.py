@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
+from transformers import AutoModel, PreTrainedConfig
 
 from ..data.settings import DataSettings
 from ..data.sources.locations import open_location
@@ -17,12 +17,12 @@ from ..errors import UsageError, first_line
 from ..evaluation.encoders import Encoder
 from ..evaluation.video_encoders import VideoEncoder, Viewing
 from ..fast_linear import use_fast_linears
-from ..hub.files import DUAL_TYPE
+from ..hub.files import COMPOSITE_TYPES, DUAL_TYPE
 from ..hub.places import model_place
 from ..hub.stock import VIDEO_TYPES
-from ..hub.text_tower import TextTower, load_whole
+from ..hub.stored_tensors import load_whole
+from ..hub.text_tower import TextTower
 from ..machine import Machine, asked_threads, keep_freed_memory
-from ..models.dual_encoder import JepaDualEncoder
 from ..recipe import Recipe
 from ..training.devices import join_processes
 from ..training.reporting import say
@@ -76,8 +76,9 @@ class SavedModel:
             self.check_dual("The pooling `aligned` needs")
         return asked or ("aligned" if self.is_dual else "mean")
 
-    def load_dual(self, device: torch.device) -> Any:
-        return load_whole(JepaDualEncoder, self.name).to(device).eval()
+    def load_whole(self, device: torch.device) -> Any:
+        """One of our composite models."""
+        return load_whole(AutoModel, self.name).to(device).eval()
 
     def load_tokenizer(self) -> Any:
         text = TextTower.open(self.name)
@@ -86,9 +87,9 @@ class SavedModel:
     def load(self, settings: DataSettings, image_size: int | None, device: torch.device) -> Encoder:
         encoder: Encoder
         if self.is_dual and settings.is_video:
-            encoder = VideoEncoder.of_video_dual(self.name, self.load_dual(device), settings, image_size, self.viewing)
-        elif self.is_dual:
-            encoder = Encoder.of_dual(self.name, self.load_dual(device), settings, image_size)
+            encoder = VideoEncoder.of_video_dual(self.name, self.load_whole(device), settings, image_size, self.viewing)
+        elif self.config["model_type"] in COMPOSITE_TYPES:
+            encoder = Encoder.within(self.name, self.load_whole(device), settings, image_size)
         elif settings.is_video:
             encoder = VideoEncoder.load_video(self.name, self.config, settings, image_size, self.viewing, device)
         else:

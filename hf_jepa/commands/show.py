@@ -1,7 +1,7 @@
-"""`hf-jepa show`: what an encoder makes of each patch of a few images or videos."""
+"""`hf-jepa show`: what an encoder makes of each patch of a few images or videos, or what a decoder draws from it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,16 @@ from ..errors import UsageError
 from ..evaluation.encoders import Encoder
 from ..evaluation.pictures import pca_maps, similarity_map, to_picture
 from ..evaluation.video_encoders import VideoEncoder, Viewing
+from ..hub.files import GENERATIVE_TYPES
+from .decodings import decodings
 from .shared import Place, SavedModel, data_settings, start, writable
 
 TILE, GAP, HEADING = 224, 6, 22
 MOST_FILES = 64
 MOMENTS = 4  # of a clip
 COLUMNS = ("image", "PCA of patch features", "similarity to the marked patch")
+
+Columns = list[tuple[str, list[Image.Image]]]  # each with its heading
 
 
 def show(
@@ -40,40 +44,69 @@ def show(
     if any(Path(file).resolve() == path.resolve() for file in files):
         raise UsageError(f"{path} is one of the inputs. Choose another --out.")
     settings = data_settings(data_options)
-    encoder = SavedModel.find(model, settings, Viewing(num_frames=num_frames)).load(
-        settings, image_size, start(1, 0)[0]
-    )
+    saved, device = SavedModel.find(model, settings, Viewing(num_frames=num_frames)), start(1, 0)[0]
+    if saved.config["model_type"] not in GENERATIVE_TYPES:
+        encoder = saved.load(settings, image_size, device)
+        _sheet(_feature_maps(encoder, (_read(encoder, file) for file in files), patch)).save(path)
+        return
+    if image_size is not None:
+        raise UsageError("A decoder draws only at its own size. Leave --image_size out.")
+    whole = saved.load_whole(device)
+    encoder = Encoder.within(saved.name, whole, settings, None)
+    views = torch.stack([encoder.prepare.view(_read(encoder, file)) for file in files])
+    centre = _chosen(patch, *[encoder.model.config.grid_size] * 2)
+    _sheet(decodings(getattr(whole, "tokenizer", whole), views, centre)).save(path)
+
+
+def _read(encoder: Encoder, file: Place) -> Tensor:
+    try:
+        return encoder.prepare.reader.read(Item(os.fspath(file), None, partial(Path, file)))
+    except UnreadableImage as error:
+        raise UsageError(f"Cannot read {file}: {error}") from error
+
+
+def _feature_maps(encoder: Encoder, images: Iterable[Tensor], patch: Sequence[int] | None) -> Columns:
     views: list[Image.Image] = []
     grids: list[Tensor] = []
     firsts: list[int] = []  # for each row, its file's first, which holds the marked patch
-    for file in files:
-        try:
-            image = encoder.prepare.reader.read(Item(os.fspath(file), None, partial(Path, file)))
-        except UnreadableImage as error:
-            raise UsageError(f"Cannot read {file}: {error}") from error
+    for image in images:
         moments = _moments(encoder, image)
         firsts += [len(grids)] * len(moments)
-        views += [to_picture(view) for view, _ in moments]
+        views += [_tile(to_picture(view)) for view, _ in moments]
         grids += [grid for _, grid in moments]
 
     rows, columns = grids[0].shape[:2]
+    row, column = _chosen(patch, rows, columns)
+    similar = [
+        _tile(similarity_map(grid, grids[first][row, column])) for grid, first in zip(grids, firsts, strict=True)
+    ]
+    mark = [TILE * column / columns, TILE * row / rows, TILE * (column + 1) / columns - 1, TILE * (row + 1) / rows - 1]
+    for first in set(firsts):
+        for tile in (views[first], similar[first]):
+            ImageDraw.Draw(tile).rectangle(mark, outline="#00d0ff", width=2)
+    return list(zip(COLUMNS, (views, pca_maps(torch.stack(grids)), similar), strict=True))
+
+
+def _chosen(patch: Sequence[int] | None, rows: int, columns: int) -> tuple[int, int]:
     row, column = patch or (rows // 2, columns // 2)
     if not (0 <= row < rows and 0 <= column < columns):
         raise UsageError(
             f"patch {row} {column} is outside the grid of {rows} rows and {columns} columns, counted from 0."
         )
-    mark = [TILE * column / columns, TILE * row / rows, TILE * (column + 1) / columns - 1, TILE * (row + 1) / rows - 1]
+    return row, column
 
-    sheet = Image.new("RGB", (GAP + len(COLUMNS) * (TILE + GAP), HEADING + len(views) * (TILE + GAP)), "white")
-    for across, heading in enumerate(COLUMNS):
+
+def _tile(picture: Image.Image) -> Image.Image:
+    return picture.resize((TILE, TILE), Image.Resampling.NEAREST)
+
+
+def _sheet(columns: Columns) -> Image.Image:
+    sheet = Image.new("RGB", (GAP + len(columns) * (TILE + GAP), HEADING + len(columns[0][1]) * (TILE + GAP)), "white")
+    for across, (heading, pictures) in enumerate(columns):
         ImageDraw.Draw(sheet).text((GAP + across * (TILE + GAP), 3), heading, "black", font_size=14)
-    for down, (view, components, grid) in enumerate(zip(views, pca_maps(torch.stack(grids)), grids, strict=True)):
-        for across, picture in enumerate((view, components, similarity_map(grid, grids[firsts[down]][row, column]))):
-            tile = picture.resize((TILE, TILE), Image.Resampling.NEAREST)
-            if across != 1 and down == firsts[down]:
-                ImageDraw.Draw(tile).rectangle(mark, outline="#00d0ff", width=2)
-            sheet.paste(tile, (GAP + across * (TILE + GAP), HEADING + down * (TILE + GAP)))
-    sheet.save(path)
+        for down, picture in enumerate(pictures):
+            sheet.paste(_tile(picture), (GAP + across * (TILE + GAP), HEADING + down * (TILE + GAP)))
+    return sheet
 
 
 def _moments(encoder: Encoder, image: Tensor) -> list[tuple[Tensor, Tensor]]:

@@ -92,13 +92,9 @@ class CachedReader(ImageReader):
     def _entry(self, stored: Any) -> Path | None:
         """None for an image that is already decoded."""
         digest = hashlib.sha256(ascii([VERSION, self.settings.model_dump(include=DECIDING_KEYS)]).encode())
-        if isinstance(stored, bytes):
-            digest.update(stored)
-        elif isinstance(stored, str | os.PathLike):
-            status = Path(stored).stat()
-            digest.update(ascii([status.st_size, status.st_mtime_ns, str(Path(stored).absolute())]).encode())
-        else:
+        if not isinstance(stored, bytes | str | os.PathLike):
             return None
+        digest.update(identity_of(stored))
         name = digest.hexdigest()
         return self.folder / name[:2] / f"{name[2:32]}.npy"
 
@@ -116,6 +112,14 @@ class CachedReader(ImageReader):
                 unfinished.unlink()
             reason = error.strerror or error
             warnings.warn(f"No more images are cached in {self.folder}: {reason}.", stacklevel=1)
+
+
+def identity_of(stored: Any) -> bytes:
+    """What changes when an image does. A file is not read for it."""
+    if isinstance(stored, str | os.PathLike):
+        status = Path(stored).stat()
+        return ascii([status.st_size, status.st_mtime_ns, str(Path(stored).absolute())]).encode()
+    return stored if isinstance(stored, bytes) else ascii(np.shape(stored)).encode() + np.asarray(stored).tobytes()
 
 
 @dataclass

@@ -22,6 +22,7 @@ class Purpose(IntEnum):
     HOLDOUT = 10
     DIRECTIONS = 11
     MIXUP = 12
+    SAMPLING = 13
 
 
 def generator(seed: int, purpose: Purpose, *keys: int) -> np.random.Generator:
@@ -46,6 +47,11 @@ class Draws:
         assert isinstance(stream.bit_generator, np.random.PCG64)
         stream.bit_generator.advance(self.first * math.prod(shape))
         return stream.random((self.size, *shape))
+
+    def normal(self, *shape: int) -> np.ndarray:
+        """As `uniform`, but standard normal, by the Box-Muller transform."""
+        radius, angle = self.uniform(*shape).astype(np.float32), self.uniform(*shape).astype(np.float32)
+        return np.sqrt(-2 * np.log(radius.clip(min=2**-30))) * np.cos(np.float32(2 * np.pi) * angle)
 
     def per_sample(self) -> list[np.random.Generator]:
         """A generator for each sample, for work that cannot tell how many numbers it will need."""

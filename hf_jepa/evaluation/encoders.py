@@ -87,10 +87,12 @@ class Encoder:
         return encoder
 
     @classmethod
-    def of_dual(cls, name: str, dual: Any, settings: DataSettings, image_size: int | None) -> "Encoder":
-        check_image_size(image_size, dual.vision_model.config.patch_size)
+    def within(cls, name: str, whole: Any, settings: DataSettings, image_size: int | None) -> "Encoder":
+        """The encoder in one of our composite models."""
+        check_image_size(image_size, whole.base_model.config.patch_size)
+        dual = whole if hasattr(whole, "embed_pixels") else None
         processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-        return cls(dual.vision_model, Preparation(_own_reader(processor, settings, image_size)), {}, dual)
+        return cls(whole.base_model, Preparation(_own_reader(processor, settings, image_size)), {}, dual)
 
     @classmethod
     def _stock(cls, model: Any, processor: Any, settings: DataSettings, image_size: int | None) -> "Encoder":

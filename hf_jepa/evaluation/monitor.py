@@ -51,10 +51,10 @@ class Monitor:
         )
         bank_size, query_size = monitor_sizes(reader)
         self.noun = reader.settings.noun
-        given = _sample(held_out, query_size, labelled=True) if held_out and self.has_labels else []
+        given = sample_items(held_out, query_size, labelled=True) if held_out and self.has_labels else []
         wanted = bank_size + (0 if given else query_size) if self.has_labels else min(UNLABELLED_IMAGES, bank_size)
         queries, query_views, self.unreadable_held_out = read_views(given, reader)
-        bank, bank_views, self.unreadable = read_views(_sample(train, wanted, self.has_labels), reader)
+        bank, bank_views, self.unreadable = read_views(sample_items(train, wanted, self.has_labels), reader)
         self.items = bank + queries
         self.views = (bank_views, query_views)
         self.has_held_out = bool(given)
@@ -179,7 +179,7 @@ def read_views(items: list[Item], reader: ImageReader) -> tuple[list[Item], list
     return [item for item in items if item.name not in failed], views, failed
 
 
-def _sample(images: ImageSet, most: int, labelled: bool) -> list[Item]:
+def sample_items(images: ImageSet, most: int, labelled: bool) -> list[Item]:
     """Not by the run's seed, so that scores of different runs can be compared."""
     rows = np.arange(len(images))
     if labelled:

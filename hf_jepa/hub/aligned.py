@@ -11,8 +11,7 @@ from ..models import layouts
 from ..models.dual_encoder import JepaDualEncoder
 from ..models.encoder import JepaEncoder, JepaEncoderConfig
 from .files import DUAL_TYPE
-from .stored_tensors import read_weights, strictly
-from .text_tower import load_whole
+from .stored_tensors import load_whole, read_weights, strictly
 
 ALIGNED_CLASSES = {"clip": "CLIPModel", DUAL_TYPE: JepaDualEncoder.__name__}  # by model type
 TOWERS = ("vision_model.", "text_model.")

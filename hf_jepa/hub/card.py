@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import yaml
 from huggingface_hub import EvalResult, ModelCardData
 
-from .files import DUAL_TYPE, OWN_TYPES
+from .files import DUAL_TYPE, GENERATIVE_TYPES, OWN_FILES, PRIOR_TYPE, SLOTS_TYPE
 from .lineage import Lineage
 from .settings import REPO_ID_PATTERN
 from .stock import KINDS
@@ -120,6 +120,14 @@ class ModelCard:
             task = "zero-shot-image-classification" if is_image else "feature-extraction"
             subject = "A vision transformer and a text encoder"
             return _Kind(f"{media}-text encoder", subject, "trained on captions", task, ["contrastive-learning"])
+        if self.model_type == SLOTS_TYPE:
+            return _Kind(
+                "image tokenizer", "A tokenizer and decoder", "trained on a frozen encoder", "image-to-image", []
+            )
+        if self.model_type == PRIOR_TYPE:
+            return _Kind(
+                "image generator", "A prior and its tokenizer", "trained", "unconditional-image-generation", []
+            )
         if self.is_classifier:
             return _Kind(f"{media} classifier", VISION, "trained on labels", f"{media}-classification", [])
         task = "image-feature-extraction" if is_image else "feature-extraction"
@@ -136,18 +144,21 @@ class ModelCard:
         return f" The text encoder began as {start}, whose terms apply too."
 
     def _loading(self) -> str:
-        if self.model_type in (*OWN_TYPES, DUAL_TYPE):
+        if self.model_type in OWN_FILES:
             return "No stock class has this architecture, so its code is in the repository."
         return f"It is a stock `{KINDS[self.model_type][self.is_classifier]}`, so plain transformers loads it."
 
     def _scores(self) -> str:
+        warnings = [f"**Warning:** {warning}" for warning in self.results["warnings"]]
+        if self.model_type in GENERATIVE_TYPES:
+            return "\n\n".join([self.results["verdict"], f"Scores: {self.results['scoring']}.", *warnings])
         protocols = "\n".join(f"- {probe}: {text}." for probe, text in self.results.get("protocols", {}).items())
         scores = [f"{self.score_table}\n\nIn brackets are 95% intervals.\n\n{protocols}" if protocols else NO_SCORES]
         if self.model_type == DUAL_TYPE:
             scores = [self.results["verdict"], self.alignment_table, *(scores if protocols else [])]
         if "accuracy" in self.results:
             scores.insert(0, f"{self.results['verdict']} Probes on the encoder's features:")
-        return "\n\n".join(scores + [f"**Warning:** {warning}" for warning in self.results["warnings"]])
+        return "\n\n".join(scores + warnings)
 
     def _eval_results(self) -> list[EvalResult]:
         names = {"accuracy": "accuracy"} if "accuracy" in self.results else {}

@@ -16,15 +16,19 @@ from .. import models
 from ..data.settings import RECORDED_VIDEO_KEYS, DataSettings
 from . import stock
 from .files import (
+    COMPOSITE_TYPES,
     DUAL_CODE,
     DUAL_TYPE,
     JOINT_PROCESSOR_FILE,
     MODEL_CODE,
     OBJECTIVE_KEY,
+    OWN_FILES,
     OWN_IMAGE_TYPE,
     OWN_VIDEO_TYPE,
     POOLED_CODE,
+    PRIOR_TYPE,
     RUN_ID_KEY,
+    SLOTS_TYPE,
     WEIGHTS_FILE,
 )
 from .quiet import no_progress_bars
@@ -46,6 +50,14 @@ REMOTE_CODE = {
             "AutoModelForZeroShotImageClassification": "dual_encoder.JepaDualEncoder",
         },
     ),
+    SLOTS_TYPE: (
+        OWN_FILES[SLOTS_TYPE],
+        {"AutoConfig": "slot_tokenizer.JepaSlotTokenizerConfig", "AutoModel": "slot_tokenizer.JepaSlotTokenizer"},
+    ),
+    PRIOR_TYPE: (
+        OWN_FILES[PRIOR_TYPE],
+        {"AutoConfig": "slot_prior.JepaSlotPriorConfig", "AutoModel": "slot_prior.JepaSlotPrior"},
+    ),
 }
 VIDEO_TEXT_PROCESSOR = {
     "processor_class": "JepaVideoTextProcessor",
@@ -60,7 +72,7 @@ def export_models(
     others = dict(by_subfolder)
     model = others.pop("")
     kind = stock.model_type_of(model.config)
-    if kind == DUAL_TYPE:
+    if kind in COMPOSITE_TYPES:
         config, tensors = copy.deepcopy(model.config), model.state_dict()
         config.update({"architectures": [type(model).__name__], "dtype": "float32"})
     else:
@@ -70,7 +82,7 @@ def export_models(
         tensors[MASK_TOKENS] = tensors[MASK_TOKENS][:1].expand_as(tensors[MASK_TOKENS])
 
     code, auto_map = REMOTE_CODE.get(kind, ((), {}))
-    if model is not model.base_model and kind != DUAL_TYPE:
+    if model is not model.base_model and kind not in COMPOSITE_TYPES:
         name = type(model).__name__
         auto_map = auto_map | {name.replace("Jepa", "AutoModel"): f"classifiers.{name}"}
         if model.config.is_stock:

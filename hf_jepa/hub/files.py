@@ -16,6 +16,18 @@ DUAL_CODE = ("dual_encoder.py", "slow_fast.py", "video_text_processor.py")  # be
 JOINT_PROCESSOR_FILE = "processor_config.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 DUAL_FILES = (*DUAL_CODE, JOINT_PROCESSOR_FILE, *TOKENIZER_FILES)
+SLOTS_TYPE, PRIOR_TYPE = GENERATIVE_TYPES = ("jepa_slot_tokenizer", "jepa_slot_prior")
+GENERATIVE_CODE = (  # besides MODEL_CODE
+    *("slot_tokenizer.py", "slot_decoder.py", "slot_prior.py", "prior_head.py"),
+    *("generative.py", "flow.py", "predictor.py", "standardizer.py"),
+)
+COMPOSITE_TYPES = (DUAL_TYPE, *GENERATIVE_TYPES)  # which hold an encoder beside other networks
+OWN_FILES = {  # by model type; in another's folder, files of these names are the user's
+    **dict.fromkeys(OWN_TYPES, MODEL_CODE),
+    DUAL_TYPE: (*MODEL_CODE, *DUAL_FILES),
+    **dict.fromkeys(GENERATIVE_TYPES, (*MODEL_CODE, *GENERATIVE_CODE)),
+}
+OPTIONAL_FILES = (*MODEL_CODE, *DUAL_FILES, *GENERATIVE_CODE)
 CARD_FILE = "README.md"
 RESULTS_FILE = "results.json"
 
@@ -29,8 +41,7 @@ PUBLISHED_FILES = (
     PROCESSOR_FILE,
     VIDEO_PROCESSOR_FILE,
     POOLED_CODE,
-    *MODEL_CODE,
-    *DUAL_FILES,
+    *OPTIONAL_FILES,
     CARD_FILE,
     RESULTS_FILE,
     f"{PREDICTOR_FOLDER}/{CONFIG_FILE}",

@@ -12,6 +12,7 @@ from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from ..errors import UsageError, first_line
 from ..models import layouts
 from ..models.predictor import JepaPredictor, JepaPredictorConfig
+from ..models.slot_tokenizer import JepaSlotTokenizer
 from ..models.video_predictor import JepaVideoPredictor, JepaVideoPredictorConfig
 from ..settings import Settings
 from . import stock
@@ -24,14 +25,16 @@ from .files import (
     OBJECTIVE_KEY,
     PREDICTOR_FOLDER,
     PROCESSOR_FILE,
+    SLOTS_TYPE,
     VIDEO_PROCESSOR_FILE,
 )
 from .lineage import Lineage
 from .places import model_place
-from .stored_tensors import PICKLED_FILE, read_weights, strictly
+from .stored_tensors import PICKLED_FILE, load_whole, read_weights, strictly
 
 # Parts of stock models that lie outside the encoder. They are named in the plan, and are no error.
 HEADS = ("pooler", "classifier", "pre_logits", "embeddings.mask_token")
+OTHER_CLASSES = ALIGNED_CLASSES | {SLOTS_TYPE: JepaSlotTokenizer.__name__}  # than stock.KINDS
 PREDICTORS = {
     JepaPredictorConfig.model_type: (JepaPredictor, JepaPredictorConfig),
     JepaVideoPredictorConfig.model_type: (JepaVideoPredictor, JepaVideoPredictorConfig),
@@ -48,6 +51,7 @@ class Parent:
     lineage: Lineage
     objective: str | None  # its name, if hf_jepa trained it
     alignment: Alignment | None = None  # with a text tower, if it has one
+    tokenizer: Any = None  # the whole model, if it is a slot tokenizer
 
     @classmethod
     def open(cls, name: str) -> "Parent":
@@ -55,11 +59,11 @@ class Parent:
         hub_id = None if Path(name).is_dir() else name
         folder = _download(name, [CONFIG_FILE]) if hub_id else Path(name)
         stored_config = _read_json(folder / CONFIG_FILE, name)
-        if (kind := stored_config.get("model_type")) not in (*stock.KINDS, *ALIGNED_CLASSES):
+        if (kind := stored_config.get("model_type")) not in (*stock.KINDS, *OTHER_CLASSES):
             raise UsageError(
                 f"model.init_from takes I-JEPA, V-JEPA 2, ViT, DINOv2 and CLIP models, and {name} is {kind}."
             )
-        predictor = alignment = None
+        predictor = alignment = tokenizer = None
         left_out: list[str] = []
         try:
             if kind in stock.KINDS:
@@ -68,6 +72,9 @@ class Parent:
                 _download_weights(name)
             if kind in ALIGNED_CLASSES:
                 encoder, alignment = open_aligned(folder, stored_config, name)
+            elif kind == SLOTS_TYPE:
+                tokenizer = load_whole(JepaSlotTokenizer, str(folder))
+                encoder, predictor = tokenizer.encoder, tokenizer.predictor
             else:
                 encoder, predictor, left_out = _encoder_and_predictor(folder, stored_config, name)
         except UsageError:
@@ -76,8 +83,9 @@ class Parent:
             raise UsageError(f"Cannot start from {name}, because of its config: {first_line(error)}") from error
         processor = {"image_mean": OPENAI_CLIP_MEAN, "image_std": OPENAI_CLIP_STD} if kind == "clip" else {}
         processor |= _processor(folder, hasattr(encoder.config, "num_frames"), name)
-        lineage = Lineage.read(folder, ALIGNED_CLASSES.get(kind) or stock.KINDS[kind].encoder_class, hub_id)
-        return cls(name, encoder, predictor, processor, left_out, lineage, stored_config.get(OBJECTIVE_KEY), alignment)
+        lineage = Lineage.read(folder, OTHER_CLASSES.get(kind) or stock.KINDS[kind].encoder_class, hub_id)
+        objective = stored_config.get(OBJECTIVE_KEY)
+        return cls(name, encoder, predictor, processor, left_out, lineage, objective, alignment, tokenizer)
 
     @property
     def is_video(self) -> bool:

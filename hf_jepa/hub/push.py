@@ -14,11 +14,9 @@ from .client import HUB_ERRORS, status_of, with_retries
 from .files import (
     CARD_FILE,
     CONFIG_FILE,
-    DUAL_FILES,
-    DUAL_TYPE,
-    MODEL_CODE,
     MODEL_PLACEHOLDER,
-    OWN_TYPES,
+    OPTIONAL_FILES,
+    OWN_FILES,
     PUBLISHED_FILES,
     RUN_ID_KEY,
     WEIGHTS_FILE,
@@ -80,10 +78,8 @@ def _changes(
     api: HfApi, folder: Path, repo_id: str, overwrite: bool
 ) -> list[CommitOperationAdd | CommitOperationDelete]:
     contents: dict[str, Path | bytes] = {name: folder / name for name in PUBLISHED_FILES if (folder / name).is_file()}
-    model_type = _config_value(folder / CONFIG_FILE, "model_type")
-    if model_type != DUAL_TYPE:  # Such files are then the user's own.
-        others = DUAL_FILES if model_type in OWN_TYPES else (*DUAL_FILES, *MODEL_CODE)
-        contents = {name: content for name, content in contents.items() if name not in others}
+    own_files = OWN_FILES.get(str(_config_value(folder / CONFIG_FILE, "model_type")), ())
+    contents = {name: content for name, content in contents.items() if name in own_files or name not in OPTIONAL_FILES}
     if CARD_FILE in contents:
         card = (folder / CARD_FILE).read_bytes()
         contents[CARD_FILE] = card.replace(MODEL_PLACEHOLDER.encode(), json.dumps(repo_id).encode())

@@ -12,7 +12,7 @@ from ..models.configuration import check_plain_blocks
 from ..models.encoder import JepaEncoder, JepaEncoderConfig
 from ..models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
 from ..models.video_predictor import JepaVideoPredictor, JepaVideoPredictorConfig
-from .files import DUAL_TYPE, OWN_IMAGE_TYPE, OWN_TYPES, OWN_VIDEO_TYPE
+from .files import COMPOSITE_TYPES, OWN_IMAGE_TYPE, OWN_TYPES, OWN_VIDEO_TYPE
 
 VIDEO_TYPES = ("vjepa2", OWN_VIDEO_TYPE)
 
@@ -42,8 +42,8 @@ _OWN_PREDICTOR_KEYS = ("standardized_targets", "mask_token_per_group")
 
 def model_type_of(config: Any) -> str:
     """Under which an encoder is exported."""
-    if config.model_type == DUAL_TYPE:
-        return DUAL_TYPE
+    if config.model_type in COMPOSITE_TYPES:
+        return config.model_type
     if isinstance(config, JepaVideoEncoderConfig):
         return "vjepa2" if config.is_stock else OWN_VIDEO_TYPE
     if not config.is_stock:

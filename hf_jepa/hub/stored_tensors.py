@@ -12,6 +12,7 @@ from torch import Tensor
 from ..errors import UsageError, first_line
 from ..models.layouts import Layout
 from .files import WEIGHTS_FILE
+from .quiet import no_loading_report
 
 INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
 PICKLED_FILE = "pytorch_model.bin"
@@ -72,6 +73,18 @@ def strictly(model_class: Any, config: Any, layout: Layout, stored: Mapping[str,
         lines = [f"  {kind} ({len(names)}): {_listed(names)}" for kind, names in problems.items() if names]
         raise UsageError("\n".join([f"The weights of {title} do not fit its architecture.", *lines]))
     model.load_state_dict({name: layout.from_stored(name, stored).float() for name in model.state_dict()}, assign=True)
+    return model
+
+
+def load_whole(model_class: Any, name: str) -> Any:
+    """In fp32, with none of its weights missing."""
+    try:
+        with no_loading_report():
+            options = {"dtype": torch.float32, "output_loading_info": True, "trust_remote_code": False}
+            model, report = model_class.from_pretrained(name, **options)
+    except Exception as error:
+        raise UsageError(f"Cannot load the weights of {name}: {first_line(error)}") from error
+    check_loaded(name, report)
     return model
 
 

@@ -14,7 +14,7 @@ from ..models.dual_encoder import JepaDualEncoder, text_model_class
 from .files import CONFIG_FILE, DUAL_TYPE, TOKENIZER_FILES
 from .places import model_place
 from .quiet import no_loading_report
-from .stored_tensors import check_loaded
+from .stored_tensors import load_whole
 
 USUAL_LENGTH = 77  # CLIP's, in tokens
 COUNT_FROM_2 = ("roberta", "xlm-roberta", "camembert", "mpnet")  # their positions
@@ -103,17 +103,6 @@ def text_weights(name: str) -> dict[str, torch.Tensor]:
         return load_whole(JepaDualEncoder, name).text_model.state_dict()
     is_clip = whole["model_type"] == "clip"
     return load_whole(CLIPTextModel if is_clip else text_model_class(PreTrainedConfig(**whole)), name).state_dict()
-
-
-def load_whole(model_class: Any, name: str) -> Any:
-    try:
-        with no_loading_report():
-            options = {"dtype": torch.float32, "output_loading_info": True, "trust_remote_code": False}
-            model, report = model_class.from_pretrained(name, **options)
-    except Exception as error:
-        raise UsageError(f"Cannot load the weights of {name}: {first_line(error)}") from error
-    check_loaded(name, report)
-    return model
 
 
 def tokenized(tokenizer: Any, texts: Sequence[str], to_full_length: bool = False) -> dict[str, torch.Tensor]:

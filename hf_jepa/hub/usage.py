@@ -1,7 +1,7 @@
 """The code that shows how to use a model, for its card and for the end of its run."""
 
 from ..data.settings import DataSettings
-from .files import DUAL_TYPE, OWN_TYPES
+from .files import DUAL_TYPE, OWN_TYPES, PRIOR_TYPE, SLOTS_TYPE
 
 STOCK = """\
 from transformers import AutoModel, pipeline
@@ -51,6 +51,22 @@ inputs = processor(text=["a cat", "a dog"], {pixels}, padding=True, truncation=T
 output = model(**inputs)  # image_embeds and text_embeds are unit vectors
 print(output.logits_per_image.softmax(dim=1))"""
 
+SLOTS = """\
+from transformers import AutoImageProcessor, AutoModel
+
+name = {model}
+tokenizer = AutoModel.from_pretrained(name, trust_remote_code=True)
+processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=True)
+
+slots = tokenizer.encode(processor("photo.jpg", return_tensors="pt")["pixel_values"])
+images = tokenizer.decode(slots[:, :2])  # from the first two slots, as (1, 3, side, side) from 0 to 1"""
+
+PRIOR = """\
+from transformers import AutoModel
+
+prior = AutoModel.from_pretrained({model}, trust_remote_code=True)
+images = prior.generate([0, 1])  # of the first two classes in prior.config.id2label, from 0 to 1"""
+
 OWN_PIXELS = """\
 # The stock processor and pipeline take 8-bit RGB, and would clip or drop this model's data. Use this instead.
 import numpy as np
@@ -83,6 +99,8 @@ RESIZE = "\n    image = F.resize(image, [{0}], F.InterpolationMode.BICUBIC)"
 def usage_code(model: str, data: DataSettings, image_size: int, model_type: str, is_classifier: bool = False) -> str:
     """`model` is a string literal."""
     shared = {"model": model, "trust": ", trust_remote_code=True" if model_type in OWN_TYPES else ""}
+    if model_type in (SLOTS_TYPE, PRIOR_TYPE):
+        return (SLOTS if model_type == SLOTS_TYPE else PRIOR).format(model=model)
     if model_type == DUAL_TYPE:
         pixels, what = 'images="photo.jpg"', "The processor takes 8-bit RGB. hf_jepa.embed reads all that training did."
         if data.is_video:

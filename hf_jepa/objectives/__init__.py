@@ -6,7 +6,9 @@ from .classify.settings import ClassifySettings
 from .contrastive.settings import ContrastiveSettings
 from .ijepa.settings import IJepaSettings
 from .lejepa.settings import LeJepaSettings
+from .prior.settings import PriorSettings
 from .settings import ObjectiveSettings
+from .slots.settings import SlotsSettings
 from .vjepa.settings import VJepaSettings
 
 OBJECTIVES: dict[str, type[ObjectiveSettings]] = {
@@ -15,6 +17,8 @@ OBJECTIVES: dict[str, type[ObjectiveSettings]] = {
     "vjepa": VJepaSettings,
     "classify": ClassifySettings,
     "contrastive": ContrastiveSettings,
+    "slots": SlotsSettings,
+    "prior": PriorSettings,
 }
 
 

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ..data.settings import DataSettings, Media
 from ..settings import Settings, auto
@@ -32,6 +32,7 @@ class ObjectiveSettings(Settings):
     media: ClassVar[Media | None] = "image"  # None takes either
     needs_labels: ClassVar[bool] = False
     needs_captions: ClassVar[bool] = False
+    keeps_predictor: ClassVar[bool] = False  # of a parent
     summary: ClassVar[str]  # a paragraph of Markdown for the model card
     cpu_grid: ClassVar[int] = 4  # patches along a side
     cpu_batch: ClassVar[int] = 64
@@ -49,8 +50,16 @@ class ObjectiveSettings(Settings):
     def see_labels(self, names: Sequence[str]) -> None:
         """Take note of the training data's classes. Called first, if the method `needs_labels`."""
 
+    def parent_name(self, model: ModelSettings) -> str | None:
+        """The model that the run starts from."""
+        return model.init_from
+
+    def first_run(self) -> dict[str, Any]:
+        """If the method cannot do without a parent: the settings of a run that makes one where none is named."""
+        return {}
+
     def inherit(self, parent: "Parent") -> None:
-        """Take what must match from the model that `model.init_from` names. Called before `resolve`."""
+        """Take what must match from the model that `parent_name` names. Called before `resolve`."""
 
     def describe_start(self, parent: "Parent") -> str:
         """For the plan: what goes with the parent's encoder."""

@@ -24,7 +24,7 @@ MAY_CHANGE = {
     *("save_steps", "save_minutes", "save_total_limit", "milestone_steps"),
     *("logging_steps", "eval_steps", "report_to", "run_name", "disable_tqdm"),
     *("bf16", "fp16", "torch_compile", "torch_compile_mode", "gradient_checkpointing"),
-    *("data.max_unreadable", "data.cache_dir", "data.temporary_cache"),
+    *("data.max_unreadable", "data.cache_dir", "data.temporary_cache", "objective.latent_cache"),
     *("data.train", "data.eval", "data.root"),  # They may move. Their contents are compared.
 }
 NO_REMOTE_PLACES = {"mirror_url": None, "push_to_hub": False, "hub_strategy": "end", "hub_overwrite": False}

@@ -27,6 +27,9 @@ class TrainingSettings(Settings):
         "adamw", "The optimiser. Adam adds the decay to the gradient. Muon leaves all but matrices to AdamW."
     )
     learning_rate: float = auto(1e-3, "The peak learning rate.", ge=0)
+    base_learning_rate: float | None = setting(
+        None, "That for a global batch of 256, from which `learning_rate` is scaled unless it is given.", ge=0
+    )
     start_learning_rate: float = setting(0.0, "Where the warm-up starts.", ge=0)
     final_learning_rate: float = setting(0.0, "Where the decay or the cool-down ends.", ge=0)
     lr_scheduler_type: Literal["cosine", "linear", "constant"] = setting(

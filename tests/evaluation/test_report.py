@@ -3,7 +3,8 @@ from html.parser import HTMLParser
 
 from huggingface_hub import ModelCard
 
-from hf_jepa import watch
+from hf_jepa.evaluation.monitor import Monitor
+from hf_jepa.watching import watch
 from tests.data.makers import FILES, OTHERS, opened, under, write_files
 from tests.helpers import assert_same_weights, read_metrics, train_tiny
 
@@ -62,10 +63,8 @@ def test_the_report_is_refreshed_during_the_run(photos, tmp_path, monkeypatch):
 
 
 def test_best_is_the_export_of_the_step_that_scored_best(photos, tmp_path, monkeypatch):
-    scores, probe = iter([0.1, 0.9, 0.5, 0.1, 0.9]), watch.Monitor._probe_scores
-    monkeypatch.setattr(
-        watch.Monitor, "_probe_scores", lambda *parts: probe(*parts) | {"selection_score": next(scores)}
-    )
+    scores, probe = iter([0.1, 0.9, 0.5, 0.1, 0.9]), Monitor._probe_scores
+    monkeypatch.setattr(Monitor, "_probe_scores", lambda *parts: probe(*parts) | {"selection_score": next(scores)})
     flat = {"eval_steps": 2, "warmup_steps": 0, "lr_scheduler_type": "constant", "final_ema_momentum": 0.99}
     longer, shorter = (train_tiny(photos, tmp_path / str(steps), flat | {"max_steps": steps}) for steps in (4, 2))
     assert_same_weights(longer / "best", shorter)

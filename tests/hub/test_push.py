@@ -5,7 +5,7 @@ import shutil
 import pytest
 from huggingface_hub import ModelCard
 
-from hf_jepa.hub.files import DUAL_FILES, MODEL_CODE, PUBLISHED_FILES, VIDEO_PROCESSOR_FILE
+from hf_jepa.hub.files import OPTIONAL_FILES, PUBLISHED_FILES, VIDEO_PROCESSOR_FILE
 from tests.helpers import run_python, tiny_flags, write_pictures
 from tests.hub_stand_in import TOKEN, Repository
 
@@ -26,7 +26,7 @@ def test_a_run_pushes_one_private_commit_with_no_images_paths_or_token(hub, phot
 
     repository = hub.repositories["org/model"]
     assert (repository.private, repository.commits) == (True, 1)
-    assert set(repository.files) == set(PUBLISHED_FILES) - {VIDEO_PROCESSOR_FILE, *MODEL_CODE, *DUAL_FILES}
+    assert set(repository.files) == set(PUBLISHED_FILES) - {VIDEO_PROCESSOR_FILE, *OPTIONAL_FILES}
     for private in (photos.name, tmp_path.name, TOKEN):
         assert not any(private.encode() in content for content in repository.files.values())
     written = [path.read_bytes() for path in folder.rglob("*") if path.is_file()]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from hf_jepa.objectives import OBJECTIVES
-from tests.helpers import tiny_flags, train_tiny
+from tests.helpers import TINY_PRIOR, TINY_SLOTS, tiny_flags, train_tiny
 
 # For each objective: options that must not depend on how the batch is split, then those that may.
 SETTINGS = {
@@ -91,6 +91,22 @@ SETTINGS = {
             "bf16": True,
         },
     ),
+    "slots": (
+        TINY_SLOTS
+        | {"objective.crop_scale": "0.5 1", "objective.decoded_size": 8, "optim": "adamw", "max_grad_norm": 0.05},
+        {"optim": "muon", "objective.horizontal_flip": True, "gradient_checkpointing": True, "bf16": True},
+    ),
+    "prior": (
+        TINY_PRIOR | {"objective.dropout": 0, "objective.views": "ten_crop", "optim": "adamw", "max_grad_norm": 0.05},
+        {
+            "optim": "muon",
+            "objective.dropout": 0.1,
+            "objective.head_conditioning": "adaln",
+            "objective.num_slots": 3,
+            "gradient_checkpointing": True,
+            "bf16": True,
+        },
+    ),
 }
 COMPARE_SAMPLES = {"lejepa", "contrastive"}  # For these, accumulation is not a larger batch.
 
@@ -115,12 +131,15 @@ class Case:
 
 
 @pytest.fixture(scope="session", params=OBJECTIVES)
-def case(request, photos, videos, captioned_videos, text_model):
+def case(request, photos, videos, captioned_videos, text_model, finished_run, slots_run):
     settings, every_option = SETTINGS[request.param]
     common = {"objective.name": request.param, "max_steps": 6, "save_steps": 3, "eval_steps": 3}
     data = videos if OBJECTIVES[request.param].media == "video" else photos
     if OBJECTIVES[request.param].needs_captions:
         data, common = captioned_videos, common | {"objective.text_model": text_model}
+    common |= {"slots": {"model.init_from": finished_run}, "prior": {"objective.tokenizer": slots_run}}.get(
+        request.param, {}
+    )
     return Case(data, common | settings, every_option, request.param in COMPARE_SAMPLES)
 
 

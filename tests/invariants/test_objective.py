@@ -20,6 +20,7 @@ def built(unbroken):
     recipe.data.expect_captions(recipe.objective.needs_captions, "the test")
     data = open_data(recipe.data)
     recipe.objective.see_labels(data.class_names)
+    recipe.objective.resolve(recipe.model, recipe.data)
     images = data.train
     reader = reader_for(recipe.data, recipe.model.image_size, recipe.model.num_frames)
     samples = [Sample(reader.read(item), item.label, item.captions) for item in map(images.item, range(4))]

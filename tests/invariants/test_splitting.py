@@ -1,11 +1,11 @@
 """One global batch gives one result, however it is split."""
 
 from tests.helpers import assert_same_run
-from tests.processes import TWO_PROCESSES, launch
+from tests.processes import launch_forked
 
 TOLERANCE = 1e-5
 HALVES = {"per_device_train_batch_size": 4}
-FSDP2 = ("--config_file", "recipes/accelerate/fsdp2.yaml", *TWO_PROCESSES[1:])
+DDP, FSDP2 = "recipes/accelerate/ddp.yaml", "recipes/accelerate/fsdp2.yaml"
 
 
 def resumed_from(run):
@@ -20,10 +20,7 @@ def test_accumulation(case, unbroken, tmp_path, capsys):
 
 
 def test_two_processes_and_resuming_on_one(case, unbroken, tmp_path):
-    output = launch(
-        ("--config_file", "recipes/accelerate/ddp.yaml", *TWO_PROCESSES[1:]),
-        case.flags(tmp_path / "two", case.split(2)),
-    )
+    output = launch_forked(DDP, case.flags(tmp_path / "two", case.split(2)), tmp_path)
     assert "2 x CPU, DDP" in output
     assert_same_run(unbroken, tmp_path / "two", TOLERANCE)
     assert_same_run(unbroken, case.train(tmp_path / "one", resumed_from(tmp_path / "two")), TOLERANCE)
@@ -31,10 +28,12 @@ def test_two_processes_and_resuming_on_one(case, unbroken, tmp_path):
 
 def test_fsdp2_with_saving_and_resuming(case, unbroken, tmp_path):
     sharded = case.split(2) | {"gradient_checkpointing": True}
-    output = launch(FSDP2, case.flags(tmp_path / "sharded", sharded), "tests/fsdp2_on_cpu.py")
+    output = launch_forked(FSDP2, case.flags(tmp_path / "sharded", sharded), tmp_path, "tests/fsdp2_on_cpu.py")
     assert "2 x CPU, FSDP2" in output
     assert_same_run(unbroken, tmp_path / "sharded", TOLERANCE)
 
-    launch(FSDP2, case.flags(tmp_path / "again", resumed_from(tmp_path / "sharded")), "tests/fsdp2_on_cpu.py")
+    launch_forked(
+        FSDP2, case.flags(tmp_path / "again", resumed_from(tmp_path / "sharded")), tmp_path, "tests/fsdp2_on_cpu.py"
+    )
     assert_same_run(tmp_path / "sharded", tmp_path / "again")
     assert_same_run(unbroken, case.train(tmp_path / "one", resumed_from(tmp_path / "sharded")), TOLERANCE)

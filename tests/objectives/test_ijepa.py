@@ -8,7 +8,7 @@ from hf_jepa.data.draws import Draws
 from hf_jepa.data.loading import Sample
 from hf_jepa.data.survey import Survey
 from hf_jepa.machine import Machine
-from hf_jepa.objectives.masked.standardizer import TargetStandardizer
+from hf_jepa.models.standardizer import TargetStandardizer
 from hf_jepa.recipe_file import read_recipe_file
 from hf_jepa.training.objective import Clock
 from tests.helpers import ROOT, TINY, losses, train_tiny

@@ -12,13 +12,13 @@ from ...data.loading import Batch
 from ...data.settings import DataSettings
 from ...data.transforms import Normalize
 from ...models.mixer import take_tokens
+from ...models.standardizer import TargetStandardizer
 from ...training.ema import frozen_copy
 from ...training.objective import Clock, Loss, Objective, ParameterGroup
 from ...training.schedules import in_steps
 from ..inner_losses import inner_loss_metrics
 from ..sigreg import SigReg
 from .settings import MaskedSettings
-from .standardizer import TargetStandardizer
 
 DISTANCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "smooth_l1": F.smooth_l1_loss,

@@ -45,6 +45,8 @@ class MaskedSettings(AugmentationSettings, SigRegSettings):
 
     _warmup_is_auto: bool = False
 
+    keeps_predictor = True
+
     def describe_start(self, parent: "Parent") -> str:
         return "with its predictor" if parent.predictor else "which has no predictor, so a new one starts at random"
 

@@ -1,44 +1,42 @@
-"""Keeping an eye on a run: its scores, warnings, best model and report."""
+"""Watching a run that trains an encoder: its probes, its health and its best step."""
 
 import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .calibration import Calibration
-from .data.opening import RunData
-from .data.transforms import Normalize
-from .evaluation import knn, linear
-from .evaluation.encoders import untrained_twin
-from .evaluation.health import COLLAPSED, health_warnings
-from .evaluation.intervals import wilson_interval
-from .evaluation.monitor import PROBES, Encode, Measurement, Monitor
-from .evaluation.report import write_report
-from .evaluation.results import scores_with_intervals
-from .evaluation.text_monitor import TextMonitor
-from .evaluation.text_results import ALL_KEYS, HEADLINES, text_verdict, with_text_scores
-from .evaluation.texts import embed_texts
-from .evaluation.verdict import NOT_HELD_OUT, classifier_warnings, regression_warnings, verdict
+from ..calibration import Calibration
+from ..data.opening import RunData
+from ..data.transforms import Normalize
+from ..evaluation import knn, linear
+from ..evaluation.encoders import untrained_twin
+from ..evaluation.health import COLLAPSED, health_warnings
+from ..evaluation.intervals import wilson_interval
+from ..evaluation.monitor import PROBES, Encode, Measurement, Monitor
+from ..evaluation.report import Gallery
+from ..evaluation.results import scores_with_intervals
+from ..evaluation.text_monitor import TextMonitor
+from ..evaluation.text_results import ALL_KEYS, HEADLINES, text_verdict, with_text_scores
+from ..evaluation.texts import embed_texts
+from ..evaluation.verdict import NOT_HELD_OUT, classifier_warnings, regression_warnings, verdict
+from ..hub.files import RESULTS_FILE
+from ..hub.lineage import Lineage
+from ..models.whitening import unwhitened
+from ..objectives.contrastive.settings import ContrastiveSettings
+from ..objectives.inner_losses import inner_loss_metrics
+from ..publishing import write_export
+from ..recipe import Recipe
+from ..run_folder import BEST_FOLDER
+from ..training.processes import on_main_process
+from ..training.progress import Scores
+from ..training.trainer import Trainer
 from .galleries import Views, draw_galleries
-from .hub.files import RESULTS_FILE
-from .hub.lineage import Lineage
-from .models.whitening import unwhitened
-from .objectives.contrastive.settings import ContrastiveSettings
-from .objectives.inner_losses import inner_loss_metrics
-from .publishing import write_export
-from .recipe import Recipe
-from .run_folder import BEST_FOLDER
-from .training.processes import on_main_process
-from .training.progress import Scores
-from .training.reporting import METRICS_FILE, say
-from .training.sharding import whole
-from .training.trainer import Trainer
+from .watch import Watch
 
 TOKENS_AT_ONCE = 8192
 OWN_SCORES = ("accuracy", "top5_accuracy", "validation_loss")  # of an objective that has them
@@ -51,17 +49,15 @@ class _Queries:
     outputs: Callable[[Callable[[Tensor], Tensor]], Tensor]
 
 
-class Watch:
-    """Every process must make every call."""
-
+class EncoderWatch(Watch):
     def __init__(
         self, recipe: Recipe, data: RunData, trainer: Trainer, lineage: Lineage | None, calibration: Calibration
     ) -> None:
-        self.recipe, self.data, self.trainer, self.lineage = recipe, data, trainer, lineage
-        self.calibration = calibration
-        self.folder = Path(recipe.output_dir)
+        super().__init__(recipe, trainer)
+        self.data, self.lineage, self.calibration = data, lineage, calibration
         self.monitor = Monitor(data.train, data.eval, trainer.data.reader, data.eval_is_test)
         self.unreadable_held_out = dict(self.monitor.unreadable_held_out)
+        self.unreadable, self.repeated_queries = self.monitor.unreadable, self.monitor.repeated_queries
         self.text: TextMonitor | None = None
         if isinstance(recipe.objective, ContrastiveSettings):
             self.text = TextMonitor(data.train, data.eval, trainer.data.reader, recipe.objective.prompts)
@@ -70,7 +66,6 @@ class Watch:
         self.normalize = Normalize(recipe.data.image_mean, recipe.data.image_std).to(trainer.accelerator.device)
 
     def describe(self) -> str:
-        """For the plan: what the run is scored on, if anything."""
         tasks = self.text.tasks.protocols() if self.text else {}
         parts = [f"{name.replace('_', '-')} on {protocol}" for name, protocol in tasks.items()]
         if self.monitor.has_labels:
@@ -105,12 +100,9 @@ class Watch:
         models = self.models()
         measured = self.measure(models[""])
         results = self.results(measured.scores)
-        shown = [name for name in SHOWN if name in measured.scores]
-        say(f"Step {results['steps']}: " + ", ".join(f"{name} {measured.scores[name]:.3g}" for name in shown))
-        for warning in results["warnings"]:
-            say(f"Warning: {warning}")
+        self._announce(measured.scores, SHOWN, results)
         on_main_process(lambda: self._keep_if_best(models, results))
-        on_main_process(lambda: self._write_report(models[""].base_model, measured, results))
+        on_main_process(lambda: self._write_report(measured.scores, results, self._galleries(models[""], measured)))
         return measured.scores
 
     def results(self, latest: Scores | None = None) -> dict[str, Any]:
@@ -155,8 +147,7 @@ class Watch:
                 for name, value in latest.items()
                 if not name.startswith((*PROBES, *OWN_SCORES, *ALL_KEYS, "selection"))
             },
-            "skipped_steps": progress.skipped_steps,
-            "unreadable_images": len(self.trainer.data.unreadable.reasons),
+            **self._counts(),
         }
 
     def _baselines(self, first: Scores) -> dict[str, Scores]:
@@ -168,27 +159,13 @@ class Watch:
         return self.measure(self._as_exported(untrained_twin(self.models()[""]))).scores
 
     def models(self) -> dict[str, Any]:
-        """The exports. A predictor would not fit a whitened encoder."""
+        """A predictor would not fit a whitened encoder."""
         models = self._whole_models()
         return {"": self._as_exported(models[""])} if self.recipe.model.whiten_features else models
 
     def _as_exported(self, encoder: Any) -> Any:
         """Also at step 0, so that no gain from whitening passes for learning."""
         return self.calibration.with_white_features(encoder) if self.recipe.model.whiten_features else encoder
-
-    def _whole_models(self) -> dict[str, nn.Module]:
-        """Under FSDP2 a model runs only inside its objective, so these are gathered copies."""
-        models: dict[str, Any] = self.trainer.objective.exports()
-        if not self.trainer.accelerator.is_fsdp2:
-            return models
-        with torch.device("meta"):
-            copies = {name: type(model)(model.config).eval() for name, model in models.items()}
-        for name, model in models.items():
-            copies[name].load_state_dict({key: whole(value) for key, value in model.state_dict().items()}, assign=True)
-            for key, buffer in model.named_buffers():  # with those that are not saved, such as a text model's positions
-                owner, _, attribute = key.rpartition(".")
-                setattr(copies[name].get_submodule(owner), attribute, buffer)
-        return copies
 
     def _encode_with(self, encoder: nn.Module) -> Encode:
         return self._on_views(lambda pixel_values: encoder(pixel_values).last_hidden_state)
@@ -226,28 +203,10 @@ class Watch:
             self.lineage,
         )
 
-    def _write_report(self, encoder: nn.Module, measured: Measurement, results: dict[str, Any]) -> None:
-        lines = [json.loads(line) for line in (self.folder / METRICS_FILE).read_bytes().splitlines()]
-        name = self.recipe.run_name or self.folder.resolve().name
-        text = {
-            "title": f"{name}: step {results['steps']:,} of {self.recipe.max_steps:,}",
-            "verdict": results["verdict"],
-            "warnings": results["warnings"],
-            "notes": [
-                f"{self.trainer.objective.describe()}.",
-                *[f"Scores: {self.describe()}."] * bool(self.describe()),
-            ],
-        }
-        galleries = draw_galleries(
-            self.monitor.items,
-            measured.features,
-            self.views,
-            self._encode_with(encoder),
-            self.trainer.objective,
-            self.recipe.model.grid_size,
-        )
-        write_report(
-            self.folder, [*lines, {"step": results["steps"], **measured.scores}], self.recipe.max_steps, galleries, text
+    def _galleries(self, model: Any, measured: Measurement) -> list[Gallery]:
+        encode, grid_size = self._encode_with(model.base_model), self.recipe.model.grid_size
+        return draw_galleries(
+            self.monitor.items, measured.features, self.views, encode, self.trainer.objective, grid_size
         )
 
 

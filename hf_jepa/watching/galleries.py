@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .data.draws import Draws
-from .data.formats import UnreadableImage
-from .data.image_set import Item
-from .data.loading import Sample
-from .data.reading import ImageReader
-from .data.transforms import evaluation_view
-from .evaluation.monitor import Encode
-from .evaluation.pictures import masked_picture, pca_maps, to_picture
-from .evaluation.report import Gallery, Tile
-from .training.objective import Objective
+from ..data.draws import Draws
+from ..data.formats import UnreadableImage
+from ..data.image_set import Item
+from ..data.loading import Sample
+from ..data.reading import ImageReader
+from ..data.transforms import evaluation_view
+from ..evaluation.monitor import Encode
+from ..evaluation.pictures import masked_picture, pca_maps, to_picture
+from ..evaluation.report import Gallery, Tile
+from ..training.objective import Objective
 
 SHOWN_IMAGES = 10
 NEIGHBOUR_ROWS, NEIGHBOURS = 5, 9

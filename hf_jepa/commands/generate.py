@@ -1,0 +1,131 @@
+"""`hf-jepa generate`: a prior's images of each class, as files, and their distance from real ones."""
+
+import math
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import PartialState
+from tqdm.auto import tqdm
+
+from ..data.opening import find_split
+from ..data.settings import DataSettings
+from ..data.unreadable import UnreadableFiles
+from ..errors import UsageError
+from ..evaluation.encoders import Encoder
+from ..evaluation.extraction import Extractor
+from ..evaluation.fidelity import INCEPTION, FeatureNetwork, Statistics
+from ..evaluation.generation import generated, in_order, own_batches
+from ..evaluation.pictures import to_picture
+from ..evaluation.real_images import shrunk
+from ..evaluation.video_encoders import Viewing
+from ..hub.files import PRIOR_TYPE
+from ..training.processes import on_main_process
+from .shared import Place, SavedModel, data_settings, name_unreadable, open_source, start, writable
+
+MOST_IMAGES = 1_000_000
+LONGEST_NAME = 60
+
+
+def generate(
+    model: Place,
+    out: Place,
+    per_class: int = 10,
+    *,
+    num_slots: int | None = None,
+    guidance: float | None = None,
+    guidance_schedule: str | None = None,
+    temperature: float | None = None,
+    seed: int = 0,
+    batch_size: int = 50,
+    real: Any = None,
+    feature_network: Place | None = None,
+    save_statistics: Place | None = None,
+    **data_options: Any,
+) -> dict[str, Any]:
+    """Write `out/<label id>-<name>/<number>.png`, and return the count of `images` and any scores.
+
+    Options of sampling that are None are the model's own. With `real`, which is data or a `.npz` of its statistics, the
+    images are scored over `feature_network`, by default the standard Inception.
+    """
+    settings = data_settings(data_options)
+    device, workers = start(batch_size, None)
+    saved = SavedModel.find(model, settings, Viewing())
+    if saved.config["model_type"] != PRIOR_TYPE:
+        raise UsageError(f"Generating needs a model that --objective.name prior has trained, and {saved.name} is none.")
+    if real is None and (feature_network or save_statistics or data_options):
+        raise UsageError("feature_network, save_statistics and data.* are for scores. Give --real too.")
+    prior = saved.load_whole(device)
+    options = {"num_slots": num_slots, "guidance": guidance, "temperature": temperature}
+    _check(prior.config, per_class, seed, guidance_schedule, **options)
+    folders = [
+        Path(out).expanduser() / folder_name(label, name) for label, name in sorted(prior.config.id2label.items())
+    ]
+    on_main_process(lambda: _check_empty(folders))
+
+    network, statistics = None, {}
+    if real is not None:
+        path = writable(save_statistics, (".npz",)) if save_statistics else None
+        with PartialState().local_main_process_first():
+            network = FeatureNetwork.load(str(feature_network or INCEPTION), device)
+        encoder = Encoder.within(saved.name, prior, settings, None)
+        side = prior.config.tokenizer_config.decoded_size
+        statistics = _real_statistics(real, network, encoder, side, settings, workers)
+        if path and PartialState().is_main_process:
+            np.savez(path, mu=statistics["mu"], sigma=statistics["sigma"])
+
+    labels, features = np.arange(len(folders)).repeat(per_class).tolist(), []
+    batches = generated(prior, labels, batch_size, seed, guidance_schedule=guidance_schedule, **options)
+    total, quiet = len(own_batches(len(labels), batch_size)), not PartialState().is_main_process
+    for rows, images in tqdm(batches, "Generating", total, file=sys.stdout, disable=quiet, unit=" batches"):
+        for row, image in zip(rows, images, strict=True):
+            folders[labels[row]].mkdir(parents=True, exist_ok=True)
+            to_picture(image).save(folders[labels[row]] / f"{row % per_class:05}.png")
+        features += [(rows, network(images))] if network else []
+    PartialState().wait_for_everyone()
+    return {"images": len(labels)} | (network.scores(in_order(features), statistics) if network else {})
+
+
+def folder_name(label: int, name: str) -> str:
+    """Letters and digits of any script, with a hyphen for each run of anything else."""
+    safe = re.sub(r"\W+", "-", str(name)).strip("-")[:LONGEST_NAME]
+    return f"{label}-{safe or 'class'}"
+
+
+def _check(config: Any, per_class: int, seed: int, schedule: str | None, **options: Any) -> None:
+    if not 1 <= per_class * config.num_labels <= MOST_IMAGES:
+        raise UsageError(f"per_class must be at least 1, and make at most {MOST_IMAGES:,} images of all classes.")
+    if options["num_slots"] is not None and not 1 <= options["num_slots"] <= config.num_slots:
+        raise UsageError(f"num_slots must be from 1 to {config.num_slots}, which the prior was trained on.")
+    if seed < 0 or not all(0 <= (options[name] or 0) < math.inf for name in ("guidance", "temperature")):
+        raise UsageError("seed, guidance and temperature must be numbers from 0 up.")
+    if schedule not in (None, "linear", "constant"):
+        raise UsageError(f"guidance_schedule must be linear or constant, not {schedule!r}.")
+
+
+def _check_empty(folders: list[Path]) -> None:
+    writable(folders[0].with_name("any.png"))
+    if taken := [folder for folder in folders if folder.is_file() or any(folder.glob("*.png"))]:
+        raise UsageError(f"{taken[0]} already holds images. Choose another --out.")
+
+
+def _real_statistics(
+    real: Any, network: FeatureNetwork, encoder: Encoder, side: int, settings: DataSettings, workers: int
+) -> Statistics:
+    """Real images are first brought to the size of the generated ones."""
+    if isinstance(real, str | Path) and str(real).lower().endswith(".npz"):
+        return network.read_statistics(Path(real).expanduser())
+    split = find_split(open_source(real, settings), settings.split or "train")
+
+    def features(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [network(shrunk(inputs[0], side))]
+
+    extract = Extractor(encoder.prepare.reader, [encoder.prepare.view], features, encoder.batch_size, workers)
+    unreadable = UnreadableFiles(settings.max_unreadable)
+    if not (rows := [batch.features[0] for batch in extract(split, unreadable, "Real images")]):
+        raise unreadable.error("None of the real images can be read")
+    name_unreadable(unreadable)
+    return network.statistics(torch.from_numpy(np.concatenate(rows)))

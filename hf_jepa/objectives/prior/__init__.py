@@ -1,0 +1,1 @@
+"""Generating slots, and so images, of a class."""

@@ -1,0 +1,153 @@
+"""Each training image's slots under every view, in memory-mapped files that later runs use again."""
+
+import hashlib
+import shutil
+import sys
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import PartialState
+from accelerate.utils import gather_object
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+from tqdm.auto import tqdm
+
+from ...data.cache import DECIDING_KEYS, identity_of
+from ...data.formats import UnreadableImage
+from ...data.image_set import ImageSet, Item
+from ...data.reading import CENTRE, ImageReader, as_unreadable
+from ...data.transforms import Normalize
+from ...errors import UsageError
+from .views import fixed_view
+
+VERSION = 1  # Raise it when the same tokenizer and image would give other slots.
+SHARD_IMAGES = 4096
+VIEWS_AT_ONCE = 128
+
+
+@dataclass(frozen=True)
+class LatentReader(ImageReader):
+    """Reads an image as its slots, (views, slots, channels)."""
+
+    files: Sequence[Path] = ()
+    rows: dict[str, int] = field(default_factory=dict)  # by an item's name
+    built: int = 0  # of the files, those that no earlier run had left
+
+    def read(self, item: Item, where: tuple[float, float] = CENTRE) -> Tensor:
+        shard, row = divmod(self.rows[item.name], SHARD_IMAGES)
+        slots = torch.tensor(_mapped(self.files[shard])[row])
+        if slots.isnan().any():
+            super().read(item)  # for the reason
+            raise UnreadableImage("it could not be read when the latent cache was built")
+        return slots
+
+    def describe(self) -> str:
+        return f"slots in {self.files[0].parent}; {len(self.files) - self.built} of {len(self.files)} files were there"
+
+
+class LatentCache:
+    """A file is named by all that it depends on, and only once it is whole. So none is ever stale or partial."""
+
+    def __init__(self, folder: Path, tokenizer: Any, num_slots: int, views: range, reader: ImageReader) -> None:
+        self.folder, self.tokenizer, self.views, self.reader = folder, tokenizer, views, reader
+        self.row_shape = (len(views), num_slots, tokenizer.config.slot_dim)
+        deciding = reader.settings.model_dump(include={*DECIDING_KEYS, "native_crop", "image_mean", "image_std"})
+        self.key = hashlib.sha256(ascii([VERSION, views, self.row_shape, reader.image_size, deciding]).encode())
+        for tensor in tokenizer.state_dict().values():
+            self.key.update(tensor.cpu().contiguous().numpy().tobytes())
+
+    def open(self, images: ImageSet, workers: int) -> LatentReader:
+        """Every process must call this. They share out the files that are not there yet."""
+        state = PartialState()
+        shards = [range(first, min(len(images), first + SHARD_IMAGES)) for first in range(0, len(images), SHARD_IMAGES)]
+        own = {
+            number: self._file(images, shards[number])
+            for number in range(len(shards))[state.process_index :: state.num_processes]
+        }
+        missing = [number for number, file in own.items() if not self._is_whole(file, shards[number])]
+        self._check_space(sum(gather_object([sum(len(shards[number]) for number in missing)])))
+        for number in tqdm(missing, "Caching slots", file=sys.stdout, disable=not (missing and state.is_main_process)):
+            self._write(own[number], images, shards[number], workers)
+
+        files = [file for _, file in sorted(gather_object(list(own.items())))]
+        with state.local_main_process_first():  # A machine that does not share the folder makes the rest itself.
+            for file, rows in zip(files, shards, strict=True):
+                if not self._is_whole(file, rows):
+                    self._write(file, images, rows, workers)
+        _mapped.cache_clear()
+        numbers = {images.item(row).name: row for row in range(len(images))}
+        return LatentReader(self.reader.settings, self.reader.image_size, files, numbers, len(gather_object(missing)))
+
+    def _file(self, images: ImageSet, rows: range) -> Path:
+        digest = self.key.copy()
+        for row in rows:
+            identity = b""
+            with suppress(UnreadableImage), as_unreadable():
+                identity = identity_of(images.fetch(row))
+            digest.update(hashlib.sha256(identity).digest())
+        return self.folder / f"{digest.hexdigest()[:32]}.npy"
+
+    def _is_whole(self, file: Path, rows: range) -> bool:
+        with suppress(OSError, ValueError, EOFError):
+            return np.lib.format.open_memmap(file, mode="r").shape == (len(rows), *self.row_shape)
+        return False
+
+    def _check_space(self, images: int) -> None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"objective.latent_cache: cannot make {self.folder}: {error.strerror}.") from error
+        needed, free = 4 * images * np.prod(self.row_shape), shutil.disk_usage(self.folder).free
+        if needed > free:
+            raise UsageError(f"objective.latent_cache needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free.")
+
+    @torch.no_grad()
+    def _write(self, file: Path, images: ImageSet, rows: range, workers: int) -> None:
+        """An unreadable image's row is NaN."""
+        config, slots = self.tokenizer.config, np.full((len(rows), *self.row_shape), np.nan, dtype=np.float32)
+        normalize = Normalize(config.image_mean, config.image_std).to(self.tokenizer.device)
+        viewed = _Viewed(images, rows, self.views, self.reader)
+        at_once = max(1, VIEWS_AT_ONCE // len(self.views))
+        for batch in DataLoader(viewed, at_once, num_workers=workers, collate_fn=list, generator=torch.Generator()):
+            if read := {place: views for place, views in batch if views is not None}:
+                encoded = self.tokenizer.encode(normalize(torch.cat(list(read.values())).to(self.tokenizer.device)))
+                slots[list(read)] = encoded[:, : self.row_shape[1]].reshape(-1, *self.row_shape).cpu().numpy()
+        unfinished = file.with_suffix(f".{uuid.uuid4().hex}.partial")
+        try:
+            with unfinished.open("wb") as opened:
+                np.save(opened, slots)
+            unfinished.replace(file)
+        except OSError as error:
+            raise UsageError(f"objective.latent_cache: cannot write to {self.folder}: {error.strerror}.") from error
+        finally:
+            unfinished.unlink(missing_ok=True)
+
+
+@dataclass
+class _Viewed(Dataset):
+    images: ImageSet
+    rows: range
+    views: range
+    reader: ImageReader
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, place: int) -> tuple[int, Tensor | None]:
+        try:
+            image = self.reader.read(self.images.item(self.rows[place]))
+        except UnreadableImage:  # Training counts and names it.
+            return place, None
+        return place, torch.stack([fixed_view(image, self.reader.image_size, number) for number in self.views])
+
+
+@lru_cache(maxsize=512)  # Each holds a file open.
+def _mapped(file: Path) -> np.ndarray:
+    return np.lib.format.open_memmap(file, mode="r")

@@ -1,0 +1,76 @@
+"""The prior's transformer and its average, over a frozen tokenizer."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...data.image_set import ImageSet
+from ...data.loading import Batch, BatchBuilder
+from ...data.reading import ImageReader
+from ...data.transforms import Normalize
+from ...models.flow import flow_loss
+from ...models.slot_prior import JepaSlotPrior, JepaSlotPriorConfig
+from ...training.objective import Clock, Loss, Objective
+from .batches import LabelledSlots
+from .latent_cache import LatentCache
+from .settings import PriorSettings
+from .views import view_numbers
+
+
+class Prior(Objective):
+    def __init__(self, settings: PriorSettings, config: JepaSlotPriorConfig) -> None:
+        super().__init__()
+        self.settings, tokenizer = settings, config.tokenizer_config
+        self.normalize = Normalize(tokenizer.image_mean, tokenizer.image_std)
+        self.exported = JepaSlotPrior(config)  # Its transformer is the average.
+        self.transformer = copy.deepcopy(self.exported.transformer)
+        self.exported.requires_grad_(False)
+        self.batches = LabelledSlots(
+            tokenizer.encoder_config.image_size,
+            view_numbers(settings.views),
+            config.label2id,
+            settings.label_dropout,
+            (settings.noise_draws, config.num_slots, tokenizer.slot_dim),
+        )
+
+    def forward(self, batch: Batch, clock: Clock) -> Loss:
+        if (slots := batch.get("slots")) is None:
+            with torch.no_grad():
+                slots = self.exported.tokenizer.encode(self.normalize(batch["images"]))[:, : self.settings.num_slots]
+        conditions = self.transformer(batch["labels"], slots[:, :-1])
+        # One pass of the transformer serves several draws of noise: (batch * draws * slots, ...)
+        conditions, slots = (
+            each.unsqueeze(1).expand(-1, self.settings.noise_draws, -1, -1).flatten(0, 2)
+            for each in (conditions, slots)
+        )
+        velocity = partial(self.transformer.head, conditions)
+        return Loss(flow_loss(velocity, slots, batch["noise"].flatten(0, 2), batch["times"].flatten()))
+
+    def cached_reader(self, tokenizer: Any, images: ImageSet, reader: ImageReader, workers: int) -> ImageReader:
+        """From now on, batches are built from what it reads. Every process must call this."""
+        folder = Path(str(self.settings.latent_cache)).expanduser()
+        cache = LatentCache(folder, tokenizer, self.settings.num_slots, self.batches.views, reader)
+        self.batches = replace(self.batches, are_cached=True)
+        return cache.open(images, workers)
+
+    def batch_builder(self) -> BatchBuilder:
+        return self.batches
+
+    def exports(self) -> dict[str, nn.Module]:
+        return {"": self.exported}
+
+    def ema_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
+        return [(self.transformer, self.exported.transformer)]
+
+    def describe(self) -> str:
+        settings = self.settings
+        return (
+            f"{settings.title} over {settings.num_slots} slots and {len(self.batches.numbers):,} classes; "
+            f"{settings.hidden_size} wide, {settings.num_hidden_layers} deep; "
+            f"head {settings.head_hidden_size} wide, {settings.head_layers} deep"
+        )

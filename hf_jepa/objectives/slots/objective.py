@@ -1,0 +1,80 @@
+"""The tokenizer's trained part and its average, over a frozen encoder."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ...data.draws import Draws
+from ...data.loading import Batch, BatchBuilder, Sample
+from ...data.transforms import Augmentation, Normalize
+from ...evaluation.real_images import shrunk
+from ...models.flow import flow_loss
+from ...models.slot_tokenizer import JepaSlotTokenizer, JepaSlotTokenizerConfig
+from ...training.objective import Clock, Loss, Objective
+from .settings import SlotsSettings
+
+
+@dataclass(frozen=True)
+class NoisedViews:
+    """One view of each image, how many of its slots are kept, and the noise of its loss."""
+
+    augment: Augmentation
+    num_slots: int
+    null_share: float
+    side: int
+
+    def __call__(self, samples: list[Sample], draws: Draws) -> Batch:
+        images = self.augment([sample.image for sample in samples], draws)
+        kept = np.where(draws.uniform() < self.null_share, 0, 1 + (draws.uniform() * self.num_slots).astype(int))
+        return {
+            "images": images,
+            "kept": torch.from_numpy(kept),
+            "noise": torch.from_numpy(draws.normal(3, self.side, self.side)),
+            "times": torch.from_numpy(draws.uniform()).float(),
+        }
+
+
+class Slots(Objective):
+    def __init__(self, settings: SlotsSettings, config: JepaSlotTokenizerConfig) -> None:
+        super().__init__()
+        self.settings = settings
+        self.normalize = Normalize(config.image_mean, config.image_std)
+        self.exported = JepaSlotTokenizer(config)  # Its coder is the average.
+        self.coder = copy.deepcopy(self.exported.coder)
+        self.exported.requires_grad_(False)
+        augment = Augmentation(config.encoder_config.image_size, settings)
+        self.views = NoisedViews(augment, config.num_slots, settings.null_share, config.decoded_size)
+
+    def forward(self, batch: Batch, clock: Clock) -> Loss:
+        pixel_values = self.normalize(batch["images"])
+        with torch.no_grad():
+            features, statistics = self.exported.features(pixel_values)
+        slots = self.coder.with_nulls(self.coder(features), batch["kept"].view(-1, 1, 1))
+        wanted = shrunk(pixel_values, self.settings.decoded_size)
+        return Loss(
+            flow_loss(partial(self.coder.decoder, slots), wanted, batch["noise"], batch["times"]), {}, statistics
+        )
+
+    def after_step(self, statistics: Mapping[str, Tensor], clock: Clock) -> None:
+        self.exported.standardizer.update(statistics, clock.step)
+
+    def batch_builder(self) -> BatchBuilder:
+        return self.views
+
+    def exports(self) -> dict[str, nn.Module]:
+        return {"": self.exported}
+
+    def ema_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
+        return [(self.coder, self.exported.coder)]
+
+    def describe(self) -> str:
+        settings = self.settings
+        return (
+            f"{settings.num_slots} slots of {settings.slot_dim} channels over a frozen encoder; decoder "
+            f"{settings.hidden_size} wide, {settings.num_hidden_layers} deep, for {settings.decoded_size} px"
+        )

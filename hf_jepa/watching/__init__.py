@@ -1,0 +1,1 @@
+"""Keeping an eye on a run: its scores, warnings, best model and report."""
