@@ -47,7 +47,10 @@ from .watching.watch import Watch
 
 PARENT_FOLDER = "encoder"
 PARENT_SHARE = 1 / 3  # of `max_minutes`
-SHARED_WITH_PARENT = ("data.", "model.", "seed", "bf16", "fp16", "num_threads", "dataloader_num", "disable_tqdm")
+SHARED_WITH_PARENT = (  # how these keys begin
+    *("data.", "model.", "seed", "hub_license", "save_", "report_to", "disable_tqdm"),
+    *("per_device_", "gradient_", "bf16", "fp16", "torch_compile", "num_threads", "dataloader_"),
+)
 
 
 def train(
@@ -102,7 +105,7 @@ class _Run:
         return bool(recipe.objective.first_run()) and not (recipe.model.init_from or self.record or recipe.dry_run)
 
     def make_parent(self, dataset: Any, eval_dataset: Any, started: float) -> None:
-        """By a run of its own in a subfolder, which goes on if it was begun before."""
+        """By a run of its own in a subfolder, which is resumed when this one is."""
         recipe, folder = self.recipe, self.folder / PARENT_FOLDER
         with ExitStack() as cleanup:  # so that a mistake in this run's settings does not wait for that one's end
             trial = _Run(recipe.model_copy(deep=True, update={"dry_run": True}), cleanup)
@@ -111,7 +114,9 @@ class _Run:
         del trial
         shared = {key: value for key, value in self.asked.items() if key.startswith(SHARED_WITH_PARENT)}
         shared |= {"max_minutes": recipe.max_minutes * PARENT_SHARE} if recipe.max_minutes else {}
-        own = recipe.objective.first_run() | {"output_dir": folder, "resume_from_checkpoint": "auto"}
+        own = recipe.objective.first_run() | {"output_dir": folder}
+        own |= {"resume_from_checkpoint": "auto"} if recipe.resume_from_checkpoint else {}
+        own |= {"mirror_url": f"{recipe.mirror_url.rstrip('/')}/{PARENT_FOLDER}"} if recipe.mirror_url else {}
         say(f"No model.init_from is named, so an encoder is pretrained first, in {folder}.")
         try:
             train(Recipe.from_layers(shared | own), dataset=dataset, eval_dataset=eval_dataset)
@@ -170,7 +175,7 @@ class _Run:
         self.checkpoint = None  # as large as the model several times over
         if not recipe.dry_run:
             on_main_process(self._claim_remote_places)
-            self._cache_latents()
+        self._cache_latents()
 
     def plan(self, started: float) -> Pace | None:
         recipe = self.recipe
@@ -183,6 +188,8 @@ class _Run:
     def report_dry_run(self, pace: Pace) -> dict[str, Any]:
         seconds, memory = pace.duration(self.recipe), peak_memory(self.state.device)
         say(summary.dry_run_text(pace.step_seconds, seconds, memory))
+        if self.recipe.objective.first_run() and not (self.recipe.model.init_from or self.record):
+            say("That leaves out the pretraining of an encoder, which comes first as no model.init_from is named.")
         return {"expected_seconds": seconds, "peak_memory_gb": memory / 1e9}
 
     def execute(self) -> dict[str, Any]:
@@ -205,6 +212,9 @@ class _Run:
         if isinstance(objective, Prior) and objective.settings.latent_cache:
             if self.data.size is None:
                 raise UsageError("objective.latent_cache cannot go with a stream. Leave it out.")
+            if self.recipe.dry_run:
+                say("The latent cache is not built in a dry run, so steps are timed without it.")
+                return
             tokenizer, workers = self.watch.models()[""].tokenizer, self.recipe.dataloader_num_workers
             data.reader = objective.cached_reader(tokenizer, self.data.train, data.reader, workers)
 

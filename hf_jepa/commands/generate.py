@@ -102,13 +102,15 @@ def _check(config: Any, per_class: int, seed: int, schedule: str | None, **optio
         raise UsageError(f"num_slots must be from 1 to {config.num_slots}, which the prior was trained on.")
     if seed < 0 or not all(0 <= (options[name] or 0) < math.inf for name in ("guidance", "temperature")):
         raise UsageError("seed, guidance and temperature must be numbers from 0 up.")
+    if options["guidance"] not in (None, 1) and not config.label_dropout:
+        raise UsageError("This prior was trained with no label dropout, so it cannot be guided.")
     if schedule not in (None, "linear", "constant"):
         raise UsageError(f"guidance_schedule must be linear or constant, not {schedule!r}.")
 
 
 def _check_empty(folders: list[Path]) -> None:
     writable(folders[0].with_name("any.png"))
-    if taken := [folder for folder in folders if folder.is_file() or any(folder.glob("*.png"))]:
+    if taken := [*filter(Path.is_file, folders), *(path.parent for path in folders[0].parent.glob("[0-9]*-*/*.png"))]:
         raise UsageError(f"{taken[0]} already holds images. Choose another --out.")
 
 

@@ -44,9 +44,8 @@ class CachedReader(ImageReader):
     def open(cls, reader: ImageReader, folder: Path, read_only: bool = False) -> "CachedReader":
         """It leaves half of the free space, which checkpoints may need."""
         settings = reader.settings
-        for place in filter(None, [*settings.train, settings.eval]):
-            if settings.cache_dir and folder.resolve().is_relative_to(Path(place).expanduser().resolve()):
-                raise UsageError(f"The cache, {folder}, is inside {place}. Choose another data.cache_dir.")
+        if settings.cache_dir:
+            settings.check_outside(folder, "data.cache_dir")
         if read_only:
             return cls(settings, reader.image_size, folder)
         try:

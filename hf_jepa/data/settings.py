@@ -1,6 +1,7 @@
 """The `data.*` settings, and the augmentation settings that objectives share."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PositiveFloat, model_validator
@@ -130,6 +131,12 @@ class DataSettings(Settings):
                 f"data.shrink_to is {self.shrink_to}, which is less than the model's image_size, {image_size}. "
                 f"Try --data.shrink_to {2 * image_size}."
             )
+
+    def check_outside(self, cache: Path, key: str) -> None:
+        """Or a later run would take its files for data."""
+        for place in filter(None, [*self.train, self.eval]):
+            if cache.resolve().is_relative_to(Path(place).expanduser().resolve()):
+                raise UsageError(f"The cache, {cache}, is inside {place}. Choose another {key}.")
 
     def read_videos_like(self, processor: Mapping[str, Any]) -> None:
         """As an export's processor records it, where the user has not chosen otherwise."""

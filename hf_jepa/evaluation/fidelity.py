@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForImageClassification, PreTrainedConfig
+from transformers import AutoModel, AutoModelForImageClassification, PreTrainedConfig
 
 from ..data.settings import DataSettings
 from ..errors import UsageError, first_line
+from ..hub.files import COMPOSITE_TYPES
 from ..hub.places import model_place
+from ..hub.stock import VIDEO_TYPES
 from ..hub.stored_tensors import load_whole
 from .encoders import Encoder
 
@@ -102,7 +104,12 @@ def _image_model(name: str, device: torch.device) -> Callable[[Tensor], list[Ten
         config, _ = PreTrainedConfig.get_config_dict(name)
     except Exception as error:
         raise UsageError(f"Cannot load {name} as a feature network: {first_line(error)}") from error
-    encoder = Encoder.load(name, config, DataSettings(), None, device)
+    if config.get("vision_config", config).get("model_type") in VIDEO_TYPES:
+        raise UsageError(f"{name} is a video model, and the feature network must take images.")
+    if config.get("model_type") in COMPOSITE_TYPES:
+        encoder = Encoder.within(name, load_whole(AutoModel, name).to(device).eval(), DataSettings(), None)
+    else:
+        encoder = Encoder.load(name, config, DataSettings(), None, device)
     classifier: Any = None
     if any(kind.endswith("ForImageClassification") for kind in config.get("architectures") or ()):
         classifier = load_whole(AutoModelForImageClassification, name).to(device).eval()

@@ -9,6 +9,7 @@ from accelerate.utils import gather_object
 from torch import Tensor
 
 from ..data.draws import Purpose, generator
+from ..errors import JepaError
 
 
 class Generated(NamedTuple):
@@ -34,7 +35,9 @@ def noise_of(seed: int, rows: range) -> torch.Generator:
 
 
 def as_bytes(images: Tensor) -> Tensor:
-    return images.nan_to_num().mul(255).round().byte().cpu()
+    if not images.isfinite().all():
+        raise JepaError("The pictures are not finite: training diverged, or the guidance is far too high.")
+    return images.mul(255).round().byte().cpu()
 
 
 def generated(prior: Any, labels: Sequence[int], batch_size: int, seed: int, **options: Any) -> Iterator[Generated]:

@@ -63,4 +63,4 @@ class Reconstructions:
 
 
 def _tiles(images: Tensor, caption: str) -> list[Tile]:
-    return [Tile(to_picture(image), caption) for image in as_bytes(images[:SHOWN])]
+    return [Tile(to_picture(image), caption) for image in as_bytes(images)[:SHOWN]]

@@ -101,7 +101,8 @@ class ModelCard:
             subject=kind.subject,
             trained=kind.trained,
             loading=self._loading(),
-            parent=(f" {self.lineage.sentence()}" if self.lineage else "") + self._text_tower(),
+            parent=(f" {self.lineage.sentence(self.model_type in GENERATIVE_TYPES)}" if self.lineage else "")
+            + self._text_tower(),
             parent_terms=f" {self.lineage.terms()}" if self.lineage else "",
             parameters=self.parameters,
             summary=self.summary,

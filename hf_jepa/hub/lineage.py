@@ -52,11 +52,12 @@ class Lineage:
         details = self.licence_details if own_licence == self.licence else {}
         return {"base_model": self.hub_id, INHERITED_KEY: self.licences or None, **details}
 
-    def sentence(self) -> str:
+    def sentence(self, is_frozen: bool = False) -> str:
+        start = "Its frozen part comes from" if is_frozen else "Training went on from"
         link = f"[`{self.hub_id}`](https://huggingface.co/{self.hub_id})"
         if not self.is_local:
-            return f"Training went on from {link}."
-        return f"Training went on from a local `{self.class_name}`" + (f", based on {link}." if self.hub_id else ".")
+            return f"{start} {link}."
+        return f"{start} a local `{self.class_name}`" + (f", based on {link}." if self.hub_id else ".")
 
     def terms(self) -> str:
         if not self.licences:

@@ -61,7 +61,8 @@ class Parent:
         stored_config = _read_json(folder / CONFIG_FILE, name)
         if (kind := stored_config.get("model_type")) not in (*stock.KINDS, *OTHER_CLASSES):
             raise UsageError(
-                f"model.init_from takes I-JEPA, V-JEPA 2, ViT, DINOv2 and CLIP models, and {name} is {kind}."
+                f"A run can start from I-JEPA, V-JEPA 2, ViT, DINOv2 and CLIP models, and from our exports other "
+                f"than a prior; {name} is {kind}."
             )
         predictor = alignment = tokenizer = None
         left_out: list[str] = []

@@ -57,7 +57,7 @@ class TimeEmbedding(nn.Module):
 
     def forward(self, times: Tensor) -> Tensor:
         angles = times[:, None] * 10000 ** -(torch.arange(FREQUENCIES, device=times.device) / FREQUENCIES)
-        return self.mlp(torch.cat([angles.cos(), angles.sin()], dim=1))
+        return self.mlp(torch.cat([angles.cos(), angles.sin()], dim=1).to(next(self.parameters()).dtype))
 
 
 class Modulation(nn.Module):

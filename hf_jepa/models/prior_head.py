@@ -29,7 +29,11 @@ class FlowHead(nn.Module):
 
     def forward(self, conditions: Tensor, points: Tensor, times: Tensor) -> Tensor:
         """All have one row for each slot."""
-        hidden, time, condition = self.input(points), self.time(times), self.condition(conditions)
+        hidden, time, condition = (
+            self.input(points.to(self.input.weight.dtype)),
+            self.time(times),
+            self.condition(conditions),
+        )
         modulator, joined = (time, [condition]) if self.joins else (time + condition, [])
         for block in self.blocks:
             hidden = block(hidden, modulator, joined)

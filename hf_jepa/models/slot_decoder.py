@@ -37,7 +37,8 @@ class PixelDecoder(nn.Module):
 
     def forward(self, slots: Tensor, points: Tensor, times: Tensor) -> Tensor:
         """The velocity of `points` (batch, 3, side, side)."""
-        patches = F.pixel_unshuffle(points, self.patch).flatten(2).transpose(1, 2)
+        slots = slots.to(self.positions.dtype)
+        patches = F.pixel_unshuffle(points.to(slots.dtype), self.patch).flatten(2).transpose(1, 2)
         tokens = cat([self.patch_projection(patches), self.slot_projection(slots)], dim=1) + self.positions
         time = self.time(times).unsqueeze(1)
         for block in self.blocks:

@@ -31,6 +31,7 @@ class JepaSlotPriorConfig(PreTrainedConfig):
     num_hidden_layers: int = 4
     num_attention_heads: int = 4
     dropout: float = 0.1
+    label_dropout: float = 0.1  # At 0, the null class was never trained.
     head_hidden_size: int = 256
     head_layers: int = 3
     head_conditioning: str = "concat"
@@ -88,7 +89,9 @@ class SlotTransformer(GenerativeModel):
         A `cache`, at first an empty list, is updated, and the conditions that it has already given are left out.
         """
         first, end = cache[0][0].shape[2] if cache else 0, slots.shape[1] + 1
-        tokens = torch.cat([self.classes[0, labels].unsqueeze(1), self.slot_projection(slots)], dim=1)
+        tokens = torch.cat(
+            [self.classes[0, labels].unsqueeze(1), self.slot_projection(slots.to(self.classes.dtype))], dim=1
+        )
         tokens, so_far = self.first_norm((tokens + self.positions[:, :end])[:, first:]), []
         for number, block in enumerate(self.blocks):
             tokens, keys_and_values = block(tokens, cache[number] if cache else None)
@@ -139,6 +142,10 @@ class JepaSlotPrior(GenerativeModel):
         if not 1 <= count <= config.num_slots:
             raise ValueError(f"num_slots must be from 1 to {config.num_slots}, which the prior was trained on.")
         guidance = config.guidance if guidance is None else guidance
+        if guidance != 1 and not config.label_dropout:
+            raise ValueError("This prior was trained with no label dropout, so its guidance must be 1.")
+        if labels.min() < 0 or labels.max() > config.num_labels:
+            raise ValueError(f"labels must be from 0 to {config.num_labels - 1}, or {config.num_labels} for no class.")
         temperature = config.temperature if temperature is None else temperature
         asked = labels if guidance == 1 else torch.cat([labels, torch.full_like(labels, config.num_labels)])
 

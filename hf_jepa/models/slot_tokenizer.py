@@ -81,7 +81,8 @@ class SlotCoder(GenerativeModel):
 
     def forward(self, features: Tensor) -> Tensor:
         """Slots (batch, slots, channels) from standardised patch features. Each is standardised over its channels."""
-        patches, slots = self.feature_projection(features) + self.positions, self.queries.expand(len(features), -1, -1)
+        patches = self.feature_projection(features.to(self.positions.dtype)) + self.positions
+        slots = self.queries.expand(len(features), -1, -1)
         for block in self.blocks:
             slots = block(slots, patches)
         slots = self.to_slots(self.norm(slots)).float()

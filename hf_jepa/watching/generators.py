@@ -1,11 +1,9 @@
 """Watching a run that trains a decoder or a prior: by the pictures that it draws."""
 
-import math
 from pathlib import Path
 from typing import Any
 
 from ..data.opening import RunData
-from ..errors import JepaError
 from ..evaluation import reconstructions
 from ..evaluation.fidelity import FeatureNetwork
 from ..evaluation.real_images import RealImages
@@ -55,10 +53,7 @@ class GeneratorWatch(Watch):
     def measure(self) -> tuple[Scores, list[Gallery]]:
         model = self.models()[""]
         with self.trainer.accelerator.autocast():
-            scores, galleries = self.judge.measure(model)
-        if not all(map(math.isfinite, scores.values())):
-            raise JepaError("Training diverged: the pictures are not finite. Try a lower --learning_rate.")
-        return scores, galleries
+            return self.judge.measure(model)
 
     def evaluate(self) -> Scores:
         scores, galleries = self.measure()

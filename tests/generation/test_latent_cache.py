@@ -68,3 +68,16 @@ def test_files_are_used_again_unless_they_are_stale_or_partial(photos, finished_
     (data / "cat" / "1.png").write_bytes(b"damaged")
     assert found(max_steps=3) == 3
     assert (tmp_path / "6" / "unreadable.txt").read_text().startswith("cat/1.png")
+
+    for file in (tmp_path / "cache").iterdir():  # as if a read had timed out
+        np.lib.format.open_memmap(file, mode="r+")[0] = np.nan
+    assert [found(), found()] == [0, 4]
+
+
+def test_a_frozen_encoder_draws_nothing_at_random(photos, settings, tmp_path):
+    mttt = {"model.mixer": "mttt", "model.mttt_sgd": True, "model.mttt_steps": 4, "objective.encoder_steps": 1}
+    settings |= {
+        "objective.tokenizer": train_tiny(photos, tmp_path / "slots", TINY_SLOTS | mttt | {"learning_rate": 0.3})
+    }
+    cached = train_tiny(photos, tmp_path / "cached", settings | {"objective.latent_cache": tmp_path / "cache"})
+    assert_same_run(train_tiny(photos, tmp_path / "plain", settings), cached, 1e-5)

@@ -98,6 +98,17 @@ def test_options_of_sampling(prior):
     torch.testing.assert_close(drawn(guidance=0, guidance_schedule="constant"), drawn([3]), atol=1e-4, rtol=1e-4)
     with pytest.raises(ValueError, match="from 1 to 5"):
         drawn(num_slots=6)
+    with pytest.raises(ValueError, match="from 0 to 2, or 3 for no class"):
+        drawn([-1])
+    with pytest.raises(ValueError, match="guidance must be 1"):
+        new_prior(label_dropout=0.0).generate([0], guidance=2)
+
+
+def test_half_precision(prior):
+    pixels = torch.randn(1, 3, 16, 16)
+    slots, half = prior.tokenizer.encode(pixels), prior.bfloat16()
+    torch.testing.assert_close(half.tokenizer.encode(pixels), slots, atol=0.15, rtol=0)
+    assert half.generate([0], guidance=2).isfinite().all()
 
 
 def test_samplers_on_a_known_distribution():

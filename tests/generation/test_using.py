@@ -72,6 +72,8 @@ def test_an_interrupted_first_encoder_goes_on(photos, tmp_path, monkeypatch, cap
         )
         assert main(["train", *tiny_flags(photos, tmp_path / "run", settings)]) == 128 + signal.SIGTERM
     assert f"--output_dir {tmp_path / 'run'} --resume_from_checkpoint auto" in capsys.readouterr().out
+    assert main(["train", *tiny_flags(photos, tmp_path / "run", settings)]) == 2
+    assert "encoder already holds a run" in capsys.readouterr().err
     assert_same_run(unbroken, train_tiny(photos, tmp_path / "run", settings | {"resume_from_checkpoint": "auto"}))
     assert "encoder/checkpoint-1" in capsys.readouterr().out
 
@@ -100,8 +102,8 @@ def test_a_pushed_prior_generates_without_hf_jepa(prior_run, slots_run, hub, tmp
     torch.testing.assert_close(AutoModel.from_pretrained(tmp_path / "again").state_dict(), prior.state_dict())
 
 
-def test_generating_and_scoring_on_one_process_or_two(prior_run, finished_run, photos, tmp_path):
-    options = {"batch_size": 4, "seed": 3, "feature_network": finished_run}
+def test_generating_and_scoring_on_one_process_or_two(prior_run, slots_run, photos, tmp_path):
+    options = {"batch_size": 4, "seed": 3, "feature_network": slots_run}
     scores = generate(prior_run, tmp_path / "one", 5, real=photos, save_statistics=tmp_path / "real.npz", **options)
     assert scores.keys() == {"images", "frechet_distance"} and scores["frechet_distance"] > 0
     wanted = {f"{folder}/{number:05}.png" for folder in ("0-cat", "1-dog") for number in range(5)}
@@ -137,6 +139,11 @@ def test_show_draws_reconstructions_and_a_filled_block(slots_run, prior_run, pho
         assert differs[TILE // 4 : -TILE // 4, TILE // 4 : -TILE // 4].all() and differs.mean() == 0.25
 
 
+def test_pictures_that_are_not_finite_are_an_error(prior_run, tmp_path, capsys):
+    assert main(["generate", str(prior_run), "--out", str(tmp_path), "--guidance", "1e38"]) == 1
+    assert "not finite" in capsys.readouterr().err and not pictures_in(tmp_path)
+
+
 def test_refusals(finished_run, slots_run, prior_run, photos, tmp_path, capsys):
     def training(settings):
         return ["train", *tiny_flags(photos, tmp_path / "run", settings)]
@@ -149,6 +156,7 @@ def test_refusals(finished_run, slots_run, prior_run, photos, tmp_path, capsys):
         (training(prior | {"objective.num_slots": 5}), "has only 4"),
         (training(prior | {"model.init_from": finished_run}), "Leave model.init_from out"),
         (training(prior | {"model.image_size": 8}), "are the tokenizer's"),
+        (training(prior | {"objective.latent_cache": photos / "cache"}), "is inside"),
         (["generate", slots_run, *out], "prior has trained"),
         (["generate", prior_run, *out, "--per_class", 10**6], "at most 1,000,000"),
         (["generate", prior_run, *out, "--num_slots", 5], "from 1 to 4"),

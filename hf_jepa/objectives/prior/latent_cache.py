@@ -45,7 +45,7 @@ class LatentReader(ImageReader):
         slots = torch.tensor(_mapped(self.files[shard])[row])
         if slots.isnan().any():
             super().read(item)  # for the reason
-            raise UnreadableImage("it could not be read when the latent cache was built")
+            raise UnreadableImage("it could not be read when the latent cache was built; the next run will add it")
         return slots
 
     def describe(self) -> str:
@@ -71,7 +71,7 @@ class LatentCache:
             number: self._file(images, shards[number])
             for number in range(len(shards))[state.process_index :: state.num_processes]
         }
-        missing = [number for number, file in own.items() if not self._is_whole(file, shards[number])]
+        missing = [number for number, file in own.items() if not self._is_usable(file, images, shards[number])]
         self._check_space(sum(gather_object([sum(len(shards[number]) for number in missing)])))
         for number in tqdm(missing, "Caching slots", file=sys.stdout, disable=not (missing and state.is_main_process)):
             self._write(own[number], images, shards[number], workers)
@@ -98,6 +98,14 @@ class LatentCache:
         with suppress(OSError, ValueError, EOFError):
             return np.lib.format.open_memmap(file, mode="r").shape == (len(rows), *self.row_shape)
         return False
+
+    def _is_usable(self, file: Path, images: ImageSet, rows: range) -> bool:
+        """Not if it lacks an image that can be read by now, as after a time-out."""
+        if not self._is_whole(file, rows):
+            return False
+        lacking = np.flatnonzero(np.isnan(np.lib.format.open_memmap(file, mode="r")[:, 0, 0, 0]))
+        viewed = _Viewed(images, rows, self.views, self.reader)
+        return all(viewed[place][1] is None for place in lacking.tolist())
 
     def _check_space(self, images: int) -> None:
         try:

@@ -15,21 +15,22 @@ from ...data.reading import ImageReader
 from ...data.transforms import Normalize
 from ...models.flow import flow_loss
 from ...models.slot_prior import JepaSlotPrior, JepaSlotPriorConfig
-from ...training.objective import Clock, Loss, Objective
+from ...training.objective import Clock, Loss
+from ..generator import Generator
 from .batches import LabelledSlots
 from .latent_cache import LatentCache
 from .settings import PriorSettings
 from .views import view_numbers
 
 
-class Prior(Objective):
+class Prior(Generator):
     def __init__(self, settings: PriorSettings, config: JepaSlotPriorConfig) -> None:
         super().__init__()
         self.settings, tokenizer = settings, config.tokenizer_config
         self.normalize = Normalize(tokenizer.image_mean, tokenizer.image_std)
         self.exported = JepaSlotPrior(config)  # Its transformer is the average.
         self.transformer = copy.deepcopy(self.exported.transformer)
-        self.exported.requires_grad_(False)
+        self.exported.requires_grad_(False).eval()
         self.batches = LabelledSlots(
             tokenizer.encoder_config.image_size,
             view_numbers(settings.views),
@@ -60,9 +61,6 @@ class Prior(Objective):
 
     def batch_builder(self) -> BatchBuilder:
         return self.batches
-
-    def exports(self) -> dict[str, nn.Module]:
-        return {"": self.exported}
 
     def ema_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
         return [(self.transformer, self.exported.transformer)]

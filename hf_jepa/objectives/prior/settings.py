@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from ...data.settings import SMALLEST_SHRUNK_SIDE, DataSettings
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 _IN_CONFIG = (
-    *("num_slots", "hidden_size", "num_hidden_layers", "num_attention_heads", "dropout"),
+    *("num_slots", "hidden_size", "num_hidden_layers", "num_attention_heads", "dropout", "label_dropout"),
     *("head_hidden_size", "head_layers", "head_conditioning"),
     *("guidance", "guidance_schedule", "temperature", "sampling_steps"),
 )
@@ -95,6 +96,10 @@ class PriorSettings(GeneratorSettings):
             )
         if self.guidance != 1 and not self.label_dropout:
             raise UsageError("objective.guidance needs a prior that knows no class too. Raise objective.label_dropout.")
+        if self.latent_cache:
+            data.check_outside(Path(self.latent_cache).expanduser(), "objective.latent_cache")
+        if self.latent_cache and data.native_crop:
+            raise UsageError("data.native_crop cuts a new window each time, so it cannot go with a latent cache.")
         if self.real_statistics and not self.feature_network:
             raise UsageError("objective.real_statistics needs the --objective.feature_network that they are of.")
 

@@ -15,7 +15,8 @@ from ...data.transforms import Augmentation, Normalize
 from ...evaluation.real_images import shrunk
 from ...models.flow import flow_loss
 from ...models.slot_tokenizer import JepaSlotTokenizer, JepaSlotTokenizerConfig
-from ...training.objective import Clock, Loss, Objective
+from ...training.objective import Clock, Loss
+from ..generator import Generator
 from .settings import SlotsSettings
 
 
@@ -39,14 +40,14 @@ class NoisedViews:
         }
 
 
-class Slots(Objective):
+class Slots(Generator):
     def __init__(self, settings: SlotsSettings, config: JepaSlotTokenizerConfig) -> None:
         super().__init__()
         self.settings = settings
         self.normalize = Normalize(config.image_mean, config.image_std)
         self.exported = JepaSlotTokenizer(config)  # Its coder is the average.
         self.coder = copy.deepcopy(self.exported.coder)
-        self.exported.requires_grad_(False)
+        self.exported.requires_grad_(False).eval()
         augment = Augmentation(config.encoder_config.image_size, settings)
         self.views = NoisedViews(augment, config.num_slots, settings.null_share, config.decoded_size)
 
@@ -65,9 +66,6 @@ class Slots(Objective):
 
     def batch_builder(self) -> BatchBuilder:
         return self.views
-
-    def exports(self) -> dict[str, nn.Module]:
-        return {"": self.exported}
 
     def ema_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
         return [(self.coder, self.exported.coder)]
