@@ -114,6 +114,7 @@ def _resolve_pixels(recipe: Recipe, survey: Survey) -> None:
 
 
 def _resolve_time(model: ModelSettings, data: DataSettings, survey: Survey, machine: Machine) -> None:
+    data.fill(spans=False)
     if not data.is_video:
         if ignored := model.changed(VIDEO_KEYS):
             raise UsageError(
