@@ -57,7 +57,7 @@ def plot(runs: list[dict[str, Any]], path: Path) -> None:
     from matplotlib.figure import Figure
 
     tasks = list(dict.fromkeys(run["task"] for run in runs))
-    figure = Figure(figsize=(5 * len(tasks), 3.8), layout="constrained")
+    figure = Figure(figsize=(max(6.5, 5 * len(tasks)), 3.8), layout="constrained")
     for task, axes in zip(tasks, figure.subplots(1, len(tasks), squeeze=False)[0], strict=True):
         own = sorted((run for run in runs if run["task"] == task), key=lambda run: run["minutes"])
         for number, (method, title) in enumerate(TITLES.items()):
