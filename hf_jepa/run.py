@@ -65,7 +65,7 @@ def train(
     with ExitStack() as cleanup:
         run = _Run((recipe or Recipe()).model_copy(deep=True), cleanup)
         with explained_faults(run.recipe):
-            if run.lacks_a_parent():
+            if run.lacks_a_parent() and not run.recipe.dry_run:  # which makes do with random weights
                 run.make_parent(dataset, eval_dataset, started)
             run.open_data(dataset, eval_dataset)
             run.build(started)
@@ -100,9 +100,8 @@ class _Run:
         self.start = ""  # for the plan
 
     def lacks_a_parent(self) -> bool:
-        """A dry run makes do with random weights."""
         recipe = self.recipe
-        return bool(recipe.objective.first_run()) and not (recipe.model.init_from or self.record or recipe.dry_run)
+        return bool(recipe.objective.first_run()) and not (recipe.model.init_from or self.record)
 
     def make_parent(self, dataset: Any, eval_dataset: Any, started: float) -> None:
         """By a run of its own in a subfolder, which is resumed when this one is."""
@@ -188,7 +187,7 @@ class _Run:
     def report_dry_run(self, pace: Pace) -> dict[str, Any]:
         seconds, memory = pace.duration(self.recipe), peak_memory(self.state.device)
         say(summary.dry_run_text(pace.step_seconds, seconds, memory))
-        if self.recipe.objective.first_run() and not (self.recipe.model.init_from or self.record):
+        if self.lacks_a_parent():
             say("That leaves out the pretraining of an encoder, which comes first as no model.init_from is named.")
         return {"expected_seconds": seconds, "peak_memory_gb": memory / 1e9}
 

@@ -1,6 +1,16 @@
 """Text as editors and spreadsheets save it."""
 
 import codecs
+from pathlib import Path
+
+from .errors import UsageError
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode_text(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def decode_text(content: bytes) -> str:

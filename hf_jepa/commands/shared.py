@@ -54,7 +54,8 @@ class SavedModel:
             raise UsageError(f"Cannot load {name} as a vision encoder: it has no config.json of a transformers model.")
         vision = config["vision_config"] if config["model_type"] == DUAL_TYPE else config
         settings.expect("video" if vision["model_type"] in VIDEO_TYPES else "image", name)
-        settings.fill(**{"spans": True} if config["model_type"] == DUAL_TYPE else {})  # as it was trained
+        if config["model_type"] == DUAL_TYPE:
+            settings.fill(spans=True)  # as it was trained
         if not settings.is_video and viewing != Viewing():
             raise UsageError(f"clips, crops and num_frames are for video models, and {name} takes images.")
         return cls(name, config, viewing)

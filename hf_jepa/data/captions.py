@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import HoldsVideos, UsageError
-from ..text_files import decode_text
+from ..text_files import read_text
 from .image_set import Description, ImageSet
 from .settings import DataSettings
 from .sources.annotations import CAPTION_NAMES, Annotations, captions_in
@@ -43,11 +43,7 @@ def without_captions(images: ImageSet) -> dict[str, str]:
 def read_sentences(path: Path, settings: DataSettings) -> list[Description]:
     """One for each line of a `.txt` file, or for each caption in a table."""
     if path.suffix.lower() == ".txt":
-        try:
-            lines = decode_text(path.read_bytes()).split("\n")
-        except OSError as error:
-            raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
-        rows = [Description(captions_in([line])) for line in lines]
+        rows = [Description(captions_in([line])) for line in read_text(path).split("\n")]
     else:
         headings = {*CAPTION_NAMES, plain_name(settings.caption_column or "text")}
         table = read_table(path, lambda cell: plain_name(cell) in headings, lambda _: False, lambda _: False)

@@ -95,10 +95,10 @@ class JepaDualEncoder(PreTrainedModel):
         elif isinstance(module, TubeletEmbeddings | nn.Conv3d | nn.LayerNorm):
             self.vision_model._init_weights(module)
 
-    def embed_pixels(self, pixel_values: Tensor, keep: Tensor | None = None, **options: Any) -> Tensor:
+    def embed_pixels(self, pixel_values: Tensor, keep: Tensor | None = None) -> Tensor:
         """Unit vectors (batch, `projection_dim`) of images or clips, or of only their patches `keep`."""
         if self.fast is None:
-            return _unit(self.visual_projection(self._pooled(self.vision_model(pixel_values, keep, **options))))
+            return _unit(self.visual_projection(self._pooled(self.vision_model(pixel_values, keep))))
         frames, wanted = pixel_values.shape[1], self.config.slow_frames
         middles = [(2 * part + 1) * frames // (2 * wanted) for part in range(wanted)]
         slow = self.visual_projection(self._pooled(self.vision_model(pixel_values[:, middles], keep)))

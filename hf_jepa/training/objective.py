@@ -33,6 +33,14 @@ class ParameterGroup:
         """With a constant factor."""
         return cls(list(parameters), lambda clock: factor)
 
+    @classmethod
+    def by_factor(cls, factors: Iterable[tuple[nn.Parameter, float]]) -> list["ParameterGroup"]:
+        """As few groups as can be, because an optimiser's kernels are launched for each."""
+        grouped: dict[float, list[nn.Parameter]] = {}
+        for parameter, factor in factors:
+            grouped.setdefault(factor, []).append(parameter)
+        return [cls.at(factor, parameters) for factor, parameters in grouped.items()]
+
 
 class HeldOut(Protocol):
     """The samples on which a run is scored."""

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from ...errors import HoldsVideos, UsageError
-from ...text_files import decode_text
+from ...text_files import read_text
 from ..image_set import Description, ImageSet, Item, Labels
 from ..settings import DataSettings
 from ..streams import HeldImages
@@ -74,10 +74,7 @@ def caption_files(samples: list[str], others: list[str]) -> dict[str, str]:
 
 
 def read_captions(root: Path, file: str | None) -> Description:
-    try:
-        return in_text_file(decode_text((root / file).read_bytes()) if file else "")
-    except OSError as error:
-        raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    return in_text_file(read_text(root / file) if file else "")
 
 
 def _with_descriptions(table: Path, settings: DataSettings) -> Source | None:

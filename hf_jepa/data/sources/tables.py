@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import UsageError
-from ...text_files import decode_text
+from ...text_files import read_text
 
 Table = dict[str, list[Any]]
 Rows = list[tuple[int, list[str]]]  # with their line numbers
@@ -28,10 +28,7 @@ def read_table(
     The third recognises a line that must not be split, although it holds a comma.
     Without a header the columns are named "1", "2" and so on.
     """
-    try:
-        text = decode_text(path.read_bytes())
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    text = read_text(path)
     if text.lstrip().startswith("{") or path.suffix.lower() in (".jsonl", ".ndjson"):
         return _read_json_lines(path, text)
     try:

@@ -98,11 +98,9 @@ class Classify(Objective):
         downwards = [encoder.layernorm, *reversed(encoder.layers), encoder.embeddings]
         factors = {part: settings.layer_decay**depth for depth, part in enumerate(downwards)}
         factors |= {part: settings.head_learning_rate_factor for part in self.model.children() if part is not encoder}
-        # As few groups as can be, because an optimiser's kernels are launched for each.
-        by_factor: dict[float, list[nn.Parameter]] = {}
-        for part, factor in factors.items():
-            by_factor.setdefault(factor, []).extend(part.parameters())
-        return [ParameterGroup.at(factor, parameters) for factor, parameters in by_factor.items()]
+        return ParameterGroup.by_factor(
+            (parameter, factor) for part, factor in factors.items() for parameter in part.parameters()
+        )
 
     def watched_layers(self) -> dict[str, nn.Module]:
         layers = self.model.base_model.layers

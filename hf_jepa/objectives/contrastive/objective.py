@@ -98,12 +98,13 @@ class Contrastive(Objective):
     def parameter_groups(self) -> list[ParameterGroup]:
         settings = self.settings
         factors = {"vision_model": 1.0, "fast.embeddings": 1.0, "text_model": settings.text_learning_rate_factor}
-        by_factor: dict[float, list[nn.Parameter]] = {}
-        for name, parameter in self.model.named_parameters():
-            if parameter.requires_grad:
-                own = (factor for part, factor in factors.items() if name.startswith(part))
-                by_factor.setdefault(next(own, settings.head_learning_rate_factor), []).append(parameter)
-        return [ParameterGroup.at(factor, parameters) for factor, parameters in by_factor.items()]
+
+        def factor_of(name: str) -> float:
+            own = (factor for part, factor in factors.items() if name.startswith(part))
+            return next(own, settings.head_learning_rate_factor)
+
+        named = self.model.named_parameters()
+        return ParameterGroup.by_factor((each, factor_of(name)) for name, each in named if each.requires_grad)
 
     def describe(self) -> str:
         settings = self.settings
