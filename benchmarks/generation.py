@@ -15,7 +15,9 @@ from typing import Any
 
 import torch
 
-from hf_jepa import JepaSlotPrior, JepaSlotPriorConfig, JepaSlotTokenizerConfig, Recipe, train
+from hf_jepa import JepaSlotPrior, Recipe, train
+from hf_jepa.models.slot_prior import JepaSlotPriorConfig
+from hf_jepa.models.slot_tokenizer import JepaSlotTokenizerConfig
 
 ROUNDS = 3
 QUICK = {"max_steps": 12, "logging_steps": 1, "eval_steps": 0, "disable_tqdm": True, "objective.eval_samples": 10}

@@ -5,30 +5,32 @@ from typing import TYPE_CHECKING, Any
 
 from wrapt import register_post_import_hook
 
-__version__ = "0.1.0"
+from .version import __version__ as __version__
 
 __all__ = [
     "Clock",
+    "Draws",
     "Interrupted",
     "JepaDualEncoder",
-    "JepaDualEncoderConfig",
     "JepaEncoder",
     "JepaEncoderConfig",
+    "JepaError",
     "JepaForImageClassification",
     "JepaForVideoClassification",
     "JepaPredictor",
     "JepaPredictorConfig",
     "JepaSlotPrior",
-    "JepaSlotPriorConfig",
     "JepaSlotTokenizer",
-    "JepaSlotTokenizerConfig",
     "JepaVideoEncoder",
     "JepaVideoEncoderConfig",
     "JepaVideoPredictor",
     "JepaVideoPredictorConfig",
     "Loss",
     "Objective",
+    "ParameterGroup",
+    "Parts",
     "Recipe",
+    "Sample",
     "Trainer",
     "UsageError",
     "embed",
@@ -41,26 +43,28 @@ __all__ = [
 # Imported on first use, so that `hf-jepa --help` and a mistyped flag do not wait for torch.
 _MODULES = {
     "Clock": "training.objective",
+    "Draws": "data.draws",
     "Interrupted": "training.interruption",
     "JepaDualEncoder": "models.dual_encoder",
-    "JepaDualEncoderConfig": "models.dual_encoder",
     "JepaEncoder": "models.encoder",
     "JepaEncoderConfig": "models.encoder",
+    "JepaError": "errors",
     "JepaForImageClassification": "models.classifiers",
     "JepaForVideoClassification": "models.classifiers",
     "JepaPredictor": "models.predictor",
     "JepaPredictorConfig": "models.predictor",
     "JepaSlotPrior": "models.slot_prior",
-    "JepaSlotPriorConfig": "models.slot_prior",
     "JepaSlotTokenizer": "models.slot_tokenizer",
-    "JepaSlotTokenizerConfig": "models.slot_tokenizer",
     "JepaVideoEncoder": "models.video_encoder",
     "JepaVideoEncoderConfig": "models.video_encoder",
     "JepaVideoPredictor": "models.video_predictor",
     "JepaVideoPredictorConfig": "models.video_predictor",
     "Loss": "training.objective",
     "Objective": "training.objective",
+    "ParameterGroup": "training.objective",
+    "Parts": "objectives.custom.parts",
     "Recipe": "recipe",
+    "Sample": "data.loading",
     "Trainer": "training.trainer",
     "UsageError": "errors",
     "embed": "commands.embed",
@@ -75,20 +79,27 @@ if TYPE_CHECKING:
     from .commands.embed_text import embed_text
     from .commands.evaluate import evaluate
     from .commands.generate import generate
-    from .errors import UsageError
+    from .data.draws import Draws
+    from .data.loading import Sample
+    from .errors import JepaError, UsageError
     from .models.classifiers import JepaForImageClassification, JepaForVideoClassification
-    from .models.dual_encoder import JepaDualEncoder, JepaDualEncoderConfig
+    from .models.dual_encoder import JepaDualEncoder
     from .models.encoder import JepaEncoder, JepaEncoderConfig
     from .models.predictor import JepaPredictor, JepaPredictorConfig
-    from .models.slot_prior import JepaSlotPrior, JepaSlotPriorConfig
-    from .models.slot_tokenizer import JepaSlotTokenizer, JepaSlotTokenizerConfig
+    from .models.slot_prior import JepaSlotPrior
+    from .models.slot_tokenizer import JepaSlotTokenizer
     from .models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
     from .models.video_predictor import JepaVideoPredictor, JepaVideoPredictorConfig
+    from .objectives.custom.parts import Parts
     from .recipe import Recipe
     from .run import train
     from .training.interruption import Interrupted
-    from .training.objective import Clock, Loss, Objective
+    from .training.objective import Clock, Loss, Objective, ParameterGroup
     from .training.trainer import Trainer
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
 
 
 def __getattr__(name: str) -> Any:

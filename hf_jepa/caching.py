@@ -1,23 +1,27 @@
-"""A run's cache of decoded images: where it is, and when it is filled."""
+"""A run's caches, of decoded images and of a prior's slots: where they are, and when they are filled."""
 
-import os
 import shutil
 import tempfile
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from accelerate import PartialState
 
+from .console import say
 from .data.cache import CachedReader
 from .data.opening import RunData
 from .data.reading import ImageReader
+from .errors import UsageError
 from .machine import Machine
+from .objectives.prior.objective import Prior
 from .plan import global_batch
 from .recipe import Recipe
 from .training.processes import on_main_process
-from .training.reporting import say
+from .training.trainer import Trainer
 
 FILLING_SHARE = 1 / 3  # of `max_minutes`
 
@@ -44,6 +48,18 @@ def fill_cache(reader: ImageReader, data: RunData, recipe: Recipe, machine: Mach
     seconds = started + FILLING_SHARE * 60 * recipe.max_minutes - time.monotonic()
     if seconds > 0:
         say(f"Decoding the images into the cache, for at most {seconds:.0f} s.")
-        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        own_rows = range(PartialState().local_process_index, len(data.train), neighbours)
+        own_rows = range(PartialState().local_process_index, len(data.train), machine.neighbours)
         reader.fill(data.train, own_rows, recipe.dataloader_num_workers, seconds)
+
+
+def cache_latents(trainer: Trainer, data: RunData, recipe: Recipe, exports: Callable[[], dict[str, Any]]) -> None:
+    """Once a resume has brought the tokenizer's weights. Every process must call this."""
+    if not (isinstance(prior := trainer.objective, Prior) and prior.settings.latent_cache):
+        return
+    if data.size is None:
+        raise UsageError("objective.latent_cache cannot go with a stream. Leave it out.")
+    if recipe.dry_run:
+        say("The latent cache is not built in a dry run, so steps are timed without it.")
+        return
+    tokenizer, workers = exports()[""].tokenizer, recipe.dataloader_num_workers
+    trainer.data.reader = prior.cached_reader(tokenizer, data.train, trainer.data.reader, workers)

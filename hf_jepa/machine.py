@@ -25,6 +25,7 @@ class Machine:
     memory: int  # bytes on the device
     processes: int = 1
     fast_bf16: bool = False
+    neighbours: int = 1  # the run's processes on this machine
 
     @classmethod
     def detect(cls, device: torch.device, processes: int) -> "Machine":
@@ -33,9 +34,9 @@ class Machine:
         if device.type == "cuda":
             card = torch.cuda.get_device_properties(device)
             fast_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-            return cls("cuda", card.name, cores, card.total_memory, processes, fast_bf16)
+            return cls("cuda", card.name, cores, card.total_memory, processes, fast_bf16, neighbours)
         memory = psutil.virtual_memory().total // neighbours
-        return cls(device.type, device.type.upper(), cores, memory, processes)
+        return cls(device.type, device.type.upper(), cores, memory, processes, neighbours=neighbours)
 
 
 def _usable_cores() -> int:

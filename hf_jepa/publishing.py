@@ -34,7 +34,7 @@ def write_export(
     """Each file appears whole, and `results.json` last."""
     staging = partial_folder(folder / ".export")
     try:
-        model_type, is_classifier = model_type_of(models[""].config), recipe.objective.needs_labels
+        model_type, is_classifier = model_type_of(models[""].config), recipe.objective.is_classifier
         export_models(models, staging, run_id, recipe.objective.name, is_trained=results["steps"] > 0)
         export_processor(staging, recipe.model.image_size, recipe.data)
         if tokenizer_files := recipe.objective.tokenizer_files():
@@ -44,6 +44,7 @@ def write_export(
             media=recipe.data.media,
             model_type=model_type,
             is_classifier=is_classifier,
+            is_self_supervised=recipe.objective.is_self_supervised,
             summary=recipe.objective.summary,
             parameters=sum(parameter.numel() for parameter in models[""].parameters()),
             usage=usage_code(MODEL_PLACEHOLDER, recipe.data, recipe.model.image_size, model_type, is_classifier),

@@ -10,6 +10,7 @@ from .data.settings import PACE_KEYS, VIDEO_KEYS, DataSettings, Media
 from .errors import UsageError, did_you_mean
 from .hub.settings import HubSettings
 from .objectives import OBJECTIVES, unnamed_objective
+from .objectives.custom.settings import CustomSettings
 from .objectives.model_settings import ModelSettings
 from .objectives.settings import ObjectiveSettings
 from .settings import Settings, auto, setting
@@ -39,15 +40,33 @@ class Recipe(HubSettings, TrainingSettings):
     model: ModelSettings = Field(default_factory=ModelSettings)
     objective: SerializeAsAny[ObjectiveSettings] = Field(default_factory=OBJECTIVES[unnamed_objective(())])
 
+    def __init__(self, /, **settings: Any) -> None:
+        """A section is a dictionary, or keys are dotted. All mistakes are reported at once, as a `UsageError`."""
+        given, known = by_dotted_key(settings), {*SECTIONS, *(key for key, _, _ in all_settings())}
+        problems = [f"{key}: no such setting.{did_you_mean(key, sorted(known))}" for key in given if key not in known]
+        nested: dict[str, Any] = {}
+        for key in known & given.keys():
+            section, _, name = key.rpartition(".")
+            if section in given:
+                problems.append(f"{key}: give it inside {section}, or give {section} as a dictionary")
+            else:
+                (nested.setdefault(section, {}) if section else nested)[name] = given[key]
+        try:
+            super().__init__(**nested)
+        except ValidationError as error:
+            problems += map(_explain, error.errors())
+        if problems:
+            raise UsageError("\n".join(problems))
+
     @field_validator("objective", mode="before")
     @classmethod
     def _settings_of_the_named_objective(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         name = str(given.get("name") or unnamed_objective(given))
-        if name not in OBJECTIVES:
+        if name not in (*OBJECTIVES, "custom"):
             raise ValueError(f"the name {name!r} is none of {', '.join(OBJECTIVES)}.{did_you_mean(name, OBJECTIVES)}")
-        return OBJECTIVES[name].model_validate(given)
+        return OBJECTIVES.get(name, CustomSettings).model_validate(given)
 
     @field_validator("output_dir")
     @classmethod
@@ -58,27 +77,14 @@ class Recipe(HubSettings, TrainingSettings):
 
     @classmethod
     def from_layers(cls, *layers: dict[str, Any]) -> "Recipe":
-        """From settings by dotted key, later layers winning. All mistakes are reported at once."""
+        """From settings by dotted key, later layers winning."""
         merged: dict[str, Any] = {}
         for layer in layers:
             for keys in ALTERNATIVES:
                 if any(str(layer.get(key)).lower() not in ("none", "false", "no", "off") for key in keys):
                     merged = {key: value for key, value in merged.items() if key not in keys}
             merged |= layer
-
-        known = {key for key, _, _ in all_settings()}
-        problems = [f"{key}: no such setting.{did_you_mean(key, sorted(known))}" for key in merged if key not in known]
-        nested: dict[str, Any] = {}
-        for key in known & merged.keys():
-            section, _, name = key.rpartition(".")
-            (nested.setdefault(section, {}) if section else nested)[name] = merged[key]
-        try:
-            recipe = cls.model_validate(nested)
-        except ValidationError as error:
-            problems += map(_explain, error.errors())
-        if problems:
-            raise UsageError("\n".join(problems))
-        return recipe
+        return cls(**merged)
 
     @property
     def implied_media(self) -> Media:
@@ -88,15 +94,20 @@ class Recipe(HubSettings, TrainingSettings):
 
     def flat(self, *, only_given: bool = False) -> dict[str, Any]:
         """The settings by dotted key, as JSON values."""
-        flat: dict[str, Any] = {}
-        for name, value in self.model_dump(mode="json", exclude_unset=only_given).items():
-            flat |= {f"{name}.{key}": inner for key, inner in value.items()} if name in SECTIONS else {name: value}
-        return flat
+        return by_dotted_key(self.model_dump(mode="json", exclude_unset=only_given))
 
     def public_settings(self) -> dict[str, Any]:
         """The settings that shaped the model, less all free text."""
         left_out = text_keys() | set(HubSettings.model_fields)
         return {key: value for key, value in self.flat().items() if key not in left_out and value not in (None, [])}
+
+
+def by_dotted_key(settings: dict[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        is_section = name in SECTIONS and isinstance(value, dict)
+        flat |= {f"{name}.{key}": inner for key, inner in value.items()} if is_section else {name: value}
+    return flat
 
 
 def text_keys() -> set[str]:

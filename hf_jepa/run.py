@@ -1,16 +1,17 @@
 """The one place that wires data, objective and trainer together."""
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 from . import plan, summary, warm_start
-from .caching import fill_cache, with_cache
+from .caching import cache_latents, fill_cache, with_cache
 from .calibration import Calibration
+from .console import say
 from .data.captions import without_captions
 from .data.loading import TrainingData
 from .data.opening import RunData, open_data
@@ -19,12 +20,13 @@ from .data.survey import survey
 from .data.unreadable import UnreadableFiles
 from .data.video.reading import reader_for
 from .errors import HoldsVideos, UsageError
+from .first_run import PARENT_FOLDER, parent_recipe
 from .hub.parent import Parent
 from .hub.push import check_licence, claim_repository, push
 from .hub.stock import model_type_of
 from .machine import Machine, keep_freed_memory, peak_memory
-from .objectives.generator_settings import GeneratorSettings
-from .objectives.prior.objective import Prior
+from .objectives.custom.parts import Parts
+from .objectives.custom.settings import CustomSettings
 from .publishing import write_export
 from .recipe import Recipe
 from .recipe_file import RECIPE_FILE, recipe_text
@@ -37,33 +39,41 @@ from .training.checkpoints.store import CheckpointStore
 from .training.devices import join_processes
 from .training.faults import explained_faults
 from .training.interruption import Interrupted
+from .training.objective import Objective
 from .training.processes import on_main_process
 from .training.progress import Progress
-from .training.reporting import say
 from .training.trainer import Trainer
-from .watching.encoders import EncoderWatch
-from .watching.generators import GeneratorWatch
-from .watching.watch import Watch
-
-PARENT_FOLDER = "encoder"
-PARENT_SHARE = 1 / 3  # of `max_minutes`
-SHARED_WITH_PARENT = (  # how these keys begin
-    *("data.", "model.", "seed", "hub_license", "save_", "report_to", "disable_tqdm"),
-    *("per_device_", "gradient_", "bf16", "fp16", "torch_compile", "num_threads", "dataloader_"),
-)
+from .watching.starting import start_watching
 
 
 def train(
-    recipe: Recipe | None = None, *, dataset: Any = None, eval_dataset: Any = None, started: float | None = None
+    recipe: Recipe | None = None,
+    *,
+    dataset: Any = None,
+    eval_dataset: Any = None,
+    objective: Callable[[Parts], Objective] | None = None,
 ) -> dict[str, Any]:
     """Run a recipe and return what `results.json` holds, with `output_dir`.
 
     `dataset` and `eval_dataset` take the place of `data.train` and `data.eval`. Each is a data set of `datasets`
-    or of torch. `started` is the `time.monotonic()` from which `max_minutes` counts; by default, now.
+    or of torch. `objective` takes the place of `objective.name`: it makes a method of your own from `Parts`.
     """
-    started = time.monotonic() if started is None else started
+    if not isinstance(recipe, Recipe | None):
+        raise UsageError(f"`train` takes a Recipe, such as Recipe(max_minutes=30), not a {type(recipe).__name__}.")
+    return train_since(time.monotonic(), recipe or Recipe(), dataset, eval_dataset, objective)
+
+
+def train_since(
+    started: float, recipe: Recipe, dataset: Any = None, eval_dataset: Any = None, make_objective: Any = None
+) -> dict[str, Any]:
+    """`max_minutes` counts from the `time.monotonic()` that is `started`."""
+    recipe = recipe.model_copy(deep=True)
+    if make_objective is not None:
+        recipe.objective = CustomSettings.in_place_of(recipe.objective)
     with ExitStack() as cleanup:
-        run = _Run((recipe or Recipe()).model_copy(deep=True), cleanup)
+        run = _Run(recipe, cleanup)
+        if isinstance(run.recipe.objective, CustomSettings):
+            run.recipe.objective.make_with(make_objective)
         with explained_faults(run.recipe):
             if run.lacks_a_parent() and not run.recipe.dry_run:  # which makes do with random weights
                 run.make_parent(dataset, eval_dataset, started)
@@ -111,14 +121,9 @@ class _Run:
             trial.open_data(dataset, eval_dataset)
             trial.build(started)
         del trial
-        shared = {key: value for key, value in self.asked.items() if key.startswith(SHARED_WITH_PARENT)}
-        shared |= {"max_minutes": recipe.max_minutes * PARENT_SHARE} if recipe.max_minutes else {}
-        own = recipe.objective.first_run() | {"output_dir": folder}
-        own |= {"resume_from_checkpoint": "auto"} if recipe.resume_from_checkpoint else {}
-        own |= {"mirror_url": f"{recipe.mirror_url.rstrip('/')}/{PARENT_FOLDER}"} if recipe.mirror_url else {}
         say(f"No model.init_from is named, so an encoder is pretrained first, in {folder}.")
         try:
-            train(Recipe.from_layers(shared | own), dataset=dataset, eval_dataset=eval_dataset)
+            train(parent_recipe(recipe, self.asked, folder), dataset=dataset, eval_dataset=eval_dataset)
         except Interrupted as stop:
             stop.output_dir = str(self.folder)
             raise
@@ -157,10 +162,6 @@ class _Run:
             warm_start.load_weights(objective, self.parent, recipe.model.whiten_features)
             recipe.objective.take_weights(objective, self.parent)
             self.parent = None  # as large as the model
-        if recipe.gradient_checkpointing:
-            for model in objective.children():
-                if isinstance(model, PreTrainedModel):
-                    model.activation_checkpointing_enable()
         reader = reader_for(recipe.data, recipe.model.image_size, recipe.model.num_frames)
         reader = with_cache(reader, recipe, self.cleanup)
         self.calibration = Calibration(self.data.train, reader, recipe.model.hidden_size)
@@ -168,13 +169,13 @@ class _Run:
             self.calibration.whiten_patches(objective)
         self.trainer = Trainer(objective, TrainingData(self.data.feed, self.data.size, reader, self.unreadable), recipe)
         fill_cache(reader, self.data, recipe, self.machine, started)
-        self.watch = self._start_watching()
+        self.watch = start_watching(recipe, self.data, self.trainer, self.lineage, self.calibration)
         if self.checkpoint and not recipe.dry_run:
             self.trainer.restore(self.checkpoint)
         self.checkpoint = None  # as large as the model several times over
         if not recipe.dry_run:
             on_main_process(self._claim_remote_places)
-        self._cache_latents()
+        cache_latents(self.trainer, self.data, recipe, self.watch.models)
 
     def plan(self, started: float) -> Pace | None:
         recipe = self.recipe
@@ -204,18 +205,6 @@ class _Run:
             if recipe.push_to_hub:
                 say(f"Pushed to {push(self.folder, str(recipe.hub_model_id), **self._hub_options())}")
         return {**results, "output_dir": recipe.output_dir}
-
-    def _cache_latents(self) -> None:
-        """Once a resume has brought the tokenizer's weights."""
-        objective, data = self.trainer.objective, self.trainer.data
-        if isinstance(objective, Prior) and objective.settings.latent_cache:
-            if self.data.size is None:
-                raise UsageError("objective.latent_cache cannot go with a stream. Leave it out.")
-            if self.recipe.dry_run:
-                say("The latent cache is not built in a dry run, so steps are timed without it.")
-                return
-            tokenizer, workers = self.watch.models()[""].tokenizer, self.recipe.dataloader_num_workers
-            data.reader = objective.cached_reader(tokenizer, self.data.train, data.reader, workers)
 
     def _open_either_media(self, dataset: Any, eval_dataset: Any) -> RunData:
         """A method that takes both images and videos looks for images first, unless a setting is only for video."""
@@ -265,19 +254,3 @@ class _Run:
                 check_free(self.folder, may_restart=bool(self.recipe.resume_from_checkpoint))  # as of now
         self.recipe.resume_from_checkpoint = None  # so that the saved recipe repeats the run
         (self.folder / RECIPE_FILE).write_text(recipe_text(self.recipe), encoding="utf-8")
-
-    def _start_watching(self) -> Watch:
-        watch: Watch
-        if isinstance(self.recipe.objective, GeneratorSettings):
-            watch = GeneratorWatch(self.recipe, self.data, self.trainer)
-        else:
-            watch = EncoderWatch(self.recipe, self.data, self.trainer, self.lineage, self.calibration)
-        noun = self.recipe.data.noun
-        self.trainer.evaluate = watch.evaluate
-        self.unreadable.reasons |= watch.unreadable
-        self.unreadable.check(len(self.data.train))
-        if held_out := watch.unreadable_held_out:
-            say(f"Warning: {UnreadableFiles(0, held_out).error(f'{len(held_out):,} held-out {noun} cannot be read')}")
-        if repeated := watch.repeated_queries:
-            say(f"Warning: {repeated:,} {noun} are both fitted to and scored on, which flatters the scores.")
-        return watch

@@ -6,9 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from .data.cache import CachedReader
 from .data.opening import RunData
-from .data.reading import ImageReader
 from .data.settings import DataSettings
 from .data.sources.splits import looks_held_out
 from .data.video.reading import ClipReader
@@ -17,7 +15,6 @@ from .evaluation.results import score_table
 from .evaluation.text_results import text_table
 from .hub.usage import usage_code
 from .machine import Machine
-from .objectives.prior.latent_cache import LatentReader
 from .recipe import Recipe
 from .training.findings import UNREADABLE_FILE
 from .training.trainer import Trainer
@@ -56,7 +53,7 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer,
         if (suspect := looks_held_out(data.train))
         else "",
         "Pixels": _pixels(recipe.data),
-        "Cache": _cache(trainer.data.reader),
+        "Cache": trainer.data.reader.describe_cache(),
         "Clips": reader.sampler.describe() if isinstance(reader := trainer.data.reader, ClipReader) else "",
         "Start": start,
         "Encoder": f"{model.hidden_size} wide, {model.num_hidden_layers} deep, "
@@ -106,15 +103,6 @@ def _pixels(data: DataSettings) -> str:
     return "; ".join(notes + ["cropped at native resolution"] * data.native_crop)
 
 
-def _cache(reader: ImageReader) -> str:
-    if isinstance(reader, LatentReader):
-        return reader.describe()
-    if not isinstance(reader, CachedReader):
-        return ""
-    shrunk = f", shrunk to {side} px," if (side := reader.settings.shrink_to) else ""
-    return f"decoded images{shrunk} in {reader.folder}" + ("" if reader.settings.cache_dir else ", until the run ends")
-
-
 def dry_run_text(step_seconds: float, total_seconds: float, memory: int) -> str:
     return (
         f"Dry run: a step takes {step_seconds:.3g} s and peak memory is {memory / 1e9:.1f} GB. "
@@ -133,7 +121,7 @@ def closing_text(results: dict[str, Any], recipe: Recipe, model_type: str) -> st
         lines.append(f"Unreadable {recipe.data.noun} skipped: {count:,}. They are named in {UNREADABLE_FILE}.")
     folder = recipe.output_dir
     literal = json.dumps(folder, ensure_ascii=False)
-    usage = usage_code(literal, recipe.data, recipe.model.image_size, model_type, recipe.objective.needs_labels)
+    usage = usage_code(literal, recipe.data, recipe.model.image_size, model_type, recipe.objective.is_classifier)
     return "\n".join(
         [*lines, f"Saved the model in {folder}, with curves and pictures in {REPORT_FILE}. To use it:", "", usage, ""]
     )

@@ -13,7 +13,7 @@ from .data.image_set import Item
 from .data.settings import DataSettings
 from .data.sources.files import fetch_file
 from .data.streams import Fetched
-from .data.video.reading import Frames, is_frame
+from .data.video.frames import Frames, is_frame
 from .evaluation.video_encoders import Viewing, views_reader
 from .hub.files import RUN_ID_KEY
 

@@ -3,7 +3,7 @@
 from itertools import groupby
 from pathlib import Path
 
-from hf_jepa.flags import default_text, distinct_settings, setting_choices
+from hf_jepa.cli.flags import default_text, distinct_settings, setting_choices
 from hf_jepa.objectives import OBJECTIVES
 from hf_jepa.objectives.mixer_settings import MIXER_KEYS
 

@@ -1,1 +1,1 @@
-"""What can be done with a finished model: embed, evaluate and show."""
+"""What can be done with a finished model: embed, evaluate, show, generate and convert."""

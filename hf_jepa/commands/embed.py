@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from accelerate import PartialState
 
+from ..console import say
 from ..data.formats import UnreadableImage
 from ..data.image_set import ImageSet, Item
 from ..data.opening import find_split
@@ -21,9 +22,9 @@ from ..errors import UsageError
 from ..evaluation.extraction import Extractor
 from ..evaluation.feature_files import SUFFIXES, Columns, index_path, write_features
 from ..evaluation.video_encoders import VideoEncoder, Viewing
-from ..training.reporting import say
 from .choices import POOLINGS
-from .shared import Place, SavedModel, data_settings, name_unreadable, open_source, start, writable
+from .saved_model import Place, SavedModel
+from .shared import data_settings, name_unreadable, open_source, start, writable
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ def embed(
 
 
 def _windows(split: Split, reader: ClipReader, step_seconds: float) -> Iterator[Item]:
-    for item in map(split.item, range(len(split))) if isinstance(split, ImageSet) else split.items():
+    for item in split.items():
         try:
             with as_unreadable():
                 item = item._replace(fetch=Fetched(item.fetch()))  # once, in case it is a download

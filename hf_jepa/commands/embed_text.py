@@ -5,15 +5,16 @@ from pathlib import Path
 
 from accelerate import PartialState
 
+from ..console import say
 from ..data.captions import read_sentences
 from ..errors import UsageError
 from ..evaluation.feature_files import SUFFIXES, write_features
 from ..evaluation.texts import TEXTS_AT_ONCE, embed_texts
 from ..evaluation.video_encoders import Viewing
 from ..hub.text_tower import tokenized
-from ..training.reporting import say
 from .embed import Embeddings
-from .shared import Place, SavedModel, data_settings, start, writable
+from .saved_model import Place, SavedModel
+from .shared import data_settings, start, writable
 
 
 def embed_text(model: Place, texts: str | Sequence[str], out: Place | None = None) -> Embeddings | None:

@@ -12,8 +12,9 @@ import numpy as np
 from accelerate import PartialState
 from torch import Tensor
 
-from ..data.holdout import check_grouping, held_out_rows
-from ..data.image_set import ImageSet, Subset
+from ..console import say
+from ..data.holdout import check_grouping, divided, held_out_rows
+from ..data.image_set import ImageSet
 from ..data.opening import find_split
 from ..data.settings import DataSettings
 from ..data.sources.source import Split
@@ -25,10 +26,10 @@ from ..evaluation.results import score_table
 from ..evaluation.text_results import text_table
 from ..evaluation.video_encoders import VideoEncoder, Viewing
 from ..prompts import checked_prompts
-from ..training.reporting import say
 from .choices import DEFAULT_PROBES, POOLINGS, PROBES
 from .probing import Probing, store_features
-from .shared import Place, SavedModel, data_settings, open_source, start
+from .saved_model import Place, SavedModel
+from .shared import data_settings, open_source, start
 from .text_scores import open_scored, text_scores
 
 
@@ -142,12 +143,11 @@ def _train_and_test(train: Any, test: Any, settings: DataSettings) -> tuple[Spli
     source = open_source(train, settings)
     fitted = find_split(source, settings.split or "train")
     wanted = [settings.eval_split] if settings.eval_split else ["test", "validation"]
+    scored: Split
     if settings.holdout:
         if test is not None or not isinstance(fitted, ImageSet):
             raise UsageError("data.holdout cannot go with a stream or with --test.")
-        held_out = held_out_rows(fitted, settings)
-        scored: Split = Subset(fitted, np.flatnonzero(held_out))
-        fitted = Subset(fitted, np.flatnonzero(~held_out))
+        fitted, scored = divided(fitted, held_out_rows(fitted, settings))
     elif test is None:
         scored = find_split(source, *wanted, advice="Give --test, or --data.holdout 0.2.")
     else:

@@ -2,15 +2,14 @@
 
 import math
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate import PartialState
-from tqdm.auto import tqdm
 
+from ..console import progress_bar
 from ..data.opening import find_split
 from ..data.settings import DataSettings
 from ..data.unreadable import UnreadableFiles
@@ -24,7 +23,8 @@ from ..evaluation.real_images import shrunk
 from ..evaluation.video_encoders import Viewing
 from ..hub.files import PRIOR_TYPE
 from ..training.processes import on_main_process
-from .shared import Place, SavedModel, data_settings, name_unreadable, open_source, start, writable
+from .saved_model import Place, SavedModel
+from .shared import data_settings, name_unreadable, open_source, start, writable
 
 MOST_IMAGES = 1_000_000
 LONGEST_NAME = 60
@@ -79,8 +79,8 @@ def generate(
 
     labels, features = np.arange(len(folders)).repeat(per_class).tolist(), []
     batches = generated(prior, labels, batch_size, seed, guidance_schedule=guidance_schedule, **options)
-    total, quiet = len(own_batches(len(labels), batch_size)), not PartialState().is_main_process
-    for rows, images in tqdm(batches, "Generating", total, file=sys.stdout, disable=quiet, unit=" batches"):
+    total = len(own_batches(len(labels), batch_size))
+    for rows, images in progress_bar(batches, desc="Generating", total=total, unit=" batches"):
         for row, image in zip(rows, images, strict=True):
             folders[labels[row]].mkdir(parents=True, exist_ok=True)
             to_picture(image).save(folders[labels[row]] / f"{row % per_class:05}.png")

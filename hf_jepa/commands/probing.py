@@ -10,6 +10,7 @@ import torch
 from accelerate import PartialState
 from torch import Tensor
 
+from ..console import say
 from ..data.image_set import ImageSet, Subset
 from ..data.settings import DataSettings
 from ..data.sources.source import Split
@@ -19,7 +20,6 @@ from ..evaluation.extraction import Extractor
 from ..evaluation.feature_files import ArrayFile
 from ..evaluation.results import SUBJECTS, scores_with_intervals
 from ..evaluation.rows import Rows, of_each_class, repeated_rows
-from ..training.reporting import say
 from .shared import name_unreadable
 
 MOST_CACHED_TOKEN_VALUES = 500_000_000

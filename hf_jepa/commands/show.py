@@ -18,7 +18,8 @@ from ..evaluation.pictures import pca_maps, similarity_map, to_picture
 from ..evaluation.video_encoders import VideoEncoder, Viewing
 from ..hub.files import GENERATIVE_TYPES
 from .decodings import decodings
-from .shared import Place, SavedModel, data_settings, start, writable
+from .saved_model import Place, SavedModel
+from .shared import data_settings, start, writable
 
 TILE, GAP, HEADING = 224, 6, 22
 MOST_FILES = 64

@@ -33,7 +33,7 @@ def open_scored(test: Any, settings: DataSettings) -> tuple[ImageSet, Candidates
         raise UsageError(f"{source.location} has neither captions nor labels. Give a table with a `text` column.")
     candidates = Candidates.open(images, settings)
     if not images.is_costly_to_describe:
-        captions = {text for row in range(len(images)) for text in images.item(row).captions}
+        captions = {text for item in images.items() for text in item.captions}
         check_pairs(len(images), len(candidates.sentences or captions))
     return images, candidates
 
@@ -57,7 +57,7 @@ def text_scores(
     )
     unreadable = UnreadableFiles(reader.settings.max_unreadable)
     batches = [batch.features for batch in extract(images, unreadable, "test")]
-    read = {row: item for row in range(len(images)) if (item := images.item(row)).name not in unreadable.reasons}
+    read = {row: item for row, item in enumerate(images.items()) if item.name not in unreadable.reasons}
     class_names = images.labels.names if images.labels else ()
     if not (tasks := TextTasks(list(read.values()), list(read), candidates, class_names, prompts, reader.settings)):
         raise unreadable.error(f"None of the test {reader.settings.noun} can be read")

@@ -54,6 +54,10 @@ class CachedReader(ImageReader):
             raise UsageError(f"data.cache_dir: cannot make {folder}: {error.strerror}.") from error
         return cls(settings, reader.image_size, folder, max(LEAST_FREE_BYTES, shutil.disk_usage(folder).free / 2))
 
+    def describe_cache(self) -> str:
+        shrunk = f", shrunk to {side} px," if (side := self.settings.shrink_to) else ""
+        return f"decoded images{shrunk} in {self.folder}" + ("" if self.settings.cache_dir else ", until the run ends")
+
     def read(self, item: Item, where: tuple[float, float] = CENTRE) -> Tensor:
         fetched, entry = self._fetch(item)
         if entry:

@@ -36,8 +36,8 @@ def check_captioned(images: ImageSet, source: Source) -> None:
 
 def without_captions(images: ImageSet) -> dict[str, str]:
     """By name, as unreadable samples are kept. Where captions are costly, training finds these as it goes."""
-    rows = () if images.is_costly_to_describe else range(len(images))
-    return {item.name: NO_CAPTION for item in map(images.item, rows) if not item.captions}
+    items = () if images.is_costly_to_describe else images.items()
+    return {item.name: NO_CAPTION for item in items if not item.captions}
 
 
 def read_sentences(path: Path, settings: DataSettings) -> list[Description]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..errors import UsageError
 from .draws import Purpose, generator
-from .image_set import UNLABELLED, ImageSet
+from .image_set import UNLABELLED, ImageSet, Subset
 from .settings import DataSettings
 
 
@@ -28,3 +28,8 @@ def held_out_rows(images: ImageSet, settings: DataSettings) -> np.ndarray:
     order = generator(settings.holdout_seed, Purpose.HOLDOUT).permutation(len(distinct))
     taken = 1 + np.abs(sizes[order].cumsum()[:-1] - settings.holdout * len(images)).argmin()
     return np.isin(groups, distinct[order[:taken]])
+
+
+def divided(images: ImageSet, is_held_out: np.ndarray) -> tuple[ImageSet, ImageSet]:
+    """Those to train on, and those to score on."""
+    return Subset(images, np.flatnonzero(~is_held_out)), Subset(images, np.flatnonzero(is_held_out))

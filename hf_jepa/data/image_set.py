@@ -5,7 +5,7 @@ import itertools
 import unicodedata
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -102,12 +102,15 @@ class ImageSet(ABC):
         label = self.labels.name(index) if self.labels else None
         return Item(self.id(index), label, partial(self.fetch, index), self.span(index), self.description(index))
 
-    def fingerprint(self) -> str:
+    def items(self) -> Iterator[Item]:
+        return map(self.item, range(len(self)))
+
+    def fingerprint(self, with_annotations: bool) -> str:
         """Changes with the images' number, ids, labels, spans or captions, but not when they move to another disk."""
         digest = hashlib.sha256(ascii([self.id(index) for index in range(len(self))]).encode())
         if self.labels:
             digest.update(self.labels.ids.astype("<i8").tobytes())
-        for index in () if self.is_costly_to_describe else range(len(self)):
+        for index in range(len(self)) if with_annotations and not self.is_costly_to_describe else ():
             if span := self.span(index):
                 digest.update(ascii(span).encode())
             if description := self.description(index):

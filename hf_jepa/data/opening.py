@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,14 @@ import numpy as np
 from ..errors import HoldsVideos, UsageError, first_line
 from .captions import check_captioned, has_captions
 from .feeds import Bookmarks, Feed, MixedFeed, ShuffledFeed
-from .holdout import check_grouping, held_out_rows
+from .holdout import check_grouping, divided, held_out_rows
 from .image_set import UNLABELLED, ImageSet, Joined, Subset
-from .loading import TrainingData
-from .reading import ImageReader
 from .settings import DataSettings
 from .sources.locations import open_location, open_together
 from .sources.python_datasets import open_python_dataset
 from .sources.source import Source, Split
 from .sources.splits import HELD_OUT, TRAIN, VIDEOS, split_named
 from .streams import Stream, StreamFeed
-from .unreadable import UnreadableFiles
 
 SUPERVISED_HOLDOUT = 0.1
 
@@ -35,10 +33,16 @@ class RunData:
     sources: list[Source]
     other_splits: dict[str, int | None]  # found and not trained on, with their sizes
     class_names: list[str]
+    is_annotated: bool  # with spans or captions
 
     @property
     def skipped(self) -> Counter[str]:
         return sum((source.skipped for source in self.sources), Counter())
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str | None]:
+        sets = {"data.train": self.train, "data.eval": self.eval}
+        return {key: images.fingerprint(self.is_annotated) if images else None for key, images in sets.items()}
 
 
 def open_data(
@@ -85,7 +89,7 @@ def open_data(
         if streamed or eval_dataset is not None:
             raise UsageError("data.holdout cannot go with a stream or an evaluation set. Give data.eval alone.")
         is_held_out = held_out_rows(whole, settings)
-        train, evaluation = (Subset(whole, np.flatnonzero(rows)) for rows in (~is_held_out, is_held_out))
+        train, evaluation = divided(whole, is_held_out)
 
     if supervised and train.labels and len(np.setdiff1d(train.labels.ids, UNLABELLED)) < 2:
         advice = "Shuffle the stream's shards." if streamed else "There is nothing to tell apart."
@@ -99,7 +103,8 @@ def open_data(
     declared = [name for split in splits if isinstance(split, Stream) for name in split.class_names]
     class_names = list(dict.fromkeys([*declared, *(whole.labels.names if whole.labels else ())]))
     size = None if streamed else len(train)
-    return RunData(feed, size, train, evaluation, is_test, sources, _other_splits(sources, splits), class_names)
+    others, is_annotated = _other_splits(sources, splits), settings.spans or settings.reads_captions
+    return RunData(feed, size, train, evaluation, is_test, sources, others, class_names, is_annotated)
 
 
 def _labelled_rows(images: ImageSet) -> np.ndarray:
@@ -115,13 +120,6 @@ def _labelled(images: ImageSet, split: Split, source: Source) -> ImageSet:
         return images
     source.skipped["samples with no label"] += len(images) - len(rows)
     return Subset(images, rows)
-
-
-def training_data_of(dataset: Any) -> TrainingData:
-    """For a trainer that is used without a recipe."""
-    settings = DataSettings()
-    data = open_data(settings, dataset)
-    return TrainingData(data.feed, data.size, ImageReader(settings), UnreadableFiles(settings.max_unreadable))
 
 
 def _check_apart(settings: DataSettings) -> None:

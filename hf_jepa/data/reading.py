@@ -31,6 +31,10 @@ class ImageReader:
         """Whether `where` matters."""
         return self.settings.native_crop
 
+    def describe_cache(self) -> str:
+        """For the plan."""
+        return ""
+
     def read(self, item: Item, where: tuple[float, float] = CENTRE) -> Tensor:
         """(channels, height, width): uint8, or float32 with `high_precision`. Raises `UnreadableImage`.
 

@@ -64,21 +64,21 @@ class Fetched:
 
 class HeldImages(ImageSet):
     def __init__(self, items: list[Item]) -> None:
-        self.items = items
+        self.held = items
         self.labels = Labels.from_values(item.label for item in items)
         self.spans = [item.span for item in items]
 
     def __len__(self) -> int:
-        return len(self.items)
+        return len(self.held)
 
     def fetch(self, index: int) -> Any:
-        return self.items[index].fetch()
+        return self.held[index].fetch()
 
     def id(self, index: int) -> str | int:
-        return self.items[index].id
+        return self.held[index].id
 
     def description(self, index: int) -> Description | None:
-        return self.items[index].description
+        return self.held[index].description
 
 
 class StreamFeed:

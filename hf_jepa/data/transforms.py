@@ -11,8 +11,8 @@ from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as TF
 
 from . import colours
+from .augmentation_settings import AugmentationSettings
 from .draws import Draws
-from .settings import AugmentationSettings
 
 CROP_ASPECT = (3 / 4, 4 / 3)
 CROP_ATTEMPTS = 10

@@ -1,7 +1,6 @@
 """Features for any number of images, in order, on any number of processes."""
 
 import itertools
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -11,8 +10,8 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-from tqdm.auto import tqdm
 
+from ..console import progress_bar
 from ..data.formats import UnreadableImage
 from ..data.image_set import ImageSet, Item
 from ..data.loading import hide_worker_from_datasets
@@ -46,10 +45,8 @@ class Extractor:
         size = len(split) if isinstance(split, ImageSet) else None
         batches = _Batches(split, self.reader, self.preparations, self.batch_size, rank, processes)
         own = iter(DataLoader(batches, batch_size=None, num_workers=self.workers, generator=torch.Generator()))
-        quiet = not title or not state.is_main_process
         unit = " clips" if self.reader.settings.is_video else " images"
-        interval = 0.2 if sys.stdout.isatty() else 15
-        with tqdm(total=size, desc=title, unit=unit, file=sys.stdout, disable=quiet, mininterval=interval) as bar:
+        with progress_bar(total=size, desc=title, unit=unit, disable=not title) as bar:
             seen = 0
             while results := self._next_round(own, processes):
                 for extracted, failures in results:
@@ -82,8 +79,7 @@ class _Batches(IterableDataset):
         worker = get_worker_info()
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         hide_worker_from_datasets()
-        split = self.split
-        items = map(split.item, range(len(split))) if isinstance(split, ImageSet) else split.items()
+        items = self.split.items()
         batches = iter(lambda: list(itertools.islice(items, self.size)), [])
         return map(
             self._prepare,

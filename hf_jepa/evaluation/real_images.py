@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from ..data.image_set import ImageSet, Item
 from ..data.reading import ImageReader
 from ..data.unreadable import UnreadableFiles
-from .monitor import read_views, sample_items
+from .views import read_views, sample_items
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from ..data.draws import Purpose, generator
 from ..data.image_set import ImageSet
 from ..data.reading import ImageReader
 from ..data.unreadable import UnreadableFiles
-from .monitor import monitor_sizes, read_views, rows_of_views
 from .text_tasks import Candidates, TextTasks
+from .views import monitor_sizes, read_views, rows_of_views
 
 
 class TextMonitor:

@@ -32,7 +32,7 @@ class Candidates:
         if not settings.relevance:
             return cls(sentences and _with_classes(sentences, images))
         if sentences is None:
-            texts = dict.fromkeys(text for row in range(len(images)) for text in images.item(row).captions)
+            texts = dict.fromkeys(text for item in images.items() for text in item.captions)
             sentences = [Description((text,)) for text in texts]
         return cls(sentences, _read_relevance(Path(settings.relevance).expanduser(), (len(images), len(sentences))))
 

@@ -67,6 +67,7 @@ class ModelCard:
     media: str
     model_type: str
     is_classifier: bool
+    is_self_supervised: bool
     summary: str
     parameters: int
     usage: str
@@ -132,6 +133,8 @@ class ModelCard:
         if self.is_classifier:
             return _Kind(f"{media} classifier", VISION, "trained on labels", f"{media}-classification", [])
         task = "image-feature-extraction" if is_image else "feature-extraction"
+        if not self.is_self_supervised:
+            return _Kind(f"{media} encoder", VISION, "trained", task, [])
         return _Kind(
             f"{media} encoder", VISION, "pretrained without labels", task, ["jepa", "self-supervised-learning"]
         )
@@ -146,7 +149,9 @@ class ModelCard:
 
     def _loading(self) -> str:
         if self.model_type in OWN_FILES:
-            return "No stock class has this architecture, so its code is in the repository."
+            return (
+                "No stock class has this architecture. Its code is in the repository, for transformers 5.27 or later."
+            )
         return f"It is a stock `{KINDS[self.model_type][self.is_classifier]}`, so plain transformers loads it."
 
     def _scores(self) -> str:

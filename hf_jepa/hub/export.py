@@ -14,6 +14,7 @@ from transformers import BitImageProcessor, VJEPA2VideoProcessor
 
 from .. import models
 from ..data.settings import RECORDED_VIDEO_KEYS, DataSettings
+from ..version import __version__
 from . import stock
 from .files import (
     COMPOSITE_TYPES,
@@ -29,6 +30,7 @@ from .files import (
     PRIOR_TYPE,
     RUN_ID_KEY,
     SLOTS_TYPE,
+    VERSION_KEY,
     WEIGHTS_FILE,
 )
 from .quiet import no_progress_bars
@@ -87,7 +89,8 @@ def export_models(
         auto_map = auto_map | {name.replace("Jepa", "AutoModel"): f"classifiers.{name}"}
         if model.config.is_stock:
             code, auto_map = (), {}
-    config.update({RUN_ID_KEY: run_id, OBJECTIVE_KEY: objective} | ({"auto_map": auto_map} if auto_map else {}))
+    config.update({RUN_ID_KEY: run_id, OBJECTIVE_KEY: objective, VERSION_KEY: __version__})
+    config.update({"auto_map": auto_map} if auto_map else {})
     config.save_pretrained(folder)
     _save_tensors(tensors, folder / WEIGHTS_FILE)
     for name in code:

@@ -1,5 +1,6 @@
 """What the slot tokenizer's and the prior's objectives share."""
 
+import copy
 from typing import Any, Self
 
 from torch import nn
@@ -8,9 +9,11 @@ from ..training.objective import Objective
 
 
 class Generator(Objective):
-    """`exported` is frozen, and one of its parts is the average of a copy that is trained."""
+    """`exported` is frozen, and one of its parts is the average of a `trained_copy`."""
 
-    exported: Any
+    def __init__(self, exported: Any) -> None:
+        super().__init__()
+        self.exported = exported.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -19,3 +22,7 @@ class Generator(Objective):
 
     def exports(self) -> dict[str, nn.Module]:
         return {"": self.exported}
+
+
+def trained_copy(part: Any) -> Any:
+    return copy.deepcopy(part).requires_grad_(True).train()

@@ -1,6 +1,7 @@
 """What the settings of the slot tokenizer and of the prior share."""
 
-from collections.abc import Mapping
+import json
+from typing import Any
 
 from ..data.settings import DataSettings
 from ..errors import UsageError
@@ -13,18 +14,21 @@ from .settings import Budget, ObjectiveSettings
 class GeneratorSettings(ObjectiveSettings):
     """`model.*` is the frozen encoder."""
 
+    num_slots: int = auto(16, "Slots of an image. A prior takes the tokenizer's first.", ge=1, le=4096)
     hidden_size: int = auto(256, "Width of the tokenizer's or the prior's transformers.", ge=4)
     num_hidden_layers: int = auto(4, "Blocks in the decoder or the prior.", ge=1)
     num_attention_heads: int = auto(4, "Heads in each. Must divide `objective.hidden_size`.", ge=1)
     sampling_steps: int = auto(25, "Steps from noise to an image or a slot.", ge=2, le=10_000)
 
-    _files: dict[str, str] = {}
+    def keep_config(self, name: str, config: Any) -> None:
+        """Of a part of the parent, less what is about that one's own export."""
+        values = json.loads(config.to_json_string(use_diff=False))
+        kept = {key: value for key, value in values.items() if not key.startswith(("_name", "auto_map", "hf_jepa"))}
+        self._files = {name: json.dumps(kept)}
 
-    def kept_files(self) -> dict[str, str]:
-        return self._files
-
-    def restore_files(self, files: Mapping[str, str]) -> None:
-        self._files = dict(files)
+    def kept_config(self, name: str) -> Any:
+        """As a dictionary, or None."""
+        return json.loads(self._files.get(name, "null"))
 
     def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
         self.fill(hidden_size=384 if budget.has_gpu else 128, num_hidden_layers=8 if budget.has_gpu else 3)

@@ -1,14 +1,11 @@
 """The `model.*` settings: the shape of the encoder that every objective trains."""
 
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from ..data.settings import DataSettings
 from ..errors import UsageError
 from ..settings import auto, setting
 from .mixer_settings import MixerSettings
-
-if TYPE_CHECKING:
-    from ..models.encoder import JepaEncoderConfig
-    from ..models.video_encoder import JepaVideoEncoderConfig
 
 SizeName = Literal["nano", "micro", "tiny", "small", "base", "large", "huge", "giant"]
 Architecture = Literal["jepa", "vit", "dinov2", "clip"]
@@ -149,15 +146,15 @@ class ModelSettings(MixerSettings):
         if self.positions.endswith("rope") and not ("attention" in self.mixer or self.mixer_pattern):
             raise UsageError("Rotary positions reach only attention layers. Use --model.positions sincos.")
 
-    def encoder_config(self, channels: int) -> "JepaEncoderConfig":
+    def encoder_config(self, data: DataSettings) -> Any:
+        """For images or for video, as the data is."""
         from ..models.encoder import JepaEncoderConfig
-
-        return JepaEncoderConfig(num_channels=channels, **self._config_values("whiten_features", *VIDEO_KEYS))
-
-    def video_encoder_config(self) -> "JepaVideoEncoderConfig":
         from ..models.video_encoder import JepaVideoEncoderConfig
 
-        return JepaVideoEncoderConfig(**self._config_values(*IMAGE_KEYS))
+        if data.is_video:
+            return JepaVideoEncoderConfig(**self._config_values(*IMAGE_KEYS))
+        values = self._config_values("whiten_features", *VIDEO_KEYS)
+        return JepaEncoderConfig(num_channels=len(data.image_mean), **values)
 
     def _config_values(self, *left_out: str) -> dict[str, Any]:
         values = {key: value for key, value in self if key not in ("init_from", "size", "architecture", *left_out)}

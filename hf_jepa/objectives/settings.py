@@ -31,12 +31,25 @@ class ObjectiveSettings(Settings):
     title: ClassVar[str]
     media: ClassVar[Media | None] = "image"  # None takes either
     needs_labels: ClassVar[bool] = False
+    is_classifier: ClassVar[bool] = False
+    is_self_supervised: ClassVar[bool] = False
     needs_captions: ClassVar[bool] = False
     keeps_predictor: ClassVar[bool] = False  # of a parent
     summary: ClassVar[str]  # a paragraph of Markdown for the model card
     cpu_grid: ClassVar[int] = 4  # patches along a side
     cpu_batch: ClassVar[int] = 64
     cpu_steps: ClassVar[int] = 2800  # if no length is given
+
+    _classes: list[str] = []
+    _files: dict[str, str] = {}
+
+    @property
+    def classes(self) -> list[str]:
+        return self._classes
+
+    @property
+    def class_numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self._classes)}
 
     @property
     def compares_samples(self) -> bool:
@@ -49,6 +62,7 @@ class ObjectiveSettings(Settings):
 
     def see_labels(self, names: Sequence[str]) -> None:
         """Take note of the training data's classes. Called first, if the method `needs_labels`."""
+        self._classes = list(dict.fromkeys(names))
 
     def parent_name(self, model: ModelSettings) -> str | None:
         """The model that the run starts from."""
@@ -63,14 +77,14 @@ class ObjectiveSettings(Settings):
 
     def describe_start(self, parent: "Parent") -> str:
         """For the plan: what goes with the parent's encoder."""
-        return f"with a new {'head' if self.needs_labels else 'projector'}"
+        return "with a new head"
 
     def take_weights(self, objective: "Objective", parent: "Parent") -> None:
         """Load what else it has use for, once its encoder and predictor have the parent's weights."""
 
     def kept_files(self) -> dict[str, str]:
         """What `build` has read from elsewhere, as texts by name. A checkpoint keeps them."""
-        return {}
+        return self._files
 
     def tokenizer_files(self) -> dict[str, str]:
         """For the export, if its model reads text."""
@@ -78,6 +92,7 @@ class ObjectiveSettings(Settings):
 
     def restore_files(self, files: Mapping[str, str]) -> None:
         """On a resume, take the `kept_files`. Called before `resolve`."""
+        self._files = dict(files)
 
     def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
         """Choose the "auto" values of other sections that this method wants otherwise than the plan would."""
@@ -91,6 +106,16 @@ class ObjectiveSettings(Settings):
 
     @abstractmethod
     def build(self, model: ModelSettings, data: DataSettings) -> "Objective": ...
+
+
+class HeadSettings(ObjectiveSettings):
+    head_learning_rate_factor: float = auto(
+        1.0, "The learning rate of a predictor, projector or other head over the encoder's.", gt=0
+    )
+
+
+class PatchDropoutSettings(ObjectiveSettings):
+    patch_dropout: float = auto(0.0, "Share of a view's patches that is left out in training.", ge=0, lt=1)
 
 
 class SigRegSettings(ObjectiveSettings):

@@ -4,13 +4,13 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ..console import say
 from ..data.opening import RunData
 from ..errors import UsageError
 from ..hub.lineage import Lineage
 from ..hub.settings import HubSettings
 from ..recipe import LENGTH_KEYS, Recipe, text_keys
 from ..training.checkpoints.files import Checkpoint
-from ..training.reporting import say
 
 BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 MACHINE_KEYS = ("num_threads", "dataloader_num_workers")
@@ -47,7 +47,7 @@ class RunRecord:
         """`asked` are the settings that the user gave, which tell a choice from this machine's default."""
         settings = {key: value for key, value in recipe.flat().items() if key in asked or key not in MACHINE_KEYS}
         parent, files = asdict(lineage) if lineage else None, recipe.objective.kept_files()
-        return cls(settings, _length(asked), global_batch, data.size, _fingerprints(data), parent, files)
+        return cls(settings, _length(asked), global_batch, data.size, data.fingerprints, parent, files)
 
     @property
     def lineage(self) -> Lineage | None:
@@ -56,7 +56,7 @@ class RunRecord:
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> "RunRecord":
         if not checkpoint.run:
-            raise UsageError("This checkpoint has no recipe, because a `Trainer` wrote it. Use `Trainer.restore`.")
+            raise UsageError("This checkpoint has no recipe, because a `Trainer` wrote it. Resume it with one.")
         return cls(**{**checkpoint.run, "settings": checkpoint.run["settings"] | checkpoint.private})
 
     def public_and_private(self) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -88,7 +88,7 @@ class RunRecord:
         return Recipe.from_layers(saved, kept, fixed), machine | kept | (_length(given) or self.asked_length)
 
     def check_data(self, data: RunData) -> None:
-        for key, fingerprint in _fingerprints(data).items():
+        for key, fingerprint in data.fingerprints.items():
             if fingerprint != self.fingerprints[key]:
                 counts = (
                     f" ({self.images:,} images then, {data.size:,} now)"
@@ -148,7 +148,3 @@ def _differs(given: Any, recorded: Any) -> bool:
 
 def _length(settings: dict[str, Any]) -> dict[str, float]:
     return {key: settings[key] for key in sorted(LENGTH_KEYS) if settings.get(key) is not None}
-
-
-def _fingerprints(data: RunData) -> dict[str, str | None]:
-    return {"data.train": data.train.fingerprint(), "data.eval": data.eval.fingerprint() if data.eval else None}

@@ -5,8 +5,8 @@ from pathlib import Path
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
+from ..console import say
 from ..data.loading import TrainingData
-from .reporting import say
 
 UNREADABLE_FILE = "unreadable.txt"
 NAMED_ON_SCREEN = 10

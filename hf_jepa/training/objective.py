@@ -108,3 +108,10 @@ class Objective(nn.Module, ABC):
     def describe(self) -> str:
         """One line for the plan."""
         return type(self).__name__
+
+
+def recompute_activations(objective: Objective) -> None:
+    """In those of its networks that can, as the models of transformers do."""
+    for network in objective.children():
+        if enable := getattr(network, "activation_checkpointing_enable", None):
+            enable()

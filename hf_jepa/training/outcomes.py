@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..console import say
 from .faults import divergence
 from .progress import Progress
-from .reporting import say
 from .settings import TrainingSettings
 
 # fp16 needs up to 16 skipped steps to find its loss scale.

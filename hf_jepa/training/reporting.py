@@ -3,15 +3,13 @@
 import importlib.util
 import json
 import math
-import os
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from accelerate import Accelerator, PartialState
-from tqdm.auto import tqdm
+from accelerate import Accelerator
 
+from ..console import progress_bar
 from ..errors import UsageError
 from .settings import TrainingSettings
 
@@ -19,31 +17,6 @@ METRICS_FILE = "metrics.jsonl"
 SENT_FILE = ".sent.jsonl"
 TRACKER_PROJECT = "hf_jepa"
 BAR_FORMAT = "{percentage:3.0f}%|{bar}| step {n}/{total}, {remaining} left{postfix}"
-SECONDS_BETWEEN_BARS_IN_A_FILE = 15
-
-
-class _Console:
-    """Standard output that may go away. Ctrl-C also ends a `tee` that it is piped to, and the run must still save."""
-
-    def write(self, text: str) -> None:
-        encoding = sys.stdout.encoding or "utf-8"  # File names need not be valid in it.
-        try:
-            sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
-            sys.stdout.flush()
-        except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(sys.stdout, name)
-
-
-CONSOLE: Any = _Console()
-
-
-def say(text: str) -> None:
-    """Print once, however many processes there are, and above the progress bar."""
-    if PartialState().is_main_process:
-        tqdm.write(text, file=CONSOLE)
 
 
 def check_trackers(names: list[str]) -> None:
@@ -69,17 +42,8 @@ class Reporter:
                 self.already_sent = _remember_sent(self.path, history)
             self.path.write_bytes(history)
             self._start_trackers(settings, run_id, history)
-        # On standard output, because `accelerate launch` pipes standard error and so hides the terminal.
-        self.bar = tqdm(
-            initial=step,
-            total=settings.max_steps,
-            file=CONSOLE,
-            bar_format=BAR_FORMAT,
-            dynamic_ncols=True,
-            smoothing=0.05,
-            mininterval=0.2 if sys.stdout.isatty() else SECONDS_BETWEEN_BARS_IN_A_FILE,
-            maxinterval=math.inf,
-            disable=settings.disable_tqdm or not accelerator.is_main_process,
+        self.bar = progress_bar(
+            initial=step, total=settings.max_steps, bar_format=BAR_FORMAT, smoothing=0.05, disable=settings.disable_tqdm
         )
 
     def _start_trackers(self, settings: TrainingSettings, run_id: str, history: bytes) -> None:

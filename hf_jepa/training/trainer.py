@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from ..data.draws import Purpose, generator
 from ..data.layout import BatchLayout
 from ..data.loading import Batch, TrainingData
-from ..data.opening import training_data_of
 from ..fast_linear import use_fast_linears
 from ..machine import peak_memory
 from .averages import Averages, mean_over_processes
@@ -26,7 +25,7 @@ from .ema import CastWeights, update_ema
 from .faults import explained_faults
 from .findings import count_unreadable, gather_bookmarks, name_unreadable
 from .interruption import Interrupted, StopRequests
-from .objective import Clock, Objective
+from .objective import Clock, Objective, recompute_activations
 from .optimizer import build_optimizer, gradient_norms, set_rates, step_if
 from .outcomes import Outcome, count_outcomes
 from .processes import largest_of_all, on_main_process
@@ -35,6 +34,7 @@ from .reporting import Reporter
 from .schedules import Rates, rates_at
 from .settings import TrainingSettings
 from .sharding import reshard
+from .standalone import checkpoint_to_resume, training_data_of
 
 
 class Trainer:
@@ -64,6 +64,8 @@ class Trainer:
         )
         if self.accelerator.device.type == "cpu":
             use_fast_linears(objective)
+        if settings.gradient_checkpointing:
+            recompute_activations(objective)
         groups = objective.parameter_groups()
         self.learning_rate_factors = [group.learning_rate_factor for group in groups]
         optimizer = build_optimizer(groups, settings, self.accelerator.device)
@@ -74,6 +76,8 @@ class Trainer:
         self.progress = Progress()
         self.history = b""  # the log that the checkpoint came with
         self.saved_at = 0.0
+        if data is not self.data and (checkpoint := checkpoint_to_resume(settings)):
+            self.restore(checkpoint)
 
     def train(self, store: CheckpointStore | None = None) -> None:
         """Raises `Interrupted`, after saving, on SIGTERM, SIGUSR1 or Ctrl-C."""

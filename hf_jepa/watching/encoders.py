@@ -1,8 +1,6 @@
 """Watching a run that trains an encoder: its probes, its health and its best step."""
 
-import json
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -15,7 +13,7 @@ from ..data.opening import RunData
 from ..data.transforms import Normalize
 from ..evaluation import knn, linear
 from ..evaluation.encoders import untrained_twin
-from ..evaluation.health import COLLAPSED, health_warnings
+from ..evaluation.health import health_warnings
 from ..evaluation.intervals import wilson_interval
 from ..evaluation.monitor import PROBES, Encode, Measurement, Monitor
 from ..evaluation.report import Gallery
@@ -24,17 +22,17 @@ from ..evaluation.text_monitor import TextMonitor
 from ..evaluation.text_results import ALL_KEYS, HEADLINES, text_verdict, with_text_scores
 from ..evaluation.texts import embed_texts
 from ..evaluation.verdict import NOT_HELD_OUT, classifier_warnings, regression_warnings, verdict
-from ..hub.files import RESULTS_FILE
 from ..hub.lineage import Lineage
 from ..models.whitening import unwhitened
 from ..objectives.contrastive.settings import ContrastiveSettings
-from ..objectives.inner_losses import inner_loss_metrics
+from ..objectives.encoder_metrics import inner_loss_metrics
 from ..publishing import write_export
 from ..recipe import Recipe
 from ..run_folder import BEST_FOLDER
 from ..training.processes import on_main_process
 from ..training.progress import Scores
 from ..training.trainer import Trainer
+from .best import is_best, with_caveat
 from .galleries import Views, draw_galleries
 from .watch import Watch
 
@@ -69,7 +67,7 @@ class EncoderWatch(Watch):
         tasks = self.text.tasks.protocols() if self.text else {}
         parts = [f"{name.replace('_', '-')} on {protocol}" for name, protocol in tasks.items()]
         if self.monitor.has_labels:
-            own = "accuracy, " * self.recipe.objective.needs_labels
+            own = "accuracy, " * self.recipe.objective.is_classifier
             parts.append(f"{own}kNN and a linear probe, on {self.monitor.describe()}")
         return "; ".join(parts)
 
@@ -181,27 +179,9 @@ class EncoderWatch(Watch):
         return applied
 
     def _keep_if_best(self, models: dict[str, nn.Module], results: dict[str, Any]) -> None:
-        """Compared with what is on the disk, which a resumed run may or may not have."""
-        if "selection_score" not in results or any(text.startswith(COLLAPSED) for text in results["warnings"]):
-            return
-        with suppress(OSError, ValueError, KeyError):
-            if (
-                json.loads((self.folder / BEST_FOLDER / RESULTS_FILE).read_bytes())["selection_score"]
-                >= results["selection_score"]
-            ):
-                return
-        if not self.data.eval_is_test:
-            caveat = "This step was chosen by these very scores, so they are a little optimistic."
-            results = results | {"warnings": [*results["warnings"], caveat]}
-        write_export(
-            self.folder / BEST_FOLDER,
-            models,
-            self.recipe,
-            self.data,
-            results,
-            self.trainer.progress.run_id,
-            self.lineage,
-        )
+        if is_best(results, best := self.folder / BEST_FOLDER):
+            results = results if self.data.eval_is_test else with_caveat(results)
+            write_export(best, models, self.recipe, self.data, results, self.trainer.progress.run_id, self.lineage)
 
     def _galleries(self, model: Any, measured: Measurement) -> list[Gallery]:
         encode, grid_size = self._encode_with(model.base_model), self.recipe.model.grid_size

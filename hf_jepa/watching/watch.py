@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..console import say
 from ..evaluation.report import Gallery, write_report
 from ..recipe import Recipe
 from ..training.progress import Scores
-from ..training.reporting import METRICS_FILE, say
+from ..training.reporting import METRICS_FILE
 from ..training.sharding import whole
 from ..training.trainer import Trainer
 

@@ -3,7 +3,8 @@ import torch
 import transformers
 from transformers import AutoModel, AutoProcessor
 
-from hf_jepa import JepaDualEncoder, JepaDualEncoderConfig, JepaVideoEncoderConfig, Recipe, embed, embed_text
+from hf_jepa import JepaDualEncoder, JepaVideoEncoderConfig, Recipe, embed, embed_text
+from hf_jepa.models.dual_encoder import JepaDualEncoderConfig
 from hf_jepa.models.slow_fast import MotionAdapter
 from hf_jepa.objectives.contrastive.settings import ContrastiveSettings
 from hf_jepa.objectives.model_settings import ModelSettings

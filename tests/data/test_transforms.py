@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+from hf_jepa.data.augmentation_settings import AugmentationSettings
 from hf_jepa.data.colours import solarized
 from hf_jepa.data.draws import Draws
-from hf_jepa.data.settings import AugmentationSettings
 from hf_jepa.data.transforms import Augmentation
 
 

@@ -112,7 +112,7 @@ def test_every_step_has_new_directions(photos, tmp_path, name):
 
 
 def test_the_projector_has_its_own_learning_rate(photos, tmp_path):
-    settings = LEJEPA | {"objective.projector_learning_rate_factor": 1e-6, "milestone_steps": 1}
+    settings = LEJEPA | {"objective.head_learning_rate_factor": 1e-6, "milestone_steps": 1}
     first, last = (weights_at(run, step) for run in [train_tiny(photos, tmp_path, settings)] for step in (1, 4))
     moved = {name for name in first if name.endswith("weight") and (first[name] - last[name]).abs().max() > 1e-5}
     assert {name.partition(".")[0] for name in moved} == {"encoder"}

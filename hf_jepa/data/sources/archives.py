@@ -2,19 +2,14 @@
 
 import itertools
 import json
-import lzma
-import os
 import tarfile
 import warnings
-import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache, partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any
 
 from ...errors import UsageError, first_line
 from ...text_files import decode_text
@@ -32,24 +27,23 @@ from ..image_set import Description, ImageSet, Item, Labels, label_name
 from ..settings import DataSettings
 from ..streams import Fetched
 from .annotations import Annotations, in_text_file
+from .archive_members import (
+    DAMAGE,
+    Member,
+    tar_members,
+    walk_tar,
+    zip_members,
+)
 from .files import is_url, open_url
 from .frame_folders import gather_frames
 from .source import Source
-from .splits import HELD_OUT, NOT_IMAGES, VIDEOS, divide_by_folders, is_litter, split_named
+from .splits import HELD_OUT, NOT_IMAGES, VIDEOS, divide_by_folders, split_named
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 ZIP_SUFFIXES = (".zip",)
 MAX_COMPRESSED_TAR_BYTES = 2**30  # It cannot be read out of order, so its images are held in memory.
 MAX_SIDECAR_BYTES = 2**20
 DESCRIPTION = "/description"  # a key among the sidecars' that no suffix can have
-DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError)
-
-
-class _Member(NamedTuple):
-    name: str
-    size: int
-    read: Callable[[int], bytes]  # that many bytes from its start; of a stream, once only
-    fetch: Callable[[], bytes] | None  # a picklable way to get it later, if there is one
 
 
 class ArchiveImages(ImageSet):
@@ -73,7 +67,7 @@ def open_archive(path: Path, settings: DataSettings) -> Source:
     columns: dict[str, dict[str, Any]] = {}  # by the key that an image shares with its sidecar files
     held = 0
     try:
-        for member in _zip_members(path) if path.name.lower().endswith(ZIP_SUFFIXES) else _tar_members(path, skipped):
+        for member in zip_members(path) if path.name.lower().endswith(ZIP_SUFFIXES) else tar_members(path, skipped):
             if member.fetch is None and (held := held + member.size) > MAX_COMPRESSED_TAR_BYTES:
                 raise UsageError(
                     f"{path} is a compressed tar of over {MAX_COMPRESSED_TAR_BYTES >> 30} GiB, which cannot be read "
@@ -111,14 +105,14 @@ class TarShard:
         with open_url(self.location) if is_url(self.location) else Path(self.location).open("rb") as file:
             try:
                 with tarfile.open(fileobj=file, mode="r|*") as tar:
-                    for key, members in itertools.groupby(_walk_tar(tar, Counter()), lambda member: _key(member.name)):
+                    for key, members in itertools.groupby(walk_tar(tar, Counter()), lambda member: _key(member.name)):
                         yield from self._sample(shard, key, members)
             except DAMAGE as error:
                 yield Item(
                     shard, None, Fetched(UnreadableImage(f"a part of this shard is damaged: {first_line(error)}"))
                 )
 
-    def _sample(self, shard: str, key: str, members: Iterator[_Member]) -> Iterator[Item]:
+    def _sample(self, shard: str, key: str, members: Iterator[Member]) -> Iterator[Item]:
         folders = key.split("/")[:-1]
         # A stream cannot tell which folders are its top ones, so the first that is named for a split decides.
         if not self.is_held_out and (split := next(filter(None, map(split_named, folders)), None)) in HELD_OUT:
@@ -140,7 +134,7 @@ class TarShard:
 
 
 def _image_or_columns(
-    member: _Member, settings: DataSettings, columns: dict[str, dict[str, Any]], skipped: Counter[str]
+    member: Member, settings: DataSettings, columns: dict[str, dict[str, Any]], skipped: Counter[str]
 ) -> Callable[[], bytes] | None:
     """An image's fetcher. A WebDataset sidecar (`key.cls`, `key.txt`, `key.json`) goes into `columns` instead."""
     key = _key(member.name)
@@ -187,87 +181,3 @@ def _read_sidecar(
 def _key(name: str) -> str:
     folder, slash, file = name.rpartition("/")
     return folder + slash + file.partition(".")[0]
-
-
-def _clean(name: str) -> str | None:
-    """None for litter and for what lies in a hidden folder."""
-    parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
-    hidden = any(map(is_litter, parts)) or any(part.startswith(".") for part in parts[:-1])
-    return None if hidden else "/".join(parts)
-
-
-def _tar_members(path: Path, skipped: Counter[str]) -> Iterator[_Member]:
-    plain = False
-    with suppress(tarfile.ReadError), tarfile.open(path, "r:"):
-        plain = True
-    with tarfile.open(path, "r:" if plain else "r|*") as tar:
-        yield from _walk_tar(tar, skipped, path if plain else None)
-
-
-def _walk_tar(tar: tarfile.TarFile, skipped: Counter[str], seekable: Path | None = None) -> Iterator[_Member]:
-    def read(entry: tarfile.TarInfo, size: int) -> bytes:
-        file: IO[bytes] | None = tar.extractfile(entry)
-        return file.read(size) if file else b""
-
-    class Header(tarfile.TarInfo):
-        """tarfile takes a bad or missing header for the end of the archive."""
-
-        ended = damaged = False
-
-        @classmethod
-        def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
-            try:
-                header = super().fromtarfile(archive)
-            except tarfile.HeaderError as error:
-                kind = type(error).__name__
-                cls.ended |= kind == "EOFHeaderError"
-                cls.damaged |= kind in ("InvalidHeaderError", "TruncatedHeaderError") or (
-                    not cls.ended and kind != "EOFHeaderError"
-                )
-                raise
-            cls.ended = False
-            return header
-
-    tar.tarinfo, tar.ignore_zeros = Header, True  # so it reads on past damage, and through joined archives
-    while entry := tar.next():
-        tar.members.clear()  # type: ignore[attr-defined]  # It would remember every entry.
-        if entry.isdir() or not (name := _clean(entry.name)):
-            continue
-        if not entry.isfile() or entry.issparse():
-            skipped["links and special files in an archive"] += 1
-            continue
-        fetch = partial(_read_span, seekable, entry.offset_data, entry.size) if seekable else None
-        yield _Member(name, entry.size, partial(read, entry), fetch)
-    if Header.damaged:
-        raise tarfile.ReadError("a header is damaged or missing")
-
-
-def _read_span(path: Path, offset: int, size: int) -> bytes:
-    with path.open("rb") as file:
-        file.seek(offset)
-        return file.read(size)
-
-
-def _zip_members(path: Path) -> Iterator[_Member]:
-    _open_zip.cache_clear()  # The file may have been replaced since an earlier run in this process.
-    for entry in _open_zip(path, os.getpid()).infolist():
-        name = entry.filename
-        if not entry.flag_bits & 0x800:  # Many tools write UTF-8 names without saying so.
-            with suppress(UnicodeError):
-                name = name.encode("cp437").decode()
-        if entry.flag_bits & 0x1:
-            raise UsageError(f"{path} is encrypted. Save it without a password.")
-        if not entry.is_dir() and (clean := _clean(name)):
-            read = partial(_read_zipped, path, entry.filename)
-            yield _Member(clean, entry.file_size, read, partial(read, entry.file_size))
-
-
-def _read_zipped(path: Path, name: str, size: int) -> bytes:
-    with _open_zip(path, os.getpid()).open(name) as file:
-        return file.read(size)
-
-
-@lru_cache(maxsize=128)
-def _open_zip(path: Path, process: int) -> zipfile.ZipFile:
-    """One for each process, because forked workers would share a position in the file."""
-    return zipfile.ZipFile(path)

@@ -35,7 +35,7 @@ def open_described(
     for table, source in opened.items():
         for split, images in source.splits.items():
             assert isinstance(images, ImageSet)
-            for row, item in enumerate(map(images.item, range(len(images)))):
+            for row, item in enumerate(images.items()):
                 path = listed_path(root, table, str(item.id), settings)
                 file = spellings.get(path) or (None if (root / path).exists() else spellings.get(f"/{item.id}"))
                 folder_split, found = by_folder[file] if file else (TRAIN, item)
@@ -56,7 +56,8 @@ def open_described(
 
 def listed_path(root: Path, table: str, cell: str, settings: DataSettings) -> str:
     """Relative to `root`."""
-    if is_url(cell):
+    is_plain = not (settings.root or "/" in table or cell.startswith("/") or "./" in cell or "//" in cell)
+    if is_plain or is_url(cell):  # `relpath` would take most of the time that a long list needs.
         return cell
     return os.path.relpath(files_root(settings, (root / table).parent) / cell, root).replace(os.sep, "/")
 
@@ -95,7 +96,7 @@ def _by_folder(files: ImageSet, names: list[str]) -> dict[str, tuple[str, Item]]
         str(item.id): (name, item)
         for name, split in divide_by_folders(files, names, Counter()).items()
         if isinstance(split, ImageSet)
-        for item in map(split.item, range(len(split)))
+        for item in split.items()
     }
 
 

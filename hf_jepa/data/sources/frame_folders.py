@@ -7,7 +7,7 @@ from typing import Any
 from ..formats import has_image_suffix
 from ..image_set import ImageSet, Subset
 from ..settings import DataSettings
-from ..video.reading import Frames, in_natural_order
+from ..video.frames import Frames, in_natural_order
 
 
 class GatheredVideos(Subset):

@@ -6,21 +6,18 @@ from pathlib import Path
 
 from ...errors import UsageError
 from ..formats import OTHER_VIDEO_SUFFIXES, has_video_suffix
-from ..image_set import ImageSet, Joined, Labels
+from ..image_set import ImageSet, Labels
 from ..settings import DataSettings
-from ..streams import Stream
-from .archives import TAR_SUFFIXES, ZIP_SUFFIXES, TarShard, open_archive
+from .containers import CONTAINER_SUFFIXES, join_splits, open_containers
 from .described_folders import UNLISTED, caption_files, listed_path, open_described, read_captions, unlisted_count
-from .files import FileImages, is_url
+from .files import FileImages
 from .folders import is_media_file
 from .frame_folders import GatheredVideos, gather_frames
-from .hf_datasets import open_parquet
 from .lists import LIST_SUFFIXES, open_list
 from .source import Source, Split
 from .splits import (
     HELD_OUT,
     NOT_IMAGES,
-    OUTSIDE_SPLITS,
     TRAIN,
     VIDEOS,
     divide_by_column,
@@ -28,8 +25,6 @@ from .splits import (
     splits_of_files,
 )
 
-PARQUET_SUFFIXES = (".parquet", ".pq")
-CONTAINER_SUFFIXES = (*TAR_SUFFIXES, *ZIP_SUFFIXES, *PARQUET_SUFFIXES)
 METADATA_FILES = ("metadata.csv", "metadata.jsonl")
 
 
@@ -81,44 +76,6 @@ def _describing(metadata: list[str], lists: list[str], sidecars: dict[str, str],
     if metadata or sidecars:
         return metadata
     return [name for name in lists if not name.lower().endswith(".txt") or name.lower() == "captions.txt"]
-
-
-def open_containers(files: dict[str, str], settings: DataSettings) -> Source:
-    """Tables, archives or lists, as a path or URL by name. Those that are named for a split make up that split."""
-    named = splits_of_files(list(files))
-    rest = None if TRAIN in named.values() else TRAIN
-    skipped = Counter({OUTSIDE_SPLITS: sum((split or rest) is None for split in named.values())})
-    parts: dict[str, list[tuple[str, Split]]] = {}
-    for split in dict.fromkeys(filter(None, (split or rest for split in named.values()))):
-        members = {name: location for name, location in files.items() if (named[name] or rest) == split}
-        if parquet := [members.pop(name) for name in list(members) if name.lower().endswith(PARQUET_SUFFIXES)]:
-            for own_split, rows in open_parquet(parquet, settings).items():
-                parts.setdefault(own_split if split == TRAIN else split, []).append(("parquet", rows))
-        for name, location in members.items():
-            source = _open_container(name, location, settings, is_held_out=split in HELD_OUT)
-            skipped += source.skipped
-            for own_split, images in source.splits.items():
-                parts.setdefault(own_split if split == TRAIN else split, []).append((name, images))
-    return Source(
-        {split: _join(members) for split, members in parts.items()}, "local tables or archives", skipped=skipped
-    )
-
-
-def _open_container(name: str, location: str, settings: DataSettings, is_held_out: bool) -> Source:
-    if name.lower().endswith(TAR_SUFFIXES) and (settings.streaming or is_url(location)):
-        return Source({TRAIN: Stream([TarShard(location, settings, is_held_out)])}, "")
-    if is_url(location):
-        raise UsageError(f"Only tar shards and Parquet can be read from a URL. Download {location} first.")
-    return (open_list if name.lower().endswith(LIST_SUFFIXES) else open_archive)(Path(location), settings)
-
-
-def _join(parts: list[tuple[str, Split]]) -> Split:
-    sets = [(name, part) for name, part in parts if isinstance(part, ImageSet)]
-    if len(sets) == len(parts):
-        return Joined.of(sets)
-    if sets:
-        raise UsageError(f"{sets[0][0]} cannot be streamed. Give it as a source of its own, with data.weights.")
-    return Stream([shard for _, part in parts if isinstance(part, Stream) for shard in part.shards])
 
 
 def _open_split_lists(root: Path, lists: list[str], images: list[str], settings: DataSettings) -> Source | None:
@@ -210,6 +167,6 @@ def _moved(splits: dict[str, Split], split_of: dict[str, str]) -> dict[str, Spli
     )
     others = {name: split for name, split in splits.items() if name != TRAIN}
     return others | {
-        name: _join([("listed", split), (name, others[name])]) if name in others else split
+        name: join_splits([("listed", split), (name, others[name])]) if name in others else split
         for name, split in moved.items()
     }

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from ...errors import HoldsVideos, UsageError
 from ..settings import FROM_PYTHON, SAMPLE, VIDEO_SAMPLE, DataSettings
+from .containers import CONTAINER_SUFFIXES, open_containers
 from .files import is_url
 from .folders import list_files
 from .hf_datasets import is_saved_dataset, open_hub_dataset, open_saved_dataset
-from .listings import CONTAINER_SUFFIXES, open_containers, open_listing
+from .listings import open_listing
 from .lists import LIST_SUFFIXES
 from .sample import open_sample
 from .sample_videos import open_video_sample

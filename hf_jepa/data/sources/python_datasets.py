@@ -8,7 +8,7 @@ from ...errors import UsageError
 from ..image_set import Description, ImageSet, Item, Labels, Span, label_name
 from ..settings import DataSettings
 from ..streams import Fetched, Stream
-from ..video.reading import is_frame
+from ..video.frames import is_frame
 from .annotations import Annotations, captions_in
 from .columns import LABEL_NAMES, find_column, media_names
 from .hf_datasets import splits_of

@@ -3,93 +3,29 @@
 import io
 import math
 import os
-import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torchvision.transforms.v2 import functional as TF
 
-from ..formats import HEADER_BYTES, UnreadableImage, has_image_suffix, video_format_of
+from ..formats import HEADER_BYTES, UnreadableImage, video_format_of
 from ..image_set import Item
 from ..reading import CENTRE, ImageReader, as_unreadable
 from ..settings import DataSettings
-from ..sources.splits import is_litter
 from ..streams import Fetched
 from .chunks import ChunkedVideo, chunks_in
 from .files import EndedEarly, VideoFile
+from .frames import FrameArray, Frames, FrameSequence, frames_in
 from .sampling import FrameSampler
 
 MOST_OVERSHOOT_SECONDS = 1.0  # A span's end is often rounded up past its video's.
 SHORTEST_CHUNKED_SECONDS = 1.0  # Ego4D's narrations mark moments.
-
-
-@dataclass(frozen=True)
-class Frames:
-    """A video that is kept as one image for each frame."""
-
-    fetchers: Sequence[Callable[[], Any]]
-
-
-def is_frame(value: Any) -> bool:
-    """Whether it is one picture, or names one."""
-    if isinstance(value, str | os.PathLike):
-        return has_image_suffix(os.fspath(value))
-    return hasattr(value, "getbands") or getattr(value, "ndim", 0) in (2, 3)
-
-
-def in_natural_order(name: str) -> list[Any]:
-    """A sort key under which 2.jpg comes before 10.jpg."""
-    parts = re.split(r"(\d+)", name.lower())
-    return [[int(part) if number % 2 else part for number, part in enumerate(parts)], name]
-
-
-class FrameSequence:
-    """`Frames` with the interface of a `VideoFile`. All take the size of the first that is read."""
-
-    def __init__(self, frames: Frames, settings: DataSettings) -> None:
-        self.fetchers = frames.fetchers
-        self.reader = ImageReader(settings)
-        self.length, self.rate = len(frames.fetchers), settings.folder_frame_rate
-        if not self.length:
-            raise UnreadableImage("a video with no frames")
-
-    def frames(self, indices: Sequence[int], short_side: int | None = None) -> list[np.ndarray]:
-        pictures: dict[int, np.ndarray] = {}
-        size = None
-        for index in dict.fromkeys(indices):
-            try:
-                image = self._read(index, short_side)
-            except UnreadableImage as error:
-                raise UnreadableImage(f"frame {index + 1}: {error}" if self.length > 1 else str(error)) from error
-            shrink = min(1.0, short_side / min(image.shape[1:])) if short_side else 1
-            size = size or [max(1, round(side * shrink)) for side in image.shape[1:]]
-            pictures[index] = TF.resize(image, size).permute(1, 2, 0).numpy()
-        return [pictures[index] for index in indices]
-
-    def _read(self, index: int, short_side: int | None) -> Tensor:
-        pixels = self.reader.stored_pixels(Item(index, None, self.fetchers[index]), short_side or 0)
-        has_range = self.reader.settings.intensity_window or (pixels.dtype.kind in "bui" and pixels.itemsize <= 2)
-        if not has_range and (pixels.min() < -0.1 or pixels.max() > 1.1):  # Resizing overshoots a little.
-            raise UnreadableImage(f"{pixels.dtype} values must lie from 0 to 1, unless data.intensity_window is given")
-        return self.reader.to_tensor(pixels)
-
-
-class FrameArray:
-    """Bytes (frames, height, width, 1 or 3) with the interface of a `VideoFile`."""
-
-    def __init__(self, pixels: np.ndarray, rate: float) -> None:
-        self.pixels, self.length, self.rate = pixels, len(pixels), rate
-
-    def frames(self, indices: Sequence[int], short_side: int | None = None) -> np.ndarray:
-        return self.pixels[list(indices)]
 
 
 Video = VideoFile | ChunkedVideo | FrameSequence | FrameArray
@@ -144,7 +80,7 @@ class ClipReader(ImageReader):
                 if chunks := chunks_in(Path(stored)):
                     yield ChunkedVideo(chunks, self.settings)
                     return
-                stored = _frames_in(Path(stored))
+                stored = frames_in(Path(stored))
             if not isinstance(stored, bytes | str | os.PathLike):
                 yield self._in_memory(stored)
                 return
@@ -205,11 +141,6 @@ def _frames_of(item: Item, video: Video) -> tuple[int, int]:
         end = max(end, start + SHORTEST_CHUNKED_SECONDS)
     first = min(round(start * video.rate), video.length - 1)
     return first, max(first + 1, round(min(end, seconds) * video.rate))
-
-
-def _frames_in(folder: Path) -> Frames:
-    names = [path.name for path in folder.iterdir() if has_image_suffix(path.name) and not is_litter(path.name)]
-    return Frames([partial(Path, folder, name) for name in sorted(names, key=in_natural_order)])
 
 
 def _warn_of_tail(item: Item, video: Video, promised: int) -> None:

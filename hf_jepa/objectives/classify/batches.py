@@ -10,7 +10,7 @@ from ...data.draws import Draws
 from ...data.image_set import UNLABELLED
 from ...data.loading import Batch, Sample
 from ...data.transforms import Augmentation
-from ...errors import UsageError
+from ..labels import numbered
 
 MAGNITUDES = 11  # from 0 to 10, as in the paper
 
@@ -26,16 +26,8 @@ class LabelledViews:
         views = self.augment([sample.image for sample in samples], draws)
         if self.randaugment_ops:
             views = self._randaugmented(views, draws)
-        return {"images": views, "labels": torch.tensor([self._number(sample.label) for sample in samples])}
-
-    def _number(self, label: str | None) -> int:
-        """Only a stream can bring a sample with no label or a new one."""
-        if label is not None and label not in self.numbers:
-            raise UsageError(
-                f"The stream has a class, {label!r}, that was not among its first samples. "
-                "Start again, with all classes in --objective.labels."
-            )
-        return UNLABELLED if label is None else self.numbers[label]
+        labels = numbered(samples, self.numbers, UNLABELLED, "Start again, with all classes in --objective.labels.")
+        return {"images": views, "labels": torch.tensor(labels)}
 
     def _randaugmented(self, views: Tensor, draws: Draws) -> Tensor:
         """torchvision draws from the global generator, which is therefore seeded for each sample."""

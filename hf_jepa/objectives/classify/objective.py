@@ -14,7 +14,7 @@ from ...data.transforms import Augmentation, Normalize
 from ...models.classifiers import JepaForImageClassification, JepaForVideoClassification
 from ...training.ema import frozen_copy
 from ...training.objective import Clock, HeldOut, Loss, Objective, ParameterGroup
-from ..inner_losses import inner_loss_metrics
+from ..encoder_metrics import end_layers, inner_loss_metrics
 from ..model_settings import ModelSettings
 from .batches import LabelledViews
 from .mixup import Mixup
@@ -26,11 +26,11 @@ class Classify(Objective):
         super().__init__()
         self.settings = settings
         self.normalize = Normalize(data.image_mean, data.image_std)
-        numbers = {name: number for number, name in enumerate(settings.classes)}
+        numbers = settings.class_numbers
         self.views = LabelledViews(
             Augmentation(model.image_size, settings), settings.randaugment_ops, settings.randaugment_magnitude, numbers
         )
-        config = model.video_encoder_config() if data.is_video else model.encoder_config(len(data.image_mean))
+        config = model.encoder_config(data)
         config.update({"id2label": dict(enumerate(settings.classes)), "label2id": numbers})
         config.update({"pre_logits": settings.pre_logits, "head_bias": settings.head_bias})
         if settings.label_loss == "sigmoid":
@@ -103,8 +103,7 @@ class Classify(Objective):
         )
 
     def watched_layers(self) -> dict[str, nn.Module]:
-        layers = self.model.base_model.layers
-        return {"first_layer": layers[0], "last_layer": layers[-1]}
+        return end_layers(self.model.base_model)
 
     def describe(self) -> str:
         settings = self.settings
@@ -116,6 +115,5 @@ class Classify(Objective):
             "EMA": settings.ema,
         }
         used = ", ".join(name for name, is_on in extras.items() if is_on)
-        return f"{settings.title}; {len(settings.classes):,} classes, by {settings.label_loss}" + f"; {used}" * bool(
-            used
-        )
+        loss = f"{len(settings.classes):,} classes, by {settings.label_loss}"
+        return "; ".join(filter(None, (settings.title, loss, used)))

@@ -5,22 +5,23 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import BeforeValidator
 
-from ...data.settings import AugmentationSettings, DataSettings
+from ...data.augmentation_settings import AugmentationSettings
+from ...data.settings import DataSettings
 from ...errors import UsageError
 from ...settings import auto, listed, setting
 from ...training.settings import TrainingSettings
 from ..model_settings import ModelSettings
-from ..settings import NEW_HEAD_SPEED, Budget, ObjectiveSettings
+from ..settings import NEW_HEAD_SPEED, Budget, HeadSettings
 
 if TYPE_CHECKING:
     from ...hub.parent import Parent
     from .objective import Classify
 
 
-class ClassifySettings(AugmentationSettings, ObjectiveSettings):
+class ClassifySettings(AugmentationSettings, HeadSettings):
     title = "Supervised"
     media = None
-    needs_labels = True
+    needs_labels = is_classifier = True
     summary = "The encoder and a head on it were trained together to predict each sample's label."
     cpu_grid = 8
     cpu_steps = 1500
@@ -36,18 +37,11 @@ class ClassifySettings(AugmentationSettings, ObjectiveSettings):
     randaugment_magnitude: int = setting(5, "Their strength, from 0 to 10.", ge=0, le=10)
     head_bias: float = setting(0.0, "Where the head's bias starts. For `sigmoid`, try -log(classes).")
     pre_logits: bool = setting(False, "Put a layer with tanh before the head. No stock class has one.")
-    head_learning_rate_factor: float = auto(1.0, "The head's learning rate over the encoder's.", gt=0)
     layer_decay: float = auto(1.0, "Each layer's learning rate over that of the one above it.", gt=0, le=1)
     ema: bool = setting(False, "Score and export a moving average of the weights.")
 
-    _classes: list[str] = []
-
-    @property
-    def classes(self) -> list[str]:
-        return self._classes
-
     def see_labels(self, names: Sequence[str]) -> None:
-        self._classes = self.labels or list(dict.fromkeys(names))
+        super().see_labels(self.labels or names)
         if len(set(self.labels)) < len(self.labels):
             raise UsageError("objective.labels names a class twice.")
         if missing := sorted(set(names) - set(self._classes)):

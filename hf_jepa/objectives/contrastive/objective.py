@@ -38,7 +38,7 @@ class Contrastive(Objective):
         )
         config = JepaDualEncoderConfig(
             **text.stored | {"text_pooling": settings.text_pooling},
-            vision_config=model.video_encoder_config() if data.is_video else model.encoder_config(len(data.image_mean)),
+            vision_config=model.encoder_config(data),
             projection_dim=settings.projection_dim,
             logit_scale_init_value=-math.log(settings.temperature),
             slow_frames=settings.slow_frames,

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from ...data.settings import AugmentationSettings, DataSettings
+from ...data.augmentation_settings import AugmentationSettings
+from ...data.settings import DataSettings
 from ...errors import UsageError
 from ...prompts import Prompts
 from ...settings import auto, setting
 from ...training.settings import TrainingSettings
 from ..model_settings import ModelSettings
-from ..settings import NEW_HEAD_SPEED, Budget, ObjectiveSettings
+from ..settings import NEW_HEAD_SPEED, Budget, HeadSettings, PatchDropoutSettings
 
 if TYPE_CHECKING:
     from ...hub.parent import Parent
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 SMALL_TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-class ContrastiveSettings(AugmentationSettings, ObjectiveSettings):
+class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings):
     title = "Contrastive"
     media = None
     needs_captions = True
@@ -39,7 +40,6 @@ class ContrastiveSettings(AugmentationSettings, ObjectiveSettings):
     freeze_text: bool = auto(True, "Train nothing of the text encoder but its projection.")
     freeze_vision: bool = setting(False, "Train nothing of `model.init_from`'s encoder but its projection.")
     text_learning_rate_factor: float = auto(1.0, "The text encoder's learning rate over the vision encoder's.", gt=0)
-    head_learning_rate_factor: float = auto(1.0, "That of projections, adapters and temperature.", gt=0)
     projection_dim: int = auto(512, "Width of the space that both are projected into.", ge=1, le=65_536)
     new_projections: bool = setting(
         False, "Draw the projections anew, and reset the temperature, if a parent has them."
@@ -48,11 +48,9 @@ class ContrastiveSettings(AugmentationSettings, ObjectiveSettings):
     learn_temperature: bool = setting(True, "Train the temperature.")
     local_loss: bool = setting(True, "Each process compares only its own samples with all, which saves memory.")
     gather_with_grad: bool = setting(True, "Send gradients back to other processes' samples, which makes them exact.")
-    patch_dropout: float = auto(0.0, "Share of a sample's patches that is left out in training.", ge=0, lt=1)
     slow_frames: int = auto(0, "Frames of a slow pass, beside a fast one of `model.num_frames`; 0 is one pass.", ge=0)
     prompts: Prompts = setting([], "For zero-shot scores: sentences with `{}` for a label. Default: `a photo of {}`.")
 
-    _files: dict[str, str] = {}
     _is_resumed: bool = False
     _keeps_alignment: bool = False
     _pads_fully: bool = False
@@ -72,14 +70,12 @@ class ContrastiveSettings(AugmentationSettings, ObjectiveSettings):
         self._files = self._files or TextTower.open(self.text_model).files
         return TextTower(self._files)
 
-    def kept_files(self) -> dict[str, str]:
-        return self._files
-
     def tokenizer_files(self) -> dict[str, str]:
         return self.text_tower.tokenizer_files(self.max_text_length)
 
     def restore_files(self, files: Mapping[str, str]) -> None:
-        self._files, self._is_resumed = dict(files), True
+        super().restore_files(files)
+        self._is_resumed = True
 
     def inherit(self, parent: "Parent") -> None:
         if parent.alignment:

@@ -13,7 +13,7 @@ from .settings import IJepaSettings
 
 class IJepa(MaskedPrediction):
     def __init__(self, settings: IJepaSettings, model: ModelSettings, data: DataSettings) -> None:
-        encoder = JepaEncoder(model.encoder_config(channels=len(data.image_mean)))
+        encoder = JepaEncoder(model.encoder_config(data))
         predictor_config = JepaPredictorConfig(
             **settings.predictor_values(model),
             grid_size=model.grid_size,

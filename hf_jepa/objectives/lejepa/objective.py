@@ -10,7 +10,7 @@ from ...data.settings import DataSettings
 from ...data.transforms import Normalize
 from ...models.encoder import JepaEncoder
 from ...training.objective import Clock, Loss, Objective, ParameterGroup
-from ..inner_losses import inner_loss_metrics
+from ..encoder_metrics import end_layers, inner_loss_metrics
 from ..model_settings import ModelSettings
 from ..sigreg import SigReg
 from .batches import ImageViews
@@ -26,7 +26,7 @@ class LeJepa(Objective):
         self.settings = settings
         self.views = ImageViews(settings, model)
         self.normalize = Normalize(data.image_mean, data.image_std)
-        self.encoder = JepaEncoder(model.encoder_config(channels=len(data.image_mean)))
+        self.encoder = JepaEncoder(model.encoder_config(data))
         # Batch normalisation cancels it, so its gradient is rounding noise, which Adam would follow.
         self.encoder.layernorm.bias.requires_grad_(False)
         self.projector = Projector(model.hidden_size, settings.projector_hidden_size, settings.projector_output_size)
@@ -57,11 +57,11 @@ class LeJepa(Objective):
     def parameter_groups(self) -> list[ParameterGroup]:
         return [
             ParameterGroup([weight for weight in self.encoder.parameters() if weight.requires_grad]),
-            ParameterGroup.at(self.settings.projector_learning_rate_factor, self.projector.parameters()),
+            ParameterGroup.at(self.settings.head_learning_rate_factor, self.projector.parameters()),
         ]
 
     def watched_layers(self) -> dict[str, nn.Module]:
-        return {"first_layer": self.encoder.layers[0], "last_layer": self.encoder.layers[-1]}
+        return end_layers(self.encoder)
 
     def masked_views(self, batch: Batch) -> list[tuple[Tensor, Tensor, Tensor]]:
         """Each sample's first view. No patch is predicted."""

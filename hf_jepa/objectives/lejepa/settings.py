@@ -2,12 +2,13 @@
 
 from typing import TYPE_CHECKING, Literal
 
-from ...data.settings import AugmentationSettings, DataSettings
+from ...data.augmentation_settings import AugmentationSettings
+from ...data.settings import DataSettings
 from ...errors import UsageError
 from ...settings import ShareRange, auto, setting
 from ...training.settings import TrainingSettings
 from ..model_settings import ModelSettings
-from ..settings import NEW_HEAD_SPEED, Budget, SigRegSettings
+from ..settings import NEW_HEAD_SPEED, Budget, HeadSettings, PatchDropoutSettings, SigRegSettings
 
 if TYPE_CHECKING:
     from ...hub.parent import Parent
@@ -18,31 +19,33 @@ SEEN_SHARE, FEWEST_SEEN_PATCHES = 1 / 3, 20
 FEWEST_IMAGES_TO_WHITEN = 500  # Whitening a handful would make them all equally far apart.
 
 
-class LeJepaSettings(AugmentationSettings, SigRegSettings):
+class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, SigRegSettings):
     title = "LeJEPA"
     summary = (
         "In [LeJEPA](https://arxiv.org/abs/2511.08544) one encoder embeds several random views of an image. The loss "
         "pulls them together, and pushes each batch of embeddings towards a standard normal distribution."
     )
+    is_self_supervised = True
     cpu_grid = 8
     cpu_batch = 128
     cpu_steps = 1500
 
     name: Literal["lejepa"] = setting("lejepa", "The training method.")
     num_global_views: int = setting(2, "Views of `model.image_size`, whose centre all views must match.", ge=1, le=64)
-    patch_dropout: float = auto(0.0, "Share of a global view's patches that is left out.", ge=0, lt=1)
     num_local_views: int = setting(0, "Further views, of small parts of the image.", ge=0, le=64)
     local_size: int = auto(96, "Side of a local view, in pixels. A multiple of `model.patch_size`.", ge=1)
     local_crop_scale: ShareRange = setting((0.05, 0.3), "Share of an image's area in a local view.")
     projector_hidden_size: int = auto(2048, "Width of the projector's two hidden layers.", ge=1)
     projector_output_size: int = auto(64, "Width of the embeddings on which the loss is taken.", ge=1)
-    projector_learning_rate_factor: float = auto(1.0, "The projector's learning rate over the encoder's.", gt=0)
 
     _may_whiten: bool = True
 
     def inherit(self, parent: "Parent") -> None:
-        self.fill(projector_learning_rate_factor=NEW_HEAD_SPEED)
+        self.fill(head_learning_rate_factor=NEW_HEAD_SPEED)
         self._may_whiten = parent.objective == self.name  # Other models' channels stay as their users know them.
+
+    def describe_start(self, parent: "Parent") -> str:
+        return "with a new projector"
 
     def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
         training.fill(optim="adamw" if model.init_from else "muon")
@@ -61,7 +64,7 @@ class LeJepaSettings(AugmentationSettings, SigRegSettings):
             local_size=max(1, round(LOCAL_SHARE * model.grid_size)) * model.patch_size,
             projector_hidden_size=min(2048, 8 * model.hidden_size // 3),
             projector_output_size=32 if model.hidden_size < 192 else 64,
-            projector_learning_rate_factor=1.0,
+            head_learning_rate_factor=1.0,
             sigreg_weight=0.02,
         )
         self.resolve_views(model.image_size, data)

@@ -16,7 +16,7 @@ from ...models.standardizer import TargetStandardizer
 from ...training.ema import frozen_copy
 from ...training.objective import Clock, Loss, Objective, ParameterGroup
 from ...training.schedules import in_steps
-from ..inner_losses import inner_loss_metrics
+from ..encoder_metrics import end_layers, inner_loss_metrics
 from ..sigreg import SigReg
 from .settings import MaskedSettings
 
@@ -110,7 +110,7 @@ class MaskedPrediction(Objective):
     def parameter_groups(self) -> list[ParameterGroup]:
         return [
             ParameterGroup(list(self.encoder.parameters()), self._encoder_factor),
-            ParameterGroup.at(self.settings.predictor_learning_rate_factor, self.predictor.parameters()),
+            ParameterGroup.at(self.settings.head_learning_rate_factor, self.predictor.parameters()),
         ]
 
     def _encoder_factor(self, clock: Clock) -> float:
@@ -128,7 +128,7 @@ class MaskedPrediction(Objective):
         }
 
     def watched_layers(self) -> dict[str, nn.Module]:
-        return {"first_layer": self.encoder.layers[0], "last_layer": self.encoder.layers[-1]}
+        return end_layers(self.encoder)
 
     def describe_with(self, masks: str) -> str:
         settings = self.settings

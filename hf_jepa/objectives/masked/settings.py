@@ -4,12 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from ...data.settings import AugmentationSettings, DataSettings
+from ...data.augmentation_settings import AugmentationSettings
+from ...data.settings import DataSettings
 from ...errors import UsageError
 from ...settings import PositiveRange, ShareRange, auto, setting
 from ..mixer_settings import MIXER_KEYS
 from ..model_settings import ModelSettings, check_heads, nearest_divisor
-from ..settings import NEW_HEAD_SPEED, SigRegSettings
+from ..settings import NEW_HEAD_SPEED, HeadSettings, SigRegSettings
 
 if TYPE_CHECKING:
     from ...hub.parent import Parent
@@ -20,7 +21,7 @@ NEW_PREDICTOR_WARMUP = 0.2
 PREDICTOR_SHAPE = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 
 
-class MaskedSettings(AugmentationSettings, SigRegSettings):
+class MaskedSettings(AugmentationSettings, HeadSettings, SigRegSettings):
     loss: Literal["smooth_l1", "l1", "l2"] = auto("smooth_l1", "Distance from prediction to target.")
     standardize_targets: bool = auto(
         True, "Remove from the targets what position alone explains. Off in the published methods."
@@ -35,7 +36,6 @@ class MaskedSettings(AugmentationSettings, SigRegSettings):
     predictor_warmup_steps: float = auto(
         0.0, "First steps in which only the predictor learns, or below 1 a share of the run.", ge=0
     )
-    predictor_learning_rate_factor: float = auto(1.0, "The predictor's learning rate over the encoder's.", gt=0)
 
     masks: str
     mask_ratio: float = setting(0.5, "Share of the tokens that `random` masks hide.", gt=0, lt=1)
@@ -45,7 +45,7 @@ class MaskedSettings(AugmentationSettings, SigRegSettings):
 
     _warmup_is_auto: bool = False
 
-    keeps_predictor = True
+    keeps_predictor = is_self_supervised = True
 
     def describe_start(self, parent: "Parent") -> str:
         return "with its predictor" if parent.predictor else "which has no predictor, so a new one starts at random"
@@ -53,7 +53,7 @@ class MaskedSettings(AugmentationSettings, SigRegSettings):
     def inherit(self, parent: "Parent") -> None:
         if parent.predictor is None:
             self._warmup_is_auto = not self.is_set("predictor_warmup_steps")
-            self.fill(predictor_warmup_steps=NEW_PREDICTOR_WARMUP, predictor_learning_rate_factor=NEW_HEAD_SPEED)
+            self.fill(predictor_warmup_steps=NEW_PREDICTOR_WARMUP, head_learning_rate_factor=NEW_HEAD_SPEED)
             return
         config = parent.predictor.config
         parent.impose(self, "objective.", {f"predictor_{key}": getattr(config, key) for key in PREDICTOR_SHAPE})
@@ -67,7 +67,7 @@ class MaskedSettings(AugmentationSettings, SigRegSettings):
             predictor_hidden_size=min(384, max(model.hidden_size // 8 * 4, min(64, model.hidden_size))),
             predictor_num_hidden_layers=min(12, max(1, model.num_hidden_layers // 2)),
             predictor_warmup_steps=0.0,
-            predictor_learning_rate_factor=1.0,
+            head_learning_rate_factor=1.0,
             sigreg_weight=0.0,
             sigreg_slices=256,
         )

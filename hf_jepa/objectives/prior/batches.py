@@ -7,7 +7,7 @@ import torch
 
 from ...data.draws import Draws
 from ...data.loading import Batch, Sample
-from ...errors import UsageError
+from ..labels import numbered
 from .views import fixed_view
 
 
@@ -27,15 +27,9 @@ class LabelledSlots:
         else:
             views = [fixed_view(sample.image, self.image_size, self.views[view]) for sample, view in chosen]
             batch = {"images": torch.stack(views)}
-        labels = np.array([self._number(sample.label) for sample in samples])
+        labels = np.array(numbered(samples, self.numbers, len(self.numbers), "Shuffle it."))
         return batch | {
             "labels": torch.from_numpy(np.where(draws.uniform() < self.label_dropout, len(self.numbers), labels)),
             "noise": torch.from_numpy(draws.normal(*self.noise_shape)),
             "times": torch.from_numpy(draws.uniform(*self.noise_shape[:2])).float(),
         }
-
-    def _number(self, label: str | None) -> int:
-        """Only a stream can bring a sample with no label, which trains the null class, or with a new one."""
-        if label is not None and label not in self.numbers:
-            raise UsageError(f"The stream has a class, {label!r}, that was not among its first samples. Shuffle it.")
-        return len(self.numbers) if label is None else self.numbers[label]

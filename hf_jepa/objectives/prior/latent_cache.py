@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-import sys
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,8 +16,8 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
-from tqdm.auto import tqdm
 
+from ...console import progress_bar
 from ...data.cache import DECIDING_KEYS, identity_of
 from ...data.formats import UnreadableImage
 from ...data.image_set import ImageSet, Item
@@ -48,7 +47,7 @@ class LatentReader(ImageReader):
             raise UnreadableImage("it could not be read when the latent cache was built; the next run will add it")
         return slots
 
-    def describe(self) -> str:
+    def describe_cache(self) -> str:
         return f"slots in {self.files[0].parent}; {len(self.files) - self.built} of {len(self.files)} files were there"
 
 
@@ -73,7 +72,7 @@ class LatentCache:
         }
         missing = [number for number, file in own.items() if not self._is_usable(file, images, shards[number])]
         self._check_space(sum(gather_object([sum(len(shards[number]) for number in missing)])))
-        for number in tqdm(missing, "Caching slots", file=sys.stdout, disable=not (missing and state.is_main_process)):
+        for number in progress_bar(missing, desc="Caching slots", disable=not missing):
             self._write(own[number], images, shards[number], workers)
 
         files = [file for _, file in sorted(gather_object(list(own.items())))]
@@ -82,7 +81,7 @@ class LatentCache:
                 if not self._is_whole(file, rows):
                     self._write(file, images, rows, workers)
         _mapped.cache_clear()
-        numbers = {images.item(row).name: row for row in range(len(images))}
+        numbers = {item.name: row for row, item in enumerate(images.items())}
         return LatentReader(self.reader.settings, self.reader.image_size, files, numbers, len(gather_object(missing)))
 
     def _file(self, images: ImageSet, rows: range) -> Path:

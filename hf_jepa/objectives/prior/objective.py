@@ -1,6 +1,5 @@
 """The prior's transformer and its average, over a frozen tokenizer."""
 
-import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,27 +15,25 @@ from ...data.transforms import Normalize
 from ...models.flow import flow_loss
 from ...models.slot_prior import JepaSlotPrior, JepaSlotPriorConfig
 from ...training.objective import Clock, Loss
-from ..generator import Generator
+from ..generator import Generator, trained_copy
 from .batches import LabelledSlots
 from .latent_cache import LatentCache
-from .settings import PriorSettings
+from .settings import NOISE_DRAWS, PriorSettings
 from .views import view_numbers
 
 
 class Prior(Generator):
     def __init__(self, settings: PriorSettings, config: JepaSlotPriorConfig) -> None:
-        super().__init__()
+        super().__init__(JepaSlotPrior(config))
         self.settings, tokenizer = settings, config.tokenizer_config
         self.normalize = Normalize(tokenizer.image_mean, tokenizer.image_std)
-        self.exported = JepaSlotPrior(config)  # Its transformer is the average.
-        self.transformer = copy.deepcopy(self.exported.transformer)
-        self.exported.requires_grad_(False).eval()
+        self.transformer = trained_copy(self.exported.transformer)
         self.batches = LabelledSlots(
             tokenizer.encoder_config.image_size,
             view_numbers(settings.views),
             config.label2id,
             settings.label_dropout,
-            (settings.noise_draws, config.num_slots, tokenizer.slot_dim),
+            (NOISE_DRAWS, config.num_slots, tokenizer.slot_dim),
         )
 
     def forward(self, batch: Batch, clock: Clock) -> Loss:
@@ -46,8 +43,7 @@ class Prior(Generator):
         conditions = self.transformer(batch["labels"], slots[:, :-1])
         # One pass of the transformer serves several draws of noise: (batch * draws * slots, ...)
         conditions, slots = (
-            each.unsqueeze(1).expand(-1, self.settings.noise_draws, -1, -1).flatten(0, 2)
-            for each in (conditions, slots)
+            each.unsqueeze(1).expand(-1, NOISE_DRAWS, -1, -1).flatten(0, 2) for each in (conditions, slots)
         )
         velocity = partial(self.transformer.head, conditions)
         return Loss(flow_loss(velocity, slots, batch["noise"].flatten(0, 2), batch["times"].flatten()))

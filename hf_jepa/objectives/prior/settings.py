@@ -1,11 +1,10 @@
 """The `objective.*` settings of the prior."""
 
-import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from ...data.settings import SMALLEST_SHRUNK_SIDE, DataSettings
+from ...data.augmentation_settings import SMALLEST_SHRUNK_SIDE
+from ...data.settings import DataSettings
 from ...errors import UsageError
 from ...settings import auto, setting
 from ..generator_settings import GeneratorSettings
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
     from .objective import Prior
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
+NOISE_DRAWS = 4  # for each slot, in one pass of the transformer
 _IN_CONFIG = (
     *("num_slots", "hidden_size", "num_hidden_layers", "num_attention_heads", "dropout", "label_dropout"),
     *("head_hidden_size", "head_layers", "head_conditioning"),
@@ -35,13 +35,11 @@ class PriorSettings(GeneratorSettings):
 
     name: Literal["prior"] = setting("prior", "The training method.")
     tokenizer: str = setting("runs/slots", "The export of a `slots` run: a folder or a Hub id.", min_length=1)
-    num_slots: int = auto(16, "Slots of an image. A prior takes the tokenizer's first.", ge=1, le=4096)
     dropout: float = setting(0.1, "Dropout after the prior's attention and MLPs.", ge=0, lt=1)
     label_dropout: float = setting(0.1, "Share of samples whose class is hidden, which guidance needs.", ge=0, le=1)
     head_hidden_size: int = auto(256, "Width of the head that draws a slot.", ge=1)
     head_layers: int = setting(3, "Its blocks.", ge=1)
     head_conditioning: Literal["concat", "adaln"] = setting("concat", "How the head reads the transformer's output.")
-    noise_draws: int = setting(4, "Draws of noise for each slot in one pass of the transformer.", ge=1, le=256)
     views: Literal["centre", "mirror", "ten_crop"] = setting("centre", "The 1, 2 or 20 fixed views of an image.")
     latent_cache: str | None = setting(None, "A folder that keeps their slots for this and later runs.", min_length=1)
 
@@ -54,15 +52,6 @@ class PriorSettings(GeneratorSettings):
     feature_network: str | None = setting(None, "For a Fréchet distance: `inception`, or an image model.", min_length=1)
     real_statistics: str | None = setting(None, "A `.npz` with its `mu` and `sigma`. Default: of training images.")
 
-    _classes: list[str] = []
-
-    @property
-    def classes(self) -> list[str]:
-        return self._classes
-
-    def see_labels(self, names: Sequence[str]) -> None:
-        self._classes = list(dict.fromkeys(names))
-
     def parent_name(self, model: ModelSettings) -> str:
         if model.init_from:
             raise UsageError("A prior's encoder is that of --objective.tokenizer. Leave model.init_from out.")
@@ -71,7 +60,7 @@ class PriorSettings(GeneratorSettings):
     def inherit(self, parent: "Parent") -> None:
         if parent.tokenizer is None:
             raise UsageError(f"objective.tokenizer: {parent.name} is no export of --objective.name slots.")
-        self._files = {TOKENIZER_CONFIG: _without_paths(parent.tokenizer.config)}
+        self.keep_config(TOKENIZER_CONFIG, parent.tokenizer.config)
 
     def describe_start(self, parent: "Parent") -> str:
         return "frozen"
@@ -82,7 +71,7 @@ class PriorSettings(GeneratorSettings):
         if not self._files:
             self.inherit(Parent.open(self.tokenizer))
         super().resolve(model, data)
-        tokenizer = json.loads(self._files[TOKENIZER_CONFIG])
+        tokenizer = self.kept_config(TOKENIZER_CONFIG)
         self.fill(num_slots=tokenizer["num_slots"], head_hidden_size=self.hidden_size, sampling_steps=25)
         self.fill(guidance=2.0 if self.label_dropout else 1.0, temperature=1.0)
         if not data.native_crop:
@@ -105,7 +94,7 @@ class PriorSettings(GeneratorSettings):
 
     def tokens_per_sample(self, model: ModelSettings) -> int:
         """In the encoder's tokens, by their cost."""
-        own = self.num_hidden_layers * self.hidden_size + self.noise_draws * self.head_layers * self.head_hidden_size
+        own = self.num_hidden_layers * self.hidden_size + NOISE_DRAWS * self.head_layers * self.head_hidden_size
         return 1 + self.num_slots * own // (model.num_hidden_layers * model.hidden_size)
 
     def build(self, model: ModelSettings, data: DataSettings) -> "Prior":
@@ -114,19 +103,11 @@ class PriorSettings(GeneratorSettings):
 
         config = JepaSlotPriorConfig(
             **{key: getattr(self, key) for key in _IN_CONFIG},
-            tokenizer_config=json.loads(self._files[TOKENIZER_CONFIG]),
+            tokenizer_config=self.kept_config(TOKENIZER_CONFIG),
             id2label=dict(enumerate(self.classes)),
-            label2id={name: number for number, name in enumerate(self.classes)},
+            label2id=self.class_numbers,
         )
         return Prior(self, config)
 
     def take_weights(self, objective: "Objective", parent: "Parent") -> None:
         cast(Any, objective).exported.tokenizer.load_state_dict(parent.tokenizer.state_dict())
-
-
-def _without_paths(config: Any) -> str:
-    """As JSON, less what is about its own export."""
-    values = json.loads(config.to_json_string(use_diff=False))
-    return json.dumps(
-        {key: value for key, value in values.items() if not key.startswith(("_name", "auto_map", "hf_jepa"))}
-    )

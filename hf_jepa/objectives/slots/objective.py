@@ -1,6 +1,5 @@
 """The tokenizer's trained part and its average, over a frozen encoder."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -16,8 +15,10 @@ from ...evaluation.real_images import shrunk
 from ...models.flow import flow_loss
 from ...models.slot_tokenizer import JepaSlotTokenizer, JepaSlotTokenizerConfig
 from ...training.objective import Clock, Loss
-from ..generator import Generator
+from ..generator import Generator, trained_copy
 from .settings import SlotsSettings
+
+NULL_SHARE = 0.1  # of the samples are decoded from no slot at all, which guidance needs.
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,11 @@ class NoisedViews:
 
     augment: Augmentation
     num_slots: int
-    null_share: float
     side: int
 
     def __call__(self, samples: list[Sample], draws: Draws) -> Batch:
         images = self.augment([sample.image for sample in samples], draws)
-        kept = np.where(draws.uniform() < self.null_share, 0, 1 + (draws.uniform() * self.num_slots).astype(int))
+        kept = np.where(draws.uniform() < NULL_SHARE, 0, 1 + (draws.uniform() * self.num_slots).astype(int))
         return {
             "images": images,
             "kept": torch.from_numpy(kept),
@@ -42,14 +42,12 @@ class NoisedViews:
 
 class Slots(Generator):
     def __init__(self, settings: SlotsSettings, config: JepaSlotTokenizerConfig) -> None:
-        super().__init__()
+        super().__init__(JepaSlotTokenizer(config))
         self.settings = settings
         self.normalize = Normalize(config.image_mean, config.image_std)
-        self.exported = JepaSlotTokenizer(config)  # Its coder is the average.
-        self.coder = copy.deepcopy(self.exported.coder)
-        self.exported.requires_grad_(False).eval()
+        self.coder = trained_copy(self.exported.coder)
         augment = Augmentation(config.encoder_config.image_size, settings)
-        self.views = NoisedViews(augment, config.num_slots, settings.null_share, config.decoded_size)
+        self.views = NoisedViews(augment, config.num_slots, config.decoded_size)
 
     def forward(self, batch: Batch, clock: Clock) -> Loss:
         pixel_values = self.normalize(batch["images"])

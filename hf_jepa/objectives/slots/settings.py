@@ -1,9 +1,9 @@
 """The `objective.*` settings of the slot tokenizer."""
 
-import json
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from ...data.settings import AugmentationSettings, DataSettings
+from ...data.augmentation_settings import AugmentationSettings
+from ...data.settings import DataSettings
 from ...errors import UsageError
 from ...settings import auto, setting
 from ...training.settings import TrainingSettings
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 PREDICTOR_CONFIG = "predictor_config.json"
 LARGEST_AUTO_SIZE = 64
 _IN_CONFIG = (
-    *("num_slots", "slot_dim", "slot_layers", "hidden_size", "num_hidden_layers", "num_attention_heads"),
+    *("num_slots", "slot_dim", "hidden_size", "num_hidden_layers", "num_attention_heads"),
     *("decoded_size", "decoder_patch_size", "sampling_steps"),
 )
 
@@ -34,10 +34,7 @@ class SlotsSettings(AugmentationSettings, GeneratorSettings):
     cpu_steps = 1500
 
     name: Literal["slots"] = setting("slots", "The training method.")
-    num_slots: int = auto(16, "Slots of an image. A prior takes the tokenizer's first.", ge=1, le=4096)
     slot_dim: int = setting(16, "Channels of a slot.", ge=3, le=4096)
-    slot_layers: int = setting(2, "Blocks in which the slots read the encoder's features.", ge=1)
-    null_share: float = setting(0.1, "Share of samples decoded from no slot at all, which guidance needs.", ge=0, lt=1)
     decoded_size: int = auto(64, "Side of the images that the decoder draws, in pixels.", ge=2, le=1024)
     decoder_patch_size: int = auto(8, "Side of the decoder's patches. Must divide `decoded_size`.", ge=1)
     encoder_steps: int | None = setting(
@@ -51,8 +48,7 @@ class SlotsSettings(AugmentationSettings, GeneratorSettings):
 
     def inherit(self, parent: "Parent") -> None:
         if parent.predictor:
-            values = json.loads(parent.predictor.config.to_json_string(use_diff=False))
-            self._files = {PREDICTOR_CONFIG: json.dumps(values | {"_name_or_path": ""})}
+            self.keep_config(PREDICTOR_CONFIG, parent.predictor.config)
 
     def describe_start(self, parent: "Parent") -> str:
         return "frozen, with its predictor" if parent.predictor else "frozen"
@@ -84,10 +80,10 @@ class SlotsSettings(AugmentationSettings, GeneratorSettings):
         from ...models.slot_tokenizer import JepaSlotTokenizerConfig
         from .objective import Slots
 
-        predictor = json.loads(self._files.get(PREDICTOR_CONFIG, "null"))
+        predictor = self.kept_config(PREDICTOR_CONFIG)
         config = JepaSlotTokenizerConfig(
             **{key: getattr(self, key) for key in _IN_CONFIG},
-            encoder_config=model.encoder_config(3),
+            encoder_config=model.encoder_config(data),
             predictor_config=predictor and predictor | {"grid_size": model.grid_size},
             image_mean=data.image_mean,
             image_std=data.image_std,

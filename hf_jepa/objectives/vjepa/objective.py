@@ -15,7 +15,7 @@ AS_IN_THE_ENCODER = ("image_size", "patch_size", "num_frames", "tubelet_size", "
 
 class VJepa(MaskedPrediction):
     def __init__(self, settings: VJepaSettings, model: ModelSettings, data: DataSettings) -> None:
-        encoder = JepaVideoEncoder(model.video_encoder_config())
+        encoder = JepaVideoEncoder(model.encoder_config(data))
         predictor_config = JepaVideoPredictorConfig(
             **settings.predictor_values(model),
             **{key: getattr(model, key) for key in AS_IN_THE_ENCODER},

@@ -5,8 +5,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from ...console import say
 from ...errors import UsageError, first_line
-from ..reporting import say
 from . import files
 from .files import DamagedCheckpoint
 from .mirrors import Mirror, mirrored_steps

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ...console import say
 from ...errors import first_line
 from ..faults import explained_faults
-from ..reporting import say
 from ..settings import TrainingSettings
 from . import files
 from .files import Checkpoint

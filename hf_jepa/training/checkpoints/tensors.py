@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from ...errors import UsageError
 from ..sharding import shard_like, whole
 
 
@@ -22,6 +23,10 @@ def copy_optimizer_state(optimizer: torch.optim.Optimizer, module: nn.Module, ke
 
 def restore_weights(module: nn.Module, saved: dict[str, Tensor]) -> None:
     live = module.state_dict()
+    if misfits := sorted(live.keys() ^ saved.keys()) or [
+        name for name in live if live[name].shape != saved[name].shape
+    ]:
+        raise UsageError(f"Cannot resume: the checkpoint is of other networks, as {misfits[0]} shows.")
     module.load_state_dict({name: shard_like(tensor, live[name]) for name, tensor in saved.items()})
 
 

@@ -7,8 +7,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from .recipe import all_settings, text_keys
-from .settings import AUTO
+from ..recipe import all_settings, text_keys
+from ..settings import AUTO
 
 
 def add_setting_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:

@@ -1,0 +1,149 @@
+"""From the arguments of each command but `train` to its function, which is imported only then."""
+
+import argparse
+import json
+from typing import Any
+
+from ..data.settings import CAPTION_KEYS, VIDEO_KEYS
+from ..errors import UsageError, did_you_mean
+from ..recipe import Recipe
+
+CONVERT_FLAGS = ("model.num_attention_heads", "hub_license")
+PUSH_FLAGS = ("hub_private_repo", "hub_overwrite")
+_READING_KEYS = (
+    "split",
+    "config",
+    "revision",
+    "image_column",
+    "label_column",
+    "root",
+    "spans",
+    "streaming",
+    "shrink_to",
+    "max_pixels",
+    "max_unreadable",
+    *VIDEO_KEYS,
+)
+READING_FLAGS = tuple(f"data.{key}" for key in _READING_KEYS)
+IMAGE_READING_FLAGS = tuple(f"data.{key}" for key in _READING_KEYS if key not in VIDEO_KEYS)
+GENERATE_OPTIONS: dict[str, tuple[type, str]] = {
+    "per_class": (int, "Images of each class. Default: 10."),
+    "num_slots": (int, "Fewer slots than the prior was trained on."),
+    "guidance": (float, "How far images are pushed towards their class; 1 is not at all. Default: the model's."),
+    "guidance_schedule": (str, "linear or constant. Default: the model's."),
+    "temperature": (float, "Scales the noise that sampling injects. Default: the model's."),
+    "seed": (int, "With the batch size, it decides the images. Default: 0."),
+    "batch_size": (int, "Default: 50."),
+    "real": (str, "Score the images against this data, or a .npz file of its statistics."),
+    "feature_network": (str, "For those scores: inception, the default, or an image model."),
+    "save_statistics": (str, "Write those of the real data to this .npz file."),
+}
+SHOW_FLAGS = ("data.frame_rate", "data.frame_stride", "data.folder_frame_rate")
+EMBED_FLAGS = (*READING_FLAGS, "data.caption_column")
+_SCORING_KEYS = ("eval_split", "holdout", "holdout_seed", "group_column", *CAPTION_KEYS)
+EVAL_FLAGS = (*READING_FLAGS, *(f"data.{key}" for key in _SCORING_KEYS))
+
+
+def run_push(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
+    settings = Recipe.from_layers(_only(flags, PUSH_FLAGS))
+
+    from ..hub.push import push
+
+    address = push(
+        arguments.folder,
+        arguments.repo_id,
+        private=settings.hub_private_repo,
+        overwrite=settings.hub_overwrite,
+    )
+    print(f"Pushed to {address}")
+    return 0
+
+
+def run_embed(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
+    if [arguments.data, arguments.text, arguments.text_file].count(None) != 2:
+        raise UsageError("Give one of DATA, --text and --text_file. See `hf-jepa embed --help`.")
+    if arguments.data is None:
+        column = _only(flags, ("data.caption_column",)).get("data.caption_column")
+
+        from ..commands.embed_text import embed_text, texts_in
+
+        embed_text(arguments.model, arguments.text or texts_in(arguments.text_file, column), arguments.out)
+        return 0
+    options = _model_options(arguments, _only(flags, EMBED_FLAGS))
+
+    from ..commands.embed import embed
+
+    embed(arguments.model, arguments.data, arguments.out, window_step=arguments.window_step, **options)
+    return 0
+
+
+def run_evaluate(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
+    options = _model_options(arguments, _only(flags, EVAL_FLAGS))
+
+    from ..commands.evaluate import evaluate, report_scores
+    from ..commands.shared import writable
+
+    path = writable(arguments.json) if arguments.json else None
+    options |= {name: getattr(arguments, name) for name in ("probes", "shots", "prompts")}
+    report_scores(evaluate(arguments.model, arguments.train, arguments.test, **options), path)
+    return 0
+
+
+def run_show(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
+    data_options = {key.removeprefix("data."): value for key, value in _only(flags, SHOW_FLAGS).items()}
+
+    from ..commands.show import show
+
+    show(
+        arguments.model,
+        arguments.files,
+        arguments.out,
+        arguments.patch,
+        arguments.image_size,
+        arguments.num_frames,
+        **data_options,
+    )
+    print(f"Wrote {arguments.out}")
+    return 0
+
+
+def run_generate(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
+    options = {key.removeprefix("data."): value for key, value in _only(flags, IMAGE_READING_FLAGS).items()}
+    options |= {
+        name: value for name in GENERATE_OPTIONS if (value := getattr(arguments, f"generate_{name}")) is not None
+    }
+
+    from ..commands.generate import generate
+    from ..commands.shared import writable
+    from ..console import say
+    from ..training.processes import on_main_process
+
+    path = writable(arguments.json) if arguments.json else None
+    results = generate(arguments.model, arguments.out, **options)
+    say(f"Wrote {results['images']:,} images to {arguments.out}")
+    for name in sorted(results.keys() - {"images"}):
+        say(f"{name}: {results[name]:.4g}")
+    on_main_process(lambda: path and path.write_text(json.dumps(results, indent=2) + "\n"))
+    return 0
+
+
+def run_convert(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
+    settings = Recipe.from_layers(_only(flags, CONVERT_FLAGS))
+    heads = settings.model.num_attention_heads if settings.model.is_set("num_attention_heads") else None
+
+    from ..commands.convert import convert
+
+    print(convert(arguments.checkpoint, arguments.folder, arguments.encoder, heads, settings.hub_license))
+    return 0
+
+
+def _only(flags: dict[str, Any], allowed: tuple[str, ...]) -> dict[str, Any]:
+    if unknown := sorted(flags.keys() - set(allowed)):
+        raise UsageError(f"This command has no flag --{unknown[0]}.{did_you_mean(unknown[0], allowed)} See its --help.")
+    return flags
+
+
+def _model_options(arguments: argparse.Namespace, flags: dict[str, Any]) -> dict[str, Any]:
+    names = ("pooling", "image_size", "clips", "crops", "num_frames", "batch_size", "num_workers")
+    shared = {name: getattr(arguments, name) for name in names}
+    return shared | {key.removeprefix("data."): value for key, value in flags.items()}

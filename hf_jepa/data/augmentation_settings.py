@@ -1,0 +1,25 @@
+"""The `objective.*` settings of random views, which most methods share."""
+
+from ..errors import UsageError
+from ..settings import Settings, ShareRange, auto, setting
+from .settings import DataSettings
+
+SMALLEST_SHRUNK_SIDE = 128  # Smaller images are cheap, and are better resized once, as the export does it.
+
+
+class AugmentationSettings(Settings):
+    crop_scale: ShareRange = auto((0.3, 1.0), "Share of an image's area in its random crop; `1 1` is no crop.")
+    horizontal_flip: bool = auto(False, "Mirror half of the images.")
+    color_distortion: float = auto(
+        0.0, "Strength of colour jitter, which comes with random greyscale; 0 is off.", ge=0, le=2.5
+    )
+    gaussian_blur: bool = setting(False, "Blur half of the images.")
+    solarize: bool = setting(False, "Invert the bright values in a fifth of the images.")
+
+    def resolve_views(self, image_size: int, data: DataSettings) -> None:
+        """Once `crop_scale` is chosen."""
+        self.fill(horizontal_flip=False, color_distortion=0.0)
+        if not data.is_plain_rgb and (asked := self.changed(("color_distortion", "solarize"))):
+            raise UsageError(f"objective.{asked[0]} needs 8-bit RGB images. Turn it off for this data.")
+        if not data.native_crop:  # The smallest crop should still fill the model's input.
+            data.fill(shrink_to=max(SMALLEST_SHRUNK_SIDE, round(image_size * max(2, self.crop_scale[0] ** -0.5))))

@@ -1,0 +1,1 @@
+"""A method of the user's own, handed to `train` in Python."""

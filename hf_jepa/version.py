@@ -1,0 +1,3 @@
+"""The release. `setup.cfg` reads it from here."""
+
+__version__ = "1.0.0"
