@@ -2,14 +2,28 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 PEERS := .venv/peers
+LOWEST := .venv/lowest
+OLD := .venv/transformers4
 
-.PHONY: demo test check-released bench bench-gpu lint format
+.PHONY: demo test check-learning check-released check-package check-lowest check-transformers4 bench bench-gpu lint format
 
 demo: $(INSTALLED)
 	$(BIN)/accelerate launch recipes/pretrain.py
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n 2
+
+check-learning: $(INSTALLED)
+	$(BIN)/pytest -q -s checks/test_learning.py
+
+check-package: $(INSTALLED)
+	$(BIN)/pytest -q checks/test_package.py
+
+check-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest -q -n 2
+
+check-transformers4: $(OLD)/.installed
+	OLD_PYTHON=$(abspath $(OLD))/bin/python $(BIN)/pytest -q checks/test_transformers4.py
 
 check-released: $(INSTALLED)
 	$(BIN)/pytest -q -s checks/test_released_weights.py
@@ -37,10 +51,23 @@ $(INSTALLED): setup.cfg
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
-# The peers get an environment of their own, which sees ours, so that all run on the same torch.
-SITE_PACKAGES := -c "import site; print(site.getsitepackages()[0])"
-$(PEERS)/.installed: $(INSTALLED) benchmarks/speed/peers.txt
-	$(BIN)/python -m venv $(PEERS)
-	$(BIN)/python $(SITE_PACKAGES) > "$$($(PEERS)/bin/python $(SITE_PACKAGES))/hf_jepa.pth"
-	$(PEERS)/bin/pip install --quiet --requirement benchmarks/speed/peers.txt
+$(LOWEST)/.installed: $(INSTALLED)
+	$(BIN)/python -m venv $(LOWEST)
+	$(BIN)/python scripts/lowest_versions.py > $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/constraints.txt --editable ".[dev]"
 	touch $@
+
+# These two see our environment behind their own packages, so that all run on the same torch.
+SITE_PACKAGES := -c "import site; print(site.getsitepackages()[0])"
+define over-ours
+	$(BIN)/python -m venv $(@D)
+	$(BIN)/python $(SITE_PACKAGES) > "$$($(@D)/bin/python $(SITE_PACKAGES))/hf_jepa.pth"
+	$(@D)/bin/pip install --quiet --no-warn-conflicts $(1)
+	touch $@
+endef
+
+$(PEERS)/.installed: $(INSTALLED) benchmarks/speed/peers.txt
+	$(call over-ours,--requirement benchmarks/speed/peers.txt)
+
+$(OLD)/.installed: $(INSTALLED)
+	$(call over-ours,"transformers==4.57.*" "kernels<0.10")

@@ -5,7 +5,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hf_jepa import Trainer
-from tests.helpers import assert_same_run, losses, read_metrics, train_tiny, write_pictures
+from tests.contrastive.makers import contrastive, save_text_model, write_table
+from tests.helpers import TINY_PRIOR, TINY_SLOTS, assert_same_run, losses, read_metrics, train_tiny
 from tests.training.toy import Toy, toy_trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -20,12 +21,6 @@ OBJECTIVES = pytest.mark.parametrize(
         {"objective.name": "classify", "model.mixer": "s5 mttt", "objective.mixup_alpha": 0.2, "optim": "lamb"},
     ],
 )
-
-
-@pytest.fixture(scope="module")
-def photos(tmp_path_factory):
-    names = [f"{label}/{number}.png" for label in ("cat", "dog") for number in range(10)]
-    return write_pictures(tmp_path_factory.mktemp("photos"), names)
 
 
 @OBJECTIVES
@@ -44,6 +39,18 @@ def test_steps_use_fused_attention_and_never_wait_for_the_device(precision, obje
     monkeypatch.setattr(Trainer, "_take_step", strictly)
     train_tiny(photos, tmp_path, SETTINGS | objective | {precision: True, "gradient_accumulation_steps": 2})
     assert losses(tmp_path)[-1] < losses(tmp_path)[0]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_text_and_generators_train(precision, photos, tmp_path):
+    settings = SETTINGS | {precision: True}
+    captions = write_table(
+        tmp_path / "captions.csv", [["image", "text"], *([path, path.parent.name] for path in photos.glob("*/*"))]
+    )
+    runs = [train_tiny(captions, tmp_path / "dual", settings | contrastive(save_text_model(tmp_path / "text")))]
+    runs.append(train_tiny(photos, tmp_path / "slots", settings | TINY_SLOTS | {"objective.encoder_steps": 4}))
+    runs.append(train_tiny(photos, tmp_path / "prior", settings | TINY_PRIOR | {"objective.tokenizer": runs[-1]}))
+    assert all(losses(run) and read_metrics(run)[-1]["step"] == 8 for run in runs)
 
 
 def test_cuda_graphs_compile_once_and_follow_the_eager_run(photos, tmp_path):

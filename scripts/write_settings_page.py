@@ -34,7 +34,7 @@ def _section(key: str) -> str:
     section, _, name = key.rpartition(".")
     owners = [objective for objective, settings in OBJECTIVES.items() if name in settings.model_fields]
     if section == "objective" and len(owners) < len(OBJECTIVES):
-        return f"Objective: {' and '.join(f'`{owner}`' for owner in owners)}"
+        return f"Objective: {', '.join(f'`{owner}`' for owner in owners)}"
     if section == "model" and name in MIXER_KEYS:
         return "Token mixers"
     return section.capitalize() or "Run"

@@ -1,19 +1,22 @@
 import os
 import tempfile
 
+from tests.hub_stand_in import TOKEN, HubStandIn
+
 # Before any Hugging Face library reads them: no network, no token and none of the user's caches or configs.
 _HOME = tempfile.TemporaryDirectory(prefix="hf-jepa-tests-")
 for _name in [name for name in os.environ if name.startswith(("HF_", "ACCELERATE_"))]:
     del os.environ[_name]
 os.environ.update(HF_HOME=_HOME.name, HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
 os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", NO_PROXY="127.0.0.1", no_proxy="127.0.0.1")
+_HUB = HubStandIn()
+os.environ.update(HF_ENDPOINT=_HUB.url, HF_HUB_DISABLE_XET="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
 from tests.contrastive.makers import caption_rows, save_text_model, write_table  # noqa: E402
 from tests.helpers import TINY_SLOTS, train_tiny, write_pictures  # noqa: E402
-from tests.hub_stand_in import HubStandIn  # noqa: E402
 from tests.video.makers import moving_noise, write_video  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -66,6 +69,10 @@ def slots_run(photos, finished_run, tmp_path_factory):
 
 
 @pytest.fixture
-def hub(tmp_path):
-    with HubStandIn(tmp_path / "hf-home") as stand_in:
-        yield stand_in
+def hub(tmp_path, monkeypatch):
+    """An empty stand-in, with this process and its children logged in to it."""
+    with _HUB.emptied():
+        for name, value in {"HF_TOKEN": TOKEN, "HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path / "hf-home")}.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        yield _HUB

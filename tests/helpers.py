@@ -1,10 +1,14 @@
 """Small data and ways to run the command line."""
 
+import io
 import json
 import os
+import runpy
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -68,6 +72,20 @@ def train_tiny(data, out, settings=None):
     """Through the command line, in this process."""
     assert main(["train", *tiny_flags(data, out, settings)]) == 0
     return out
+
+
+def run_command(*words):
+    """`hf-jepa` in this process, which spares its imports. Returns what `run_python` would."""
+    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as errors:
+        code = main(list(map(str, words)))
+    return subprocess.CompletedProcess(words, code, out.getvalue(), errors.getvalue())
+
+
+def run_script(path, *arguments):
+    """Also in this process. Returns what it printed."""
+    with mock.patch.object(sys, "argv", [str(path), *map(str, arguments)]), redirect_stdout(io.StringIO()) as out:
+        runpy.run_path(str(ROOT / path), run_name="__main__")
+    return out.getvalue()
 
 
 def run_python(*arguments, env=None, cwd=ROOT):

@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import threading
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -32,23 +33,23 @@ class Repository:
 
 
 class HubStandIn(ThreadingHTTPServer):
-    def __init__(self, home):
+    """One for a whole process, because the client reads its address once."""
+
+    def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}
         self.faults = {}  # part of a path: the statuses (or "hang") of its next requests
         self.closing = threading.Event()
-        self.env = {"HF_ENDPOINT": self.url, "HF_TOKEN": TOKEN, "HF_HOME": str(home), "HF_HUB_OFFLINE": "0"}
-        self.env |= {"HF_HUB_DISABLE_XET": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+        threading.Thread(target=self.serve_forever, daemon=True).start()
 
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.closing.set()
-        self.shutdown()
-        self.server_close()
+    @contextmanager
+    def emptied(self):
+        self.repositories, self.faults, self.closing = {}, {}, threading.Event()
+        try:
+            yield
+        finally:
+            self.closing.set()
 
 
 class _Handler(BaseHTTPRequestHandler):

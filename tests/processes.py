@@ -17,9 +17,10 @@ from tests.helpers import ROOT
 
 # Forked from a process that has done the imports, which take longer than the runs.
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["hf_jepa.run", "tests.processes"])
+_SERVER.set_forkserver_preload(["hf_jepa.run", "tests.processes", "transformers.models.bert.modeling_bert", "av"])
 
 TWO_PROCESSES = ("--multi_gpu", "--num_processes", "2", "--main_process_ip", "127.0.0.1", "--main_process_port", "0")
+DDP, FSDP2 = "recipes/accelerate/ddp.yaml", "recipes/accelerate/fsdp2.yaml"
 ON_CPU = {"ACCELERATE_USE_CPU": "true"}
 
 
@@ -82,9 +83,12 @@ def launch(launcher_flags, words, script="recipes/pretrain.py", env=ON_CPU, succ
 
 def _as_rank(script, words, env, log):
     os.environ.update(env)
-    sys.argv = [script, *words]
+    sys.argv = [script, *map(str, words)]
     _redirect(log)
-    runpy.run_path(str(ROOT / script), run_name="__main__")
+    if script == "hf_jepa":
+        runpy.run_module(script, run_name="__main__")
+    else:
+        runpy.run_path(str(ROOT / script), run_name="__main__")
 
 
 def launch_forked(config, words, folder, script="recipes/pretrain.py"):

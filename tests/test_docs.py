@@ -5,6 +5,7 @@ from scripts.write_settings_page import PAGE, page_text
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+KEY = r"(?:--|`)((?:data|model|objective)\.(?!safetensors|py)\w+)(?![\w*])"
 
 
 def test_the_settings_page_is_up_to_date():
@@ -13,10 +14,25 @@ def test_the_settings_page_is_up_to_date():
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists() and (not anchor or anchor in anchors_in(target)), f"{page.name}: {file}#{anchor}"
 
 
-def test_dotted_flags_exist():
-    named = {flag for page in PAGES for flag in re.findall(r"--(\w+\.\w+)", page.read_text())}
+def anchors_in(page):
+    headings = re.findall(r"(?m)^#+ (.+)", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_the_readme_lists_every_page():
+    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
+
+
+def test_a_key_means_one_thing_under_every_objective():
+    meanings = {(key, field.description) for key, field, _ in all_settings()}
+    assert len(meanings) == len(dict(meanings))
+
+
+def test_dotted_keys_exist():
+    named = {flag for page in PAGES for flag in re.findall(KEY, page.read_text())}
     assert named and named <= {key for key, _, _ in all_settings()}

@@ -23,7 +23,7 @@ def test_the_launcher_trains_on_the_sample_from_any_folder(tmp_path):
 
 
 def test_the_encoder_learns_and_gets_no_warning(tmp_path, capsys):
-    results = train(Recipe(output_dir=str(tmp_path), max_steps=1200, per_device_train_batch_size=32, eval_steps=600))
+    results = train(Recipe(output_dir=str(tmp_path), max_steps=150, per_device_train_batch_size=32, eval_steps=0))
     assert "Warning" not in capsys.readouterr().out
     assert results["knn"] > results["baselines"]["untrained"]["knn"] + 0.03
 

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,55 +11,21 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import BitImageProcessor, VJEPA2VideoProcessor
 
-from .. import models
 from ..data.settings import RECORDED_VIDEO_KEYS, DataSettings
 from ..version import __version__
 from . import stock
 from .files import (
     COMPOSITE_TYPES,
-    DUAL_CODE,
-    DUAL_TYPE,
     JOINT_PROCESSOR_FILE,
-    MODEL_CODE,
     OBJECTIVE_KEY,
-    OWN_FILES,
-    OWN_IMAGE_TYPE,
-    OWN_VIDEO_TYPE,
-    POOLED_CODE,
-    PRIOR_TYPE,
     RUN_ID_KEY,
-    SLOTS_TYPE,
     VERSION_KEY,
     WEIGHTS_FILE,
 )
 from .quiet import no_progress_bars
+from .remote_code import export_code
 
 MASK_TOKENS = "predictor.embeddings.mask_tokens"
-# By model type: the remote code that goes into the export, and where its classes are.
-REMOTE_CODE = {
-    "ijepa": ((POOLED_CODE,), {"AutoModel": "modeling_pooled_ijepa.PooledIJepaModel"}),
-    OWN_IMAGE_TYPE: (MODEL_CODE, {"AutoConfig": "encoder.JepaEncoderConfig", "AutoModel": "encoder.JepaEncoder"}),
-    OWN_VIDEO_TYPE: (
-        MODEL_CODE,
-        {"AutoConfig": "video_encoder.JepaVideoEncoderConfig", "AutoModel": "video_encoder.JepaVideoEncoder"},
-    ),
-    DUAL_TYPE: (
-        (*MODEL_CODE, *DUAL_CODE),
-        {
-            "AutoConfig": "dual_encoder.JepaDualEncoderConfig",
-            "AutoModel": "dual_encoder.JepaDualEncoder",
-            "AutoModelForZeroShotImageClassification": "dual_encoder.JepaDualEncoder",
-        },
-    ),
-    SLOTS_TYPE: (
-        OWN_FILES[SLOTS_TYPE],
-        {"AutoConfig": "slot_tokenizer.JepaSlotTokenizerConfig", "AutoModel": "slot_tokenizer.JepaSlotTokenizer"},
-    ),
-    PRIOR_TYPE: (
-        OWN_FILES[PRIOR_TYPE],
-        {"AutoConfig": "slot_prior.JepaSlotPriorConfig", "AutoModel": "slot_prior.JepaSlotPrior"},
-    ),
-}
 VIDEO_TEXT_PROCESSOR = {
     "processor_class": "JepaVideoTextProcessor",
     "auto_map": {"AutoProcessor": "video_text_processor.JepaVideoTextProcessor"},
@@ -83,18 +48,11 @@ def export_models(
         # The first mask token is the trained one, and the stock predictor reads the second.
         tensors[MASK_TOKENS] = tensors[MASK_TOKENS][:1].expand_as(tensors[MASK_TOKENS])
 
-    code, auto_map = REMOTE_CODE.get(kind, ((), {}))
-    if model is not model.base_model and kind not in COMPOSITE_TYPES:
-        name = type(model).__name__
-        auto_map = auto_map | {name.replace("Jepa", "AutoModel"): f"classifiers.{name}"}
-        if model.config.is_stock:
-            code, auto_map = (), {}
     config.update({RUN_ID_KEY: run_id, OBJECTIVE_KEY: objective, VERSION_KEY: __version__})
-    config.update({"auto_map": auto_map} if auto_map else {})
+    if auto_map := export_code(model, kind, folder):
+        config.auto_map = auto_map
     config.save_pretrained(folder)
     _save_tensors(tensors, folder / WEIGHTS_FILE)
-    for name in code:
-        shutil.copyfile(Path(models.__file__).with_name(name), folder / name)
     with no_progress_bars():
         for subfolder, model in others.items():
             model.save_pretrained(folder / subfolder)

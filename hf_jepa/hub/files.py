@@ -7,7 +7,9 @@ VIDEO_PROCESSOR_FILE = "video_preprocessor_config.json"
 PREDICTOR_FOLDER = "predictor"
 POOLED_CODE = "modeling_pooled_ijepa.py"
 OWN_IMAGE_TYPE, OWN_VIDEO_TYPE = OWN_TYPES = ("jepa_encoder", "jepa_video_encoder")  # which come with MODEL_CODE
+ENTRY_CODE = "modeling_jepa.py"  # written for each export; it imports the others
 MODEL_CODE = (
+    ENTRY_CODE,
     *("encoder.py", "video_encoder.py", "classifiers.py", "transformer.py", "video_transformer.py", "configuration.py"),
     *("mixer.py", "attention.py", "s5.py", "mttt.py", "scan_orders.py", "positions.py", "layouts.py"),
 )

@@ -13,8 +13,8 @@ from hf_jepa import UsageError, embed
 from hf_jepa.cli import main
 from hf_jepa.evaluation import feature_files
 from tests.data.makers import FILES, OTHERS, table, under, write_files, write_tar
-from tests.helpers import run_python, train_tiny
-from tests.processes import TWO_PROCESSES, launch
+from tests.helpers import run_script, train_tiny
+from tests.processes import DDP, TWO_PROCESSES, launch
 
 
 @torch.no_grad()
@@ -39,7 +39,7 @@ def test_embeddings_equal_those_of_plain_transformers(batch_size, workers, finis
 
 def test_two_processes_keep_the_order_and_add_no_rows(finished_run, odd_photos, tmp_path):
     words = ["hf_jepa", "embed", finished_run, odd_photos, "--batch_size", 3, "--out", tmp_path / "a.npy"]
-    launch(TWO_PROCESSES, words, script="-m")
+    launch(("--config_file", DDP, *TWO_PROCESSES[1:]), words, script="-m")
     assert_close(np.load(tmp_path / "a.npy"), plain_transformers(finished_run, odd_photos)[1].last_hidden_state.mean(1))
 
 
@@ -188,5 +188,4 @@ def test_a_folder_that_is_not_a_model(finished_run, odd_photos, tmp_path, capsys
 )
 def test_the_examples_run(example, expected, finished_run, photos):
     query = [photos / "cat/0.png"] * (example == "similarity_search")
-    done = run_python(f"examples/{example}.py", finished_run, photos, *query)
-    assert expected in done.stdout, done.stderr
+    assert expected in run_script(f"examples/{example}.py", finished_run, photos, *query)

@@ -10,7 +10,7 @@ from hf_jepa.commands import probing
 from hf_jepa.evaluation import attentive
 from tests.data.makers import FILES, OTHERS, encoded, under, write_files, write_tar
 from tests.helpers import picture, train_tiny
-from tests.processes import TWO_PROCESSES, launch
+from tests.processes import DDP, launch_forked
 
 
 @pytest.fixture(scope="module")
@@ -48,11 +48,8 @@ def test_test_labels_have_no_part_in_fitting(finished_run, tinted, tmp_path):
 
 def test_two_processes_and_streams_give_the_same_scores(finished_run, tinted, tmp_path):
     expected = evaluate(finished_run, tinted)
-    launch(
-        TWO_PROCESSES,
-        ["hf_jepa", "eval", finished_run, "--train", tinted, "--batch_size", 7, "--json", tmp_path / "a.json"],
-        "-m",
-    )
+    words = ["eval", finished_run, "--train", tinted, "--batch_size", 7, "--json", tmp_path / "a.json"]
+    launch_forked(DDP, words, tmp_path, "hf_jepa")
     assert json.loads((tmp_path / "a.json").read_text()) == expected
     shards = [
         write_tar(

@@ -1,9 +1,7 @@
 """A dual encoder's run, its export and the commands that take it."""
 
 import json
-import runpy
 import shutil
-import sys
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -16,7 +14,17 @@ from hf_jepa import Recipe, embed, embed_text, evaluate, train
 from hf_jepa.cli import main
 from hf_jepa.hub.files import DUAL_FILES
 from tests.contrastive.makers import contrastive, save_text_model
-from tests.helpers import ROOT, TINY, assert_same_run, picture, read_metrics, run_python, tiny_flags, train_tiny
+from tests.helpers import (
+    TINY,
+    assert_same_run,
+    picture,
+    read_metrics,
+    run_command,
+    run_python,
+    run_script,
+    tiny_flags,
+    train_tiny,
+)
 from tests.warm_start.parents import starting_from
 
 LEARNS = {"max_steps": 120, "eval_steps": 60, "model.num_frames": 4, "objective.crop_scale": "1 1"}
@@ -76,7 +84,7 @@ def test_class_folders_get_zero_shot_scores_or_probes(run, videos):
 
 
 def test_the_pushed_model_loads_without_hf_jepa(run, text_model, videos, hub, tmp_path):
-    assert run_python("-m", "hf_jepa", "push", run, "org/model", env=hub.env).returncode == 0
+    assert run_command("push", run, "org/model").returncode == 0
     files = hub.repositories["org/model"].files
     assert set(DUAL_FILES) <= set(files)
     assert not any(str(text_model.parent).encode() in content for content in files.values())
@@ -125,10 +133,9 @@ def test_embedding_a_table_keeps_its_spans(run, captioned_videos, tmp_path):
     assert [(row["start"], row["end"]) for row in rows[:2]] == [(0, 0.6), (0.6, 1.2)]
 
 
-def test_the_search_example(run, videos, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["", str(run), str(videos), "a video of noise moving right", "0.6"])
-    runpy.run_path(str(ROOT / "examples" / "search_videos.py"))
-    assert [line.split()[1][:6] for line in capsys.readouterr().out.splitlines()[-5:]] == ["right/"] * 5
+def test_the_search_example(run, videos):
+    output = run_script("examples/search_videos.py", run, videos, "a video of noise moving right", 0.6)
+    assert [line.split()[1][:6] for line in output.splitlines()[-5:]] == ["right/"] * 5
 
 
 def test_a_run_goes_on_from_a_dual_encoder(run, captioned_videos, tmp_path):

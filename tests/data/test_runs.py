@@ -23,7 +23,7 @@ from tests import sabotage
 from tests.data.makers import FILES, as_webdataset, encoded, in_pieces, opened, table, write_files, write_tar, write_zip
 from tests.data.test_decoding import png_header, words
 from tests.helpers import assert_same_run, losses, picture, read_file, read_metrics, tiny_flags, train_tiny
-from tests.processes import TWO_PROCESSES, launch, train_in_process
+from tests.processes import DDP, launch_forked, train_in_process
 
 MANY = {f"{'cat' if number % 2 else 'dog'}/{number}.png": encoded(picture(number)) for number in range(31)}
 
@@ -151,7 +151,7 @@ def uneven_shards(request, tmp_path):
 def test_a_stream_trains_on_two_processes_and_resumes_on_one(uneven_shards, tmp_path):
     settings = {"data.streaming": True, "data.shuffle_buffer": 5, "max_steps": 12, "save_steps": 5, "eval_steps": 0}
     split = {"per_device_train_batch_size": 4, "dataloader_num_workers": 2}
-    launch(TWO_PROCESSES, tiny_flags(uneven_shards, two := tmp_path / "two", settings | split))
+    launch_forked(DDP, tiny_flags(uneven_shards, two := tmp_path / "two", settings | split), tmp_path)
     assert read_metrics(two)[-1]["unreadable_images"] == 1
     assert len(json.loads((two / "checkpoint-10/checkpoint.json").read_text())["progress"]["bookmarks"]) == 4
     resumed = {"resume_from_checkpoint": two / "checkpoint-10", "dataloader_num_workers": 3}

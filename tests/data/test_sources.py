@@ -269,7 +269,7 @@ def test_a_hub_data_set_by_config_split_and_revision(streaming, hub, tmp_path):
         files[name] = content.getvalue()
     hub.repositories["org/pets"] = Repository(files | {"a.parquet": files["wrong.parquet"]}, branches={"v1": files})
     settings = {"data.config": "pets", "data.split": "unlabeled", "data.revision": "v1", "data.streaming": streaming}
-    done = run_python("-m", "hf_jepa", "train", *tiny_flags("org/pets", tmp_path / "run", settings), env=hub.env)
+    done = run_python("-m", "hf_jepa", "train", *tiny_flags("org/pets", tmp_path / "run", settings))
     assert done.returncode == 0, done.stderr
     assert "2 held-out images against 6 training images" in done.stdout
     assert "datasets:\n- org/pets" in (tmp_path / "run/README.md").read_text()

@@ -7,7 +7,7 @@ import torch
 from hf_jepa.objectives.prior import latent_cache
 from hf_jepa.objectives.prior.views import fixed_view, view_numbers
 from tests.helpers import TINY_PRIOR, TINY_SLOTS, assert_same_run, picture, tiny_flags, train_tiny
-from tests.processes import TWO_PROCESSES, launch
+from tests.processes import DDP, launch_forked
 
 SMALL_SHARDS = """
 import sys
@@ -36,7 +36,7 @@ def test_a_cache_changes_nothing_and_all_processes_build_it(photos, settings, tm
     plain, cached = train_tiny(photos, tmp_path / "plain", settings), {"objective.latent_cache": tmp_path / "cache"}
     (tmp_path / "script.py").write_text(SMALL_SHARDS)
     words = tiny_flags(photos, tmp_path / "two", settings | cached | {"per_device_train_batch_size": 4})
-    assert "0 of 4 files were there" in launch(TWO_PROCESSES, words, str(tmp_path / "script.py"))
+    assert "0 of 4 files were there" in launch_forked(DDP, words, tmp_path, str(tmp_path / "script.py"))
     assert_same_run(plain, tmp_path / "two", 1e-5)
     rows = np.concatenate([np.load(file) for file in (tmp_path / "cache").iterdir()])
     assert rows.shape == (18, 2, 4, 4) and rows.any(axis=-1).all()

@@ -15,8 +15,8 @@ from hf_jepa.cli import main
 from hf_jepa.commands.generate import folder_name
 from hf_jepa.commands.show import GAP, TILE
 from hf_jepa.recipe_file import read_recipe_file
-from tests.helpers import TINY, TINY_PRIOR, TINY_SLOTS, assert_same_run, run_python, tiny_flags, train_tiny
-from tests.processes import TWO_PROCESSES, launch
+from tests.helpers import TINY, TINY_PRIOR, TINY_SLOTS, assert_same_run, run_command, run_python, tiny_flags, train_tiny
+from tests.processes import DDP, launch_forked
 
 PLAIN_LOAD = """
 import sys, torch
@@ -87,7 +87,7 @@ def test_a_resume_needs_no_tokenizer(photos, slots_run, tmp_path):
 
 
 def test_a_pushed_prior_generates_without_hf_jepa(prior_run, slots_run, hub, tmp_path):
-    assert run_python("-m", "hf_jepa", "push", prior_run, "org/model", env=hub.env).returncode == 0
+    assert run_command("push", prior_run, "org/model").returncode == 0
     for name, content in hub.repositories["org/model"].files.items():
         assert str(slots_run.parent.parent).encode() not in content
         (tmp_path / name).write_bytes(content)
@@ -111,7 +111,7 @@ def test_generating_and_scoring_on_one_process_or_two(prior_run, slots_run, phot
 
     options |= {"out": tmp_path / "two", "per_class": 5, "real": tmp_path / "real.npz", "json": tmp_path / "s.json"}
     words = [str(word) for key, value in options.items() for word in (f"--{key}", value)]
-    launch((*TWO_PROCESSES, "-m"), ["generate", str(prior_run), *words], "hf_jepa")
+    launch_forked(DDP, ["generate", prior_run, *words], tmp_path, "hf_jepa")
     assert pictures_in(tmp_path / "two") == pictures_in(tmp_path / "one")
     assert json.loads((tmp_path / "s.json").read_text()) == pytest.approx(scores)
 

@@ -9,7 +9,7 @@ from transformers import AutoImageProcessor
 from hf_jepa import JepaEncoder, JepaPredictor, Recipe, train
 from hf_jepa.data.transforms import Normalize, evaluation_view
 from hf_jepa.training.trainer import Trainer
-from tests.helpers import TINY, picture, read_file, run_python
+from tests.helpers import TINY, picture, read_file, run_command, run_python, run_script
 from tests.hub_stand_in import TOKEN
 
 WITHOUT_HF_JEPA = """
@@ -46,9 +46,9 @@ def test_plain_transformers_gives_the_features_of_the_trained_encoder(
     expected = trainers[0].objective.target_encoder(our_pixel_values(folder, image))
 
     if through_the_hub:
-        assert run_python("-m", "hf_jepa", "push", folder, "org/model", env=hub.env).returncode == 0
+        assert run_command("push", folder, "org/model").returncode == 0
         shutil.rmtree(folder)
-    done = run_python("-c", WITHOUT_HF_JEPA, "org/model" if through_the_hub else folder, image, env=hub.env)
+    done = run_python("-c", WITHOUT_HF_JEPA, "org/model" if through_the_hub else folder, image)
     assert done.returncode == 0, done.stderr
     assert TOKEN not in done.stdout + done.stderr
     features = {name: torch.tensor(values) for name, values in json.loads(done.stdout).items()}
@@ -74,5 +74,5 @@ def test_our_classes_load_the_export(finished_run):
 
 
 def test_the_example_runs(finished_run, photos):
-    done = run_python("examples/use_a_model.py", finished_run, photos / "cat/0.png")
-    assert "16 patch vectors of 16 numbers" in done.stdout and "One vector" in done.stdout, done.stderr
+    output = run_script("examples/use_a_model.py", finished_run, photos / "cat/0.png")
+    assert "16 patch vectors of 16 numbers" in output and "One vector" in output

@@ -6,22 +6,23 @@ import pytest
 from huggingface_hub import ModelCard
 
 from hf_jepa.hub.files import OPTIONAL_FILES, PUBLISHED_FILES, VIDEO_PROCESSOR_FILE
-from tests.helpers import run_python, tiny_flags, write_pictures
+from tests.helpers import run_command, run_python, tiny_flags, write_pictures
 from tests.hub_stand_in import TOKEN, Repository
 
 
-def push(hub, folder, *more, env=None):
-    return run_python("-m", "hf_jepa", "push", folder, "org/model", *more, env=hub.env | (env or {}))
+def push(folder, *more):
+    return run_command("push", folder, "org/model", *more)
 
 
-def train_and_push(hub, photos, folder, settings=None):
+def train_and_push(photos, folder, settings=None):
     settings = {"push_to_hub": True, "hub_model_id": "org/model", **(settings or {})}
-    return run_python("-m", "hf_jepa", "train", *tiny_flags(photos, folder, settings), env=hub.env)
+    return run_command("train", *tiny_flags(photos, folder, settings))
 
 
 def test_a_run_pushes_one_private_commit_with_no_images_paths_or_token(hub, photos, tmp_path):
     folder = write_pictures(tmp_path / "run", ["holiday.png", "predictor/holiday.png"])
-    done = train_and_push(hub, photos, folder, {"hub_license": "mit", "run_name": str(photos)})
+    settings = {"push_to_hub": True, "hub_model_id": "org/model", "hub_license": "mit", "run_name": photos}
+    done = run_python("-m", "hf_jepa", "train", *tiny_flags(photos, folder, settings))  # for all of its output
     assert done.returncode == 0, done.stderr
 
     repository = hub.repositories["org/model"]
@@ -47,55 +48,57 @@ def test_a_run_pushes_one_private_commit_with_no_images_paths_or_token(hub, phot
 
 def test_write_access_is_checked_before_training(hub, photos, tmp_path):
     hub.repositories["org/model"] = Repository(writable=False)
-    done = train_and_push(hub, photos, tmp_path / "run")
+    done = train_and_push(photos, tmp_path / "run")
     assert done.returncode == 2 and "may not write to org/model" in done.stderr
     assert not (tmp_path / "run").exists()
 
 
 def test_a_licence_that_the_hub_rejects_is_found_before_training(hub, photos, tmp_path):
     hub.faults = {"validate-yaml": [400]}
-    done = train_and_push(hub, photos, tmp_path / "run", {"hub_license": "apache2"})
+    done = train_and_push(photos, tmp_path / "run", {"hub_license": "apache2"})
     assert done.returncode == 2 and "hub_license" in done.stderr and not hub.repositories
 
 
-def test_a_wrong_token_is_explained(hub, finished_run):
-    done = push(hub, finished_run, env={"HF_TOKEN": "hf_wrong"})
+def test_a_wrong_token_is_explained(hub, finished_run, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_wrong")
+    done = push(finished_run)
     assert done.returncode == 2 and "hf auth login" in done.stderr and "hf_wrong" not in done.stderr
 
 
 def test_a_repository_is_public_on_request(hub, finished_run):
-    assert push(hub, finished_run, "--hub_private_repo", "false").returncode == 0
+    assert push(finished_run, "--hub_private_repo", "false").returncode == 0
     assert not hub.repositories["org/model"].private
 
 
 @pytest.mark.parametrize("theirs", [{"config.json": b'{"hf_jepa_run_id": "other"}'}, {"model.safetensors": b"x"}])
 def test_only_another_runs_model_needs_the_overwrite_flag(theirs, hub, finished_run):
     repository = hub.repositories["org/model"] = Repository(dict(theirs))
-    refused = push(hub, finished_run)
+    refused = push(finished_run)
     assert refused.returncode == 2 and "--hub_overwrite" in refused.stderr
     assert repository.files == theirs
-    assert push(hub, finished_run, "--hub_overwrite").returncode == 0
-    assert push(hub, finished_run).returncode == 0
+    assert push(finished_run, "--hub_overwrite").returncode == 0
+    assert push(finished_run).returncode == 0
 
 
-def test_errors_and_silence_are_retried(hub, finished_run):
+def test_errors_and_silence_are_retried(hub, finished_run, monkeypatch):
+    monkeypatch.setenv("HF_JEPA_HUB_TIMEOUT", "2")
     hub.faults = {"/repos/create": [503], "/commit/": ["hang", 502]}
-    done = push(hub, finished_run, env={"HF_JEPA_HUB_TIMEOUT": "2"})
+    done = push(finished_run)
     assert done.returncode == 0, done.stderr
     assert hub.repositories["org/model"].commits == 1
 
 
 def test_a_failed_push_keeps_the_model_and_prints_a_command_that_works(hub, photos, tmp_path):
     hub.faults = {"/commit/": [400]}
-    done = train_and_push(hub, photos, tmp_path / "my run; $HOME")
+    done = train_and_push(photos, tmp_path / "my run; $HOME")
     assert done.returncode == 1 and "Traceback" not in done.stderr
     command = shlex.split(done.stderr.splitlines()[-1])
     assert command[:2] == ["hf-jepa", "push"]
-    assert run_python("-m", "hf_jepa", *command[1:], env=hub.env).returncode == 0
+    assert run_command(*command[1:]).returncode == 0
     assert "model.safetensors" in hub.repositories["org/model"].files
 
 
 def test_a_folder_without_a_model_is_refused(hub, finished_run, tmp_path):
     shutil.copy(finished_run / "config.json", tmp_path)
-    done = push(hub, tmp_path)
+    done = push(tmp_path)
     assert done.returncode == 2 and "model.safetensors" in done.stderr and not hub.repositories

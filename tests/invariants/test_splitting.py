@@ -1,11 +1,10 @@
 """One global batch gives one result, however it is split."""
 
 from tests.helpers import assert_same_run
-from tests.processes import launch_forked
+from tests.processes import DDP, FSDP2, launch_forked
 
 TOLERANCE = 1e-5
 HALVES = {"per_device_train_batch_size": 4}
-DDP, FSDP2 = "recipes/accelerate/ddp.yaml", "recipes/accelerate/fsdp2.yaml"
 
 
 def resumed_from(run):

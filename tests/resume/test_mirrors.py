@@ -11,7 +11,7 @@ from hf_jepa.cli import main
 from hf_jepa.training.checkpoints import files
 from hf_jepa.training.checkpoints.mirrors import UrlMirror, mirrored_steps
 from tests import sabotage
-from tests.helpers import assert_same_run, checkpoint_steps, run_python, tiny_flags, train_tiny
+from tests.helpers import assert_same_run, checkpoint_steps, run_command, tiny_flags, train_tiny
 from tests.processes import train_in_process
 
 SIX_STEPS = {"max_steps": 6, "save_steps": 2, "milestone_steps": 4}
@@ -121,7 +121,7 @@ def test_a_run_goes_on_from_the_hub(hub, photos, unbroken, tmp_path):
     settings |= {"save_total_limit": 1, "resume_from_checkpoint": "auto"}
 
     def train(folder):
-        done = run_python("-m", "hf_jepa", "train", *tiny_flags(photos, folder, settings), env=hub.env)
+        done = run_command("train", *tiny_flags(photos, folder, settings))
         assert done.returncode == 0, done.stderr
         return done.stdout
 

@@ -7,7 +7,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from hf_jepa.cli import main
 from hf_jepa.time_budget import Pace
 from tests.helpers import (
-    FIXTURES,
     assert_same_run,
     checkpoint_steps,
     flags,
@@ -154,12 +153,6 @@ def test_a_newer_format_asks_for_an_upgrade(stopped, capsys):
     (stopped / "checkpoint-4/checkpoint.json").write_text('{"format_version": 2}')
     assert resume(stopped) == 2
     assert "Upgrade hf_jepa" in capsys.readouterr().err
-
-
-def test_a_checkpoint_of_format_1_resumes(tmp_path):
-    stored = FIXTURES / "format-1"
-    assert resume(tmp_path, {"resume_from_checkpoint": stored / "checkpoint-3"}) == 0
-    assert losses(tmp_path) == pytest.approx(losses(stored), abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from hf_jepa.cli import main
 from hf_jepa.data.transforms import Normalize, clip_views
 from hf_jepa.evaluation.attentive import AttentiveClassifier
 from hf_jepa.training.trainer import Trainer
-from tests.helpers import TINY, picture, run_python, tiny_flags
+from tests.helpers import TINY, picture, run_command, run_python, tiny_flags
 from tests.video.makers import moving_noise, read_clip, write_video
 
 WITHOUT_HF_JEPA = """
@@ -52,10 +52,10 @@ def test_plain_transformers_gives_the_features_of_the_trained_encoder(
         stock = AutoModel.from_pretrained(folder).predictor
         assert torch.equal(stock.proj.weight, objective.predictor.output_projection.weight)
 
-    assert run_python("-m", "hf_jepa", "push", folder, "org/model", env=hub.env).returncode == 0
+    assert run_command("push", folder, "org/model").returncode == 0
     shutil.rmtree(folder)
     np.save(tmp_path / "frames.npy", frames)
-    done = run_python("-c", WITHOUT_HF_JEPA, "org/model", tmp_path / "frames.npy", class_name, env=hub.env)
+    done = run_python("-c", WITHOUT_HF_JEPA, "org/model", tmp_path / "frames.npy", class_name)
     assert done.returncode == 0, done.stderr
     torch.testing.assert_close(torch.tensor(json.loads(done.stdout)), expected, atol=1e-4, rtol=0)
 

@@ -11,7 +11,15 @@ from hf_jepa import JepaEncoder, JepaVideoEncoder, embed
 from hf_jepa.cli import main
 from hf_jepa.hub.parent import Parent
 from hf_jepa.recipe_file import read_recipe_file
-from tests.helpers import ROOT, assert_same_run, assert_same_weights, losses, run_python, tiny_flags, train_tiny
+from tests.helpers import (
+    ROOT,
+    assert_same_run,
+    assert_same_weights,
+    losses,
+    run_command,
+    tiny_flags,
+    train_tiny,
+)
 from tests.warm_start.parents import PIXELS, save_parent, starting_from
 
 VIDEO = {"objective.name": "vjepa"}
@@ -208,10 +216,8 @@ def test_a_resume_needs_no_parent_and_the_card_keeps_its_licence(photos, tmp_pat
 
 def test_going_on_from_the_hub(photos, hub, tmp_path):
     first = train_tiny(photos, tmp_path / "first", {"hub_license": "mit"})
-    assert run_python("-m", "hf_jepa", "push", first, "org/first", env=hub.env).returncode == 0
-    done = run_python(
-        "-m", "hf_jepa", "train", *tiny_flags(photos, tmp_path / "out", starting_from("org/first")), env=hub.env
-    )
+    assert run_command("push", first, "org/first").returncode == 0
+    done = run_command("train", *tiny_flags(photos, tmp_path / "out", starting_from("org/first")))
     assert done.returncode == 0, done.stderr
     assert_same_weights(first / "predictor", tmp_path / "out/predictor")
     card = ModelCard.load(tmp_path / "out/README.md").data

@@ -35,6 +35,8 @@ class CustomSettings(AugmentationSettings, ObjectiveSettings):
     def make_with(self, make: Callable[[Any], "Objective"] | None) -> None:
         if make is None:
             raise UsageError("This run's objective came from Python. Pass it again: train(recipe, objective=...).")
+        if not callable(make) or (hasattr(make, "state_dict") and not isinstance(make, type)):
+            raise UsageError("`objective` is built by the run. Pass its class, or a function of `Parts` that makes it.")
         self._make = make
 
     @property

@@ -20,7 +20,7 @@ NOISE_DRAWS = 4  # for each slot, in one pass of the transformer
 _IN_CONFIG = (
     *("num_slots", "hidden_size", "num_hidden_layers", "num_attention_heads", "dropout", "label_dropout"),
     *("head_hidden_size", "head_layers", "head_conditioning"),
-    *("guidance", "guidance_schedule", "temperature", "sampling_steps"),
+    *("guidance", "guidance_schedule", "sampling_steps"),
 )
 
 
@@ -45,7 +45,7 @@ class PriorSettings(GeneratorSettings):
 
     guidance: float = auto(2.0, "How far samples are pushed towards their class; 1 is not at all.", ge=0)
     guidance_schedule: Literal["linear", "constant"] = setting("linear", "`linear` rises to it over the slots.")
-    temperature: float = auto(1.0, "Scales the noise that sampling injects.", ge=0)
+    sampling_temperature: float = auto(1.0, "Scales the noise that sampling injects.", ge=0)
     eval_samples: int = setting(
         200, "Samples in each evaluation, rounded up to the same for each class.", ge=2, le=10**5
     )
@@ -73,7 +73,7 @@ class PriorSettings(GeneratorSettings):
         super().resolve(model, data)
         tokenizer = self.kept_config(TOKENIZER_CONFIG)
         self.fill(num_slots=tokenizer["num_slots"], head_hidden_size=self.hidden_size, sampling_steps=25)
-        self.fill(guidance=2.0 if self.label_dropout else 1.0, temperature=1.0)
+        self.fill(guidance=2.0 if self.label_dropout else 1.0, sampling_temperature=1.0)
         if not data.native_crop:
             data.fill(shrink_to=max(SMALLEST_SHRUNK_SIDE, 2 * model.image_size))
         if self.num_slots > tokenizer["num_slots"]:
@@ -103,6 +103,7 @@ class PriorSettings(GeneratorSettings):
 
         config = JepaSlotPriorConfig(
             **{key: getattr(self, key) for key in _IN_CONFIG},
+            temperature=self.sampling_temperature,
             tokenizer_config=self.kept_config(TOKENIZER_CONFIG),
             id2label=dict(enumerate(self.classes)),
             label2id=self.class_numbers,

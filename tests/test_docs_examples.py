@@ -1,0 +1,138 @@
+"""The commands and code in the README and the docs. Each page runs from top to bottom, on tiny data, for two steps."""
+
+import re
+import shlex
+import shutil
+import sys
+
+import pytest
+import torch
+
+from hf_jepa import Recipe, run
+from hf_jepa.cli.flags import given_settings
+from hf_jepa.cli.parser import build_parser
+from hf_jepa.recipe_file import read_recipe_file
+from tests.contrastive.makers import caption_rows, write_table
+from tests.helpers import ROOT, TINY_PRIOR, TINY_SLOTS, run_command, run_script, train_tiny
+from tests.test_recipe_files import REFERENCE
+from tests.warm_start.parents import save_parent
+from tests.warm_start.test_convert import checkpoint
+
+PAGES = {page.stem: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+BLOCK = re.compile(r"^```(bash|python|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+ONLY_PARSED = (  # They need a cluster, Inception's weights or a long time.
+    *("--num_processes 4", "sbatch ", "--per_class 5000"),
+    *("facebook/dinov2-small --train sample:", "python -m benchmarks."),
+)
+SHORT = {"max_steps": 2, "per_device_train_batch_size": 4, "eval_steps": 0, "num_threads": 1}
+SHORT |= {"data.knn_bank_size": 20, "data.knn_query_size": 10}
+SMALL = {"slots": TINY_SLOTS, "prior": TINY_PRIOR}
+# What a page takes for granted: the runs in these folders
+GIVEN = {
+    "checkpoints": {"out": "saved_at_500"},
+    "classify": {"runs/lejepa": "finished_run"},
+    "features": {"out": "finished_run"},
+    "mixers": {"out": "s5_run"},
+    "text": {"runs/vjepa": "video_run"},
+}
+
+
+@pytest.fixture
+def s5_run(photos, tmp_path):
+    return train_tiny(photos, tmp_path / "s5", {"model.mixer": "s5"})
+
+
+@pytest.fixture
+def saved_at_500(photos, tmp_path):
+    smallest = {"model.num_hidden_layers": 1, "model.image_size": 8, "per_device_train_batch_size": 1}
+    return train_tiny(photos, tmp_path / "saved", smallest | {"max_steps": 500, "logging_steps": 500, "save_steps": 0})
+
+
+@pytest.fixture(scope="session")
+def files(photos, videos, text_model, tmp_path_factory):
+    """Those that the pages name. Tiny folders stand in for the models on the Hub, under their ids."""
+    root = tmp_path_factory.mktemp("named")
+    links = {"recipes": ROOT / "recipes", "photos": photos, "more-photos": photos, "videos": videos}
+    links |= dict.fromkeys(("photo.jpg", "cat.jpg", "dog.jpg"), photos / "cat/0.png")
+    links |= {"clip.mp4": videos / "left/0.mp4", "sentence-transformers/all-MiniLM-L6-v2": text_model}
+    for name, target in links.items():
+        (root / name).parent.mkdir(exist_ok=True)
+        (root / name).symlink_to(target)
+    for name in ("clips.csv", "test.csv"):
+        write_table(root / name, caption_rows(videos))
+    save_parent(root / "facebook/dinov2-small", "dinov2")
+    save_parent(root / "facebook/ijepa_vith14_1k", "ijepa")
+    save_parent(root / "facebook/vjepa2-vitl-fpc64-256", "vjepa2")
+    (root / "in1k_vith14_ep300.yaml").write_text(REFERENCE)
+    torch.save(checkpoint(), root / "jepa-ep300.pth.tar")
+    return root
+
+
+@pytest.fixture
+def short_runs(page, monkeypatch):
+    train_since, shallow = run.train_since, {"model.num_hidden_layers": 1} if page in ("recipes", "from-meta") else {}
+
+    def shortened(started, recipe, *rest):
+        if page != "checkpoints":  # Its runs have no steps left.
+            recipe = Recipe.from_layers(
+                recipe.flat(only_given=True), SHORT, SMALL.get(recipe.objective.name, {}), shallow
+            )
+        return train_since(started, recipe, *rest)
+
+    monkeypatch.setattr(run, "train_since", shortened)
+    monkeypatch.setattr("hf_jepa.evaluation.attentive.FEWEST_STEPS", 4)
+
+
+def our_words(words):
+    """What reaches `hf-jepa`, however it is started. None for another program."""
+    if words[0] == "hf-jepa":
+        return words[1:] + ["--model.num_attention_heads", "2"] * (words[1] == "convert")  # for the tiny checkpoint
+    for place, word in enumerate(words):
+        if word in ("hf_jepa", "recipes/pretrain.py", "recipes/slurm.sh"):
+            return ["train"] * (word != "hf_jepa") + words[place + 1 :]
+    return None
+
+
+def check_without_running(words):
+    if words[0] == "make":
+        assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+    elif ours := our_words(words):
+        arguments, unknown = build_parser().parse_known_args(ours)
+        assert not unknown
+        if ours[0] == "train":
+            Recipe.from_layers(read_recipe_file(arguments.config), given_settings(arguments, []))
+    else:
+        module = ROOT / words[2].replace(".", "/")
+        assert all(f'"{flag}"' in module.with_suffix(".py").read_text() for flag in words if flag.startswith("--"))
+
+
+def run_line(line):
+    words = shlex.split(line, comments=True)
+    if not words:
+        return
+    if words[0] == "make" or any(part in line for part in ONLY_PARSED):
+        check_without_running(words)
+    elif ours := our_words(words):
+        done = run_command(*ours)
+        assert done.returncode == 0, f"{line}\n{done.stderr}"
+    else:
+        assert words[0] == "python", line
+        run_script(*words[1:])
+
+
+@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if BLOCK.search(text)])
+def test_a_page_runs(page, files, hub, request, tmp_path, monkeypatch):
+    folder = shutil.copytree(files, tmp_path / "here", symlinks=True)
+    for name, fixture in GIVEN.get(page, {}).items():
+        shutil.copytree(request.getfixturevalue(fixture), folder / name)
+    (folder / "my.yaml").write_text(BLOCK.search(PAGES["recipes"])[2])
+    request.getfixturevalue("short_runs")
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(sys, "stdin", None)  # Nothing may ask a question.
+
+    for language, code in BLOCK.findall(PAGES[page]):
+        if language == "python":
+            exec(code, {})
+        for line in code.replace("\\\n", " ").splitlines() if language == "bash" else ():
+            run_line(line)
