@@ -49,6 +49,7 @@ def export_models(
         tensors[MASK_TOKENS] = tensors[MASK_TOKENS][:1].expand_as(tensors[MASK_TOKENS])
 
     config.update({RUN_ID_KEY: run_id, OBJECTIVE_KEY: objective, VERSION_KEY: __version__})
+    folder.mkdir(parents=True, exist_ok=True)
     if auto_map := export_code(model, kind, folder):
         config.auto_map = auto_map
     config.save_pretrained(folder)

@@ -83,7 +83,7 @@ def test_relevance_from_an_array(tmp_path):
     np.save(tmp_path / "r.npy", RELEVANCE[:, 1:])
     (tmp_path / "s.txt").write_text("b\nc\n")
     settings = DataSettings(relevance=tmp_path / "r.npy", sentences=tmp_path / "s.txt")
-    tasks = TextTasks(images.items[::-2], [2, 0], Candidates.open(images, settings), (), (), settings)
+    tasks = TextTasks(list(images.items())[::-2], [2, 0], Candidates.open(images, settings), (), (), settings)
     assert (tasks.sentences, tasks.relevance.tolist()) == (["b", "c"], [[0, 1], [0.5, 0]])
 
 
