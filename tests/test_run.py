@@ -10,12 +10,23 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from hf_jepa import Recipe, Trainer, train
 from hf_jepa.cli import main
 from hf_jepa.models.transformer import Mlp
-from tests.helpers import ROOT, TINY, assert_same_weights, losses, read_metrics, run_python, train_tiny, write_pictures
+from tests.helpers import (
+    ROOT,
+    TINY,
+    assert_same_weights,
+    flags,
+    losses,
+    read_metrics,
+    run_python,
+    train_tiny,
+    write_pictures,
+)
 
 
 def test_the_launcher_trains_on_the_sample_from_any_folder(tmp_path):
     launch = ("-m", "accelerate.commands.launch", ROOT / "recipes/pretrain.py")
-    done = run_python(*launch, "--max_steps", 2, "--eval_steps", 0, "--data.knn_bank_size", 200, cwd=tmp_path)
+    short = {"max_steps": 2, "eval_steps": 0, "num_threads": 1, "data.knn_bank_size": 200, "data.knn_query_size": 100}
+    done = run_python(*launch, *flags(short), cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     for expected in ("Plan", "5,000 images", "left, loss", "samples/s", "raw pixels", "AutoModel.from_pretrained"):
         assert expected in done.stdout
@@ -23,7 +34,8 @@ def test_the_launcher_trains_on_the_sample_from_any_folder(tmp_path):
 
 
 def test_the_encoder_learns_and_gets_no_warning(tmp_path, capsys):
-    results = train(Recipe(output_dir=str(tmp_path), max_steps=150, per_device_train_batch_size=32, eval_steps=0))
+    settings = {"max_steps": 150, "per_device_train_batch_size": 32, "eval_steps": 0, "data.knn_bank_size": 1500}
+    results = train(Recipe(output_dir=tmp_path, **settings))
     assert "Warning" not in capsys.readouterr().out
     assert results["knn"] > results["baselines"]["untrained"]["knn"] + 0.03
 

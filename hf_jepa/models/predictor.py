@@ -40,7 +40,7 @@ class JepaPredictor(Transformer):
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
         if module is self:
-            init.trunc_normal_(self.mask_token, std=self.config.initializer_range)
+            init.normal_(self.mask_token, std=self.config.initializer_range)
             init.copy_(self.position_embeddings, sincos_table(self.config.grid_size, self.config.hidden_size))
 
     def forward(self, context: Tensor, context_indices: Tensor, target_indices: Tensor) -> Tensor:

@@ -110,7 +110,7 @@ class Transformer(PreTrainedModel):
             if isinstance(module, XavierLinear):
                 init.uniform_(module.weight, -(bound := (3 / module.in_features) ** 0.5), bound)
             else:
-                init.trunc_normal_(module.weight, std=self.config.initializer_range)
+                init.normal_(module.weight, std=self.config.initializer_range)
             init.zeros_(module.bias)
         elif isinstance(module, nn.LayerNorm):
             init.ones_(module.weight)

@@ -111,7 +111,7 @@ class JepaVideoEncoder(VideoTransformer):
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
         if isinstance(module, nn.Conv3d):
-            init.trunc_normal_(module.weight, std=self.config.patch_initializer_range)
+            init.normal_(module.weight, std=self.config.patch_initializer_range)
             if module.bias is not None:
                 init.zeros_(module.bias)
         elif isinstance(module, TubeletEmbeddings):

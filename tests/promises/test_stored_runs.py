@@ -27,14 +27,14 @@ RUNS = [path.parent.relative_to(FIXTURES).as_posix() for path in sorted(FIXTURES
 def outputs_of(folder):
     """A few numbers that pass through all of an export."""
     config = json.loads((folder / "config.json").read_text())
-    objective, pixels = config["hf_jepa_objective"], (np.arange(4 * 8 * 8 * 3) * 37 % 251).astype(np.uint8)
-    clip = pixels.reshape(4, 8, 8, 3)
-    parts = [embed(folder, [clip if objective in ("vjepa", "contrastive") else clip[0]]).features]
+    objective, pixels = config["hf_jepa_objective"], (np.arange(4 * 32 * 32 * 3) * 37 % 251).astype(np.uint8)
+    clip = pixels.reshape(4, 32, 32, 3)
+    parts = [embed(folder, [clip if objective in ("vjepa", "contrastive") else clip[0, :8, :8]]).features]
     if objective == "contrastive":
         parts.append(embed_text(folder, "a cat moving left").features)
     if objective in ("slots", "prior"):
         model, noise = AutoModel.from_pretrained(folder), torch.Generator().manual_seed(0)
-        images = torch.from_numpy(clip[:1]).permute(0, 3, 1, 2) / 255
+        images = torch.from_numpy(clip[:1, :8, :8]).permute(0, 3, 1, 2) / 255
         parts.append(model.encode(images) if objective == "slots" else model.generate([1], noise)[0, 0, 0])
     return np.concatenate([np.ravel(part) for part in parts])
 

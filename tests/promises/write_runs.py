@@ -19,6 +19,8 @@ RUN |= {"data.knn_bank_size": 20, "data.knn_query_size": 10}
 ENCODER = {"model.hidden_size": 8, "model.num_hidden_layers": 1, "model.num_attention_heads": 1}
 ENCODER |= {"model.intermediate_size": 8, "model.image_size": 8, "model.patch_size": 2}
 CLIPS = ENCODER | {"data.train": "sample:moving-fashion", "model.num_frames": 4}
+# No frame is resized, because processors round that differently.
+CLIPS |= {"model.image_size": 28, "model.patch_size": 7, "objective.crop_scale": (1, 1)}
 GENERATOR = {"objective.hidden_size": 4, "objective.num_hidden_layers": 1, "objective.sampling_steps": 2}
 OBJECTIVES = {
     "lejepa": ENCODER | {"model.whiten_features": True},
