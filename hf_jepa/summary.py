@@ -20,6 +20,7 @@ from .training.findings import UNREADABLE_FILE
 from .training.trainer import Trainer
 
 FEWEST_COMPARED = 8
+NAMED_CLASSES = 3
 OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "lamb": "LAMB", "muon": "Muon"}
 
 
@@ -78,7 +79,10 @@ def _found(recipe: Recipe, data: RunData) -> str:
     if weights := recipe.data.weights:
         places = [f"{place} ({weight / sum(weights):.0%})" for place, weight in zip(places, weights, strict=True)]
     amount = f"{data.size:,} {recipe.data.noun}" if data.size else "a stream"
-    classes = f", {len(data.train.labels.names):,} classes" if data.train.labels and data.size else ""
+    names = data.train.labels.names if data.train.labels and data.size else ()
+    # Named, because folders that are not classes would make the scores meaningless.
+    shown = ", ".join([*(name[:30] for name in names[:NAMED_CLASSES]), *["..."] * (len(names) > NAMED_CLASSES)])
+    classes = f", {len(names):,} classes ({shown})" if names else ""
     return f"{amount} from {', '.join(places)}{classes}"
 
 

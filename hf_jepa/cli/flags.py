@@ -7,6 +7,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from ..objectives import OBJECTIVES
+from ..objectives.mixer_settings import MIXER_KEYS
 from ..recipe import all_settings, text_keys
 from ..settings import AUTO
 
@@ -17,20 +19,30 @@ def add_setting_flags(parser: argparse.ArgumentParser, only: Collection[str] | N
     for key, field, is_auto in distinct_settings():
         if only is not None and key not in only:
             continue
-        section = key.rpartition(".")[0] or "run"
-        if section not in groups:
-            groups[section] = parser.add_argument_group(f"{section} settings")
+        if (section := section_of(key)) not in groups:
+            groups[section] = parser.add_argument_group(section.replace("`", ""))
         default = default_text(field, is_auto)
         text = f"{field.description} Default: {default}." if default else str(field.description)
         groups[section].add_argument(f"--{key}", default=argparse.SUPPRESS, help=text, **_shape(key, field))
 
 
+@cache
 def distinct_settings() -> list[tuple[str, FieldInfo, bool]]:
-    """Each key once, although several objectives may have it."""
+    """Each key once, although several objectives may have it, and section by section."""
     first: dict[str, tuple[str, FieldInfo, bool]] = {}
     for entry in all_settings():
         first.setdefault(entry[0], entry)
-    return list(first.values())
+    sections = list(dict.fromkeys(map(section_of, first)))
+    return sorted(first.values(), key=lambda entry: sections.index(section_of(entry[0])))
+
+
+def section_of(key: str) -> str:
+    """Its heading in `--help` and in the manual."""
+    section, _, name = key.rpartition(".")
+    if section == "objective":
+        owners = [objective for objective, settings in OBJECTIVES.items() if name in settings.model_fields]
+        return "Objective" + f": {', '.join(f'`{owner}`' for owner in owners)}" * (len(owners) < len(OBJECTIVES))
+    return "Token mixers" if section == "model" and name in MIXER_KEYS else section.capitalize() or "Run"
 
 
 @cache

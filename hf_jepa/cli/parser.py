@@ -63,6 +63,8 @@ def build_parser() -> argparse.ArgumentParser:
         "train",
         help="Pretrain, fine-tune or align an encoder, or train a generator.",
         usage="%(prog)s [--config FILE] [--key value ...]",
+        description="Most runs need only --data.train, --output_dir and --max_minutes, and videos --objective.name "
+        'vjepa. Settings left at "auto" are chosen from the data and the machine.',
     )
     train.add_argument("--config", type=Path, metavar="FILE", help="A YAML recipe. Flags override it.")
     add_setting_flags(train)
