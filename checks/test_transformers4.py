@@ -8,7 +8,9 @@ import sys
 import pytest
 import torch
 
-from tests.helpers import train_tiny
+from examples.custom_objective import VicReg
+from hf_jepa import Recipe, train
+from tests.helpers import TINY, train_tiny
 
 LOAD = """
 import json, sys
@@ -69,6 +71,13 @@ def test_stock_exports_compute_the_same(settings, wanted, photos, tmp_path):
     old, new = found["4"], found["5"]
     torch.testing.assert_close(old["output"], new["output"], atol=1e-4, rtol=0)
     torch.testing.assert_close(old, new, atol=0.05, rtol=0)  # It resizes with Pillow, which rounds otherwise.
+
+
+def test_a_video_export_with_no_predictor_runs(photos, tmp_path):
+    settings = {key: value for key, value in (TINY | STILLS).items() if key != "objective.name"}
+    train(Recipe(**settings | {"data.train": photos, "output_dir": tmp_path}), objective=VicReg)
+    done = load(os.environ["OLD_PYTHON"], tmp_path, photos, "VJEPA2Model")
+    assert done.returncode == 0, done.stderr
 
 
 def test_our_own_types_say_what_they_need(photos, tmp_path):

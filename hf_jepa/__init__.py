@@ -10,6 +10,7 @@ from .version import __version__ as __version__
 __all__ = [
     "Clock",
     "Draws",
+    "Embeddings",
     "Interrupted",
     "JepaDualEncoder",
     "JepaEncoder",
@@ -44,6 +45,7 @@ __all__ = [
 _MODULES = {
     "Clock": "training.objective",
     "Draws": "data.draws",
+    "Embeddings": "commands.embed",
     "Interrupted": "training.interruption",
     "JepaDualEncoder": "models.dual_encoder",
     "JepaEncoder": "models.encoder",
@@ -75,7 +77,7 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
-    from .commands.embed import embed
+    from .commands.embed import Embeddings, embed
     from .commands.embed_text import embed_text
     from .commands.evaluate import evaluate
     from .commands.generate import generate

@@ -56,7 +56,7 @@ def train(
     """Run a recipe and return what `results.json` holds, with `output_dir`.
 
     `dataset` and `eval_dataset` take the place of `data.train` and `data.eval`. Each is a data set of `datasets`
-    or of torch. `objective` takes the place of `objective.name`: it makes a method of your own from `Parts`.
+    or of torch. `objective` takes the place of `objective.name`: it is your own class, which takes `Parts`.
     """
     if not isinstance(recipe, Recipe | None):
         raise UsageError(f"`train` takes a Recipe, such as Recipe(max_minutes=30), not a {type(recipe).__name__}.")
@@ -157,17 +157,17 @@ class _Run:
         keep_freed_memory()
 
         torch.manual_seed(recipe.seed)
-        objective = recipe.objective.build(recipe.model, recipe.data)
         if self.parent:
-            warm_start.load_weights(objective, self.parent, recipe.model.whiten_features)
-            recipe.objective.take_weights(objective, self.parent)
-            self.parent = None  # as large as the model
+            objective, self.parent = warm_start.build_on(self.parent, recipe), None  # as large as the model
+        else:
+            objective = recipe.objective.build(recipe.model, recipe.data)
         reader = reader_for(recipe.data, recipe.model.image_size, recipe.model.num_frames)
         reader = with_cache(reader, recipe, self.cleanup)
         self.calibration = Calibration(self.data.train, reader, recipe.model.hidden_size)
         if recipe.model.whiten_patches and not self.checkpoint:
             self.calibration.whiten_patches(objective)
-        self.trainer = Trainer(objective, TrainingData(self.data.feed, self.data.size, reader, self.unreadable), recipe)
+        data = TrainingData(self.data.feed, self.data.size, reader, self.unreadable, recipe.objective.needs_labels)
+        self.trainer = Trainer(objective, data, recipe)
         fill_cache(reader, self.data, recipe, self.machine, started)
         self.watch = start_watching(recipe, self.data, self.trainer, self.lineage, self.calibration)
         if self.checkpoint and not recipe.dry_run:
@@ -196,7 +196,8 @@ class _Run:
         recipe, trainer = self.recipe, self.trainer
         on_main_process(self._open_folder)
         record = RunRecord.of(recipe, self.asked, trainer.layout.global_batch, self.data, self.lineage)
-        trainer.train(CheckpointStore(recipe, mirrors_of(recipe), *record.public_and_private()))
+        trainer.store = CheckpointStore(recipe, mirrors_of(recipe), *record.public_and_private())
+        trainer.train()
 
         results, models = self.watch.results(), self.watch.models()
         if self.state.is_main_process:

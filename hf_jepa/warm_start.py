@@ -11,6 +11,7 @@ from .errors import UsageError
 from .hub.parent import Parent
 from .models.positions import resize_table
 from .objectives import OBJECTIVES, unnamed_objective
+from .objectives.custom.settings import CustomSettings
 from .objectives.mixer_settings import MIXER_KEYS
 from .objectives.model_settings import SIZES
 from .recipe import Recipe
@@ -89,16 +90,28 @@ def _inherit_pixels(recipe: Recipe, parent: Parent) -> None:
         data.fill(intensity_window=tuple(window))
 
 
-def load_weights(objective: Objective, parent: Parent, whitens: bool = False) -> None:
-    """Into the trained networks and their averages alike."""
-    if whitens and parent.objective == "lejepa":  # The parent's whitening would hide a collapse, and is fitted anew.
+def build_on(parent: Parent, recipe: Recipe) -> Objective:
+    settings, model, data = recipe.objective, recipe.model, recipe.data
+    if model.whiten_features and parent.objective == "lejepa":  # Its whitening would hide a collapse, and is redone.
         parent.encoder.layernorm.reset_parameters()
+    if isinstance(settings, CustomSettings):  # which may copy its encoder to anywhere
+        return settings.build(model, data, lambda encoder: encoder.load_state_dict(_fitted(parent.encoder, encoder)))
+    objective = settings.build(model, data)
+    load_weights(objective, parent)
+    settings.take_weights(objective, parent)
+    return objective
+
+
+def load_weights(objective: Objective, parent: Parent) -> None:
+    """Into the trained networks and their averages alike."""
     exports = objective.exports()
     for name, source in (("", parent.encoder), ("predictor", parent.predictor)):
         if source is not None and name in exports:
             twins = next((pair for pair in objective.ema_pairs() if exports[name] in pair), [exports[name]])
-            for model in (cast(Any, twin).base_model for twin in twins):  # of a classifier, its encoder
-                model.load_state_dict(_fitted(source, model))
+            models = [cast(Any, twin).base_model for twin in twins]  # of a classifier, its encoder
+            tensors = _fitted(source, models[0])
+            for model in models:
+                model.load_state_dict(tensors)
 
 
 def describe(recipe: Recipe, parent: Parent) -> str:

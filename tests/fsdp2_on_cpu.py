@@ -18,8 +18,8 @@ def construct_as_on_gpus(self, **options):
     self.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
 
 
-def train_and_check_the_sharding(self, store):
-    train(self, store)
+def train_and_check_the_sharding(self):
+    train(self)
     assert all(isinstance(parameter, DTensor) for parameter in self.objective.parameters())
     for pair in self.objective.ema_pairs():
         student, average = ([isinstance(part, FSDPModule) for part in model.modules()] for model in pair)

@@ -11,7 +11,9 @@ from transformers import AutoModel
 
 import hf_jepa
 from examples.custom_objective import VicReg
-from hf_jepa import Recipe, UsageError, embed, train
+from hf_jepa import Loss, ParameterGroup, Recipe, Trainer, UsageError, embed, train
+from hf_jepa.hub.parent import Parent
+from hf_jepa.training.ema import frozen_copy
 from tests.helpers import ROOT, TINY, assert_same_run, losses, read_metrics, run_command, run_script
 from tests.training.toy import Toy, toy_trainer
 
@@ -52,29 +54,97 @@ def test_the_settings_of_views_reach_it(unbroken, photos, tmp_path):
     assert losses(run(photos, tmp_path, {"objective.color_distortion": 1})) != losses(unbroken)
 
 
-def test_it_starts_from_a_parent(finished_run, photos, tmp_path):
-    child = run(photos, tmp_path, {"model.init_from": finished_run, "max_steps": 0})
+def test_its_copies_of_the_encoder_start_from_the_parent_too(finished_run, photos, tmp_path):
+    copied = changed(teacher=lambda self: frozen_copy(self.encoder), exports=returning(lambda self: {"": self.teacher}))
+    child = run(photos, tmp_path, {"model.init_from": finished_run, "max_steps": 0}, copied)
     torch.testing.assert_close(embed(child, photos).features, embed(finished_run, photos).features)
 
 
-def test_it_takes_videos(videos, tmp_path):
+def test_it_takes_videos_and_leaves_no_predictor_to_inherit(videos, tmp_path):
     assert type(AutoModel.from_pretrained(run(videos, tmp_path))).__name__ == "VJEPA2Model"
+    assert Parent.open(str(tmp_path)).predictor is None
 
 
 def test_a_resume_needs_the_same_objective(unbroken, finished_run, photos, tmp_path):
     done = run_command("train", "--resume_from_checkpoint", unbroken, "--output_dir", tmp_path)
     assert done.returncode == 2 and "Pass it again" in done.stderr
     with pytest.raises(UsageError, match=r"other networks, as projector\."):
-        run(photos, tmp_path, {"resume_from_checkpoint": unbroken}, partial(changed, projector=nn.Linear(16, 4)))
+        run(photos, tmp_path, {"resume_from_checkpoint": unbroken}, changed(projector=lambda self: nn.Linear(16, 4)))
     with pytest.raises(UsageError, match=r"objective\.name was ijepa"):
         run(photos, tmp_path, {"resume_from_checkpoint": finished_run})
 
 
-def changed(parts, **attributes):
-    objective = VicReg(parts)
-    for name, value in attributes.items():
-        setattr(objective, name, value)
-    return objective
+class Changed(VicReg):
+    """Each keyword is a function of the objective, which gives an attribute."""
+
+    def __init__(self, parts, **attributes):
+        super().__init__(parts)
+        for name, value in attributes.items():
+            setattr(self, name, value(self))
+
+
+def changed(**attributes):
+    return partial(Changed, **attributes)
+
+
+def returning(value):
+    return lambda self: lambda *_: value(self) if callable(value) else value
+
+
+def averaged(module):
+    return {
+        "own": lambda self: module,
+        "average": lambda self: frozen_copy(module),
+        "ema_pairs": returning(lambda self: [(self.own, self.average)]),
+    }
+
+
+def one_weight(self):
+    return self.projector[0].bias
+
+
+@pytest.mark.parametrize("needs_labels", [False, True])
+def test_it_is_never_scored_on_labels_that_it_saw(needs_labels, photos, tmp_path):
+    seen = set()
+
+    class Labelled(VicReg):
+        def __init__(self, parts):
+            super().__init__(parts)
+            assert parts.classes == ["cat", "dog"] * needs_labels
+
+        def batch_builder(self):
+            build = super().batch_builder()
+            # The report's pictures are built in evaluation mode.
+            return lambda samples, draws: (
+                self.training and seen.update(s.label for s in samples),
+                build(samples, draws),
+            )[1]
+
+    Labelled.needs_labels = needs_labels
+    results = json.loads((run(photos, tmp_path, objective=Labelled) / "results.json").read_text())
+    assert seen == ({"cat", "dog"} if needs_labels else {None})
+    assert ("held-out" in results["protocols"]["knn"]) == needs_labels
+
+
+def test_groups_take_any_iterable_and_a_number(unbroken, photos, tmp_path):
+    def groups(self):
+        return [ParameterGroup(self.encoder.parameters()), ParameterGroup(self.projector.parameters(), 1.0)]
+
+    assert_same_run(unbroken, run(photos, tmp_path, objective=changed(parameter_groups=returning(groups))), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda self: one_weight(self).sum(), "must return Loss"),
+        (lambda self: Loss(one_weight(self)), "scalar tensor"),
+        (lambda self: Loss(one_weight(self).sum(), {"loss": 0.0}), "logs 'loss' itself"),
+        (lambda self: Loss(one_weight(self).sum(), {"each": one_weight(self)}), "'each' must be one number"),
+    ],
+)
+def test_a_wrong_loss_is_explained(loss, message, photos, tmp_path):
+    with pytest.raises(UsageError, match=message):
+        run(photos, tmp_path, objective=changed(forward=returning(loss)))
 
 
 @pytest.mark.parametrize(
@@ -83,10 +153,13 @@ def changed(parts, **attributes):
         ({"objective.name": "ijepa"}, VicReg, "objective.name is for a built-in method"),
         ({"objective.sigreg_weight": 0.1}, VicReg, "objective.sigreg_weight is for a built-in method"),
         ({}, Toy(), "Pass its class"),
-        ({}, "vicreg", "Pass its class"),
-        ({}, lambda parts: parts.encoder, "made a JepaEncoder"),
-        ({}, lambda parts: Toy(), "must hold the encoder"),
-        ({}, lambda parts: changed(parts, exports=lambda: {"": parts.encoder, "a": nn.ReLU()}), "no PreTrainedModel"),
+        ({}, lambda parts: VicReg(parts), "Pass its class"),
+        ({}, changed(exports=returning({})), "must hold the encoder"),
+        ({}, changed(exports=returning(lambda self: {"": self.encoder, "best": self.encoder})), "Leave 'best' out"),
+        ({}, changed(parameter_groups=returning(lambda self: [ParameterGroup([one_weight(self)])])), "in 0 groups"),
+        ({}, changed(**averaged(nn.BatchNorm1d(2))), "running statistics"),
+        ({}, changed(ema_pairs=returning(lambda self: [(self.encoder, self.encoder)])), "a deep copy"),
+        ({}, changed(ema_pairs=returning(lambda self: [(self.encoder, frozen_copy(self.encoder))])), "an attribute"),
     ],
 )
 def test_mistakes_are_refused_before_training(settings, objective, message, photos, tmp_path):
@@ -107,3 +180,18 @@ def test_a_trainer_alone_resumes_and_overwrites_nothing(tmp_path):
 def test_a_trainer_alone_refuses_what_it_would_ignore(settings, tmp_path):
     with pytest.raises(UsageError, match=f"would ignore this {next(iter(settings))}"):
         toy_trainer(Toy(), tmp_path, **settings)
+
+
+@pytest.mark.parametrize(
+    "change", [{"optim": "muon"}, {"seed": 1}, {"gradient_accumulation_steps": 2}, {"max_steps": 1}]
+)
+def test_a_trainer_alone_resumes_only_the_same_run(change, tmp_path):
+    toy_trainer(Toy(), tmp_path, max_steps=2).train()
+    with pytest.raises(UsageError, match="Cannot resume"):
+        toy_trainer(Toy(), tmp_path, **{"max_steps": 3, "resume_from_checkpoint": "auto"} | change)
+
+
+def test_a_trainer_alone_logs_scores_of_any_kind_of_number(tmp_path):
+    recipe = Recipe(output_dir=tmp_path, max_steps=1, per_device_train_batch_size=1)
+    Trainer(Toy(), [torch.zeros(3, 2, 2, dtype=torch.uint8)], recipe, lambda: {"score": torch.tensor(0.5)}).train()
+    assert read_metrics(tmp_path, "score") == [{"step": 0, "score": 0.5}, {"step": 1, "score": 0.5}]

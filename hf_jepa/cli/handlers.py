@@ -4,28 +4,17 @@ import argparse
 import json
 from typing import Any
 
-from ..data.settings import CAPTION_KEYS, VIDEO_KEYS
+from ..commands.data_keys import (
+    EMBED_FLAGS,
+    EVAL_FLAGS,
+    IMAGE_READING_FLAGS,
+    SHOW_FLAGS,
+)
 from ..errors import UsageError, did_you_mean
 from ..recipe import Recipe
 
 CONVERT_FLAGS = ("model.num_attention_heads", "hub_license")
 PUSH_FLAGS = ("hub_private_repo", "hub_overwrite")
-_READING_KEYS = (
-    "split",
-    "config",
-    "revision",
-    "image_column",
-    "label_column",
-    "root",
-    "spans",
-    "streaming",
-    "shrink_to",
-    "max_pixels",
-    "max_unreadable",
-    *VIDEO_KEYS,
-)
-READING_FLAGS = tuple(f"data.{key}" for key in _READING_KEYS)
-IMAGE_READING_FLAGS = tuple(f"data.{key}" for key in _READING_KEYS if key not in VIDEO_KEYS)
 GENERATE_OPTIONS: dict[str, tuple[type, str]] = {
     "per_class": (int, "Images of each class. Default: 10."),
     "num_slots": (int, "Fewer slots than the prior was trained on."),
@@ -38,10 +27,6 @@ GENERATE_OPTIONS: dict[str, tuple[type, str]] = {
     "feature_network": (str, "For those scores: inception, the default, or an image model."),
     "save_statistics": (str, "Write those of the real data to this .npz file."),
 }
-SHOW_FLAGS = ("data.frame_rate", "data.frame_stride", "data.folder_frame_rate")
-EMBED_FLAGS = (*READING_FLAGS, "data.caption_column")
-_SCORING_KEYS = ("eval_split", "holdout", "holdout_seed", "group_column", *CAPTION_KEYS)
-EVAL_FLAGS = (*READING_FLAGS, *(f"data.{key}" for key in _SCORING_KEYS))
 
 
 def run_push(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:

@@ -5,17 +5,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..commands.choices import DEFAULT_PROBES, POOLINGS, PROBES
+from ..commands.data_keys import EMBED_FLAGS, EVAL_FLAGS, IMAGE_READING_FLAGS, SHOW_FLAGS
 from ..errors import UsageError
 from ..version import __version__
 from .flags import add_setting_flags
 from .handlers import (
     CONVERT_FLAGS,
-    EMBED_FLAGS,
-    EVAL_FLAGS,
     GENERATE_OPTIONS,
-    IMAGE_READING_FLAGS,
     PUSH_FLAGS,
-    SHOW_FLAGS,
     run_convert,
     run_embed,
     run_evaluate,

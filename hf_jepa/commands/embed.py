@@ -23,6 +23,7 @@ from ..evaluation.extraction import Extractor
 from ..evaluation.feature_files import SUFFIXES, Columns, index_path, write_features
 from ..evaluation.video_encoders import VideoEncoder, Viewing
 from .choices import POOLINGS
+from .data_keys import EMBED_FLAGS
 from .saved_model import Place, SavedModel
 from .shared import data_settings, name_unreadable, open_source, start, writable
 
@@ -59,7 +60,7 @@ def embed(
     if pooling not in (*POOLINGS, None):
         raise UsageError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}.")
     path = None if out is None else writable(out, SUFFIXES)
-    settings = data_settings(data_options)
+    settings = data_settings(data_options, EMBED_FLAGS)
     device, workers = start(batch_size, num_workers)
     saved = SavedModel.find(model, settings, Viewing(clips, crops, num_frames))
     pooled_by = saved.pooling(pooling)

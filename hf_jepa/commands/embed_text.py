@@ -12,6 +12,7 @@ from ..evaluation.feature_files import SUFFIXES, write_features
 from ..evaluation.texts import TEXTS_AT_ONCE, embed_texts
 from ..evaluation.video_encoders import Viewing
 from ..hub.text_tower import tokenized
+from .data_keys import EMBED_FLAGS
 from .embed import Embeddings
 from .saved_model import Place, SavedModel
 from .shared import data_settings, start, writable
@@ -43,6 +44,6 @@ def embed_text(model: Place, texts: str | Sequence[str], out: Place | None = Non
 
 
 def texts_in(file: Path, caption_column: str | None) -> list[str]:
-    settings = data_settings({"caption_column": caption_column})
+    settings = data_settings({"caption_column": caption_column}, EMBED_FLAGS)
     settings.expect_captions(True, "")
     return [sentence.captions[0] for sentence in read_sentences(file.expanduser(), settings)]

@@ -27,6 +27,7 @@ from ..evaluation.text_results import text_table
 from ..evaluation.video_encoders import VideoEncoder, Viewing
 from ..prompts import checked_prompts
 from .choices import DEFAULT_PROBES, POOLINGS, PROBES
+from .data_keys import EVAL_FLAGS
 from .probing import Probing, store_features
 from .saved_model import Place, SavedModel
 from .shared import data_settings, open_source, start
@@ -63,7 +64,7 @@ def evaluate(
     if pooling not in set(POOLINGS) - {"dense"}:
         raise UsageError(f"pooling must be mean, last4, cls or aligned, not {pooling!r}.")
     amounts = {str(shot): _amount(str(shot)) for shot in ([shots] if isinstance(shots, str | int) else shots)}
-    settings = data_settings(data_options)
+    settings = data_settings(data_options, EVAL_FLAGS)
     device, workers = start(batch_size, num_workers)
     saved = SavedModel.find(model, settings, Viewing(clips, crops, num_frames))
     saved.pooling(pooling)

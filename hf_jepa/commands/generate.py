@@ -23,6 +23,7 @@ from ..evaluation.real_images import shrunk
 from ..evaluation.video_encoders import Viewing
 from ..hub.files import PRIOR_TYPE
 from ..training.processes import on_main_process
+from .data_keys import IMAGE_READING_FLAGS
 from .saved_model import Place, SavedModel
 from .shared import data_settings, name_unreadable, open_source, start, writable
 
@@ -51,7 +52,7 @@ def generate(
     Options of sampling that are None are the model's own. With `real`, which is data or a `.npz` of its statistics, the
     images are scored over `feature_network`, by default the standard Inception.
     """
-    settings = data_settings(data_options)
+    settings = data_settings(data_options, IMAGE_READING_FLAGS)
     device, workers = start(batch_size, None)
     saved = SavedModel.find(model, settings, Viewing())
     if saved.config["model_type"] != PRIOR_TYPE:

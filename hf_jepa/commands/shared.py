@@ -12,14 +12,18 @@ from ..data.sources.locations import open_location
 from ..data.sources.python_datasets import open_python_dataset
 from ..data.sources.source import Source
 from ..data.unreadable import UnreadableFiles
-from ..errors import UsageError
+from ..errors import UsageError, did_you_mean
 from ..machine import Machine, asked_threads, keep_freed_memory
 from ..recipe import Recipe
 from ..training.devices import join_processes
 from .saved_model import Place
 
 
-def data_settings(given: dict[str, Any]) -> DataSettings:
+def data_settings(given: dict[str, Any], allowed: tuple[str, ...] = ()) -> DataSettings:
+    """`allowed` are dotted keys."""
+    names = [key.removeprefix("data.") for key in allowed]
+    if unknown := [name for name in given if name not in names]:
+        raise UsageError(f"This function has no option {unknown[0]}.{did_you_mean(unknown[0], names)}")
     return Recipe.from_layers({f"data.{key}": value for key, value in given.items()}).data
 
 

@@ -17,6 +17,7 @@ from ..evaluation.encoders import Encoder
 from ..evaluation.pictures import pca_maps, similarity_map, to_picture
 from ..evaluation.video_encoders import VideoEncoder, Viewing
 from ..hub.files import GENERATIVE_TYPES
+from .data_keys import SHOW_FLAGS
 from .decodings import decodings
 from .saved_model import Place, SavedModel
 from .shared import data_settings, start, writable
@@ -44,7 +45,7 @@ def show(
         raise UsageError(f"show takes at most {MOST_FILES} files, not {len(files):,}.")
     if any(Path(file).resolve() == path.resolve() for file in files):
         raise UsageError(f"{path} is one of the inputs. Choose another --out.")
-    settings = data_settings(data_options)
+    settings = data_settings(data_options, SHOW_FLAGS)
     saved, device = SavedModel.find(model, settings, Viewing(num_frames=num_frames)), start(1, 0)[0]
     if saved.config["model_type"] not in GENERATIVE_TYPES:
         encoder = saved.load(settings, image_size, device)

@@ -39,6 +39,7 @@ class TrainingData:
     size: int | None  # images in an epoch; unknown for a stream
     reader: ImageReader
     unreadable: UnreadableFiles
+    with_labels: bool = True  # A method that is scored on its training samples must not see their labels.
     newly_unreadable: dict[str, str] = field(default_factory=dict)  # met by this process, and not yet counted
 
     def batches(
@@ -53,7 +54,7 @@ class TrainingData:
     ) -> Generator[Batch, None, None]:
         """This process's micro-batches from optimiser step `steps_done` on. Nothing earlier is decoded."""
         loader = DataLoader(
-            _MicroBatches(self.feed, self.reader, build, layout, seed),
+            _MicroBatches(self.feed, self.reader, build, layout, seed, self.with_labels),
             batch_size=None,
             sampler=itertools.count(steps_done * layout.accumulation),
             num_workers=workers,
@@ -86,6 +87,7 @@ class _MicroBatches(Dataset):
     build: BatchBuilder
     layout: BatchLayout
     seed: int
+    with_labels: bool
 
     def __getitem__(self, micro_step: int) -> Any:
         first, size = self.layout.first_position(micro_step), self.layout.micro_batch
@@ -107,7 +109,7 @@ class _MicroBatches(Dataset):
             try:
                 if self.reader.settings.reads_captions and not item.captions:
                     raise UnreadableImage(NO_CAPTION)
-                return Sample(self.reader.read(item, where), item.label, item.captions)
+                return Sample(self.reader.read(item, where), item.label if self.with_labels else None, item.captions)
             except UnreadableImage as error:
                 unreadable[item.name] = str(error)
         raise UnreadableFiles(0, unreadable).error("The images can no longer be read")

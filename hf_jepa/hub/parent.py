@@ -128,7 +128,7 @@ def _predictor(folder: Path, stored_config: dict[str, Any], encoder: Any, inside
     if inside:
         config = stock.own_predictor_config(stored_config, encoder)
         predictor = strictly(JepaVideoPredictor, config, layouts.VJEPA2_PREDICTOR, inside, title)
-        return predictor if config.num_hidden_layers else None  # With no layers it is a placeholder.
+        return predictor if config.num_hidden_layers and not stored_config.get(stock.PLACEHOLDER_KEY) else None
     if not (folder / PREDICTOR_FOLDER).exists():
         return None
     values = _read_json(folder / PREDICTOR_FOLDER / CONFIG_FILE, title)

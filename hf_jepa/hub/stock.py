@@ -15,6 +15,7 @@ from ..models.video_predictor import JepaVideoPredictor, JepaVideoPredictorConfi
 from .files import COMPOSITE_TYPES, OWN_IMAGE_TYPE, OWN_TYPES, OWN_VIDEO_TYPE
 
 VIDEO_TYPES = ("vjepa2", OWN_VIDEO_TYPE)
+PLACEHOLDER_KEY = "pred_is_placeholder"  # in the config of a `VJEPA2Model` whose run had no predictor
 
 
 class Kind(NamedTuple):
@@ -83,6 +84,7 @@ def _stock_config(config: Any, kind: str, predictor: Any) -> tuple[Any, dict[str
     tensors: dict[str, Tensor] = {}
     values = _picked(config, *_SHAPE_KEYS, *_INITIAL_KEYS)
     if kind == "vjepa2":
+        values[PLACEHOLDER_KEY] = predictor is None
         predictor = predictor or _placeholder_predictor(config)
         tensors |= layouts.VJEPA2_PREDICTOR.to_stored(predictor.state_dict())
         values |= {f"pred_{key}": getattr(predictor.config, key) for key in (*_PREDICTOR_KEYS, *_OWN_PREDICTOR_KEYS)}
@@ -101,8 +103,8 @@ def _stock_config(config: Any, kind: str, predictor: Any) -> tuple[Any, dict[str
 
 
 def _placeholder_predictor(encoder: Any) -> JepaVideoPredictor:
-    """A stock model always builds one."""
-    shape = {"hidden_size": 4, "num_hidden_layers": 0, "num_attention_heads": 1, "intermediate_size": 4}
+    """A stock model always builds one, and transformers 4 cannot run a smaller."""
+    shape = {"hidden_size": 12, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 12}
     with torch.device("meta"):
         predictor = JepaVideoPredictor(JepaVideoPredictorConfig(**shape, encoder_hidden_size=encoder.hidden_size))
     zeros = {name: torch.zeros(tensor.shape) for name, tensor in predictor.state_dict().items()}

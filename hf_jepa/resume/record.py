@@ -11,6 +11,7 @@ from ..hub.lineage import Lineage
 from ..hub.settings import HubSettings
 from ..recipe import LENGTH_KEYS, Recipe, text_keys
 from ..training.checkpoints.files import Checkpoint
+from ..training.settings import FREE_ON_RESUME
 
 BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 MACHINE_KEYS = ("num_threads", "dataloader_num_workers")
@@ -18,12 +19,8 @@ MACHINE_KEYS = ("num_threads", "dataloader_num_workers")
 MAY_CHANGE = {
     *HubSettings.model_fields,
     *LENGTH_KEYS,
-    *BATCH_KEYS,
-    *MACHINE_KEYS,
-    *("output_dir", "resume_from_checkpoint", "mirror_url", "dry_run"),
-    *("save_steps", "save_minutes", "save_total_limit", "milestone_steps"),
-    *("logging_steps", "eval_steps", "report_to", "run_name", "disable_tqdm"),
-    *("bf16", "fp16", "torch_compile", "torch_compile_mode", "gradient_checkpointing"),
+    *FREE_ON_RESUME,
+    *("num_threads", "resume_from_checkpoint", "mirror_url", "dry_run"),
     *("data.max_unreadable", "data.cache_dir", "data.temporary_cache", "objective.latent_cache"),
     *("data.train", "data.eval", "data.root"),  # They may move. Their contents are compared.
 }
@@ -55,7 +52,7 @@ class RunRecord:
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> "RunRecord":
-        if not checkpoint.run:
+        if "settings" not in checkpoint.run:
             raise UsageError("This checkpoint has no recipe, because a `Trainer` wrote it. Resume it with one.")
         return cls(**{**checkpoint.run, "settings": checkpoint.run["settings"] | checkpoint.private})
 

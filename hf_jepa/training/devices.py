@@ -1,6 +1,8 @@
 """Setting Accelerate up for a run, and refusing the modes that would not train correctly."""
 
+import atexit
 import os
+import warnings
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -11,6 +13,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import TorchDynamoPlugin, parse_flag_from_env, recursively_apply, send_to_device
 
 from ..errors import UsageError
+from .processes import leave_process_group
 from .reporting import check_trackers
 from .settings import TrainingSettings
 
@@ -37,6 +40,8 @@ def join_processes() -> PartialState:
     if _wants_fsdp() and os.environ.get("FSDP_VERSION") != "2":
         raise UsageError("FSDP1 is not supported. Launch with --fsdp_version 2.")
 
+    atexit.unregister(leave_process_group)
+    atexit.register(leave_process_group)  # A process that exits with its group still open can abort.
     state = PartialState(cpu=parse_flag_from_env("ACCELERATE_USE_CPU"), timeout=PATIENCE)
     if state.distributed_type == DistributedType.XLA:
         raise UsageError("TPUs are not supported.")
@@ -62,6 +67,8 @@ def build_accelerator(settings: TrainingSettings) -> Accelerator:
     compiler = TorchDynamoPlugin(backend="inductor", mode=settings.torch_compile_mode)
     # Accelerate keeps one precision for the life of a process, which would bar a second run in a notebook.
     AcceleratorState._reset_state()
+    # Accelerate cannot yet pass its successor.
+    warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
     accelerator = Accelerator(
         mixed_precision=settings.mixed_precision,
         dynamo_plugin=compiler if settings.torch_compile or settings.torch_compile_mode else None,

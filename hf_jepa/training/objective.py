@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
@@ -23,15 +22,17 @@ class Loss(NamedTuple):
     statistics: Mapping[str, Tensor] = {}  # means over the batch, of any shape, for `after_step`
 
 
-@dataclass(frozen=True)
 class ParameterGroup:
-    parameters: list[nn.Parameter]
-    learning_rate_factor: Callable[[Clock], float] = lambda clock: 1.0
+    """Parameters whose learning rate is the run's times a number, or times a function of the clock."""
 
-    @classmethod
-    def at(cls, factor: float, parameters: Iterable[nn.Parameter]) -> "ParameterGroup":
-        """With a constant factor."""
-        return cls(list(parameters), lambda clock: factor)
+    def __init__(
+        self, parameters: Iterable[nn.Parameter], learning_rate_factor: float | Callable[[Clock], float] = 1.0
+    ) -> None:
+        self.parameters = list(parameters)
+        self.learning_rate_factor = learning_rate_factor
+
+    def factor_at(self, clock: Clock) -> float:
+        return self.learning_rate_factor(clock) if callable(self.learning_rate_factor) else self.learning_rate_factor
 
     @classmethod
     def by_factor(cls, factors: Iterable[tuple[nn.Parameter, float]]) -> list["ParameterGroup"]:
@@ -39,7 +40,7 @@ class ParameterGroup:
         grouped: dict[float, list[nn.Parameter]] = {}
         for parameter, factor in factors:
             grouped.setdefault(factor, []).append(parameter)
-        return [cls.at(factor, parameters) for factor, parameters in grouped.items()]
+        return [cls(parameters, factor) for factor, parameters in grouped.items()]
 
 
 class HeldOut(Protocol):
@@ -58,6 +59,9 @@ class Objective(nn.Module, ABC):
     compares_samples = False
     """Whether the loss compares a batch's samples with each other, so that accumulation is no larger batch."""
 
+    needs_labels = False
+    """For a method of the user's own. A run shows it labels only if so, and then scores it on samples held out."""
+
     @abstractmethod
     def forward(self, batch: Batch, clock: Clock) -> Loss:
         """All computation belongs here, because autocast and DDP wrap only this. It must change no state."""
@@ -66,12 +70,12 @@ class Objective(nn.Module, ABC):
     def batch_builder(self) -> BatchBuilder:
         """A picklable function from samples to a batch. It takes its randomness from the draws it is handed."""
 
-    @abstractmethod
     def exports(self) -> dict[str, nn.Module]:
-        """The models to save, by subfolder of the run. The one under "" is the main one, which is scored."""
+        """The models that a run saves, by subfolder. The one under "" is the main one, which is scored."""
+        return {}
 
     def ema_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
-        """Each trained module with the frozen copy that averages it. `forward` must call that under autocast."""
+        """Each trained module with the frozen copy that averages its parameters, and runs in evaluation mode."""
         return []
 
     def parameter_groups(self) -> list[ParameterGroup]:

@@ -32,3 +32,8 @@ class Progress:
             {name: count for name, (_, count) in saved["unlogged"].items()},
         )
         return cls(**{**saved, "unlogged": unlogged, "scores": dict(saved["scores"])})
+
+
+def as_numbers(scores: dict[str, Any]) -> Scores:
+    """Tensors and NumPy's numbers are no JSON."""
+    return {name: score if type(score) is int else float(score) for name, score in scores.items()}

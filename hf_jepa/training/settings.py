@@ -6,6 +6,13 @@ from pydantic import BeforeValidator, model_validator
 
 from ..settings import Settings, auto, setting
 
+FREE_ON_RESUME = {  # The length may only grow, and the global batch must stay.
+    *("output_dir", "max_steps", "per_device_train_batch_size", "gradient_accumulation_steps"),
+    *("save_steps", "save_minutes", "save_total_limit", "milestone_steps"),
+    *("logging_steps", "eval_steps", "report_to", "run_name", "disable_tqdm"),
+    *("bf16", "fp16", "torch_compile", "torch_compile_mode", "gradient_checkpointing", "dataloader_num_workers"),
+}
+
 
 def _tracker_list(given: Any) -> Any:
     names = [given] if isinstance(given, str) else given or []

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from ..data.layout import BatchLayout
 from ..data.loading import TrainingData
 from ..data.opening import open_data
 from ..data.reading import ImageReader
@@ -14,7 +15,7 @@ from .checkpoints import files
 from .checkpoints.search import newest_intact
 from .processes import on_main_process
 from .reporting import METRICS_FILE
-from .settings import TrainingSettings
+from .settings import FREE_ON_RESUME, TrainingSettings
 
 
 def training_data_of(dataset: Any) -> TrainingData:
@@ -23,7 +24,13 @@ def training_data_of(dataset: Any) -> TrainingData:
     return TrainingData(data.feed, data.size, ImageReader(settings), UnreadableFiles(settings.max_unreadable))
 
 
-def checkpoint_to_resume(settings: TrainingSettings) -> files.Checkpoint | None:
+def record_of(settings: TrainingSettings, layout: BatchLayout, data: TrainingData) -> dict[str, Any]:
+    """What must be the same on a resume."""
+    fixed = {key: getattr(settings, key) for key in TrainingSettings.model_fields if key not in FREE_ON_RESUME}
+    return {"trainer": fixed | {"the global batch": layout.global_batch, "the number of images": data.size}}
+
+
+def checkpoint_to_resume(settings: TrainingSettings, record: dict[str, Any]) -> files.Checkpoint | None:
     """Also refuses the keys of a recipe that only `train` acts on, and a folder whose run would be overwritten."""
     resumes = getattr(settings, "resume_from_checkpoint", None) == AUTO
     own = (TrainingSettings.model_fields.keys() - {"base_learning_rate"}) | {"resume_from_checkpoint" * resumes}
@@ -37,4 +44,14 @@ def checkpoint_to_resume(settings: TrainingSettings) -> files.Checkpoint | None:
             raise UsageError(f'{folder} already holds a run. Choose another, or set resume_from_checkpoint="auto".')
         return newest_intact(folder)
 
-    return files.read(found) if (found := on_main_process(find)) else None
+    if (found := on_main_process(find)) is None:
+        return None
+    checkpoint = files.read(found)
+    if "trainer" not in checkpoint.run:
+        raise UsageError(f"`train` wrote {found}. Resume it with that.")
+    for key, before in checkpoint.run["trainer"].items():
+        if (now := record["trainer"][key]) != before:
+            raise UsageError(f"Cannot resume with other settings: {key} was {before}, and is now {now}.")
+    if settings.max_steps < checkpoint.step:
+        raise UsageError(f"Cannot resume with max_steps {settings.max_steps}: the run is at step {checkpoint.step}.")
+    return checkpoint

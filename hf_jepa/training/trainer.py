@@ -20,6 +20,7 @@ from .averages import Averages, mean_over_processes
 from .checkpoints import tensors
 from .checkpoints.files import Checkpoint
 from .checkpoints.store import CheckpointStore
+from .contract import check_loss, check_objective
 from .devices import build_accelerator, seconds_between_checks, send_ahead
 from .ema import CastWeights, update_ema
 from .faults import explained_faults
@@ -29,12 +30,12 @@ from .objective import Clock, Objective, recompute_activations
 from .optimizer import build_optimizer, gradient_norms, set_rates, step_if
 from .outcomes import Outcome, count_outcomes
 from .processes import largest_of_all, on_main_process
-from .progress import Progress, Scores
+from .progress import Progress, Scores, as_numbers
 from .reporting import Reporter
 from .schedules import Rates, rates_at
 from .settings import TrainingSettings
 from .sharding import reshard
-from .standalone import checkpoint_to_resume, training_data_of
+from .standalone import checkpoint_to_resume, record_of, training_data_of
 
 
 class Trainer:
@@ -66,9 +67,9 @@ class Trainer:
             use_fast_linears(objective)
         if settings.gradient_checkpointing:
             recompute_activations(objective)
-        groups = objective.parameter_groups()
-        self.learning_rate_factors = [group.learning_rate_factor for group in groups]
-        optimizer = build_optimizer(groups, settings, self.accelerator.device)
+        self.groups = objective.parameter_groups()
+        check_objective(objective, self.groups)
+        optimizer = build_optimizer(self.groups, settings, self.accelerator.device)
         self.model, self.optimizer = self.accelerator.prepare(objective, optimizer)
         self.trained = {name: weight for name, weight in objective.named_parameters() if weight.requires_grad}
         self.cast_averages = CastWeights.for_run([average for _, average in objective.ema_pairs()], self.accelerator)
@@ -76,13 +77,15 @@ class Trainer:
         self.progress = Progress()
         self.history = b""  # the log that the checkpoint came with
         self.saved_at = 0.0
-        if data is not self.data and (checkpoint := checkpoint_to_resume(settings)):
-            self.restore(checkpoint)
+        self.store = CheckpointStore(settings)  # A run puts its own here.
+        if data is not self.data:
+            self.store.run = record_of(settings, self.layout, self.data)
+            if checkpoint := checkpoint_to_resume(settings, self.store.run):
+                self.restore(checkpoint)
 
-    def train(self, store: CheckpointStore | None = None) -> None:
+    def train(self) -> None:
         """Raises `Interrupted`, after saving, on SIGTERM, SIGUSR1 or Ctrl-C."""
-        settings, progress = self.settings, self.progress
-        store = store or CheckpointStore(settings)
+        settings, progress, store = self.settings, self.progress, self.store
         with (
             explained_faults(settings),
             closing(StopRequests()) as stop_requests,
@@ -222,6 +225,7 @@ class Trainer:
             with nullcontext() if exchange else self.accelerator.no_sync(self.model):
                 with self.accelerator.autocast():
                     loss = self.model(send_ahead(batch, self.accelerator.device), clock)
+                check_loss(loss)
                 self.accelerator.backward(loss.value)
             metrics.add({"loss": loss.value, **loss.metrics})
             statistics.add(loss.statistics)
@@ -237,7 +241,7 @@ class Trainer:
         """Changes nothing but the loss scale unless `applied`."""
         if self.settings.max_grad_norm:
             nn.utils.clip_grads_with_norm_(self.trained.values(), self.settings.max_grad_norm, norm)
-        set_rates(self.optimizer, [factor(clock) for factor in self.learning_rate_factors], rates)
+        set_rates(self.optimizer, [group.factor_at(clock) for group in self.groups], rates)
         step_if(applied, self.optimizer.optimizer)
         if self.accelerator.scaler:
             self.accelerator.scaler.update()
@@ -300,6 +304,6 @@ class Trainer:
             return
         self.model.eval()
         step = self.progress.step
-        scores = self.progress.scores[step] = self.evaluate()
+        scores = self.progress.scores[step] = as_numbers(self.evaluate())
         reporter.log(step, scores)
         self._enter_training_mode()

@@ -130,6 +130,8 @@ class EncoderWatch(Watch):
             results |= {name: latest[name] for name in OWN_SCORES if name in latest}
             results["intervals"]["accuracy"] = wilson_interval(latest["accuracy"], monitor.queries)
             warnings += classifier_warnings(latest, monitor.has_held_out)
+        elif self.recipe.objective.needs_labels and not monitor.has_held_out:
+            warnings.append(NOT_HELD_OUT)
         if self.text:
             results = with_text_scores(results, {"encoder": latest, **self._baselines(first)}, self.text.tasks)
             results["negatives"] = self.trainer.layout.micro_batch * self.trainer.layout.processes - 1

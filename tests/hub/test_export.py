@@ -40,7 +40,7 @@ def test_plain_transformers_gives_the_features_of_the_trained_encoder(
     through_the_hub, photos, hub, tmp_path, monkeypatch
 ):
     trainers, train_for_real = [], Trainer.train
-    monkeypatch.setattr(Trainer, "train", lambda self, store: (trainers.append(self), train_for_real(self, store)))
+    monkeypatch.setattr(Trainer, "train", lambda self: (trainers.append(self), train_for_real(self)))
     folder, image = tmp_path / "run", photos / "cat/0.png"
     train(Recipe.from_layers(TINY, {"data.train": str(photos), "output_dir": str(folder), "learning_rate": 0.05}))
     expected = trainers[0].objective.target_encoder(our_pixel_values(folder, image))

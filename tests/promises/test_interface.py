@@ -10,9 +10,10 @@ import pytest
 from transformers import PreTrainedConfig
 
 import hf_jepa
-from hf_jepa import Recipe, UsageError, train
+from hf_jepa import Objective, Recipe, UsageError, embed, train
 from hf_jepa.cli.parser import build_parser
-from hf_jepa.commands.embed import Embeddings
+from hf_jepa.models.dual_encoder import DualEncoderOutput
+from hf_jepa.models.transformer import EncoderOutput
 from hf_jepa.objectives import OBJECTIVES
 
 PINNED = Path(__file__).with_name("interface.txt")
@@ -28,7 +29,8 @@ METHODS = {  # as docs/python.md lists them
     "JepaVideoEncoder": "forward",
     "JepaVideoPredictor": "forward",
     "Objective": "forward batch_builder exports ema_pairs parameter_groups watched_layers after_step describe",
-    "Trainer": "__init__",
+    "ParameterGroup": "__init__",
+    "Trainer": "__init__ train",
 }
 
 
@@ -40,15 +42,18 @@ def signature(function):
 
 
 def python_names():
-    for name, member in {
-        **{name: getattr(hf_jepa, name) for name in hf_jepa.__all__},
-        "Embeddings": Embeddings,
-    }.items():
+    yield f"Objective: compares_samples={Objective.compares_samples} needs_labels={Objective.needs_labels}"
+    yield from (
+        f"{each.__name__}: {' '.join(each.__dataclass_fields__)}" for each in (EncoderOutput, DualEncoderOutput)
+    )
+    for name in hf_jepa.__all__:
+        member = getattr(hf_jepa, name)
         yield name + (signature(member) if inspect.isfunction(member) else "")
         yield from (f"{name}.{each}{signature(getattr(member, each))}" for each in METHODS.get(name, "").split())
         if inspect.isclass(member) and issubclass(member, PreTrainedConfig):
             ours = [base for base in member.__mro__ if base.__module__.startswith("hf_jepa")]
-            yield f"{name}: " + " ".join(sorted({key for base in ours for key in inspect.get_annotations(base)}))
+            keys = sorted({key for base in ours for key in inspect.get_annotations(base)})
+            yield f"{name}: " + " ".join(f"{key}={getattr(member(), key)!r}" for key in keys)
         elif dataclasses.is_dataclass(member) or hasattr(member, "_fields"):
             yield f"{name}: " + " ".join(inspect.get_annotations(member))
 
@@ -109,3 +114,8 @@ def test_keys_are_nested_or_dotted():
     assert Recipe(**{"model.size": "tiny"}) == Recipe(model={"size": "tiny"}) != Recipe()
     with pytest.raises(UsageError, match="takes a Recipe"):
         train({"max_steps": 1})
+
+
+def test_functions_take_only_the_keys_of_their_commands():
+    with pytest.raises(UsageError, match="no option knn_bank_size"):
+        embed("out", "photos", knn_bank_size=3)

@@ -3,24 +3,45 @@
 import io
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-import yaml
 from transformers import AutoModel
 
-from hf_jepa import Recipe, embed, embed_text
+from hf_jepa import Loss, Objective, Recipe, embed, embed_text, train
 from hf_jepa.data.cache import CachedReader
 from hf_jepa.data.image_set import Item
 from hf_jepa.data.reading import ImageReader
 from hf_jepa.data.settings import DataSettings
-from hf_jepa.recipe import by_dotted_key
 from hf_jepa.recipe_file import read_recipe_file
 from hf_jepa.training.checkpoints.files import FORMAT_VERSION
-from tests.helpers import FIXTURES, assert_same_weights, losses, run_command
+from tests.helpers import FIXTURES, assert_same_weights, losses, read_metrics
+from tests.training.toy import Toy, toy_trainer
 
 RUNS = [path.parent.relative_to(FIXTURES).as_posix() for path in sorted(FIXTURES.glob("format-*/*/recipe.yaml"))]
+
+
+class Own(Objective):
+    """As a user wrote it for the first release. Never change it."""
+
+    def __init__(self, parts):
+        super().__init__()
+        self.encoder, self.augment, self.normalize = parts.encoder, parts.augment, parts.normalize
+
+    def batch_builder(self):
+        return lambda samples, draws: {"views": self.augment(samples, draws), "wanted": torch.tensor(draws.uniform(1))}
+
+    def forward(self, batch, clock):
+        features = self.encoder(self.normalize(batch["views"])).pooler_output
+        return Loss((features - batch["wanted"].float()).square().mean(), {"share_done": clock.step / clock.max_steps})
+
+    def exports(self):
+        return {"": self.encoder}
+
+
+OWN = {"custom": Own}
 
 
 @torch.no_grad()
@@ -29,12 +50,12 @@ def outputs_of(folder):
     config = json.loads((folder / "config.json").read_text())
     objective, pixels = config["hf_jepa_objective"], (np.arange(4 * 32 * 32 * 3) * 37 % 251).astype(np.uint8)
     clip = pixels.reshape(4, 32, 32, 3)
-    parts = [embed(folder, [clip if objective in ("vjepa", "contrastive") else clip[0, :8, :8]]).features]
+    parts = [embed(folder, [clip if objective in ("vjepa", "contrastive") else clip[0, :28, :28]]).features]
     if objective == "contrastive":
         parts.append(embed_text(folder, "a cat moving left").features)
     if objective in ("slots", "prior"):
         model, noise = AutoModel.from_pretrained(folder), torch.Generator().manual_seed(0)
-        images = torch.from_numpy(clip[:1, :8, :8]).permute(0, 3, 1, 2) / 255
+        images = torch.from_numpy(clip[:1, :28, :28]).permute(0, 3, 1, 2) / 255
         parts.append(model.encode(images) if objective == "slots" else model.generate([1], noise)[0, 0, 0])
     return np.concatenate([np.ravel(part) for part in parts])
 
@@ -56,20 +77,31 @@ def test_the_export_computes_what_it_did(stored):
     np.testing.assert_allclose(outputs_of(stored), expected, atol=1e-4)
 
 
-def test_the_checkpoint_goes_on_as_it_did(stored, tmp_path):
+def test_the_checkpoint_goes_on_as_it_did(stored, capsys):
     """So a key that is added later must, where a checkpoint lacks it, behave as before."""
-    done = run_command("train", "--resume_from_checkpoint", stored.name)
-    assert done.returncode == 0 and "checkpoint-2" in done.stdout, done.stderr
-    assert losses(tmp_path / "copy" / stored.name) == pytest.approx(losses(stored), abs=1e-5)
-    assert_same_weights(stored, tmp_path / "copy" / stored.name, 1e-4)
+    results = train(Recipe(resume_from_checkpoint=stored.name), objective=OWN.get(stored.name))
+    output = capsys.readouterr().out
+    assert "checkpoint-2" in output and ("1 of 1 files were there" in output) == (stored.name == "prior")
+    assert losses(Path(stored.name)) == pytest.approx(losses(stored), abs=1e-5)
+    assert_same_weights(stored, Path(stored.name), 1e-4)
+    assert results.keys() >= json.loads((stored / "results.json").read_text()).keys()
+    for now, then in zip(*(read_metrics(each, "step") for each in (Path(stored.name), stored)), strict=True):
+        assert now.keys() >= then.keys()
 
 
-def test_the_recipe_keeps_its_meaning(stored, tmp_path):
-    saved = by_dotted_key(yaml.safe_load((stored / "recipe.yaml").read_text()))
-    assert Recipe.from_layers(read_recipe_file(stored / "recipe.yaml")).flat().items() >= saved.items()
-    done = run_command("train", "--config", stored / "recipe.yaml", "--output_dir", "again")
-    assert done.returncode == 0, done.stderr
-    assert len(losses(tmp_path / "copy/again")) == len(losses(stored))
+def test_the_recipe_repeats_the_run(stored):
+    saved = read_recipe_file(stored / "recipe.yaml")
+    train(Recipe(**saved | {"output_dir": "again"}), objective=OWN.get(stored.name))
+    assert read_recipe_file(Path("again/recipe.yaml")).items() >= (saved | {"output_dir": "again"}).items()
+    if saved["model.mixer"] != ["s5"]:  # Its first weights are truncated, which versions of torch do differently.
+        assert losses(Path("again")) == pytest.approx(losses(stored), abs=1e-4)
+
+
+@pytest.mark.parametrize("stored", sorted(FIXTURES.glob("format-*/trainer")), ids=lambda path: path.parent.name)
+def test_a_trainers_own_checkpoint_goes_on(stored, tmp_path):
+    folder = shutil.copytree(stored, tmp_path / "run")
+    toy_trainer(Toy(), folder, max_steps=4, learning_rate=0.1, resume_from_checkpoint="auto").train()
+    assert losses(folder) == pytest.approx([2, 1.8, 1.6, 1.4])
 
 
 def test_an_image_cache_is_still_found(tmp_path):

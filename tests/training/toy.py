@@ -30,9 +30,6 @@ class Toy(Objective):
     def ema_pairs(self):
         return [(self.model, self.average)]
 
-    def exports(self):
-        return {"": self.average}
-
 
 def toy_trainer(objective, folder, **settings):
     defaults = {

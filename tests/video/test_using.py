@@ -40,7 +40,7 @@ def test_plain_transformers_gives_the_features_of_the_trained_encoder(
     settings, class_name, videos, hub, tmp_path, monkeypatch
 ):
     trainers, train_for_real = [], Trainer.train
-    monkeypatch.setattr(Trainer, "train", lambda self, store: (trainers.append(self), train_for_real(self, store)))
+    monkeypatch.setattr(Trainer, "train", lambda self: (trainers.append(self), train_for_real(self)))
     places = {"data.train": str(videos), "output_dir": str(folder := tmp_path / "run")}
     train(Recipe.from_layers(TINY, places, {"objective.name": "vjepa", "learning_rate": 0.05}, settings))
     objective, frames = trainers[0].objective, moving_noise(0, count=8)

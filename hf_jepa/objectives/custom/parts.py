@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.draws import Draws
@@ -27,21 +26,22 @@ class Parts:
     encoder: Any  # a `JepaEncoder`, or for video a `JepaVideoEncoder`
     augment: Callable[[Sequence[Sample], Draws], Tensor]  # for a batch builder: a new random view of each sample
     normalize: nn.Module  # for `forward`: from those views to the encoder's input
+    classes: list[str]  # the names that `Sample.label` can have; none unless the method `needs_labels`
 
 
-def build_custom(
-    make: Callable[[Parts], Objective], views: AugmentationSettings, model: ModelSettings, data: DataSettings
-) -> Objective:
+def parts_for(views: AugmentationSettings, classes: list[str], model: ModelSettings, data: DataSettings) -> Parts:
     encoder = (JepaVideoEncoder if data.is_video else JepaEncoder)(model.encoder_config(data))
     augment = partial(_views, Augmentation(model.image_size, views))
-    objective = make(Parts(encoder, augment, Normalize(data.image_mean, data.image_std)))
-    if not isinstance(objective, Objective):
-        raise UsageError(f"`objective` must make an hf_jepa.Objective, and made a {type(objective).__name__}.")
+    return Parts(encoder, augment, Normalize(data.image_mean, data.image_std), classes)
+
+
+def build_custom(make: Callable[[Parts], Objective], parts: Parts) -> Objective:
+    objective = make(parts)
     exports = objective.exports()
-    if not isinstance(exports.get(""), type(encoder)) or exports[""] not in set(objective.modules()):
+    if not isinstance(exports.get(""), type(parts.encoder)) or exports[""] not in set(objective.modules()):
         raise UsageError('An objective must hold the encoder of its `Parts`, and export it or its average under "".')
-    if others := [name for name, export in exports.items() if not isinstance(export, PreTrainedModel)]:
-        raise UsageError(f"The export {others[0]!r} is no PreTrainedModel. Leave it out; checkpoints still hold it.")
+    if others := sorted(exports.keys() - {""}):
+        raise UsageError(f"Only an encoder is exported. Leave {others[0]!r} out; checkpoints still hold it.")
     return objective
 
 

@@ -1,6 +1,7 @@
 """The `objective.*` settings of a method of the user's own: only those of its views."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from ...data.augmentation_settings import AugmentationSettings
@@ -23,7 +24,8 @@ class CustomSettings(AugmentationSettings, ObjectiveSettings):
 
     name: Literal["custom"] = "custom"
 
-    _make: Callable[[Any], "Objective"] | None = None
+    _make: Any = None
+    _class: Any = None
 
     @classmethod
     def in_place_of(cls, given: ObjectiveSettings) -> "CustomSettings":
@@ -32,16 +34,24 @@ class CustomSettings(AugmentationSettings, ObjectiveSettings):
             raise UsageError(f"objective.{others[0]} is for a built-in method, and this run has its own. Leave it out.")
         return cls.model_validate(values)
 
-    def make_with(self, make: Callable[[Any], "Objective"] | None) -> None:
+    def make_with(self, make: Any) -> None:
+        from ...training.objective import Objective
+
         if make is None:
             raise UsageError("This run's objective came from Python. Pass it again: train(recipe, objective=...).")
-        if not callable(make) or (hasattr(make, "state_dict") and not isinstance(make, type)):
-            raise UsageError("`objective` is built by the run. Pass its class, or a function of `Parts` that makes it.")
-        self._make = make
+        # Its attributes decide how the data is opened, before there is an encoder to make it with.
+        self._make, self._class = make, make.func if isinstance(make, partial) else make
+        if not (isinstance(self._class, type) and issubclass(self._class, Objective)):
+            raise UsageError("`objective` is built by the run. Pass its class, or a functools.partial of that.")
+
+    @property
+    def needs_labels(self) -> bool:  # type: ignore[override]
+        return self._class.needs_labels
 
     @property
     def compares_samples(self) -> bool:
-        return getattr(getattr(self._make, "func", self._make), "compares_samples", False)  # of a class or its partial
+        """Assumed while the class is not known, so that a resume keeps its accumulation."""
+        return self._class is None or self._class.compares_samples
 
     def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
         training.fill(optim="adamw" if model.init_from else "muon")
@@ -50,8 +60,13 @@ class CustomSettings(AugmentationSettings, ObjectiveSettings):
         self.fill(crop_scale=(0.3, 1.0))
         self.resolve_views(model.image_size, data)
 
-    def build(self, model: ModelSettings, data: DataSettings) -> "Objective":
-        from .parts import build_custom
+    def build(
+        self, model: ModelSettings, data: DataSettings, load: Callable[[Any], object] | None = None
+    ) -> "Objective":
+        """`load` gives the encoder a parent's weights."""
+        from .parts import build_custom, parts_for
 
-        assert self._make is not None
-        return build_custom(self._make, self, model, data)
+        parts = parts_for(self, self.classes, model, data)
+        if load:
+            load(parts.encoder)
+        return build_custom(self._make, parts)

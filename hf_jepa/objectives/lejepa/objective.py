@@ -57,7 +57,7 @@ class LeJepa(Objective):
     def parameter_groups(self) -> list[ParameterGroup]:
         return [
             ParameterGroup([weight for weight in self.encoder.parameters() if weight.requires_grad]),
-            ParameterGroup.at(self.settings.head_learning_rate_factor, self.projector.parameters()),
+            ParameterGroup(self.projector.parameters(), self.settings.head_learning_rate_factor),
         ]
 
     def watched_layers(self) -> dict[str, nn.Module]:

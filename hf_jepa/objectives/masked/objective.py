@@ -109,8 +109,8 @@ class MaskedPrediction(Objective):
 
     def parameter_groups(self) -> list[ParameterGroup]:
         return [
-            ParameterGroup(list(self.encoder.parameters()), self._encoder_factor),
-            ParameterGroup.at(self.settings.head_learning_rate_factor, self.predictor.parameters()),
+            ParameterGroup(self.encoder.parameters(), self._encoder_factor),
+            ParameterGroup(self.predictor.parameters(), self.settings.head_learning_rate_factor),
         ]
 
     def _encoder_factor(self, clock: Clock) -> float:

@@ -32,9 +32,7 @@ class CheckpointStore:
         self.mirrors = mirrors
         self.run = run or {}
         self.private = private or {}
-        # Two threads, so that a slow network never holds up the disk.
-        self._disk = ThreadPoolExecutor(1)
-        self._network = ThreadPoolExecutor(1)
+        self._start_threads()
         self._writing: Future[None] | None = None
         self._newest = 0
         self._to_upload: set[int] = set()  # spared by rotation meanwhile
@@ -78,6 +76,11 @@ class CheckpointStore:
     def close(self) -> None:
         self._disk.shutdown()
         self._network.shutdown()
+        self._start_threads()  # for a trainer that is told to go on
+
+    def _start_threads(self) -> None:
+        """Two, so that a slow network never holds up the disk. Each starts with its first work."""
+        self._disk, self._network = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
     def _write(self, checkpoint: Checkpoint) -> None:
         files.write(checkpoint, self.folder / files.folder_name(checkpoint.step))

@@ -1,0 +1,24 @@
+"""The `data.*` keys that each command takes, as flags and in Python."""
+
+from ..data.settings import CAPTION_KEYS, VIDEO_KEYS
+
+_READING_KEYS = (
+    "split",
+    "config",
+    "revision",
+    "image_column",
+    "label_column",
+    "root",
+    "spans",
+    "streaming",
+    "shrink_to",
+    "max_pixels",
+    "max_unreadable",
+    *VIDEO_KEYS,
+)
+READING_FLAGS = tuple(f"data.{key}" for key in _READING_KEYS)
+IMAGE_READING_FLAGS = tuple(f"data.{key}" for key in _READING_KEYS if key not in VIDEO_KEYS)
+SHOW_FLAGS = ("data.frame_rate", "data.frame_stride", "data.folder_frame_rate")
+EMBED_FLAGS = (*READING_FLAGS, "data.caption_column")
+_SCORING_KEYS = ("eval_split", "holdout", "holdout_seed", "group_column", *CAPTION_KEYS)
+EVAL_FLAGS = (*READING_FLAGS, *(f"data.{key}" for key in _SCORING_KEYS))
