@@ -44,7 +44,7 @@ def export_models(
         config.update({"architectures": [type(model).__name__], "dtype": "float32"})
     else:
         config, tensors = stock.as_exported(model, others.pop("predictor", None) if kind == "vjepa2" else None)
-    if kind == "vjepa2" and is_trained and not config.pred_mask_token_per_group:
+    if config.architectures == ["VJEPA2Model"] and is_trained and not config.pred_mask_token_per_group:
         # The first mask token is the trained one, and the stock predictor reads the second.
         tensors[MASK_TOKENS] = tensors[MASK_TOKENS][:1].expand_as(tensors[MASK_TOKENS])
 

@@ -108,7 +108,7 @@ def test_the_head_starts_at_its_bias(build):
 def test_layer_decay(build):
     objective = build(layer_decay=0.5, head_learning_rate_factor=3)
     groups = objective.parameter_groups()
-    factor = {id(weight): group.learning_rate_factor(Clock(1, 1)) for group in groups for weight in group.parameters}
+    factor = {id(weight): group.factor_at(Clock(1, 1)) for group in groups for weight in group.parameters}
     parts = ["classifier", *(f"ijepa.{part}" for part in ("layernorm", "layers.1", "layers.0", "embeddings"))]
     found = [{factor[id(weight)] for weight in objective.model.get_submodule(part).parameters()} for part in parts]
     assert found == [{3}, {1}, {0.5}, {0.25}, {0.125}]

@@ -10,11 +10,12 @@ import pytest
 import torch
 from transformers import AutoModel
 
-from hf_jepa import Loss, Objective, Recipe, embed, embed_text, train
+from hf_jepa import Draws, Loss, Objective, Recipe, embed, embed_text, train
 from hf_jepa.data.cache import CachedReader
 from hf_jepa.data.image_set import Item
 from hf_jepa.data.reading import ImageReader
 from hf_jepa.data.settings import DataSettings
+from hf_jepa.data.transforms import crop_boxes
 from hf_jepa.recipe_file import read_recipe_file
 from hf_jepa.training.checkpoints.files import FORMAT_VERSION
 from tests.helpers import FIXTURES, assert_same_weights, losses, read_metrics
@@ -102,6 +103,11 @@ def test_a_trainers_own_checkpoint_goes_on(stored, tmp_path):
     folder = shutil.copytree(stored, tmp_path / "run")
     toy_trainer(Toy(), folder, max_steps=4, learning_rate=0.1, resume_from_checkpoint="auto").train()
     assert losses(folder) == pytest.approx([2, 1.8, 1.6, 1.4])
+
+
+def test_crops_are_drawn_as_they_were():
+    """The stored runs take none."""
+    assert crop_boxes([(100, 80)] * 2, (0.3, 1), Draws(0, 5, 2)).tolist() == [[22, 1, 60, 73], [22, 1, 62, 78]]
 
 
 def test_an_image_cache_is_still_found(tmp_path):
