@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -21,6 +22,10 @@ from tests.video.makers import moving_noise, write_video  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Spares each collection a walk through all that was imported.
 
 
 @pytest.fixture(scope="session")

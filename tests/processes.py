@@ -1,5 +1,6 @@
 """The command line in processes of its own."""
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -25,6 +26,7 @@ ON_CPU = {"ACCELERATE_USE_CPU": "true"}
 
 
 def _redirect(log):
+    gc.freeze()  # A collection would copy every page of the imports.
     os.setpgid(0, 0)
     multiprocessing.set_start_method("fork", force=True)
     with log.open("w") as file:

@@ -5,6 +5,7 @@ import io
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -88,19 +89,24 @@ def height_of(value: float, ticks: list[float]) -> float:
     return round(PLOT_HEIGHT * (ticks[-1] - value) / (ticks[-1] - ticks[0]), 1)
 
 
+@cache
+def _template() -> Any:
+    import jinja2
+
+    return jinja2.Template(TEMPLATE.read_text(encoding="utf-8"), autoescape=True, trim_blocks=True)
+
+
 def write_report(
     folder: Path, lines: list[dict[str, Any]], steps: int, galleries: Sequence[Gallery], text: Mapping[str, Any]
 ) -> None:
     """`lines` are those of the log. `text` has `title`, `verdict`, `warnings` and `notes`, and is escaped."""
-    import jinja2
-
     charts = []
     for key, (title, hint) in CHARTS.items():
         if points := [(line["step"], line[key]) for line in lines if line.get(key) is not None]:
             pixels = next((line[f"{key}_pixels"] for line in lines if f"{key}_pixels" in line), None)
             baselines = {} if pixels is None else {"start": points[0][1], "pixels": pixels}
             charts.append(Chart(title, hint, points, baselines, steps))
-    page = jinja2.Template(TEMPLATE.read_text(encoding="utf-8"), autoescape=True, trim_blocks=True).render(
+    page = _template().render(
         charts=charts, galleries=galleries, height_of=height_of, width=PLOT_WIDTH, height=PLOT_HEIGHT, **text
     )
     partial = folder / f".{REPORT_FILE}.partial"
