@@ -48,6 +48,7 @@ SETTINGS = {
     "classify": (  # with the mixers and an optimiser that the others do not have
         {
             "model.mixer": "s5 mttt",
+            "model.s5_state_size": 8,  # Frequencies reach pi times this, and fp32 must resolve the tolerance there.
             "model.scan_order": "hilbert",
             "model.s5_fusion": True,
             "model.learned_positions": True,
@@ -75,6 +76,7 @@ SETTINGS = {
             "model.num_frames": 4,
             "data.holdout": 0.5,
             "model.architecture": "clip",
+            "model.initializer_range": 0.2,  # With less, all clips look alike to it, and rounding decides their ranks.
             "objective.temperature": 1,  # The tolerances are absolute, and are for gradients of this size.
             "objective.slow_frames": 2,
             "objective.patch_dropout": 0.25,
