@@ -80,8 +80,10 @@ def pyav_batches(folder: Path, batch: int) -> Iterator[object]:
 
 def our_batches(folder: Path, batch: int, cache: Path | None = None, video: bool = False) -> Iterator[object]:
     """With their masks, and as bytes, since the device normalises them."""
-    clips = {"objective.name": "vjepa", "model.num_frames": FRAMES, "data.frame_stride": STRIDE} if video else {}
-    recipe = Recipe.from_layers({"data.train": folder, "model.image_size": IMAGE_SIZE}, clips)
+    clips = {"objective.name": "vjepa", "model.num_frames": FRAMES, "data.frame_stride": STRIDE}
+    # I-JEPA makes one crop of an image, as the plain loader does. The default method makes several.
+    method = clips if video else {"objective.name": "ijepa"}
+    recipe = Recipe.from_layers({"data.train": folder, "model.image_size": IMAGE_SIZE}, method)
     settings, unreadable = recipe.data, UnreadableFiles(0)
     settings.expect(recipe.objective.media or "image", recipe.objective.title)
     data = open_data(settings)
