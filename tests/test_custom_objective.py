@@ -2,6 +2,7 @@
 
 import ast
 import json
+import signal
 from functools import partial
 
 import pytest
@@ -11,7 +12,7 @@ from transformers import AutoModel
 
 import hf_jepa
 from examples.custom_objective import VicReg
-from hf_jepa import Loss, ParameterGroup, Recipe, Trainer, UsageError, embed, train
+from hf_jepa import Interrupted, Loss, ParameterGroup, Recipe, Trainer, UsageError, embed, train
 from hf_jepa.hub.parent import Parent
 from hf_jepa.training.ema import frozen_copy
 from tests.helpers import ROOT, TINY, assert_same_run, losses, read_metrics, run_command, run_script
@@ -55,7 +56,7 @@ def test_the_settings_of_views_reach_it(unbroken, photos, tmp_path):
 
 
 def test_its_copies_of_the_encoder_start_from_the_parent_too(finished_run, photos, tmp_path):
-    copied = changed(teacher=lambda self: frozen_copy(self.encoder), exports=returning(lambda self: {"": self.teacher}))
+    copied = changed(**EXPORTED_TEACHER, ema_pairs=returning(lambda self: [(self.encoder, self.teacher)]))
     child = run(photos, tmp_path, {"model.init_from": finished_run, "max_steps": 0}, copied)
     torch.testing.assert_close(embed(child, photos).features, embed(finished_run, photos).features)
 
@@ -99,6 +100,12 @@ def averaged(module):
     }
 
 
+EXPORTED_TEACHER = {
+    "teacher": lambda self: frozen_copy(self.encoder),
+    "exports": returning(lambda self: {"": self.teacher}),
+}
+
+
 def one_weight(self):
     return self.projector[0].bias
 
@@ -114,16 +121,21 @@ def test_it_is_never_scored_on_labels_that_it_saw(needs_labels, photos, tmp_path
 
         def batch_builder(self):
             build = super().batch_builder()
-            # The report's pictures are built in evaluation mode.
-            return lambda samples, draws: (
-                self.training and seen.update(s.label for s in samples),
-                build(samples, draws),
-            )[1]
+            return lambda samples, draws: seen.update(s.label for s in samples) or build(samples, draws)
 
     Labelled.needs_labels = needs_labels
     results = json.loads((run(photos, tmp_path, objective=Labelled) / "results.json").read_text())
     assert seen == ({"cat", "dog"} if needs_labels else {None})
     assert ("held-out" in results["protocols"]["knn"]) == needs_labels
+
+
+def test_its_metrics_are_not_taken_for_scores(photos, tmp_path):
+    loss = returning(lambda self: Loss(one_weight(self).sum(), {"feature_std": 77.0, "accuracy": 0.5}))
+    run(photos, tmp_path, objective=changed(forward=loss))
+    assert {line["train_feature_std"] for line in read_metrics(tmp_path)} == {77}
+    assert all(line["feature_std"] < 77 for line in read_metrics(tmp_path, "feature_std"))
+    report = (tmp_path / "report.html").read_text()
+    assert "Feature spread" in report and "Accuracy" not in report
 
 
 def test_groups_take_any_iterable_and_a_number(unbroken, photos, tmp_path):
@@ -156,6 +168,7 @@ def test_a_wrong_loss_is_explained(loss, message, photos, tmp_path):
         ({}, lambda parts: VicReg(parts), "Pass its class"),
         ({}, changed(exports=returning({})), "must hold the encoder"),
         ({}, changed(exports=returning(lambda self: {"": self.encoder, "best": self.encoder})), "Leave 'best' out"),
+        ({}, changed(**EXPORTED_TEACHER), "would never change"),
         ({}, changed(parameter_groups=returning(lambda self: [ParameterGroup([one_weight(self)])])), "in 0 groups"),
         ({}, changed(**averaged(nn.BatchNorm1d(2))), "running statistics"),
         ({}, changed(ema_pairs=returning(lambda self: [(self.encoder, self.encoder)])), "a deep copy"),
@@ -174,6 +187,22 @@ def test_a_trainer_alone_resumes_and_overwrites_nothing(tmp_path):
         toy_trainer(Toy(), tmp_path)
     toy_trainer(toy := Toy(), tmp_path, max_steps=3, learning_rate=0.1, resume_from_checkpoint="auto").train()
     assert losses(tmp_path) == pytest.approx([2, 1.8, 1.6]) and toy.model.weight.item() == pytest.approx(0.7)
+
+
+def test_a_trainer_that_is_told_to_go_on_keeps_its_log(tmp_path):
+    def stop_at_two(output, step):
+        if step == 2:
+            signal.raise_signal(signal.SIGUSR1)
+        return output
+
+    trainer = toy_trainer(Toy(stop_at_two), tmp_path, max_steps=4, eval_steps=2)
+    trainer.evaluate = lambda: {"score": 1.0}
+    with pytest.raises(Interrupted):
+        trainer.train()
+    for _ in range(2):  # The second finds nothing left to do.
+        trainer.train()
+        assert [line["step"] for line in read_metrics(tmp_path)] == [1, 2, 3, 4]
+        assert [line["step"] for line in read_metrics(tmp_path, "score")] == [0, 2, 4]
 
 
 @pytest.mark.parametrize("settings", [{"max_minutes": 1}, {"resume_from_checkpoint": "elsewhere"}, {"dry_run": True}])

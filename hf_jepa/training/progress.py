@@ -21,6 +21,9 @@ class Progress:
     unlogged: Averages = field(default_factory=Averages)  # since the last line of the log
     scores: dict[int, Scores] = field(default_factory=dict)  # by step
 
+    def score_names(self) -> set[str]:
+        return {name for scores in self.scores.values() for name in scores}
+
     def to_json(self) -> dict[str, Any]:
         unlogged = {name: [float(total), self.unlogged.counts[name]] for name, total in self.unlogged.sums.items()}
         return {**vars(self), "unlogged": unlogged, "scores": list(self.scores.items())}

@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -20,7 +20,7 @@ from .averages import Averages, mean_over_processes
 from .checkpoints import tensors
 from .checkpoints.files import Checkpoint
 from .checkpoints.store import CheckpointStore
-from .contract import check_loss, check_objective
+from .contract import RESERVED_METRICS, check_loss, check_objective
 from .devices import build_accelerator, seconds_between_checks, send_ahead
 from .ema import CastWeights, update_ema
 from .faults import explained_faults
@@ -75,7 +75,7 @@ class Trainer:
         self.cast_averages = CastWeights.for_run([average for _, average in objective.ema_pairs()], self.accelerator)
 
         self.progress = Progress()
-        self.history = b""  # the log that the checkpoint came with
+        self.history = b""  # the log so far, from a checkpoint or an earlier `train`
         self.saved_at = 0.0
         self.store = CheckpointStore(settings)  # A run puts its own here.
         if data is not self.data:
@@ -90,7 +90,7 @@ class Trainer:
             explained_faults(settings),
             closing(StopRequests()) as stop_requests,
             closing(store),
-            closing(Reporter(self.accelerator, settings, progress.run_id, progress.step, self.history)) as reporter,
+            self._reporting() as reporter,
             closing(self._batches()) as batches,
         ):
             on_main_process(lambda: store.begin_after(progress.step))
@@ -161,6 +161,17 @@ class Trainer:
         self.data.feed.bookmarks.clear()
         settled = durations[max(warm_up, len(durations) // 3) :]
         return sum(settled) / len(settled)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[Reporter]:
+        progress = self.progress
+        reporter = Reporter(self.accelerator, self.settings, progress.run_id, progress.step, self.history)
+        with closing(reporter):
+            try:
+                yield reporter
+            finally:
+                with suppress(OSError):  # which must not hide the fault that ended the run
+                    self.history = reporter.history()
 
     def _batches(self) -> Generator[Batch, None, None]:
         return self.data.batches(
@@ -286,7 +297,8 @@ class Trainer:
 
     def _log(self, reporter: Reporter) -> None:
         progress = self.progress
-        means = {name: float(mean) for name, mean in progress.unlogged.means().items()}
+        taken = progress.score_names() - RESERVED_METRICS
+        means = {"train_" * (name in taken) + name: float(mean) for name, mean in progress.unlogged.means().items()}
         progress.unlogged = Averages()
         line = {
             **({"epoch": progress.step * self.layout.global_batch / self.data.size} if self.data.size else {}),
@@ -306,4 +318,5 @@ class Trainer:
         step = self.progress.step
         scores = self.progress.scores[step] = as_numbers(self.evaluate())
         reporter.log(step, scores)
+        self.progress.evaluation_due = False
         self._enter_training_mode()

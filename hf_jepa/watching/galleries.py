@@ -70,7 +70,8 @@ class Views:
         return Tile(to_picture(torch.zeros(3, 1, 1) if view is None else view), caption, item.name)
 
     def masked(self, items: list[Item], objective: Objective) -> list[Tile]:
-        if self._masked is None:
+        has_masks = type(objective).masked_views is not Objective.masked_views
+        if has_masks and self._masked is None:
             with suppress(UnreadableImage):
                 samples = [Sample(self.reader.read(item), item.label, item.captions or ("",)) for item in items]
                 batch = objective.batch_builder()(samples, Draws(0, 0, len(samples)))

@@ -58,6 +58,9 @@ class Watch(ABC):
 
     def _write_report(self, scores: Scores, results: dict[str, Any], galleries: Sequence[Gallery]) -> None:
         lines = [json.loads(line) for line in (self.folder / METRICS_FILE).read_bytes().splitlines()]
+        # An objective's own "accuracy" is not the held-out one that the chart of that name shows.
+        shown = {"step", "loss", "learning_rate", *self.trainer.progress.score_names()}
+        lines = [{key: line[key] for key in line.keys() & shown} for line in lines]
         name, scoring = self.recipe.run_name or self.folder.resolve().name, self.describe()
         text = {
             "title": f"{name}: step {results['steps']:,} of {self.recipe.max_steps:,}",

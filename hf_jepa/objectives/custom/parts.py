@@ -26,7 +26,7 @@ class Parts:
     encoder: Any  # a `JepaEncoder`, or for video a `JepaVideoEncoder`
     augment: Callable[[Sequence[Sample], Draws], Tensor]  # for a batch builder: a new random view of each sample
     normalize: nn.Module  # for `forward`: from those views to the encoder's input
-    classes: list[str]  # the names that `Sample.label` can have; none unless the method `needs_labels`
+    classes: list[str]  # the names of the labels; none unless the method `needs_labels`
 
 
 def parts_for(views: AugmentationSettings, classes: list[str], model: ModelSettings, data: DataSettings) -> Parts:
@@ -42,6 +42,9 @@ def build_custom(make: Callable[[Parts], Objective], parts: Parts) -> Objective:
         raise UsageError('An objective must hold the encoder of its `Parts`, and export it or its average under "".')
     if others := sorted(exports.keys() - {""}):
         raise UsageError(f"Only an encoder is exported. Leave {others[0]!r} out; checkpoints still hold it.")
+    averaged = {weight for _, average in objective.ema_pairs() for weight in average.parameters()}
+    if not any(weight.requires_grad or weight in averaged for weight in exports[""].parameters()):
+        raise UsageError("The exported encoder is frozen and would never change. List an average in `ema_pairs`.")
     return objective
 
 
