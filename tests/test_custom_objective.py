@@ -220,6 +220,13 @@ def test_a_trainer_alone_resumes_only_the_same_run(change, tmp_path):
         toy_trainer(Toy(), tmp_path, **{"max_steps": 3, "resume_from_checkpoint": "auto"} | change)
 
 
+def test_a_score_called_loss_does_not_rename_the_trainers(tmp_path):
+    trainer = toy_trainer(Toy(), tmp_path)
+    trainer.evaluate = lambda: {"loss": 9.0}
+    trainer.train()
+    assert [line.get("loss") for line in read_metrics(tmp_path, "grad_norm")] == [2]
+
+
 def test_a_trainer_alone_logs_scores_of_any_kind_of_number(tmp_path):
     recipe = Recipe(output_dir=tmp_path, max_steps=1, per_device_train_batch_size=1)
     Trainer(Toy(), [torch.zeros(3, 2, 2, dtype=torch.uint8)], recipe, lambda: {"score": torch.tensor(0.5)}).train()

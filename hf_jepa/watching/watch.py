@@ -12,6 +12,7 @@ from torch import nn
 from ..console import say
 from ..evaluation.report import Gallery, write_report
 from ..recipe import Recipe
+from ..training.contract import RESERVED_METRICS
 from ..training.progress import Scores
 from ..training.reporting import METRICS_FILE
 from ..training.sharding import whole
@@ -59,7 +60,7 @@ class Watch(ABC):
     def _write_report(self, scores: Scores, results: dict[str, Any], galleries: Sequence[Gallery]) -> None:
         lines = [json.loads(line) for line in (self.folder / METRICS_FILE).read_bytes().splitlines()]
         # An objective's own "accuracy" is not the held-out one that the chart of that name shows.
-        shown = {"step", "loss", "learning_rate", *self.trainer.progress.score_names()}
+        shown = RESERVED_METRICS | self.trainer.progress.score_names()
         lines = [{key: line[key] for key in line.keys() & shown} for line in lines]
         name, scoring = self.recipe.run_name or self.folder.resolve().name, self.describe()
         text = {
