@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from .protocol import Protocol
+from benchmarks.protocol import Protocol
 
 BASE = {"objective.horizontal_flip": True}  # as in most recipes, although it is not the default
 # Settings, and the share of the steps

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .protocol import Protocol
+from benchmarks.protocol import Protocol
 
 SHAPE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "image_size", "patch_size")
 

@@ -22,12 +22,13 @@ from accelerate.utils import send_to_device
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from hf_jepa import Objective, Recipe, Trainer, plan
-from hf_jepa.data.draws import Draws
+from hf_jepa import Objective, Recipe, Trainer
+from hf_jepa.common.errors import JepaError, first_line
+from hf_jepa.common.machine import Machine, peak_memory
 from hf_jepa.data.loading import Batch, Sample
+from hf_jepa.data.rng import Draws
 from hf_jepa.data.survey import Survey
-from hf_jepa.errors import JepaError, first_line
-from hf_jepa.machine import Machine, peak_memory
+from hf_jepa.run import plan
 from hf_jepa.training.objective import Clock
 
 MODELS = {"B/16": ("base", 16), "H/14": ("huge", 14), "micro/32": ("micro", 32)}

@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from .protocol import Protocol
+from benchmarks.protocol import Protocol
 
 # The published methods, on an encoder and batch that two cores can train.
 SMALL = {"model.size": "micro", "per_device_train_batch_size": 128}

@@ -6,11 +6,12 @@ image on the CPU. Usage: python -m benchmarks.memory_table
 
 import torch
 
-from hf_jepa import Objective, Recipe, plan
-from hf_jepa.data.draws import Draws
+from hf_jepa import Objective, Recipe
+from hf_jepa.common.machine import Machine
 from hf_jepa.data.loading import Sample
+from hf_jepa.data.rng import Draws
 from hf_jepa.data.survey import Survey
-from hf_jepa.machine import Machine
+from hf_jepa.run import plan
 from hf_jepa.training.objective import Clock
 
 MODELS = {"B/16": ("base", 16), "L/16": ("large", 16), "H/14": ("huge", 14), "g/16": ("giant", 16)}

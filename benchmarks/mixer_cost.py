@@ -13,11 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.mixers import MIXERS
 from hf_jepa import JepaEncoder, JepaEncoderConfig
-from hf_jepa.machine import keep_freed_memory
-from hf_jepa.objectives.mixer_settings import MixerSettings
-
-from .mixers import MIXERS
+from hf_jepa.backbones.mixer_settings import MixerSettings
+from hf_jepa.common.machine import keep_freed_memory
 
 NAMES = ("attention", "s5", "linear_elu", "mttt_linear", "mttt_mlp")
 TOKENS_IN_A_BATCH = 16_384  # at every length, so that a cost that is linear shows as constant

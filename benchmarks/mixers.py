@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from .protocol import Protocol
+from benchmarks.protocol import Protocol
 
 MIXERS: dict[str, dict[str, Any]] = {
     "attention": {},

@@ -8,7 +8,7 @@ import sys
 from hf_jepa import evaluate
 from hf_jepa.data.image_set import ImageSet
 from hf_jepa.data.sources.sample_videos import open_video_sample
-from hf_jepa.evaluation.results import score_table
+from hf_jepa.evaluation.report.tables import score_table
 
 
 def main(run: str) -> None:

@@ -11,16 +11,16 @@ from safetensors.torch import load_file
 from transformers import AutoModel, AutoVideoProcessor
 
 from hf_jepa import JepaVideoPredictor, Recipe, embed, train
-from hf_jepa.data.draws import Draws
-from hf_jepa.data.grown_blocks import BlockGroup, GrownBlocks
+from hf_jepa.backbones.parent import Parent
 from hf_jepa.data.image_set import Item
 from hf_jepa.data.loading import Sample
+from hf_jepa.data.masks.grown_blocks import BlockGroup, GrownBlocks
+from hf_jepa.data.rng import Draws
 from hf_jepa.data.settings import DataSettings
 from hf_jepa.data.video.reading import ClipReader
-from hf_jepa.hub.parent import Parent
-from hf_jepa.recipe_file import read_recipe_file
+from hf_jepa.recipe.yaml_file import read_recipe_file
+from hf_jepa.run.parent import load_weights
 from hf_jepa.training.objective import Clock
-from hf_jepa.warm_start import load_weights
 
 VJEPA2, DINOV2 = "facebook/vjepa2-vitl-fpc64-256", "facebook/dinov2-small"
 # Where Debian's python3-imageio and opencv-doc put them

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from wrapt import register_post_import_hook
 
-from .version import __version__ as __version__
+from .common.version import __version__ as __version__
 
 __all__ = [
     "Clock",
@@ -44,13 +44,13 @@ __all__ = [
 # Imported on first use, so that `hf-jepa --help` and a mistyped flag do not wait for torch.
 _MODULES = {
     "Clock": "training.objective",
-    "Draws": "data.draws",
+    "Draws": "data.rng",
     "Embeddings": "commands.embed",
     "Interrupted": "training.interruption",
     "JepaDualEncoder": "models.dual_encoder",
     "JepaEncoder": "models.encoder",
     "JepaEncoderConfig": "models.encoder",
-    "JepaError": "errors",
+    "JepaError": "common.errors",
     "JepaForImageClassification": "models.classifiers",
     "JepaForVideoClassification": "models.classifiers",
     "JepaPredictor": "models.predictor",
@@ -65,15 +65,15 @@ _MODULES = {
     "Objective": "training.objective",
     "ParameterGroup": "training.objective",
     "Parts": "objectives.custom.parts",
-    "Recipe": "recipe",
+    "Recipe": "recipe.schema",
     "Sample": "data.loading",
     "Trainer": "training.trainer",
-    "UsageError": "errors",
+    "UsageError": "common.errors",
     "embed": "commands.embed",
     "embed_text": "commands.embed_text",
     "evaluate": "commands.evaluate",
     "generate": "commands.generate",
-    "train": "run",
+    "train": "run.train",
 }
 
 if TYPE_CHECKING:
@@ -81,9 +81,9 @@ if TYPE_CHECKING:
     from .commands.embed_text import embed_text
     from .commands.evaluate import evaluate
     from .commands.generate import generate
-    from .data.draws import Draws
+    from .common.errors import JepaError, UsageError
     from .data.loading import Sample
-    from .errors import JepaError, UsageError
+    from .data.rng import Draws
     from .models.classifiers import JepaForImageClassification, JepaForVideoClassification
     from .models.dual_encoder import JepaDualEncoder
     from .models.encoder import JepaEncoder, JepaEncoderConfig
@@ -93,8 +93,8 @@ if TYPE_CHECKING:
     from .models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
     from .models.video_predictor import JepaVideoPredictor, JepaVideoPredictorConfig
     from .objectives.custom.parts import Parts
-    from .recipe import Recipe
-    from .run import train
+    from .recipe.schema import Recipe
+    from .run.train import train
     from .training.interruption import Interrupted
     from .training.objective import Clock, Loss, Objective, ParameterGroup
     from .training.trainer import Trainer
@@ -111,5 +111,5 @@ def __getattr__(name: str) -> Any:
 
 
 # For the same reason, our models and our pipeline are registered only once transformers is there to take them.
-register_post_import_hook(lambda _: import_module(f"{__name__}.registration"), "transformers")
-register_post_import_hook(lambda _: import_module(f"{__name__}.video_pipeline"), "transformers.pipelines")
+register_post_import_hook(lambda _: import_module(f"{__name__}.backbones.registration"), "transformers")
+register_post_import_hook(lambda _: import_module(f"{__name__}.commands.video_pipeline"), "transformers.pipelines")

@@ -18,7 +18,7 @@ from tests.helpers import ROOT
 
 # Forked from a process that has done the imports, which take longer than the runs.
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["hf_jepa.run", "tests.processes", "transformers.models.bert.modeling_bert", "av"])
+_SERVER.set_forkserver_preload(["hf_jepa.run.train", "tests.processes", "transformers.models.bert.modeling_bert", "av"])
 
 TWO_PROCESSES = ("--multi_gpu", "--num_processes", "2", "--main_process_ip", "127.0.0.1", "--main_process_port", "0")
 DDP, FSDP2 = "recipes/accelerate/ddp.yaml", "recipes/accelerate/fsdp2.yaml"

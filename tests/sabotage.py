@@ -7,7 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from hf_jepa import Trainer, publishing
+from hf_jepa import Trainer
+from hf_jepa.run import publish as publishing
 from hf_jepa.training.checkpoints import files
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from hf_jepa.cli import main
-from hf_jepa.recipe import all_settings
+from hf_jepa.recipe.schema import all_settings
 from tests.helpers import run_python, tiny_flags
 
 

@@ -1,6 +1,6 @@
 import re
 
-from hf_jepa.recipe import all_settings
+from hf_jepa.recipe.schema import all_settings
 from scripts.write_settings_page import PAGE, page_text
 from tests.helpers import ROOT
 

@@ -8,10 +8,11 @@ import sys
 import pytest
 import torch
 
-from hf_jepa import Recipe, run
+from hf_jepa import Recipe
 from hf_jepa.cli.flags import given_settings
 from hf_jepa.cli.parser import build_parser
-from hf_jepa.recipe_file import read_recipe_file
+from hf_jepa.recipe.yaml_file import read_recipe_file
+from hf_jepa.run import train as run
 from tests.contrastive.makers import caption_rows, write_table
 from tests.helpers import ROOT, TINY_PRIOR, TINY_SLOTS, run_command, run_script, train_tiny
 from tests.test_recipe_files import REFERENCE
@@ -80,7 +81,7 @@ def short_runs(page, monkeypatch):
         return train_since(started, recipe, *rest)
 
     monkeypatch.setattr(run, "train_since", shortened)
-    monkeypatch.setattr("hf_jepa.evaluation.attentive.FEWEST_STEPS", 4)
+    monkeypatch.setattr("hf_jepa.evaluation.probes.attentive.FEWEST_STEPS", 4)
 
 
 def our_words(words):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from hf_jepa import fast_linear
+from hf_jepa.common import fast_linear
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="This torch has no oneDNN.")
 

@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-from hf_jepa import Recipe, UsageError, plan
+from hf_jepa import Recipe, UsageError
+from hf_jepa.common.machine import Machine
 from hf_jepa.data.survey import Survey
-from hf_jepa.machine import Machine
-from hf_jepa.recipe_file import read_recipe_file
+from hf_jepa.recipe.yaml_file import read_recipe_file
+from hf_jepa.run import plan
 from tests.helpers import ROOT
 
 LAPTOP = Machine("cpu", "CPU", cores=4, memory=8 * 10**9)

@@ -3,8 +3,8 @@ import yaml
 
 from hf_jepa import Recipe, UsageError
 from hf_jepa.cli import main
-from hf_jepa.recipe_file import read_recipe_file
-from hf_jepa.reference_config import translate
+from hf_jepa.recipe.reference_config import translate
+from hf_jepa.recipe.yaml_file import read_recipe_file
 from tests.data.makers import FILES, OTHERS, under, write_files
 
 CLEAN = "max_steps: 1000\nlearning_rate: 0.001\nseed: 10\nbf16: true\n"

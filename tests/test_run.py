@@ -119,7 +119,7 @@ def test_a_time_budget_becomes_a_repeatable_number_of_steps(photos, tmp_path, mo
     with monkeypatch.context() as patched:
         patched.setattr(Trainer, "_accumulate_gradients", two_seconds_a_step)
         clock = SimpleNamespace(monotonic=lambda: now[0], perf_counter=lambda: now[0])
-        for module in ("run", "time_budget", "training.trainer"):
+        for module in ("run.train", "run.budget", "training.trainer"):
             patched.setattr(f"hf_jepa.{module}.time", clock)
         settings = {"data.train": str(photos), "output_dir": str(tmp_path / "timed"), "max_minutes": 1}
         train(Recipe.from_layers(TINY, settings))

@@ -15,11 +15,10 @@ from typing import Any
 
 import torch
 
-from hf_jepa.fast_linear import onednn_product, prefers_onednn
-
-from . import embedding, loader
-from .timing import with_spread
-from .workload import ROUNDS, WAITING
+from benchmarks.speed import embedding, loader
+from benchmarks.speed.timing import with_spread
+from benchmarks.speed.workload import ROUNDS, WAITING
+from hf_jepa.common.fast_linear import onednn_product, prefers_onednn
 
 Runs = dict[str, list[dict[str, float]]]  # by contender and round
 

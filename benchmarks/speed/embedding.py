@@ -8,11 +8,10 @@ from pathlib import Path
 
 from transformers import pipeline
 
+from benchmarks.speed.loader import write_photos
+from benchmarks.speed.timing import Rates, alternate
+from benchmarks.speed.workload import IMAGE_SIZE
 from hf_jepa import Recipe, embed, train
-
-from .loader import write_photos
-from .timing import Rates, alternate
-from .workload import IMAGE_SIZE
 
 FILES = 128
 

@@ -12,18 +12,18 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 from torchvision import transforms
 
-from hf_jepa import Recipe, plan
+from benchmarks.speed.timing import Rates, alternate
+from benchmarks.speed.workload import IMAGE_SIZE
+from hf_jepa import Recipe
+from hf_jepa.common.machine import Machine
+from hf_jepa.data.batch_layout import BatchLayout
 from hf_jepa.data.cache import CachedReader
-from hf_jepa.data.layout import BatchLayout
 from hf_jepa.data.loading import TrainingData
 from hf_jepa.data.opening import open_data
 from hf_jepa.data.survey import survey
 from hf_jepa.data.unreadable import UnreadableFiles
 from hf_jepa.data.video.reading import reader_for
-from hf_jepa.machine import Machine
-
-from .timing import Rates, alternate
-from .workload import IMAGE_SIZE
+from hf_jepa.run import plan
 
 FRAMES, STRIDE = 16, 4
 CROP = transforms.RandomResizedCrop(IMAGE_SIZE, scale=(0.3, 1.0))

@@ -11,11 +11,10 @@ from unittest import mock
 import numpy as np
 from torch import nn
 
+from benchmarks.speed import workload
 from hf_jepa import Clock, Objective, Recipe, Trainer, train
-from hf_jepa.objectives.masked.objective import MaskedPrediction
-from hf_jepa.recipe_file import read_recipe_file
-
-from . import workload
+from hf_jepa.objectives.shared.masked import MaskedPrediction
+from hf_jepa.recipe.yaml_file import read_recipe_file
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 DEFAULT = {

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from . import workload
+from benchmarks.speed import workload
 
 # From a step's number and its images to its loss, context tokens and predictor tokens
 Forward = Callable[[int, Tensor], tuple[Tensor, int, int]]
@@ -26,8 +26,8 @@ def lightly() -> Peer:
     from lightly.models import utils
     from lightly.models.modules import IJEPAPredictorTIMM, MaskedVisionTransformerTIMM
 
-    from hf_jepa.data.draws import Draws
-    from hf_jepa.data.reference_masks import ReferenceMasks
+    from hf_jepa.data.masks.reference import ReferenceMasks
+    from hf_jepa.data.rng import Draws
 
     encoder = MaskedVisionTransformerTIMM(timm.create_model(TIMM_MODEL, num_classes=0))
     teacher = copy.deepcopy(encoder).requires_grad_(False)

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from ..errors import JepaError, UsageError
+from ..common.errors import JepaError, UsageError
 from .flags import given_settings
 from .parser import build_parser
 

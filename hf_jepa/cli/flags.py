@@ -7,10 +7,10 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from ..backbones.mixer_settings import MIXER_KEYS
+from ..common.settings import AUTO
 from ..objectives import OBJECTIVES
-from ..objectives.mixer_settings import MIXER_KEYS
-from ..recipe import all_settings, text_keys
-from ..settings import AUTO
+from ..recipe.schema import all_settings, text_keys
 
 
 def add_setting_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:

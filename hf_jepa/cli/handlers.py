@@ -10,8 +10,8 @@ from ..commands.data_keys import (
     IMAGE_READING_FLAGS,
     SHOW_FLAGS,
 )
-from ..errors import UsageError, did_you_mean
-from ..recipe import Recipe
+from ..common.errors import UsageError, did_you_mean
+from ..recipe.schema import Recipe
 
 CONVERT_FLAGS = ("model.num_attention_heads", "hub_license")
 PUSH_FLAGS = ("hub_private_repo", "hub_overwrite")
@@ -100,7 +100,7 @@ def run_generate(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
 
     from ..commands.generate import generate
     from ..commands.shared import writable
-    from ..console import say
+    from ..common.console import say
     from ..training.processes import on_main_process
 
     path = writable(arguments.json) if arguments.json else None

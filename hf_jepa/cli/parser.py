@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 from ..commands.choices import DEFAULT_PROBES, POOLINGS, PROBES
 from ..commands.data_keys import EMBED_FLAGS, EVAL_FLAGS, IMAGE_READING_FLAGS, SHOW_FLAGS
-from ..errors import UsageError
-from ..version import __version__
+from ..common.errors import UsageError
+from ..common.version import __version__
 from .flags import add_setting_flags
 from .handlers import (
     CONVERT_FLAGS,

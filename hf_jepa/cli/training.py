@@ -8,17 +8,17 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..recipe import Recipe
-from ..recipe_file import RECIPE_FILE, read_recipe_file
-from ..reference_config import is_reference_config, translate
+from ..recipe.reference_config import is_reference_config, translate
+from ..recipe.schema import Recipe
+from ..recipe.yaml_file import RECIPE_FILE, read_recipe_file
 
 
 def run_train(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
     started = time.monotonic()  # before the heavy imports, which count towards `max_minutes`
     recipe = Recipe.from_layers(_read_config(arguments.config) if arguments.config else {}, flags)
 
-    from ..console import say
-    from ..run import train_since
+    from ..common.console import say
+    from ..run.train import train_since
     from ..training.interruption import Interrupted
 
     command = _train_command()  # now, while the launcher is certainly alive
@@ -59,7 +59,7 @@ def _resume_flags(words: list[str], output_dir: str) -> list[str]:
 
 def _train_command() -> list[str]:
     """How this process was started, up to its settings."""
-    from ..machine import launcher_command
+    from ..common.machine import launcher_command
 
     if (launcher := launcher_command()) is None:
         return ["hf-jepa", "train"]

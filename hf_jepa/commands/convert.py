@@ -9,17 +9,17 @@ from typing import Any
 from huggingface_hub import ModelCardData
 from torch import Tensor
 
+from ..backbones.export import export_models, export_processor
+from ..backbones.settings import SIZES, check_heads
+from ..backbones.weights import read_restricted_pickle, strictly
+from ..common.errors import UsageError
 from ..data.settings import DataSettings
-from ..errors import UsageError
-from ..hub.export import export_models, export_processor
 from ..hub.files import CARD_FILE, MODEL_PLACEHOLDER
-from ..hub.stored_tensors import read_restricted_pickle, strictly
 from ..hub.usage import usage_code
 from ..models import layouts
 from ..models.encoder import JepaEncoder, JepaEncoderConfig
 from ..models.predictor import JepaPredictor, JepaPredictorConfig
-from ..objectives.model_settings import SIZES, check_heads
-from ..reference_config import REFERENCE_BEHAVIOUR
+from ..recipe.reference_config import REFERENCE_BEHAVIOUR
 from ..training.checkpoints.files import partial_folder
 from ..training.progress import Progress
 from .shared import writable

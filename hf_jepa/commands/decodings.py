@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..data.transforms import Normalize
-from ..evaluation.generation import as_bytes, doubling, noise_of
-from ..evaluation.pictures import masked_picture, to_picture
-from ..evaluation.real_images import shrunk
+from ..evaluation.generation.real_images import shrunk
+from ..evaluation.generation.sampling import as_bytes, doubling, noise_of
+from ..evaluation.report.pictures import masked_picture, to_picture
 
 FILLINGS = 2  # What they have in common is what the prediction holds.
 

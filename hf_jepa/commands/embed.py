@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 from accelerate import PartialState
 
-from ..console import say
+from ..backbones.saved_model import Place, SavedModel
+from ..backbones.video_encoder import VideoEncoder, Viewing
+from ..common.console import say
+from ..common.errors import UsageError
 from ..data.formats import UnreadableImage
 from ..data.image_set import ImageSet, Item
 from ..data.opening import find_split
@@ -18,13 +21,10 @@ from ..data.sources.source import Split
 from ..data.streams import Fetched, Stream
 from ..data.unreadable import UnreadableFiles
 from ..data.video.reading import ClipReader
-from ..errors import UsageError
-from ..evaluation.extraction import Extractor
-from ..evaluation.feature_files import SUFFIXES, Columns, index_path, write_features
-from ..evaluation.video_encoders import VideoEncoder, Viewing
+from ..evaluation.features.extraction import Extractor
+from ..evaluation.features.feature_files import SUFFIXES, Columns, index_path, write_features
 from .choices import POOLINGS
 from .data_keys import EMBED_FLAGS
-from .saved_model import Place, SavedModel
 from .shared import data_settings, name_unreadable, open_source, start, writable
 
 

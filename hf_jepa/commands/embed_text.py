@@ -5,16 +5,16 @@ from pathlib import Path
 
 from accelerate import PartialState
 
-from ..console import say
+from ..backbones.saved_model import Place, SavedModel
+from ..backbones.text_tower import tokenized
+from ..backbones.video_encoder import Viewing
+from ..common.console import say
+from ..common.errors import UsageError
 from ..data.captions import read_sentences
-from ..errors import UsageError
-from ..evaluation.feature_files import SUFFIXES, write_features
-from ..evaluation.texts import TEXTS_AT_ONCE, embed_texts
-from ..evaluation.video_encoders import Viewing
-from ..hub.text_tower import tokenized
+from ..evaluation.features.feature_files import SUFFIXES, write_features
+from ..evaluation.text.texts import TEXTS_AT_ONCE, embed_texts
 from .data_keys import EMBED_FLAGS
 from .embed import Embeddings
-from .saved_model import Place, SavedModel
 from .shared import data_settings, start, writable
 
 

@@ -12,24 +12,24 @@ import numpy as np
 from accelerate import PartialState
 from torch import Tensor
 
-from ..console import say
+from ..backbones.saved_model import Place, SavedModel
+from ..backbones.video_encoder import VideoEncoder, Viewing
+from ..common.console import say
+from ..common.errors import UsageError
 from ..data.holdout import check_grouping, divided, held_out_rows
 from ..data.image_set import ImageSet
 from ..data.opening import find_split
+from ..data.prompts import checked_prompts
 from ..data.settings import DataSettings
 from ..data.sources.source import Split
 from ..data.transforms import evaluation_view
-from ..errors import UsageError
-from ..evaluation.extraction import Extractor
-from ..evaluation.pixels import pixel_features, pixel_tokens, view_side
-from ..evaluation.results import score_table
-from ..evaluation.text_results import text_table
-from ..evaluation.video_encoders import VideoEncoder, Viewing
-from ..prompts import checked_prompts
+from ..evaluation.features.extraction import Extractor
+from ..evaluation.features.pixels import pixel_features, pixel_tokens, view_side
+from ..evaluation.report.tables import score_table
+from ..evaluation.text.results import text_table
 from .choices import DEFAULT_PROBES, POOLINGS, PROBES
 from .data_keys import EVAL_FLAGS
 from .probing import Probing, store_features
-from .saved_model import Place, SavedModel
 from .shared import data_settings, open_source, start
 from .text_scores import open_scored, text_scores
 

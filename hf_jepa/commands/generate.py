@@ -9,22 +9,22 @@ import numpy as np
 import torch
 from accelerate import PartialState
 
-from ..console import progress_bar
+from ..backbones.encoder import Encoder
+from ..backbones.saved_model import Place, SavedModel
+from ..backbones.video_encoder import Viewing
+from ..common.console import progress_bar
+from ..common.errors import UsageError
 from ..data.opening import find_split
 from ..data.settings import DataSettings
 from ..data.unreadable import UnreadableFiles
-from ..errors import UsageError
-from ..evaluation.encoders import Encoder
-from ..evaluation.extraction import Extractor
-from ..evaluation.fidelity import INCEPTION, FeatureNetwork, Statistics
-from ..evaluation.generation import generated, in_order, own_batches
-from ..evaluation.pictures import to_picture
-from ..evaluation.real_images import shrunk
-from ..evaluation.video_encoders import Viewing
+from ..evaluation.features.extraction import Extractor
+from ..evaluation.generation.fidelity import INCEPTION, FeatureNetwork, Statistics
+from ..evaluation.generation.real_images import shrunk
+from ..evaluation.generation.sampling import generated, in_order, own_batches
+from ..evaluation.report.pictures import to_picture
 from ..hub.files import PRIOR_TYPE
 from ..training.processes import on_main_process
 from .data_keys import IMAGE_READING_FLAGS
-from .saved_model import Place, SavedModel
 from .shared import data_settings, name_unreadable, open_source, start, writable
 
 MOST_IMAGES = 1_000_000

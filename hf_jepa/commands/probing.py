@@ -10,16 +10,16 @@ import torch
 from accelerate import PartialState
 from torch import Tensor
 
-from ..console import say
+from ..common.console import say
 from ..data.image_set import ImageSet, Subset
 from ..data.settings import DataSettings
 from ..data.sources.source import Split
 from ..data.unreadable import UnreadableFiles
-from ..evaluation import attentive, knn, linear
-from ..evaluation.extraction import Extractor
-from ..evaluation.feature_files import ArrayFile
-from ..evaluation.results import SUBJECTS, scores_with_intervals
-from ..evaluation.rows import Rows, of_each_class, repeated_rows
+from ..evaluation.features.extraction import Extractor
+from ..evaluation.features.feature_files import ArrayFile
+from ..evaluation.features.labelled_features import Rows, of_each_class, repeated_rows
+from ..evaluation.probes import attentive, knn, linear
+from ..evaluation.report.tables import SUBJECTS, scores_with_intervals
 from .shared import name_unreadable
 
 MOST_CACHED_TOKEN_VALUES = 500_000_000

@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
-from ..console import say
+from ..backbones.saved_model import Place
+from ..common.console import say
+from ..common.errors import UsageError, did_you_mean
+from ..common.machine import Machine, asked_threads, keep_freed_memory
 from ..data.settings import DataSettings
 from ..data.sources.locations import open_location
 from ..data.sources.python_datasets import open_python_dataset
 from ..data.sources.source import Source
 from ..data.unreadable import UnreadableFiles
-from ..errors import UsageError, did_you_mean
-from ..machine import Machine, asked_threads, keep_freed_memory
-from ..recipe import Recipe
+from ..recipe.schema import Recipe
 from ..training.devices import join_processes
-from .saved_model import Place
 
 
 def data_settings(given: dict[str, Any], allowed: tuple[str, ...] = ()) -> DataSettings:

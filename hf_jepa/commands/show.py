@@ -10,16 +10,16 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
+from ..backbones.encoder import Encoder
+from ..backbones.saved_model import Place, SavedModel
+from ..backbones.video_encoder import VideoEncoder, Viewing
+from ..common.errors import UsageError
 from ..data.formats import UnreadableImage
 from ..data.image_set import Item
-from ..errors import UsageError
-from ..evaluation.encoders import Encoder
-from ..evaluation.pictures import pca_maps, similarity_map, to_picture
-from ..evaluation.video_encoders import VideoEncoder, Viewing
+from ..evaluation.report.pictures import pca_maps, similarity_map, to_picture
 from ..hub.files import GENERATIVE_TYPES
 from .data_keys import SHOW_FLAGS
 from .decodings import decodings
-from .saved_model import Place, SavedModel
 from .shared import data_settings, start, writable
 
 TILE, GAP, HEADING = 224, 6, 22

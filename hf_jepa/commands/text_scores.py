@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..backbones.encoder import Encoder
+from ..common.errors import UsageError
 from ..data.captions import NO_CAPTION, has_captions
 from ..data.image_set import ImageSet
 from ..data.opening import find_split
 from ..data.settings import DataSettings
 from ..data.unreadable import UnreadableFiles
-from ..errors import UsageError
-from ..evaluation.encoders import Encoder
-from ..evaluation.extraction import Extractor
-from ..evaluation.text_results import with_text_scores
-from ..evaluation.text_tasks import Candidates, TextTasks, check_pairs
-from ..evaluation.texts import embed_texts
+from ..evaluation.features.extraction import Extractor
+from ..evaluation.text.results import with_text_scores
+from ..evaluation.text.tasks import Candidates, TextTasks, check_pairs
+from ..evaluation.text.texts import embed_texts
 from .shared import name_unreadable, open_source
 
 

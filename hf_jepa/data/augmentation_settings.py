@@ -1,7 +1,7 @@
 """The `objective.*` settings of random views, which most methods share."""
 
-from ..errors import UsageError
-from ..settings import Settings, ShareRange, auto, setting
+from ..common.errors import UsageError
+from ..common.settings import Settings, ShareRange, auto, setting
 from .settings import DataSettings
 
 SMALLEST_SHRUNK_SIDE = 128  # Smaller images are cheap, and are better resized once, as the export does it.

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from ..errors import UsageError
+from ..common.errors import UsageError
 from .formats import UnreadableImage
 from .image_set import ImageSet, Item
 from .reading import CENTRE, ImageReader, as_unreadable

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import HoldsVideos, UsageError
-from ..text_files import read_text
+from ..common.errors import HoldsVideos, UsageError
+from ..common.text_files import read_text
 from .image_set import Description, ImageSet
 from .settings import DataSettings
 from .sources.annotations import CAPTION_NAMES, Annotations, captions_in

@@ -2,7 +2,7 @@
 
 import re
 
-from ..errors import JepaError
+from ..common.errors import JepaError
 
 # A suffix only saves opening the file. What has none of these is judged by its first bytes.
 IMAGE_SUFFIXES = (

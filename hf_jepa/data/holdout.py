@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ..errors import UsageError
-from .draws import Purpose, generator
+from ..common.errors import UsageError
 from .image_set import UNLABELLED, ImageSet, Subset
+from .rng import Purpose, generator
 from .settings import DataSettings
 
 

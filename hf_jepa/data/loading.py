@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from ..errors import JepaError
-from ..machine import STOP_SIGNALS
+from ..common.errors import JepaError
+from ..common.machine import STOP_SIGNALS
+from .batch_layout import BatchLayout
 from .captions import NO_CAPTION
-from .draws import Draws, Purpose, generator
-from .feeds import Feed
 from .formats import UnreadableImage
-from .layout import BatchLayout
 from .reading import CENTRE, ImageReader
+from .rng import Draws, Purpose, generator
+from .samplers import Feed
 from .unreadable import UnreadableFiles
 
 Batch = dict[str, Any]

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import HoldsVideos, UsageError, first_line
+from ..common.errors import HoldsVideos, UsageError, first_line
 from .captions import check_captioned, has_captions
-from .feeds import Bookmarks, Feed, MixedFeed, ShuffledFeed
 from .holdout import check_grouping, divided, held_out_rows
 from .image_set import UNLABELLED, ImageSet, Joined, Subset
+from .samplers import Bookmarks, Feed, MixedFeed, ShuffledFeed
 from .settings import DataSettings
 from .sources.locations import open_location, open_together
 from .sources.python_datasets import open_python_dataset

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.transforms.v2 import functional as TF
 
-from ..errors import UsageError, first_line
+from ..common.errors import UsageError, first_line
 from .decoding import decode
 from .formats import UnreadableImage
 from .image_set import Item

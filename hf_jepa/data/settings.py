@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PositiveFloat, model_validator
 
-from ..errors import UsageError
-from ..settings import Settings, auto, listed, setting
+from ..common.errors import UsageError
+from ..common.settings import Settings, auto, listed, setting
 
 SAMPLE = "sample:fashion-mnist"
 VIDEO_SAMPLE = "sample:moving-fashion"

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import JepaError, first_line
-from .draws import Purpose, generator
-from .feeds import Bookmarks, substitutes
+from ..common.errors import JepaError, first_line
 from .image_set import Description, ImageSet, Item, Labels
+from .rng import Purpose, generator
+from .samplers import Bookmarks, substitutes
 from .settings import DataSettings
 
 Shard = Callable[[], Iterator[Item]]  # picklable; gives the same items each time, fetched but not decoded

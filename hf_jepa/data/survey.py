@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from .draws import Purpose, generator
 from .formats import UnreadableImage
 from .image_set import ImageSet
 from .reading import needs_high_precision
+from .rng import Purpose, generator
 from .settings import DataSettings
 from .unreadable import UnreadableFiles
 from .video.reading import ClipReader, middle_frame, reader_for

@@ -12,7 +12,7 @@ from torchvision.transforms.v2 import functional as TF
 
 from . import colours
 from .augmentation_settings import AugmentationSettings
-from .draws import Draws
+from .rng import Draws
 
 CROP_ASPECT = (3 / 4, 4 / 3)
 CROP_ATTEMPTS = 10

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..errors import UsageError
+from ..common.errors import UsageError
 
 FEWEST_TO_STOP = 10
 FEWEST_SEEN = 1000  # A stream has no size, so the share is of what has been read, and noisy at first.

@@ -10,16 +10,16 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..common.errors import JepaError, UsageError
 from ..data.image_set import UNLABELLED, ImageSet
 from ..data.reading import ImageReader
 from ..data.unreadable import UnreadableFiles
-from ..errors import JepaError, UsageError
+from .features.eval_subset import monitor_sizes, read_views, rows_of_views, sample_items
+from .features.labelled_features import Rows, for_validation, repeated_rows
+from .features.pixels import pixel_features
 from .health import feature_health, position_share
-from .knn import knn_accuracy
-from .linear import DEFAULT_STRENGTH, LinearProbe
-from .pixels import pixel_features
-from .rows import Rows, for_validation, repeated_rows
-from .views import monitor_sizes, read_views, rows_of_views, sample_items
+from .probes.knn import knn_accuracy
+from .probes.linear import DEFAULT_STRENGTH, LinearProbe
 
 Encode = Callable[[Tensor], Tensor]  # a batch of images or clips to tokens (batch, cells, width)
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import yaml
 from huggingface_hub import EvalResult, ModelCardData
 
+from ..backbones.vit.stock_formats import KINDS
 from .files import DUAL_TYPE, GENERATIVE_TYPES, OWN_FILES, PRIOR_TYPE, SLOTS_TYPE
 from .lineage import Lineage
 from .settings import REPO_ID_PATTERN
-from .stock import KINDS
 
 TEMPLATE = """\
 ---

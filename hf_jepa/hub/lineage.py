@@ -8,7 +8,7 @@ from typing import Any
 
 from huggingface_hub import ModelCard
 
-from ..settings import listed
+from ..common.settings import listed
 from .files import CARD_FILE
 from .settings import LICENCE_PATTERN, REPO_ID_PATTERN
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
-from ..errors import JepaError, UsageError, first_line
+from ..common.errors import JepaError, UsageError, first_line
 from .client import HUB_ERRORS, status_of, with_retries
 from .files import (
     CARD_FILE,

@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, model_validator
 
-from ..errors import UsageError
-from ..settings import Settings, setting
+from ..common.errors import UsageError
+from ..common.settings import Settings, setting
 
 REPO_ID_PATTERN = r"(?a)(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}"
 LICENCE_PATTERN = r"^[a-z0-9.+-]+$"

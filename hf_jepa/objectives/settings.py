@@ -4,13 +4,13 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from ..backbones.settings import ModelSettings
+from ..common.settings import Settings, auto
 from ..data.settings import DataSettings, Media
-from ..settings import Settings, auto
 from ..training.settings import TrainingSettings
-from .model_settings import ModelSettings
 
 if TYPE_CHECKING:
-    from ..hub.parent import Parent
+    from ..backbones.parent import Parent
     from ..training.objective import Objective
 
 NEW_HEAD_SPEED = 20.0  # A random head on a trained encoder learns at the rate for random weights.

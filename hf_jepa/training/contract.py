@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..errors import UsageError
+from ..common.errors import UsageError
 from .objective import Loss, Objective, ParameterGroup
 
 RESERVED_METRICS = {  # which the trainer logs itself

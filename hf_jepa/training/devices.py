@@ -12,7 +12,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedTy
 from accelerate.state import AcceleratorState
 from accelerate.utils import TorchDynamoPlugin, parse_flag_from_env, recursively_apply, send_to_device
 
-from ..errors import UsageError
+from ..common.errors import UsageError
 from .processes import leave_process_group
 from .reporting import check_trackers
 from .settings import TrainingSettings

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from ..errors import JepaError, first_line
+from ..common.errors import JepaError, first_line
 from .settings import TrainingSettings
 
 # Matched as text, because safetensors and torch wrap the system's errors in their own.

@@ -6,8 +6,8 @@ import threading
 from types import FrameType
 from typing import Any
 
-from ..errors import JepaError
-from ..machine import STOP_SIGNALS, launcher_command
+from ..common.errors import JepaError
+from ..common.machine import STOP_SIGNALS, launcher_command
 
 
 class Interrupted(JepaError):

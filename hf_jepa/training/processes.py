@@ -8,7 +8,7 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 
-from ..errors import JepaError
+from ..common.errors import JepaError
 
 Result = TypeVar("Result")
 

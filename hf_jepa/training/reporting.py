@@ -9,8 +9,8 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from ..console import progress_bar
-from ..errors import UsageError
+from ..common.console import progress_bar
+from ..common.errors import UsageError
 from .settings import TrainingSettings
 
 METRICS_FILE = "metrics.jsonl"

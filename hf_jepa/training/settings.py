@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from ..settings import Settings, auto, setting
+from ..common.settings import Settings, auto, setting
 
 FREE_ON_RESUME = {  # The length may only grow, and the global batch must stay.
     *("output_dir", "max_steps", "per_device_train_batch_size", "gradient_accumulation_steps"),

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from ..data.layout import BatchLayout
+from ..common.errors import UsageError
+from ..common.settings import AUTO, Settings
+from ..data.batch_layout import BatchLayout
 from ..data.loading import TrainingData
 from ..data.opening import open_data
 from ..data.reading import ImageReader
 from ..data.settings import DataSettings
 from ..data.unreadable import UnreadableFiles
-from ..errors import UsageError
-from ..settings import AUTO, Settings
 from .checkpoints import files
 from .checkpoints.search import newest_intact
 from .processes import on_main_process

@@ -11,31 +11,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data.draws import Purpose, generator
-from ..data.layout import BatchLayout
+from ..common.fast_linear import use_fast_linears
+from ..common.machine import peak_memory
+from ..data.batch_layout import BatchLayout
 from ..data.loading import Batch, TrainingData
-from ..fast_linear import use_fast_linears
-from ..machine import peak_memory
+from ..data.rng import Purpose, generator
 from .averages import Averages, mean_over_processes
 from .checkpoints import tensors
 from .checkpoints.files import Checkpoint
 from .checkpoints.store import CheckpointStore
 from .contract import RESERVED_METRICS, check_loss, check_objective
 from .devices import build_accelerator, seconds_between_checks, send_ahead
-from .ema import CastWeights, update_ema
 from .faults import explained_faults
-from .findings import count_unreadable, gather_bookmarks, name_unreadable
 from .interruption import Interrupted, StopRequests
+from .loader_state import count_unreadable, gather_bookmarks, name_unreadable
 from .objective import Clock, Objective, recompute_activations
-from .optimizer import build_optimizer, gradient_norms, set_rates, step_if
-from .outcomes import Outcome, count_outcomes
+from .optim.ema import CastWeights, update_ema
+from .optim.optimizer import build_optimizer, gradient_norms, set_rates, step_if
+from .optim.schedules import Rates, rates_at
 from .processes import largest_of_all, on_main_process
 from .progress import Progress, Scores, as_numbers
 from .reporting import Reporter
-from .schedules import Rates, rates_at
 from .settings import TrainingSettings
 from .sharding import reshard
 from .standalone import checkpoint_to_resume, record_of, training_data_of
+from .step_result import Outcome, count_outcomes
 
 
 class Trainer:

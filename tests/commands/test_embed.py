@@ -11,7 +11,7 @@ from transformers import AutoImageProcessor, AutoModel, BitImageProcessor
 
 from hf_jepa import UsageError, embed
 from hf_jepa.cli import main
-from hf_jepa.evaluation import feature_files
+from hf_jepa.evaluation.features import feature_files
 from tests.data.makers import FILES, OTHERS, table, under, write_files, write_tar
 from tests.helpers import run_script, train_tiny
 from tests.processes import DDP, TWO_PROCESSES, launch

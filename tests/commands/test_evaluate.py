@@ -7,7 +7,7 @@ from PIL import Image
 from hf_jepa import evaluate
 from hf_jepa.cli import main
 from hf_jepa.commands import probing
-from hf_jepa.evaluation import attentive
+from hf_jepa.evaluation.probes import attentive
 from tests.data.makers import FILES, OTHERS, encoded, under, write_files, write_tar
 from tests.helpers import picture, train_tiny
 from tests.processes import DDP, launch_forked

@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 from hf_jepa.cli import main
-from hf_jepa.evaluation.pictures import masked_picture, pca_maps, similarity_map
+from hf_jepa.evaluation.report.pictures import masked_picture, pca_maps, similarity_map
 
 
 def test_like_patches_get_like_colours():

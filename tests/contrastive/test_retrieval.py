@@ -8,9 +8,9 @@ from hf_jepa import UsageError
 from hf_jepa.data.image_set import Description, Item
 from hf_jepa.data.settings import DataSettings
 from hf_jepa.data.streams import HeldImages
-from hf_jepa.evaluation import retrieval
-from hf_jepa.evaluation.retrieval import average_precision, class_relevance, normalized_dcg, retrieval_scores
-from hf_jepa.evaluation.text_tasks import Candidates, TextTasks
+from hf_jepa.evaluation.text import retrieval
+from hf_jepa.evaluation.text.retrieval import average_precision, class_relevance, normalized_dcg, retrieval_scores
+from hf_jepa.evaluation.text.tasks import Candidates, TextTasks
 
 RELEVANCE = torch.tensor([[1, 0.5, 0], [0.5, 1, 0], [0, 0, 1]])
 SIMILARITY = torch.tensor([[0.8, 0.9, 0.1], [0.2, 0.7, 0.4], [0.3, 0.6, 0.5]])

@@ -4,10 +4,10 @@ import transformers
 from transformers import AutoModel, AutoProcessor
 
 from hf_jepa import JepaDualEncoder, JepaVideoEncoderConfig, Recipe, embed, embed_text
+from hf_jepa.backbones.settings import ModelSettings
 from hf_jepa.models.dual_encoder import JepaDualEncoderConfig
 from hf_jepa.models.slow_fast import MotionAdapter
 from hf_jepa.objectives.contrastive.settings import ContrastiveSettings
-from hf_jepa.objectives.model_settings import ModelSettings
 from tests.contrastive.makers import SHAPE, contrastive, save_clip, save_text_model
 from tests.helpers import train_tiny
 from tests.warm_start.parents import IMAGES, scrambled, starting_from

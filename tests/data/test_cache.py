@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 
 from hf_jepa import Trainer, embed
 from hf_jepa.cli import main
+from hf_jepa.common.errors import UsageError
 from hf_jepa.data import reading
 from hf_jepa.data.cache import CachedReader
 from hf_jepa.data.formats import UnreadableImage
@@ -16,7 +17,6 @@ from hf_jepa.data.image_set import Item
 from hf_jepa.data.reading import ImageReader
 from hf_jepa.data.settings import DataSettings
 from hf_jepa.data.sources.locations import open_location
-from hf_jepa.errors import UsageError
 from tests.helpers import assert_same_run, picture, read_file, tiny_flags, train_tiny
 
 

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hf_jepa.common.errors import JepaError
 from hf_jepa.data import streams
-from hf_jepa.data.feeds import ShuffledFeed
+from hf_jepa.data.batch_layout import BatchLayout
 from hf_jepa.data.image_set import Item
-from hf_jepa.data.layout import BatchLayout
+from hf_jepa.data.samplers import ShuffledFeed
 from hf_jepa.data.settings import DataSettings
 from hf_jepa.data.streams import HeldImages, Stream, StreamFeed
-from hf_jepa.errors import JepaError
 
 SEEDS = st.integers(0, 2**40)
 SHARD_SIZES = st.lists(st.integers(0, 12), min_size=1, max_size=6).filter(sum)

@@ -16,7 +16,7 @@ from transformers import AutoImageProcessor
 
 from hf_jepa import JepaEncoder
 from hf_jepa.cli import main
-from hf_jepa.data.layout import BatchLayout
+from hf_jepa.data.batch_layout import BatchLayout
 from hf_jepa.data.transforms import Normalize, evaluation_view
 from hf_jepa.training.standalone import training_data_of
 from tests import sabotage

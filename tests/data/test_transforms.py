@@ -4,7 +4,7 @@ import torch
 
 from hf_jepa.data.augmentation_settings import AugmentationSettings
 from hf_jepa.data.colours import solarized
-from hf_jepa.data.draws import Draws
+from hf_jepa.data.rng import Draws
 from hf_jepa.data.transforms import Augmentation
 
 

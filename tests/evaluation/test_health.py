@@ -11,7 +11,7 @@ from hf_jepa.data.settings import DataSettings
 from hf_jepa.data.sources.sample import ArrayImages
 from hf_jepa.evaluation.health import feature_health, health_warnings, position_share
 from hf_jepa.evaluation.monitor import Monitor
-from hf_jepa.evaluation.verdict import regression_warnings, verdict
+from hf_jepa.evaluation.probes.verdict import regression_warnings, verdict
 
 READER = ImageReader(DataSettings(), 4)
 

@@ -8,12 +8,13 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from hf_jepa.data.sources.sample import SAMPLE_FILE
-from hf_jepa.evaluation import linear, rows
-from hf_jepa.evaluation.attentive import attentive_accuracy
+from hf_jepa.evaluation.features import labelled_features as rows
+from hf_jepa.evaluation.features.labelled_features import Rows, of_each_class
 from hf_jepa.evaluation.intervals import wilson_interval
-from hf_jepa.evaluation.knn import knn_predict
-from hf_jepa.evaluation.linear import LinearProbe, choose_strength
-from hf_jepa.evaluation.rows import Rows, of_each_class
+from hf_jepa.evaluation.probes import linear
+from hf_jepa.evaluation.probes.attentive import attentive_accuracy
+from hf_jepa.evaluation.probes.knn import knn_predict
+from hf_jepa.evaluation.probes.linear import LinearProbe, choose_strength
 
 
 @pytest.fixture(scope="module")

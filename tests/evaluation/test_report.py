@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 from huggingface_hub import ModelCard
 
 from hf_jepa.evaluation.monitor import Monitor
-from hf_jepa.watching import watch
+from hf_jepa.run.monitoring import watch
 from tests.data.makers import FILES, OTHERS, opened, under, write_files
 from tests.helpers import assert_same_weights, read_metrics, train_tiny
 

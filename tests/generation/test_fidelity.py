@@ -4,7 +4,7 @@ import torch
 from torch_fidelity.feature_extractor_inceptionv3 import URL_INCEPTION_V3, FeatureExtractorInceptionV3
 
 from hf_jepa import UsageError
-from hf_jepa.evaluation.fidelity import FeatureNetwork
+from hf_jepa.evaluation.generation.fidelity import FeatureNetwork
 
 ONE_FEATURE = FeatureNetwork("some model", list, 1)
 

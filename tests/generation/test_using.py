@@ -14,7 +14,7 @@ from hf_jepa import Recipe, Trainer, embed, generate, train
 from hf_jepa.cli import main
 from hf_jepa.commands.generate import folder_name
 from hf_jepa.commands.show import GAP, TILE
-from hf_jepa.recipe_file import read_recipe_file
+from hf_jepa.recipe.yaml_file import read_recipe_file
 from tests.helpers import TINY, TINY_PRIOR, TINY_SLOTS, assert_same_run, run_command, run_python, tiny_flags, train_tiny
 from tests.processes import DDP, launch_forked
 

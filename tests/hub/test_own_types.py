@@ -8,9 +8,10 @@ import torch
 import transformers
 from transformers import AutoModel, AutoVideoProcessor, pipeline
 
-from hf_jepa import JepaEncoder, JepaEncoderConfig, Recipe, UsageError, embed, run, train
-from hf_jepa.hub.export import export_models
+from hf_jepa import JepaEncoder, JepaEncoderConfig, Recipe, UsageError, embed, train
+from hf_jepa.backbones.export import export_models
 from hf_jepa.models.classifiers import JepaForImageClassification
+from hf_jepa.run import train as run
 from tests.helpers import TINY, read_metrics, run_python, train_tiny
 
 HYBRID = {"model.mixer": "s5 mttt", "model.scan_order": "hilbert", "model.s5_fusion": True, "model.s5_state_size": 8}

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from hf_jepa import Trainer
 from hf_jepa.training import trainer
-from hf_jepa.training.ema import CastWeights
+from hf_jepa.training.optim.ema import CastWeights
 from tests.helpers import assert_same_run, losses
 
 READS = {"item", "tolist", "numpy", "cpu", "nonzero", "masked_select", "unique"}

@@ -7,7 +7,7 @@ from transformers import AutoModel
 
 from hf_jepa import JepaEncoder, JepaEncoderConfig, Recipe
 from hf_jepa.models.whitening import patch_whitener, unscaled_features, unwhitened, with_white_features
-from hf_jepa.recipe_file import read_recipe_file
+from hf_jepa.recipe.yaml_file import read_recipe_file
 from tests.helpers import read_metrics, train_tiny
 
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}

@@ -3,13 +3,14 @@ import math
 import pytest
 import torch
 
-from hf_jepa import Recipe, plan
-from hf_jepa.data.draws import Draws
+from hf_jepa import Recipe
+from hf_jepa.common.machine import Machine
 from hf_jepa.data.loading import Sample
+from hf_jepa.data.rng import Draws
 from hf_jepa.data.survey import Survey
-from hf_jepa.machine import Machine
 from hf_jepa.models.standardizer import TargetStandardizer
-from hf_jepa.recipe_file import read_recipe_file
+from hf_jepa.recipe.yaml_file import read_recipe_file
+from hf_jepa.run import plan
 from hf_jepa.training.objective import Clock
 from tests.helpers import ROOT, TINY, losses, train_tiny
 

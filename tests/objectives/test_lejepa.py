@@ -5,10 +5,10 @@ import torch
 from safetensors.torch import load_file
 
 from hf_jepa import Recipe, UsageError, train
-from hf_jepa.data.draws import Draws
 from hf_jepa.data.loading import Sample
+from hf_jepa.data.rng import Draws
 from hf_jepa.objectives.lejepa.objective import invariance_loss
-from hf_jepa.recipe_file import read_recipe_file
+from hf_jepa.recipe.yaml_file import read_recipe_file
 from tests.helpers import TINY, assert_same_weights, read_metrics, train_tiny
 
 LEJEPA = {"objective.name": "lejepa"}

@@ -3,7 +3,7 @@ import torch
 from torch import distributed, multiprocessing
 
 from hf_jepa.objectives.lejepa.projector import GlobalBatchNorm, Projector
-from hf_jepa.objectives.sigreg import SigReg
+from hf_jepa.objectives.shared.sigreg import SigReg
 
 
 @pytest.fixture(autouse=True)

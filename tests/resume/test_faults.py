@@ -2,9 +2,10 @@ import pytest
 import torch
 
 from hf_jepa.cli import main
-from hf_jepa.errors import JepaError
-from hf_jepa.training import optimizer, trainer
+from hf_jepa.common.errors import JepaError
+from hf_jepa.training import trainer
 from hf_jepa.training.checkpoints import files
+from hf_jepa.training.optim import optimizer
 from tests import sabotage
 from tests.helpers import assert_same_run, checkpoint_steps, read_metrics, tiny_flags
 from tests.processes import TWO_PROCESSES, launch, launch_command, read_until, started, train_in_process

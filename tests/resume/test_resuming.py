@@ -5,7 +5,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from hf_jepa.cli import main
-from hf_jepa.time_budget import Pace
+from hf_jepa.run.budget import Pace
 from tests.helpers import (
     assert_same_run,
     checkpoint_steps,

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from hf_jepa.training.muon import Muon, orthogonalized
+from hf_jepa.training.optim.muon import Muon, orthogonalized
 
 
 @pytest.mark.parametrize("shape", [(8, 24), (24, 8)])

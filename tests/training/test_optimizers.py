@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch import nn
 
-from hf_jepa.training.lamb import Lamb
 from hf_jepa.training.objective import ParameterGroup
-from hf_jepa.training.optimizer import build_optimizer, set_rates
-from hf_jepa.training.schedules import Rates
+from hf_jepa.training.optim.lamb import Lamb
+from hf_jepa.training.optim.optimizer import build_optimizer, set_rates
+from hf_jepa.training.optim.schedules import Rates
 from hf_jepa.training.settings import TrainingSettings
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from hf_jepa.training.schedules import rates_at
+from hf_jepa.training.optim.schedules import rates_at
 from hf_jepa.training.settings import TrainingSettings
 
 

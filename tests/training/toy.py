@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from hf_jepa import Loss, Objective, Recipe, Trainer
-from hf_jepa.training.ema import frozen_copy
+from hf_jepa.training.optim.ema import frozen_copy
 
 
 class Toy(Objective):

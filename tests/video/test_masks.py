@@ -3,10 +3,10 @@ import math
 import numpy as np
 import pytest
 
-from hf_jepa.data.draws import Draws
-from hf_jepa.data.grown_blocks import BlockGroup, GrownBlocks
-from hf_jepa.data.masks import RandomMasks
-from hf_jepa.data.video.masks import ReferenceBlocks
+from hf_jepa.data.masks.basic import RandomMasks
+from hf_jepa.data.masks.grown_blocks import BlockGroup, GrownBlocks
+from hf_jepa.data.masks.video import ReferenceBlocks
+from hf_jepa.data.rng import Draws
 
 GRID = (8, 14, 14)
 CELLS = math.prod(GRID)

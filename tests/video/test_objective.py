@@ -2,14 +2,15 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from hf_jepa import Recipe, plan
-from hf_jepa.data.draws import Draws
+from hf_jepa import Recipe
+from hf_jepa.common.machine import Machine
 from hf_jepa.data.loading import Sample
+from hf_jepa.data.rng import Draws
 from hf_jepa.data.survey import Survey
-from hf_jepa.machine import Machine
-from hf_jepa.recipe_file import read_recipe_file
+from hf_jepa.recipe.yaml_file import read_recipe_file
+from hf_jepa.run import plan
 from hf_jepa.training.objective import Clock
-from hf_jepa.training.schedules import rates_at
+from hf_jepa.training.optim.schedules import rates_at
 from tests.helpers import ROOT, TINY
 
 RECIPES = ROOT / "recipes/vjepa"

@@ -9,9 +9,9 @@ from hf_jepa import UsageError
 from hf_jepa.data.opening import open_data
 from hf_jepa.data.settings import DataSettings
 from hf_jepa.data.video.reading import ClipReader
-from hf_jepa.evaluation.knn import knn_accuracy
-from hf_jepa.evaluation.pixels import pixel_features
-from hf_jepa.evaluation.rows import Rows
+from hf_jepa.evaluation.features.labelled_features import Rows
+from hf_jepa.evaluation.features.pixels import pixel_features
+from hf_jepa.evaluation.probes.knn import knn_accuracy
 from tests.video.makers import numbered, numbers_in, video_settings, write_video
 
 COUNTING = list(range(12))

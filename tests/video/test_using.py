@@ -13,7 +13,7 @@ from transformers import AutoModel, AutoVideoProcessor, pipeline
 from hf_jepa import JepaVideoEncoder, Recipe, UsageError, embed, evaluate, train
 from hf_jepa.cli import main
 from hf_jepa.data.transforms import Normalize, clip_views
-from hf_jepa.evaluation.attentive import AttentiveClassifier
+from hf_jepa.evaluation.probes.attentive import AttentiveClassifier
 from hf_jepa.training.trainer import Trainer
 from tests.helpers import TINY, picture, run_command, run_python, tiny_flags
 from tests.video.makers import moving_noise, read_clip, write_video
@@ -133,7 +133,7 @@ def test_several_clips_are_averaged(video_run, tmp_path):
 
 
 def test_results_have_the_keys_of_eval(video_run, videos, monkeypatch):
-    monkeypatch.setattr("hf_jepa.evaluation.attentive.FEWEST_STEPS", 10)
+    monkeypatch.setattr("hf_jepa.evaluation.probes.attentive.FEWEST_STEPS", 10)
     scores = evaluate(video_run, videos, holdout=0.3, clips=2, crops=3, probes=["knn", "linear", "attentive"])
     assert "2 clips of 4 frames at 5 a second, in 3 crops" in scores["protocols"]["attentive"]
     assert scores["baselines"]["pixels"].keys() == {"knn", "linear", "attentive"}

@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForImageClassification, AutoModelForVideoClassification
 
 from hf_jepa import JepaEncoder, JepaVideoEncoder, embed
+from hf_jepa.backbones.parent import Parent
 from hf_jepa.cli import main
-from hf_jepa.hub.parent import Parent
-from hf_jepa.recipe_file import read_recipe_file
+from hf_jepa.recipe.yaml_file import read_recipe_file
 from tests.helpers import (
     ROOT,
     assert_same_run,

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ...errors import UsageError
+from ...common.errors import UsageError
 from ..image_set import Description, ImageSet, Span, label_name
 from ..settings import DataSettings
 from .columns import find_column, plain_name

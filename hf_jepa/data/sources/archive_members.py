@@ -12,7 +12,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from ...errors import UsageError
+from ...common.errors import UsageError
 from .splits import is_litter
 
 DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError)

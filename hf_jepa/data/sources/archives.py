@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...errors import UsageError, first_line
-from ...text_files import decode_text
+from ...common.errors import UsageError, first_line
+from ...common.text_files import decode_text
 from ..formats import (
     HEADER_BYTES,
     MAX_FILE_BYTES,

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from ...errors import UsageError, did_you_mean
+from ...common.errors import UsageError, did_you_mean
 from ..settings import DataSettings
 
 IMAGE_NAMES = ("image", "img", "path", "filepath", "imagepath", "file", "filename", "imagefile", "url", "imageurl")

@@ -3,7 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
-from ...errors import UsageError
+from ...common.errors import UsageError
 from ..image_set import ImageSet, Joined
 from ..settings import DataSettings
 from ..streams import Stream

@@ -4,8 +4,8 @@ import os
 from collections import Counter
 from pathlib import Path
 
-from ...errors import HoldsVideos, UsageError
-from ...text_files import read_text
+from ...common.errors import HoldsVideos, UsageError
+from ...common.text_files import read_text
 from ..image_set import Description, ImageSet, Item, Labels
 from ..settings import DataSettings
 from ..streams import HeldImages

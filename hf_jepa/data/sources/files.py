@@ -12,7 +12,7 @@ from urllib.parse import quote
 import fsspec
 import tenacity
 
-from ...errors import UsageError
+from ...common.errors import UsageError
 from ..formats import MAX_FILE_BYTES, TOO_LARGE, VIDEO_SUFFIXES, UnreadableImage
 from ..image_set import ImageSet
 from ..settings import DataSettings

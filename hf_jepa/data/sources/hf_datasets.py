@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import HoldsVideos, UsageError, first_line
+from ...common.errors import HoldsVideos, UsageError, first_line
 from ..image_set import UNLABELLED, ImageSet, Item, Labels, Subset, label_name
 from ..settings import DataSettings
 from ..streams import Fetched, Stream

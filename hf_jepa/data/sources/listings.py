@@ -4,7 +4,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from ...errors import UsageError
+from ...common.errors import UsageError
 from ..formats import OTHER_VIDEO_SUFFIXES, has_video_suffix
 from ..image_set import ImageSet, Labels
 from ..settings import DataSettings

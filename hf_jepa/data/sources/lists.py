@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...errors import HoldsVideos, UsageError
+from ...common.errors import HoldsVideos, UsageError
 from ..formats import has_image_suffix, has_media_suffix, has_video_suffix
 from ..image_set import Labels
 from ..settings import DataSettings

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from ...errors import HoldsVideos, UsageError
+from ...common.errors import HoldsVideos, UsageError
 from ..settings import FROM_PYTHON, SAMPLE, VIDEO_SAMPLE, DataSettings
 from .containers import CONTAINER_SUFFIXES, open_containers
 from .files import is_url

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from ...errors import UsageError
+from ...common.errors import UsageError
 from ..image_set import Description, ImageSet, Item, Labels, Span, label_name
 from ..settings import DataSettings
 from ..streams import Fetched, Stream

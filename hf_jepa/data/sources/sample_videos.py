@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..draws import Purpose, generator
 from ..image_set import Description, ImageSet, Labels
+from ..rng import Purpose, generator
 from .sample import GARMENTS, ArrayImages, open_sample
 from .source import Source, Split
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...errors import UsageError
-from ...text_files import read_text
+from ...common.errors import UsageError
+from ...common.text_files import read_text
 
 Table = dict[str, list[Any]]
 Rows = list[tuple[int, list[str]]]  # with their line numbers

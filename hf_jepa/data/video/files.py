@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ...errors import UsageError
+from ...common.errors import UsageError
 from ..formats import UnreadableImage, check_pixels
 
 USUAL_RATE = 25.0  # for a file that states none

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torchvision.transforms import v2
 
-from ...data.draws import Draws
 from ...data.image_set import UNLABELLED
 from ...data.loading import Batch, Sample
+from ...data.rng import Draws
 from ...data.transforms import Augmentation
-from ..labels import numbered
+from ..shared.labels import numbered
 
 MAGNITUDES = 11  # from 0 to 10, as in the paper
 

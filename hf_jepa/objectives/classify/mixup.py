@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ...data.draws import Purpose, generator
+from ...data.rng import Purpose, generator
 
 
 class Mixup(nn.Module):

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ...backbones.settings import ModelSettings
 from ...data.image_set import UNLABELLED
 from ...data.loading import Batch, BatchBuilder
 from ...data.settings import DataSettings
 from ...data.transforms import Augmentation, Normalize
 from ...models.classifiers import JepaForImageClassification, JepaForVideoClassification
-from ...training.ema import frozen_copy
 from ...training.objective import Clock, HeldOut, Loss, Objective, ParameterGroup
-from ..encoder_metrics import end_layers, inner_loss_metrics
-from ..model_settings import ModelSettings
+from ...training.optim.ema import frozen_copy
+from ..shared.encoder_metrics import end_layers, inner_loss_metrics
 from .batches import LabelledViews
 from .mixup import Mixup
 from .settings import ClassifySettings

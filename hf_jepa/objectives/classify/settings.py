@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import BeforeValidator
 
+from ...backbones.settings import ModelSettings
+from ...common.errors import UsageError
+from ...common.settings import auto, listed, setting
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.settings import DataSettings
-from ...errors import UsageError
-from ...settings import auto, listed, setting
 from ...training.settings import TrainingSettings
-from ..model_settings import ModelSettings
 from ..settings import NEW_HEAD_SPEED, Budget, HeadSettings
 
 if TYPE_CHECKING:
-    from ...hub.parent import Parent
+    from ...backbones.parent import Parent
     from .objective import Classify
 
 

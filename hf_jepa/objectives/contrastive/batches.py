@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...data.draws import Draws
+from ...backbones.text_tower import tokenized
 from ...data.loading import Batch, Sample
+from ...data.rng import Draws
 from ...data.transforms import Augmentation
-from ...hub.text_tower import tokenized
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ from typing import Self
 import torch
 from torch import nn
 
+from ...backbones.settings import ModelSettings
+from ...backbones.text_tower import TextTower, tokenized
+from ...common.errors import UsageError, first_line
 from ...data.loading import Batch, BatchBuilder
 from ...data.settings import DataSettings
 from ...data.transforms import Augmentation, Normalize
-from ...errors import UsageError, first_line
-from ...hub.text_tower import TextTower, tokenized
 from ...models.dual_encoder import JepaDualEncoder, JepaDualEncoderConfig
 from ...training.objective import Clock, Loss, Objective, ParameterGroup
-from ..model_settings import ModelSettings
 from .batches import CaptionedViews
 from .loss import contrastive_loss
 from .settings import ContrastiveSettings

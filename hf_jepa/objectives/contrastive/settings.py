@@ -5,18 +5,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
+from ...backbones.settings import ModelSettings
+from ...common.errors import UsageError
+from ...common.settings import auto, setting
 from ...data.augmentation_settings import AugmentationSettings
+from ...data.prompts import Prompts
 from ...data.settings import DataSettings
-from ...errors import UsageError
-from ...prompts import Prompts
-from ...settings import auto, setting
 from ...training.settings import TrainingSettings
-from ..model_settings import ModelSettings
 from ..settings import NEW_HEAD_SPEED, Budget, HeadSettings, PatchDropoutSettings
 
 if TYPE_CHECKING:
-    from ...hub.parent import Parent
-    from ...hub.text_tower import TextTower
+    from ...backbones.parent import Parent
+    from ...backbones.text_tower import TextTower
     from ...training.objective import Objective
     from .objective import Contrastive
 
@@ -65,7 +65,7 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
 
     @property
     def text_tower(self) -> "TextTower":
-        from ...hub.text_tower import TextTower
+        from ...backbones.text_tower import TextTower
 
         self._files = self._files or TextTower.open(self.text_model).files
         return TextTower(self._files)
@@ -100,7 +100,7 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
         self._pads_fully = training.torch_compile or training.torch_compile_mode is not None
 
     def resolve(self, model: ModelSettings, data: DataSettings) -> None:
-        from ...hub.text_tower import USUAL_LENGTH
+        from ...backbones.text_tower import USUAL_LENGTH
 
         self.fill(
             text_model=SMALL_TEXT_MODEL,
@@ -146,7 +146,7 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
         return self.kept_cells(model) + model.cells * bool(self.slow_frames) + text
 
     def build(self, model: ModelSettings, data: DataSettings) -> "Contrastive":
-        from ...hub.text_tower import text_weights
+        from ...backbones.text_tower import text_weights
         from .objective import Contrastive
 
         objective = Contrastive(self, model, data, self.text_tower)

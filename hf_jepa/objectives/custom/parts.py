@@ -7,16 +7,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...backbones.settings import ModelSettings
+from ...common.errors import UsageError
 from ...data.augmentation_settings import AugmentationSettings
-from ...data.draws import Draws
 from ...data.loading import Sample
+from ...data.rng import Draws
 from ...data.settings import DataSettings
 from ...data.transforms import Augmentation, Normalize
-from ...errors import UsageError
 from ...models.encoder import JepaEncoder
 from ...models.video_encoder import JepaVideoEncoder
 from ...training.objective import Objective
-from ..model_settings import ModelSettings
 
 
 @dataclass(frozen=True)

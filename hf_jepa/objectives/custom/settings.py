@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
+from ...backbones.settings import ModelSettings
+from ...common.errors import UsageError
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.settings import DataSettings
-from ...errors import UsageError
 from ...training.settings import TrainingSettings
-from ..model_settings import ModelSettings
 from ..settings import Budget, ObjectiveSettings
 
 if TYPE_CHECKING:

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import torch
 
-from ...data.draws import Draws
-from ...data.grown_blocks import BlockGroup, GrownBlocks
 from ...data.loading import Batch, Sample
-from ...data.masks import MaskSampler, RandomMasks, RectangleMasks
-from ...data.reference_masks import ReferenceMasks
+from ...data.masks.basic import MaskSampler, RandomMasks, RectangleMasks
+from ...data.masks.grown_blocks import BlockGroup, GrownBlocks
+from ...data.masks.reference import ReferenceMasks
+from ...data.rng import Draws
 from ...data.transforms import Augmentation
 from .settings import IJepaSettings
 

@@ -1,12 +1,12 @@
 """I-JEPA's networks, and what they are asked to predict."""
 
+from ...backbones.settings import ModelSettings
 from ...data.loading import Batch, BatchBuilder
 from ...data.settings import DataSettings
 from ...data.transforms import Augmentation
 from ...models.encoder import JepaEncoder
 from ...models.predictor import JepaPredictor, JepaPredictorConfig
-from ..masked.objective import MaskedPrediction, Task
-from ..model_settings import ModelSettings
+from ..shared.masked import MaskedPrediction, Task
 from .batches import MaskedImages, mask_sampler
 from .settings import IJepaSettings
 

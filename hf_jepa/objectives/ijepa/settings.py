@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING, Literal
 
+from ...backbones.settings import ModelSettings
+from ...common.settings import ShareRange, auto, setting
 from ...data.settings import DataSettings
-from ...settings import ShareRange, auto, setting
-from ..masked.settings import SMALLEST_FINE_GRID, MaskedSettings
-from ..model_settings import ModelSettings
+from ..shared.masked_settings import SMALLEST_FINE_GRID, MaskedSettings
 
 if TYPE_CHECKING:
-    from ...hub.parent import Parent
+    from ...backbones.parent import Parent
     from .objective import IJepa
 
 MaskName = Literal["random", "blocks", "rectangles", "reference"]

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ...data.draws import Draws
+from ...backbones.settings import ModelSettings
 from ...data.loading import Batch, Sample
+from ...data.rng import Draws
 from ...data.transforms import Augmentation
-from ..model_settings import ModelSettings
 from .settings import LeJepaSettings
 
 

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from ...backbones.settings import ModelSettings
 from ...data.loading import Batch, BatchBuilder
 from ...data.settings import DataSettings
 from ...data.transforms import Normalize
 from ...models.encoder import JepaEncoder
 from ...training.objective import Clock, Loss, Objective, ParameterGroup
-from ..encoder_metrics import end_layers, inner_loss_metrics
-from ..model_settings import ModelSettings
-from ..sigreg import SigReg
+from ..shared.encoder_metrics import end_layers, inner_loss_metrics
+from ..shared.sigreg import SigReg
 from .batches import ImageViews
 from .projector import Projector
 from .settings import LeJepaSettings

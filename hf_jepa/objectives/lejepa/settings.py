@@ -2,16 +2,16 @@
 
 from typing import TYPE_CHECKING, Literal
 
+from ...backbones.settings import ModelSettings
+from ...common.errors import UsageError
+from ...common.settings import ShareRange, auto, setting
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.settings import DataSettings
-from ...errors import UsageError
-from ...settings import ShareRange, auto, setting
 from ...training.settings import TrainingSettings
-from ..model_settings import ModelSettings
 from ..settings import NEW_HEAD_SPEED, Budget, HeadSettings, PatchDropoutSettings, SigRegSettings
 
 if TYPE_CHECKING:
-    from ...hub.parent import Parent
+    from ...backbones.parent import Parent
     from .objective import LeJepa
 
 LOCAL_SHARE = 96 / 224  # of the image's side, as published

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ...data.draws import Draws
 from ...data.loading import Batch, Sample
-from ..labels import numbered
+from ...data.rng import Draws
+from ..shared.labels import numbered
 from .views import fixed_view
 
 

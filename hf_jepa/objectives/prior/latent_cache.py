@@ -17,13 +17,13 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from ...console import progress_bar
+from ...common.console import progress_bar
+from ...common.errors import UsageError
 from ...data.cache import DECIDING_KEYS, identity_of
 from ...data.formats import UnreadableImage
 from ...data.image_set import ImageSet, Item
 from ...data.reading import CENTRE, ImageReader, as_unreadable
 from ...data.transforms import Normalize
-from ...errors import UsageError
 from .views import fixed_view
 
 VERSION = 1  # Raise it when the same tokenizer and image would give other slots.

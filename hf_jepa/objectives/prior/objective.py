@@ -15,7 +15,7 @@ from ...data.transforms import Normalize
 from ...models.flow import flow_loss
 from ...models.slot_prior import JepaSlotPrior, JepaSlotPriorConfig
 from ...training.objective import Clock, Loss
-from ..generator import Generator, trained_copy
+from ..shared.generator import Generator, trained_copy
 from .batches import LabelledSlots
 from .latent_cache import LatentCache
 from .settings import NOISE_DRAWS, PriorSettings

@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
+from ...backbones.settings import ModelSettings
+from ...common.errors import UsageError
+from ...common.settings import auto, setting
 from ...data.augmentation_settings import SMALLEST_SHRUNK_SIDE
 from ...data.settings import DataSettings
-from ...errors import UsageError
-from ...settings import auto, setting
-from ..generator_settings import GeneratorSettings
-from ..model_settings import ModelSettings
+from ..shared.generator_settings import GeneratorSettings
 
 if TYPE_CHECKING:
-    from ...hub.parent import Parent
+    from ...backbones.parent import Parent
     from ...training.objective import Objective
     from .objective import Prior
 
@@ -66,7 +66,7 @@ class PriorSettings(GeneratorSettings):
         return "frozen"
 
     def resolve(self, model: ModelSettings, data: DataSettings) -> None:
-        from ...hub.parent import Parent
+        from ...backbones.parent import Parent
 
         if not self._files:
             self.inherit(Parent.open(self.tokenizer))

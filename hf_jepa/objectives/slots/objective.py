@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...data.draws import Draws
 from ...data.loading import Batch, BatchBuilder, Sample
+from ...data.rng import Draws
 from ...data.transforms import Augmentation, Normalize
-from ...evaluation.real_images import shrunk
+from ...evaluation.generation.real_images import shrunk
 from ...models.flow import flow_loss
 from ...models.slot_tokenizer import JepaSlotTokenizer, JepaSlotTokenizerConfig
 from ...training.objective import Clock, Loss
-from ..generator import Generator, trained_copy
+from ..shared.generator import Generator, trained_copy
 from .settings import SlotsSettings
 
 NULL_SHARE = 0.1  # of the samples are decoded from no slot at all, which guidance needs.

@@ -2,17 +2,17 @@
 
 from typing import TYPE_CHECKING, Any, Literal, cast
 
+from ...backbones.settings import ModelSettings, nearest_divisor
+from ...common.errors import UsageError
+from ...common.settings import auto, setting
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.settings import DataSettings
-from ...errors import UsageError
-from ...settings import auto, setting
 from ...training.settings import TrainingSettings
-from ..generator_settings import GeneratorSettings
-from ..model_settings import ModelSettings, nearest_divisor
 from ..settings import Budget
+from ..shared.generator_settings import GeneratorSettings
 
 if TYPE_CHECKING:
-    from ...hub.parent import Parent
+    from ...backbones.parent import Parent
     from ...training.objective import Objective
     from .objective import Slots
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
-from ...data.draws import Draws
-from ...data.grown_blocks import BlockGroup, GrownBlocks
 from ...data.loading import Batch, Sample
-from ...data.masks import MaskSampler, RandomMasks, RectangleMasks
+from ...data.masks.basic import MaskSampler, RandomMasks, RectangleMasks
+from ...data.masks.grown_blocks import BlockGroup, GrownBlocks
+from ...data.masks.video import InEveryFrame, ReferenceBlocks
+from ...data.rng import Draws
 from ...data.transforms import Augmentation
-from ...data.video.masks import InEveryFrame, ReferenceBlocks
 from ...models.positions import Grid
 from .settings import VJepaSettings
 

@@ -1,12 +1,12 @@
 """V-JEPA's networks, and what they are asked to predict."""
 
+from ...backbones.settings import ModelSettings
 from ...data.loading import Batch, BatchBuilder
 from ...data.settings import DataSettings
 from ...data.transforms import Augmentation
 from ...models.video_encoder import JepaVideoEncoder
 from ...models.video_predictor import JepaVideoPredictor, JepaVideoPredictorConfig
-from ..masked.objective import MaskedPrediction, Task
-from ..model_settings import ModelSettings
+from ..shared.masked import MaskedPrediction, Task
 from .batches import MaskedClips, mask_groups
 from .settings import VJepaSettings
 

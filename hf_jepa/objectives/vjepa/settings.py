@@ -4,14 +4,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
+from ...backbones.settings import ModelSettings
+from ...common.errors import UsageError
+from ...common.settings import ShareRange, auto, listed, setting
 from ...data.settings import DataSettings
-from ...errors import UsageError
-from ...settings import ShareRange, auto, listed, setting
-from ..masked.settings import SMALLEST_FINE_GRID, MaskedSettings
-from ..model_settings import ModelSettings
+from ..shared.masked_settings import SMALLEST_FINE_GRID, MaskedSettings
 
 if TYPE_CHECKING:
-    from ...hub.parent import Parent
+    from ...backbones.parent import Parent
     from .objective import VJepa
 
 _GROUP_OPTIONS = {"group_blocks", "group_scales", "group_durations", "target_aspect"}

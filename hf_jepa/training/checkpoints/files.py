@@ -13,7 +13,7 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ...errors import UsageError, first_line
+from ...common.errors import UsageError, first_line
 from ..reporting import METRICS_FILE
 
 FORMAT_VERSION = 1

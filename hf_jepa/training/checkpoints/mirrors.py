@@ -8,7 +8,7 @@ from typing import Protocol
 import fsspec
 import tenacity
 
-from ...errors import UsageError, first_line
+from ...common.errors import UsageError, first_line
 from .files import MANIFEST_FILE, step_of
 
 

@@ -5,8 +5,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...console import say
-from ...errors import UsageError, first_line
+from ...common.console import say
+from ...common.errors import UsageError, first_line
 from . import files
 from .files import DamagedCheckpoint
 from .mirrors import Mirror, mirrored_steps

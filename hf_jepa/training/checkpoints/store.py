@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...console import say
-from ...errors import first_line
+from ...common.console import say
+from ...common.errors import first_line
 from ..faults import explained_faults
 from ..settings import TrainingSettings
 from . import files

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ...errors import UsageError
+from ...common.errors import UsageError
 from ..sharding import shard_like, whole
 
 

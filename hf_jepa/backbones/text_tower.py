@@ -1,0 +1,112 @@
+"""The text model that `objective.text_model` names, and its tokenizer."""
+
+import json
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoTokenizer, CLIPTextModel, PreTrainedConfig
+
+from ..common.errors import UsageError, first_line
+from ..hub.files import CONFIG_FILE, DUAL_TYPE, TOKENIZER_FILES
+from ..models.dual_encoder import JepaDualEncoder, text_model_class
+from .places import model_place
+from .quiet import no_loading_report
+from .weights import load_whole
+
+USUAL_LENGTH = 77  # CLIP's, in tokens
+COUNT_FROM_2 = ("roberta", "xlm-roberta", "camembert", "mpnet")  # their positions
+
+
+class TextTower:
+    """All but the weights, as the texts of a few files. A checkpoint keeps them, so that a resume needs no download."""
+
+    def __init__(self, files: Mapping[str, str]) -> None:
+        self.files = dict(files)
+        self.stored = json.loads(files[CONFIG_FILE])
+
+    @classmethod
+    def open(cls, name: str) -> "TextTower":
+        """Never runs a repository's own code."""
+        name = model_place(name)
+        try:
+            with no_loading_report():
+                whole, _ = PreTrainedConfig.get_config_dict(name)
+                kind = whole.get("model_type")
+                if kind == DUAL_TYPE:
+                    config = AutoConfig.for_model(**whole["text_config"])
+                else:
+                    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+                    config = config.text_config if kind == "clip" else config
+                tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        except Exception as error:
+            raise UsageError(f"Cannot load {name} as a text model with a tokenizer: {first_line(error)}") from error
+        if (
+            not hasattr(config, "vocab_size")
+            or not tokenizer.is_fast
+            or len(tokenizer) <= len(tokenizer.all_special_ids)
+        ):
+            raise UsageError(f"{name} is no text encoder with a fast tokenizer, as objective.text_model must be.")
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        tokenizer.padding_side = "right"
+        positions = getattr(config, "max_position_embeddings", 512) - 2 * (config.model_type in COUNT_FROM_2)
+        tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
+        tokenizer.backend_tokenizer.no_truncation()  # Its own length would override that.
+        tokenizer.backend_tokenizer.no_padding()
+        config.update({"use_cache": False} if hasattr(config, "use_cache") else {})
+        stored = {
+            "text_config": {
+                **json.loads(config.to_json_string(use_diff=False)),
+                "_name_or_path": "",
+                "dtype": "float32",
+            },
+            "text_pooling": whole.get("text_pooling", "own" if config.model_type == "clip_text_model" else "mean"),
+            "text_model_id": whole.get("text_model_id") if Path(name).is_dir() else name,
+        }
+        return cls({CONFIG_FILE: json.dumps(stored), **_saved(tokenizer)})
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that it takes."""
+        return json.loads(self.files[TOKENIZER_FILES[1]])["model_max_length"]
+
+    def tokenizer_files(self, length: int) -> dict[str, str]:
+        """Of a tokenizer that truncates to `length` tokens."""
+        content, settings = TOKENIZER_FILES
+        limited = json.loads(self.files[settings]) | {"model_max_length": length}
+        return {content: self.files[content], settings: json.dumps(limited, indent=2) + "\n"}
+
+    def tokenizer(self, length: int) -> Any:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, text in self.tokenizer_files(length).items():
+                Path(folder, name).write_text(text, encoding="utf-8")
+            config = AutoConfig.for_model(**self.stored["text_config"])
+            return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+
+
+def _saved(tokenizer: Any) -> dict[str, str]:
+    """Less the settings that name local paths or another processor."""
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        content, settings = (Path(folder, name).read_text(encoding="utf-8") for name in TOKENIZER_FILES)
+    left_out = ("name_or_path", "processor_class", "auto_map", "max_length", "is_local", "local_files_only")
+    kept = {key: value for key, value in json.loads(settings).items() if key not in left_out and "_file" not in key}
+    return dict(zip(TOKENIZER_FILES, (content, json.dumps(kept)), strict=True))
+
+
+def text_weights(name: str) -> dict[str, torch.Tensor]:
+    name = model_place(name)
+    whole, _ = PreTrainedConfig.get_config_dict(name)
+    if whole["model_type"] == DUAL_TYPE:
+        return load_whole(JepaDualEncoder, name).text_model.state_dict()
+    is_clip = whole["model_type"] == "clip"
+    return load_whole(CLIPTextModel if is_clip else text_model_class(PreTrainedConfig(**whole)), name).state_dict()
+
+
+def tokenized(tokenizer: Any, texts: Sequence[str], to_full_length: bool = False) -> dict[str, torch.Tensor]:
+    """`input_ids` and `attention_mask`, and for each text whether it was `truncated`."""
+    encoded = tokenizer(list(texts), padding="max_length" if to_full_length else True, truncation=True)
+    batch = {key: torch.tensor(encoded[key]) for key in ("input_ids", "attention_mask")}
+    return batch | {"truncated": torch.tensor([bool(each.overflowing) for each in encoded.encodings])}

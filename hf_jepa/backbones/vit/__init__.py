@@ -1,0 +1,1 @@
+"""Our own vision transformer, for images and for video."""

@@ -1,0 +1,57 @@
+"""The training images from which a run takes its whitening. Labels play no part in choosing them."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..data.formats import UnreadableImage
+from ..data.image_set import ImageSet
+from ..data.reading import ImageReader
+from ..data.rng import Purpose, generator
+from ..data.transforms import Normalize, evaluation_view
+from ..models.encoder import Embeddings
+from ..models.whitening import patch_whitener, unscaled_features, with_white_features
+
+FEWEST_IMAGES, IMAGES_PER_CHANNEL = 1024, 4
+MOST_PATCHES = 32_768
+IMAGES_AT_ONCE = 32
+
+
+class Calibration:
+    """Every process has the same images, and decodes them when they are first needed."""
+
+    def __init__(self, images: ImageSet, reader: ImageReader, width: int) -> None:
+        self.wanted = max(FEWEST_IMAGES, IMAGES_PER_CHANNEL * width)
+        self.images, self.reader = images, reader
+        self.normalize = Normalize(reader.settings.image_mean, reader.settings.image_std)
+        self._views: list[Tensor] = []
+
+    def whiten_patches(self, objective: nn.Module) -> None:
+        """Of its encoder and that one's average."""
+        embeddings: list[Any] = [part for part in objective.modules() if isinstance(part, Embeddings)]
+        cells = embeddings[0].position_embeddings.shape[1]
+        views = torch.stack(self.views()[: max(1, MOST_PATCHES // cells)])
+        whitener = patch_whitener(embeddings[0].patches_of(self.normalize(views)).flatten(0, 2))
+        for each in embeddings:
+            each.whitener.copy_(whitener)
+
+    @torch.no_grad()
+    def with_white_features(self, encoder: Any) -> Any:
+        views = self.views()
+        batches = (torch.stack(views[start : start + IMAGES_AT_ONCE]) for start in range(0, len(views), IMAGES_AT_ONCE))
+        features = torch.cat(
+            [unscaled_features(encoder, self.normalize(batch).to(encoder.device)) for batch in batches]
+        )
+        return with_white_features(encoder, features) if features.isfinite().all() else encoder  # Scoring reports it.
+
+    def views(self) -> list[Tensor]:
+        if not self._views:
+            for row in generator(0, Purpose.SUBSET).permutation(len(self.images)):
+                with suppress(UnreadableImage):  # Training counts and names it.
+                    image = self.reader.read(self.images.item(int(row)))
+                    self._views.append(evaluation_view(image, self.reader.image_size).clone())
+                if len(self._views) == self.wanted:
+                    break
+        return self._views

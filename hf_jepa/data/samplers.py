@@ -1,0 +1,71 @@
+"""Which image stands at each position of a run's endless sequence of samples."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Protocol
+
+import numpy as np
+
+from .image_set import ImageSet, Item
+from .rng import Purpose, generator
+
+Bookmarks = dict[str, list[int]]
+
+MOST_SUBSTITUTES = 1000
+MIXING_PERIOD = 1000
+
+
+class Feed(Protocol):
+    bookmarks: Bookmarks
+    """Where a stream has got to. They make a resume quick, and never change what stands at a position."""
+
+    def items_at(self, position: int, seed: int) -> Iterator[Item]:
+        """The image at `position`, then those that take its place if it is unreadable."""
+
+
+class ShuffledFeed:
+    """Every epoch visits each image once. Batches run on across the ends of epochs."""
+
+    def __init__(self, images: ImageSet) -> None:
+        self.images = images
+        self.bookmarks: Bookmarks = {}
+        self._epoch: tuple[int, int] | None = None
+        self._order: np.ndarray = np.empty(0)
+
+    def items_at(self, position: int, seed: int) -> Iterator[Item]:
+        epoch, offset = divmod(position, len(self.images))
+        if self._epoch != (seed, epoch):
+            self._epoch, self._order = (
+                (seed, epoch),
+                generator(seed, Purpose.ORDER, epoch).permutation(len(self.images)),
+            )
+        yield self.images.item(int(self._order[offset]))
+        yield from substitutes(self.images, position, seed)
+
+
+def substitutes(images: ImageSet, position: int, seed: int) -> Iterator[Item]:
+    """Drawn by position, so that a resumed run needs no memory of what was unreadable."""
+    random = generator(seed, Purpose.SUBSTITUTE, position)
+    for index in random.choice(len(images), min(len(images), MOST_SUBSTITUTES), replace=False):
+        yield images.item(int(index))
+
+
+class MixedFeed:
+    """Each feed gets its share of every 1,000 positions, at least one, in a new order each time."""
+
+    def __init__(self, feeds: Sequence[Feed], weights: Sequence[float], bookmarks: Bookmarks) -> None:
+        self.feeds = feeds
+        self.bookmarks = bookmarks  # shared with the streams among `feeds`
+        self.quotas = tuple(max(1, round(MIXING_PERIOD * weight / sum(weights))) for weight in weights)
+
+    def items_at(self, position: int, seed: int) -> Iterator[Item]:
+        period, slot = divmod(position, sum(self.quotas))
+        turns = _turns(seed, self.quotas, period)
+        feed = int(turns[slot])
+        own_position = period * self.quotas[feed] + int(np.count_nonzero(turns[:slot] == feed))
+        return self.feeds[feed].items_at(own_position, seed + feed)
+
+
+@lru_cache(maxsize=4)
+def _turns(seed: int, quotas: tuple[int, ...], period: int) -> np.ndarray:
+    return generator(seed, Purpose.MIXTURE, period).permutation(np.repeat(np.arange(len(quotas)), quotas))

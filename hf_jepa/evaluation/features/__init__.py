@@ -1,0 +1,1 @@
+"""Features of a set of images: computing, storing and labelling them."""

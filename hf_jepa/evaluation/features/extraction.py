@@ -1,0 +1,106 @@
+"""Features for any number of images, in order, on any number of processes."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from accelerate import PartialState
+from accelerate.utils import gather_object
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from ...common.console import progress_bar
+from ...data.formats import UnreadableImage
+from ...data.image_set import ImageSet, Item
+from ...data.loading import hide_worker_from_datasets
+from ...data.reading import ImageReader
+from ...data.sources.source import Split
+from ...data.unreadable import UnreadableFiles
+
+
+@dataclass(frozen=True)
+class Extracted:
+    ids: list[str | int]
+    labels: list[str | None]
+    spans: list[tuple[float, float] | None]
+    features: list[np.ndarray]  # one array for each function
+
+
+@dataclass(frozen=True)
+class Extractor:
+    """Each image is decoded once, given to every one of `preparations`, and the batches of those to `encode`."""
+
+    reader: ImageReader
+    preparations: list[Callable[[Tensor], Tensor]]
+    encode: Callable[[list[Tensor]], list[Tensor]]
+    batch_size: int
+    workers: int
+
+    def __call__(self, split: Split, unreadable: UnreadableFiles, title: str = "") -> Iterator[Extracted]:
+        """Every process must run this to its end, and gets every batch. With no `title`, one works alone."""
+        state = PartialState()
+        rank, processes = (state.process_index, state.num_processes) if title else (0, 1)
+        size = len(split) if isinstance(split, ImageSet) else None
+        batches = _Batches(split, self.reader, self.preparations, self.batch_size, rank, processes)
+        own = iter(DataLoader(batches, batch_size=None, num_workers=self.workers, generator=torch.Generator()))
+        unit = " clips" if self.reader.settings.is_video else " images"
+        with progress_bar(total=size, desc=title, unit=unit, disable=not title) as bar:
+            seen = 0
+            while results := self._next_round(own, processes):
+                for extracted, failures in results:
+                    unreadable.reasons |= failures
+                    seen += len(extracted.ids) + len(failures)
+                    bar.update(len(extracted.ids) + len(failures))
+                    unreadable.check_so_far(size, seen)
+                    if extracted.ids:
+                        yield extracted
+
+    def _next_round(self, own: Iterator, processes: int) -> list[tuple[Extracted, dict[str, str]]]:
+        """One batch from each process that still has one, so nothing is ever padded."""
+        results = []
+        for ids, labels, spans, inputs, failures in itertools.islice(own, 1):
+            features = [each.float().cpu().numpy() for each in self.encode(inputs)] if ids else []
+            results.append((Extracted(ids, labels, spans, features), failures))
+        return gather_object(results) if processes > 1 else results
+
+
+@dataclass
+class _Batches(IterableDataset):
+    split: Split
+    reader: ImageReader
+    preparations: list[Callable[[Tensor], Tensor]]
+    size: int
+    rank: int
+    processes: int
+
+    def __iter__(self) -> Iterator:
+        worker = get_worker_info()
+        number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        hide_worker_from_datasets()
+        items = self.split.items()
+        batches = iter(lambda: list(itertools.islice(items, self.size)), [])
+        return map(
+            self._prepare,
+            itertools.islice(batches, number * self.processes + self.rank, None, workers * self.processes),
+        )
+
+    def _prepare(self, items: list[Item]) -> tuple:
+        read, inputs, failures = [], [], {}
+        for item in items:
+            try:
+                image = self.reader.read(item)
+            except UnreadableImage as error:
+                failures[item.name] = str(error)
+            else:
+                read.append(item)
+                inputs.append([prepare(image).clone() for prepare in self.preparations])
+        stacked = [torch.stack(column) for column in zip(*inputs, strict=True)]
+        return (
+            [item.id for item in read],
+            [item.label for item in read],
+            [item.span for item in read],
+            stacked,
+            failures,
+        )

@@ -1,0 +1,70 @@
+"""Labelled features that need not fit in memory."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...data.rng import Purpose, generator
+
+CHUNK_ROWS = 8192
+VALIDATION_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Rows:
+    features: np.ndarray  # (all rows, width), perhaps mapped from a file
+    all_labels: np.ndarray  # -1 is a class that the training rows lack, and so always a miss
+    chosen: np.ndarray  # the rows that count
+    device: torch.device
+
+    @classmethod
+    def of(cls, features: np.ndarray, labels: np.ndarray, device: torch.device | str = "cpu") -> "Rows":
+        return cls(features, labels, np.arange(len(labels)), torch.device(device))
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.all_labels[self.chosen]
+
+    @property
+    def classes(self) -> int:
+        return int(self.all_labels.max()) + 1
+
+    def take(self, rows: np.ndarray) -> "Rows":
+        return replace(self, chosen=self.chosen[rows])
+
+    def chunks(self, size: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        for start in range(0, len(self), size or CHUNK_ROWS):
+            rows = self.chosen[start : start + (size or CHUNK_ROWS)]
+            features = torch.as_tensor(self.features[rows], dtype=torch.float32, device=self.device)
+            yield features, torch.as_tensor(self.all_labels[rows], dtype=torch.int64, device=self.device)
+
+    def accuracy(self, predictions: Tensor) -> float:
+        return int((predictions.numpy() == self.labels).sum()) / len(self)
+
+
+def of_each_class(labels: np.ndarray, amount: float, at_least: int = 1) -> np.ndarray:
+    """A seeded mask of `amount` rows of each class, or below 1 that share of them."""
+    order = generator(0, Purpose.SUBSET).permutation(len(labels))
+    order = order[np.argsort(labels[order], kind="stable")]
+    mask = np.zeros(len(labels), dtype=bool)
+    for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
+        mask[members[: max(at_least, int(amount) if amount >= 1 else math.floor(amount * len(members) + 0.5))]] = True
+    return mask
+
+
+def for_validation(labels: np.ndarray) -> np.ndarray:
+    """A mask of a fifth of each class. Classes of one or two rows give none."""
+    return of_each_class(labels, VALIDATION_SHARE, at_least=0)
+
+
+def repeated_rows(train: Rows, test: Rows) -> int:
+    """How many rows of `test` are also in `train`. Of pixels, these are repeated images."""
+    seen = {hash(train.features[row].tobytes()) for row in train.chosen}
+    return sum(hash(test.features[row].tobytes()) in seen for row in test.chosen)

@@ -1,0 +1,49 @@
+"""The baseline that needs no training: the pixels themselves as features."""
+
+import statistics
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torchvision.transforms.v2 import functional as TF
+
+from ...data.formats import UnreadableImage
+from ...data.image_set import ImageSet
+from ...data.reading import ImageReader
+
+LARGEST_SIDE = 32
+LARGEST_CLIP_SIDE, CLIP_FRAMES = 16, 4  # as many values as an image has
+# Fixed, so that the baseline of a data set does not depend on any model's processor.
+MEAN, STD = 0.4, 0.3
+
+
+def pixel_features(images: Tensor) -> Tensor:
+    """Images or clips to (batch, features)."""
+    return _small(images).flatten(1)
+
+
+def pixel_tokens(images: Tensor) -> Tensor:
+    """The same as (batch, cells, features), on a grid of about 4x4."""
+    planes = _small(images).flatten(1, -3)  # A clip's frames count as channels.
+    patch = max(1, planes.shape[-1] // 4)
+    return F.unfold(planes, patch, stride=patch).transpose(1, 2)
+
+
+def _small(images: Tensor) -> Tensor:
+    side = LARGEST_SIDE
+    if images.ndim == 5:
+        chosen = torch.linspace(0, images.shape[1] - 1, min(CLIP_FRAMES, images.shape[1])).round().long()
+        images, side = images[:, chosen], LARGEST_CLIP_SIDE
+    if images.shape[-1] > side:
+        images = TF.resize(images, [side, side])
+    return (TF.to_dtype(images, torch.float32, scale=True) - MEAN) / STD
+
+
+def view_side(images: ImageSet, reader: ImageReader) -> int:
+    """The images' own size, where that is small."""
+    sides = []
+    for index in range(0, len(images), max(1, len(images) // 16)):
+        with suppress(UnreadableImage):
+            sides.append(min(reader.read(images.item(index)).shape[-2:]))
+    return min(LARGEST_SIDE, statistics.median_low(sides or [LARGEST_SIDE]))

@@ -1,0 +1,35 @@
+"""A fixed sample of real images, which generated ones are compared with."""
+
+from dataclasses import dataclass
+
+import torch
+from accelerate.utils import gather_object
+from torch import Tensor
+from torch.nn import functional as F
+
+from ...data.image_set import ImageSet, Item
+from ...data.reading import ImageReader
+from ...data.unreadable import UnreadableFiles
+from ..features.eval_subset import read_views, sample_items
+
+
+@dataclass(frozen=True)
+class RealImages:
+    """Every process has them all."""
+
+    items: list[Item]
+    views: Tensor  # uint8 (images, 3, side, side)
+    unreadable: dict[str, str]
+
+    @classmethod
+    def read(cls, images: ImageSet, most: int, reader: ImageReader, side: int, labelled: bool) -> "RealImages":
+        items, own, failed = read_views(sample_items(images, most, labelled), reader)
+        if not items:
+            raise UnreadableFiles(0, failed).error("Too few images can be read to measure the run on")
+        views = gather_object([shrunk(view[None], side)[0].numpy() for view in own])
+        return cls(items, torch.stack([torch.from_numpy(view) for view in views]), failed)
+
+
+def shrunk(images: Tensor, side: int) -> Tensor:
+    """To the size that a decoder draws."""
+    return images if images.shape[-1] == side else F.interpolate(images, side, mode="bilinear", antialias=True)

@@ -1,0 +1,52 @@
+"""Images from a prior: so many of each class, and the same ones on any number of processes."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import gather_object
+from torch import Tensor
+
+from ...common.errors import JepaError
+from ...data.rng import Purpose, generator
+
+
+class Generated(NamedTuple):
+    rows: range  # among all that were asked for
+    images: Tensor  # uint8 (batch, 3, side, side), on the CPU
+
+
+def own_batches(count: int, batch_size: int) -> list[range]:
+    """This process's share of the batches of `count` rows."""
+    state = PartialState()
+    starts = range(0, count, batch_size)[state.process_index :: state.num_processes]
+    return [range(start, min(count, start + batch_size)) for start in starts]
+
+
+def in_order(own: list[tuple[range, Tensor]]) -> Tensor:
+    """From what every process has found for its `own_batches`. All must call this."""
+    parts = gather_object([(rows.start, values.cpu().numpy()) for rows, values in own])
+    return torch.cat([torch.from_numpy(values) for _, values in sorted(parts, key=lambda part: part[0])])
+
+
+def noise_of(seed: int, rows: range) -> torch.Generator:
+    return torch.Generator().manual_seed(int(generator(seed, Purpose.SAMPLING, rows.start).integers(2**63)))
+
+
+def as_bytes(images: Tensor) -> Tensor:
+    if not images.isfinite().all():
+        raise JepaError("The pictures are not finite: training diverged, or the guidance is far too high.")
+    return images.mul(255).round().byte().cpu()
+
+
+def generated(prior: Any, labels: Sequence[int], batch_size: int, seed: int, **options: Any) -> Iterator[Generated]:
+    """This process's share of an image for each of `labels`."""
+    for rows in own_batches(len(labels), batch_size):
+        images = prior.generate(list(labels[rows.start : rows.stop]), noise_of(seed, rows), **options)
+        yield Generated(rows, as_bytes(images))
+
+
+def doubling(most: int) -> list[int]:
+    """1, 2, 4 and so on, and `most`."""
+    return sorted({most, *(2**power for power in range(most.bit_length()))})

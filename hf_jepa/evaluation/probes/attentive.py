@@ -1,0 +1,98 @@
+"""The attentive probe: one learned query reads an image's tokens."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ...data.rng import Purpose, generator
+from ..features.labelled_features import for_validation
+
+# From row numbers, in that order, to batches of tokens (batch, cells, width) with their row numbers.
+# Tokens (batch, crops, cells, width) are all trained on, and the crops' probabilities averaged for a prediction.
+Tokens = Callable[[np.ndarray], Iterable[tuple[Tensor, np.ndarray]]]
+
+LEARNING_RATES = (3e-4, 1e-3, 3e-3, 1e-2)
+EPOCHS = 10
+FEWEST_STEPS = 500
+PROTOCOL = (
+    f"one cross-attention block and a linear layer on the patch tokens; AdamW for {EPOCHS} epochs or {FEWEST_STEPS} "
+    "steps, with no augmentation; the learning rate chosen on a fifth of the training images, which it is not fitted to"
+)
+
+
+class AttentiveClassifier(nn.Module):
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        self.heads = max(heads for heads in range(1, max(2, width // 32 + 1)) if width % heads == 0)
+        self.query = nn.Parameter(0.02 * torch.randn(1, 1, width))
+        self.token_norm = nn.LayerNorm(width)
+        self.to_query = nn.Linear(width, width)
+        self.to_key_and_value = nn.Linear(width, 2 * width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+        self.classifier = nn.Linear(width, classes)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        query = self.to_query(self.query).view(1, self.heads, 1, -1).expand(len(tokens), -1, -1, -1)
+        key, value = (
+            self.to_key_and_value(self.token_norm(tokens)).unflatten(-1, (2, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        )
+        pooled = self.query[0] + F.scaled_dot_product_attention(query, key, value).flatten(1)
+        return self.classifier(pooled + self.mlp(pooled))
+
+
+def attentive_accuracy(
+    train: Tokens, train_labels: np.ndarray, test: Tokens, test_labels: np.ndarray, batch_size: int
+) -> float:
+    """One probe for each learning rate, all fed by the same pass over the tokens."""
+    held_out = for_validation(train_labels)
+    fitted = np.flatnonzero(~held_out)
+    batches = math.ceil(len(fitted) / batch_size)
+    epochs = max(EPOCHS, math.ceil(FEWEST_STEPS / batches))
+
+    example, _ = next(iter(train(fitted[:1])))
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        probes = [
+            AttentiveClassifier(example.shape[-1], int(train_labels.max()) + 1).to(example.device)
+            for _ in LEARNING_RATES
+        ]
+    groups = [{"params": probe.parameters(), "lr": rate} for probe, rate in zip(probes, LEARNING_RATES, strict=True)]
+    optimizer = torch.optim.AdamW(groups, weight_decay=0.01)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * batches)
+    for epoch in range(epochs):
+        for tokens, rows in train(generator(0, Purpose.ORDER, epoch).permutation(fitted)):
+            labels = torch.as_tensor(train_labels[rows], device=tokens.device)
+            crops = _by_crop(tokens)
+            optimizer.zero_grad()
+            for probe in probes:
+                F.cross_entropy(probe(crops.flatten(0, 1)), labels.repeat_interleave(crops.shape[1])).backward()
+                nn.utils.clip_grad_norm_(probe.parameters(), 1.0)
+            optimizer.step()
+            schedule.step()
+
+    chosen = len(probes) // 2
+    if held_out.any():
+        chosen = int(_hits(probes, train(np.flatnonzero(held_out)), train_labels).argmax())
+    return float(_hits([probes[chosen]], test(np.arange(len(test_labels))), test_labels)[0] / len(test_labels))
+
+
+@torch.no_grad()
+def _hits(
+    probes: list[AttentiveClassifier], batches: Iterable[tuple[Tensor, np.ndarray]], labels: np.ndarray
+) -> np.ndarray:
+    hits = np.zeros(len(probes), dtype=np.int64)
+    for tokens, rows in batches:
+        for number, probe in enumerate(probes):
+            votes = torch.stack([probe(crop).softmax(1) for crop in _by_crop(tokens).unbind(1)]).sum(0)
+            hits[number] += (votes.argmax(1).cpu().numpy() == labels[rows]).sum()
+    return hits
+
+
+def _by_crop(tokens: Tensor) -> Tensor:
+    return tokens if tokens.ndim == 4 else tokens.unsqueeze(1)

@@ -1,0 +1,33 @@
+"""Weighted nearest-neighbour classification."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..features.labelled_features import Rows
+
+NEIGHBOURS = 20
+TEMPERATURE = 0.07
+QUERIES_AT_ONCE = 2048
+PROTOCOL = f"cosine similarity, k = {NEIGHBOURS}, votes weighted by exp(similarity / {TEMPERATURE})"
+
+
+def knn_predict(bank: Rows, queries: Rows) -> Tensor:
+    """Memory depends on the size of a chunk, not on that of the bank or the queries."""
+    predictions = []
+    for chunk, _ in queries.chunks(QUERIES_AT_ONCE):
+        chunk = F.normalize(chunk, dim=1)
+        best = chunk.new_empty(len(chunk), 0)
+        best_labels = best.long()
+        for features, labels in bank.chunks():
+            similarity, nearest = (chunk @ F.normalize(features, dim=1).T).topk(min(NEIGHBOURS, len(features)))
+            joined, joined_labels = torch.cat([best, similarity], 1), torch.cat([best_labels, labels[nearest]], 1)
+            best, kept = joined.topk(min(NEIGHBOURS, joined.shape[1]))
+            best_labels = joined_labels.gather(1, kept)
+        votes = chunk.new_zeros(len(chunk), bank.classes).scatter_add_(1, best_labels, (best / TEMPERATURE).exp())
+        predictions.append(votes.argmax(dim=1).cpu())
+    return torch.cat(predictions)
+
+
+def knn_accuracy(bank: Rows, queries: Rows) -> float:
+    return queries.accuracy(knn_predict(bank, queries))

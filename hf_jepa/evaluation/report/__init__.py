@@ -1,0 +1,1 @@
+"""Scores and pictures for people to read: tables, galleries and `report.html`."""

@@ -1,0 +1,1 @@
+"""Scores of a dual encoder: retrieval and zero-shot classification."""

@@ -1,1 +1,0 @@
-"""What I-JEPA and V-JEPA share: predicting an averaged encoder's features of hidden tokens."""

@@ -1,0 +1,1 @@
+"""Networks, losses and settings that several training methods use."""

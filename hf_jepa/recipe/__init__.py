@@ -1,0 +1,1 @@
+"""The schema of a run's settings, its YAML form, and the configs of other trainers."""

@@ -1,0 +1,145 @@
+"""The schema of a run."""
+
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from pydantic import Field, SerializeAsAny, ValidationError, field_validator
+from pydantic.fields import FieldInfo
+
+from ..backbones.settings import ModelSettings
+from ..common.errors import UsageError, did_you_mean
+from ..common.settings import Settings, auto, setting
+from ..data.settings import PACE_KEYS, VIDEO_KEYS, DataSettings, Media
+from ..hub.settings import HubSettings
+from ..objectives import OBJECTIVES, unnamed_objective
+from ..objectives.custom.settings import CustomSettings
+from ..objectives.settings import ObjectiveSettings
+from ..training.settings import TrainingSettings
+
+SECTIONS = ("data", "model", "objective")
+LENGTH_KEYS = {"max_steps", "num_train_epochs", "max_minutes"}
+# Ways to say the same thing. A layer that uses one of them silences the others in the layers below.
+ALTERNATIVES = (LENGTH_KEYS, {"bf16", "fp16"}, {f"data.{key}" for key in PACE_KEYS})
+
+
+class Recipe(HubSettings, TrainingSettings):
+    """Every setting of a run. Those left at "auto" are chosen from the data and the machine."""
+
+    num_train_epochs: float | None = setting(None, "The run's length in passes over the data.", gt=0)
+    max_minutes: float | None = setting(
+        None, "Fit the whole run, with start-up and export, into this time. Caps the other two lengths.", gt=0
+    )
+    resume_from_checkpoint: str | None = setting(
+        None, "A checkpoint, a run's folder or its mirror; or `auto`, the newest checkpoint if there is one."
+    )
+    mirror_url: str | None = setting(None, "Also keep checkpoints here: `s3://...`, `gs://...` or any fsspec URL.")
+    num_threads: int = auto(1, "CPU threads of each training process.", ge=1)
+    dry_run: bool = setting(False, "Build everything, try a step, report memory and duration, and write nothing.")
+
+    data: DataSettings = Field(default_factory=DataSettings)
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    objective: SerializeAsAny[ObjectiveSettings] = Field(default_factory=OBJECTIVES[unnamed_objective(())])
+
+    def __init__(self, /, **settings: Any) -> None:
+        """A section is a dictionary, or keys are dotted. All mistakes are reported at once, as a `UsageError`."""
+        given, known = by_dotted_key(settings), {*SECTIONS, *(key for key, _, _ in all_settings())}
+        problems = [f"{key}: no such setting.{did_you_mean(key, sorted(known))}" for key in given if key not in known]
+        nested: dict[str, Any] = {}
+        for key in known & given.keys():
+            section, _, name = key.rpartition(".")
+            if section in given:
+                problems.append(f"{key}: give it inside {section}, or give {section} as a dictionary")
+            else:
+                (nested.setdefault(section, {}) if section else nested)[name] = given[key]
+        try:
+            super().__init__(**nested)
+        except ValidationError as error:
+            problems += map(_explain, error.errors())
+        if problems:
+            raise UsageError("\n".join(problems))
+
+    @field_validator("objective", mode="before")
+    @classmethod
+    def _settings_of_the_named_objective(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        name = str(given.get("name") or unnamed_objective(given))
+        if name not in (*OBJECTIVES, "custom"):
+            raise ValueError(f"the name {name!r} is none of {', '.join(OBJECTIVES)}.{did_you_mean(name, OBJECTIVES)}")
+        return OBJECTIVES.get(name, CustomSettings).model_validate(given)
+
+    @field_validator("output_dir")
+    @classmethod
+    def _on_a_disk(cls, output_dir: str) -> str:
+        if "://" in output_dir:
+            raise ValueError("must be a local folder; keep checkpoints at a URL with --mirror_url")
+        return output_dir
+
+    @classmethod
+    def from_layers(cls, *layers: dict[str, Any]) -> "Recipe":
+        """From settings by dotted key, later layers winning."""
+        merged: dict[str, Any] = {}
+        for layer in layers:
+            for keys in ALTERNATIVES:
+                if any(str(layer.get(key)).lower() not in ("none", "false", "no", "off") for key in keys):
+                    merged = {key: value for key, value in merged.items() if key not in keys}
+            merged |= layer
+        return cls(**merged)
+
+    @property
+    def implied_media(self) -> Media:
+        if self.data.is_set("media"):
+            return self.data.media
+        return "video" if self.data.changed(VIDEO_KEYS) or self.model.num_frames > 1 else "image"
+
+    def flat(self, *, only_given: bool = False) -> dict[str, Any]:
+        """The settings by dotted key, as JSON values."""
+        return by_dotted_key(self.model_dump(mode="json", exclude_unset=only_given))
+
+    def public_settings(self) -> dict[str, Any]:
+        """The settings that shaped the model, less all free text."""
+        left_out = text_keys() | set(HubSettings.model_fields)
+        return {key: value for key, value in self.flat().items() if key not in left_out and value not in (None, [])}
+
+
+def by_dotted_key(settings: dict[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        is_section = name in SECTIONS and isinstance(value, dict)
+        flat |= {f"{name}.{key}": inner for key, inner in value.items()} if is_section else {name: value}
+    return flat
+
+
+def text_keys() -> set[str]:
+    """The keys that take free text, which may name local paths."""
+
+    def takes_text(annotation: Any) -> bool:
+        return annotation is str or any(map(takes_text, get_args(annotation)))
+
+    return {key for key, field, _ in all_settings() if takes_text(field.annotation)} - set(HubSettings.model_fields)
+
+
+def all_settings() -> Iterator[tuple[str, FieldInfo, bool]]:
+    """Each dotted key with its field, and whether it is "auto" by default."""
+    sections: list[tuple[str, type[Settings]]] = [
+        ("", Recipe),
+        ("data.", DataSettings),
+        ("model.", ModelSettings),
+    ]
+    for prefix, section in sections + [("objective.", objective) for objective in OBJECTIVES.values()]:
+        auto_keys = section.auto_keys()
+        for name, field in section.model_fields.items():
+            if field.description:
+                yield prefix + name, field, name in auto_keys
+
+
+def _explain(error: Any) -> str:
+    key = ".".join(part for part in error["loc"] if isinstance(part, str))
+    message = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "missing":
+        message = "needs two numbers"
+    elif error["type"] == "extra_forbidden":
+        message = "a setting of another objective. Check objective.name"
+    elif error["type"] != "value_error":
+        message = f"{message[0].lower()}{message[1:].partition(', unable')[0]}, not {error['input']!r:.60}"
+    return f"{key}: {message}" if key else message

@@ -1,1 +1,0 @@
-"""Going on with a run: where its checkpoint is, and which settings then hold."""

@@ -1,0 +1,53 @@
+"""From the time that a step takes to the time of a run, and back."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from accelerate.utils import broadcast_object_list
+
+from ..common.errors import UsageError
+from ..recipe.schema import Recipe
+from ..training.trainer import Trainer
+from .plan import AUTO_EVALUATIONS
+
+# Of `max_minutes`: the share spent on timing steps, and the share held back for a machine that slows down.
+REHEARSAL_SHARE = 0.04
+SAFETY_SHARE = 0.05
+SHORTEST_REHEARSAL, LONGEST_REHEARSAL = 1.0, 60.0
+EXPORT_SECONDS = 2.0
+REPORT_SECONDS = 0.3
+
+
+@dataclass(frozen=True)
+class Pace:
+    step_seconds: float
+    evaluation_seconds: float
+
+    @classmethod
+    def measure(cls, trainer: Trainer, evaluate: Callable[[], object], max_minutes: float | None) -> "Pace":
+        seconds = min(max(REHEARSAL_SHARE * 60 * (max_minutes or 0), SHORTEST_REHEARSAL), LONGEST_REHEARSAL)
+        step_seconds = trainer.rehearse(seconds)
+        before = time.monotonic()
+        evaluate()
+        return cls(step_seconds, time.monotonic() - before + REPORT_SECONDS)
+
+    def duration(self, recipe: Recipe) -> float:
+        evaluations = 1 + (recipe.max_steps / recipe.eval_steps if recipe.eval_steps else 1)
+        return recipe.max_steps * self.step_seconds + evaluations * self.evaluation_seconds + EXPORT_SECONDS
+
+    def affordable_steps(self, recipe: Recipe, started: float) -> int | None:
+        """How many steps fit into what is left of `max_minutes`. Every process must call this."""
+        if recipe.max_minutes is None:
+            return None
+        evaluations = 2 if recipe.is_set("eval_steps") else 1 + AUTO_EVALUATIONS
+        evaluations += bool(recipe.model.init_from)  # of the untrained baseline
+        step_seconds = self.step_seconds + (self.evaluation_seconds / recipe.eval_steps if recipe.eval_steps else 0)
+        overhead = time.monotonic() - started + evaluations * self.evaluation_seconds + EXPORT_SECONDS
+        [steps] = broadcast_object_list([int((60 * recipe.max_minutes - overhead) * (1 - SAFETY_SHARE) / step_seconds)])
+        if steps < 1:
+            raise UsageError(
+                f"max_minutes {recipe.max_minutes:g} leaves no time to train: start-up, evaluation and export "
+                f"take {overhead:.0f} s, and a step {step_seconds:.2g} s. Allow more time."
+            )
+        return steps

@@ -1,0 +1,218 @@
+"""Chooses every "auto" setting from the data and the machine. `docs/defaults.md` states these rules."""
+
+import math
+import os
+
+from ..backbones.settings import VIDEO_KEYS, ModelSettings, nearest_divisor
+from ..common.errors import UsageError
+from ..common.machine import Machine, asked_threads
+from ..data.settings import DataSettings
+from ..data.survey import Survey
+from ..objectives.settings import Budget
+from ..recipe.schema import Recipe
+
+FEWEST_GPU_STEPS = 2800
+GPU_EPOCHS = 100
+AUTO_EVALUATIONS = 5
+AUTO_CHECKPOINTS = 10
+WARM_START_RATE = 0.05  # of the learning rate for random weights
+VIDEO_FRAME_RATE = 4.0
+LARGEST_AUTO_CACHE_BYTES = 8e9
+GPU_BATCH = 256
+BASE_BATCH = 256  # of `base_learning_rate`
+SHORTEST_REAL_RUN = 100  # in steps
+LONG_RUN_CORE_MINUTES, LONG_RUN_SAMPLES = 60, 2_500_000
+
+
+def resolve(recipe: Recipe, survey: Survey, machine: Machine) -> None:
+    """All but the settings that depend on the run's final length, which `resolve_length` takes."""
+    recipe.objective.prefer(recipe, recipe.model, _budget(recipe, survey, machine))
+    _resolve_pixels(recipe, survey)
+    _resolve_time(recipe.model, recipe.data, survey, machine)
+    _resolve_model(recipe.model, survey, machine, recipe.objective.cpu_grid)
+    recipe.objective.resolve(recipe.model, recipe.data)
+    recipe.model.fill(whiten_patches=False, whiten_features=False)
+    _resolve_cache(recipe, survey)
+    _resolve_precision(recipe, machine)
+    _resolve_batch(recipe, survey, machine)
+    _resolve_cores(recipe, survey, machine)
+    readers = machine.processes * max(1, recipe.dataloader_num_workers)
+    recipe.data.fill(num_readers=readers, reader_turn=recipe.per_device_train_batch_size)
+    _resolve_optimizer(recipe, machine)
+
+
+def resolve_length(recipe: Recipe, survey: Survey, machine: Machine, affordable_steps: int | None = None) -> None:
+    """Reduce the three ways of giving a length to `max_steps`, which repeats the run exactly."""
+    steps_per_epoch = (survey.images or 0) / global_batch(recipe, machine)
+    if recipe.is_set("max_steps"):
+        steps = recipe.max_steps
+    elif recipe.num_train_epochs:
+        if survey.images is None:
+            raise UsageError("A stream has no epochs. Give its length as --max_steps or --max_minutes.")
+        steps = math.ceil(recipe.num_train_epochs * steps_per_epoch)
+    elif affordable_steps is not None:
+        steps = affordable_steps
+    elif _has_gpu(machine):
+        steps = max(FEWEST_GPU_STEPS, math.ceil(GPU_EPOCHS * steps_per_epoch))
+    else:
+        steps = recipe.objective.cpu_steps
+    recipe.max_steps = steps if affordable_steps is None else min(steps, affordable_steps)
+    recipe.num_train_epochs = recipe.max_minutes = None
+    recipe.objective.resolve_length(recipe.max_steps)
+    recipe.fill(
+        # The average must forget the random start within the run, but below 0.99 the features degrade.
+        ema_momentum=round(min(max(1 - 25 / max(1, recipe.max_steps), 0.99), 0.996), 4),
+        save_steps=math.ceil(recipe.max_steps / AUTO_CHECKPOINTS),
+        eval_steps=math.ceil(recipe.max_steps / AUTO_EVALUATIONS),
+    )
+
+
+def global_batch(recipe: Recipe, machine: Machine) -> int:
+    return recipe.per_device_train_batch_size * recipe.gradient_accumulation_steps * machine.processes
+
+
+def _has_gpu(machine: Machine) -> bool:
+    """A laptop's shared-memory GPU gets the CPU's small defaults."""
+    return machine.device == "cuda"
+
+
+def _budget(recipe: Recipe, survey: Survey, machine: Machine) -> Budget:
+    steps = recipe.max_steps if recipe.is_set("max_steps") else None
+    shares = []  # of a long run, by each length that is given
+    if steps is not None:
+        batch = global_batch(recipe, machine) if recipe.is_set("per_device_train_batch_size") else None
+        shares.append(steps * (batch or recipe.objective.cpu_batch) / LONG_RUN_SAMPLES)
+    elif recipe.num_train_epochs and survey.images:
+        shares.append(recipe.num_train_epochs * survey.images / LONG_RUN_SAMPLES)
+    if recipe.max_minutes:
+        shares.append(recipe.max_minutes * min(machine.cores, 8) * machine.processes / LONG_RUN_CORE_MINUTES)
+    is_a_check = steps is not None and steps < SHORTEST_REAL_RUN
+    return Budget(_has_gpu(machine), survey.images or survey.at_hand, min(shares, default=0) >= 1, is_a_check)
+
+
+def _resolve_optimizer(recipe: Recipe, machine: Machine) -> None:
+    if recipe.base_learning_rate is not None:
+        recipe.fill(learning_rate=recipe.base_learning_rate * global_batch(recipe, machine) / BASE_BATCH)
+    model = recipe.model
+    recipe.fill(optim="adamw")
+    if recipe.optim == "muon":
+        rate, decay = 8e-3 * min(1, (192 / (model.hidden_size * model.num_hidden_layers)) ** 0.5), 0.1
+    elif recipe.optim == "lamb":  # Its steps are a share of each tensor's size.
+        rate, decay = 1e-2, 0.02
+    else:
+        rate, decay = 1e-3 * min(1, (384 / model.hidden_size) ** 0.5), 0.04 if recipe.optim == "adamw" else 0.0
+    recipe.fill(learning_rate=float(f"{rate * (WARM_START_RATE if model.init_from else 1):.2g}"), weight_decay=decay)
+
+
+def _resolve_pixels(recipe: Recipe, survey: Survey) -> None:
+    recipe.data.fill(image_mean=survey.mean, image_std=survey.std)
+    for key in ("image_mean", "image_std"):
+        values = getattr(recipe.data, key)
+        if len(values) not in (1, len(survey.mean)):
+            raise UsageError(f"data.{key} needs one number, or one for each of the {len(survey.mean)} channels.")
+        setattr(recipe.data, key, values * (len(survey.mean) // len(values)))
+
+
+def _resolve_time(model: ModelSettings, data: DataSettings, survey: Survey, machine: Machine) -> None:
+    data.fill(spans=False)
+    if not data.is_video:
+        if ignored := model.changed(VIDEO_KEYS):
+            raise UsageError(
+                f"model.{ignored[0]} is for video, which needs --objective.name vjepa or --data.media video."
+            )
+        model.fill(num_frames=1, tubelet_size=1, positions="image", factorized=False, scale_init_by_depth=False)
+        data.fill(media="image", frame_rate=None, spread_frames=False)
+        return
+    model.fill(factorized=False)
+    positions = "rope" if model.only_attends and not model.learned_positions else "sincos"
+    by_frame = (
+        model.factorized or model.architecture == "clip" or (model.is_set("num_frames") and model.num_frames == 1)
+    )
+    model.fill(
+        tubelet_size=1 if by_frame else 2,
+        positions="image" if model.factorized or model.architecture != "jepa" else positions,
+    )
+    wanted = min(16 if _has_gpu(machine) or model.init_from else 8, round(survey.seconds * survey.frame_rate))
+    model.fill(
+        num_frames=max(1, wanted // model.tubelet_size) * model.tubelet_size,
+        scale_init_by_depth=model.positions.endswith("rope"),
+    )
+    model.check_for_video()
+    # As slow as V-JEPA 2, unless a clip would then be longer than most of the videos.
+    fitting = min(max(VIDEO_FRAME_RATE, model.num_frames / survey.seconds), survey.frame_rate)
+    data.fill(spread_frames=data.reads_captions and not data.has_a_pace)  # A caption is about all of its span.
+    data.fill(frame_rate=None if data.has_a_pace else round(fitting, 3))
+
+
+def _resolve_model(model: ModelSettings, survey: Survey, machine: Machine, cpu_grid: int) -> None:
+    gpu = _has_gpu(machine)
+    side = model.image_size if model.is_set("image_size") else min(survey.short_side, 224 if gpu else 64)
+    patch = 16 if side >= 112 else max(1, round(side / (8 if gpu else cpu_grid)))
+    if model.is_set("image_size"):
+        model.fill(patch_size=nearest_divisor(side, patch))
+    model.fill(patch_size=patch)
+    model.fill(image_size=max(2, round(side / model.patch_size)) * model.patch_size)
+
+    images = survey.images or math.inf
+    gpu_size = "tiny" if images < 20_000 else "small" if images < 500_000 else "base"
+    model.fill(size=gpu_size if gpu else "micro", architecture="jepa", layer_norm_eps=1e-6, hidden_act="gelu")
+    model.fill_from_size(channels=len(survey.mean))
+    model.check(channels=len(survey.mean))
+
+
+def _resolve_cache(recipe: Recipe, survey: Survey) -> None:
+    data = recipe.data
+    data.fill(shrink_to=0)
+    data.check_shrinking(recipe.model.image_size)
+    values = (survey.images or math.inf) * data.num_channels * data.shrink_to**2 * 4 / 3
+    fits = values * (4 if data.high_precision else 1) <= LARGEST_AUTO_CACHE_BYTES
+    data.fill(temporary_cache=0 < data.shrink_to < survey.short_side and fits and not (data.is_video or data.cache_dir))
+
+
+def _resolve_precision(recipe: Recipe, machine: Machine) -> None:
+    if not (recipe.bf16 or recipe.fp16):
+        precision = os.environ.get("ACCELERATE_MIXED_PRECISION")  # from `accelerate launch` or its config
+        if precision not in ("bf16", "fp16") and _has_gpu(machine):
+            precision = "bf16" if machine.fast_bf16 else "fp16"
+        recipe.fill(bf16=precision == "bf16", fp16=precision == "fp16")
+    recipe.fill(bf16=False, fp16=False)
+
+
+def _resolve_batch(recipe: Recipe, survey: Survey, machine: Machine) -> None:
+    """Aim at one global batch on any number of devices, and accumulate where it does not fit, if that is the same."""
+    if "ACCELERATE_GRADIENT_ACCUMULATION_STEPS" in os.environ:
+        recipe.fill(gradient_accumulation_steps=int(os.environ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"]))
+    if not recipe.is_set("per_device_train_batch_size"):
+        wanted = min(GPU_BATCH if _has_gpu(machine) else recipe.objective.cpu_batch, survey.images or math.inf)
+        share = _power_of_two_below(max(wanted / machine.processes, min(wanted, 32)))
+        batch = min(share, _power_of_two_below(_samples_that_fit(recipe, machine)))
+        passes = 1 if recipe.objective.compares_samples else share // batch
+        recipe.fill(per_device_train_batch_size=batch, gradient_accumulation_steps=passes)
+    recipe.fill(gradient_accumulation_steps=1)
+
+
+def _samples_that_fit(recipe: Recipe, machine: Machine) -> float:
+    """A cautious estimate."""
+    model = recipe.model
+    parameters = model.num_hidden_layers * model.hidden_size * (4 * model.hidden_size + 2 * model.intermediate_size)
+    kept_per_token = 2 * model.hidden_size if recipe.gradient_checkpointing else model.kept_per_token
+    bytes_per_value = 4 if recipe.mixed_precision == "no" else 2.5
+    tokens = recipe.objective.tokens_per_sample(model)
+    per_sample = tokens * model.num_hidden_layers * (1 + model.factorized) * kept_per_token * bytes_per_value
+    # Weights, gradients, two moments, the EMA and cast copies
+    return (0.6 * machine.memory - 24 * parameters) / per_sample
+
+
+def _power_of_two_below(limit: float) -> int:
+    return 2 ** int(math.log2(max(1, limit)))
+
+
+def _resolve_cores(recipe: Recipe, survey: Survey, machine: Machine) -> None:
+    if machine.device != "cpu":
+        recipe.fill(dataloader_num_workers=min(machine.cores - 1, 12))
+    # On a CPU, workers pay only when decoding an image costs more than training on it.
+    recipe.fill(dataloader_num_workers=min(machine.cores, 8) if survey.short_side > 4 * recipe.model.image_size else 0)
+    if threads := asked_threads():
+        recipe.fill(num_threads=threads)
+    # Small models gain nothing from more than a few threads.
+    recipe.fill(num_threads=min(machine.cores, max(4, recipe.model.hidden_size // 12)))

@@ -1,0 +1,77 @@
+"""The files with which a finished run's folder becomes a model."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ..backbones.export import export_models, export_processor, export_tokenizer
+from ..backbones.vit.stock_formats import model_type_of
+from ..data.opening import RunData
+from ..evaluation.report.tables import score_table
+from ..evaluation.text.results import text_table
+from ..hub.card import ModelCard
+from ..hub.files import CARD_FILE, MODEL_PLACEHOLDER, RESULTS_FILE
+from ..hub.lineage import Lineage
+from ..hub.usage import usage_code
+from ..recipe.schema import Recipe
+from ..training.checkpoints.files import partial_folder
+
+PREVIOUS_CARD_FILE = "README.previous.md"
+
+
+def write_export(
+    folder: Path,
+    models: dict[str, nn.Module],
+    recipe: Recipe,
+    data: RunData,
+    results: dict[str, Any],
+    run_id: str,
+    lineage: Lineage | None,
+) -> None:
+    """Each file appears whole, and `results.json` last."""
+    staging = partial_folder(folder / ".export")
+    try:
+        model_type, is_classifier = model_type_of(models[""].config), recipe.objective.is_classifier
+        export_models(models, staging, run_id, recipe.objective.name, is_trained=results["steps"] > 0)
+        export_processor(staging, recipe.model.image_size, recipe.data)
+        if tokenizer_files := recipe.objective.tokenizer_files():
+            export_tokenizer(staging, tokenizer_files, recipe.data.is_video)
+        card = ModelCard(
+            method=recipe.objective.title,
+            media=recipe.data.media,
+            model_type=model_type,
+            is_classifier=is_classifier,
+            is_self_supervised=recipe.objective.is_self_supervised,
+            summary=recipe.objective.summary,
+            parameters=sum(parameter.numel() for parameter in models[""].parameters()),
+            usage=usage_code(MODEL_PLACEHOLDER, recipe.data, recipe.model.image_size, model_type, is_classifier),
+            data=[source.public_name for source in data.sources],
+            dataset_ids=[source.hub_id for source in data.sources if source.hub_id],
+            images=data.size,
+            results=results,
+            score_table=score_table(results) if "protocols" in results else "",
+            scored_on_id=data.sources[0].hub_id if len(data.sources) == 1 and not recipe.data.eval else None,
+            settings=recipe.public_settings(),
+            licence=recipe.hub_license,
+            lineage=lineage,
+            text_model_id=getattr(models[""].config, "text_model_id", None),
+            alignment_table=text_table(results) if "text_protocols" in results else "",
+        )
+        (staging / CARD_FILE).write_text(card.render(), encoding="utf-8")
+        (staging / RESULTS_FILE).write_text(json.dumps(results, indent=2) + "\n")
+        is_final = folder == Path(recipe.output_dir)
+        if (
+            is_final
+            and (folder / CARD_FILE).exists()
+            and (folder / CARD_FILE).read_bytes() != (staging / CARD_FILE).read_bytes()
+        ):
+            (folder / CARD_FILE).replace(folder / PREVIOUS_CARD_FILE)  # The user may have edited it.
+        for path in sorted(filter(Path.is_file, staging.rglob("*")), key=lambda path: path.name == RESULTS_FILE):
+            destination = folder / path.relative_to(staging)
+            destination.parent.mkdir(exist_ok=True)
+            path.replace(destination)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

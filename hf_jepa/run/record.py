@@ -1,0 +1,147 @@
+"""What a checkpoint records of its run, and the recipe with which that run goes on."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from ..common.console import say
+from ..common.errors import UsageError
+from ..data.opening import RunData
+from ..hub.lineage import Lineage
+from ..hub.settings import HubSettings
+from ..recipe.schema import LENGTH_KEYS, Recipe, text_keys
+from ..training.checkpoints.files import Checkpoint
+from ..training.settings import FREE_ON_RESUME
+
+BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps")
+MACHINE_KEYS = ("num_threads", "dataloader_num_workers")
+# Every other key, also one that is added later, must stay as it was.
+MAY_CHANGE = {
+    *HubSettings.model_fields,
+    *LENGTH_KEYS,
+    *FREE_ON_RESUME,
+    *("num_threads", "resume_from_checkpoint", "mirror_url", "dry_run"),
+    *("data.max_unreadable", "data.cache_dir", "data.temporary_cache", "objective.latent_cache"),
+    *("data.train", "data.eval", "data.root"),  # They may move. Their contents are compared.
+}
+NO_REMOTE_PLACES = {"mirror_url": None, "push_to_hub": False, "hub_strategy": "end", "hub_overwrite": False}
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    settings: dict[str, Any]  # by dotted key, all resolved
+    asked_length: dict[str, float]  # before it was resolved to `max_steps`
+    global_batch: int
+    images: int | None
+    fingerprints: dict[str, str | None]
+    parent: dict[str, Any] | None = None  # its `Lineage`, so that a resume does not need it
+    files: dict[str, str] = field(default_factory=dict)  # that the objective was built from, for the same reason
+
+    @classmethod
+    def of(
+        cls, recipe: Recipe, asked: dict[str, Any], global_batch: int, data: RunData, lineage: Lineage | None
+    ) -> "RunRecord":
+        """`asked` are the settings that the user gave, which tell a choice from this machine's default."""
+        settings = {key: value for key, value in recipe.flat().items() if key in asked or key not in MACHINE_KEYS}
+        parent, files = asdict(lineage) if lineage else None, recipe.objective.kept_files()
+        return cls(settings, _length(asked), global_batch, data.size, data.fingerprints, parent, files)
+
+    @property
+    def lineage(self) -> Lineage | None:
+        return Lineage(**self.parent) if self.parent else None
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint) -> "RunRecord":
+        if "settings" not in checkpoint.run:
+            raise UsageError("This checkpoint has no recipe, because a `Trainer` wrote it. Resume it with one.")
+        return cls(**{**checkpoint.run, "settings": checkpoint.run["settings"] | checkpoint.private})
+
+    def public_and_private(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        free_text = text_keys()
+        private = {key: value for key, value in self.settings.items() if key in free_text}
+        public = {key: value for key, value in self.settings.items() if key not in private}
+        return {**asdict(self), "settings": public}, private
+
+    def continued(self, given: dict[str, Any], processes: int, is_fork: bool) -> tuple[Recipe, dict[str, Any]]:
+        """The recorded recipe under the user's changes, and what now counts as asked for.
+
+        A fork is a run of its own, and must not write to the places of the one that it came from.
+        """
+        if changed := [
+            key for key in given if key not in MAY_CHANGE and _differs(given[key], self.settings.get(key, given[key]))
+        ]:
+            lines = [f"  {key} was {self.settings[key]}, and is now {given[key]}" for key in changed]
+            raise UsageError(
+                "\n".join(["Cannot resume with other settings:", *lines, "Restore them, or start a new run."])
+            )
+        kept = {key: value for key, value in given.items() if key not in LENGTH_KEYS}
+        fixed = {"max_steps": self._max_steps(_length(given)), **self._batch_split(given, processes)}
+        saved = self.settings | (NO_REMOTE_PLACES if is_fork else {})
+        if self.lineage and kept.get("hub_license") == "unknown":
+            del kept["hub_license"]  # The inherited one stays.
+        if given.get("push_to_hub") is False:
+            saved = saved | {"hub_strategy": "end"}
+        machine = {key: self.settings[key] for key in MACHINE_KEYS if key in self.settings}
+        return Recipe.from_layers(saved, kept, fixed), machine | kept | (_length(given) or self.asked_length)
+
+    def check_data(self, data: RunData) -> None:
+        for key, fingerprint in data.fingerprints.items():
+            if fingerprint != self.fingerprints[key]:
+                counts = (
+                    f" ({self.images:,} images then, {data.size:,} now)"
+                    if self.images and data.size and self.images != data.size
+                    else ""
+                )
+                raise UsageError(
+                    f"Cannot resume: {key} does not hold the files and labels that the run began with{counts}. "
+                    "Restore them, or start a new run."
+                )
+
+    def _max_steps(self, length: dict[str, float]) -> int:
+        before = self.settings["max_steps"]
+        if length in ({}, self.asked_length):
+            return before
+        limits = []
+        if "max_steps" in length:
+            limits.append(length["max_steps"])
+        elif "num_train_epochs" in length:
+            if self.images is None:
+                raise UsageError("A stream has no epochs. Raise --max_steps.")
+            limits.append(length["num_train_epochs"] * self.images / self.global_batch)
+        if "max_minutes" in length:
+            if "max_minutes" not in self.asked_length:
+                raise UsageError(f"Cannot resume with max_minutes: the run has {before:,} steps. Raise --max_steps.")
+            limits.append(before * length["max_minutes"] / self.asked_length["max_minutes"])
+        steps = math.ceil(min(limits))
+        if steps < before:
+            raise UsageError(f"Cannot resume with a smaller {' and '.join(length)}: the run has {before:,} steps.")
+        if steps > before:
+            say(f"The run grows from {before:,} to {steps:,} steps, and its schedules are stretched to match.")
+        return steps
+
+    def _batch_split(self, given: dict[str, Any], processes: int) -> dict[str, int]:
+        batch, passes = (given.get(key) for key in BATCH_KEYS)
+        share, uneven = divmod(self.global_batch, processes)
+        if batch is None and passes is None and Recipe.from_layers(self.settings).objective.compares_samples:
+            passes = self.settings[BATCH_KEYS[1]]  # More passes would be another loss.
+        if batch is None:
+            fitting = (size for size in range(self.settings[BATCH_KEYS[0]], 0, -1) if share % size == 0)
+            batch = max(1, share // passes) if passes else next(fitting)
+            passes = passes or share // batch
+        passes = passes or self.settings[BATCH_KEYS[1]]
+        if uneven or batch * passes != share:
+            raise UsageError(
+                f"Cannot resume with another global batch: per_device_train_batch_size x gradient_accumulation_steps "
+                f"x processes must stay {self.global_batch}, and is {batch} x {passes} x {processes}."
+            )
+        return dict(zip(BATCH_KEYS, (batch, passes), strict=True))
+
+
+def _differs(given: Any, recorded: Any) -> bool:
+    if isinstance(given, list) and isinstance(recorded, list) and len(given) == 1:
+        return given * len(recorded) != recorded  # one number for every channel
+    return given != recorded
+
+
+def _length(settings: dict[str, Any]) -> dict[str, float]:
+    return {key: settings[key] for key in sorted(LENGTH_KEYS) if settings.get(key) is not None}

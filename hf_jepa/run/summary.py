@@ -1,0 +1,131 @@
+"""What a run tells its user before and after training."""
+
+import json
+from itertools import groupby
+from typing import Any
+
+from tqdm import tqdm
+
+from ..common.machine import Machine
+from ..data.opening import RunData
+from ..data.settings import DataSettings
+from ..data.sources.splits import looks_held_out
+from ..data.video.reading import ClipReader
+from ..evaluation.report.page import REPORT_FILE
+from ..evaluation.report.tables import score_table
+from ..evaluation.text.results import text_table
+from ..hub.usage import usage_code
+from ..recipe.schema import Recipe
+from ..training.loader_state import UNREADABLE_FILE
+from ..training.trainer import Trainer
+
+FEWEST_COMPARED = 8
+NAMED_CLASSES = 3
+OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "lamb": "LAMB", "muon": "Muon"}
+
+
+def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer, scoring: str, start: str) -> str:
+    model, layout, objective = recipe.model, trainer.layout, trainer.objective
+    batch = f"{layout.global_batch}"
+    if layout.global_batch != layout.micro_batch:
+        batch += f" ({layout.micro_batch} x {layout.accumulation} accumulated x {layout.processes} processes)"
+    if objective.compares_samples and layout.accumulation > 1:
+        batch += "; this loss compares samples within one pass, so accumulation is not a larger batch"
+    compared = layout.micro_batch * layout.processes
+    if recipe.objective.needs_captions:
+        batch += f"; {compared - 1:,} negatives for each pair"
+    if objective.compares_samples and compared < FEWEST_COMPARED:
+        batch += f"; warning: this loss compares samples, and {compared} may be too few to prevent a collapse"
+    exported: Any = objective.exports()[""]
+    parameters = sum(parameter.numel() for parameter in exported.base_model.parameters())
+    noun = recipe.data.noun
+    other_splits = [f"{name} ({size:,})" if size else name for name, size in data.other_splits.items()]
+    skipped = {**data.skipped, f"unreadable {noun}, so far": len(trainer.data.unreadable.reasons)}
+    epochs = f", {recipe.max_steps * layout.global_batch / data.size:,.1f} epochs" if data.size else ""
+    parallel = f"{layout.processes} x " if layout.processes > 1 else ""
+    engine = ", FSDP2" if trainer.accelerator.is_fsdp2 else ", DDP" if parallel else ""
+    rows = {
+        "Data": _found(recipe, data),
+        "Held out": "; ".join(
+            filter(None, [f"{len(data.eval or ()):,} {noun}" if recipe.data.holdout else "", *other_splits])
+        ),
+        "Skipped": "; ".join(f"{what}: {count:,}" for what, count in skipped.items() if count),
+        "Warning": f"the {noun} in {suspect} are trained on, as it is not a split"
+        if (suspect := looks_held_out(data.train))
+        else "",
+        "Pixels": _pixels(recipe.data),
+        "Cache": trainer.data.reader.describe_cache(),
+        "Clips": reader.sampler.describe() if isinstance(reader := trainer.data.reader, ClipReader) else "",
+        "Start": start,
+        "Encoder": f"{model.hidden_size} wide, {model.num_hidden_layers} deep, "
+        f"{parameters:,} parameters; {model.image_size} px in patches of {model.patch_size}"
+        + (f" x {model.tubelet_size} frames, {model.cells:,} tokens" if recipe.data.is_video else ""),
+        "Mixers": _mixers(exported.base_model.config),
+        "Method": objective.describe(),
+        "Whitened": " and ".join(["patches"] * model.whiten_patches + ["features"] * model.whiten_features),
+        "Length": f"{recipe.max_steps:,} steps{epochs}, with {OPTIMIZERS[recipe.optim]}",
+        "Batch": batch,
+        "Machine": f"{parallel}{machine.name}{engine}, {recipe.mixed_precision.replace('no', 'fp32')}, "
+        f"threads: {recipe.num_threads}, loader workers: {recipe.dataloader_num_workers}",
+        "Score": scoring or "none, because the data has no labels; the loss alone does not show learning",
+        "Saving": f"at multiples of {recipe.save_steps:,} steps" if recipe.save_steps else "",
+        "Output": recipe.output_dir + (f", then {recipe.hub_model_id} on the Hub" if recipe.push_to_hub else ""),
+    }
+    return "\n".join(["Plan", *(f"  {name:8} {text}" for name, text in rows.items() if text)])
+
+
+def _found(recipe: Recipe, data: RunData) -> str:
+    places = [source.location for source in data.sources]
+    if weights := recipe.data.weights:
+        places = [f"{place} ({weight / sum(weights):.0%})" for place, weight in zip(places, weights, strict=True)]
+    amount = f"{data.size:,} {recipe.data.noun}" if data.size else "a stream"
+    names = data.train.labels.names if data.train.labels and data.size else ()
+    # Named, because folders that are not classes would make the scores meaningless.
+    shown = ", ".join([*(name[:30] for name in names[:NAMED_CLASSES]), *["..."] * (len(names) > NAMED_CLASSES)])
+    classes = f", {len(names):,} classes ({shown})" if names else ""
+    return f"{amount} from {', '.join(places)}{classes}"
+
+
+def _mixers(config: Any) -> str:
+    """Nothing for attention alone."""
+    if config.only_attends:
+        return ""
+    runs = [(mixer, len(list(layers))) for mixer, layers in groupby(config.layer_mixers)]
+    scan = f"; {config.scan_order} scan" if "s5" in config.mixer else ""
+    return ", ".join(f"{count} x {mixer}" if count > 1 else mixer for mixer, count in runs) + scan
+
+
+def _pixels(data: DataSettings) -> str:
+    """Nothing for ordinary pictures."""
+    notes = (
+        []
+        if data.is_plain_rgb
+        else [f"{data.num_channels} channels, as {'floats' if data.high_precision else 'bytes'}"]
+    )
+    if data.intensity_window:
+        notes.append("windowed from {:g} to {:g}".format(*data.intensity_window))
+    return "; ".join(notes + ["cropped at native resolution"] * data.native_crop)
+
+
+def dry_run_text(step_seconds: float, total_seconds: float, memory: int) -> str:
+    return (
+        f"Dry run: a step takes {step_seconds:.3g} s and peak memory is {memory / 1e9:.1f} GB. "
+        f"Expected duration: {tqdm.format_interval(total_seconds)}. Nothing was written or uploaded."
+    )
+
+
+def closing_text(results: dict[str, Any], recipe: Recipe, model_type: str) -> str:
+    lines = [results["verdict"]]
+    lines += [f"{text_table(results)}\n"] if "text_protocols" in results else []
+    lines += [score_table(results)] if "protocols" in results else []
+    if results["skipped_steps"]:
+        lines.append(f"Steps skipped for a loss or gradient that was not finite: {results['skipped_steps']:,}.")
+    if results["unreadable_images"]:
+        count = results["unreadable_images"]
+        lines.append(f"Unreadable {recipe.data.noun} skipped: {count:,}. They are named in {UNREADABLE_FILE}.")
+    folder = recipe.output_dir
+    literal = json.dumps(folder, ensure_ascii=False)
+    usage = usage_code(literal, recipe.data, recipe.model.image_size, model_type, recipe.objective.is_classifier)
+    return "\n".join(
+        [*lines, f"Saved the model in {folder}, with curves and pictures in {REPORT_FILE}. To use it:", "", usage, ""]
+    )

@@ -1,0 +1,54 @@
+"""The exponential moving average of a model's weights."""
+
+import copy
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from ..sharding import own_part
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def frozen_copy(model: Model) -> Model:
+    """The starting point of an average. It must stay in fp32: in bf16 a small step rounds to nothing."""
+    return copy.deepcopy(model).float().requires_grad_(False).eval()
+
+
+@torch.no_grad()
+def update_ema(model: nn.Module, average: nn.Module, share: Tensor) -> None:
+    """`share` is 1 - momentum, on the device."""
+    old, new = ([own_part(weight) for weight in each.parameters()] for each in (average, model))
+    torch._foreach_lerp_(old, new, [share] * len(old))
+
+
+class CastWeights:
+    """Inside this context, linear layers hold the low-precision weights that autocast would make in every pass."""
+
+    def __init__(self, models: list[nn.Module], dtype: torch.dtype) -> None:
+        linears = [layer for model in models for layer in model.modules() if isinstance(layer, nn.Linear)]
+        self.weights: list[Tensor] = list(nn.ModuleList(linears).parameters())
+        self.set_aside = [torch.empty_like(weight, dtype=dtype) for weight in self.weights]
+
+    @classmethod
+    def for_run(cls, averages: list[nn.Module], accelerator: Accelerator) -> AbstractContextManager[None]:
+        """With one pass in a step, autocast's own cast is the only one, and takes no memory."""
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision)
+        if dtype is None or accelerator.gradient_accumulation_steps == 1 or accelerator.is_fsdp2:
+            return nullcontext()
+        return cls(averages, dtype)
+
+    def __enter__(self) -> None:
+        if self.weights:
+            torch._foreach_copy_(self.set_aside, self.weights)
+        self._swap()
+
+    def __exit__(self, *_: object) -> None:
+        self._swap()
+
+    def _swap(self) -> None:
+        for number, weight in enumerate(self.weights):
+            weight.data, self.set_aside[number] = self.set_aside[number], weight.data

@@ -1,0 +1,60 @@
+"""What came of each step. The device decides whether a step is applied, and the host finds out later."""
+
+import time
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..common.console import say
+from .faults import divergence
+from .progress import Progress
+from .settings import TrainingSettings
+
+# fp16 needs up to 16 skipped steps to find its loss scale.
+MOST_SKIPS_IN_A_ROW = 20
+MOST_SKIPS_AT_THE_END = 3  # or the export would be of weights that no longer work
+
+
+class Outcome(NamedTuple):
+    """Its tensors may not have been computed yet."""
+
+    step: int
+    applied: Tensor
+    metrics: dict[str, Tensor]
+    gradient_norms: tuple[list[str], Tensor]  # of each parameter, with their names
+    seconds: float  # on the host
+    data_wait_seconds: float
+
+    def non_finite_part(self) -> str:
+        if not self.metrics["loss"].isfinite():
+            return "the loss"
+        names, norms = self.gradient_norms
+        finite = norms.isfinite().tolist()
+        return "the gradient's norm" if all(finite) else f"the gradient of {names[finite.index(False)]}"
+
+
+def count_outcomes(outcomes: list[Outcome], progress: Progress, settings: TrainingSettings) -> float:
+    """Wait for the device, and add its steps to `progress`. Returns the seconds that one took."""
+    asked = time.perf_counter()
+    were_applied = torch.stack([outcome.applied for outcome in outcomes]).tolist()
+    seconds = (time.perf_counter() - asked + sum(outcome.seconds for outcome in outcomes)) / len(outcomes)
+    for outcome, applied in zip(outcomes, were_applied, strict=True):
+        if applied:
+            progress.skips_in_a_row = 0
+            progress.unlogged.add(outcome.metrics)
+        else:
+            _count_skip(outcome, progress, settings)
+        progress.unlogged.add({"step_seconds": seconds, "data_wait_seconds": outcome.data_wait_seconds})
+    return seconds
+
+
+def _count_skip(outcome: Outcome, progress: Progress, settings: TrainingSettings) -> None:
+    progress.skipped_steps += 1
+    progress.skips_in_a_row += 1
+    step = outcome.step
+    most = min(MOST_SKIPS_AT_THE_END, step) if step == settings.max_steps else MOST_SKIPS_IN_A_ROW
+    if progress.skips_in_a_row >= most:
+        raise divergence(outcome.non_finite_part(), step - progress.skips_in_a_row + 1, step, settings)
+    if progress.skips_in_a_row == 1 and not settings.fp16:
+        say(f"Warning: step {step} was skipped, because {outcome.non_finite_part()} was not finite.")
