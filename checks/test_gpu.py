@@ -5,8 +5,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hf_jepa import Trainer
-from tests.contrastive.makers import contrastive, save_text_model, write_table
 from tests.helpers import TINY_PRIOR, TINY_SLOTS, assert_same_run, losses, read_metrics, train_tiny
+from tests.objectives.contrastive.makers import contrastive, save_text_model, write_table
 from tests.training.toy import Toy, toy_trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -16,9 +16,9 @@ os.environ.update(HF_ENDPOINT=_HUB.url, HF_HUB_DISABLE_XET="1", HF_UPDATE_DOWNLO
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
-from tests.contrastive.makers import caption_rows, save_text_model, write_table  # noqa: E402
+from tests.data.video.makers import moving_noise, write_video  # noqa: E402
 from tests.helpers import TINY_SLOTS, train_tiny, write_pictures  # noqa: E402
-from tests.video.makers import moving_noise, write_video  # noqa: E402
+from tests.objectives.contrastive.makers import caption_rows, save_text_model, write_table  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from hf_jepa import Recipe, train
 from hf_jepa.training.checkpoints.files import FORMAT_VERSION
-from tests.contrastive.makers import save_text_model
 from tests.helpers import FIXTURES, picture
+from tests.objectives.contrastive.makers import save_text_model
 from tests.promises.test_stored_runs import OWN, outputs_of
 from tests.training.toy import Toy, toy_trainer
 

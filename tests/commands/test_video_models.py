@@ -15,8 +15,8 @@ from hf_jepa.cli import main
 from hf_jepa.data.transforms import Normalize, clip_views
 from hf_jepa.evaluation.probes.attentive import AttentiveClassifier
 from hf_jepa.training.trainer import Trainer
+from tests.data.video.makers import moving_noise, read_clip, write_video
 from tests.helpers import TINY, picture, run_command, run_python, tiny_flags
-from tests.video.makers import moving_noise, read_clip, write_video
 
 WITHOUT_HF_JEPA = """
 import json, sys

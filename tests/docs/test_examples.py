@@ -13,11 +13,11 @@ from hf_jepa.cli.flags import given_settings
 from hf_jepa.cli.parser import build_parser
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from hf_jepa.run import train as run
-from tests.contrastive.makers import caption_rows, write_table
+from tests.backbones.makers import save_parent
+from tests.commands.test_convert import checkpoint
 from tests.helpers import ROOT, TINY_PRIOR, TINY_SLOTS, run_command, run_script, train_tiny
-from tests.test_recipe_files import REFERENCE
-from tests.warm_start.parents import save_parent
-from tests.warm_start.test_convert import checkpoint
+from tests.objectives.contrastive.makers import caption_rows, write_table
+from tests.recipe.test_yaml_file import REFERENCE
 
 PAGES = {page.stem: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 BLOCK = re.compile(r"^```(bash|python|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)

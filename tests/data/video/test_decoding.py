@@ -13,8 +13,8 @@ from hf_jepa.data.image_set import Item
 from hf_jepa.data.video.files import VideoFile
 from hf_jepa.data.video.reading import ClipReader
 from hf_jepa.data.video.sampling import FrameSampler
+from tests.data.video.makers import numbered, numbers_in, read_clip, video_settings, write_video
 from tests.helpers import run_python, tiny_flags
-from tests.video.makers import numbered, numbers_in, read_clip, video_settings, write_video
 
 pytestmark = pytest.mark.filterwarnings("error:.*cut off")
 

@@ -8,7 +8,7 @@ from hf_jepa.data.rng import Draws
 from hf_jepa.models.flow import euler_sample, flow_loss, guided, stochastic_sample
 from hf_jepa.models.slot_prior import JepaSlotPriorConfig, guidance_of_slots, swiglu_width
 from hf_jepa.models.slot_tokenizer import JepaSlotTokenizerConfig
-from tests.warm_start.parents import IMAGES, scrambled
+from tests.backbones.makers import IMAGES, scrambled
 
 SHAPE = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "num_slots": 5, "sampling_steps": 3}
 

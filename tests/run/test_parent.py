@@ -11,6 +11,7 @@ from hf_jepa import JepaEncoder, JepaVideoEncoder, embed
 from hf_jepa.backbones.parent import Parent
 from hf_jepa.cli import main
 from hf_jepa.recipe.yaml_file import read_recipe_file
+from tests.backbones.makers import PIXELS, save_parent, starting_from
 from tests.helpers import (
     ROOT,
     assert_same_run,
@@ -20,7 +21,6 @@ from tests.helpers import (
     tiny_flags,
     train_tiny,
 )
-from tests.warm_start.parents import PIXELS, save_parent, starting_from
 
 VIDEO = {"objective.name": "vjepa"}
 

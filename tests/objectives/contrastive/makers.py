@@ -6,7 +6,7 @@ import string
 import torch
 import transformers
 
-from tests.warm_start.parents import IMAGES, scrambled
+from tests.backbones.makers import IMAGES, scrambled
 
 WORDS = ["a", "of", "video", "photo", "noise", "moving", "left", "right", "cat", "dog", "slowly"]
 SHAPE = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}

@@ -14,9 +14,9 @@ from hf_jepa.data.sources.locations import open_location
 from hf_jepa.data.sources.python_datasets import open_python_dataset
 from hf_jepa.data.video.reading import ClipReader
 from hf_jepa.data.video.sampling import FrameSampler
-from tests.contrastive.makers import contrastive, write_table
+from tests.data.video.makers import numbered, numbers_in, video_settings, write_video
 from tests.helpers import picture, train_tiny, write_pictures
-from tests.video.makers import numbered, numbers_in, video_settings, write_video
+from tests.objectives.contrastive.makers import contrastive, write_table
 
 
 def items_of(data, is_video=False, split="train", **given):

@@ -9,8 +9,8 @@ from transformers import AutoModel
 
 from hf_jepa import JepaPredictor
 from hf_jepa.cli import main
+from tests.backbones.makers import starting_from
 from tests.helpers import FIXTURES, train_tiny
-from tests.warm_start.parents import starting_from
 
 # The names and shapes that the official code has
 SHAPES = json.loads((FIXTURES / "ijepa_trajectory.json").read_text())["tensors"]

@@ -12,7 +12,7 @@ from hf_jepa.data.video.reading import ClipReader
 from hf_jepa.evaluation.features.labelled_features import Rows
 from hf_jepa.evaluation.features.pixels import pixel_features
 from hf_jepa.evaluation.probes.knn import knn_accuracy
-from tests.video.makers import numbered, numbers_in, video_settings, write_video
+from tests.data.video.makers import numbered, numbers_in, video_settings, write_video
 
 COUNTING = list(range(12))
 

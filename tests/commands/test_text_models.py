@@ -13,7 +13,7 @@ from transformers import AutoModel, AutoProcessor, pipeline
 from hf_jepa import Recipe, embed, embed_text, evaluate, train
 from hf_jepa.cli import main
 from hf_jepa.hub.files import DUAL_FILES
-from tests.contrastive.makers import contrastive, save_text_model
+from tests.backbones.makers import starting_from
 from tests.helpers import (
     TINY,
     assert_same_run,
@@ -25,7 +25,7 @@ from tests.helpers import (
     tiny_flags,
     train_tiny,
 )
-from tests.warm_start.parents import starting_from
+from tests.objectives.contrastive.makers import contrastive, save_text_model
 
 LEARNS = {"max_steps": 120, "eval_steps": 60, "model.num_frames": 4, "objective.crop_scale": "1 1"}
 LEARNS |= {"objective.prompts": "a video of noise moving {}", "model.initializer_range": 0.2}

@@ -8,9 +8,9 @@ from hf_jepa.backbones.settings import ModelSettings
 from hf_jepa.models.dual_encoder import JepaDualEncoderConfig
 from hf_jepa.models.slow_fast import MotionAdapter
 from hf_jepa.objectives.contrastive.settings import ContrastiveSettings
-from tests.contrastive.makers import SHAPE, contrastive, save_clip, save_text_model
+from tests.backbones.makers import IMAGES, scrambled, starting_from
 from tests.helpers import train_tiny
-from tests.warm_start.parents import IMAGES, scrambled, starting_from
+from tests.objectives.contrastive.makers import SHAPE, contrastive, save_clip, save_text_model
 
 TEXTS = ["a cat", "noise moving left"]
 CAPTIONED_IMAGES = "sample:fashion-mnist"
