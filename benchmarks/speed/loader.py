@@ -16,9 +16,8 @@ from benchmarks.speed.timing import Rates, alternate
 from benchmarks.speed.workload import IMAGE_SIZE
 from hf_jepa import Recipe
 from hf_jepa.common.machine import Machine
-from hf_jepa.data.batch_layout import BatchLayout
 from hf_jepa.data.cache import CachedReader
-from hf_jepa.data.loading import TrainingData
+from hf_jepa.data.loading import BatchLayout, TrainingData
 from hf_jepa.data.opening import open_data
 from hf_jepa.data.survey import survey
 from hf_jepa.data.unreadable import UnreadableFiles
@@ -89,7 +88,7 @@ def our_batches(folder: Path, batch: int, cache: Path | None = None, video: bool
     data = open_data(settings)
     plan.resolve(recipe, survey(data.train, data.size, settings, unreadable), Machine("cpu", "CPU", 1, 10**10))
     reader = reader_for(settings, IMAGE_SIZE, FRAMES)
-    training = TrainingData(data.feed, data.size, CachedReader.open(reader, cache) if cache else reader, unreadable)
+    training = TrainingData(data.sampler, data.size, CachedReader.open(reader, cache) if cache else reader, unreadable)
     return training.batches(recipe.objective.build(recipe.model, settings).batch_builder(), BatchLayout(batch), seed=0)
 
 

@@ -74,10 +74,10 @@ def main(name: str) -> None:
 
     def in_turn(trainer: Trainer, batches: Any, clock: Clock, rates: Any) -> Any:
         workload.wait_for_turn()
-        outcome = take_step(trainer, batches, clock, rates)
+        result = take_step(trainer, batches, clock, rates)
         if clock.step == clock.max_steps:
             workload.wait_for_turn()  # or the export would disturb the others' last steps
-        return outcome
+        return result
 
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(Trainer, "_take_step", in_turn):
         train(Recipe.from_layers(settings, ONLY_STEPS, {"output_dir": folder}), dataset=data)

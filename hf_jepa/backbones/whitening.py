@@ -10,7 +10,7 @@ from ..data.formats import UnreadableImage
 from ..data.image_set import ImageSet
 from ..data.reading import ImageReader
 from ..data.rng import Purpose, generator
-from ..data.transforms import Normalize, evaluation_view
+from ..data.transforms import Normalize
 from ..models.encoder import Embeddings
 from ..models.whitening import patch_whitener, unscaled_features, with_white_features
 
@@ -50,8 +50,7 @@ class Calibration:
         if not self._views:
             for row in generator(0, Purpose.SUBSET).permutation(len(self.images)):
                 with suppress(UnreadableImage):  # Training counts and names it.
-                    image = self.reader.read(self.images.item(int(row)))
-                    self._views.append(evaluation_view(image, self.reader.image_size).clone())
+                    self._views.append(self.reader.read_view(self.images.item(int(row))))
                 if len(self._views) == self.wanted:
                     break
         return self._views

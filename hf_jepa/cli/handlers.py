@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from ..commands.data_keys import (
+from ..commands.options import (
     EMBED_FLAGS,
     EVAL_FLAGS,
     IMAGE_READING_FLAGS,

@@ -4,8 +4,15 @@ import argparse
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..commands.choices import DEFAULT_PROBES, POOLINGS, PROBES
-from ..commands.data_keys import EMBED_FLAGS, EVAL_FLAGS, IMAGE_READING_FLAGS, SHOW_FLAGS
+from ..commands.options import (
+    DEFAULT_PROBES,
+    EMBED_FLAGS,
+    EVAL_FLAGS,
+    IMAGE_READING_FLAGS,
+    POOLINGS,
+    PROBES,
+    SHOW_FLAGS,
+)
 from ..common.errors import UsageError
 from ..common.version import __version__
 from .flags import add_setting_flags

@@ -2,7 +2,6 @@
 
 import math
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from ..backbones.export import export_models, export_processor
 from ..backbones.settings import SIZES, check_heads
 from ..backbones.weights import read_restricted_pickle, strictly
+from ..common.atomic import move_files, staging_folder
 from ..common.errors import UsageError
 from ..data.settings import DataSettings
 from ..hub.files import CARD_FILE, MODEL_PLACEHOLDER
@@ -20,7 +20,6 @@ from ..models import layouts
 from ..models.encoder import JepaEncoder, JepaEncoderConfig
 from ..models.predictor import JepaPredictor, JepaPredictorConfig
 from ..recipe.reference_config import REFERENCE_BEHAVIOUR
-from ..training.checkpoints.files import partial_folder
 from ..training.progress import Progress
 from .shared import writable
 
@@ -61,16 +60,12 @@ def convert(checkpoint: Path, out: Path, encoder_name: str, heads: int | None, l
     usage = usage_code(MODEL_PLACEHOLDER, data, config.image_size, "ijepa")
 
     writable(out / CARD_FILE)
-    staging = partial_folder(out)
-    try:
+    with staging_folder(out) as staging:
         export_models(models, staging, Progress().run_id, "ijepa")
         export_processor(staging, config.image_size, data)
         card = CARD.format(metadata=metadata.to_yaml(), encoder=encoder_name, usage=usage)
         (staging / CARD_FILE).write_text(card, encoding="utf-8")
-        for path in staging.iterdir():
-            path.replace(out / path.name)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        move_files(staging, out)
     return (
         f"Wrote the {encoder_name} encoder ({config.hidden_size} wide, {config.num_hidden_layers} deep, "
         f"{config.num_attention_heads} heads; {config.image_size} px in patches of {config.patch_size}) "

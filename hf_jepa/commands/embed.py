@@ -23,8 +23,7 @@ from ..data.unreadable import UnreadableFiles
 from ..data.video.reading import ClipReader
 from ..evaluation.features.extraction import Extractor
 from ..evaluation.features.feature_files import SUFFIXES, Columns, index_path, write_features
-from .choices import POOLINGS
-from .data_keys import EMBED_FLAGS
+from .options import EMBED_FLAGS, POOLINGS
 from .shared import data_settings, name_unreadable, open_source, start, writable
 
 
@@ -120,12 +119,12 @@ def _batches(
     for name, split in splits.items():
         failures = UnreadableFiles(unreadable.max_share)
         for batch in extract(split, failures, name if len(splits) > 1 else "Embedding"):
-            columns: Columns = {"id": batch.ids}
+            columns: Columns = {"id": [item.id for item in batch.items]}
             if has_spans:
-                spans = [span or (0.0, math.inf) for span in batch.spans]
+                spans = [item.span or (0.0, math.inf) for item in batch.items]
                 columns |= {"start": [start for start, _ in spans], "end": [end for _, end in spans]}
-            columns |= {"label": batch.labels} if labelled else {}
-            columns |= {"split": [name] * len(batch.ids)} if len(splits) > 1 else {}
+            columns |= {"label": [item.label for item in batch.items]} if labelled else {}
+            columns |= {"split": [name] * len(batch.items)} if len(splits) > 1 else {}
             nothing_yet = False
             yield columns, batch.features[0]
         unreadable.reasons |= failures.reasons

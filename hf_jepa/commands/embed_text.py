@@ -13,8 +13,8 @@ from ..common.errors import UsageError
 from ..data.captions import read_sentences
 from ..evaluation.features.feature_files import SUFFIXES, write_features
 from ..evaluation.text.texts import TEXTS_AT_ONCE, embed_texts
-from .data_keys import EMBED_FLAGS
 from .embed import Embeddings
+from .options import EMBED_FLAGS
 from .shared import data_settings, start, writable
 
 

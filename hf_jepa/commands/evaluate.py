@@ -27,8 +27,7 @@ from ..evaluation.features.extraction import Extractor
 from ..evaluation.features.pixels import pixel_features, pixel_tokens, view_side
 from ..evaluation.report.tables import score_table
 from ..evaluation.text.results import text_table
-from .choices import DEFAULT_PROBES, POOLINGS, PROBES
-from .data_keys import EVAL_FLAGS
+from .options import DEFAULT_PROBES, EVAL_FLAGS, POOLINGS, PROBES
 from .probing import Probing, store_features
 from .shared import data_settings, open_source, start
 from .text_scores import open_scored, text_scores

@@ -24,7 +24,7 @@ from ..evaluation.generation.sampling import generated, in_order, own_batches
 from ..evaluation.report.pictures import to_picture
 from ..hub.files import PRIOR_TYPE
 from ..training.processes import on_main_process
-from .data_keys import IMAGE_READING_FLAGS
+from .options import IMAGE_READING_FLAGS
 from .shared import data_settings, name_unreadable, open_source, start, writable
 
 MOST_IMAGES = 1_000_000

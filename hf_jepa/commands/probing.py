@@ -44,10 +44,10 @@ def store_features(split: Split, name: str, extract: Extractor, settings: DataSe
     labels: list[str] = []
     unreadable, unlabelled = UnreadableFiles(settings.max_unreadable), 0
     for batch in extract(split, unreadable, name):
-        kept = [row for row, label in enumerate(batch.labels) if label is not None]
-        unlabelled += len(batch.labels) - len(kept)
-        ids += [batch.ids[row] for row in kept]
-        labels += [str(batch.labels[row]) for row in kept]
+        kept = [row for row, item in enumerate(batch.items) if item.label is not None]
+        unlabelled += len(batch.items) - len(kept)
+        ids += [batch.items[row].id for row in kept]
+        labels += [str(batch.items[row].label) for row in kept]
         for file, features in zip(files, batch.features, strict=False):
             file.append(features[kept])
     if not ids:

@@ -18,8 +18,8 @@ from ..data.formats import UnreadableImage
 from ..data.image_set import Item
 from ..evaluation.report.pictures import pca_maps, similarity_map, to_picture
 from ..hub.files import GENERATIVE_TYPES
-from .data_keys import SHOW_FLAGS
 from .decodings import decodings
+from .options import SHOW_FLAGS
 from .shared import data_settings, start, writable
 
 TILE, GAP, HEADING = 224, 6, 22

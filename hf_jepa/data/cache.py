@@ -5,7 +5,6 @@ import math
 import os
 import shutil
 import time
-import uuid
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from ..common.atomic import atomic_file
 from ..common.errors import UsageError
 from .formats import UnreadableImage
 from .image_set import ImageSet, Item
@@ -102,17 +102,13 @@ class CachedReader(ImageReader):
         return self.folder / name[:2] / f"{name[2:32]}.npy"
 
     def _write(self, entry: Path, image: Tensor) -> None:
-        unfinished = entry.with_suffix(f".{uuid.uuid4().hex}")
         try:
             if shutil.disk_usage(self.folder).free < self.least_free_bytes:
                 raise OSError("the free space is left to checkpoints")
             entry.parent.mkdir(exist_ok=True)
-            with unfinished.open("wb") as file:
-                np.save(file, image.permute(1, 2, 0).contiguous().numpy())
-            unfinished.replace(entry)
+            with atomic_file(entry, shared=True) as partial:
+                np.save(partial, image.permute(1, 2, 0).contiguous().numpy())
         except OSError as error:
-            with suppress(OSError):
-                unfinished.unlink()
             reason = error.strerror or error
             warnings.warn(f"No more images are cached in {self.folder}: {reason}.", stacklevel=1)
 

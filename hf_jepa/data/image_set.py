@@ -27,6 +27,8 @@ class Description(NamedTuple):
 
 
 class Item(NamedTuple):
+    """A sample before it is decoded. It travels whole from its source, so a new kind of target is one more field."""
+
     id: str | int  # how the user knows the image: its path below the source, or its row number
     label: str | None
     fetch: Callable[[], Any]  # the image as it is stored: anything that `decode` takes, or a video
@@ -92,6 +94,9 @@ class ImageSet(ABC):
     def id(self, index: int) -> str | int:
         return index
 
+    def label(self, index: int) -> str | None:
+        return self.labels.name(index) if self.labels else None
+
     def span(self, index: int) -> Span | None:
         return self.spans[index] if self.spans else None
 
@@ -99,8 +104,8 @@ class ImageSet(ABC):
         return self.descriptions[index] if self.descriptions else None
 
     def item(self, index: int) -> Item:
-        label = self.labels.name(index) if self.labels else None
-        return Item(self.id(index), label, partial(self.fetch, index), self.span(index), self.description(index))
+        fetch = partial(self.fetch, index)
+        return Item(self.id(index), self.label(index), fetch, self.span(index), self.description(index))
 
     def items(self) -> Iterator[Item]:
         return map(self.item, range(len(self)))
@@ -142,6 +147,15 @@ class Subset(ImageSet):
     def description(self, index: int) -> Description | None:
         return super().description(index) or self.whole.description(int(self.rows[index]))
 
+    def item(self, index: int) -> Item:
+        item = self.whole.item(int(self.rows[index]))
+        return item._replace(
+            id=self.id(index),
+            label=self.label(index),
+            fetch=partial(self.fetch, index),
+            description=super().description(index) or item.description,
+        )
+
 
 class Joined(ImageSet):
     """Named sets one after another. Their classes and groups are matched by name."""
@@ -174,6 +188,10 @@ class Joined(ImageSet):
     def description(self, index: int) -> Description | None:
         _, part, inner = self._locate(index)
         return part.description(inner)
+
+    def item(self, index: int) -> Item:
+        _, part, inner = self._locate(index)
+        return part.item(inner)._replace(id=self.id(index), label=self.label(index))
 
     def _locate(self, index: int) -> tuple[str, ImageSet, int]:
         number = bisect_right(self.starts, index) - 1

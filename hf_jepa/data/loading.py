@@ -12,12 +12,12 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..common.errors import JepaError
 from ..common.machine import STOP_SIGNALS
-from .batch_layout import BatchLayout
 from .captions import NO_CAPTION
 from .formats import UnreadableImage
+from .image_set import Item
 from .reading import CENTRE, ImageReader
 from .rng import Draws, Purpose, generator
-from .samplers import Feed
+from .samplers import Sampler
 from .unreadable import UnreadableFiles
 
 Batch = dict[str, Any]
@@ -25,17 +25,41 @@ Batch = dict[str, Any]
 
 @dataclass(frozen=True)
 class Sample:
+    """A decoded image or clip, with all that its source knows of it."""
+
     image: Tensor  # (channels, height, width), or a clip (frames, channels, height, width)
     label: str | None = None
     captions: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, item: Item, image: Tensor) -> "Sample":
+        return cls(image, item.label, item.captions)
 
 
 BatchBuilder = Callable[[list[Sample], Draws], Batch]
 
 
+@dataclass(frozen=True)
+class BatchLayout:
+    """How a global batch is cut into micro-batches and dealt to the processes."""
+
+    micro_batch: int
+    accumulation: int = 1
+    processes: int = 1
+    rank: int = 0
+
+    @property
+    def global_batch(self) -> int:
+        return self.micro_batch * self.accumulation * self.processes
+
+    def first_position(self, micro_step: int) -> int:
+        """Where this process's micro-batch number `micro_step`, counted from 0, starts in the stream."""
+        return (micro_step * self.processes + self.rank) * self.micro_batch
+
+
 @dataclass
 class TrainingData:
-    feed: Feed
+    sampler: Sampler
     size: int | None  # images in an epoch; unknown for a stream
     reader: ImageReader
     unreadable: UnreadableFiles
@@ -54,7 +78,7 @@ class TrainingData:
     ) -> Generator[Batch, None, None]:
         """This process's micro-batches from optimiser step `steps_done` on. Nothing earlier is decoded."""
         loader = DataLoader(
-            _MicroBatches(self.feed, self.reader, build, layout, seed, self.with_labels),
+            _MicroBatches(self.sampler, self.reader, build, layout, seed, self.with_labels),
             batch_size=None,
             sampler=itertools.count(steps_done * layout.accumulation),
             num_workers=workers,
@@ -69,7 +93,7 @@ class TrainingData:
                 if isinstance(result, JepaError):
                     raise result
                 batch, unreadable, bookmarks = result
-                self.feed.bookmarks.update(bookmarks)
+                self.sampler.bookmarks.update(bookmarks)
                 self.newly_unreadable |= {
                     name: why for name, why in unreadable.items() if name not in self.unreadable.reasons
                 }
@@ -82,7 +106,7 @@ class TrainingData:
 
 @dataclass
 class _MicroBatches(Dataset):
-    feed: Feed
+    sampler: Sampler
     reader: ImageReader
     build: BatchBuilder
     layout: BatchLayout
@@ -92,24 +116,24 @@ class _MicroBatches(Dataset):
     def __getitem__(self, micro_step: int) -> Any:
         first, size = self.layout.first_position(micro_step), self.layout.micro_batch
         unreadable: dict[str, str] = {}
-        before = dict(self.feed.bookmarks)
+        before = dict(self.sampler.bookmarks)
         try:
             samples = [self._sample(position, unreadable) for position in range(first, first + size)]
             batch = self.build(samples, Draws(self.seed, first, size))
         except JepaError as error:
             return error  # Raised in a worker, it would arrive wrapped in a traceback.
-        moved = {key: bookmark for key, bookmark in self.feed.bookmarks.items() if bookmark != before.get(key)}
+        moved = {key: bookmark for key, bookmark in self.sampler.bookmarks.items() if bookmark != before.get(key)}
         return batch, unreadable, moved
 
     def _sample(self, position: int, unreadable: dict[str, str]) -> Sample:
         where = CENTRE
         if self.reader.reads_a_part:
             where = tuple(generator(self.seed, Purpose.WINDOW, position).random(2))
-        for item in self.feed.items_at(position, self.seed):
+        for item in self.sampler.items_at(position, self.seed):
             try:
                 if self.reader.settings.reads_captions and not item.captions:
                     raise UnreadableImage(NO_CAPTION)
-                return Sample(self.reader.read(item, where), item.label if self.with_labels else None, item.captions)
+                return Sample.of(item if self.with_labels else item._replace(label=None), self.reader.read(item, where))
             except UnreadableImage as error:
                 unreadable[item.name] = str(error)
         raise UnreadableFiles(0, unreadable).error("The images can no longer be read")

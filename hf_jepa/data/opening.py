@@ -12,20 +12,20 @@ from ..common.errors import HoldsVideos, UsageError, first_line
 from .captions import check_captioned, has_captions
 from .holdout import check_grouping, divided, held_out_rows
 from .image_set import UNLABELLED, ImageSet, Joined, Subset
-from .samplers import Bookmarks, Feed, MixedFeed, ShuffledFeed
+from .samplers import Bookmarks, MixedSampler, Sampler, ShuffledSampler
 from .settings import DataSettings
 from .sources.locations import open_location, open_together
 from .sources.python_datasets import open_python_dataset
 from .sources.source import Source, Split
 from .sources.splits import HELD_OUT, TRAIN, VIDEOS, split_named
-from .streams import Stream, StreamFeed
+from .streams import Stream, StreamSampler
 
 SUPERVISED_HOLDOUT = 0.1
 
 
 @dataclass(frozen=True)
 class RunData:
-    feed: Feed
+    sampler: Sampler
     size: int | None  # None with a stream
     train: ImageSet  # of a stream, its first images
     eval: ImageSet | None
@@ -95,16 +95,16 @@ def open_data(
         advice = "Shuffle the stream's shards." if streamed else "There is nothing to tell apart."
         raise UsageError(f"The {'first' if streamed else 'training'} {settings.noun} have only one class. {advice}")
 
-    feed = (
-        _mixed_feed(splits, whole, heads, is_held_out, settings)
+    sampler = (
+        _mixed_sampler(splits, whole, heads, is_held_out, settings)
         if streamed or settings.weights
-        else ShuffledFeed(train)
+        else ShuffledSampler(train)
     )
     declared = [name for split in splits if isinstance(split, Stream) for name in split.class_names]
     class_names = list(dict.fromkeys([*declared, *(whole.labels.names if whole.labels else ())]))
     size = None if streamed else len(train)
     others, is_annotated = _other_splits(sources, splits), settings.spans or settings.reads_captions
-    return RunData(feed, size, train, evaluation, is_test, sources, others, class_names, is_annotated)
+    return RunData(sampler, size, train, evaluation, is_test, sources, others, class_names, is_annotated)
 
 
 def _labelled_rows(images: ImageSet) -> np.ndarray:
@@ -185,23 +185,25 @@ def _evaluation_images(
     return Joined.of(parts) if parts else None, is_test
 
 
-def _mixed_feed(
+def _mixed_sampler(
     splits: list[Split], whole: ImageSet, heads: list[ImageSet], is_held_out: np.ndarray, settings: DataSettings
-) -> Feed:
+) -> Sampler:
     if len(splits) > 1 and not settings.weights:
         raise UsageError("A stream has no size to mix it by. Give --data.weights, one for each source.")
     bookmarks: Bookmarks = {}
-    feeds: list[Feed] = []
+    samplers: list[Sampler] = []
     for number, rows in enumerate(
         np.split(np.arange(len(whole)), np.cumsum([len(head) for head in heads[:-1]], dtype=int))
     ):
         own, split = Subset(whole, rows[~is_held_out[rows]]), splits[number]
         if len(own) == 0:
             raise UsageError(f"data.holdout leaves nothing of {settings.train[number]}. Try another data.holdout_seed.")
-        feeds.append(
-            StreamFeed(split, own, settings, bookmarks, str(number)) if isinstance(split, Stream) else ShuffledFeed(own)
+        samplers.append(
+            StreamSampler(split, own, settings, bookmarks, str(number))
+            if isinstance(split, Stream)
+            else ShuffledSampler(own)
         )
-    return feeds[0] if len(feeds) == 1 else MixedFeed(feeds, settings.weights, bookmarks)
+    return samplers[0] if len(samplers) == 1 else MixedSampler(samplers, settings.weights, bookmarks)
 
 
 def _other_splits(sources: list[Source], trained: list[Split]) -> dict[str, int | None]:

@@ -16,6 +16,7 @@ from .decoding import decode
 from .formats import UnreadableImage
 from .image_set import Item
 from .settings import DataSettings
+from .transforms import evaluation_view
 
 CENTRE = (0.5, 0.5)
 BYTE_TO_WORD = 257  # 255 * 257 = 65535
@@ -24,7 +25,7 @@ BYTE_TO_WORD = 257  # 255 * 257 = 65535
 @dataclass(frozen=True)
 class ImageReader:
     settings: DataSettings
-    image_size: int = 0  # needed only for `native_crop`
+    image_size: int = 0  # needed only for `native_crop` and `read_view`
 
     @property
     def reads_a_part(self) -> bool:
@@ -50,6 +51,10 @@ class ImageReader:
             return F.pad(window, (columns // 2, (columns + 1) // 2, rows // 2, (rows + 1) // 2))
         image = self.to_tensor(pixels)
         return TF.resize(image, [shrink_to]) if 0 < shrink_to < min(image.shape[1:]) else image
+
+    def read_view(self, item: Item) -> Tensor:
+        """The centre crop on which `item` is scored. It is a copy, or it would keep its whole image alive."""
+        return evaluation_view(self.read(item), self.image_size).clone()
 
     def stored_pixels(self, item: Item, least_side: int = 0) -> np.ndarray:
         """(height, width, channels), in the file's own values."""

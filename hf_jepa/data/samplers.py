@@ -15,7 +15,7 @@ MOST_SUBSTITUTES = 1000
 MIXING_PERIOD = 1000
 
 
-class Feed(Protocol):
+class Sampler(Protocol):
     bookmarks: Bookmarks
     """Where a stream has got to. They make a resume quick, and never change what stands at a position."""
 
@@ -23,7 +23,7 @@ class Feed(Protocol):
         """The image at `position`, then those that take its place if it is unreadable."""
 
 
-class ShuffledFeed:
+class ShuffledSampler:
     """Every epoch visits each image once. Batches run on across the ends of epochs."""
 
     def __init__(self, images: ImageSet) -> None:
@@ -50,20 +50,20 @@ def substitutes(images: ImageSet, position: int, seed: int) -> Iterator[Item]:
         yield images.item(int(index))
 
 
-class MixedFeed:
-    """Each feed gets its share of every 1,000 positions, at least one, in a new order each time."""
+class MixedSampler:
+    """Each sampler gets its share of every 1,000 positions, at least one, in a new order each time."""
 
-    def __init__(self, feeds: Sequence[Feed], weights: Sequence[float], bookmarks: Bookmarks) -> None:
-        self.feeds = feeds
-        self.bookmarks = bookmarks  # shared with the streams among `feeds`
+    def __init__(self, samplers: Sequence[Sampler], weights: Sequence[float], bookmarks: Bookmarks) -> None:
+        self.samplers = samplers
+        self.bookmarks = bookmarks  # shared with the streams among `samplers`
         self.quotas = tuple(max(1, round(MIXING_PERIOD * weight / sum(weights))) for weight in weights)
 
     def items_at(self, position: int, seed: int) -> Iterator[Item]:
         period, slot = divmod(position, sum(self.quotas))
         turns = _turns(seed, self.quotas, period)
-        feed = int(turns[slot])
-        own_position = period * self.quotas[feed] + int(np.count_nonzero(turns[:slot] == feed))
-        return self.feeds[feed].items_at(own_position, seed + feed)
+        source = int(turns[slot])
+        own_position = period * self.quotas[source] + int(np.count_nonzero(turns[:slot] == source))
+        return self.samplers[source].items_at(own_position, seed + source)
 
 
 @lru_cache(maxsize=4)

@@ -2,10 +2,11 @@
 
 import itertools
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import tenacity
 
 from ..common.errors import JepaError, first_line
 from .image_set import Description, ImageSet, Item, Labels
@@ -80,8 +81,11 @@ class HeldImages(ImageSet):
     def description(self, index: int) -> Description | None:
         return self.held[index].description
 
+    def item(self, index: int) -> Item:
+        return self.held[index]._replace(label=self.label(index))
 
-class StreamFeed:
+
+class StreamSampler:
     """`num_readers` readers take turns of `reader_turn` positions.
 
     The plan gives each loader worker a reader and each micro-batch a turn. Any other split gets the same
@@ -135,6 +139,13 @@ class _Reader:
         self.buffer: list[Item] = []
         _, self.piece, self.offset = bookmark
         self.items = self._open()
+        # Every failure is tried again, because most are the network's, and each library has its own errors.
+        self.retrying = tenacity.Retrying(
+            stop=tenacity.stop_after_attempt(1 + len(RETRY_SECONDS)),
+            wait=tenacity.wait_chain(*map(tenacity.wait_fixed, RETRY_SECONDS)),
+            before_sleep=self._reopen,
+            reraise=True,
+        )
 
     def refill(self) -> None:
         """A whole buffer at a time, so that a bookmark is all that a resume needs to rebuild it."""
@@ -157,14 +168,12 @@ class _Reader:
         yield from itertools.islice(self.shards[shard](), cut + self.offset * self.cuts, None, self.cuts)
 
     def _next(self) -> Item | None:
-        for pause in (*RETRY_SECONDS, None):
-            try:
-                return next(self.items, None)
-            except Exception as error:  # mostly the network
-                if pause is None:
-                    raise JepaError(
-                        f"The stream broke off: {first_line(error)}. Go on with --resume_from_checkpoint auto."
-                    ) from error
-                time.sleep(pause)
-                self.items = self._open()
-        return None
+        try:
+            return self.retrying(lambda: next(self.items, None))
+        except Exception as error:
+            raise JepaError(
+                f"The stream broke off: {first_line(error)}. Go on with --resume_from_checkpoint auto."
+            ) from error
+
+    def _reopen(self, _: tenacity.RetryCallState) -> None:
+        self.items = self._open()

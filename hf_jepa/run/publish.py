@@ -1,7 +1,6 @@
 """The files with which a finished run's folder becomes a model."""
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import nn
 
 from ..backbones.export import export_models, export_processor, export_tokenizer
 from ..backbones.vit.stock_formats import model_type_of
+from ..common.atomic import move_files, staging_folder
 from ..data.opening import RunData
 from ..evaluation.report.tables import score_table
 from ..evaluation.text.results import text_table
@@ -17,7 +17,6 @@ from ..hub.files import CARD_FILE, MODEL_PLACEHOLDER, RESULTS_FILE
 from ..hub.lineage import Lineage
 from ..hub.usage import usage_code
 from ..recipe.schema import Recipe
-from ..training.checkpoints.files import partial_folder
 
 PREVIOUS_CARD_FILE = "README.previous.md"
 
@@ -32,8 +31,7 @@ def write_export(
     lineage: Lineage | None,
 ) -> None:
     """Each file appears whole, and `results.json` last."""
-    staging = partial_folder(folder / ".export")
-    try:
+    with staging_folder(folder / ".export") as staging:
         model_type, is_classifier = model_type_of(models[""].config), recipe.objective.is_classifier
         export_models(models, staging, run_id, recipe.objective.name, is_trained=results["steps"] > 0)
         export_processor(staging, recipe.model.image_size, recipe.data)
@@ -69,9 +67,4 @@ def write_export(
             and (folder / CARD_FILE).read_bytes() != (staging / CARD_FILE).read_bytes()
         ):
             (folder / CARD_FILE).replace(folder / PREVIOUS_CARD_FILE)  # The user may have edited it.
-        for path in sorted(filter(Path.is_file, staging.rglob("*")), key=lambda path: path.name == RESULTS_FILE):
-            destination = folder / path.relative_to(staging)
-            destination.parent.mkdir(exist_ok=True)
-            path.replace(destination)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        move_files(staging, folder, last=RESULTS_FILE)

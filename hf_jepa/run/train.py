@@ -167,7 +167,7 @@ class _Run:
         self.calibration = Calibration(self.data.train, reader, recipe.model.hidden_size)
         if recipe.model.whiten_patches and not self.checkpoint:
             self.calibration.whiten_patches(objective)
-        data = TrainingData(self.data.feed, self.data.size, reader, self.unreadable, recipe.objective.needs_labels)
+        data = TrainingData(self.data.sampler, self.data.size, reader, self.unreadable, recipe.objective.needs_labels)
         self.trainer = Trainer(objective, data, recipe)
         fill_cache(reader, self.data, recipe, self.machine, started)
         self.watch = start_watching(recipe, self.data, self.trainer, self.lineage, self.calibration)

@@ -38,6 +38,6 @@ def name_unreadable(data: TrainingData, output_dir: str, already_named: int = 0)
 def gather_bookmarks(data: TrainingData) -> dict[str, list[int]]:
     """Every process must call this."""
     bookmarks: dict[str, list[int]] = {}
-    for own in gather_object([data.feed.bookmarks]):
+    for own in gather_object([data.sampler.bookmarks]):
         bookmarks |= {key: max(bookmark, bookmarks.get(key, bookmark)) for key, bookmark in own.items()}
     return bookmarks

@@ -18,16 +18,16 @@ def on_main_process(work: Callable[[], Result]) -> Result:
     state = PartialState()
     if state.num_processes == 1:
         return work()
-    outcome: Any = None
+    result: Any = None
     if state.is_main_process:
         try:
-            outcome = work()
+            result = work()
         except JepaError as error:
-            outcome = error
-    [outcome] = broadcast_object_list([outcome])
-    if isinstance(outcome, JepaError):
-        raise outcome
-    return outcome
+            result = error
+    [result] = broadcast_object_list([result])
+    if isinstance(result, JepaError):
+        raise result
+    return result
 
 
 def largest_of_all(*numbers: int) -> list[int]:

@@ -5,8 +5,7 @@ from typing import Any
 
 from ..common.errors import UsageError
 from ..common.settings import AUTO, Settings
-from ..data.batch_layout import BatchLayout
-from ..data.loading import TrainingData
+from ..data.loading import BatchLayout, TrainingData
 from ..data.opening import open_data
 from ..data.reading import ImageReader
 from ..data.settings import DataSettings
@@ -21,7 +20,7 @@ from .settings import FREE_ON_RESUME, TrainingSettings
 def training_data_of(dataset: Any) -> TrainingData:
     settings = DataSettings()
     data = open_data(settings, dataset)
-    return TrainingData(data.feed, data.size, ImageReader(settings), UnreadableFiles(settings.max_unreadable))
+    return TrainingData(data.sampler, data.size, ImageReader(settings), UnreadableFiles(settings.max_unreadable))
 
 
 def record_of(settings: TrainingSettings, layout: BatchLayout, data: TrainingData) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What came of each step. The device decides whether a step is applied, and the host finds out later."""
+"""The result of each step. The device decides whether a step is applied, and the host finds out later."""
 
 import time
 from typing import NamedTuple
@@ -16,8 +16,8 @@ MOST_SKIPS_IN_A_ROW = 20
 MOST_SKIPS_AT_THE_END = 3  # or the export would be of weights that no longer work
 
 
-class Outcome(NamedTuple):
-    """Its tensors may not have been computed yet."""
+class StepResult(NamedTuple):
+    """The metrics of one optimiser step. The device may not have computed its tensors yet."""
 
     step: int
     applied: Tensor
@@ -34,27 +34,27 @@ class Outcome(NamedTuple):
         return "the gradient's norm" if all(finite) else f"the gradient of {names[finite.index(False)]}"
 
 
-def count_outcomes(outcomes: list[Outcome], progress: Progress, settings: TrainingSettings) -> float:
+def record_steps(results: list[StepResult], progress: Progress, settings: TrainingSettings) -> float:
     """Wait for the device, and add its steps to `progress`. Returns the seconds that one took."""
     asked = time.perf_counter()
-    were_applied = torch.stack([outcome.applied for outcome in outcomes]).tolist()
-    seconds = (time.perf_counter() - asked + sum(outcome.seconds for outcome in outcomes)) / len(outcomes)
-    for outcome, applied in zip(outcomes, were_applied, strict=True):
+    were_applied = torch.stack([result.applied for result in results]).tolist()
+    seconds = (time.perf_counter() - asked + sum(result.seconds for result in results)) / len(results)
+    for result, applied in zip(results, were_applied, strict=True):
         if applied:
             progress.skips_in_a_row = 0
-            progress.unlogged.add(outcome.metrics)
+            progress.unlogged.add(result.metrics)
         else:
-            _count_skip(outcome, progress, settings)
-        progress.unlogged.add({"step_seconds": seconds, "data_wait_seconds": outcome.data_wait_seconds})
+            _count_skip(result, progress, settings)
+        progress.unlogged.add({"step_seconds": seconds, "data_wait_seconds": result.data_wait_seconds})
     return seconds
 
 
-def _count_skip(outcome: Outcome, progress: Progress, settings: TrainingSettings) -> None:
+def _count_skip(result: StepResult, progress: Progress, settings: TrainingSettings) -> None:
     progress.skipped_steps += 1
     progress.skips_in_a_row += 1
-    step = outcome.step
+    step = result.step
     most = min(MOST_SKIPS_AT_THE_END, step) if step == settings.max_steps else MOST_SKIPS_IN_A_ROW
     if progress.skips_in_a_row >= most:
-        raise divergence(outcome.non_finite_part(), step - progress.skips_in_a_row + 1, step, settings)
+        raise divergence(result.non_finite_part(), step - progress.skips_in_a_row + 1, step, settings)
     if progress.skips_in_a_row == 1 and not settings.fp16:
-        say(f"Warning: step {step} was skipped, because {outcome.non_finite_part()} was not finite.")
+        say(f"Warning: step {step} was skipped, because {result.non_finite_part()} was not finite.")

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from ..common.fast_linear import use_fast_linears
 from ..common.machine import peak_memory
-from ..data.batch_layout import BatchLayout
-from ..data.loading import Batch, TrainingData
+from ..data.loading import Batch, BatchLayout, TrainingData
 from ..data.rng import Purpose, generator
 from .averages import Averages, mean_over_processes
 from .checkpoints import tensors
@@ -35,7 +34,7 @@ from .reporting import Reporter
 from .settings import TrainingSettings
 from .sharding import reshard
 from .standalone import checkpoint_to_resume, record_of, training_data_of
-from .step_result import Outcome, count_outcomes
+from .step_result import StepResult, record_steps
 
 
 class Trainer:
@@ -100,7 +99,7 @@ class Trainer:
             self._evaluate_if_due(reporter)
             steps_at_once = 1
             while progress.step < settings.max_steps:
-                step_seconds = count_outcomes(self._take_steps(batches, steps_at_once, reporter), progress, settings)
+                step_seconds = record_steps(self._take_steps(batches, steps_at_once, reporter), progress, settings)
                 progress.evaluation_due = self._is_due(settings.eval_steps)
                 stop_signal, save, unreadable, milliseconds = largest_of_all(
                     stop_requests.signal_number(),
@@ -130,7 +129,7 @@ class Trainer:
         tensors.restore_optimizer_state(self.optimizer, self.objective, checkpoint.optimizer)
         self.progress = Progress.from_json(checkpoint.progress["counters"])
         self.history = checkpoint.metrics
-        self.data.feed.bookmarks.update(checkpoint.progress["bookmarks"])
+        self.data.sampler.bookmarks.update(checkpoint.progress["bookmarks"])
         self.data.unreadable.reasons |= checkpoint.unreadable
         if self.accelerator.scaler and checkpoint.progress["loss_scale"]:
             self.accelerator.scaler.load_state_dict(checkpoint.progress["loss_scale"])
@@ -158,7 +157,7 @@ class Trainer:
         if scaler:
             scaler.load_state_dict(scaler_state)
         self.optimizer.state.clear()
-        self.data.feed.bookmarks.clear()
+        self.data.sampler.bookmarks.clear()
         settled = durations[max(warm_up, len(durations) // 3) :]
         return sum(settled) / len(settled)
 
@@ -188,21 +187,21 @@ class Trainer:
         for _, average in self.objective.ema_pairs():
             average.eval()
 
-    def _take_steps(self, batches: Iterator[Batch], most: int, reporter: Reporter) -> list[Outcome]:
+    def _take_steps(self, batches: Iterator[Batch], most: int, reporter: Reporter) -> list[StepResult]:
         """Up to the next step at which something is due."""
         settings, progress = self.settings, self.progress
         intervals = (settings.logging_steps, settings.eval_steps, settings.save_steps, settings.milestone_steps)
-        outcomes = []
+        results = []
         for _ in range(most):
             progress.step += 1
             clock = Clock(progress.step, settings.max_steps)
-            outcomes.append(self._take_step(batches, clock, rates_at(progress.step, settings)))
+            results.append(self._take_step(batches, clock, rates_at(progress.step, settings)))
             reporter.advance()
             if any(map(self._is_due, intervals)):
                 break
-        return outcomes
+        return results
 
-    def _take_step(self, batches: Iterator[Batch], clock: Clock, rates: Rates) -> Outcome:
+    def _take_step(self, batches: Iterator[Batch], clock: Clock, rates: Rates) -> StepResult:
         """One optimiser step over one global batch. Nothing in it waits for the device."""
         started = time.perf_counter()
         with self.cast_averages:
@@ -217,7 +216,7 @@ class Trainer:
         applied = metrics["loss"].isfinite() & norm.isfinite()
         self._update(applied, norm, statistics, clock, rates)
         self.optimizer.zero_grad()
-        return Outcome(clock.step, applied, metrics, (names, norms), time.perf_counter() - started, waited)
+        return StepResult(clock.step, applied, metrics, (names, norms), time.perf_counter() - started, waited)
 
     def _accumulate_gradients(
         self, batches: Iterator[Batch], clock: Clock

@@ -72,7 +72,7 @@ def opened(location, dataset=None, **settings):
 
 
 def fed(data, count, first=0, seed=0):
-    return [next(data.feed.items_at(position, seed)) for position in range(first, first + count)]
+    return [next(data.sampler.items_at(position, seed)) for position in range(first, first + count)]
 
 
 def contents(items):

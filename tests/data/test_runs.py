@@ -16,7 +16,7 @@ from transformers import AutoImageProcessor
 
 from hf_jepa import JepaEncoder
 from hf_jepa.cli import main
-from hf_jepa.data.batch_layout import BatchLayout
+from hf_jepa.data.loading import BatchLayout
 from hf_jepa.data.transforms import Normalize, evaluation_view
 from hf_jepa.training.standalone import training_data_of
 from tests import sabotage
@@ -167,12 +167,12 @@ def test_loader_workers_do_not_change_a_stream(uneven_shards, tmp_path):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-def test_feeds_pickle_for_workers_that_are_spawned(uneven_shards, streaming, tmp_path):
+def test_samplers_pickle_for_workers_that_are_spawned(uneven_shards, streaming, tmp_path):
     places = [uneven_shards, write_zip(tmp_path / "a.zip", FILES), write_tar(tmp_path / "a.tar.gz", FILES)]
-    feed = opened(places, weights=[1, 1, 1], streaming=streaming).feed
-    expected = [next(feed.items_at(position, 0)).id for position in range(30)]
-    feed = pickle.loads(pickle.dumps(feed))
-    assert [next(feed.items_at(position, 0)).id for position in range(30)] == expected
+    sampler = opened(places, weights=[1, 1, 1], streaming=streaming).sampler
+    expected = [next(sampler.items_at(position, 0)).id for position in range(30)]
+    sampler = pickle.loads(pickle.dumps(sampler))
+    assert [next(sampler.items_at(position, 0)).id for position in range(30)] == expected
 
 
 def test_a_stream_has_no_epochs(uneven_shards, tmp_path, capsys):

@@ -49,36 +49,40 @@ def test_a_step_never_reads_a_value(case, tmp_path, monkeypatch):
     assert reads.seen == ["__bool__"]
 
 
-def test_reading_outcomes_late_changes_nothing(case, tmp_path, monkeypatch):
+def test_reading_step_results_late_changes_nothing(case, tmp_path, monkeypatch):
     settings = {"logging_steps": 4, "max_steps": 9}
     at_once = case.train(tmp_path / "at once", settings)
-    counted, count_outcomes = [], trainer.count_outcomes
+    counted, record_steps = [], trainer.record_steps
 
-    def counting(outcomes, *rest):
-        counted.append(len(outcomes))
-        return count_outcomes(outcomes, *rest)
+    def counting(results, *rest):
+        counted.append(len(results))
+        return record_steps(results, *rest)
 
     monkeypatch.setattr(trainer, "seconds_between_checks", lambda device: 1e9)
-    monkeypatch.setattr(trainer, "count_outcomes", counting)
+    monkeypatch.setattr(trainer, "record_steps", counting)
     assert_same_run(at_once, case.train(tmp_path / "late", settings))
     assert counted == [1, 2, 1, 2, 2, 1]
 
 
+@pytest.mark.parametrize("case", ["ijepa", "vjepa", "classify", "slots", "prior"], indirect=True)  # with an average
 def test_the_average_is_cast_once_for_all_passes(case, tmp_path, monkeypatch):
     settings = {"gradient_accumulation_steps": 2, "bf16": True}
-    frozen_types, forward = set(), nn.Linear.forward
+    types_in_passes, accumulate = set(), Trainer._accumulate_gradients
 
-    def noting(self, inputs):
-        if torch.is_autocast_enabled("cpu") and not self.weight.requires_grad and self.training is False:
-            frozen_types.add(self.weight.dtype)
-        return forward(self, inputs)
+    def noting(self, batches, clock):
+        layers = [layer for _, average in self.objective.ema_pairs() for layer in average.modules()]
+        types_in_passes.update(layer.weight.dtype for layer in layers if isinstance(layer, nn.Linear))
+        return accumulate(self, batches, clock)
 
-    monkeypatch.setattr(nn.Linear, "forward", noting)
+    monkeypatch.setattr(Trainer, "_accumulate_gradients", noting)
     cast_once = case.train(tmp_path / "once", settings)
-    has_a_teacher = case.settings["objective.name"] in ("ijepa", "vjepa")
-    assert (torch.bfloat16 in frozen_types) == has_a_teacher
+    assert types_in_passes == {torch.bfloat16}
+
+    types_in_passes.clear()
     monkeypatch.setattr(CastWeights, "for_run", lambda *_: CastWeights([], torch.bfloat16))
-    assert_same_run(cast_once, case.train(tmp_path / "every pass", settings))
+    every_pass = case.train(tmp_path / "every pass", settings)
+    assert types_in_passes == {torch.float32}
+    assert_same_run(cast_once, every_pass)
 
 
 def test_one_graph_is_compiled_once(case, unbroken, tmp_path, monkeypatch):

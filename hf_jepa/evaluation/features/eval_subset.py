@@ -13,7 +13,6 @@ from ...data.formats import UnreadableImage
 from ...data.image_set import UNLABELLED, ImageSet, Item
 from ...data.reading import ImageReader
 from ...data.rng import Purpose, generator
-from ...data.transforms import evaluation_view
 from ...data.video.reading import ClipReader
 
 MOST_CLIP_BYTES = 2 * 2**30
@@ -45,8 +44,7 @@ def read_views(items: list[Item], reader: ImageReader) -> tuple[list[Item], list
     with PartialState().split_between_processes(items) as own_items:
         for item in own_items:
             try:
-                # Cloned, or each view would keep its whole image alive.
-                views.append(evaluation_view(reader.read(item), reader.image_size).clone())
+                views.append(reader.read_view(item))
             except UnreadableImage as error:
                 failures.append((item.name, str(error)))
     failed = dict(gather_object(failures))

@@ -17,14 +17,13 @@ from ...data.image_set import ImageSet, Item
 from ...data.loading import hide_worker_from_datasets
 from ...data.reading import ImageReader
 from ...data.sources.source import Split
+from ...data.streams import Fetched
 from ...data.unreadable import UnreadableFiles
 
 
 @dataclass(frozen=True)
 class Extracted:
-    ids: list[str | int]
-    labels: list[str | None]
-    spans: list[tuple[float, float] | None]
+    items: list[Item]  # without their pixels
     features: list[np.ndarray]  # one array for each function
 
 
@@ -44,25 +43,29 @@ class Extractor:
         rank, processes = (state.process_index, state.num_processes) if title else (0, 1)
         size = len(split) if isinstance(split, ImageSet) else None
         batches = _Batches(split, self.reader, self.preparations, self.batch_size, rank, processes)
-        own = iter(DataLoader(batches, batch_size=None, num_workers=self.workers, generator=torch.Generator()))
+        own = iter(
+            DataLoader(
+                batches, batch_size=None, collate_fn=tuple, num_workers=self.workers, generator=torch.Generator()
+            )
+        )
         unit = " clips" if self.reader.settings.is_video else " images"
         with progress_bar(total=size, desc=title, unit=unit, disable=not title) as bar:
             seen = 0
             while results := self._next_round(own, processes):
                 for extracted, failures in results:
                     unreadable.reasons |= failures
-                    seen += len(extracted.ids) + len(failures)
-                    bar.update(len(extracted.ids) + len(failures))
+                    seen += len(extracted.items) + len(failures)
+                    bar.update(len(extracted.items) + len(failures))
                     unreadable.check_so_far(size, seen)
-                    if extracted.ids:
+                    if extracted.items:
                         yield extracted
 
     def _next_round(self, own: Iterator, processes: int) -> list[tuple[Extracted, dict[str, str]]]:
         """One batch from each process that still has one, so nothing is ever padded."""
         results = []
-        for ids, labels, spans, inputs, failures in itertools.islice(own, 1):
-            features = [each.float().cpu().numpy() for each in self.encode(inputs)] if ids else []
-            results.append((Extracted(ids, labels, spans, features), failures))
+        for items, inputs, failures in itertools.islice(own, 1):
+            features = [each.float().cpu().numpy() for each in self.encode(inputs)] if items else []
+            results.append((Extracted(items, features), failures))
         return gather_object(results) if processes > 1 else results
 
 
@@ -94,13 +97,6 @@ class _Batches(IterableDataset):
             except UnreadableImage as error:
                 failures[item.name] = str(error)
             else:
-                read.append(item)
+                read.append(item._replace(fetch=Fetched(None)))  # It is sent to other processes.
                 inputs.append([prepare(image).clone() for prepare in self.preparations])
-        stacked = [torch.stack(column) for column in zip(*inputs, strict=True)]
-        return (
-            [item.id for item in read],
-            [item.label for item in read],
-            [item.span for item in read],
-            stacked,
-            failures,
-        )
+        return read, [torch.stack(column) for column in zip(*inputs, strict=True)], failures

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ...common.atomic import atomic_file
+
 SUFFIXES = (".parquet", ".npy", ".safetensors")
 HEADER_BYTES = 256  # left free, and filled in when the number of rows is known
 ROW_GROUP_BYTES = 32 * 2**20
@@ -23,18 +25,12 @@ def index_path(path: Path) -> Path:
 
 def write_features(batches: Iterable[tuple[Columns, np.ndarray]], path: Path) -> None:
     """The files appear only once they are complete."""
-    final = [path] if path.suffix == ".parquet" else [path, index_path(path)]
-    partial = [each.with_name(f".partial-{each.name}") for each in final]
-    try:
-        if path.suffix == ".parquet":
-            _write_parquet(batches, *partial)
-        else:
-            _write_array_and_index(batches, *partial)
-        for written, destination in zip(partial, final, strict=True):
-            written.replace(destination)
-    finally:
-        for written in partial:
-            written.unlink(missing_ok=True)
+    if path.suffix == ".parquet":
+        with atomic_file(path) as table:
+            _write_parquet(batches, table)
+    else:
+        with atomic_file(index_path(path)) as index, atomic_file(path) as array:
+            _write_array_and_index(batches, array, index)
 
 
 class ArrayFile:
@@ -63,9 +59,9 @@ class ArrayFile:
         return self.path
 
 
-def _write_array_and_index(batches: Iterable[tuple[Columns, np.ndarray]], *paths: Path) -> None:
-    array = ArrayFile(paths[0])
-    with paths[1].open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+def _write_array_and_index(batches: Iterable[tuple[Columns, np.ndarray]], path: Path, ids: Path) -> None:
+    array = ArrayFile(path)
+    with ids.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
         index = csv.writer(file)
         for columns, features in batches:
             if array.shape[0] == 0:
@@ -75,7 +71,7 @@ def _write_array_and_index(batches: Iterable[tuple[Columns, np.ndarray]], *paths
     array.finish()
 
 
-def _write_parquet(batches: Iterable[tuple[Columns, np.ndarray]], *paths: Path) -> None:
+def _write_parquet(batches: Iterable[tuple[Columns, np.ndarray]], path: Path) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -93,7 +89,7 @@ def _write_parquet(batches: Iterable[tuple[Columns, np.ndarray]], *paths: Path) 
 
     tables = (table(*batch) for batch in batches)
     waiting = [next(tables)]
-    with pq.ParquetWriter(paths[0], waiting[0].schema, use_dictionary=False) as writer:
+    with pq.ParquetWriter(path, waiting[0].schema, use_dictionary=False) as writer:
         size = 0
         for each in tables:
             if size > ROW_GROUP_BYTES:

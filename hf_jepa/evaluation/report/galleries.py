@@ -11,7 +11,6 @@ from ...data.image_set import Item
 from ...data.loading import Sample
 from ...data.reading import ImageReader
 from ...data.rng import Draws
-from ...data.transforms import evaluation_view
 from ...training.objective import Objective
 from ..monitor import Encode
 from .page import Gallery, Tile
@@ -61,7 +60,7 @@ class Views:
         if id(item) not in self._views:
             self._views[id(item)] = None
             with suppress(UnreadableImage):
-                self._views[id(item)] = evaluation_view(self.reader.read(item), self.reader.image_size).clone()
+                self._views[id(item)] = self.reader.read_view(item)
         return self._views[id(item)]
 
     def tile(self, item: Item) -> Tile:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
+from ...common.atomic import atomic_file
+
 REPORT_FILE = "report.html"
 TEMPLATE = Path(__file__).with_name("report.html.jinja")
 LARGEST_TILE = 128
@@ -109,6 +111,5 @@ def write_report(
     page = _template().render(
         charts=charts, galleries=galleries, height_of=height_of, width=PLOT_WIDTH, height=PLOT_HEIGHT, **text
     )
-    partial = folder / f".{REPORT_FILE}.partial"
-    partial.write_text(page, encoding="utf-8", errors="backslashreplace")
-    partial.replace(folder / REPORT_FILE)
+    with atomic_file(folder / REPORT_FILE) as partial:
+        partial.write_text(page, encoding="utf-8", errors="backslashreplace")

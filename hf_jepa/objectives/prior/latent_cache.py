@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from ...common.atomic import atomic_file
 from ...common.console import progress_bar
 from ...common.errors import UsageError
 from ...data.cache import DECIDING_KEYS, identity_of
@@ -126,15 +126,11 @@ class LatentCache:
             if read := {place: views for place, views in batch if views is not None}:
                 encoded = self.tokenizer.encode(normalize(torch.cat(list(read.values())).to(self.tokenizer.device)))
                 slots[list(read)] = encoded[:, : self.row_shape[1]].reshape(-1, *self.row_shape).cpu().numpy()
-        unfinished = file.with_suffix(f".{uuid.uuid4().hex}.partial")
         try:
-            with unfinished.open("wb") as opened:
-                np.save(opened, slots)
-            unfinished.replace(file)
+            with atomic_file(file, shared=True) as partial:
+                np.save(partial, slots)
         except OSError as error:
             raise UsageError(f"objective.latent_cache: cannot write to {self.folder}: {error.strerror}.") from error
-        finally:
-            unfinished.unlink(missing_ok=True)
 
 
 @dataclass

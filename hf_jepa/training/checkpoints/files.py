@@ -13,6 +13,7 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from ...common.atomic import PARTIAL_SUFFIX, staging_folder
 from ...common.errors import UsageError, first_line
 from ..reporting import METRICS_FILE
 
@@ -22,7 +23,6 @@ WEIGHTS_FILE = "weights.safetensors"
 OPTIMIZER_FILE = "optimizer.safetensors"
 CHECKED_FILES = (WEIGHTS_FILE, OPTIMIZER_FILE, METRICS_FILE)
 PRIVATE_FILE = "private.json"  # optional, because a mirror on the Hub does not get it
-PARTIAL_SUFFIX = ".partial"
 
 
 class DamagedCheckpoint(UsageError):
@@ -58,8 +58,7 @@ def steps_in(run_folder: Path) -> list[int]:
 
 
 def write(checkpoint: Checkpoint, folder: Path) -> None:
-    partial = partial_folder(folder)
-    try:
+    with staging_folder(folder) as partial:
         save_file(checkpoint.weights, partial / WEIGHTS_FILE)
         save_file(checkpoint.optimizer, partial / OPTIMIZER_FILE)
         (partial / METRICS_FILE).write_bytes(checkpoint.metrics)
@@ -75,16 +74,6 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
         }
         (partial / MANIFEST_FILE).write_text(json.dumps({**manifest, "seal": _seal(manifest)}, indent=1))
         publish(partial, folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def partial_folder(folder: Path) -> Path:
-    """An empty folder in which to prepare `folder`."""
-    partial = folder.with_name(folder.name + PARTIAL_SUFFIX)
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    return partial
 
 
 def publish(partial: Path, folder: Path) -> None:

@@ -1,10 +1,10 @@
 """Finding the checkpoint to resume from."""
 
-import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from ...common.atomic import staging_folder
 from ...common.console import say
 from ...common.errors import UsageError, first_line
 from . import files
@@ -56,8 +56,7 @@ def _fetch(mirror: Mirror, name: str, folder: Path, only: str | None = None) -> 
 
 
 def _download(mirror: Mirror, folder: Path) -> None:
-    partial = files.partial_folder(folder)
-    try:
+    with staging_folder(folder) as partial:
         _fetch(mirror, folder.name, partial)
         try:
             files.verify(partial)
@@ -66,5 +65,3 @@ def _download(mirror: Mirror, folder: Path) -> None:
         if folder.exists():
             files.set_aside(folder)  # the damaged copy
         files.publish(partial, folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

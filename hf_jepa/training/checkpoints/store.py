@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ...common.atomic import PARTIAL_SUFFIX
 from ...common.console import say
 from ...common.errors import first_line
 from ..faults import explained_faults
@@ -40,7 +41,7 @@ class CheckpointStore:
 
     def begin_after(self, step: int) -> None:
         """Clear away what a killed run left, set aside what this one will write anew, and let mirrors catch up."""
-        for partial in self.folder.glob(f"checkpoint-*{files.PARTIAL_SUFFIX}"):
+        for partial in self.folder.glob(f"checkpoint-*{PARTIAL_SUFFIX}"):
             shutil.rmtree(partial)
         for later in files.steps_in(self.folder):
             if later > step:

@@ -1,6 +1,10 @@
-"""The `data.*` keys that each command takes, as flags and in Python."""
+"""The choices and `data.*` keys that the commands take. It imports no torch, so that `--help` is quick."""
 
 from ..data.settings import CAPTION_KEYS, VIDEO_KEYS
+
+POOLINGS = ("mean", "last4", "dense", "cls", "aligned")
+PROBES = ("knn", "linear", "attentive")
+DEFAULT_PROBES = ("knn", "linear")
 
 _READING_KEYS = (
     "split",

@@ -1,0 +1,44 @@
+"""Writing files so that a reader sees the whole of one or none of it, even after a crash."""
+
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def atomic_file(path: Path, *, shared: bool = False) -> Iterator[Path]:
+    """Yield a path to write, with the same suffix, which replaces `path` if the block succeeds.
+
+    Pass `shared` where several processes may write `path` at once, as in a cache.
+    """
+    partial = path.with_name(f"{PARTIAL_SUFFIX}-{uuid.uuid4().hex * shared}{path.name}")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+@contextmanager
+def staging_folder(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder beside `folder`. Whatever the block leaves in it is deleted."""
+    staging = folder.with_name(folder.name + PARTIAL_SUFFIX)
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def move_files(staging: Path, folder: Path, last: str = "") -> None:
+    """Move every file below `staging` into `folder`. The one named `last` shows that the others have arrived."""
+    for path in sorted(filter(Path.is_file, staging.rglob("*")), key=lambda path: path.name == last):
+        destination = folder / path.relative_to(staging)
+        destination.parent.mkdir(exist_ok=True)
+        path.replace(destination)
