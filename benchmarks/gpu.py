@@ -51,7 +51,9 @@ def build(model: str, batch: int, more: dict[str, Any], device: torch.device) ->
     recipe = Recipe.from_layers(
         {"objective.name": "ijepa"}, shape, length, {"per_device_train_batch_size": batch, "save_steps": 0}, more
     )
-    plan.resolve(recipe, Survey(10**6, SIDE, [0.5] * 3, [0.25] * 3), Machine.detect(PartialState().device, 1))
+    plan.resolve(
+        recipe, plan.KnownData(Survey(10**6, SIDE, [0.5] * 3, [0.25] * 3)), Machine.detect(PartialState().device, 1)
+    )
     with device:
         return recipe, recipe.objective.build(recipe.model, recipe.data)
 

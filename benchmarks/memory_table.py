@@ -38,7 +38,7 @@ def row(name: str, size: str, patch_size: int) -> str:
     recipe = Recipe.from_layers(
         {"objective.name": "ijepa", "model.size": size, "model.image_size": 224, "model.patch_size": patch_size}
     )
-    plan.resolve(recipe, Survey(10**6, 224, [0.5] * 3, [0.5] * 3), Machine("cpu", "CPU", 1, 10**11))
+    plan.resolve(recipe, plan.KnownData(Survey(10**6, 224, [0.5] * 3, [0.5] * 3)), Machine("cpu", "CPU", 1, 10**11))
     objective = recipe.objective.build(recipe.model, recipe.data)
     # Trained: weights, gradients and two moments. Frozen: the EMA weights. All fp32.
     state = sum(parameter.numel() * (16 if parameter.requires_grad else 4) for parameter in objective.parameters())

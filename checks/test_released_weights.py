@@ -18,8 +18,8 @@ from hf_jepa.data.masks.grown_blocks import BlockGroup, GrownBlocks
 from hf_jepa.data.rng import Draws
 from hf_jepa.data.settings import DataSettings
 from hf_jepa.data.video.reading import ClipReader
+from hf_jepa.objectives.shared.parent_weights import load_weights
 from hf_jepa.recipe.yaml_file import read_recipe_file
-from hf_jepa.run.parent import load_weights
 from hf_jepa.training.objective import Clock
 
 VJEPA2, DINOV2 = "facebook/vjepa2-vitl-fpc64-256", "facebook/dinov2-small"

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from hf_jepa import Trainer
-from hf_jepa.run import publish as publishing
+from hf_jepa.run import publish
 from hf_jepa.training.checkpoints import files
 
 
@@ -63,7 +63,7 @@ def kill(moment, count):
     elif moment == "rotating":
         _before_call(files.shutil, "rmtree", 1, _half_delete_and_die)
     elif moment == "exporting":
-        _before_call(publishing, "export_processor", 0, die)
+        _before_call(publish, "export_processor", 0, die)
 
 
 def signal_group(number):

@@ -86,7 +86,9 @@ def our_batches(folder: Path, batch: int, cache: Path | None = None, video: bool
     settings, unreadable = recipe.data, UnreadableFiles(0)
     settings.expect(recipe.objective.media or "image", recipe.objective.title)
     data = open_data(settings)
-    plan.resolve(recipe, survey(data.train, data.size, settings, unreadable), Machine("cpu", "CPU", 1, 10**10))
+    plan.resolve(
+        recipe, plan.KnownData(survey(data.train, data.size, settings, unreadable)), Machine("cpu", "CPU", 1, 10**10)
+    )
     reader = reader_for(settings, IMAGE_SIZE, FRAMES)
     training = TrainingData(data.sampler, data.size, CachedReader.open(reader, cache) if cache else reader, unreadable)
     return training.batches(recipe.objective.build(recipe.model, settings).batch_builder(), BatchLayout(batch), seed=0)

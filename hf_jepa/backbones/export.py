@@ -1,7 +1,7 @@
 """Writing models so that plain transformers loads them."""
 
-import copy
 import json
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,28 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import BitImageProcessor, VJEPA2VideoProcessor
 
+from .. import models
 from ..common.version import __version__
 from ..data.settings import RECORDED_VIDEO_KEYS, DataSettings
-from ..hub.files import COMPOSITE_TYPES, JOINT_PROCESSOR_FILE, OBJECTIVE_KEY, RUN_ID_KEY, VERSION_KEY, WEIGHTS_FILE
-from ..hub.remote_code import export_code
-from .quiet import no_progress_bars
-from .vit import stock_formats as stock
+from ..hub.files import (
+    ENTRY_CODE,
+    JOINT_PROCESSOR_FILE,
+    OBJECTIVE_KEY,
+    POOLED_CODE,
+    RUN_ID_KEY,
+    VERSION_KEY,
+    WEIGHTS_FILE,
+)
+from .kinds import exported_kind
+from .loading import quietly
 
-MASK_TOKENS = "predictor.embeddings.mask_tokens"
+ENTRY_TEXT = """\
+# The code of this model. Every file is named here, because transformers 4 would fail on others before this check.
+from transformers.utils.versions import require_version
+
+require_version("transformers>=5.27", "This model's code needs it: pip install --upgrade transformers")
+
+"""
 VIDEO_TEXT_PROCESSOR = {
     "processor_class": "JepaVideoTextProcessor",
     "auto_map": {"AutoProcessor": "video_text_processor.JepaVideoTextProcessor"},
@@ -31,23 +45,16 @@ def export_models(
     """The main model as a stock class where one can represent it, and all else under our own model types."""
     others = dict(by_subfolder)
     model = others.pop("")
-    kind = stock.model_type_of(model.config)
-    if kind in COMPOSITE_TYPES:
-        config, tensors = copy.deepcopy(model.config), model.state_dict()
-        config.update({"architectures": [type(model).__name__], "dtype": "float32"})
-    else:
-        config, tensors = stock.as_exported(model, others.pop("predictor", None) if kind == "vjepa2" else None)
-    if config.architectures == ["VJEPA2Model"] and is_trained and not config.pred_mask_token_per_group:
-        # The first mask token is the trained one, and the stock predictor reads the second.
-        tensors[MASK_TOKENS] = tensors[MASK_TOKENS][:1].expand_as(tensors[MASK_TOKENS])
-
+    kind = exported_kind(model)
+    config, tensors = kind.export(model, others, is_trained)
     config.update({RUN_ID_KEY: run_id, OBJECTIVE_KEY: objective, VERSION_KEY: __version__})
     folder.mkdir(parents=True, exist_ok=True)
-    if auto_map := export_code(model, kind, folder):
-        config.auto_map = auto_map
+    if classes := kind.auto_classes(model):
+        module = _export_code(kind.files, folder)
+        config.auto_map = {auto_class: f"{module}.{name}" for auto_class, name in classes.items()}
     config.save_pretrained(folder)
     _save_tensors(tensors, folder / WEIGHTS_FILE)
-    with no_progress_bars():
+    with quietly(warnings=True):
         for subfolder, model in others.items():
             model.save_pretrained(folder / subfolder)
 
@@ -79,6 +86,16 @@ def export_tokenizer(folder: Path, files: Mapping[str, str], is_video: bool) -> 
         (folder / name).write_text(text, encoding="utf-8")
     joint = VIDEO_TEXT_PROCESSOR if is_video else {"processor_class": "VisionTextDualEncoderProcessor"}
     (folder / JOINT_PROCESSOR_FILE).write_text(json.dumps(joint, indent=2) + "\n")
+
+
+def _export_code(files: tuple[str, ...], folder: Path) -> str:
+    """Copy a kind's remote code, so that it loads without hf_jepa. Returns the module that has its classes."""
+    code = [name for name in files if name.endswith(".py") and name != ENTRY_CODE]
+    for name in code or [POOLED_CODE]:  # A stock class gains only a pooled output.
+        shutil.copyfile(Path(models.__file__).with_name(name), folder / name)
+    if code:
+        (folder / ENTRY_CODE).write_text(ENTRY_TEXT + "".join(f"from .{Path(name).stem} import *\n" for name in code))
+    return Path(ENTRY_CODE if code else POOLED_CODE).stem
 
 
 def _save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:

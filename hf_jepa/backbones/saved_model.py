@@ -1,89 +1,144 @@
-"""The model that a command is given: what kind it is, and loading it."""
+"""The one way from the name of a model, which is a folder or a Hub id, to its config and its weights."""
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModel, PreTrainedConfig
+from huggingface_hub import hf_hub_download, snapshot_download
+from transformers.utils import is_timm_config_dict
 
 from ..common.errors import UsageError, first_line
 from ..common.fast_linear import use_fast_linears
 from ..data.settings import DataSettings
-from ..hub.files import COMPOSITE_TYPES, DUAL_TYPE
+from ..hub.client import HUB_ERRORS, with_retries
+from ..hub.files import (
+    CARD_FILE,
+    CONFIG_FILE,
+    JOINT_PROCESSOR_FILE,
+    PREDICTOR_FOLDER,
+    PROCESSOR_FILE,
+    VIDEO_PROCESSOR_FILE,
+)
 from .encoder import Encoder
-from .places import model_place
-from .text_tower import TextTower
+from .kinds import backbone_of, kind_of
+from .loading import loading, read_json
+from .model_kind import Config, ModelKind
 from .video_encoder import VideoEncoder, Viewing
-from .vit.stock_formats import VIDEO_TYPES
-from .weights import load_whole
+from .weights import PICKLED_FILE
 
 Place = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
 class SavedModel:
-    """Its config is read before the data is opened, and its weights after."""
+    """A model that has been found. Only its config is read, so that mistakes show before any long download."""
 
     name: str
-    config: dict[str, Any]
-    viewing: Viewing
+    config: Config
+    hub_id: str | None  # None for a folder
 
     @classmethod
-    def find(cls, model: Place, settings: DataSettings, viewing: Viewing) -> "SavedModel":
-        """Also settles whether the data is images or videos."""
-        name = model_place(os.fspath(model))
-        try:
-            config, _ = PreTrainedConfig.get_config_dict(name)
-        except Exception as error:
-            raise UsageError(f"Cannot load {name} as a vision encoder: {first_line(error)}") from error
-        if "model_type" not in config:
-            raise UsageError(f"Cannot load {name} as a vision encoder: it has no config.json of a transformers model.")
-        vision = config["vision_config"] if config["model_type"] == DUAL_TYPE else config
-        settings.expect("video" if vision["model_type"] in VIDEO_TYPES else "image", name)
-        if config["model_type"] == DUAL_TYPE:
-            settings.fill(spans=True)  # as it was trained
-        if not settings.is_video and viewing != Viewing():
-            raise UsageError(f"clips, crops and num_frames are for video models, and {name} takes images.")
-        return cls(name, config, viewing)
+    def find(cls, model: Place) -> "SavedModel":
+        name = _folder_or_hub_id(os.fspath(model))
+        hub_id, path = None, Path(name, CONFIG_FILE)
+        if not Path(name).is_dir():
+            with loading(f"{name}, which is no folder and cannot be had from the Hub"):
+                hub_id, path = name, Path(hf_hub_download(name, CONFIG_FILE))
+        config = read_json(path, name)
+        if "model_type" not in config and not is_timm_config_dict(config):
+            raise UsageError(f"Cannot load {name}: it has no config.json of a transformers model.")
+        return cls(name, config, hub_id)
 
     @property
-    def is_dual(self) -> bool:
-        return self.config["model_type"] == DUAL_TYPE
+    def kind(self) -> ModelKind:
+        return kind_of(self.config.get("model_type"))
 
-    def check_dual(self, need: str) -> None:
-        if not self.is_dual:
-            is_clip = self.config["model_type"] == "clip"
-            advice = " A run with it as --model.init_from and --max_steps 0 makes it one." * is_clip
+    def expect_its_data(self, settings: DataSettings, viewing: Viewing) -> None:
+        """Settle whether the data is images or videos. Call this before the data is opened."""
+        settings.expect(self.kind.media(self.config), self.name)
+        if self.kind.aligns_text:
+            settings.fill(spans=True)  # as it was trained
+        if not settings.is_video and viewing != Viewing():
+            raise UsageError(f"clips, crops and num_frames are for video models, and {self.name} takes images.")
+
+    def check_aligns_text(self, need: str) -> None:
+        """`need` begins the error's sentence, as in "Embedding text needs"."""
+        if not self.kind.aligns_text:
+            advice = " A run with it as --model.init_from and --max_steps 0 makes it one." * self.kind.has_text_tower
             raise UsageError(
                 f"{need} a model that --objective.name contrastive has trained, and {self.name} is none.{advice}"
             )
 
     def pooling(self, asked: str | None) -> str:
+        """The pooling that was asked for, or else the model's default."""
         if asked == "aligned":
-            self.check_dual("The pooling `aligned` needs")
-        return asked or ("aligned" if self.is_dual else "mean")
+            self.check_aligns_text("The pooling `aligned` needs")
+        return asked or ("aligned" if self.kind.aligns_text else "mean")
 
-    def load_whole(self, device: torch.device) -> Any:
-        """One of our composite models."""
-        return load_whole(AutoModel, self.name).to(device).eval()
+    def load(self, device: torch.device) -> Any:
+        """The whole model, for inference."""
+        with self._loading():
+            model = self.kind.load(self.name, self.config)
+        return model.to(device).eval()
 
-    def load_tokenizer(self) -> Any:
-        text = TextTower.open(self.name)
-        return text.tokenizer(text.longest)
-
-    def load(self, settings: DataSettings, image_size: int | None, device: torch.device) -> Encoder:
-        encoder: Encoder
-        if self.is_dual and settings.is_video:
-            encoder = VideoEncoder.of_video_dual(self.name, self.load_whole(device), settings, image_size, self.viewing)
-        elif self.config["model_type"] in COMPOSITE_TYPES:
-            encoder = Encoder.within(self.name, self.load_whole(device), settings, image_size)
-        elif settings.is_video:
-            encoder = VideoEncoder.load_video(self.name, self.config, settings, image_size, self.viewing, device)
-        else:
-            encoder = Encoder.load(self.name, self.config, settings, image_size, device)
+    def load_encoder(
+        self,
+        settings: DataSettings,
+        device: torch.device,
+        image_size: int | None = None,
+        viewing: Viewing | None = None,
+    ) -> Encoder:
+        """Its vision encoder, with the preprocessing that it expects."""
+        encoder = self.encoder_in(self.load(device), settings, image_size, viewing)
         if settings.shrink_to:
             encoder.prepare.reader.settings.check_shrinking(encoder.image_size)
         if device.type == "cpu":
-            use_fast_linears(encoder.dual or encoder.model)
+            use_fast_linears(encoder.dual or encoder.backbone.model)
         return encoder
+
+    def encoder_in(
+        self, model: Any, settings: DataSettings, image_size: int | None = None, viewing: Viewing | None = None
+    ) -> Encoder:
+        """As `load_encoder`, for a model that `load` has already given."""
+        kind = self.kind
+        backbone = backbone_of(kind.encoder_in(model), is_resized=image_size is not None)
+        backbone.check_image_size(image_size)
+        with self._loading():
+            processor = kind.load_processor(self.name, backbone.model)
+        dual = model if kind.aligns_text else None
+        if backbone.is_video:
+            return VideoEncoder.of_video(backbone, dual, processor, settings, image_size, viewing or Viewing())
+        if kind.is_our_export(self.config):
+            return Encoder.of_our_export(backbone, dual, processor, settings, image_size)
+        return Encoder.of_stock_model(self.name, backbone, processor, settings, image_size)
+
+    def download(self) -> Path:
+        """A local folder with the weights, the processor and the card. A pickle is fetched only if it must be."""
+        if self.hub_id is None:
+            return Path(self.name)
+        wanted = [CONFIG_FILE, "model*.safetensors*", PROCESSOR_FILE, VIDEO_PROCESSOR_FILE, JOINT_PROCESSOR_FILE]
+        folder = self._download([*wanted, CARD_FILE, f"{PREDICTOR_FOLDER}/*"])
+        return folder if any(folder.glob("*.safetensors")) else self._download([PICKLED_FILE])
+
+    def _download(self, patterns: list[str]) -> Path:
+        try:
+            return Path(with_retries(lambda: snapshot_download(self.name, allow_patterns=patterns)))
+        except HUB_ERRORS as error:
+            raise UsageError(f"Cannot download {self.name} from the Hub: {first_line(error)}") from error
+
+    def _loading(self) -> Any:
+        role = "a video encoder" if self.kind.media(self.config) == "video" else "a vision encoder"
+        return loading(f"{self.name} as {role}", warnings=True)  # They name any weights that go unused.
+
+
+def _folder_or_hub_id(name: str) -> str:
+    name = str(Path(name).expanduser()) if name.startswith("~") else name
+    if not Path(name).is_dir() and (name.count("/") != 1 or Path(name).parent.exists()):
+        if Path(name).is_file():
+            raise UsageError(f"{name} is a file. Give a model's folder; `hf-jepa convert` makes one of a checkpoint.")
+        raise UsageError(f"{name} does not exist. Give a model's folder, or its Hub id as org/name.")
+    if Path(name, "checkpoint.json").exists():
+        raise UsageError(f"{name} is a checkpoint, which is for resuming. Give a finished run's folder, or its best/.")
+    return name

@@ -1,11 +1,13 @@
 """The `model.*` settings: the shape of the encoder that every objective trains."""
 
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ..common.errors import UsageError
 from ..common.settings import auto, setting
-from ..data.settings import DataSettings
 from .mixer_settings import MixerSettings
+
+if TYPE_CHECKING:
+    from .backbone import TrainableBackbone
 
 SizeName = Literal["nano", "micro", "tiny", "small", "base", "large", "huge", "giant"]
 Architecture = Literal["jepa", "vit", "dinov2", "clip"]
@@ -68,6 +70,13 @@ class ModelSettings(MixerSettings):
     factorized: bool = auto(False, "For video: attend within each frame and through time in separate blocks.")
 
     @property
+    def backbone(self) -> "type[TrainableBackbone]":
+        """The family of encoders that `architecture` names."""
+        from .kinds import ARCHITECTURES
+
+        return ARCHITECTURES[self.architecture]
+
+    @property
     def grid(self) -> tuple[int, int, int]:
         """Time steps, rows and columns of tokens."""
         return self.num_frames // self.tubelet_size, self.grid_size, self.grid_size
@@ -80,90 +89,8 @@ class ModelSettings(MixerSettings):
     def grid_size(self) -> int:
         return self.image_size // self.patch_size
 
-    @property
-    def kept_per_token(self) -> int:
-        """Roughly the values that the costliest block keeps for its backward pass."""
-        width = self.hidden_size
-        own = {
-            "attention": 0,
-            "linear": 4 * width,
-            "s5": 6 * width + 12 * self.s5_state_size,
-            "mttt": (8 * self.num_attention_heads + 16) * width * (1 if self.mttt_sgd else self.mttt_steps),
-        }
-        return 10 * width + 2 * self.intermediate_size + max(own[mixer] for mixer in self.mixer)
-
-    def fill_from_size(self, channels: int) -> None:
-        size = SIZES[self.size]
-        self.fill(hidden_size=size.width, num_hidden_layers=size.depth)
-        self.fill(
-            num_attention_heads=nearest_divisor(self.hidden_size, self.hidden_size * size.heads / size.width),
-            intermediate_size=round(self.hidden_size * size.mlp_ratio),
-            # With 0.02, a small patch's content is lost beside its position vector.
-            patch_initializer_range=round((channels * self.tubelet_size * self.patch_size**2) ** -0.5, 4),
-        )
-
     def can_whiten_patches(self, channels: int) -> bool:
-        return not self.init_from and channels * self.patch_size**2 <= MOST_WHITENED_VALUES
-
-    def check(self, channels: int) -> None:
-        if self.image_size % self.patch_size or self.grid_size < 2:
-            advice = f"patch_size {nearest_divisor(self.image_size, min(self.patch_size, self.image_size / 2))}"
-            if self.init_from:  # which fixes the patch size
-                advice = f"image_size {max(2, round(self.image_size / self.patch_size)) * self.patch_size}"
-            raise UsageError(
-                f"model.patch_size {self.patch_size} must divide model.image_size {self.image_size}, "
-                f"at least twice. Try --model.{advice}."
-            )
-        check_heads(self.hidden_size, self.num_attention_heads, "model.")
-        if self.whiten_patches and self.init_from:
-            raise UsageError("model.whiten_patches would change what the weights of model.init_from mean. Turn it off.")
-        if self.whiten_patches and not self.can_whiten_patches(channels):
-            raise UsageError(
-                f"model.whiten_patches takes patches of up to {MOST_WHITENED_VALUES:,} values. Turn it off."
-            )
-        self.resolve_mixers(self.num_hidden_layers)
-        if self.mttt_sgd and self.mttt_steps > self.cells:
-            raise UsageError(f"model.mttt_sgd cannot share {self.cells} tokens among {self.mttt_steps} inner steps.")
-        if not self.only_attends and self.architecture != "jepa":
-            raise UsageError(f"The class token of model.architecture {self.architecture} needs model.mixer attention.")
-        if self.whiten_features and not self.only_attends:
-            raise UsageError("model.whiten_features needs attention in every layer. Turn it off.")
-
-    def check_for_video(self) -> None:
-        if asked := self.changed(IMAGE_KEYS):
-            raise UsageError(f"model.{asked[0]} is for images only.")
-        if self.num_frames % self.tubelet_size:
-            raise UsageError(
-                f"model.tubelet_size {self.tubelet_size} must divide model.num_frames {self.num_frames}. "
-                f"Try --model.num_frames {(self.grid[0] + 1) * self.tubelet_size}."
-            )
-        if self.factorized and (self.positions, self.architecture) != ("image", "jepa"):
-            raise UsageError("model.factorized needs model.positions image and model.architecture jepa.")
-        if self.architecture != "jepa" and self.positions != "image":
-            raise UsageError(f"model.architecture {self.architecture} needs model.positions image.")
-        if self.positions.endswith("rope") and self.learned_positions:
-            raise UsageError("model.learned_positions needs a table: model.positions sincos or image.")
-        if self.positions.endswith("rope") and not ("attention" in self.mixer or self.mixer_pattern):
-            raise UsageError("Rotary positions reach only attention layers. Use --model.positions sincos.")
-
-    def encoder_config(self, data: DataSettings) -> Any:
-        """For images or for video, as the data is."""
-        from ..models.encoder import JepaEncoderConfig
-        from ..models.video_encoder import JepaVideoEncoderConfig
-
-        if data.is_video:
-            return JepaVideoEncoderConfig(**self._config_values(*IMAGE_KEYS))
-        values = self._config_values("whiten_features", *VIDEO_KEYS)
-        return JepaEncoderConfig(num_channels=len(data.image_mean), **values)
-
-    def _config_values(self, *left_out: str) -> dict[str, Any]:
-        values = {key: value for key, value in self if key not in ("init_from", "size", "architecture", *left_out)}
-        kind = self.architecture
-        return values | {
-            "class_token": kind != "jepa",
-            "layer_scale": kind == "dinov2",
-            "clip_embeddings": kind == "clip",
-        }
+        return self.backbone.can_whiten and not self.init_from and channels * self.patch_size**2 <= MOST_WHITENED_VALUES
 
 
 def nearest_divisor(number: int, wanted: float) -> int:

@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer, CLIPTextModel, PreTrainedConfig
+from transformers import AutoConfig, AutoTokenizer
 
-from ..common.errors import UsageError, first_line
-from ..hub.files import CONFIG_FILE, DUAL_TYPE, TOKENIZER_FILES
-from ..models.dual_encoder import JepaDualEncoder, text_model_class
-from .places import model_place
-from .quiet import no_loading_report
-from .weights import load_whole
+from ..common.errors import UsageError
+from ..hub.files import CONFIG_FILE, TOKENIZER_FILES
+from .loading import loading
+from .saved_model import SavedModel
 
 USUAL_LENGTH = 77  # CLIP's, in tokens
+TEXTS_AT_ONCE = 128
 COUNT_FROM_2 = ("roberta", "xlm-roberta", "camembert", "mpnet")  # their positions
 
 
@@ -30,19 +29,11 @@ class TextTower:
     @classmethod
     def open(cls, name: str) -> "TextTower":
         """Never runs a repository's own code."""
-        name = model_place(name)
-        try:
-            with no_loading_report():
-                whole, _ = PreTrainedConfig.get_config_dict(name)
-                kind = whole.get("model_type")
-                if kind == DUAL_TYPE:
-                    config = AutoConfig.for_model(**whole["text_config"])
-                else:
-                    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-                    config = config.text_config if kind == "clip" else config
-                tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        except Exception as error:
-            raise UsageError(f"Cannot load {name} as a text model with a tokenizer: {first_line(error)}") from error
+        saved = SavedModel.find(name)
+        name, whole = saved.name, saved.config
+        with loading(f"{name} as a text model with a tokenizer"):
+            config = saved.kind.text_config(name, whole)
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if (
             not hasattr(config, "vocab_size")
             or not tokenizer.is_fast
@@ -63,7 +54,7 @@ class TextTower:
                 "dtype": "float32",
             },
             "text_pooling": whole.get("text_pooling", "own" if config.model_type == "clip_text_model" else "mean"),
-            "text_model_id": whole.get("text_model_id") if Path(name).is_dir() else name,
+            "text_model_id": saved.hub_id or whole.get("text_model_id"),
         }
         return cls({CONFIG_FILE: json.dumps(stored), **_saved(tokenizer)})
 
@@ -97,12 +88,14 @@ def _saved(tokenizer: Any) -> dict[str, str]:
 
 
 def text_weights(name: str) -> dict[str, torch.Tensor]:
-    name = model_place(name)
-    whole, _ = PreTrainedConfig.get_config_dict(name)
-    if whole["model_type"] == DUAL_TYPE:
-        return load_whole(JepaDualEncoder, name).text_model.state_dict()
-    is_clip = whole["model_type"] == "clip"
-    return load_whole(CLIPTextModel if is_clip else text_model_class(PreTrainedConfig(**whole)), name).state_dict()
+    saved = SavedModel.find(name)
+    return saved.kind.load_text_model(saved.name, saved.config).state_dict()
+
+
+def load_tokenizer(name: str) -> Any:
+    """The tokenizer of a dual encoder, which truncates where its training did."""
+    text = TextTower.open(name)
+    return text.tokenizer(text.longest)
 
 
 def tokenized(tokenizer: Any, texts: Sequence[str], to_full_length: bool = False) -> dict[str, torch.Tensor]:
@@ -110,3 +103,15 @@ def tokenized(tokenizer: Any, texts: Sequence[str], to_full_length: bool = False
     encoded = tokenizer(list(texts), padding="max_length" if to_full_length else True, truncation=True)
     batch = {key: torch.tensor(encoded[key]) for key in ("input_ids", "attention_mask")}
     return batch | {"truncated": torch.tensor([bool(each.overflowing) for each in encoded.encodings])}
+
+
+@torch.no_grad()
+def embed_texts(model: Any, tokenizer: Any, texts: Sequence[str]) -> torch.Tensor:
+    """A dual encoder's unit vectors for `texts`, as (texts, width) on the CPU."""
+    vectors = []
+    for start in range(0, len(texts), TEXTS_AT_ONCE):
+        batch = tokenized(tokenizer, texts[start : start + TEXTS_AT_ONCE])
+        vectors.append(
+            model.embed_text(*(batch[key].to(model.device) for key in ("input_ids", "attention_mask"))).cpu()
+        )
+    return torch.cat(vectors)

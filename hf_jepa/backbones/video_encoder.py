@@ -1,26 +1,21 @@
 """A saved video encoder, with the clips and crops in which it sees a video."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torchvision.transforms.v2 import functional as TF
-from transformers import AutoVideoProcessor, VJEPA2VideoProcessor
 
-from ..common.errors import UsageError, first_line
+from ..common.errors import UsageError
 from ..data.image_set import Item
 from ..data.reading import CENTRE
 from ..data.settings import DataSettings
 from ..data.transforms import Normalize, clip_views
 from ..data.video.reading import ClipReader
-from ..models.video_encoder import JepaVideoEncoder
-from .encoder import JOINED_LAYERS, Encoder, Preparation, check_image_size
-from .quiet import no_progress_bars
-from .vit.stock_formats import own_encoder
-from .weights import check_loaded
+from .backbone import Backbone
+from .encoder import Encoder, Preparation
 
 PUBLISHED_FRAME_RATE = 4.0  # for a model that does not record its own
 TOKENS_AT_ONCE = 16_384
@@ -73,45 +68,24 @@ class VideoEncoder(Encoder):
     prepare: VideoPreparation
 
     @classmethod
-    def load_video(
+    def of_video(
         cls,
-        name: str,
-        stored_config: dict[str, Any],
+        backbone: Backbone,
+        dual: Any,
+        processor: Any,
         settings: DataSettings,
         image_size: int | None,
         viewing: Viewing,
-        device: torch.device,
     ) -> "VideoEncoder":
-        """Always as our own class, because the stock one gets positions wrong at another resolution."""
-        try:
-            with no_progress_bars():
-                options = {"config": own_encoder(stored_config)[1], "dtype": torch.float32, "output_loading_info": True}
-                model, report = JepaVideoEncoder.from_pretrained(name, **options)
-                processor = VJEPA2VideoProcessor(crop_size=model.config.image_size)  # if it comes with none
-                if not Path(name).is_dir() or any(Path(name).glob("*processor_config.json")):
-                    processor = AutoVideoProcessor.from_pretrained(name, trust_remote_code=False)
-        except Exception as error:
-            raise UsageError(f"Cannot load {name} as a video encoder: {first_line(error)}") from error
-        check_loaded(name, report)
-        return cls(model.to(device).eval(), _preparation(model.config, processor, settings, image_size, viewing), {})
-
-    @classmethod
-    def of_video_dual(
-        cls, name: str, dual: Any, settings: DataSettings, image_size: int | None, viewing: Viewing
-    ) -> "VideoEncoder":
-        tower, processor = dual.vision_model, AutoVideoProcessor.from_pretrained(name, trust_remote_code=False)
-        return cls(tower, _preparation(tower.config, processor, settings, image_size, viewing), {}, dual)
-
-    @property
-    def grid(self) -> tuple[int, int, int]:
-        reader, config = self.prepare.reader, self.model.config
-        side = reader.image_size // config.patch_size
-        return reader.num_frames // config.tubelet_size, side, side
+        reader = views_reader(backbone.model.config, processor, settings, viewing)
+        reader = replace(reader, image_size=image_size or reader.image_size)
+        return cls(backbone, VideoPreparation(reader, crops=viewing.crops), dual)
 
     @property
     def clips_at_once(self) -> int:
-        steps, rows, columns = self.grid
-        return max(1, TOKENS_AT_ONCE // (steps * rows * columns))
+        reader, config = self.prepare.reader, self.backbone.model.config
+        tokens = reader.num_frames // config.tubelet_size * (reader.image_size // config.patch_size) ** 2
+        return max(1, TOKENS_AT_ONCE // tokens)
 
     @property
     def batch_size(self) -> int:
@@ -123,14 +97,13 @@ class VideoEncoder(Encoder):
         clips = clips if reader.clips == 1 else f"{reader.clips} clips"
         return f"{clips} of {reader.sampler.describe()}" + (f", in {crops} crops" if crops > 1 else "")
 
-    def tokens(self, views: Tensor) -> Tensor:
-        """(batch, crops, cells, width), with the tokens of all clips side by side."""
-        return self._each_view(views, "dense").flatten(2, -2)
-
     def __call__(self, pixel_values: Tensor, pooling: str = "mean") -> Tensor:
-        """(batch, width), the mean over all views, or (batch, time steps, rows, columns, width) for `dense`."""
-        if pooling == "cls":
-            raise UsageError("No class token is read from a video model. Use --pooling mean.")
+        """The mean over all views, (batch, width).
+
+        For `dense` it is (batch, time steps, rows, columns, width), and for `tokens` (batch, crops, cells, width).
+        """
+        if pooling == "tokens":
+            return self._each_view(pixel_values, "dense").flatten(2, -2)
         if pooling == "dense" and self.prepare.crops > 1:
             raise UsageError("Dense features are of one crop. Leave --crops out.")
         features = self._each_view(pixel_values, pooling)
@@ -138,34 +111,14 @@ class VideoEncoder(Encoder):
             return features[:, 0].flatten(1, 2)
         return F.normalize(features.mean((1, 2)), dim=1) if pooling == "aligned" else features.mean((1, 2))
 
-    @torch.no_grad()
     def _each_view(self, views: Tensor, pooling: str) -> Tensor:
-        settings, model = self.prepare.reader.settings, self.model
-        normalize = Normalize(settings.image_mean, settings.image_std).to(model.device)
-        features = []
-        for clips in views.flatten(0, 2).split(self.clips_at_once):
-            pixel_values = normalize(clips.to(model.device))
-            if pooling == "aligned":
-                features.append(super().__call__(pixel_values, pooling))
-                continue
-            output = model(pixel_values, output_hidden_states=pooling == "last4")
-            self.check_finite(output.last_hidden_state)
-            if pooling == "last4":
-                layers = output.hidden_states[1:][-JOINED_LAYERS:]
-                features.append(torch.cat([model.layernorm(layer).mean(1) for layer in layers], dim=1))
-            elif pooling == "dense":
-                features.append(output.last_hidden_state.unflatten(1, self.grid))
-            else:
-                features.append(output.pooler_output)
-        return torch.cat(features).unflatten(0, views.shape[:3])
-
-
-def _preparation(
-    config: Any, processor: Any, settings: DataSettings, image_size: int | None, viewing: Viewing
-) -> VideoPreparation:
-    check_image_size(image_size, config.patch_size)
-    reader = views_reader(config, processor, settings, viewing)
-    return VideoPreparation(replace(reader, image_size=image_size or reader.image_size), crops=viewing.crops)
+        """(batch, crops, clips, ...)"""
+        settings, device, encode = self.prepare.reader.settings, self.backbone.model.device, super().__call__
+        normalize = Normalize(settings.image_mean, settings.image_std).to(device)
+        parts = views.flatten(0, 2).split(self.clips_at_once)
+        return torch.cat([encode(normalize(clips.to(device)), pooling) for clips in parts]).unflatten(
+            0, views.shape[:3]
+        )
 
 
 def views_reader(config: Any, processor: Any, settings: DataSettings, viewing: Viewing) -> ViewsReader:

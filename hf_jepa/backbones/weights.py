@@ -12,7 +12,6 @@ from torch import Tensor
 from ..common.errors import UsageError, first_line
 from ..hub.files import WEIGHTS_FILE
 from ..models.layouts import Layout
-from .quiet import no_loading_report
 
 INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
 PICKLED_FILE = "pytorch_model.bin"
@@ -74,24 +73,6 @@ def strictly(model_class: Any, config: Any, layout: Layout, stored: Mapping[str,
         raise UsageError("\n".join([f"The weights of {title} do not fit its architecture.", *lines]))
     model.load_state_dict({name: layout.from_stored(name, stored).float() for name in model.state_dict()}, assign=True)
     return model
-
-
-def load_whole(model_class: Any, name: str) -> Any:
-    """In fp32, with none of its weights missing."""
-    try:
-        with no_loading_report():
-            options = {"dtype": torch.float32, "output_loading_info": True, "trust_remote_code": False}
-            model, report = model_class.from_pretrained(name, **options)
-    except Exception as error:
-        raise UsageError(f"Cannot load the weights of {name}: {first_line(error)}") from error
-    check_loaded(name, report)
-    return model
-
-
-def check_loaded(name: str, report: dict[str, Any]) -> None:
-    """Of what `from_pretrained` reports."""
-    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
-        raise UsageError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}.")
 
 
 def _listed(names: list[str]) -> str:

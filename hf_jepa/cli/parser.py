@@ -5,16 +5,15 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..commands.options import (
-    DEFAULT_PROBES,
     EMBED_FLAGS,
     EVAL_FLAGS,
     IMAGE_READING_FLAGS,
     POOLINGS,
-    PROBES,
     SHOW_FLAGS,
 )
 from ..common.errors import UsageError
 from ..common.version import __version__
+from ..evaluation.probes import DEFAULT_PROBES, PROBES
 from .flags import add_setting_flags
 from .handlers import (
     CONVERT_FLAGS,
@@ -87,7 +86,7 @@ def build_parser() -> argparse.ArgumentParser:
     text = "Default: the test or validation split of --train. Alone, it scores a dual encoder's retrieval and labels."
     score.add_argument("--test", metavar="DATA", help=text)
     score.add_argument("--prompts", nargs="+", default=(), metavar="TEXT", help="For zero-shot, with {} for a label.")
-    score.add_argument("--probes", nargs="+", choices=PROBES, default=DEFAULT_PROBES, help="Default: knn linear.")
+    score.add_argument("--probes", nargs="+", choices=list(PROBES), default=DEFAULT_PROBES, help="Default: knn linear.")
     score.add_argument("--shots", nargs="+", default=(), metavar="N", help="Also fit to 1%%, 10%% or N of each class.")
     score.add_argument("--json", metavar="FILE", help="Write the scores here.")
     score.set_defaults(run=run_evaluate)

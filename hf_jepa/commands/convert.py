@@ -9,13 +9,13 @@ from huggingface_hub import ModelCardData
 from torch import Tensor
 
 from ..backbones.export import export_models, export_processor
+from ..backbones.kinds import exported_kind
 from ..backbones.settings import SIZES, check_heads
 from ..backbones.weights import read_restricted_pickle, strictly
 from ..common.atomic import move_files, staging_folder
 from ..common.errors import UsageError
 from ..data.settings import DataSettings
 from ..hub.files import CARD_FILE, MODEL_PLACEHOLDER
-from ..hub.usage import usage_code
 from ..models import layouts
 from ..models.encoder import JepaEncoder, JepaEncoderConfig
 from ..models.predictor import JepaPredictor, JepaPredictorConfig
@@ -57,7 +57,7 @@ def convert(checkpoint: Path, out: Path, encoder_name: str, heads: int | None, l
     statistics = {name: REFERENCE_BEHAVIOUR[f"data.{name}"] for name in ("image_mean", "image_std")}
     data = DataSettings.model_validate(statistics)
     metadata = ModelCardData(library_name="transformers", pipeline_tag="image-feature-extraction", license=licence)
-    usage = usage_code(MODEL_PLACEHOLDER, data, config.image_size, "ijepa")
+    usage = exported_kind(models[""]).usage(MODEL_PLACEHOLDER, data, config.image_size)
 
     writable(out / CARD_FILE)
     with staging_folder(out) as staging:

@@ -21,10 +21,11 @@ from ..data.sources.source import Split
 from ..data.streams import Fetched, Stream
 from ..data.unreadable import UnreadableFiles
 from ..data.video.reading import ClipReader
-from ..evaluation.features.extraction import Extractor
+from ..evaluation.evaluator import Subject
+from ..evaluation.features.extraction import Extractor, name_unreadable
 from ..evaluation.features.feature_files import SUFFIXES, Columns, index_path, write_features
 from .options import EMBED_FLAGS, POOLINGS
-from .shared import data_settings, name_unreadable, open_source, start, writable
+from .shared import data_settings, open_source, start, writable
 
 
 @dataclass(frozen=True)
@@ -61,14 +62,16 @@ def embed(
     path = None if out is None else writable(out, SUFFIXES)
     settings = data_settings(data_options, EMBED_FLAGS)
     device, workers = start(batch_size, num_workers)
-    saved = SavedModel.find(model, settings, Viewing(clips, crops, num_frames))
+    viewing = Viewing(clips, crops, num_frames)
+    saved = SavedModel.find(model)
+    saved.expect_its_data(settings, viewing)
     pooled_by = saved.pooling(pooling)
     settings.expect_captions(False, "`embed` of DATA")
     if window_step is not None and not (settings.is_video and clips == 1 and 0 < window_step < math.inf):
         raise UsageError("window_step needs a video model, a time above 0, and no clips.")
     source = open_source(data, settings)
     splits = {settings.split: find_split(source, settings.split)} if settings.split else source.splits
-    encoder = saved.load(settings, image_size, device)
+    encoder = saved.load_encoder(settings, device, image_size, viewing)
     heads = [split if isinstance(split, ImageSet) else split.head(16) for split in splits.values()]
     labelled = any(head.labels for head in heads)
     has_spans = bool(window_step) or (
@@ -80,11 +83,7 @@ def embed(
     elif isinstance(encoder, VideoEncoder):
         say(f"Of each video: {encoder.describe()}." + " For more of it, pass --clips or --window_step." * (clips == 1))
     extract = Extractor(
-        encoder.prepare.reader,
-        [encoder.prepare],
-        lambda inputs: [encoder(inputs[0], pooled_by)],
-        batch_size or encoder.batch_size,
-        workers,
+        encoder.prepare.reader, [Subject.of(encoder)], pooled_by, batch_size or encoder.batch_size, workers
     )
 
     unreadable = UnreadableFiles(settings.max_unreadable)

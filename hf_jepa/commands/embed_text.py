@@ -6,13 +6,11 @@ from pathlib import Path
 from accelerate import PartialState
 
 from ..backbones.saved_model import Place, SavedModel
-from ..backbones.text_tower import tokenized
-from ..backbones.video_encoder import Viewing
+from ..backbones.text_tower import TEXTS_AT_ONCE, embed_texts, load_tokenizer, tokenized
 from ..common.console import say
 from ..common.errors import UsageError
 from ..data.captions import read_sentences
 from ..evaluation.features.feature_files import SUFFIXES, write_features
-from ..evaluation.text.texts import TEXTS_AT_ONCE, embed_texts
 from .embed import Embeddings
 from .options import EMBED_FLAGS
 from .shared import data_settings, start, writable
@@ -28,9 +26,9 @@ def embed_text(model: Place, texts: str | Sequence[str], out: Place | None = Non
         raise UsageError("Give one or more texts, none of them empty.")
     texts = [text.encode(errors="replace").decode() for text in texts]
     path = None if out is None else writable(out, SUFFIXES)
-    saved = SavedModel.find(model, data_settings({}), Viewing())
-    saved.check_dual("Embedding text needs")
-    dual, tokenizer = saved.load_whole(start(None, None)[0]), saved.load_tokenizer()
+    saved = SavedModel.find(model)
+    saved.check_aligns_text("Embedding text needs")
+    dual, tokenizer = saved.load(start(None, None)[0]), load_tokenizer(saved.name)
 
     parts = [texts[first : first + TEXTS_AT_ONCE] for first in range(0, len(texts), TEXTS_AT_ONCE)]
     if truncated := sum(int(tokenized(tokenizer, part)["truncated"].sum()) for part in parts):

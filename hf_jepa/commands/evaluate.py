@@ -3,34 +3,39 @@
 import json
 import re
 import tempfile
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from accelerate import PartialState
-from torch import Tensor
 
+from ..backbones.encoder import Encoder
 from ..backbones.saved_model import Place, SavedModel
+from ..backbones.text_tower import load_tokenizer
 from ..backbones.video_encoder import VideoEncoder, Viewing
 from ..common.console import say
 from ..common.errors import UsageError
+from ..data.captions import has_captions
 from ..data.holdout import check_grouping, divided, held_out_rows
 from ..data.image_set import ImageSet
 from ..data.opening import find_split
 from ..data.prompts import checked_prompts
 from ..data.settings import DataSettings
 from ..data.sources.source import Split
-from ..data.transforms import evaluation_view
+from ..evaluation.evaluator import Subject
 from ..evaluation.features.extraction import Extractor
-from ..evaluation.features.pixels import pixel_features, pixel_tokens, view_side
+from ..evaluation.features.pixels import pixel_baseline, view_side
+from ..evaluation.features.stored_features import StoredSplit, StoredSplits
+from ..evaluation.probes import DEFAULT_PROBES, PROBES
+from ..evaluation.probes.evaluator import Probes
+from ..evaluation.probes.probe import probes_named
 from ..evaluation.report.tables import score_table
-from ..evaluation.text.results import text_table
-from .options import DEFAULT_PROBES, EVAL_FLAGS, POOLINGS, PROBES
-from .probing import Probing, store_features
+from ..evaluation.text.evaluator import TextScores
+from ..evaluation.text.table import text_table
+from ..evaluation.text.tasks import Candidates, check_pairs
+from .options import EVAL_FLAGS, POOLINGS
 from .shared import data_settings, open_source, start
-from .text_scores import open_scored, text_scores
 
 
 def evaluate(
@@ -65,49 +70,55 @@ def evaluate(
     amounts = {str(shot): _amount(str(shot)) for shot in ([shots] if isinstance(shots, str | int) else shots)}
     settings = data_settings(data_options, EVAL_FLAGS)
     device, workers = start(batch_size, num_workers)
-    saved = SavedModel.find(model, settings, Viewing(clips, crops, num_frames))
+    viewing = Viewing(clips, crops, num_frames)
+    saved = SavedModel.find(model)
+    saved.expect_its_data(settings, viewing)
     saved.pooling(pooling)
     settings.expect_captions(train is None, "a probe")
     if train is None:
-        saved.check_dual("Probes need --train. Scoring without it needs")
+        saved.check_aligns_text("Probes need --train. Scoring without it needs")
         if test is None or amounts or tuple(probes) != DEFAULT_PROBES:
             raise UsageError("Give --test alone for retrieval and zero-shot scores, or --train for probes and shots.")
         prompts = checked_prompts([prompts] if isinstance(prompts, str) else prompts)
-        images, candidates = open_scored(test, settings)
-        encoder, tokenizer = saved.load(settings, image_size, device), saved.load_tokenizer()
-        scores = text_scores(encoder, tokenizer, images, candidates, prompts, batch_size or encoder.batch_size, workers)
-        return scores if PartialState().is_main_process else {}
+        images, candidates = _captioned_split(test, settings)
+        encoder, tokenizer = saved.load_encoder(settings, device, image_size, viewing), load_tokenizer(saved.name)
+        extract = Extractor(
+            encoder.prepare.reader, _subjects(encoder), "aligned", batch_size or encoder.batch_size, workers
+        )
+        results = TextScores.for_split(images, candidates, extract, tokenizer, prompts).compare(extract.subjects)
+        return results | {"image_size": encoder.image_size} if PartialState().is_main_process else {}
     if prompts:
         raise UsageError("prompts are for zero-shot scores, which need no --train. Give --test alone.")
-    splits = _train_and_test(train, test, settings)
-    if "attentive" in probes and not all(isinstance(split, ImageSet) for split in splits):
-        raise UsageError("The attentive probe reads images out of order, so it cannot take a stream.")
+    chosen, splits = probes_named(probes), _train_and_test(train, test, settings)
+    for name, probe in chosen.items():
+        if not probe.is_pooled and not all(isinstance(split, ImageSet) for split in splits):
+            raise UsageError(f"The {name} probe reads images out of order, so it cannot take a stream.")
 
-    encoder = saved.load(settings, image_size, device)
-    batch_size = batch_size or encoder.batch_size
-    untrained = encoder.untrained()
-    shrink = partial(evaluation_view, size=view_side(_first_images(splits[0]), encoder.prepare.reader))
-
-    def all_features(inputs: list[Tensor]) -> list[Tensor]:
-        return [encoder(inputs[0], pooling), untrained(inputs[0], pooling), pixel_features(inputs[1])]
-
-    extract = Extractor(encoder.prepare.reader, [encoder.prepare, shrink], all_features, batch_size, workers)
-    tokenizers: list[Callable[[list[Tensor]], Tensor]] = [
-        lambda inputs: encoder.tokens(inputs[0]),
-        lambda inputs: untrained.tokens(inputs[0]),
-        lambda inputs: pixel_tokens(inputs[1]),
-    ]
+    encoder = saved.load_encoder(settings, device, image_size, viewing)
+    pixels = pixel_baseline(view_side(_first_images(splits[0]), encoder.prepare.reader))
+    subjects = [*_subjects(encoder), pixels]
+    extract = Extractor(encoder.prepare.reader, subjects, pooling, batch_size or encoder.batch_size, workers)
     with tempfile.TemporaryDirectory(prefix="hf-jepa-") as scratch:
-        fitted, scored = [
-            store_features(split, name, extract, settings, Path(scratch))
+        fitted, scored = (
+            StoredSplit.extract_from(split, name, extract, Path(scratch))
             for split, name in zip(splits, ("train", "test"), strict=True)
-        ]
+        )
         if not PartialState().is_main_process:
             return {}  # Waiting for the probes could outlast the process group's patience.
-        results = Probing(fitted, scored, extract, tokenizers, device).results(probes, amounts, pooling)
-    if isinstance(encoder, VideoEncoder):
-        results["protocols"] = {probe: f"{text}; {encoder.describe()}" for probe, text in results["protocols"].items()}
+        views = encoder.describe() if isinstance(encoder, VideoEncoder) else ""
+        evaluator = Probes(StoredSplits(fitted, scored, views), chosen, pixels)
+        if evaluator.repeats:
+            say(f"Warning: {evaluator.repeats:,} test images are also training images, which flatters the scores.")
+        results = evaluator.compare(subjects)
+        if amounts:
+            results["low_shot"] = {
+                name: evaluator.compare_with_few_labels(subjects, amount) for name, amount in amounts.items()
+            }
     return results | {"image_size": encoder.image_size}
+
+
+def _subjects(encoder: Encoder) -> list[Subject]:
+    return [Subject.of(encoder), Subject.of(encoder.untrained(), "untrained")]
 
 
 def report_scores(results: dict[str, Any], path: Path | None) -> None:
@@ -136,6 +147,23 @@ def _amount(shot: str) -> float:
     if re.fullmatch(r"\d{1,2}(\.\d+)?%", shot) and float(shot[:-1]) > 0:
         return float(shot[:-1]) / 100
     raise UsageError(f"shots: give a share such as 10%, or a number for each class such as 5, not {shot!r}.")
+
+
+def _captioned_split(test: Any, settings: DataSettings) -> tuple[ImageSet, Candidates]:
+    if settings.holdout or settings.streaming:
+        raise UsageError("Retrieval compares all of --test with itself, so it takes no data.holdout and no stream.")
+    source = open_source(test, settings)
+    named = settings.eval_split or settings.split
+    images = find_split(source, *([named] if named else ["test", "validation", "train"]))
+    if not isinstance(images, ImageSet):
+        raise UsageError("Retrieval cannot take a stream. Download the data first.")
+    if not has_captions(images) and not (images.labels and len(images.labels.names) > 1):
+        raise UsageError(f"{source.location} has neither captions nor labels. Give a table with a `text` column.")
+    candidates = Candidates.open(images, settings)
+    if not images.is_costly_to_describe:
+        captions = {text for item in images.items() for text in item.captions}
+        check_pairs(len(images), len(candidates.sentences or captions))
+    return images, candidates
 
 
 def _train_and_test(train: Any, test: Any, settings: DataSettings) -> tuple[Split, Split]:

@@ -17,15 +17,15 @@ from ..common.errors import UsageError
 from ..data.opening import find_split
 from ..data.settings import DataSettings
 from ..data.unreadable import UnreadableFiles
-from ..evaluation.features.extraction import Extractor
+from ..evaluation.evaluator import Subject
+from ..evaluation.features.extraction import Extractor, name_unreadable
 from ..evaluation.generation.fidelity import INCEPTION, FeatureNetwork, Statistics
 from ..evaluation.generation.real_images import shrunk
 from ..evaluation.generation.sampling import generated, in_order, own_batches
 from ..evaluation.report.pictures import to_picture
-from ..hub.files import PRIOR_TYPE
 from ..training.processes import on_main_process
 from .options import IMAGE_READING_FLAGS
-from .shared import data_settings, name_unreadable, open_source, start, writable
+from .shared import data_settings, open_source, start, writable
 
 MOST_IMAGES = 1_000_000
 LONGEST_NAME = 60
@@ -54,12 +54,13 @@ def generate(
     """
     settings = data_settings(data_options, IMAGE_READING_FLAGS)
     device, workers = start(batch_size, None)
-    saved = SavedModel.find(model, settings, Viewing())
-    if saved.config["model_type"] != PRIOR_TYPE:
+    saved = SavedModel.find(model)
+    saved.expect_its_data(settings, Viewing())
+    if not saved.kind.generates:
         raise UsageError(f"Generating needs a model that --objective.name prior has trained, and {saved.name} is none.")
     if real is None and (feature_network or save_statistics or data_options):
         raise UsageError("feature_network, save_statistics and data.* are for scores. Give --real too.")
-    prior = saved.load_whole(device)
+    prior = saved.load(device)
     options = {"num_slots": num_slots, "guidance": guidance, "temperature": temperature}
     _check(prior.config, per_class, seed, guidance_schedule, **options)
     folders = [
@@ -72,7 +73,7 @@ def generate(
         path = writable(save_statistics, (".npz",)) if save_statistics else None
         with PartialState().local_main_process_first():
             network = FeatureNetwork.load(str(feature_network or INCEPTION), device)
-        encoder = Encoder.within(saved.name, prior, settings, None)
+        encoder = saved.encoder_in(prior, settings)
         side = prior.config.tokenizer_config.decoded_size
         statistics = _real_statistics(real, network, encoder, side, settings, workers)
         if path and PartialState().is_main_process:
@@ -122,11 +123,8 @@ def _real_statistics(
     if isinstance(real, str | Path) and str(real).lower().endswith(".npz"):
         return network.read_statistics(Path(real).expanduser())
     split = find_split(open_source(real, settings), settings.split or "train")
-
-    def features(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        return [network(shrunk(inputs[0], side))]
-
-    extract = Extractor(encoder.prepare.reader, [encoder.prepare.view], features, encoder.batch_size, workers)
+    subject = Subject(network.name, lambda views, _: network(shrunk(views, side)), prepare=encoder.prepare.view)
+    extract = Extractor(encoder.prepare.reader, [subject], "mean", encoder.batch_size, workers)
     unreadable = UnreadableFiles(settings.max_unreadable)
     if not (rows := [batch.features[0] for batch in extract(split, unreadable, "Real images")]):
         raise unreadable.error("None of the real images can be read")

@@ -3,8 +3,6 @@
 from ..data.settings import CAPTION_KEYS, VIDEO_KEYS
 
 POOLINGS = ("mean", "last4", "dense", "cls", "aligned")
-PROBES = ("knn", "linear", "attentive")
-DEFAULT_PROBES = ("knn", "linear")
 
 _READING_KEYS = (
     "split",

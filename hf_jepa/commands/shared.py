@@ -14,7 +14,6 @@ from ..data.settings import DataSettings
 from ..data.sources.locations import open_location
 from ..data.sources.python_datasets import open_python_dataset
 from ..data.sources.source import Source
-from ..data.unreadable import UnreadableFiles
 from ..recipe.schema import Recipe
 from ..training.devices import join_processes
 
@@ -58,8 +57,3 @@ def writable(out: Place, suffixes: tuple[str, ...] = ()) -> Path:
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise UsageError(f"Cannot write {path}.")
     return path
-
-
-def name_unreadable(unreadable: UnreadableFiles) -> None:
-    for name, reason in unreadable.reasons.items():
-        say(f"Warning: skipped {name}: {reason}")

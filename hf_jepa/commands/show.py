@@ -17,7 +17,6 @@ from ..common.errors import UsageError
 from ..data.formats import UnreadableImage
 from ..data.image_set import Item
 from ..evaluation.report.pictures import pca_maps, similarity_map, to_picture
-from ..hub.files import GENERATIVE_TYPES
 from .decodings import decodings
 from .options import SHOW_FLAGS
 from .shared import data_settings, start, writable
@@ -46,17 +45,19 @@ def show(
     if any(Path(file).resolve() == path.resolve() for file in files):
         raise UsageError(f"{path} is one of the inputs. Choose another --out.")
     settings = data_settings(data_options, SHOW_FLAGS)
-    saved, device = SavedModel.find(model, settings, Viewing(num_frames=num_frames)), start(1, 0)[0]
-    if saved.config["model_type"] not in GENERATIVE_TYPES:
-        encoder = saved.load(settings, image_size, device)
+    viewing, device = Viewing(num_frames=num_frames), start(1, 0)[0]
+    saved = SavedModel.find(model)
+    saved.expect_its_data(settings, viewing)
+    if not saved.kind.decodes:
+        encoder = saved.load_encoder(settings, device, image_size, viewing)
         _sheet(_feature_maps(encoder, (_read(encoder, file) for file in files), patch)).save(path)
         return
     if image_size is not None:
         raise UsageError("A decoder draws only at its own size. Leave --image_size out.")
-    whole = saved.load_whole(device)
-    encoder = Encoder.within(saved.name, whole, settings, None)
+    whole = saved.load(device)
+    encoder = saved.encoder_in(whole, settings)
     views = torch.stack([encoder.prepare.view(_read(encoder, file)) for file in files])
-    centre = _chosen(patch, *[encoder.model.config.grid_size] * 2)
+    centre = _chosen(patch, *[encoder.backbone.model.config.grid_size] * 2)
     _sheet(decodings(getattr(whole, "tokenizer", whole), views, centre)).save(path)
 
 
@@ -116,6 +117,6 @@ def _moments(encoder: Encoder, image: Tensor) -> list[tuple[Tensor, Tensor]]:
     view, features = encoder.prepare.view(image), encoder(encoder.prepare(image)[None], "dense")[0]
     if not isinstance(encoder, VideoEncoder):
         return [(view, features)]
-    frames = view[0, 0, :: encoder.model.config.tubelet_size]
+    frames = view[0, 0, :: encoder.backbone.model.config.tubelet_size]
     count = 1 if (frames == frames[0]).all() else min(MOMENTS, len(frames))
     return [(frames[step], features[step]) for step in torch.linspace(0, len(frames) - 1, count).round().long()]

@@ -1,5 +1,6 @@
 """The pipelines for video. Importing this module registers them."""
 
+import inspect
 import os
 from functools import partial
 from pathlib import Path
@@ -53,7 +54,8 @@ class VideoFeaturePipeline(Pipeline):
         return {"clips": _read_clips(self, video, clips, num_frames, **timing)}
 
     def _forward(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        options = {"skip_predictor": True} if self.model.config.model_type == "vjepa2" else {}
+        has_predictor = "skip_predictor" in inspect.signature(self.model.forward).parameters
+        options = {"skip_predictor": True} if has_predictor else {}
         tokens = [self.model(clip, **options).last_hidden_state for clip in inputs["clips"].unbind(1)]
         return {"tokens": torch.cat(tokens, dim=1)}
 

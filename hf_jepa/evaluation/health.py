@@ -1,9 +1,15 @@
 """Signs of collapse that need no labels."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
+from accelerate.utils import gather_object
 from torch import Tensor
+from torch.nn import functional as F
+
+from ..models.whitening import unwhitened
+from .evaluator import Evaluator, Judgement, Measurement, Subject
+from .features.eval_subset import EvalSubset
 
 LOWEST_STD = 0.01
 LOWEST_SHARE_OF_FIRST_STD = 1 / 3
@@ -18,8 +24,43 @@ AGAINST_COLLAPSE = (
 )
 
 
+class Health(Evaluator):
+    """`targets_of` turns an encoder's tokens into what its objective predicts, if it predicts any."""
+
+    shown = ("feature_std", "effective_rank")
+
+    def __init__(self, subset: EvalSubset, targets_of: Callable[[Tensor], Tensor | None]) -> None:
+        self.subset, self.targets_of = subset, targets_of
+
+    def measure(self, subject: Subject) -> Measurement:
+        moments: list[Tensor] = []
+
+        def normalised_mean(exported: Tensor) -> Tensor:
+            tokens = unwhitened(subject.model.base_model, exported)  # Whitening makes even a collapse look well.
+            if (targets := self.targets_of(tokens)) is not None:
+                sums = torch.stack([targets.sum(0), targets.square().sum(0)]).cpu().double()
+                moments[:] = [sum(moments, sums)]
+            return F.layer_norm(tokens, tokens.shape[-1:]).mean(1)
+
+        scores = feature_health(self.subset.map_tokens(subject, normalised_mean))
+        if sums := gather_object([moment.numpy() for moment in moments]):
+            scores["position_share"] = position_share(*torch.from_numpy(sum(sums) / len(self.subset.items)))
+        return Measurement(scores)
+
+    def judge(self, judgement: Judgement) -> None:
+        samples = len(self.subset.items)
+        if judgement.step:
+            judgement.warnings += health_warnings(judgement.latest, samples, judgement.first["feature_std"])
+        if judgement.warnings:
+            judgement.verdict = "Something is wrong: see the warning."
+        elif samples < FEWEST_IMAGES:
+            judgement.verdict = "Nothing can be said: there are no labels, and too few samples to check for collapse."
+        else:
+            judgement.verdict = "No sign of collapse. Without labels, that is all that can be said."
+
+
 def feature_health(features: Tensor) -> dict[str, float]:
-    """Of `features` (images, width): the mean over patches of tokens that were normalised without affine."""
+    """The spread and rank of `features` (images, width), the means of tokens that were normalised without affine."""
     centred = features.double() - features.double().mean(dim=0)
     images, width = centred.shape
     covariance = centred.T @ centred / max(1, images - 1)

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 import yaml
 from huggingface_hub import EvalResult, ModelCardData
 
-from ..backbones.vit.stock_formats import KINDS
-from .files import DUAL_TYPE, GENERATIVE_TYPES, OWN_FILES, PRIOR_TYPE, SLOTS_TYPE
 from .lineage import Lineage
 from .settings import REPO_ID_PATTERN
 
@@ -50,24 +48,22 @@ TEMPLATE = """\
 NO_SCORES = "None: the data had no labels. A falling loss does not show that the features are useful."
 
 
-VISION = "A vision transformer"
+class Blurb(NamedTuple):
+    """How a card introduces a kind of model."""
 
-
-class _Kind(NamedTuple):
-    name: str
-    subject: str
-    trained: str
-    task: str
-    tags: list[str]
+    name: str  # such as "image encoder"
+    subject: str  # such as "A vision transformer"
+    trained: str  # such as "trained on labels"
+    task: str  # its pipeline tag
+    tags: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class ModelCard:
     method: str
     media: str
-    model_type: str
-    is_classifier: bool
-    is_self_supervised: bool
+    blurb: Blurb
+    stock_class: str | None  # None if it loads through remote code
     summary: str
     parameters: int
     usage: str
@@ -80,30 +76,30 @@ class ModelCard:
     settings: dict[str, Any]
     licence: str
     lineage: Lineage | None
-    text_model_id: str | None = None
-    alignment_table: str = ""
+    parent_is_frozen: bool
+    text_model_id: str | None
+    alignment_table: str  # empty unless it has a text encoder
 
     def render(self) -> str:
-        kind = self._kind()
-        title = f"{self.method} {kind.name}"
+        blurb = self.blurb
+        title = f"{self.method} {blurb.name}"
         metadata = ModelCardData(
             library_name="transformers",
-            pipeline_tag=kind.task,
+            pipeline_tag=blurb.task,
             license=self.licence,
             datasets=self.dataset_ids or None,
             model_name=title,
             eval_results=self._eval_results() or None,
-            tags=["hf_jepa", *kind.tags],
+            tags=["hf_jepa", *blurb.tags],
             **(self.lineage.metadata(self.licence) if self.lineage else {}),
         )
         return TEMPLATE.format(
             metadata=metadata.to_yaml(),
             title=title,
-            subject=kind.subject,
-            trained=kind.trained,
+            subject=blurb.subject,
+            trained=blurb.trained,
             loading=self._loading(),
-            parent=(f" {self.lineage.sentence(self.model_type in GENERATIVE_TYPES)}" if self.lineage else "")
-            + self._text_tower(),
+            parent=(f" {self.lineage.sentence(self.parent_is_frozen)}" if self.lineage else "") + self._text_tower(),
             parent_terms=f" {self.lineage.terms()}" if self.lineage else "",
             parameters=self.parameters,
             summary=self.summary,
@@ -116,31 +112,8 @@ class ModelCard:
             licence="The author has not chosen one." if self.licence == "unknown" else f"`{self.licence}`.",
         )
 
-    def _kind(self) -> _Kind:
-        media, is_image = self.media, self.media == "image"
-        if self.model_type == DUAL_TYPE:
-            task = "zero-shot-image-classification" if is_image else "feature-extraction"
-            subject = "A vision transformer and a text encoder"
-            return _Kind(f"{media}-text encoder", subject, "trained on captions", task, ["contrastive-learning"])
-        if self.model_type == SLOTS_TYPE:
-            return _Kind(
-                "image tokenizer", "A tokenizer and decoder", "trained on a frozen encoder", "image-to-image", []
-            )
-        if self.model_type == PRIOR_TYPE:
-            return _Kind(
-                "image generator", "A prior and its tokenizer", "trained", "unconditional-image-generation", []
-            )
-        if self.is_classifier:
-            return _Kind(f"{media} classifier", VISION, "trained on labels", f"{media}-classification", [])
-        task = "image-feature-extraction" if is_image else "feature-extraction"
-        if not self.is_self_supervised:
-            return _Kind(f"{media} encoder", VISION, "trained", task, [])
-        return _Kind(
-            f"{media} encoder", VISION, "pretrained without labels", task, ["jepa", "self-supervised-learning"]
-        )
-
     def _text_tower(self) -> str:
-        if self.model_type != DUAL_TYPE:
+        if not self.alignment_table:
             return ""
         name = self.text_model_id
         is_an_id = name and re.fullmatch(REPO_ID_PATTERN, name)
@@ -148,19 +121,19 @@ class ModelCard:
         return f" The text encoder began as {start}, whose terms apply too."
 
     def _loading(self) -> str:
-        if self.model_type in OWN_FILES:
+        if self.stock_class is None:
             return (
                 "No stock class has this architecture. Its code is in the repository, for transformers 5.27 or later."
             )
-        return f"It is a stock `{KINDS[self.model_type][self.is_classifier]}`, so plain transformers loads it."
+        return f"It is a stock `{self.stock_class}`, so plain transformers loads it."
 
     def _scores(self) -> str:
         warnings = [f"**Warning:** {warning}" for warning in self.results["warnings"]]
-        if self.model_type in GENERATIVE_TYPES:
+        if "scoring" in self.results:
             return "\n\n".join([self.results["verdict"], f"Scores: {self.results['scoring']}.", *warnings])
         protocols = "\n".join(f"- {probe}: {text}." for probe, text in self.results.get("protocols", {}).items())
         scores = [f"{self.score_table}\n\nIn brackets are 95% intervals.\n\n{protocols}" if protocols else NO_SCORES]
-        if self.model_type == DUAL_TYPE:
+        if self.alignment_table:
             scores = [self.results["verdict"], self.alignment_table, *(scores if protocols else [])]
         if "accuracy" in self.results:
             scores.insert(0, f"{self.results['verdict']} Probes on the encoder's features:")

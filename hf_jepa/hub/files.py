@@ -6,29 +6,21 @@ PROCESSOR_FILE = "preprocessor_config.json"
 VIDEO_PROCESSOR_FILE = "video_preprocessor_config.json"
 PREDICTOR_FOLDER = "predictor"
 POOLED_CODE = "modeling_pooled_ijepa.py"
-OWN_IMAGE_TYPE, OWN_VIDEO_TYPE = OWN_TYPES = ("jepa_encoder", "jepa_video_encoder")  # which come with MODEL_CODE
 ENTRY_CODE = "modeling_jepa.py"  # written for each export; it imports the others
 MODEL_CODE = (
     ENTRY_CODE,
     *("encoder.py", "video_encoder.py", "classifiers.py", "transformer.py", "video_transformer.py", "configuration.py"),
     *("mixer.py", "attention.py", "s5.py", "mttt.py", "scan_orders.py", "positions.py", "layouts.py"),
 )
-DUAL_TYPE = "jepa_dual_encoder"
 DUAL_CODE = ("dual_encoder.py", "slow_fast.py", "video_text_processor.py")  # besides MODEL_CODE
 JOINT_PROCESSOR_FILE = "processor_config.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 DUAL_FILES = (*DUAL_CODE, JOINT_PROCESSOR_FILE, *TOKENIZER_FILES)
-SLOTS_TYPE, PRIOR_TYPE = GENERATIVE_TYPES = ("jepa_slot_tokenizer", "jepa_slot_prior")
 GENERATIVE_CODE = (  # besides MODEL_CODE
     *("slot_tokenizer.py", "slot_decoder.py", "slot_prior.py", "prior_head.py"),
     *("generative.py", "flow.py", "predictor.py", "standardizer.py"),
 )
-COMPOSITE_TYPES = (DUAL_TYPE, *GENERATIVE_TYPES)  # which hold an encoder beside other networks
-OWN_FILES = {  # by model type; in another's folder, files of these names are the user's
-    **dict.fromkeys(OWN_TYPES, MODEL_CODE),
-    DUAL_TYPE: (*MODEL_CODE, *DUAL_FILES),
-    **dict.fromkeys(GENERATIVE_TYPES, (*MODEL_CODE, *GENERATIVE_CODE)),
-}
+# Only some kinds of model have these. In another's folder, files of these names are the user's.
 OPTIONAL_FILES = (*MODEL_CODE, *DUAL_FILES, *GENERATIVE_CODE)
 CARD_FILE = "README.md"
 RESULTS_FILE = "results.json"

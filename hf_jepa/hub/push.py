@@ -3,6 +3,7 @@
 import json
 import shlex
 import tempfile
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +17,6 @@ from .files import (
     CONFIG_FILE,
     MODEL_PLACEHOLDER,
     OPTIONAL_FILES,
-    OWN_FILES,
     PUBLISHED_FILES,
     RUN_ID_KEY,
     WEIGHTS_FILE,
@@ -51,8 +51,10 @@ def check_licence(licence: str) -> None:
         raise UsageError(f"hub_license: the Hub does not accept {licence}: {first_line(error)}") from error
 
 
-def push(folder: Path, repo_id: str, *, private: bool = True, overwrite: bool = False) -> str:
-    """Upload the export in `folder` and return its address."""
+def push(
+    folder: Path, repo_id: str, own_files: Collection[str], *, private: bool = True, overwrite: bool = False
+) -> str:
+    """Upload the export in `folder` and return its address. `own_files` are those that only its kind of model has."""
     check_repo_id(repo_id)
     if missing := [name for name in (CONFIG_FILE, WEIGHTS_FILE) if not (folder / name).is_file()]:
         raise UsageError(f"{folder} has no {missing[0]}. Give the output folder of a finished run.")
@@ -63,9 +65,9 @@ def push(folder: Path, repo_id: str, *, private: bool = True, overwrite: bool = 
     api = HfApi()
     try:
         repo_id = claim_repository(
-            repo_id, _config_value(folder / CONFIG_FILE, RUN_ID_KEY), private=private, overwrite=overwrite
+            repo_id, config_value(folder / CONFIG_FILE, RUN_ID_KEY), private=private, overwrite=overwrite
         )
-        changes = partial(_changes, api, folder, repo_id, overwrite)
+        changes = partial(_changes, api, folder, repo_id, own_files, overwrite)
         with_retries(lambda: api.create_commit(repo_id, changes(), commit_message="Upload the model"))
     except UsageError as error:
         raise UsageError(f"{error}\n{kept}") from error
@@ -75,11 +77,10 @@ def push(folder: Path, repo_id: str, *, private: bool = True, overwrite: bool = 
 
 
 def _changes(
-    api: HfApi, folder: Path, repo_id: str, overwrite: bool
+    api: HfApi, folder: Path, repo_id: str, own_files: Collection[str], overwrite: bool
 ) -> list[CommitOperationAdd | CommitOperationDelete]:
-    contents: dict[str, Path | bytes] = {name: folder / name for name in PUBLISHED_FILES if (folder / name).is_file()}
-    own_files = OWN_FILES.get(str(_config_value(folder / CONFIG_FILE, "model_type")), ())
-    contents = {name: content for name, content in contents.items() if name in own_files or name not in OPTIONAL_FILES}
+    names = [name for name in PUBLISHED_FILES if name not in OPTIONAL_FILES] + list(own_files)
+    contents: dict[str, Path | bytes] = {name: folder / name for name in names if (folder / name).is_file()}
     if CARD_FILE in contents:
         card = (folder / CARD_FILE).read_bytes()
         contents[CARD_FILE] = card.replace(MODEL_PLACEHOLDER.encode(), json.dumps(repo_id).encode())
@@ -95,11 +96,11 @@ def _holds_another_model(api: HfApi, repo_id: str, run_id: str | None) -> bool:
             config = Path(api.hf_hub_download(repo_id, CONFIG_FILE, cache_dir=cache))
         except RemoteEntryNotFoundError:
             return api.file_exists(repo_id, WEIGHTS_FILE)
-        return run_id is None or _config_value(config, RUN_ID_KEY) != run_id
+        return run_id is None or config_value(config, RUN_ID_KEY) != run_id
 
 
-def _config_value(config: Path, key: str) -> str | None:
+def config_value(config: Path, key: str) -> str | None:
     try:
         return json.loads(config.read_bytes()).get(key)
-    except (ValueError, AttributeError):
+    except (OSError, ValueError, AttributeError):
         return None

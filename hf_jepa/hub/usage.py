@@ -1,7 +1,6 @@
 """The code that shows how to use a model, for its card and for the end of its run."""
 
 from ..data.settings import DataSettings
-from .files import DUAL_TYPE, OWN_TYPES, PRIOR_TYPE, SLOTS_TYPE
 
 STOCK = """\
 from transformers import AutoModel, pipeline
@@ -96,20 +95,24 @@ WINDOW = "image = ((image - {0}) / ({1} - {0})).clamp(0, 1)"
 RESIZE = "\n    image = F.resize(image, [{0}], F.InterpolationMode.BICUBIC)"
 
 
-def usage_code(model: str, data: DataSettings, image_size: int, model_type: str, is_classifier: bool = False) -> str:
-    """`model` is a string literal."""
-    shared = {"model": model, "trust": ", trust_remote_code=True" if model_type in OWN_TYPES else ""}
-    if model_type in (SLOTS_TYPE, PRIOR_TYPE):
-        return (SLOTS if model_type == SLOTS_TYPE else PRIOR).format(model=model)
-    if model_type == DUAL_TYPE:
-        pixels, what = 'images="photo.jpg"', "The processor takes 8-bit RGB. hf_jepa.embed reads all that training did."
-        if data.is_video:
-            pixels, what = (
-                "videos=[frames]",
-                "`frames` are those of one clip. hf_jepa.embed also decodes them from files.",
-            )
-        return DUAL.format(model=model, pixels=pixels, what=what)
-    has_class_token = model_type in ("vit", "dinov2")
+def dual_usage(model: str, is_video: bool) -> str:
+    """`model` is the model's name as a string literal, here and below."""
+    if is_video:
+        what = "`frames` are those of one clip. hf_jepa.embed also decodes them from files."
+        return DUAL.format(model=model, pixels="videos=[frames]", what=what)
+    what = "The processor takes 8-bit RGB. hf_jepa.embed reads all that training did."
+    return DUAL.format(model=model, pixels='images="photo.jpg"', what=what)
+
+
+def encoder_usage(
+    model: str,
+    data: DataSettings,
+    image_size: int,
+    is_classifier: bool,
+    has_remote_code: bool,
+    has_class_token: bool = False,
+) -> str:
+    shared = {"model": model, "trust": ", trust_remote_code=True" * has_remote_code}
     if is_classifier and (data.is_video or data.is_plain_rgb):
         first = "import hf_jepa  # has the pipeline choose and decode frames as in training\n" * data.is_video
         file = "clip.mp4" if data.is_video else "photo.jpg"

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from ..backbones.settings import ModelSettings
 from ..common.settings import Settings, auto
@@ -11,6 +11,10 @@ from ..training.settings import TrainingSettings
 
 if TYPE_CHECKING:
     from ..backbones.parent import Parent
+    from ..data.image_set import ImageSet
+    from ..data.reading import ImageReader
+    from ..evaluation.evaluator import Evaluator
+    from ..evaluation.run_context import RunContext
     from ..training.objective import Objective
 
 NEW_HEAD_SPEED = 20.0  # A random head on a trained encoder learns at the rate for random weights.
@@ -25,6 +29,15 @@ class Budget(NamedTuple):
     is_a_check: bool  # of the set-up, with too few steps to learn from
 
 
+class FeatureCache(Protocol):
+    @property
+    def reader(self) -> "ImageReader":
+        """Reads an image as its stored features, once they have been filled in."""
+
+    def fill(self, model: Any, images: "ImageSet", workers: int) -> None:
+        """Every process calls this with the main export, once a resume has restored its weights."""
+
+
 class ObjectiveSettings(Settings):
     name: str
 
@@ -34,6 +47,7 @@ class ObjectiveSettings(Settings):
     is_classifier: ClassVar[bool] = False
     is_self_supervised: ClassVar[bool] = False
     needs_captions: ClassVar[bool] = False
+    trains_encoder: ClassVar[bool] = True
     keeps_predictor: ClassVar[bool] = False  # of a parent
     summary: ClassVar[str]  # a paragraph of Markdown for the model card
     cpu_grid: ClassVar[int] = 4  # patches along a side
@@ -59,6 +73,9 @@ class ObjectiveSettings(Settings):
     def tokens_per_sample(self, model: ModelSettings) -> int:
         """With a gradient, for the plan's estimate of memory. Twice every patch is enough to cover a predictor."""
         return 2 * model.cells
+
+    def make_with(self, make: Any) -> None:
+        """Take the class that was passed as `train(objective=...)`. Only a custom objective has one."""
 
     def see_labels(self, names: Sequence[str]) -> None:
         """Take note of the training data's classes. Called first, if the method `needs_labels`."""
@@ -106,6 +123,28 @@ class ObjectiveSettings(Settings):
 
     @abstractmethod
     def build(self, model: ModelSettings, data: DataSettings) -> "Objective": ...
+
+    def build_on(self, parent: "Parent", model: ModelSettings, data: DataSettings) -> "Objective":
+        """As `build`, with the weights of `parent`."""
+        from .shared.parent_weights import load_weights, undo_whitening
+
+        undo_whitening(parent, model)
+        objective = self.build(model, data)
+        load_weights(objective, parent)
+        self.take_weights(objective, parent)
+        return objective
+
+    def feature_cache(
+        self, objective: "Objective", reader: "ImageReader", is_stream: bool, dry_run: bool
+    ) -> FeatureCache | None:
+        """For a method that trains on stored outputs of a frozen network, in place of the pixels from `reader`."""
+        return None
+
+    def evaluators(self, run: "RunContext") -> "list[Evaluator]":
+        """What scores the run. A later one has the last word on the verdict."""
+        from ..evaluation.encoder_evaluators import encoder_evaluators
+
+        return encoder_evaluators(run, self.needs_labels, self.is_classifier)
 
 
 class HeadSettings(ObjectiveSettings):

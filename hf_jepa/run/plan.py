@@ -2,8 +2,10 @@
 
 import math
 import os
+from dataclasses import dataclass
+from typing import Protocol
 
-from ..backbones.settings import VIDEO_KEYS, ModelSettings, nearest_divisor
+from ..backbones.settings import IMAGE_KEYS, VIDEO_KEYS
 from ..common.errors import UsageError
 from ..common.machine import Machine, asked_threads
 from ..data.settings import DataSettings
@@ -24,21 +26,50 @@ SHORTEST_REAL_RUN = 100  # in steps
 LONG_RUN_CORE_MINUTES, LONG_RUN_SAMPLES = 60, 2_500_000
 
 
-def resolve(recipe: Recipe, survey: Survey, machine: Machine) -> None:
-    """All but the settings that depend on the run's final length, which `resolve_length` takes."""
-    recipe.objective.prefer(recipe, recipe.model, _budget(recipe, survey, machine))
-    _resolve_pixels(recipe, survey)
-    _resolve_time(recipe.model, recipe.data, survey, machine)
-    _resolve_model(recipe.model, survey, machine, recipe.objective.cpu_grid)
-    recipe.objective.resolve(recipe.model, recipe.data)
+class Inputs(Protocol):
+    """What a plan looks at. Each method settles the values that follow from what it opens."""
+
+    def open_data(self, recipe: Recipe) -> None: ...
+
+    def open_parent(self, recipe: Recipe) -> None: ...
+
+    def survey(self, recipe: Recipe) -> Survey: ...
+
+
+@dataclass(frozen=True)
+class KnownData:
+    """Inputs for planning a run on data that is only described, with no parent."""
+
+    known: Survey
+
+    def open_data(self, recipe: Recipe) -> None: ...
+
+    def open_parent(self, recipe: Recipe) -> None: ...
+
+    def survey(self, recipe: Recipe) -> Survey:
+        return self.known
+
+
+def resolve(recipe: Recipe, inputs: Inputs, machine: Machine) -> Survey:
+    """Decide the "auto" values, in this order. The user's values come first, and no step overrides an earlier one.
+
+    Those that depend on the run's length are left to `resolve_length`, because a time budget must time a step first.
+    """
+    inputs.open_data(recipe)  # images or videos, captions, the holdout, the classes
+    inputs.open_parent(recipe)  # the objective if none is named, the encoder's shape, how pixels are read
+    survey = inputs.survey(recipe)  # channels and bit depth
+    recipe.objective.prefer(recipe, recipe.model, _budget(recipe, survey, machine))  # optimiser, size, whitening
+    _resolve_pixels(recipe, survey)  # mean and standard deviation
+    _resolve_encoder(recipe, survey, machine)  # frames, resolution, patches, width and depth
+    _resolve_clips(recipe.data, recipe.model.num_frames, survey)  # frame rate
+    recipe.objective.resolve(recipe.model, recipe.data)  # views, masks, heads, and the size that images shrink to
     recipe.model.fill(whiten_patches=False, whiten_features=False)
     _resolve_cache(recipe, survey)
     _resolve_precision(recipe, machine)
-    _resolve_batch(recipe, survey, machine)
-    _resolve_cores(recipe, survey, machine)
-    readers = machine.processes * max(1, recipe.dataloader_num_workers)
-    recipe.data.fill(num_readers=readers, reader_turn=recipe.per_device_train_batch_size)
-    _resolve_optimizer(recipe, machine)
+    _resolve_batch(recipe, survey, machine)  # batch size and accumulation
+    _resolve_cores(recipe, survey, machine)  # loader workers, threads, and the readers of a stream
+    _resolve_optimizer(recipe, machine)  # learning rate and weight decay
+    return survey
 
 
 def resolve_length(recipe: Recipe, survey: Survey, machine: Machine, affordable_steps: int | None = None) -> None:
@@ -113,51 +144,28 @@ def _resolve_pixels(recipe: Recipe, survey: Survey) -> None:
         setattr(recipe.data, key, values * (len(survey.mean) // len(values)))
 
 
-def _resolve_time(model: ModelSettings, data: DataSettings, survey: Survey, machine: Machine) -> None:
-    data.fill(spans=False)
-    if not data.is_video:
+def _resolve_encoder(recipe: Recipe, survey: Survey, machine: Machine) -> None:
+    model = recipe.model
+    if not recipe.data.is_video:
         if ignored := model.changed(VIDEO_KEYS):
             raise UsageError(
                 f"model.{ignored[0]} is for video, which needs --objective.name vjepa or --data.media video."
             )
         model.fill(num_frames=1, tubelet_size=1, positions="image", factorized=False, scale_init_by_depth=False)
+    if not model.backbone.can_whiten and (asked := model.changed(IMAGE_KEYS)):
+        raise UsageError(f"model.{asked[0]} cannot go with model.architecture {model.architecture}. Turn it off.")
+    model.backbone.resolve(model, recipe.data, survey, _has_gpu(machine), recipe.objective.cpu_grid)
+
+
+def _resolve_clips(data: DataSettings, num_frames: int, survey: Survey) -> None:
+    data.fill(spans=False)
+    if not data.is_video:
         data.fill(media="image", frame_rate=None, spread_frames=False)
         return
-    model.fill(factorized=False)
-    positions = "rope" if model.only_attends and not model.learned_positions else "sincos"
-    by_frame = (
-        model.factorized or model.architecture == "clip" or (model.is_set("num_frames") and model.num_frames == 1)
-    )
-    model.fill(
-        tubelet_size=1 if by_frame else 2,
-        positions="image" if model.factorized or model.architecture != "jepa" else positions,
-    )
-    wanted = min(16 if _has_gpu(machine) or model.init_from else 8, round(survey.seconds * survey.frame_rate))
-    model.fill(
-        num_frames=max(1, wanted // model.tubelet_size) * model.tubelet_size,
-        scale_init_by_depth=model.positions.endswith("rope"),
-    )
-    model.check_for_video()
     # As slow as V-JEPA 2, unless a clip would then be longer than most of the videos.
-    fitting = min(max(VIDEO_FRAME_RATE, model.num_frames / survey.seconds), survey.frame_rate)
+    fitting = min(max(VIDEO_FRAME_RATE, num_frames / survey.seconds), survey.frame_rate)
     data.fill(spread_frames=data.reads_captions and not data.has_a_pace)  # A caption is about all of its span.
     data.fill(frame_rate=None if data.has_a_pace else round(fitting, 3))
-
-
-def _resolve_model(model: ModelSettings, survey: Survey, machine: Machine, cpu_grid: int) -> None:
-    gpu = _has_gpu(machine)
-    side = model.image_size if model.is_set("image_size") else min(survey.short_side, 224 if gpu else 64)
-    patch = 16 if side >= 112 else max(1, round(side / (8 if gpu else cpu_grid)))
-    if model.is_set("image_size"):
-        model.fill(patch_size=nearest_divisor(side, patch))
-    model.fill(patch_size=patch)
-    model.fill(image_size=max(2, round(side / model.patch_size)) * model.patch_size)
-
-    images = survey.images or math.inf
-    gpu_size = "tiny" if images < 20_000 else "small" if images < 500_000 else "base"
-    model.fill(size=gpu_size if gpu else "micro", architecture="jepa", layer_norm_eps=1e-6, hidden_act="gelu")
-    model.fill_from_size(channels=len(survey.mean))
-    model.check(channels=len(survey.mean))
 
 
 def _resolve_cache(recipe: Recipe, survey: Survey) -> None:
@@ -193,14 +201,11 @@ def _resolve_batch(recipe: Recipe, survey: Survey, machine: Machine) -> None:
 
 def _samples_that_fit(recipe: Recipe, machine: Machine) -> float:
     """A cautious estimate."""
-    model = recipe.model
-    parameters = model.num_hidden_layers * model.hidden_size * (4 * model.hidden_size + 2 * model.intermediate_size)
-    kept_per_token = 2 * model.hidden_size if recipe.gradient_checkpointing else model.kept_per_token
+    memory = recipe.model.backbone.memory(recipe.model, recipe.gradient_checkpointing)
     bytes_per_value = 4 if recipe.mixed_precision == "no" else 2.5
-    tokens = recipe.objective.tokens_per_sample(model)
-    per_sample = tokens * model.num_hidden_layers * (1 + model.factorized) * kept_per_token * bytes_per_value
+    per_sample = recipe.objective.tokens_per_sample(recipe.model) * memory.activations_per_cell * bytes_per_value
     # Weights, gradients, two moments, the EMA and cast copies
-    return (0.6 * machine.memory - 24 * parameters) / per_sample
+    return (0.6 * machine.memory - 24 * memory.parameters) / per_sample
 
 
 def _power_of_two_below(limit: float) -> int:
@@ -216,3 +221,5 @@ def _resolve_cores(recipe: Recipe, survey: Survey, machine: Machine) -> None:
         recipe.fill(num_threads=threads)
     # Small models gain nothing from more than a few threads.
     recipe.fill(num_threads=min(machine.cores, max(4, recipe.model.hidden_size // 12)))
+    readers = machine.processes * max(1, recipe.dataloader_num_workers)
+    recipe.data.fill(num_readers=readers, reader_turn=recipe.per_device_train_batch_size)

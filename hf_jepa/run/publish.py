@@ -7,15 +7,14 @@ from typing import Any
 from torch import nn
 
 from ..backbones.export import export_models, export_processor, export_tokenizer
-from ..backbones.vit.stock_formats import model_type_of
+from ..backbones.kinds import exported_kind
 from ..common.atomic import move_files, staging_folder
 from ..data.opening import RunData
 from ..evaluation.report.tables import score_table
-from ..evaluation.text.results import text_table
+from ..evaluation.text.table import text_table
 from ..hub.card import ModelCard
 from ..hub.files import CARD_FILE, MODEL_PLACEHOLDER, RESULTS_FILE
 from ..hub.lineage import Lineage
-from ..hub.usage import usage_code
 from ..recipe.schema import Recipe
 
 PREVIOUS_CARD_FILE = "README.previous.md"
@@ -32,7 +31,7 @@ def write_export(
 ) -> None:
     """Each file appears whole, and `results.json` last."""
     with staging_folder(folder / ".export") as staging:
-        model_type, is_classifier = model_type_of(models[""].config), recipe.objective.is_classifier
+        kind, is_classifier = exported_kind(models[""]), recipe.objective.is_classifier
         export_models(models, staging, run_id, recipe.objective.name, is_trained=results["steps"] > 0)
         export_processor(staging, recipe.model.image_size, recipe.data)
         if tokenizer_files := recipe.objective.tokenizer_files():
@@ -40,12 +39,11 @@ def write_export(
         card = ModelCard(
             method=recipe.objective.title,
             media=recipe.data.media,
-            model_type=model_type,
-            is_classifier=is_classifier,
-            is_self_supervised=recipe.objective.is_self_supervised,
+            blurb=kind.blurb(recipe.data.media, is_classifier, recipe.objective.is_self_supervised),
+            stock_class=None if kind.files else kind.classifier_class if is_classifier else kind.model_class,
             summary=recipe.objective.summary,
             parameters=sum(parameter.numel() for parameter in models[""].parameters()),
-            usage=usage_code(MODEL_PLACEHOLDER, recipe.data, recipe.model.image_size, model_type, is_classifier),
+            usage=kind.usage(MODEL_PLACEHOLDER, recipe.data, recipe.model.image_size, is_classifier),
             data=[source.public_name for source in data.sources],
             dataset_ids=[source.hub_id for source in data.sources if source.hub_id],
             images=data.size,
@@ -55,6 +53,7 @@ def write_export(
             settings=recipe.public_settings(),
             licence=recipe.hub_license,
             lineage=lineage,
+            parent_is_frozen=not recipe.objective.trains_encoder,
             text_model_id=getattr(models[""].config, "text_model_id", None),
             alignment_table=text_table(results) if "text_protocols" in results else "",
         )

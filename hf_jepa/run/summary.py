@@ -1,11 +1,12 @@
 """What a run tells its user before and after training."""
 
 import json
-from itertools import groupby
 from typing import Any
 
 from tqdm import tqdm
 
+from ..backbones.kinds import trained_backbone
+from ..backbones.model_kind import ModelKind
 from ..common.machine import Machine
 from ..data.opening import RunData
 from ..data.settings import DataSettings
@@ -13,8 +14,7 @@ from ..data.sources.splits import looks_held_out
 from ..data.video.reading import ClipReader
 from ..evaluation.report.page import REPORT_FILE
 from ..evaluation.report.tables import score_table
-from ..evaluation.text.results import text_table
-from ..hub.usage import usage_code
+from ..evaluation.text.table import text_table
 from ..recipe.schema import Recipe
 from ..training.loader_state import UNREADABLE_FILE
 from ..training.trainer import Trainer
@@ -36,8 +36,6 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer,
         batch += f"; {compared - 1:,} negatives for each pair"
     if objective.compares_samples and compared < FEWEST_COMPARED:
         batch += f"; warning: this loss compares samples, and {compared} may be too few to prevent a collapse"
-    exported: Any = objective.exports()[""]
-    parameters = sum(parameter.numel() for parameter in exported.base_model.parameters())
     noun = recipe.data.noun
     other_splits = [f"{name} ({size:,})" if size else name for name, size in data.other_splits.items()]
     skipped = {**data.skipped, f"unreadable {noun}, so far": len(trainer.data.unreadable.reasons)}
@@ -57,10 +55,7 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer,
         "Cache": trainer.data.reader.describe_cache(),
         "Clips": reader.sampler.describe() if isinstance(reader := trainer.data.reader, ClipReader) else "",
         "Start": start,
-        "Encoder": f"{model.hidden_size} wide, {model.num_hidden_layers} deep, "
-        f"{parameters:,} parameters; {model.image_size} px in patches of {model.patch_size}"
-        + (f" x {model.tubelet_size} frames, {model.cells:,} tokens" if recipe.data.is_video else ""),
-        "Mixers": _mixers(exported.base_model.config),
+        **trained_backbone(objective.exports()[""]).describe(model),
         "Method": objective.describe(),
         "Whitened": " and ".join(["patches"] * model.whiten_patches + ["features"] * model.whiten_features),
         "Length": f"{recipe.max_steps:,} steps{epochs}, with {OPTIMIZERS[recipe.optim]}",
@@ -86,15 +81,6 @@ def _found(recipe: Recipe, data: RunData) -> str:
     return f"{amount} from {', '.join(places)}{classes}"
 
 
-def _mixers(config: Any) -> str:
-    """Nothing for attention alone."""
-    if config.only_attends:
-        return ""
-    runs = [(mixer, len(list(layers))) for mixer, layers in groupby(config.layer_mixers)]
-    scan = f"; {config.scan_order} scan" if "s5" in config.mixer else ""
-    return ", ".join(f"{count} x {mixer}" if count > 1 else mixer for mixer, count in runs) + scan
-
-
 def _pixels(data: DataSettings) -> str:
     """Nothing for ordinary pictures."""
     notes = (
@@ -114,7 +100,7 @@ def dry_run_text(step_seconds: float, total_seconds: float, memory: int) -> str:
     )
 
 
-def closing_text(results: dict[str, Any], recipe: Recipe, model_type: str) -> str:
+def closing_text(results: dict[str, Any], recipe: Recipe, kind: ModelKind) -> str:
     lines = [results["verdict"]]
     lines += [f"{text_table(results)}\n"] if "text_protocols" in results else []
     lines += [score_table(results)] if "protocols" in results else []
@@ -125,7 +111,7 @@ def closing_text(results: dict[str, Any], recipe: Recipe, model_type: str) -> st
         lines.append(f"Unreadable {recipe.data.noun} skipped: {count:,}. They are named in {UNREADABLE_FILE}.")
     folder = recipe.output_dir
     literal = json.dumps(folder, ensure_ascii=False)
-    usage = usage_code(literal, recipe.data, recipe.model.image_size, model_type, recipe.objective.is_classifier)
+    usage = kind.usage(literal, recipe.data, recipe.model.image_size, recipe.objective.is_classifier)
     return "\n".join(
         [*lines, f"Saved the model in {folder}, with curves and pictures in {REPORT_FILE}. To use it:", "", usage, ""]
     )

@@ -1,4 +1,4 @@
-"""The one place that wires data, objective and trainer together."""
+"""One run from start to end: its folder, its checkpoint, its plan, its training and its export."""
 
 import time
 from collections.abc import Callable
@@ -8,18 +8,14 @@ from typing import Any
 
 import torch
 
+from ..backbones.kinds import exported_kind
 from ..backbones.parent import Parent
-from ..backbones.vit.stock_formats import model_type_of
 from ..backbones.whitening import Calibration
 from ..common.console import say
-from ..common.errors import HoldsVideos, UsageError
+from ..common.errors import UsageError
 from ..common.machine import Machine, keep_freed_memory, peak_memory
-from ..data.captions import without_captions
 from ..data.loading import TrainingData
-from ..data.opening import RunData, open_data
-from ..data.settings import FROM_PYTHON
-from ..data.survey import survey
-from ..data.unreadable import UnreadableFiles
+from ..data.reading import ImageReader
 from ..data.video.reading import reader_for
 from ..hub.push import check_licence, claim_repository, push
 from ..objectives.custom.parts import Parts
@@ -27,21 +23,22 @@ from ..objectives.custom.settings import CustomSettings
 from ..recipe.schema import Recipe
 from ..recipe.yaml_file import RECIPE_FILE, recipe_text
 from ..training.checkpoints import files
-from ..training.checkpoints.store import CheckpointStore
+from ..training.checkpoints.store import CheckpointStore, RunInfo
 from ..training.devices import join_processes
 from ..training.faults import explained_faults
 from ..training.interruption import Interrupted
 from ..training.objective import Objective
 from ..training.processes import on_main_process
 from ..training.progress import Progress
+from ..training.setup import Setup
 from ..training.trainer import Trainer
-from . import parent as warm_start
 from . import plan, summary
 from .budget import Pace
-from .data import cache_latents, fill_cache, with_cache
-from .first_run import PARENT_FOLDER, parent_recipe
+from .cache import fill_cache, with_cache
 from .folder import LOCK_FILE, FolderLock, check_free
-from .monitoring.starting import start_watching
+from .inputs import RunInputs
+from .monitor import Monitor
+from .parent import PARENT_FOLDER, parent_recipe
 from .publish import write_export
 from .record import RunRecord
 from .resume import claim_mirrors, find_checkpoint, mirrors_of, output_folder
@@ -67,20 +64,18 @@ def train(
 def train_since(
     started: float, recipe: Recipe, dataset: Any = None, eval_dataset: Any = None, make_objective: Any = None
 ) -> dict[str, Any]:
-    """`max_minutes` counts from the `time.monotonic()` that is `started`."""
+    """As `train`, with `max_minutes` counted from `started`, a value of `time.monotonic()`."""
     recipe = recipe.model_copy(deep=True)
     if make_objective is not None:
         recipe.objective = CustomSettings.in_place_of(recipe.objective)
     with ExitStack() as cleanup:
         run = _Run(recipe, cleanup)
-        if isinstance(run.recipe.objective, CustomSettings):
-            run.recipe.objective.make_with(make_objective)
+        run.recipe.objective.make_with(make_objective)
         with explained_faults(run.recipe):
             if run.lacks_a_parent() and not run.recipe.dry_run:  # which makes do with random weights
                 run.make_parent(dataset, eval_dataset, started)
-            run.open_data(dataset, eval_dataset)
-            run.build(started)
-            pace = run.plan(started)
+            run.build(dataset, eval_dataset, started)
+            pace = run.fix_length(started)
             return run.report_dry_run(pace) if pace and run.recipe.dry_run else run.execute()
 
 
@@ -106,21 +101,17 @@ class _Run:
             self.recipe, self.asked = self.record.continued(self.asked, self.state.num_processes, is_fork)
             say(f"Resuming from {found}.")
         self.recipe.output_dir = str(self.folder)
-        self.lineage = self.record.lineage if self.record else None
-        self.parent: Parent | None = None
-        self.start = ""  # for the plan
 
     def lacks_a_parent(self) -> bool:
         recipe = self.recipe
         return bool(recipe.objective.first_run()) and not (recipe.model.init_from or self.record)
 
     def make_parent(self, dataset: Any, eval_dataset: Any, started: float) -> None:
-        """By a run of its own in a subfolder, which is resumed when this one is."""
+        """Pretrain an encoder by a run of its own in a subfolder, which is resumed when this one is."""
         recipe, folder = self.recipe, self.folder / PARENT_FOLDER
         with ExitStack() as cleanup:  # so that a mistake in this run's settings does not wait for that one's end
             trial = _Run(recipe.model_copy(deep=True, update={"dry_run": True}), cleanup)
-            trial.open_data(dataset, eval_dataset)
-            trial.build(started)
+            trial.build(dataset, eval_dataset, started)
         del trial
         say(f"No model.init_from is named, so an encoder is pretrained first, in {folder}.")
         try:
@@ -130,60 +121,38 @@ class _Run:
             raise
         recipe.model.init_from = str(folder)
 
-    def open_data(self, dataset: Any, eval_dataset: Any) -> None:
-        settings = self.recipe.data
-        if dataset is not None:
-            settings.train = [FROM_PYTHON]
-        settings.expect_captions(self.recipe.objective.needs_captions, self.recipe.objective.title)
-        settings.eval = settings.eval if eval_dataset is None else FROM_PYTHON
-        with self.state.local_main_process_first():
-            self.data = self._open_either_media(dataset, eval_dataset)
-        settings = self.recipe.data
-        if self.recipe.objective.needs_labels:
-            self.recipe.objective.see_labels(self.data.class_names)
-        if self.record:
-            self.record.check_data(self.data)
-            self.recipe.objective.restore_files(self.record.files)
-        elif name := self.recipe.objective.parent_name(self.recipe.model):
-            self._open_parent(name)  # before the survey, since it says how to read pixels
-        lacking = without_captions(self.data.train) if settings.reads_captions else {}
-        self.unreadable = UnreadableFiles(settings.max_unreadable, lacking)
-        self.survey = survey(self.data.train, self.data.size, settings, self.unreadable)
-
-    def build(self, started: float) -> None:
-        """Everything else that can refuse the recipe, with nothing written yet."""
+    def build(self, dataset: Any, eval_dataset: Any, started: float) -> None:
+        """Do everything that can refuse the recipe, with nothing written yet."""
         recipe = self.recipe
-        plan.resolve(recipe, self.survey, self.machine)
+        inputs = self.inputs = RunInputs(dataset, eval_dataset, self.record)
+        self.survey = plan.resolve(recipe, inputs, self.machine)
+        data = inputs.data
         torch.set_num_threads(recipe.num_threads)
         keep_freed_memory()
 
-        torch.manual_seed(recipe.seed)
-        if self.parent:
-            objective, self.parent = warm_start.build_on(self.parent, recipe), None  # as large as the model
-        else:
-            objective = recipe.objective.build(recipe.model, recipe.data)
+        objective = self._build_objective(inputs.take_parent())
         reader = reader_for(recipe.data, recipe.model.image_size, recipe.model.num_frames)
         reader = with_cache(reader, recipe, self.cleanup)
-        self.calibration = Calibration(self.data.train, reader, recipe.model.hidden_size)
+        calibration = Calibration(data.train, reader, recipe.model.hidden_size)
         if recipe.model.whiten_patches and not self.checkpoint:
-            self.calibration.whiten_patches(objective)
-        data = TrainingData(self.data.sampler, self.data.size, reader, self.unreadable, recipe.objective.needs_labels)
-        self.trainer = Trainer(objective, data, recipe)
-        fill_cache(reader, self.data, recipe, self.machine, started)
-        self.watch = start_watching(recipe, self.data, self.trainer, self.lineage, self.calibration)
-        if self.checkpoint and not recipe.dry_run:
-            self.trainer.restore(self.checkpoint)
-        self.checkpoint = None  # as large as the model several times over
+            calibration.whiten_patches(objective)
+        features = recipe.objective.feature_cache(objective, reader, data.size is None, recipe.dry_run)
+        self.trainer = self._build_trainer(objective, features.reader if features else reader)
+        fill_cache(reader, data, recipe, self.machine, started)
+        self.monitor = Monitor(recipe, inputs, self.trainer, calibration)
         if not recipe.dry_run:
             on_main_process(self._claim_remote_places)
-        cache_latents(self.trainer, self.data, recipe, self.watch.models)
+        if features:
+            features.fill(self.monitor.models()[""], data.train, recipe.dataloader_num_workers)
 
-    def plan(self, started: float) -> Pace | None:
+    def fix_length(self, started: float) -> Pace | None:
+        """Settle `max_steps` and print the plan. Returns the measured pace, if steps were timed."""
         recipe = self.recipe
         timed = recipe.max_minutes is not None or recipe.dry_run
-        pace = Pace.measure(self.trainer, self.watch.measure, recipe.max_minutes) if timed else None
+        pace = Pace.measure(self.trainer, self.monitor.measure, recipe.max_minutes) if timed else None
         plan.resolve_length(recipe, self.survey, self.machine, pace.affordable_steps(recipe, started) if pace else None)
-        say(summary.plan_text(recipe, self.data, self.machine, self.trainer, self.watch.describe(), self.start))
+        scoring = self.monitor.describe()
+        say(summary.plan_text(recipe, self.inputs.data, self.machine, self.trainer, scoring, self.inputs.start))
         return pace
 
     def report_dry_run(self, pace: Pace) -> dict[str, Any]:
@@ -196,39 +165,38 @@ class _Run:
     def execute(self) -> dict[str, Any]:
         recipe, trainer = self.recipe, self.trainer
         on_main_process(self._open_folder)
-        record = RunRecord.of(recipe, self.asked, trainer.layout.global_batch, self.data, self.lineage)
-        trainer.store = CheckpointStore(recipe, mirrors_of(recipe), *record.public_and_private())
         trainer.train()
 
-        results, models = self.watch.results(), self.watch.models()
+        results, models = self.monitor.results(), self.monitor.models()
         if self.state.is_main_process:
-            write_export(self.folder, models, recipe, self.data, results, trainer.progress.run_id, self.lineage)
-            say(summary.closing_text(results, recipe, model_type_of(models[""].config)))
+            write_export(
+                self.folder, models, recipe, self.inputs.data, results, trainer.progress.run_id, self.inputs.lineage
+            )
+            kind = exported_kind(models[""])
+            say(summary.closing_text(results, recipe, kind))
             if recipe.push_to_hub:
-                say(f"Pushed to {push(self.folder, str(recipe.hub_model_id), **self._hub_options())}")
+                say(f"Pushed to {push(self.folder, str(recipe.hub_model_id), kind.files, **self._hub_options())}")
         return {**results, "output_dir": recipe.output_dir}
 
-    def _open_either_media(self, dataset: Any, eval_dataset: Any) -> RunData:
-        """A method that takes both images and videos looks for images first, unless a setting is only for video."""
-        recipe, objective, as_given = self.recipe, self.recipe.objective, self.recipe.data.model_copy(deep=True)
-        try:
-            recipe.data.expect(objective.media or recipe.implied_media, objective.title)
-            return open_data(recipe.data, dataset, eval_dataset, objective.needs_labels)
-        except HoldsVideos:
-            if objective.media or as_given.is_set("media"):
-                raise
-            recipe.data = as_given
-            recipe.data.expect("video", objective.title)
-            return open_data(recipe.data, dataset, eval_dataset, objective.needs_labels)
+    def _build_objective(self, parent: Parent | None) -> Objective:
+        settings, model, data = self.recipe.objective, self.recipe.model, self.recipe.data
+        torch.manual_seed(self.recipe.seed)
+        return settings.build_on(parent, model, data) if parent else settings.build(model, data)
 
-    def _open_parent(self, name: str) -> None:
-        with self.state.local_main_process_first():
-            parent = Parent.open(name)
-        self.parent = warm_start.inherit_settings(self.recipe, parent)
-        self.lineage, self.start = parent.lineage, warm_start.describe(self.recipe, self.parent)
-        if self.recipe.hub_license != parent.lineage.licence or len(parent.lineage.licences) > 1:
-            for licence in parent.lineage.licences:
-                say(f"Warning: {name} is under the terms of {licence}, which hub_license cannot lift.")
+    def _build_trainer(self, objective: Objective, reader: ImageReader) -> Trainer:
+        recipe, data = self.recipe, self.inputs.data
+        checkpoint, self.checkpoint = self.checkpoint, None  # as large as the model several times over
+        setup = Setup(
+            TrainingData(data.sampler, data.size, reader, self.inputs.unreadable, recipe.objective.needs_labels),
+            CheckpointStore(recipe, self._describe_run),
+            None if recipe.dry_run else checkpoint,
+        )
+        return Trainer(objective, setup, recipe, evaluate=lambda: self.monitor.evaluate())
+
+    def _describe_run(self) -> RunInfo:
+        batch = self.trainer.layout.global_batch
+        record = RunRecord.of(self.recipe, self.asked, batch, self.inputs.data, self.inputs.lineage)
+        return RunInfo(*record.public_and_private(), mirrors_of(self.recipe))
 
     def _find_checkpoint(self) -> Path | None:
         resuming = self.recipe.resume_from_checkpoint is not None

@@ -1,12 +1,15 @@
 """The few places where tensors sharded by FSDP2 differ from plain ones."""
 
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """Every process must call this."""
+    """The unsharded tensor. Every process must call this."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
@@ -27,3 +30,14 @@ def reshard(module: nn.Module) -> None:
     for part in module.modules():
         if isinstance(part, FSDPModule):
             part.reshard()
+
+
+def whole_model(model: Any) -> nn.Module:
+    """An unsharded copy of a transformers model, in evaluation mode. Every process must call this."""
+    with torch.device("meta"):
+        copy = type(model)(model.config).eval()
+    copy.load_state_dict({key: whole(value) for key, value in model.state_dict().items()}, assign=True)
+    for key, buffer in model.named_buffers():  # with those that are not saved, such as a text model's positions
+        owner, _, attribute = key.rpartition(".")
+        setattr(copy.get_submodule(owner), attribute, buffer)
+    return copy

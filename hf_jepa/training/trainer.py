@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..common.fast_linear import use_fast_linears
 from ..common.machine import peak_memory
-from ..data.loading import Batch, BatchLayout, TrainingData
+from ..data.loading import Batch, BatchLayout
 from ..data.rng import Purpose, generator
 from .averages import Averages, mean_over_processes
 from .checkpoints import tensors
@@ -32,8 +32,8 @@ from .processes import largest_of_all, on_main_process
 from .progress import Progress, Scores, as_numbers
 from .reporting import Reporter
 from .settings import TrainingSettings
+from .setup import Setup
 from .sharding import reshard
-from .standalone import checkpoint_to_resume, record_of, training_data_of
 from .step_result import StepResult, record_steps
 
 
@@ -52,7 +52,6 @@ class Trainer:
         evaluate: Callable[[], Scores] | None = None,
     ) -> None:
         self.objective = objective
-        self.data = data if isinstance(data, TrainingData) else training_data_of(data)
         self.settings = settings
         self.evaluate = evaluate
         self.accelerator = build_accelerator(settings)
@@ -62,6 +61,8 @@ class Trainer:
             self.accelerator.num_processes,
             self.accelerator.process_index,
         )
+        setup = data if isinstance(data, Setup) else Setup.of(data, settings, self.layout)
+        self.data, self.store = setup.data, setup.store
         if self.accelerator.device.type == "cpu":
             use_fast_linears(objective)
         if settings.gradient_checkpointing:
@@ -76,11 +77,8 @@ class Trainer:
         self.progress = Progress()
         self.history = b""  # the log so far, from a checkpoint or an earlier `train`
         self.saved_at = 0.0
-        self.store = CheckpointStore(settings)  # A run puts its own here.
-        if data is not self.data:
-            self.store.run = record_of(settings, self.layout, self.data)
-            if checkpoint := checkpoint_to_resume(settings, self.store.run):
-                self.restore(checkpoint)
+        if setup.checkpoint:
+            self._restore(setup.checkpoint)
 
     def train(self) -> None:
         """Raises `Interrupted`, after saving, on SIGTERM, SIGUSR1 or Ctrl-C."""
@@ -123,7 +121,7 @@ class Trainer:
                 self._evaluate_if_due(reporter)
             on_main_process(store.wait)
 
-    def restore(self, checkpoint: Checkpoint) -> None:
+    def _restore(self, checkpoint: Checkpoint) -> None:
         """The data's position follows from the step. Bookmarks only spare a stream from reading up to it."""
         tensors.restore_weights(self.objective, checkpoint.weights)
         tensors.restore_optimizer_state(self.optimizer, self.objective, checkpoint.optimizer)
@@ -135,7 +133,7 @@ class Trainer:
             self.accelerator.scaler.load_state_dict(checkpoint.progress["loss_scale"])
 
     def rehearse(self, seconds: float) -> float:
-        """Before `restore` or `train`: take steps that change nothing for about `seconds`. Returns one's time."""
+        """Take steps that change nothing for about `seconds`, and return the time of one. Only for a new run."""
         buffers = [buffer.clone() for buffer in self.objective.buffers()]
         scaler = self.accelerator.scaler
         scaler_state = scaler and scaler.state_dict()

@@ -6,7 +6,7 @@ from PIL import Image
 
 from hf_jepa import evaluate
 from hf_jepa.cli import main
-from hf_jepa.commands import probing
+from hf_jepa.evaluation.features import stored_features
 from hf_jepa.evaluation.probes import attentive
 from tests.data.makers import FILES, OTHERS, encoded, under, write_files, write_tar
 from tests.helpers import picture, train_tiny
@@ -68,7 +68,7 @@ def test_the_attentive_probe_is_the_same_cached_or_streamed(stock_models, tinted
     monkeypatch.setattr(attentive, "FEWEST_STEPS", 4)
     monkeypatch.setattr(attentive, "EPOCHS", 2)
     cached = evaluate(stock_models / "dinov2", tinted, probes=["attentive"], batch_size=16)
-    monkeypatch.setattr(probing, "MOST_CACHED_TOKEN_VALUES", 0)
+    monkeypatch.setattr(stored_features, "MOST_CACHED_TOKEN_VALUES", 0)
     assert evaluate(stock_models / "dinov2", tinted, probes=["attentive"], batch_size=16) == cached
     assert set(cached["baselines"]["pixels"]) == {"attentive"}
 

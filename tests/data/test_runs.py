@@ -18,7 +18,7 @@ from hf_jepa import JepaEncoder
 from hf_jepa.cli import main
 from hf_jepa.data.loading import BatchLayout
 from hf_jepa.data.transforms import Normalize, evaluation_view
-from hf_jepa.training.standalone import training_data_of
+from hf_jepa.training.setup import training_data_of
 from tests import sabotage
 from tests.data.makers import FILES, as_webdataset, encoded, in_pieces, opened, table, write_files, write_tar, write_zip
 from tests.data.test_decoding import png_header, words

@@ -9,9 +9,11 @@ from hf_jepa.data.image_set import Labels
 from hf_jepa.data.reading import ImageReader
 from hf_jepa.data.settings import DataSettings
 from hf_jepa.data.sources.sample import ArrayImages
+from hf_jepa.evaluation.evaluator import Subject
+from hf_jepa.evaluation.features.eval_subset import EvalSubset
 from hf_jepa.evaluation.health import feature_health, health_warnings, position_share
-from hf_jepa.evaluation.monitor import Monitor
-from hf_jepa.evaluation.probes.verdict import regression_warnings, verdict
+from hf_jepa.evaluation.probes.evaluator import RunProbes
+from hf_jepa.evaluation.probes.verdict import probe_verdict, regression_warnings
 
 READER = ImageReader(DataSettings(), 4)
 
@@ -54,10 +56,10 @@ def test_only_a_fall_beyond_chance_is_a_regression():
 
     assert not regression_warnings(scores(0.8), scores(0.79), 1000)
     assert "fallen from 80.0% at step 0" in regression_warnings(scores(0.8), scores(0.7), 1000)[0]
-    words = [verdict(scores(0.8), scores(knn), 1000, True) for knn in (0.7, 0.81, 0.9)]
+    words = [probe_verdict(scores(0.8), scores(knn), 1000, True) for knn in (0.7, 0.81, 0.9)]
     assert [text.partition(":")[0] for text in words] == ["Getting worse", "No clear gain", "Learning"]
     assert not regression_warnings(scores(0.8), scores(0.7, linear=0.9), 1000)
-    assert verdict(scores(0.8), scores(0.7, linear=0.9), 1000, True).startswith("Mixed so far")
+    assert probe_verdict(scores(0.8), scores(0.7, linear=0.9), 1000, True).startswith("Mixed so far")
 
 
 @pytest.mark.parametrize("whitened", [False, True])
@@ -85,11 +87,15 @@ def shades(names, levels):
     return ArrayImages(np.array(levels, np.uint8)[:, None, None].repeat(4, 1).repeat(4, 2), Labels.from_values(names))
 
 
+def run_probes(train, held_out, is_test=False):
+    return RunProbes(EvalSubset(train, held_out, READER, 8), is_test, trains_on_labels=False, is_classifier=False)
+
+
 def test_classes_are_matched_by_name():
     images = shades(["dark", "light"] * 3, [0, 255] * 3)
-    assert Monitor(images, shades(["light"], [250]), READER).pixel_scores == {"knn": 1, "linear": 1}
+    assert run_probes(images, shades(["light"], [250])).pixel_scores == {"knn": 1, "linear": 1}
     with pytest.raises(UsageError, match="share no class"):
-        Monitor(images, shades(["0"], [250]), READER)
+        run_probes(images, shades(["0"], [250]))
 
 
 def test_queries_from_the_training_set_do_not_vote_for_themselves():
@@ -97,15 +103,12 @@ def test_queries_from_the_training_set_do_not_vote_for_themselves():
     images = ArrayImages(
         random.integers(256, size=(500, 4, 4), dtype=np.uint8), Labels.from_values(random.integers(10, size=500))
     )
-    assert Monitor(images, None, READER).pixel_scores["knn"] < 0.25
+    assert run_probes(images, None).pixel_scores["knn"] < 0.25
 
 
 @pytest.mark.parametrize("is_test", [False, True])
 def test_a_test_split_has_no_say_in_the_best_step(is_test):
     images, mislabelled = shades(["dark", "light"] * 10, [0, 255] * 10), shades(["dark"], [250])
-    scores = (
-        Monitor(images, mislabelled, READER, is_test)
-        .measure(lambda x: x.flatten(2).mT - 128.0, 8, lambda _: None)
-        .scores
-    )
+    subject = Subject("encoder", lambda views, _: views.float().mean((2, 3)) - 128)
+    scores = run_probes(images, mislabelled, is_test).measure(subject).scores
     assert (scores["knn"], scores["selection_score"]) == (0, is_test)

@@ -8,13 +8,13 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from hf_jepa.data.sources.sample import SAMPLE_FILE
-from hf_jepa.evaluation.features import labelled_features as rows
-from hf_jepa.evaluation.features.labelled_features import Rows, of_each_class
+from hf_jepa.evaluation.features import labelled_features
+from hf_jepa.evaluation.features.labelled_features import LabelledFeatures, of_each_class
 from hf_jepa.evaluation.intervals import wilson_interval
 from hf_jepa.evaluation.probes import linear
 from hf_jepa.evaluation.probes.attentive import attentive_accuracy
 from hf_jepa.evaluation.probes.knn import knn_predict
-from hf_jepa.evaluation.probes.linear import LinearProbe, choose_strength
+from hf_jepa.evaluation.probes.linear import LinearClassifier, choose_strength
 
 
 @pytest.fixture(scope="module")
@@ -32,29 +32,32 @@ def fashion():
 
 @pytest.mark.parametrize("chunk", [13, 8192])
 def test_knn_agrees_with_scikit_learn(chunk, fashion, monkeypatch):
-    monkeypatch.setattr(rows, "CHUNK_ROWS", chunk)
+    monkeypatch.setattr(labelled_features, "CHUNK_ROWS", chunk)
     train, test = fashion
     theirs = KNeighborsClassifier(20, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07))
-    assert knn_predict(Rows.of(*train), Rows.of(*test)).tolist() == theirs.fit(*train).predict(test[0]).tolist()
+    assert (
+        knn_predict(LabelledFeatures.of(*train), LabelledFeatures.of(*test)).tolist()
+        == theirs.fit(*train).predict(test[0]).tolist()
+    )
 
 
 @pytest.mark.parametrize(("scale", "streamed"), [(1, False), (100, False), (1, True)])
 def test_the_linear_probe_agrees_with_scikit_learn_at_any_scale(scale, streamed, fashion, monkeypatch):
     if streamed:
-        monkeypatch.setattr(rows, "CHUNK_ROWS", 700)
+        monkeypatch.setattr(labelled_features, "CHUNK_ROWS", 700)
         monkeypatch.setattr(linear, "MOST_CACHED_VALUES", 0)
-    train, test = (Rows.of(features * scale, labels) for features, labels in fashion)
+    train, test = (LabelledFeatures.of(features * scale, labels) for features, labels in fashion)
     strength = choose_strength(train)
-    assert strength == choose_strength(Rows.of(*fashion[0]))
-    ours = LinearProbe(train).fit(strength).accuracy(test)
+    assert strength == choose_strength(LabelledFeatures.of(*fashion[0]))
+    ours = LinearClassifier(train).fit(strength).accuracy(test)
     for c, tolerance in ((strength, 0.003), (1.0, 0.01)):
         theirs = make_pipeline(StandardScaler(), LogisticRegression(C=c, max_iter=2000)).fit(*fashion[0])
         assert ours == pytest.approx(theirs.score(*fashion[1]), abs=tolerance)
 
 
 def test_constant_features_score_chance():
-    constant = Rows.of(np.full((100, 4), 0.3), np.arange(100) % 4)
-    assert LinearProbe(constant).fit(choose_strength(constant)).accuracy(constant) == 0.25
+    constant = LabelledFeatures.of(np.full((100, 4), 0.3), np.arange(100) % 4)
+    assert LinearClassifier(constant).fit(choose_strength(constant)).accuracy(constant) == 0.25
 
 
 def test_the_attentive_probe_finds_what_the_mean_hides():
@@ -68,8 +71,8 @@ def test_the_attentive_probe_finds_what_the_mean_hides():
     def batches(first):
         return lambda order: ((tokens[first + part], part) for part in np.array_split(order, -(-len(order) // 32)))
 
-    means = Rows.of(tokens.mean(1).numpy(), labels)
-    assert LinearProbe(means.take(np.arange(300))).fit(1).accuracy(means.take(np.arange(300, 400))) < 0.65
+    means = LabelledFeatures.of(tokens.mean(1).numpy(), labels)
+    assert LinearClassifier(means.take(np.arange(300))).fit(1).accuracy(means.take(np.arange(300, 400))) < 0.65
     assert attentive_accuracy(batches(0), labels[:300], batches(300), labels[300:], 32) > 0.95
 
 

@@ -3,8 +3,9 @@ from html.parser import HTMLParser
 
 from huggingface_hub import ModelCard
 
-from hf_jepa.evaluation.monitor import Monitor
-from hf_jepa.run.monitoring import watch
+from hf_jepa.evaluation.evaluator import Measurement
+from hf_jepa.evaluation.probes.evaluator import RunProbes
+from hf_jepa.run import monitor
 from tests.data.makers import FILES, OTHERS, opened, under, write_files
 from tests.helpers import assert_same_weights, read_metrics, train_tiny
 
@@ -54,17 +55,19 @@ def test_without_labels_there_is_health_and_a_report_but_no_best(tmp_path):
 
 
 def test_the_report_is_refreshed_during_the_run(photos, tmp_path, monkeypatch):
-    titles, write = [], watch.write_report
+    titles, write = [], monitor.write_report
     monkeypatch.setattr(
-        watch, "write_report", lambda *parts: (write(*parts), titles.append(Page(tmp_path / "report.html").text))
+        monitor, "write_report", lambda *parts: (write(*parts), titles.append(Page(tmp_path / "report.html").text))
     )
     train_tiny(photos, tmp_path, {"eval_steps": 2})
     assert [f"step {step} of 4" in text for step, text in zip((0, 2, 4), titles, strict=True)] == [True] * 3
 
 
 def test_best_is_the_export_of_the_step_that_scored_best(photos, tmp_path, monkeypatch):
-    scores, probe = iter([0.1, 0.9, 0.5, 0.1, 0.9]), Monitor._probe_scores
-    monkeypatch.setattr(Monitor, "_probe_scores", lambda *parts: probe(*parts) | {"selection_score": next(scores)})
+    scores, probe = iter([0.1, 0.9, 0.5, 0.1, 0.9]), RunProbes.measure
+    monkeypatch.setattr(
+        RunProbes, "measure", lambda *parts: Measurement(probe(*parts).scores | {"selection_score": next(scores)})
+    )
     flat = {"eval_steps": 2, "warmup_steps": 0, "lr_scheduler_type": "constant", "final_ema_momentum": 0.99}
     longer, shorter = (train_tiny(photos, tmp_path / str(steps), flat | {"max_steps": steps}) for steps in (4, 2))
     assert_same_weights(longer / "best", shorter)

@@ -19,7 +19,7 @@ CPU = Machine("cpu", "CPU", cores=2, memory=16 * 10**9)
 
 def build(*layers):
     recipe = Recipe.from_layers(*layers)
-    plan.resolve(recipe, Survey(1000, 32, [0.5] * 3, [0.25] * 3), CPU)
+    plan.resolve(recipe, plan.KnownData(Survey(1000, 32, [0.5] * 3, [0.25] * 3)), CPU)
     torch.manual_seed(0)
     return recipe.objective.build(recipe.model, recipe.data)
 

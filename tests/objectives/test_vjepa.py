@@ -19,7 +19,11 @@ RECIPES = ROOT / "recipes/vjepa"
 def resolved(*layers, seconds=10.0, frame_rate=30.0):
     recipe = Recipe.from_layers(*layers, {"objective.name": "vjepa"})
     recipe.data.expect("video", "the test")
-    plan.resolve(recipe, Survey(1000, 32, [0.5] * 3, [0.25] * 3, seconds, frame_rate), Machine("cpu", "CPU", 2, 10**10))
+    plan.resolve(
+        recipe,
+        plan.KnownData(Survey(1000, 32, [0.5] * 3, [0.25] * 3, seconds, frame_rate)),
+        Machine("cpu", "CPU", 2, 10**10),
+    )
     return recipe
 
 

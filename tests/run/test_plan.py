@@ -18,7 +18,7 @@ IJEPA = {"objective.name": "ijepa"}
 
 def planned(machine=LAPTOP, images=5000, side=28, affordable_steps=None, layers=()):
     recipe, survey = Recipe.from_layers(*layers), Survey(images, side, [0.5] * 3, [0.25] * 3)
-    plan.resolve(recipe, survey, machine)
+    plan.resolve(recipe, plan.KnownData(survey), machine)
     plan.resolve_length(recipe, survey, machine, affordable_steps)
     return recipe
 
@@ -107,7 +107,9 @@ def test_large_patches_and_short_streams_are_not_whitened():
     with pytest.raises(UsageError, match="up to 2,048 values"):
         planned(layers=[large | {"model.whiten_patches": True}])
     for at_hand in (20, 6000):
-        plan.resolve(recipe := Recipe(), Survey(None, 28, [0.5] * 3, [0.25] * 3, at_hand=at_hand), LAPTOP)
+        plan.resolve(
+            recipe := Recipe(), plan.KnownData(Survey(None, 28, [0.5] * 3, [0.25] * 3, at_hand=at_hand)), LAPTOP
+        )
         assert recipe.model.whiten_features == (at_hand == 6000)
 
 

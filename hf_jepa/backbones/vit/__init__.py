@@ -1,1 +1,1 @@
-"""Our own vision transformer, for images and for video."""
+"""Our vision transformer, for images and for video, and the stock formats that it is read from and written in."""

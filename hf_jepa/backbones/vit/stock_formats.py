@@ -1,38 +1,18 @@
-"""Our models as the stock classes of transformers, and those as ours."""
+"""Translating between the configs of our ViT and those of the stock classes of transformers."""
 
-import copy
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AutoConfig
 
-from ...hub.files import COMPOSITE_TYPES, OWN_IMAGE_TYPE, OWN_TYPES, OWN_VIDEO_TYPE
 from ...models import layouts
 from ...models.configuration import check_plain_blocks
 from ...models.encoder import JepaEncoder, JepaEncoderConfig
 from ...models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
 from ...models.video_predictor import JepaVideoPredictor, JepaVideoPredictorConfig
 
-VIDEO_TYPES = ("vjepa2", OWN_VIDEO_TYPE)
 PLACEHOLDER_KEY = "pred_is_placeholder"  # in the config of a `VJEPA2Model` whose run had no predictor
-
-
-class Kind(NamedTuple):
-    encoder_class: str  # the one that `AutoModel` gives
-    classifier_class: str
-    layout: layouts.Layout  # of the encoder's weights
-    prefix: str  # of those in a classifier
-
-
-KINDS = {  # by model type
-    "ijepa": Kind("IJepaModel", "IJepaForImageClassification", layouts.VIT, "ijepa."),
-    "vit": Kind("ViTModel", "ViTForImageClassification", layouts.VIT, "vit."),
-    "dinov2": Kind("Dinov2Model", "Dinov2ForImageClassification", layouts.DINOV2, "dinov2."),
-    "vjepa2": Kind("VJEPA2Model", "VJEPA2ForVideoClassification", layouts.VJEPA2_ENCODER, "vjepa2."),
-    OWN_IMAGE_TYPE: Kind("JepaEncoder", "JepaForImageClassification", layouts.VIT, "ijepa."),
-    OWN_VIDEO_TYPE: Kind("JepaVideoEncoder", "JepaForVideoClassification", layouts.VJEPA2_ENCODER, "vjepa2."),
-}
 
 _SHAPE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "layer_norm_eps", "patch_size")
 # To build the untrained baseline again
@@ -41,48 +21,10 @@ _PREDICTOR_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "n
 _OWN_PREDICTOR_KEYS = ("standardized_targets", "mask_token_per_group")
 
 
-def model_type_of(config: Any) -> str:
-    """Under which an encoder is exported."""
-    if config.model_type in COMPOSITE_TYPES:
-        return config.model_type
-    if isinstance(config, JepaVideoEncoderConfig):
-        return "vjepa2" if config.is_stock else OWN_VIDEO_TYPE
-    if not config.is_stock:
-        return OWN_IMAGE_TYPE
-    return "dinov2" if config.layer_scale else "vit" if config.class_token else "ijepa"
-
-
-def as_exported(model: Any, predictor: Any) -> tuple[Any, dict[str, Tensor]]:
-    """The config and weights of an encoder or a classifier. Only `VJEPA2Model` has a place for the predictor."""
-    encoder, model_type = model.base_model, model_type_of(model.config)
-    kind, own = KINDS[model_type], dict(encoder.state_dict())
-    if own.pop("embeddings.whitener", None) is not None:
-        own["embeddings.projection.weight"] = encoder.embeddings.matrix().view_as(encoder.embeddings.projection.weight)
-    tensors = kind.layout.to_stored(own)
-    if model_type in OWN_TYPES:
-        config = copy.deepcopy(model.config)
-        config.update({"whiten_patches": False} if model_type == OWN_IMAGE_TYPE else {})
-    else:
-        config, added = _stock_config(model.config, model_type, predictor)
-        tensors |= added
-    config.update({"architectures": [kind.encoder_class], "dtype": "float32"})
-    if model is encoder:
-        return config, tensors
-
-    config.update(_picked(model.config, "id2label", "label2id", "problem_type"))
-    config.architectures = [kind.classifier_class]
-    if model_type == "vjepa2":  # The pipeline reads `num_frames`.
-        config.update(_picked(model.config, "num_pooler_layers", "num_frames"))
-    head = {name: value for name, value in model.state_dict().items() if not name.startswith(model.base_model_prefix)}
-    return config, head | {
-        kind.prefix + name: value for name, value in tensors.items() if not name.startswith("pooler")
-    }
-
-
-def _stock_config(config: Any, kind: str, predictor: Any) -> tuple[Any, dict[str, Tensor]]:
-    """With the weights that the stock class has beyond our encoder's."""
+def stock_config(config: Any, kind: str, predictor: Any) -> tuple[Any, dict[str, Tensor]]:
+    """The stock config of the model type `kind`, and the weights that its class has beyond our encoder's."""
     tensors: dict[str, Tensor] = {}
-    values = _picked(config, *_SHAPE_KEYS, *_INITIAL_KEYS)
+    values = picked(config, *_SHAPE_KEYS, *_INITIAL_KEYS)
     if kind == "vjepa2":
         values[PLACEHOLDER_KEY] = predictor is None
         predictor = predictor or _placeholder_predictor(config)
@@ -90,12 +32,12 @@ def _stock_config(config: Any, kind: str, predictor: Any) -> tuple[Any, dict[str
         values |= {f"pred_{key}": getattr(predictor.config, key) for key in (*_PREDICTOR_KEYS, *_OWN_PREDICTOR_KEYS)}
         values |= {"crop_size": config.image_size, "frames_per_clip": config.num_frames}
         values |= {"mlp_ratio": config.stock_mlp_ratio, "pred_mlp_ratio": predictor.config.stock_mlp_ratio}
-        values |= _picked(config, "tubelet_size")
+        values |= picked(config, "tubelet_size")
     elif kind == "dinov2":
-        values |= _picked(config, "image_size", "num_channels") | {"mlp_ratio": config.stock_mlp_ratio}
+        values |= picked(config, "image_size", "num_channels") | {"mlp_ratio": config.stock_mlp_ratio}
         tensors["embeddings.mask_token"] = torch.zeros(1, config.hidden_size)
     else:
-        values |= _picked(config, "image_size", "num_channels", "intermediate_size")
+        values |= picked(config, "image_size", "num_channels", "intermediate_size")
     if kind == "vit":  # Without these, the stock class would pool through random weights.
         width = config.hidden_size
         tensors |= {"pooler.dense.weight": torch.eye(width), "pooler.dense.bias": torch.zeros(width)}
@@ -113,11 +55,11 @@ def _placeholder_predictor(encoder: Any) -> JepaVideoPredictor:
 
 
 def own_encoder(stored: dict[str, Any]) -> tuple[Any, Any]:
-    """Our class and config for a `config.json` of one of `KINDS`."""
+    """Our class and config for a `config.json` of a ViT."""
     kind = stored["model_type"]
-    if kind == OWN_VIDEO_TYPE:
+    if kind == JepaVideoEncoderConfig.model_type:
         return JepaVideoEncoder, JepaVideoEncoderConfig(**stored)
-    if kind == OWN_IMAGE_TYPE:
+    if kind == JepaEncoderConfig.model_type:
         return JepaEncoder, JepaEncoderConfig(**stored)
     values = _with_defaults(stored)
     check_plain_blocks(values)
@@ -144,7 +86,7 @@ def own_predictor_config(stored: dict[str, Any], encoder: JepaVideoEncoderConfig
     return JepaVideoPredictorConfig(
         **{key: values[f"pred_{key}"] for key in _PREDICTOR_KEYS},
         **{key: values.get(f"pred_{key}", False) for key in _OWN_PREDICTOR_KEYS},
-        **_picked(encoder, "image_size", "patch_size", "num_frames", "tubelet_size", "layer_norm_eps"),
+        **picked(encoder, "image_size", "patch_size", "num_frames", "tubelet_size", "layer_norm_eps"),
         intermediate_size=int(values["pred_hidden_size"] * values["pred_mlp_ratio"]),
         encoder_hidden_size=encoder.hidden_size,
     )
@@ -154,5 +96,5 @@ def _with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
     return AutoConfig.for_model(stored["model_type"]).to_dict() | stored
 
 
-def _picked(config: Any, *keys: str) -> dict[str, Any]:
+def picked(config: Any, *keys: str) -> dict[str, Any]:
     return {key: getattr(config, key) for key in keys}

@@ -1,7 +1,8 @@
-"""Fixed samples, decoded once and shared out among the processes."""
+"""The fixed samples on which a run is scored. They are decoded once, and shared out among the processes."""
 
 import math
 from collections.abc import Callable, Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -9,17 +10,99 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 from torch import Tensor
 
+from ...common.errors import JepaError, UsageError
 from ...data.formats import UnreadableImage
 from ...data.image_set import UNLABELLED, ImageSet, Item
 from ...data.reading import ImageReader
 from ...data.rng import Purpose, generator
+from ...data.unreadable import UnreadableFiles
 from ...data.video.reading import ClipReader
+from ..evaluator import Subject
+from .labelled_features import LabelledFeatures, class_numbers
 
 MOST_CLIP_BYTES = 2 * 2**30
+QUERY_SHARE = 0.2  # of the labelled training images, when there are no others to classify
+UNLABELLED_IMAGES = 256
+
+
+class EvalSubset:
+    """`items` are a bank of training images, followed by the `queries` that are classified against it."""
+
+    def __init__(self, train: ImageSet, held_out: ImageSet | None, reader: ImageReader, batch_size: int) -> None:
+        self.reader, self.batch_size = reader, batch_size
+        self.has_labels = (
+            train.labels is not None and len(np.unique(train.labels.ids[train.labels.ids != UNLABELLED])) > 1
+        )
+        bank_size, query_size = subset_sizes(reader)
+        given = sample_items(held_out, query_size, labelled=True) if held_out and self.has_labels else []
+        wanted = bank_size + (0 if given else query_size) if self.has_labels else min(UNLABELLED_IMAGES, bank_size)
+        queries, query_views, self.unreadable_held_out = read_views(given, reader)
+        bank, bank_views, self.unreadable = read_views(sample_items(train, wanted, self.has_labels), reader)
+        self.items = bank + queries
+        self.views = (bank_views, query_views)
+        self.has_held_out = bool(given)
+        self.queries = (
+            len(queries) if given else max(1, len(bank) - bank_size, min(query_size, int(QUERY_SHARE * len(bank))))
+        )
+        if not self.items or (self.has_labels and not 0 < self.queries < len(self.items)):
+            failures = UnreadableFiles(0, self.unreadable_held_out or self.unreadable)
+            raise failures.error(f"Too few {reader.settings.noun} can be read to measure the run on")
+
+        labels = [item.label for item in self.items]
+        self.labels = class_numbers(labels, list(dict.fromkeys(labels[: -self.queries])))
+        if self.has_held_out and (self.labels[-self.queries :] < 0).all():
+            raise UsageError(
+                f"The evaluation images share no class with the training images: they have {labels[-1]!r} "
+                f"and so on, in place of {labels[0]!r} and so on."
+            )
+        self._features: WeakKeyDictionary[Subject, Tensor] = WeakKeyDictionary()
+
+    def describe(self) -> str:
+        noun = self.reader.settings.noun
+        queries = f"{self.queries:,} {'held-out' if self.has_held_out else 'other training'} {noun}"
+        return f"{queries} against {len(self.items) - self.queries:,} training {noun}"
+
+    def features(self, subject: Subject) -> Tensor:
+        """The mean token of each item. A subject is run only once, however many evaluators ask."""
+        if subject not in self._features:
+            self._features[subject] = map_views(
+                lambda views: subject.encode(views, "mean"), self.views, self.batch_size
+            )
+        return self._features[subject]
+
+    def map_tokens(self, subject: Subject, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """The rows (items, width) that `function` makes of tokens (batch, cells, width). It also finds `features`."""
+
+        def with_mean(views: Tensor) -> Tensor:
+            tokens = subject.encode(views, "dense").flatten(1, -2)
+            return torch.cat([tokens.mean(1), function(tokens)], dim=1)
+
+        self._features[subject], rows = map_views(with_mean, self.views, self.batch_size).chunk(2, dim=1)
+        if not self._features[subject].isfinite().all():
+            raise JepaError("Training diverged: the encoder's features are not finite. Try a lower --learning_rate.")
+        return rows
+
+    def map_queries(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """The rows that `function` gives for the views of the queries, or without labels for those of all items."""
+        if self.has_held_out:
+            return map_views(function, self.views[1:], self.batch_size)
+        return map_views(function, self.views, self.batch_size)[-self.queries if self.has_labels else 0 :]
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return len(self.items) - self.queries, self.queries
+
+    def train_and_test(self, subject: Subject) -> tuple[LabelledFeatures, LabelledFeatures]:
+        rows = LabelledFeatures.of(self.features(subject).numpy(), self.labels, PartialState().device)
+        is_query = np.arange(len(rows)) >= len(rows) - self.queries
+        return rows.take(~is_query), rows.take(is_query)
+
+    def protocol(self, method: str, is_pooled: bool) -> str:
+        return f"{self.describe()}; mean token; {method}"
 
 
 @torch.no_grad()
-def rows_of_views(function: Callable[[Tensor], Tensor], groups: Sequence[list[Tensor]], batch_size: int) -> Tensor:
+def map_views(function: Callable[[Tensor], Tensor], groups: Sequence[list[Tensor]], batch_size: int) -> Tensor:
     """The rows that `function` gives for `groups` of views from `read_views`, from all processes, in their order."""
     parts = []
     for views in groups:
@@ -28,8 +111,8 @@ def rows_of_views(function: Callable[[Tensor], Tensor], groups: Sequence[list[Te
     return torch.from_numpy(np.concatenate(parts))
 
 
-def monitor_sizes(reader: ImageReader) -> tuple[int, int]:
-    """Of the bank and the queries. Left at their defaults, they shrink until the clips fit into memory."""
+def subset_sizes(reader: ImageReader) -> tuple[int, int]:
+    """How many samples the bank and the queries have. Defaults shrink until the clips fit into memory."""
     settings = reader.settings
     sizes = settings.knn_bank_size, settings.knn_query_size
     if not isinstance(reader, ClipReader) or settings.changed(("knn_bank_size", "knn_query_size")):
@@ -52,7 +135,7 @@ def read_views(items: list[Item], reader: ImageReader) -> tuple[list[Item], list
 
 
 def sample_items(images: ImageSet, most: int, labelled: bool) -> list[Item]:
-    """Not by the run's seed, so that scores of different runs can be compared."""
+    """A random sample that does not depend on the run's seed, so that the scores of runs can be compared."""
     rows = np.arange(len(images))
     if labelled:
         rows = rows[images.labels.ids != UNLABELLED] if images.labels else rows[:0]

@@ -1,7 +1,7 @@
 """Features for any number of images, in order, on any number of processes."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from ...common.console import progress_bar
+from ...common.console import progress_bar, say
 from ...data.formats import UnreadableImage
 from ...data.image_set import ImageSet, Item
 from ...data.loading import hide_worker_from_datasets
@@ -19,21 +19,22 @@ from ...data.reading import ImageReader
 from ...data.sources.source import Split
 from ...data.streams import Fetched
 from ...data.unreadable import UnreadableFiles
+from ..evaluator import Subject
 
 
 @dataclass(frozen=True)
 class Extracted:
     items: list[Item]  # without their pixels
-    features: list[np.ndarray]  # one array for each function
+    features: list[np.ndarray]  # one array for each subject
 
 
 @dataclass(frozen=True)
 class Extractor:
-    """Each image is decoded once, given to every one of `preparations`, and the batches of those to `encode`."""
+    """Runs several subjects over a split, and decodes each image only once."""
 
     reader: ImageReader
-    preparations: list[Callable[[Tensor], Tensor]]
-    encode: Callable[[list[Tensor]], list[Tensor]]
+    subjects: Sequence[Subject]
+    pooling: str
     batch_size: int
     workers: int
 
@@ -42,7 +43,8 @@ class Extractor:
         state = PartialState()
         rank, processes = (state.process_index, state.num_processes) if title else (0, 1)
         size = len(split) if isinstance(split, ImageSet) else None
-        batches = _Batches(split, self.reader, self.preparations, self.batch_size, rank, processes)
+        preparations = {id(subject.prepare): subject.prepare for subject in self.subjects}  # Subjects may share one.
+        batches = _Batches(split, self.reader, preparations, self.batch_size, rank, processes)
         own = iter(
             DataLoader(
                 batches, batch_size=None, collate_fn=tuple, num_workers=self.workers, generator=torch.Generator()
@@ -64,16 +66,22 @@ class Extractor:
         """One batch from each process that still has one, so nothing is ever padded."""
         results = []
         for items, inputs, failures in itertools.islice(own, 1):
-            features = [each.float().cpu().numpy() for each in self.encode(inputs)] if items else []
+            encoded = (subject.encode(inputs[id(subject.prepare)], self.pooling) for subject in self.subjects)
+            features = [each.float().cpu().numpy() for each in encoded] if items else []
             results.append((Extracted(items, features), failures))
         return gather_object(results) if processes > 1 else results
+
+
+def name_unreadable(unreadable: UnreadableFiles) -> None:
+    for name, reason in unreadable.reasons.items():
+        say(f"Warning: skipped {name}: {reason}")
 
 
 @dataclass
 class _Batches(IterableDataset):
     split: Split
     reader: ImageReader
-    preparations: list[Callable[[Tensor], Tensor]]
+    preparations: dict[int, Callable[[Tensor], Tensor]]
     size: int
     rank: int
     processes: int
@@ -98,5 +106,6 @@ class _Batches(IterableDataset):
                 failures[item.name] = str(error)
             else:
                 read.append(item._replace(fetch=Fetched(None)))  # It is sent to other processes.
-                inputs.append([prepare(image).clone() for prepare in self.preparations])
-        return read, [torch.stack(column) for column in zip(*inputs, strict=True)], failures
+                inputs.append([prepare(image).clone() for prepare in self.preparations.values()])
+        stacked = (torch.stack(column) for column in zip(*inputs, strict=True))
+        return read, dict(zip(self.preparations, stacked, strict=False)), failures

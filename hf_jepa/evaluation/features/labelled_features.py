@@ -1,8 +1,9 @@
 """Labelled features that need not fit in memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -14,16 +15,40 @@ CHUNK_ROWS = 8192
 VALIDATION_SHARE = 0.2
 
 
+# From row numbers, in that order, to batches of tokens (batch, cells, width) with their row numbers.
+# A video's tokens are (batch, crops, cells, width).
+Tokens = Callable[[np.ndarray], Iterable[tuple[Tensor, np.ndarray]]]
+
+
+class TokenSource(Protocol):
+    """Gives the patch features of a set's images, which are too many to store beforehand."""
+
+    @property
+    def batch_size(self) -> int: ...
+
+    def of_rows(self, rows: np.ndarray) -> Tokens:
+        """The tokens of these rows of the set, which are numbered from 0 again."""
+
+
 @dataclass(frozen=True)
-class Rows:
+class LabelledFeatures:
+    """Some rows of an array of pooled features, with the number of each one's class."""
+
     features: np.ndarray  # (all rows, width), perhaps mapped from a file
     all_labels: np.ndarray  # -1 is a class that the training rows lack, and so always a miss
     chosen: np.ndarray  # the rows that count
     device: torch.device
+    token_source: TokenSource | None = None
 
     @classmethod
-    def of(cls, features: np.ndarray, labels: np.ndarray, device: torch.device | str = "cpu") -> "Rows":
-        return cls(features, labels, np.arange(len(labels)), torch.device(device))
+    def of(
+        cls,
+        features: np.ndarray,
+        labels: np.ndarray,
+        device: torch.device | str = "cpu",
+        token_source: TokenSource | None = None,
+    ) -> "LabelledFeatures":
+        return cls(features, labels, np.arange(len(labels)), torch.device(device), token_source)
 
     def __len__(self) -> int:
         return len(self.chosen)
@@ -36,7 +61,7 @@ class Rows:
     def classes(self) -> int:
         return int(self.all_labels.max()) + 1
 
-    def take(self, rows: np.ndarray) -> "Rows":
+    def take(self, rows: np.ndarray) -> "LabelledFeatures":
         return replace(self, chosen=self.chosen[rows])
 
     def chunks(self, size: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
@@ -47,6 +72,12 @@ class Rows:
 
     def accuracy(self, predictions: Tensor) -> float:
         return int((predictions.numpy() == self.labels).sum()) / len(self)
+
+
+def class_numbers(labels: Iterable[str | None], classes: Sequence[str | None]) -> np.ndarray:
+    """The place of each label in `classes`, or -1. Labels go by name, because each source has its own numbers."""
+    number = {name: index for index, name in enumerate(classes)}
+    return np.array([number.get(label, -1) for label in labels])
 
 
 def of_each_class(labels: np.ndarray, amount: float, at_least: int = 1) -> np.ndarray:
@@ -64,7 +95,7 @@ def for_validation(labels: np.ndarray) -> np.ndarray:
     return of_each_class(labels, VALIDATION_SHARE, at_least=0)
 
 
-def repeated_rows(train: Rows, test: Rows) -> int:
+def count_repeats(train: LabelledFeatures, test: LabelledFeatures) -> int:
     """How many rows of `test` are also in `train`. Of pixels, these are repeated images."""
     seen = {hash(train.features[row].tobytes()) for row in train.chosen}
     return sum(hash(test.features[row].tobytes()) in seen for row in test.chosen)

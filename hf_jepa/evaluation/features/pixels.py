@@ -2,6 +2,7 @@
 
 import statistics
 from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,11 +12,22 @@ from torchvision.transforms.v2 import functional as TF
 from ...data.formats import UnreadableImage
 from ...data.image_set import ImageSet
 from ...data.reading import ImageReader
+from ...data.transforms import evaluation_view
+from ..evaluator import Subject
 
 LARGEST_SIDE = 32
 LARGEST_CLIP_SIDE, CLIP_FRAMES = 16, 4  # as many values as an image has
 # Fixed, so that the baseline of a data set does not depend on any model's processor.
 MEAN, STD = 0.4, 0.3
+
+
+def pixel_baseline(side: int) -> Subject:
+    """Raw pixels as a subject. A decoded image is first cut to a square of `side`."""
+
+    def encode(images: Tensor, pooling: str) -> Tensor:
+        return pixel_tokens(images) if pooling == "tokens" else pixel_features(images)
+
+    return Subject("pixels", encode, prepare=partial(evaluation_view, size=side))
 
 
 def pixel_features(images: Tensor) -> Tensor:
@@ -24,7 +36,7 @@ def pixel_features(images: Tensor) -> Tensor:
 
 
 def pixel_tokens(images: Tensor) -> Tensor:
-    """The same as (batch, cells, features), on a grid of about 4x4."""
+    """Images or clips to (batch, cells, features), on a grid of about 4x4."""
     planes = _small(images).flatten(1, -3)  # A clip's frames count as channels.
     patch = max(1, planes.shape[-1] // 4)
     return F.unfold(planes, patch, stride=patch).transpose(1, 2)
@@ -41,7 +53,7 @@ def _small(images: Tensor) -> Tensor:
 
 
 def view_side(images: ImageSet, reader: ImageReader) -> int:
-    """The images' own size, where that is small."""
+    """The side at which the baseline sees `images`: their own, where that is small."""
     sides = []
     for index in range(0, len(images), max(1, len(images) // 16)):
         with suppress(UnreadableImage):

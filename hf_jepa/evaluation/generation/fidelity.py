@@ -10,15 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModel, AutoModelForImageClassification, PreTrainedConfig
+from transformers import AutoModelForImageClassification
 
-from ...backbones.encoder import Encoder
-from ...backbones.places import model_place
-from ...backbones.vit.stock_formats import VIDEO_TYPES
-from ...backbones.weights import load_whole
+from ...backbones.loading import load_whole
+from ...backbones.saved_model import SavedModel
 from ...common.errors import UsageError, first_line
 from ...data.settings import DataSettings
-from ...hub.files import COMPOSITE_TYPES
 
 INCEPTION = "inception"
 IMAGES_AT_ONCE = 50
@@ -41,7 +38,7 @@ class FeatureNetwork:
             import torch_fidelity  # noqa: F401
         except ImportError as error:
             raise UsageError("These scores need the fid extra of hf_jepa: pip install torch-fidelity") from error
-        run = _inception(device) if name == INCEPTION else _image_model(model_place(name), device)
+        run = _inception(device) if name == INCEPTION else _image_model(name, device)
         with torch.no_grad():
             return cls(name, run, run(torch.zeros(1, 3, 32, 32, dtype=torch.uint8))[0].shape[1])
 
@@ -100,19 +97,13 @@ def _inception(device: torch.device) -> Callable[[Tensor], list[Tensor]]:
 
 
 def _image_model(name: str, device: torch.device) -> Callable[[Tensor], list[Tensor]]:
-    try:
-        config, _ = PreTrainedConfig.get_config_dict(name)
-    except Exception as error:
-        raise UsageError(f"Cannot load {name} as a feature network: {first_line(error)}") from error
-    if config.get("vision_config", config).get("model_type") in VIDEO_TYPES:
-        raise UsageError(f"{name} is a video model, and the feature network must take images.")
-    if config.get("model_type") in COMPOSITE_TYPES:
-        encoder = Encoder.within(name, load_whole(AutoModel, name).to(device).eval(), DataSettings(), None)
-    else:
-        encoder = Encoder.load(name, config, DataSettings(), None, device)
+    saved = SavedModel.find(name)
+    if saved.kind.media(saved.config) == "video":
+        raise UsageError(f"{saved.name} is a video model, and the feature network must take images.")
+    encoder = saved.encoder_in(saved.load(device), DataSettings())
     classifier: Any = None
-    if any(kind.endswith("ForImageClassification") for kind in config.get("architectures") or ()):
-        classifier = load_whole(AutoModelForImageClassification, name).to(device).eval()
+    if any(kind.endswith("ForImageClassification") for kind in saved.config.get("architectures") or ()):
+        classifier = load_whole(AutoModelForImageClassification, saved.name).to(device).eval()
 
     def run(images: Tensor) -> list[Tensor]:
         pixel_values = torch.stack([encoder.prepare(image) for image in images]).to(device)

@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from ..features.labelled_features import Rows
+from ...training.progress import Scores
+from ..evaluator import Evaluator, Judgement, Measurement, Subject
+from ..features.labelled_features import LabelledFeatures, class_numbers
 from ..features.pixels import pixel_features
 from ..intervals import wilson_interval
 from ..probes.knn import knn_accuracy
 from ..report.page import Gallery, Tile
 from ..report.pictures import to_picture
+from ..run_context import RunContext
 from .fidelity import FeatureNetwork, Statistics
 from .real_images import RealImages
 from .sampling import generated, in_order, own_batches
@@ -22,64 +25,83 @@ SHOWN_CLASSES, SHOWN_OF_EACH, BATCH = 10, 5, 50
 ACCURACY = "class_accuracy"
 
 
-class Samples:
-    """The judge of a class is a kNN on the pixels of real images, which owes nothing to the model."""
+class Samples(Evaluator):
+    """A sample's class is judged by a kNN on the pixels of real images, which owes nothing to the model."""
 
-    shown_scores = (ACCURACY, "fid", "inception_score", "frechet_distance", "classifier_score")
+    prefixes = shown = (ACCURACY, "fid", "inception_score", "frechet_distance", "classifier_score")
 
     def __init__(
         self,
-        bank: RealImages,
-        held_out: RealImages | None,
+        run: RunContext,
         classes: Sequence[str],
         count: int,
-        network: FeatureNetwork | None,
-        statistics: Statistics | None,
+        side: int,
+        network: str | None,
+        statistics: str | None,
     ) -> None:
-        self.classes, self.network = classes, network
+        """`side` is that of the samples. `network` and `statistics` are the settings for a Fréchet distance."""
+        self.classes, self.autocast = classes, run.accelerator.autocast
         self.labels = np.tile(np.arange(len(classes)), math.ceil(count / len(classes)))
-        self.bank = self._rows(bank.views, self._numbers(bank))
+        self.network: FeatureNetwork | None = None
+        self.statistics: Statistics = {}
+        if network:
+            with run.accelerator.local_main_process_first():
+                self.network = FeatureNetwork.load(network, run.accelerator.device)
+            if statistics:
+                self.statistics = self.network.read_statistics(Path(statistics).expanduser())
+
+        bank = RealImages.read(run.data.train, run.reader.settings.knn_bank_size, run.reader, side, True)
+        run.unreadable |= bank.unreadable
+        self.bank = self._real_pixels(bank)
         self.baselines = {"chance": {ACCURACY: 1 / len(classes)}}
-        if held_out:
-            real = self._rows(held_out.views, self._numbers(held_out))
-            self.baselines["real"] = {ACCURACY: knn_accuracy(self.bank, real)}
-        self.statistics = statistics or (network.statistics(self._through(network, bank.views)) if network else {})
+        if run.data.eval:
+            held_out = RealImages.read(run.data.eval, run.reader.settings.knn_query_size, run.reader, side, True)
+            run.unreadable_held_out |= held_out.unreadable
+            self.baselines["real"] = {ACCURACY: knn_accuracy(self.bank, self._real_pixels(held_out))}
+        if self.network and not self.statistics:
+            self.statistics = self.network.statistics(_through(self.network, bank.views))
 
     def describe(self) -> str:
         judged = f"{len(self.labels):,} samples, classified by a kNN on the pixels of {len(self.bank):,} real images"
         return judged + ", and their Fréchet distance" * bool(self.network)
 
-    def measure(self, prior: Any) -> tuple[dict[str, float], list[Gallery]]:
-        images = in_order(list(generated(prior, self.labels.tolist(), BATCH, seed=0)))
-        scores = {ACCURACY: knn_accuracy(self.bank, self._rows(images, self.labels))}
-        if self.network:
-            scores |= self.network.scores(self._through(self.network, images), self.statistics)
+    def measure(self, subject: Subject) -> Measurement:
+        with self.autocast():
+            images = in_order(list(generated(subject.model, self.labels.tolist(), BATCH, seed=0)))
+            scores = {ACCURACY: knn_accuracy(self.bank, _pixels(images, self.labels))}
+            if self.network:
+                scores |= self.network.scores(_through(self.network, images), self.statistics)
         grid = images.unflatten(0, (-1, len(self.classes)))[:SHOWN_OF_EACH, :SHOWN_CLASSES]
         tiles = [
             [Tile(to_picture(image), name) for image, name in zip(row, self.classes, strict=False)] for row in grid
         ]
-        return scores, [Gallery("Samples", "A column for each class, from the same noise at every step.", tiles)]
+        gallery = Gallery("Samples", "A column for each class, from the same noise at every step.", tiles)
+        return Measurement(scores, lambda: [gallery])
 
-    def results(self, first: Mapping[str, float], latest: Mapping[str, float]) -> dict[str, Any]:
-        accuracy, chance = latest[ACCURACY], self.baselines["chance"][ACCURACY]
-        low, high = wilson_interval(accuracy, len(self.labels))
-        real = f" and {self.baselines['real'][ACCURACY]:.1%} of real images" if "real" in self.baselines else ""
-        return dict(latest) | {
-            "baselines": {"untrained": dict(first), **self.baselines},
-            "intervals": {ACCURACY: [low, high]},
-            "verdict": f"{'Learning' if low > chance else 'No better than chance'}: a kNN on pixels takes "
-            f"{accuracy:.1%} of the samples ({100 * low:.1f} to {100 * high:.1f}) for the class that was asked for, "
-            f"against {chance:.1%} by chance{real}.",
+    def results(self, scores: Mapping[str, Scores]) -> dict[str, Any]:
+        return scores["encoder"] | {
+            "baselines": {"untrained": scores["untrained"], **self.baselines},
+            "intervals": {ACCURACY: wilson_interval(scores["encoder"][ACCURACY], len(self.labels))},
+            "scoring": self.describe(),
         }
 
-    def _numbers(self, real: RealImages) -> np.ndarray:
-        number = {name: index for index, name in enumerate(self.classes)}
-        return np.array([number.get(str(item.label), -1) for item in real.items])
+    def judge(self, judgement: Judgement) -> None:
+        accuracy, chance = judgement.latest[ACCURACY], self.baselines["chance"][ACCURACY]
+        low, high = wilson_interval(accuracy, len(self.labels))
+        real = f" and {self.baselines['real'][ACCURACY]:.1%} of real images" if "real" in self.baselines else ""
+        judgement.verdict = (
+            f"{'Learning' if low > chance else 'No better than chance'}: a kNN on pixels takes "
+            f"{accuracy:.1%} of the samples ({100 * low:.1f} to {100 * high:.1f}) for the class that was asked for, "
+            f"against {chance:.1%} by chance{real}."
+        )
 
-    @staticmethod
-    def _rows(images: Tensor, labels: np.ndarray) -> Rows:
-        return Rows.of(pixel_features(images).numpy(), labels)
+    def _real_pixels(self, real: RealImages) -> LabelledFeatures:
+        return _pixels(real.views, class_numbers((item.label for item in real.items), self.classes))
 
-    @staticmethod
-    def _through(network: FeatureNetwork, images: Tensor) -> torch.Tensor:
-        return in_order([(rows, network(images[rows])) for rows in own_batches(len(images), BATCH)])
+
+def _pixels(images: Tensor, labels: np.ndarray) -> LabelledFeatures:
+    return LabelledFeatures.of(pixel_features(images).numpy(), labels)
+
+
+def _through(network: FeatureNetwork, images: Tensor) -> Tensor:
+    return in_order([(rows, network(images[rows])) for rows in own_batches(len(images), BATCH)])

@@ -1,7 +1,7 @@
 """The attentive probe: one learned query reads an image's tokens."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -9,19 +9,30 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...data.rng import Purpose, generator
-from ..features.labelled_features import for_validation
-
-# From row numbers, in that order, to batches of tokens (batch, cells, width) with their row numbers.
-# Tokens (batch, crops, cells, width) are all trained on, and the crops' probabilities averaged for a prediction.
-Tokens = Callable[[np.ndarray], Iterable[tuple[Tensor, np.ndarray]]]
+from ..features.labelled_features import LabelledFeatures, Tokens, for_validation
+from .probe import Probe
 
 LEARNING_RATES = (3e-4, 1e-3, 3e-3, 1e-2)
 EPOCHS = 10
 FEWEST_STEPS = 500
-PROTOCOL = (
-    f"one cross-attention block and a linear layer on the patch tokens; AdamW for {EPOCHS} epochs or {FEWEST_STEPS} "
-    "steps, with no augmentation; the learning rate chosen on a fifth of the training images, which it is not fitted to"
-)
+
+
+class AttentiveProbe(Probe):
+    """All crops of a video are trained on, and their probabilities are averaged for a prediction."""
+
+    is_pooled = False
+
+    def protocol(self) -> str:
+        return (
+            f"one cross-attention block and a linear layer on the patch tokens; AdamW for {EPOCHS} epochs or "
+            f"{FEWEST_STEPS} steps, with no augmentation; the learning rate chosen on a fifth of the training images, "
+            "which it is not fitted to"
+        )
+
+    def accuracy(self, train: LabelledFeatures, test: LabelledFeatures) -> float:
+        assert train.token_source and test.token_source
+        train_tokens, test_tokens = train.token_source.of_rows(train.chosen), test.token_source.of_rows(test.chosen)
+        return attentive_accuracy(train_tokens, train.labels, test_tokens, test.labels, train.token_source.batch_size)
 
 
 class AttentiveClassifier(nn.Module):

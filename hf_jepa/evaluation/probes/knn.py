@@ -4,16 +4,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..features.labelled_features import Rows
+from ..features.labelled_features import LabelledFeatures
+from .probe import Probe
 
 NEIGHBOURS = 20
 TEMPERATURE = 0.07
 QUERIES_AT_ONCE = 2048
-PROTOCOL = f"cosine similarity, k = {NEIGHBOURS}, votes weighted by exp(similarity / {TEMPERATURE})"
 
 
-def knn_predict(bank: Rows, queries: Rows) -> Tensor:
-    """Memory depends on the size of a chunk, not on that of the bank or the queries."""
+class KnnProbe(Probe):
+    def protocol(self) -> str:
+        return f"cosine similarity, k = {NEIGHBOURS}, votes weighted by exp(similarity / {TEMPERATURE})"
+
+    def accuracy(self, train: LabelledFeatures, test: LabelledFeatures) -> float:
+        return knn_accuracy(train, test)
+
+
+def knn_predict(bank: LabelledFeatures, queries: LabelledFeatures) -> Tensor:
+    """The class of each query. Memory depends on the size of a chunk, not on that of the bank or the queries."""
     predictions = []
     for chunk, _ in queries.chunks(QUERIES_AT_ONCE):
         chunk = F.normalize(chunk, dim=1)
@@ -29,5 +37,5 @@ def knn_predict(bank: Rows, queries: Rows) -> Tensor:
     return torch.cat(predictions)
 
 
-def knn_accuracy(bank: Rows, queries: Rows) -> float:
+def knn_accuracy(bank: LabelledFeatures, queries: LabelledFeatures) -> float:
     return queries.accuracy(knn_predict(bank, queries))

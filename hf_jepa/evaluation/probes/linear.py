@@ -6,20 +6,32 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..features.labelled_features import Rows, for_validation
+from ..features.labelled_features import LabelledFeatures, for_validation
+from .probe import Probe
 
 # As scikit-learn's C: the inverse of the L2 penalty, relative to the summed loss.
 STRENGTHS = (1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
 DEFAULT_STRENGTH = 1.0
-ITERATIONS = 200
+ITERATIONS, QUICK_ITERATIONS = 200, 100
 MOST_CACHED_VALUES = 250_000_000
-PROTOCOL = "logistic regression on standardised features, by L-BFGS"
 
 
-class LinearProbe:
+class LinearProbe(Probe):
+    def protocol(self) -> str:
+        fixed, chosen = f"with C = {DEFAULT_STRENGTH:g}", "the L2 penalty chosen on a fifth of the training images"
+        return f"logistic regression on standardised features, by L-BFGS, {fixed if self.quick else chosen}"
+
+    def accuracy(self, train: LabelledFeatures, test: LabelledFeatures) -> float:
+        strength, iterations = (
+            (DEFAULT_STRENGTH, QUICK_ITERATIONS) if self.quick else (choose_strength(train), ITERATIONS)
+        )
+        return LinearClassifier(train).fit(strength, iterations).accuracy(test)
+
+
+class LinearClassifier:
     """Passes over its rows in chunks, and keeps them in memory only if they are few."""
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: LabelledFeatures) -> None:
         self.rows = rows
         self.mean = torch.stack([x.double().sum(0) for x, _ in rows.chunks()]).sum(0).div(len(rows)).float()
         std = torch.stack([(x - self.mean).square().sum(0) for x, _ in rows.chunks()]).sum(0).div(len(rows)).sqrt()
@@ -30,8 +42,8 @@ class LinearProbe:
         self.weight = self.mean.new_zeros(len(self.mean), rows.classes, requires_grad=True)
         self.bias = self.mean.new_zeros(rows.classes, requires_grad=True)
 
-    def fit(self, strength: float, iterations: int = ITERATIONS) -> "LinearProbe":
-        """Goes on from the last fit."""
+    def fit(self, strength: float, iterations: int = ITERATIONS) -> "LinearClassifier":
+        """Fit the weights, starting from those of the last fit."""
         optimizer = torch.optim.LBFGS(
             [self.weight, self.bias],
             max_iter=iterations,
@@ -55,20 +67,20 @@ class LinearProbe:
         return self
 
     @torch.no_grad()
-    def accuracy(self, rows: Rows) -> float:
+    def accuracy(self, rows: LabelledFeatures) -> float:
         predictions = [(features @ self.weight + self.bias).argmax(1).cpu() for features, _ in self._standardised(rows)]
         return rows.accuracy(torch.cat(predictions))
 
-    def _standardised(self, rows: Rows) -> Iterable[tuple[Tensor, Tensor]]:
+    def _standardised(self, rows: LabelledFeatures) -> Iterable[tuple[Tensor, Tensor]]:
         return (((features - self.mean) * self.scale, labels) for features, labels in rows.chunks())
 
 
-def choose_strength(train: Rows) -> float:
-    """On a fifth of `train`. The sweep ends when two weaker penalties in a row have not helped."""
+def choose_strength(train: LabelledFeatures) -> float:
+    """The C that scores best on a fifth of `train`. The search ends when two weaker penalties have not helped."""
     held_out = for_validation(train.labels)
     if not held_out.any():
         return DEFAULT_STRENGTH
-    probe, scores = LinearProbe(train.take(~held_out)), []
+    probe, scores = LinearClassifier(train.take(~held_out)), []
     for strength in STRENGTHS:
         scores.append(probe.fit(strength).accuracy(train.take(held_out)))
         if len(scores) > 2 and max(scores[-2:]) < max(scores):

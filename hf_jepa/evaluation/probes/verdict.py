@@ -1,13 +1,9 @@
 """What a run's scores amount to, in words."""
 
-from collections.abc import Mapping
-
-from ..health import FEWEST_IMAGES, is_supervised
+from ...training.progress import Scores
+from ..health import is_supervised
 from ..intervals import wilson_interval
 
-Scores = Mapping[str, float]
-
-NOT_HELD_OUT = "The scores are on samples that were trained on. Give --data.eval."
 WORSE = "Getting worse"
 TRENDS = {1: "Learning", 0: "No clear gain", -1: WORSE}
 STANDINGS = {1: "above", 0: "level with", -1: "below"}
@@ -27,7 +23,7 @@ def _trend(first: Scores, latest: Scores, queries: int) -> str:
 
 
 def regression_warnings(first: Scores, latest: Scores, queries: int) -> list[str]:
-    if "knn" not in latest or is_supervised(latest) or _trend(first, latest, queries) != WORSE:
+    if is_supervised(latest) or _trend(first, latest, queries) != WORSE:
         return []
     return [
         f"kNN accuracy has fallen from {first['knn']:.1%} at step 0 to {latest['knn']:.1%}, so training is harming the "
@@ -35,29 +31,14 @@ def regression_warnings(first: Scores, latest: Scores, queries: int) -> list[str
     ]
 
 
-def classifier_warnings(latest: Scores, has_held_out: bool) -> list[str]:
-    warnings = [] if has_held_out else [NOT_HELD_OUT]
-    if share := latest["unknown_class_share"]:
-        warnings.append(f"{share:.1%} of the held-out samples are of classes that training lacks, and count as misses.")
-    return warnings
-
-
-def verdict(first: Scores, latest: Scores, queries: int, is_healthy: bool, samples: int = FEWEST_IMAGES) -> str:
-    if "knn" not in latest:
-        if not is_healthy:
-            return "Something is wrong: see the warning."
-        if samples < FEWEST_IMAGES:
-            return "Nothing can be said: there are no labels, and too few samples to check for collapse."
-        return "No sign of collapse. Without labels, that is all that can be said."
-    if "accuracy" in latest:
-        return _of_a_classifier(latest, queries)
+def probe_verdict(first: Scores, latest: Scores, queries: int, is_healthy: bool) -> str:
     knn, start, pixels = latest["knn"], first["knn"], latest["knn_pixels"]
     trend = _trend(first, latest, queries) if is_healthy else "Something is wrong (see the warning)"
     standing = STANDINGS[_differs(knn, pixels, queries)]
     return f"{trend}: kNN accuracy is {knn:.1%}, from {start:.1%} at step 0, and {standing} raw pixels ({pixels:.1%})."
 
 
-def _of_a_classifier(latest: Scores, queries: int) -> str:
+def classifier_verdict(latest: Scores, queries: int) -> str:
     accuracy, pixels = latest["accuracy"], max(latest["knn_pixels"], latest["linear_pixels"])
     low, high = wilson_interval(accuracy, queries)
     trend = "Learning" if low > latest["largest_class_share"] else "No better than always naming one class"

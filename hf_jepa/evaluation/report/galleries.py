@@ -1,18 +1,19 @@
-"""The pictures in a run's report."""
+"""The pictures of an encoder in a run's report: its masks, its patch features and some nearest neighbours."""
 
 from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from ...data.formats import UnreadableImage
-from ...data.image_set import Item
+from ...data.image_set import Description, Item
 from ...data.loading import Sample
-from ...data.reading import ImageReader
 from ...data.rng import Draws
 from ...training.objective import Objective
-from ..monitor import Encode
+from ..evaluator import Evaluator, Measurement, Subject
+from ..features.eval_subset import EvalSubset
 from .page import Gallery, Tile
 from .pictures import masked_picture, pca_maps, to_picture
 
@@ -20,70 +21,70 @@ SHOWN_IMAGES = 10
 NEIGHBOUR_ROWS, NEIGHBOURS = 5, 9
 
 
-def draw_galleries(
-    items: list[Item], features: Tensor, views: "Views", encode: Encode, objective: Objective, grid_size: int
-) -> list[Gallery]:
-    """`features` has a row for each of `items`. A clip is shown by its first frame."""
-    shown = [item for item in items[:SHOWN_IMAGES] if views.of(item) is not None]
-    if not shown:
-        return []
-    tokens = encode(torch.stack([view for item in shown if (view := views.of(item)) is not None])).float()
-    first_frames = tokens.unflatten(1, (-1, grid_size, grid_size))[:, 0]
-    components = [Tile(picture) for picture in pca_maps(first_frames)]
-    galleries = [
-        Gallery(
-            "Patch features",
-            "Their three main components as colours. The same pattern in every image means that position dominates.",
-            [[views.tile(item) for item in shown], components],
-        ),
-        Gallery(
-            "Nearest neighbours",
-            "The first image of each row, then those with the most similar features.",
-            _neighbours(items, features, views),
-        ),
-    ]
-    if masked := views.masked(shown, objective):
-        explanation = "The encoder sees the clear patches and predicts any orange ones. Dimmed ones are not used."
-        galleries.insert(0, Gallery("Masks on training crops", explanation, [masked]))
-    return galleries
+class Pictures(Evaluator):
+    """It keeps what it has decoded, because a report is drawn many times and photographs are slow to read."""
 
-
-class Views:
-    """Keeps what it has decoded, because a report is drawn many times and photographs are slow to read."""
-
-    def __init__(self, reader: ImageReader) -> None:
-        self.reader = reader
+    def __init__(self, subset: EvalSubset, objective: Objective) -> None:
+        self.subset, self.objective = subset, objective
         self._masked: list[Tile] | None = None
-        self._views: dict[int, Tensor | None] = {}  # by the identity of an item, which the monitor keeps alive
+        self._views: dict[int, Tensor | None] = {}  # by the identity of an item, which the subset keeps alive
 
-    def of(self, item: Item) -> Tensor | None:
+    def measure(self, subject: Subject) -> Measurement:
+        return Measurement({}, partial(self._draw, subject, self.subset.features(subject)))
+
+    def _draw(self, subject: Subject, features: Tensor) -> list[Gallery]:
+        shown = [item for item in self.subset.items[:SHOWN_IMAGES] if self._view(item) is not None]
+        if not shown:
+            return []
+        grids = subject.encode(torch.stack([view for view in map(self._view, shown) if view is not None]), "dense")
+        components = pca_maps(grids[:, 0] if grids.ndim == 5 else grids)  # A clip is shown by its first frame.
+        galleries = [
+            Gallery(
+                "Patch features",
+                "Their three main components as colours. "
+                "The same pattern in every image means that position dominates.",
+                [[self._tile(item) for item in shown], [Tile(picture) for picture in components]],
+            ),
+            Gallery(
+                "Nearest neighbours",
+                "The first image of each row, then those with the most similar features.",
+                self._neighbours(features),
+            ),
+        ]
+        if masked := self._masked_tiles(shown):
+            explanation = "The encoder sees the clear patches and predicts any orange ones. Dimmed ones are not used."
+            galleries.insert(0, Gallery("Masks on training crops", explanation, [masked]))
+        return galleries
+
+    def _view(self, item: Item) -> Tensor | None:
         if id(item) not in self._views:
             self._views[id(item)] = None
             with suppress(UnreadableImage):
-                self._views[id(item)] = self.reader.read_view(item)
+                self._views[id(item)] = self.subset.reader.read_view(item)
         return self._views[id(item)]
 
-    def tile(self, item: Item) -> Tile:
-        view = self.of(item)
+    def _tile(self, item: Item) -> Tile:
+        view = self._view(item)
         caption = next(iter(item.captions), item.label or item.name)
         return Tile(to_picture(torch.zeros(3, 1, 1) if view is None else view), caption, item.name)
 
-    def masked(self, items: list[Item], objective: Objective) -> list[Tile]:
+    def _masked_tiles(self, items: list[Item]) -> list[Tile]:
+        objective, read = self.objective, self.subset.reader.read
         has_masks = type(objective).masked_views is not Objective.masked_views
         if has_masks and self._masked is None:
             with suppress(UnreadableImage):
-                samples = [Sample(self.reader.read(item), item.label, item.captions or ("",)) for item in items]
-                batch = objective.batch_builder()(samples, Draws(0, 0, len(samples)))
+                captioned = [item if item.captions else item._replace(description=Description(("",))) for item in items]
+                batch = objective.batch_builder()(
+                    [Sample.of(item, read(item)) for item in captioned], Draws(0, 0, len(items))
+                )
                 self._masked = [Tile(masked_picture(*parts)) for parts in objective.masked_views(batch)]
         return self._masked or []
 
-
-def _neighbours(items: list[Item], features: Tensor, views: Views) -> list[list[Tile]]:
-    unit = F.normalize(features, dim=1)
-    rows = []
-    for query in range(max(0, len(items) - NEIGHBOUR_ROWS), len(items)):
-        nearest = (unit @ unit[query]).topk(min(NEIGHBOURS + 1, len(items))).indices.tolist()
-        rows.append(
-            [views.tile(items[row]) for row in [query, *(row for row in nearest if row != query)][: NEIGHBOURS + 1]]
-        )
-    return rows
+    def _neighbours(self, features: Tensor) -> list[list[Tile]]:
+        items, unit = self.subset.items, F.normalize(features, dim=1)
+        rows = []
+        for query in range(max(0, len(items) - NEIGHBOUR_ROWS), len(items)):
+            nearest = (unit @ unit[query]).topk(min(NEIGHBOURS + 1, len(items))).indices.tolist()
+            others = [row for row in nearest if row != query][:NEIGHBOURS]
+            rows.append([self._tile(items[row]) for row in (query, *others)])
+        return rows

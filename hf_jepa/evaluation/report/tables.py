@@ -4,12 +4,16 @@ from typing import Any
 
 from ..intervals import wilson_interval
 
-SUBJECTS = {"encoder": "This encoder", "untrained": "Untrained encoder", "pixels": "Raw pixels"}
-ROWS = {"encoder": "This encoder", "start": "Starting weights"} | SUBJECTS  # with the row of a warm start
+SUBJECT_TITLES = {
+    "encoder": "This encoder",
+    "start": "Starting weights",
+    "untrained": "Untrained encoder",
+    "pixels": "Raw pixels",
+}
 
 
 def scores_with_intervals(scores: dict[str, dict[str, float]], test_images: int) -> dict[str, Any]:
-    """From accuracies by subject and probe."""
+    """Accuracies by subject and probe, laid out with `baselines` and `intervals`."""
     intervals = {
         subject: {probe: wilson_interval(score, test_images) for probe, score in own.items()}
         for subject, own in scores.items()
@@ -18,10 +22,10 @@ def scores_with_intervals(scores: dict[str, dict[str, float]], test_images: int)
 
 
 def score_table(results: dict[str, Any]) -> str:
-    """In Markdown, with 95% intervals."""
+    """The probes' accuracies as a Markdown table, with 95% intervals."""
     probes = list(results["baselines"]["pixels"])
     rows = [["Features", *probes]]
-    for subject, title in ROWS.items():
+    for subject, title in SUBJECT_TITLES.items():
         if subject != "encoder" and subject not in results["baselines"]:
             continue
         scores, intervals = (each["baselines"].get(subject, each) for each in (results, results["intervals"]))

@@ -7,15 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ...backbones.kinds import trained_backbone
 from ...backbones.settings import ModelSettings
 from ...data.image_set import UNLABELLED
 from ...data.loading import Batch, BatchBuilder
 from ...data.settings import DataSettings
 from ...data.transforms import Augmentation, Normalize
-from ...models.classifiers import JepaForImageClassification, JepaForVideoClassification
 from ...training.objective import Clock, HeldOut, Loss, Objective, ParameterGroup
 from ...training.optim.ema import frozen_copy
-from ..shared.encoder_metrics import end_layers, inner_loss_metrics
 from .batches import LabelledViews
 from .mixup import Mixup
 from .settings import ClassifySettings
@@ -30,13 +29,12 @@ class Classify(Objective):
         self.views = LabelledViews(
             Augmentation(model.image_size, settings), settings.randaugment_ops, settings.randaugment_magnitude, numbers
         )
-        config = model.encoder_config(data)
-        config.update({"id2label": dict(enumerate(settings.classes)), "label2id": numbers})
-        config.update({"pre_logits": settings.pre_logits, "head_bias": settings.head_bias})
+        head: dict[str, Any] = {"id2label": dict(enumerate(settings.classes)), "label2id": numbers}
+        head |= {"pre_logits": settings.pre_logits, "head_bias": settings.head_bias}
         if settings.label_loss == "sigmoid":
-            config.problem_type = "multi_label_classification"  # so that the pipelines apply a sigmoid too
-        model_class: Any = JepaForVideoClassification if data.is_video else JepaForImageClassification
-        self.model = model_class(config)
+            head["problem_type"] = "multi_label_classification"  # so that the pipelines apply a sigmoid too
+        self.model = model.backbone.build_classifier(model, data, head)
+        self.backbone = trained_backbone(self.model)
         self.average = frozen_copy(self.model) if settings.ema else None
         self.mixup = Mixup(settings.mixup_alpha) if settings.mixup_alpha else None
         self.may_lack_labels = data.streaming
@@ -49,12 +47,12 @@ class Classify(Objective):
         if self.mixup:
             pixel_values, targets = self.mixup(pixel_values), self.mixup(targets)
             has_label = has_label * has_label.roll(1)
-        output = self.model(pixel_values, output_inner_losses=True)
-        metrics = {"train_accuracy": (output.logits.argmax(dim=1) == labels).float().mean()}
+        logits, own_metrics = self.backbone.classify(self.model, pixel_values)
+        metrics = {"train_accuracy": (logits.argmax(dim=1) == labels).float().mean()}
         if self.may_lack_labels:
             metrics["unlabelled_share"] = 1 - has_label.mean()
-        loss = (self._losses(output.logits, targets) * has_label).mean()
-        return Loss(loss, metrics | inner_loss_metrics(output.inner_losses))
+        loss = (self._losses(logits, targets) * has_label).mean()
+        return Loss(loss, metrics | own_metrics)
 
     def _one_hot(self, labels: Tensor) -> Tensor:
         return (labels[:, None] == torch.arange(len(self.views.numbers), device=labels.device)).float()
@@ -95,7 +93,7 @@ class Classify(Objective):
 
     def parameter_groups(self) -> list[ParameterGroup]:
         encoder, settings = self.model.base_model, self.settings
-        downwards = [encoder.layernorm, *reversed(encoder.layers), encoder.embeddings]
+        downwards = reversed(self.backbone.stages())
         factors = {part: settings.layer_decay**depth for depth, part in enumerate(downwards)}
         factors |= {part: settings.head_learning_rate_factor for part in self.model.children() if part is not encoder}
         return ParameterGroup.by_factor(
@@ -103,7 +101,7 @@ class Classify(Objective):
         )
 
     def watched_layers(self) -> dict[str, nn.Module]:
-        return end_layers(self.model.base_model)
+        return self.backbone.end_layers()
 
     def describe(self) -> str:
         settings = self.settings

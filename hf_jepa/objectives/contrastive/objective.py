@@ -8,6 +8,7 @@ from torch import nn
 
 from ...backbones.settings import ModelSettings
 from ...backbones.text_tower import TextTower, tokenized
+from ...backbones.vit.backbone import vit_config
 from ...common.errors import UsageError, first_line
 from ...data.loading import Batch, BatchBuilder
 from ...data.settings import DataSettings
@@ -38,7 +39,7 @@ class Contrastive(Objective):
         )
         config = JepaDualEncoderConfig(
             **text.stored | {"text_pooling": settings.text_pooling},
-            vision_config=model.encoder_config(data),
+            vision_config=vit_config(model, data),
             projection_dim=settings.projection_dim,
             logit_scale_init_value=-math.log(settings.temperature),
             slow_frames=settings.slow_frames,

@@ -17,6 +17,8 @@ from ..settings import NEW_HEAD_SPEED, Budget, HeadSettings, PatchDropoutSetting
 if TYPE_CHECKING:
     from ...backbones.parent import Parent
     from ...backbones.text_tower import TextTower
+    from ...evaluation.evaluator import Evaluator
+    from ...evaluation.run_context import RunContext
     from ...training.objective import Objective
     from .objective import Contrastive
 
@@ -153,6 +155,11 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
         if not self._is_resumed:
             objective.model.text_model.load_state_dict(text_weights(self.text_model))
         return objective
+
+    def evaluators(self, run: "RunContext") -> "list[Evaluator]":
+        from ...evaluation.text.evaluator import TextScores
+
+        return [*super().evaluators(run), TextScores.for_run(run, run.objective.tokenizer, self.prompts)]
 
     def take_weights(self, objective: "Objective", parent: "Parent") -> None:
         model = cast(Any, objective).model

@@ -14,8 +14,6 @@ from ...data.loading import Sample
 from ...data.rng import Draws
 from ...data.settings import DataSettings
 from ...data.transforms import Augmentation, Normalize
-from ...models.encoder import JepaEncoder
-from ...models.video_encoder import JepaVideoEncoder
 from ...training.objective import Objective
 
 
@@ -30,7 +28,7 @@ class Parts:
 
 
 def parts_for(views: AugmentationSettings, classes: list[str], model: ModelSettings, data: DataSettings) -> Parts:
-    encoder = (JepaVideoEncoder if data.is_video else JepaEncoder)(model.encoder_config(data))
+    encoder = model.backbone.build(model, data).model
     augment = partial(_views, Augmentation(model.image_size, views))
     return Parts(encoder, augment, Normalize(data.image_mean, data.image_std), classes)
 

@@ -1,6 +1,5 @@
 """The `objective.*` settings of a method of the user's own: only those of its views."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,6 +11,7 @@ from ...training.settings import TrainingSettings
 from ..settings import Budget, ObjectiveSettings
 
 if TYPE_CHECKING:
+    from ...backbones.parent import Parent
     from ...training.objective import Objective
 
 
@@ -60,13 +60,18 @@ class CustomSettings(AugmentationSettings, ObjectiveSettings):
         self.fill(crop_scale=(0.3, 1.0))
         self.resolve_views(model.image_size, data)
 
-    def build(
-        self, model: ModelSettings, data: DataSettings, load: Callable[[Any], object] | None = None
-    ) -> "Objective":
-        """`load` gives the encoder a parent's weights."""
+    def build(self, model: ModelSettings, data: DataSettings) -> "Objective":
         from .parts import build_custom, parts_for
 
+        return build_custom(self._make, parts_for(self, self.classes, model, data))
+
+    def build_on(self, parent: "Parent", model: ModelSettings, data: DataSettings) -> "Objective":
+        """The encoder gets its weights first, because the user's class may copy it to anywhere."""
+        from ...backbones.kinds import trained_backbone
+        from ..shared.parent_weights import undo_whitening
+        from .parts import build_custom, parts_for
+
+        undo_whitening(parent, model)
         parts = parts_for(self, self.classes, model, data)
-        if load:
-            load(parts.encoder)
+        trained_backbone(parts.encoder).load_parent(parent.encoder)
         return build_custom(self._make, parts)

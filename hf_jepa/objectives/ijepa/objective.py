@@ -1,6 +1,7 @@
 """I-JEPA's networks, and what they are asked to predict."""
 
 from ...backbones.settings import ModelSettings
+from ...backbones.vit.backbone import vit_config
 from ...data.loading import Batch, BatchBuilder
 from ...data.settings import DataSettings
 from ...data.transforms import Augmentation
@@ -13,7 +14,7 @@ from .settings import IJepaSettings
 
 class IJepa(MaskedPrediction):
     def __init__(self, settings: IJepaSettings, model: ModelSettings, data: DataSettings) -> None:
-        encoder = JepaEncoder(model.encoder_config(data))
+        encoder = JepaEncoder(vit_config(model, data))
         predictor_config = JepaPredictorConfig(
             **settings.predictor_values(model),
             grid_size=model.grid_size,

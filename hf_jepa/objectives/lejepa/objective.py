@@ -9,9 +9,7 @@ from ...backbones.settings import ModelSettings
 from ...data.loading import Batch, BatchBuilder
 from ...data.settings import DataSettings
 from ...data.transforms import Normalize
-from ...models.encoder import JepaEncoder
 from ...training.objective import Clock, Loss, Objective, ParameterGroup
-from ..shared.encoder_metrics import end_layers, inner_loss_metrics
 from ..shared.sigreg import SigReg
 from .batches import ImageViews
 from .projector import Projector
@@ -26,24 +24,25 @@ class LeJepa(Objective):
         self.settings = settings
         self.views = ImageViews(settings, model)
         self.normalize = Normalize(data.image_mean, data.image_std)
-        self.encoder = JepaEncoder(model.encoder_config(data))
-        # Batch normalisation cancels it, so its gradient is rounding noise, which Adam would follow.
-        self.encoder.layernorm.bias.requires_grad_(False)
-        self.projector = Projector(model.hidden_size, settings.projector_hidden_size, settings.projector_output_size)
+        self.backbone = model.backbone.build(model, data)
+        self.encoder = self.backbone.model
+        for bias in self.backbone.output_biases():
+            # Batch normalisation cancels it, so its gradient is rounding noise, which Adam would follow.
+            bias.requires_grad_(False)
+        self.projector = Projector(self.backbone.width, settings.projector_hidden_size, settings.projector_output_size)
         self.sigreg = SigReg(settings.projector_output_size, settings.sigreg_slices)
 
     def forward(self, batch: Batch, clock: Clock) -> Loss:
         kept = batch["kept"].flatten(0, 1) if "kept" in batch else None
-        encoded = self.encoder(self.normalize(batch["global"].flatten(0, 1)), kept, output_inner_losses=True)
-        features = encoded.pooler_output
+        features, metrics = self.backbone.encode(self.normalize(batch["global"].flatten(0, 1)), kept)
         if "local" in batch:
-            features = torch.cat([features, self.encoder(self.normalize(batch["local"].flatten(0, 1))).pooler_output])
+            features = torch.cat([features, self.backbone.encode(self.normalize(batch["local"].flatten(0, 1))).values])
         embeddings = self.projector(features).float().unflatten(0, (-1, batch["global"].shape[1]))  # by view
 
         invariance = invariance_loss(embeddings, self.settings.num_global_views)
         sigreg = self.sigreg(embeddings)
         loss = invariance.lerp(sigreg, self.settings.sigreg_weight)
-        return Loss(loss, {"invariance": invariance, "sigreg": sigreg, **inner_loss_metrics(encoded.inner_losses)})
+        return Loss(loss, {"invariance": invariance, "sigreg": sigreg, **metrics})
 
     def after_step(self, statistics: Mapping[str, Tensor], clock: Clock) -> None:
         self.sigreg.redraw(clock.step)
@@ -61,7 +60,7 @@ class LeJepa(Objective):
         ]
 
     def watched_layers(self) -> dict[str, nn.Module]:
-        return end_layers(self.encoder)
+        return self.backbone.end_layers()
 
     def masked_views(self, batch: Batch) -> list[tuple[Tensor, Tensor, Tensor]]:
         """Each sample's first view. No patch is predicted."""

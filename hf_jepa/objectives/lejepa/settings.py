@@ -50,13 +50,16 @@ class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, S
     def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
         training.fill(optim="adamw" if model.init_from else "muon")
         has_enough = budget.images is None or budget.images >= FEWEST_IMAGES_TO_WHITEN
-        model.fill(whiten_features=self._may_whiten and model.only_attends and has_enough and not budget.is_a_check)
+        can_whiten = model.backbone.can_whiten and model.only_attends
+        model.fill(whiten_features=self._may_whiten and can_whiten and has_enough and not budget.is_a_check)
         has_a_shape = model.is_set("hidden_size") or model.mixer_pattern or len(model.mixer) > 1
         if not (budget.has_gpu or budget.is_long or has_a_shape):
             model.fill(size="nano")
 
     def resolve(self, model: ModelSettings, data: DataSettings) -> None:
         model.fill(whiten_patches=model.can_whiten_patches(len(data.image_mean)))
+        if not model.backbone.can_drop_tokens:
+            self.fill(patch_dropout=0.0)
         self.fill(
             crop_scale=(0.3, 1.0),
             color_distortion=0.5 if data.is_plain_rgb else 0.0,
@@ -70,6 +73,10 @@ class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, S
         self.resolve_views(model.image_size, data)
         self.fill(sigreg_slices=min(1024, 4 * self.projector_output_size))
 
+        if self.patch_dropout and not model.backbone.can_drop_tokens:
+            raise UsageError(
+                f"model.architecture {model.architecture} cannot drop patches. Set objective.patch_dropout to 0."
+            )
         if self.num_global_views + self.num_local_views < 2:
             raise UsageError("LeJEPA compares views, so it needs two. Raise objective.num_global_views.")
         if not self.sigreg_weight:

@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -33,11 +32,11 @@ VIEWS_AT_ONCE = 128
 
 @dataclass(frozen=True)
 class LatentReader(ImageReader):
-    """Reads an image as its slots, (views, slots, channels)."""
+    """Reads an image as its slots, (views, slots, channels). `LatentCache.fill` tells it where they are."""
 
-    files: Sequence[Path] = ()
+    files: list[Path] = field(default_factory=list)
     rows: dict[str, int] = field(default_factory=dict)  # by an item's name
-    built: int = 0  # of the files, those that no earlier run had left
+    built: list[int] = field(default_factory=list)  # the numbers of the files that no earlier run had left
 
     def read(self, item: Item, where: tuple[float, float] = CENTRE) -> Tensor:
         shard, row = divmod(self.rows[item.name], SHARD_IMAGES)
@@ -48,22 +47,26 @@ class LatentReader(ImageReader):
         return slots
 
     def describe_cache(self) -> str:
-        return f"slots in {self.files[0].parent}; {len(self.files) - self.built} of {len(self.files)} files were there"
+        found = len(self.files) - len(self.built)
+        return f"slots in {self.files[0].parent}; {found} of {len(self.files)} files were there"
 
 
 class LatentCache:
     """A file is named by all that it depends on, and only once it is whole. So none is ever stale or partial."""
 
-    def __init__(self, folder: Path, tokenizer: Any, num_slots: int, views: range, reader: ImageReader) -> None:
-        self.folder, self.tokenizer, self.views, self.reader = folder, tokenizer, views, reader
-        self.row_shape = (len(views), num_slots, tokenizer.config.slot_dim)
+    def __init__(self, folder: Path, views: range, slot_shape: tuple[int, ...], images: ImageReader) -> None:
+        self.folder, self.views, self.image_reader = folder, views, images
+        self.row_shape = (len(views), *slot_shape)
+        self.reader = LatentReader(images.settings, images.image_size)
+
+    def fill(self, model: Any, images: ImageSet, workers: int) -> None:
+        """Every process must call this. They share out the files that are not there yet."""
+        self.tokenizer, reader = model.tokenizer, self.image_reader
         deciding = reader.settings.model_dump(include={*DECIDING_KEYS, "native_crop", "image_mean", "image_std"})
-        self.key = hashlib.sha256(ascii([VERSION, views, self.row_shape, reader.image_size, deciding]).encode())
-        for tensor in tokenizer.state_dict().values():
+        self.key = hashlib.sha256(ascii([VERSION, self.views, self.row_shape, reader.image_size, deciding]).encode())
+        for tensor in self.tokenizer.state_dict().values():
             self.key.update(tensor.cpu().contiguous().numpy().tobytes())
 
-    def open(self, images: ImageSet, workers: int) -> LatentReader:
-        """Every process must call this. They share out the files that are not there yet."""
         state = PartialState()
         shards = [range(first, min(len(images), first + SHARD_IMAGES)) for first in range(0, len(images), SHARD_IMAGES)]
         own = {
@@ -81,8 +84,9 @@ class LatentCache:
                 if not self._is_whole(file, rows):
                     self._write(file, images, rows, workers)
         _mapped.cache_clear()
-        numbers = {item.name: row for row, item in enumerate(images.items())}
-        return LatentReader(self.reader.settings, self.reader.image_size, files, numbers, len(gather_object(missing)))
+        self.reader.files.extend(files)
+        self.reader.rows.update((item.name, row) for row, item in enumerate(images.items()))
+        self.reader.built.extend(gather_object(missing))
 
     def _file(self, images: ImageSet, rows: range) -> Path:
         digest = self.key.copy()
@@ -103,7 +107,7 @@ class LatentCache:
         if not self._is_whole(file, rows):
             return False
         lacking = np.flatnonzero(np.isnan(np.lib.format.open_memmap(file, mode="r")[:, 0, 0, 0]))
-        viewed = _Viewed(images, rows, self.views, self.reader)
+        viewed = _Viewed(images, rows, self.views, self.image_reader)
         return all(viewed[place][1] is None for place in lacking.tolist())
 
     def _check_space(self, images: int) -> None:
@@ -120,7 +124,7 @@ class LatentCache:
         """An unreadable image's row is NaN."""
         config, slots = self.tokenizer.config, np.full((len(rows), *self.row_shape), np.nan, dtype=np.float32)
         normalize = Normalize(config.image_mean, config.image_std).to(self.tokenizer.device)
-        viewed = _Viewed(images, rows, self.views, self.reader)
+        viewed = _Viewed(images, rows, self.views, self.image_reader)
         at_once = max(1, VIEWS_AT_ONCE // len(self.views))
         for batch in DataLoader(viewed, at_once, num_workers=workers, collate_fn=list, generator=torch.Generator()):
             if read := {place: views for place, views in batch if views is not None}:

@@ -3,12 +3,10 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
-from ...data.image_set import ImageSet
 from ...data.loading import Batch, BatchBuilder
 from ...data.reading import ImageReader
 from ...data.transforms import Normalize
@@ -48,12 +46,11 @@ class Prior(Generator):
         velocity = partial(self.transformer.head, conditions)
         return Loss(flow_loss(velocity, slots, batch["noise"].flatten(0, 2), batch["times"].flatten()))
 
-    def cached_reader(self, tokenizer: Any, images: ImageSet, reader: ImageReader, workers: int) -> ImageReader:
-        """From now on, batches are built from what it reads. Every process must call this."""
-        folder = Path(str(self.settings.latent_cache)).expanduser()
-        cache = LatentCache(folder, tokenizer, self.settings.num_slots, self.batches.views, reader)
+    def use_cache(self, reader: ImageReader) -> LatentCache:
+        """From now on, batches are built from the slots in the cache that this returns."""
         self.batches = replace(self.batches, are_cached=True)
-        return cache.open(images, workers)
+        folder = Path(str(self.settings.latent_cache)).expanduser()
+        return LatentCache(folder, self.batches.views, self.batches.noise_shape[1:], reader)
 
     def batch_builder(self) -> BatchBuilder:
         return self.batches

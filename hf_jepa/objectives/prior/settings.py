@@ -8,10 +8,14 @@ from ...common.errors import UsageError
 from ...common.settings import auto, setting
 from ...data.augmentation_settings import SMALLEST_SHRUNK_SIDE
 from ...data.settings import DataSettings
+from ..settings import FeatureCache
 from ..shared.generator_settings import GeneratorSettings
 
 if TYPE_CHECKING:
     from ...backbones.parent import Parent
+    from ...data.reading import ImageReader
+    from ...evaluation.evaluator import Evaluator
+    from ...evaluation.run_context import RunContext
     from ...training.objective import Objective
     from .objective import Prior
 
@@ -109,6 +113,23 @@ class PriorSettings(GeneratorSettings):
             label2id=self.class_numbers,
         )
         return Prior(self, config)
+
+    def feature_cache(
+        self, objective: "Objective", reader: "ImageReader", is_stream: bool, dry_run: bool
+    ) -> FeatureCache | None:
+        from ...common.console import say
+
+        if self.latent_cache and is_stream:
+            raise UsageError("objective.latent_cache cannot go with a stream. Leave it out.")
+        if self.latent_cache and dry_run:
+            say("The latent cache is not built in a dry run, so steps are timed without it.")
+        return cast("Prior", objective).use_cache(reader) if self.latent_cache and not dry_run else None
+
+    def evaluators(self, run: "RunContext") -> "list[Evaluator]":
+        from ...evaluation.generation.samples import Samples
+
+        side = self.kept_config(TOKENIZER_CONFIG)["decoded_size"]
+        return [Samples(run, self.classes, self.eval_samples, side, self.feature_network, self.real_statistics)]
 
     def take_weights(self, objective: "Objective", parent: "Parent") -> None:
         cast(Any, objective).exported.tokenizer.load_state_dict(parent.tokenizer.state_dict())

@@ -14,6 +14,8 @@ from ..settings import Budget, ObjectiveSettings
 class GeneratorSettings(ObjectiveSettings):
     """`model.*` is the frozen encoder."""
 
+    trains_encoder = False
+
     num_slots: int = auto(16, "Slots of an image. A prior takes the tokenizer's first.", ge=1, le=4096)
     hidden_size: int = auto(256, "Width of the tokenizer's or the prior's transformers.", ge=4)
     num_hidden_layers: int = auto(4, "Blocks in the decoder or the prior.", ge=1)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ...backbones.kinds import trained_backbone
+from ...backbones.vit.backbone import inner_loss_metrics
 from ...data.loading import Batch
 from ...data.settings import DataSettings
 from ...data.transforms import Normalize
@@ -16,7 +18,6 @@ from ...models.standardizer import TargetStandardizer
 from ...training.objective import Clock, Loss, Objective, ParameterGroup
 from ...training.optim.ema import frozen_copy
 from ...training.optim.schedules import in_steps
-from .encoder_metrics import end_layers, inner_loss_metrics
 from .masked_settings import MaskedSettings
 from .sigreg import SigReg
 
@@ -128,7 +129,7 @@ class MaskedPrediction(Objective):
         }
 
     def watched_layers(self) -> dict[str, nn.Module]:
-        return end_layers(self.encoder)
+        return trained_backbone(self.encoder).end_layers()
 
     def describe_with(self, masks: str) -> str:
         settings = self.settings

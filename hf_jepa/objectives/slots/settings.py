@@ -13,6 +13,8 @@ from ..shared.generator_settings import GeneratorSettings
 
 if TYPE_CHECKING:
     from ...backbones.parent import Parent
+    from ...evaluation.evaluator import Evaluator
+    from ...evaluation.run_context import RunContext
     from ...training.objective import Objective
     from .objective import Slots
 
@@ -77,18 +79,24 @@ class SlotsSettings(AugmentationSettings, GeneratorSettings):
         )
 
     def build(self, model: ModelSettings, data: DataSettings) -> "Slots":
+        from ...backbones.vit.backbone import vit_config
         from ...models.slot_tokenizer import JepaSlotTokenizerConfig
         from .objective import Slots
 
         predictor = self.kept_config(PREDICTOR_CONFIG)
         config = JepaSlotTokenizerConfig(
             **{key: getattr(self, key) for key in _IN_CONFIG},
-            encoder_config=model.encoder_config(data),
+            encoder_config=vit_config(model, data),
             predictor_config=predictor and predictor | {"grid_size": model.grid_size},
             image_mean=data.image_mean,
             image_std=data.image_std,
         )
         return Slots(self, config)
+
+    def evaluators(self, run: "RunContext") -> "list[Evaluator]":
+        from ...evaluation.generation.reconstructions import Reconstructions
+
+        return [Reconstructions(run)]
 
     def take_weights(self, objective: "Objective", parent: "Parent") -> None:
         from ...models.positions import resize_table

@@ -1,6 +1,7 @@
 """V-JEPA's networks, and what they are asked to predict."""
 
 from ...backbones.settings import ModelSettings
+from ...backbones.vit.backbone import vit_config
 from ...data.loading import Batch, BatchBuilder
 from ...data.settings import DataSettings
 from ...data.transforms import Augmentation
@@ -15,7 +16,7 @@ AS_IN_THE_ENCODER = ("image_size", "patch_size", "num_frames", "tubelet_size", "
 
 class VJepa(MaskedPrediction):
     def __init__(self, settings: VJepaSettings, model: ModelSettings, data: DataSettings) -> None:
-        encoder = JepaVideoEncoder(model.encoder_config(data))
+        encoder = JepaVideoEncoder(vit_config(model, data))
         predictor_config = JepaVideoPredictorConfig(
             **settings.predictor_values(model),
             **{key: getattr(model, key) for key in AS_IN_THE_ENCODER},

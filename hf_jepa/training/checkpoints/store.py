@@ -2,11 +2,11 @@
 
 import shutil
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...common.atomic import PARTIAL_SUFFIX
 from ...common.console import say
@@ -18,21 +18,23 @@ from .files import Checkpoint
 from .mirrors import Mirror, mirrored_steps
 
 
-class CheckpointStore:
-    """Used on the main process only. `run` and `private` go into every checkpoint as they are."""
+class RunInfo(NamedTuple):
+    record: dict[str, Any]  # goes into every checkpoint as it is
+    private: dict[str, Any] = {}  # the part of the record that names local paths
+    mirrors: Sequence[Mirror] = ()
 
-    def __init__(
-        self,
-        settings: TrainingSettings,
-        mirrors: Sequence[Mirror] = (),
-        run: dict[str, Any] | None = None,
-        private: dict[str, Any] | None = None,
-    ) -> None:
+
+class CheckpointStore:
+    """Used on the main process only.
+
+    `describe_run` is called when training starts, because a time budget sets a run's length by timing its trainer.
+    """
+
+    def __init__(self, settings: TrainingSettings, describe_run: Callable[[], RunInfo]) -> None:
         self.settings = settings
         self.folder = Path(settings.output_dir)
-        self.mirrors = mirrors
-        self.run = run or {}
-        self.private = private or {}
+        self.describe_run = describe_run
+        self.run = RunInfo({})
         self._start_threads()
         self._writing: Future[None] | None = None
         self._newest = 0
@@ -41,6 +43,7 @@ class CheckpointStore:
 
     def begin_after(self, step: int) -> None:
         """Clear away what a killed run left, set aside what this one will write anew, and let mirrors catch up."""
+        self.run = self.describe_run()
         for partial in self.folder.glob(f"checkpoint-*{PARTIAL_SUFFIX}"):
             shutil.rmtree(partial)
         for later in files.steps_in(self.folder):
@@ -48,7 +51,7 @@ class CheckpointStore:
                 files.set_aside(self.folder / files.folder_name(later))
         self._newest = step
         missing: set[int] = set()
-        for mirror in self.mirrors:
+        for mirror in self.run.mirrors:
             mirrored = mirrored_steps(mirror)
             for later in mirrored:
                 if later > step:
@@ -61,7 +64,7 @@ class CheckpointStore:
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Returns at once. Call `wait` first, so that only one copy of the state is ever held."""
-        checkpoint.run, checkpoint.private = self.run, self.private
+        checkpoint.run, checkpoint.private = self.run.record, self.run.private
         self._writing = self._disk.submit(self._write, checkpoint)
 
     def has_failed(self) -> bool:
@@ -86,7 +89,7 @@ class CheckpointStore:
     def _write(self, checkpoint: Checkpoint) -> None:
         files.write(checkpoint, self.folder / files.folder_name(checkpoint.step))
         self._newest = checkpoint.step
-        if self.mirrors:
+        if self.run.mirrors:
             self._queue_upload(checkpoint.step)
         self._rotate()
 
@@ -102,7 +105,7 @@ class CheckpointStore:
 
     def _upload(self, step: int) -> None:
         folder = self.folder / files.folder_name(step)
-        for mirror in self.mirrors:
+        for mirror in self.run.mirrors:
             if step < self._newest and not (mirror.keeps_all or self._is_milestone(step)):
                 continue  # The network has fallen behind, and a newer checkpoint is waiting.
             try:

@@ -9,7 +9,7 @@ from hf_jepa import UsageError
 from hf_jepa.data.opening import open_data
 from hf_jepa.data.settings import DataSettings
 from hf_jepa.data.video.reading import ClipReader
-from hf_jepa.evaluation.features.labelled_features import Rows
+from hf_jepa.evaluation.features.labelled_features import LabelledFeatures
 from hf_jepa.evaluation.features.pixels import pixel_features
 from hf_jepa.evaluation.probes.knn import knn_accuracy
 from tests.data.video.makers import numbered, numbers_in, video_settings, write_video
@@ -108,7 +108,9 @@ def test_the_sample_needs_more_than_one_frame():
     def accuracy(frames):
         def rows(videos, count):
             clips = [reader.read(videos.item(index))[frames][None] for index in range(count)]
-            return Rows.of(np.concatenate([pixel_features(clip) for clip in clips]), videos.labels.ids[:count])
+            return LabelledFeatures.of(
+                np.concatenate([pixel_features(clip) for clip in clips]), videos.labels.ids[:count]
+            )
 
         return knn_accuracy(rows(data.train, 1500), rows(data.eval, 500))
 

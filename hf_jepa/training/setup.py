@@ -1,5 +1,6 @@
-"""What a `Trainer` does for itself when no run has prepared its data and its folder."""
+"""What a `Trainer` is given when it is built, and how it makes that from a plain data set when it is used alone."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,23 @@ from ..data.settings import DataSettings
 from ..data.unreadable import UnreadableFiles
 from .checkpoints import files
 from .checkpoints.search import newest_intact
+from .checkpoints.store import CheckpointStore, RunInfo
 from .processes import on_main_process
 from .reporting import METRICS_FILE
 from .settings import FREE_ON_RESUME, TrainingSettings
+
+
+@dataclass(frozen=True)
+class Setup:
+    data: TrainingData
+    store: CheckpointStore
+    checkpoint: files.Checkpoint | None  # to go on from
+
+    @classmethod
+    def of(cls, dataset: Any, settings: TrainingSettings, layout: BatchLayout) -> "Setup":
+        data = training_data_of(dataset)
+        record = _record_of(settings, layout, data)
+        return cls(data, CheckpointStore(settings, lambda: RunInfo(record)), _checkpoint_to_resume(settings, record))
 
 
 def training_data_of(dataset: Any) -> TrainingData:
@@ -23,13 +38,13 @@ def training_data_of(dataset: Any) -> TrainingData:
     return TrainingData(data.sampler, data.size, ImageReader(settings), UnreadableFiles(settings.max_unreadable))
 
 
-def record_of(settings: TrainingSettings, layout: BatchLayout, data: TrainingData) -> dict[str, Any]:
+def _record_of(settings: TrainingSettings, layout: BatchLayout, data: TrainingData) -> dict[str, Any]:
     """What must be the same on a resume."""
     fixed = {key: getattr(settings, key) for key in TrainingSettings.model_fields if key not in FREE_ON_RESUME}
     return {"trainer": fixed | {"the global batch": layout.global_batch, "the number of images": data.size}}
 
 
-def checkpoint_to_resume(settings: TrainingSettings, record: dict[str, Any]) -> files.Checkpoint | None:
+def _checkpoint_to_resume(settings: TrainingSettings, record: dict[str, Any]) -> files.Checkpoint | None:
     """Also refuses the keys of a recipe that only `train` acts on, and a folder whose run would be overwritten."""
     resumes = getattr(settings, "resume_from_checkpoint", None) == AUTO
     own = (TrainingSettings.model_fields.keys() - {"base_learning_rate"}) | {"resume_from_checkpoint" * resumes}

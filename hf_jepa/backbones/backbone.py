@@ -1,0 +1,174 @@
+"""What evaluators and objectives may ask of an encoder, whatever its architecture."""
+
+import inspect
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..common.errors import UsageError
+from ..data.settings import DataSettings
+from ..data.survey import Survey
+from .settings import ModelSettings
+
+JOINED_LAYERS = 4  # by the pooling `last4`
+
+
+@dataclass(frozen=True, eq=False)
+class Backbone:
+    """An encoder that gives features. This base class serves the stock vision models of transformers.
+
+    It is no `nn.Module`, so wrapping a model changes none of the names in a checkpoint.
+    """
+
+    model: Any
+    is_resized: bool = False  # whether it gets another resolution than it was trained at
+
+    is_video: ClassVar[bool] = False
+
+    def features(self, pixel_values: Tensor, pooling: str = "mean") -> Tensor:
+        """One vector for each image, (batch, width), or for `dense` their grid, (batch, rows, columns, width)."""
+        output = self.model(pixel_values=pixel_values, **self._options(pixel_values, pooling))
+        states = output.last_hidden_state
+        grid = self._grid(states, pixel_values)
+        if pooling == "cls":
+            if states[0].numel() == grid[0].numel():
+                raise UsageError("This model has no class token. Use --pooling mean.")
+            return states[:, 0]
+        if pooling == "last4":
+            # The last of them is `last_hidden_state`, and the others are normalised like it.
+            norm = getattr(self.model, "layernorm", nn.Identity())
+            earlier = output.hidden_states[1:][-JOINED_LAYERS:-1]
+            layers = [norm(layer) if layer.shape == states.shape else layer for layer in earlier]
+            return torch.cat([self._grid(layer, pixel_values).mean((1, 2)) for layer in (*layers, states)], dim=1)
+        return grid if pooling == "dense" else grid.mean((1, 2))
+
+    def check_image_size(self, image_size: int | None) -> None:
+        patch = getattr(self.model.config, "patch_size", 1)
+        if image_size is not None and isinstance(patch, int) and (image_size < patch or image_size % patch):
+            raise UsageError(f"image_size {image_size} must be a multiple of the model's patch size, {patch}.")
+
+    def _options(self, pixel_values: Tensor, pooling: str) -> dict[str, Any]:
+        """The arguments of the model's `forward`, besides the pixels."""
+        options = {"output_hidden_states": pooling == "last4"}
+        if self.is_resized and "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters:
+            options["interpolate_pos_encoding"] = True
+        return options
+
+    def _grid(self, states: Tensor, pixel_values: Tensor) -> Tensor:
+        """The patches' features alone, without class and register tokens."""
+        if states.ndim == 4:  # a convolutional network
+            return states.permute(0, 2, 3, 1)
+        if (patch := getattr(self.model.config, "patch_size", None)) is None:
+            side = math.isqrt(states.shape[1])
+            return states[:, -side * side :].unflatten(1, (side, side))
+        rows, columns = (side // (patch if isinstance(patch, int) else patch[0]) for side in pixel_values.shape[-2:])
+        while rows * columns > states.shape[1] and rows > 1:  # a hierarchy that merges patches, such as Swin
+            rows, columns = (rows + 1) // 2, (columns + 1) // 2
+        return states[:, -rows * columns :].unflatten(1, (rows, columns))
+
+
+class MaskedAutoencoder(Backbone):
+    """The stock ViT-MAE hides and shuffles patches even when it is not training, unless it is told not to."""
+
+    def _options(self, pixel_values: Tensor, pooling: str) -> dict[str, Any]:
+        self.model.config.mask_ratio = 0.0
+        cells = pixel_values[0, 0].numel() // self.model.config.patch_size**2
+        order = torch.arange(cells, device=pixel_values.device).expand(len(pixel_values), -1)
+        return super()._options(pixel_values, pooling) | {"noise": order}
+
+
+class Output(NamedTuple):
+    """What a training pass through a backbone or its classifier gives."""
+
+    values: Tensor  # pooled features (batch, width), or logits (batch, classes)
+    metrics: dict[str, Tensor] = {}  # scalars that the network reports about itself, for the log
+
+
+class Memory(NamedTuple):
+    """A rough estimate, from which the plan chooses a batch size."""
+
+    parameters: int
+    activations_per_cell: float  # the values that are kept for the backward pass, for each cell of the grid
+
+
+class TrainableBackbone(Backbone, ABC):
+    """A family of encoders that a run can build and train. `model.architecture` names one."""
+
+    can_drop_tokens: ClassVar[bool] = False
+    can_whiten: ClassVar[bool] = False
+
+    @classmethod
+    @abstractmethod
+    def resolve(cls, model: ModelSettings, data: DataSettings, survey: Survey, has_gpu: bool, cpu_grid: int) -> None:
+        """Choose the "auto" values of `model`, and refuse those that cannot work.
+
+        Later rules read `image_size`, `patch_size` (the stride), `hidden_size` (the width) and `num_hidden_layers`.
+        `cpu_grid` is the number of cells along a side that the objective would like on a CPU.
+        """
+
+    @classmethod
+    @abstractmethod
+    def memory(cls, model: ModelSettings, gradient_checkpointing: bool) -> Memory: ...
+
+    @classmethod
+    @abstractmethod
+    def build(cls, model: ModelSettings, data: DataSettings) -> Self:
+        """A new encoder with random weights."""
+
+    @classmethod
+    @abstractmethod
+    def build_classifier(cls, model: ModelSettings, data: DataSettings, head: dict[str, Any]) -> Any:
+        """A new classifier whose `base_model` is such an encoder. `head` has values for its config."""
+
+    @property
+    @abstractmethod
+    def width(self) -> int:
+        """The number of channels in a feature."""
+
+    @property
+    @abstractmethod
+    def stride(self) -> int:
+        """The distance between two cells of the grid, in pixels."""
+
+    @abstractmethod
+    def stages(self) -> list[nn.Module]:
+        """All of the encoder, in the order in which it runs: the stem, each block, and what follows the blocks."""
+
+    @abstractmethod
+    def as_settings(self, data: DataSettings) -> tuple[dict[str, Any], dict[str, Any]]:
+        """For a run on `data` that starts from this encoder: the `model.*` values that it needs, then its defaults."""
+
+    def encode(self, pixel_values: Tensor, keep: Tensor | None = None) -> Output:
+        """Pooled features for training. If it `can_drop_tokens`, `keep` (batch, kept) lists the cells that it sees."""
+        return Output(self.features(pixel_values))
+
+    def classify(self, classifier: Any, pixel_values: Tensor) -> Output:
+        """The logits of a classifier around this encoder, for training."""
+        return Output(classifier(pixel_values).logits)
+
+    def load_parent(self, parent: Any) -> None:
+        """Take the weights of the encoder `parent`, which may have been trained at another resolution."""
+        self.model.load_state_dict(parent.state_dict())
+
+    def output_biases(self) -> list[nn.Parameter]:
+        """The parameters that only add a constant to every feature."""
+        return []
+
+    def end_layers(self) -> dict[str, nn.Module]:
+        """The first and the last block, whose gradient norms are logged."""
+        blocks = self.stages()[1:-1]
+        return {"first_layer": blocks[0], "last_layer": blocks[-1]}
+
+    def validation_metrics(self, outputs: Any) -> dict[str, float]:
+        """What the network reports about itself on held-out samples. `outputs` is `HeldOut.outputs`."""
+        return {}
+
+    def describe(self, model: ModelSettings) -> dict[str, str]:
+        """LabelledFeatures for the printed plan, by their titles."""
+        parameters = sum(parameter.numel() for parameter in self.model.parameters())
+        shape = f"{self.width} wide, {model.num_hidden_layers} deep, {parameters:,} parameters"
+        return {"Encoder": f"{shape}; {model.image_size} px"}

@@ -1,0 +1,125 @@
+"""The kinds of saved model that hold a ViT beside other networks: CLIP, dual encoders, slot tokenizers and priors."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoModel, AutoVideoProcessor, CLIPConfig, CLIPTextModel
+from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+
+from ..data.settings import DataSettings, Media
+from ..hub import usage
+from ..hub.card import Blurb
+from ..models import layouts
+from ..models.dual_encoder import JepaDualEncoder
+from ..models.encoder import JepaEncoder, JepaEncoderConfig
+from ..models.slot_tokenizer import JepaSlotTokenizer
+from ..models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
+from .loading import load_whole
+from .model_kind import Alignment, Config, ModelKind, ParentModels
+from .weights import read_weights, strictly
+
+VISION_TOWER, TEXT_TOWER = "vision_model.", "text_model."
+CLIP_KEYS = (
+    *("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"),
+    *("hidden_act", "layer_norm_eps", "image_size", "patch_size", "num_channels"),
+)
+
+
+class ClipKind(ModelKind):
+    can_be_parent = has_text_tower = True
+
+    def text_config(self, name: str, config: Config) -> Any:
+        return super().text_config(name, config).text_config
+
+    def load_text_model(self, name: str, config: Config) -> Any:
+        return load_whole(CLIPTextModel, name)
+
+    def load_parent(self, folder: Path, config: Config, name: str) -> ParentModels:
+        vision = CLIPConfig(**config).vision_config
+        if vision.hidden_act not in ("gelu", "quick_gelu"):
+            raise ValueError(f"hf_jepa's models have no blocks with hidden_act={vision.hidden_act!r}.")
+        values = {key: getattr(vision, key) for key in CLIP_KEYS}
+        own_config = JepaEncoderConfig(**values, class_token=True, clip_embeddings=True, learned_positions=True)
+        stored = read_weights(folder)
+        tower = {key.removeprefix(VISION_TOWER): value for key, value in stored.items() if key.startswith(VISION_TOWER)}
+        tower.pop("embeddings.position_ids", None)  # in older files
+        for key in tower.keys() & {"embeddings.class_embedding", "embeddings.position_embedding.weight"}:
+            tower[key] = tower[key].view(1, -1, own_config.hidden_size)
+        joins = {key: stored[key].float() for key in ("visual_projection.weight", "text_projection.weight")}
+        return ParentModels(
+            encoder=strictly(JepaEncoder, own_config, layouts.CLIP, tower, name),
+            alignment=Alignment(joins | {"logit_scale": stored["logit_scale"].float().view(1)}),
+            processor={"image_mean": OPENAI_CLIP_MEAN, "image_std": OPENAI_CLIP_STD},
+        )
+
+
+class _OwnComposite(ModelKind):
+    def is_our_export(self, config: Config) -> bool:
+        return True
+
+    def load(self, name: str, config: Config) -> Any:
+        return load_whole(AutoModel, name)
+
+    def encoder_in(self, model: Any) -> Any:
+        return model.base_model
+
+
+class DualKind(_OwnComposite):
+    can_be_parent = has_text_tower = aligns_text = True
+
+    def media(self, config: Config) -> Media:
+        return "video" if config["vision_config"]["model_type"] == JepaVideoEncoderConfig.model_type else "image"
+
+    def load_processor(self, name: str, encoder: Any) -> Any:
+        if isinstance(encoder, JepaVideoEncoder):
+            return AutoVideoProcessor.from_pretrained(name, trust_remote_code=False)
+        return super().load_processor(name, encoder)
+
+    def text_config(self, name: str, config: Config) -> Any:
+        return AutoConfig.for_model(**config["text_config"])
+
+    def load_text_model(self, name: str, config: Config) -> Any:
+        return load_whole(JepaDualEncoder, name).text_model
+
+    def load_parent(self, folder: Path, config: Config, name: str) -> ParentModels:
+        model = load_whole(JepaDualEncoder, str(folder))
+        joins = {
+            key: value for key, value in model.state_dict().items() if not key.startswith((VISION_TOWER, TEXT_TOWER))
+        }
+        return ParentModels(encoder=model.vision_model, alignment=Alignment(joins, model.config.slow_frames))
+
+    def auto_classes(self, model: Any) -> Mapping[str, str]:
+        return {**super().auto_classes(model), "AutoModelForZeroShotImageClassification": self.model_class}
+
+    def blurb(self, media: Media, is_classifier: bool, is_self_supervised: bool) -> Blurb:
+        task = "zero-shot-image-classification" if media == "image" else "feature-extraction"
+        subject = "A vision transformer and a text encoder"
+        return Blurb(f"{media}-text encoder", subject, "trained on captions", task, ("contrastive-learning",))
+
+    def usage(self, model: str, data: DataSettings, image_size: int, is_classifier: bool = False) -> str:
+        return usage.dual_usage(model, data.is_video)
+
+
+class SlotsKind(_OwnComposite):
+    can_be_parent = decodes = True
+
+    def load_parent(self, folder: Path, config: Config, name: str) -> ParentModels:
+        tokenizer = load_whole(JepaSlotTokenizer, str(folder))
+        return ParentModels(encoder=tokenizer.encoder, predictor=tokenizer.predictor, tokenizer=tokenizer)
+
+    def blurb(self, media: Media, is_classifier: bool, is_self_supervised: bool) -> Blurb:
+        return Blurb("image tokenizer", "A tokenizer and decoder", "trained on a frozen encoder", "image-to-image")
+
+    def usage(self, model: str, data: DataSettings, image_size: int, is_classifier: bool = False) -> str:
+        return usage.SLOTS.format(model=model)
+
+
+class PriorKind(_OwnComposite):
+    decodes = generates = True
+
+    def blurb(self, media: Media, is_classifier: bool, is_self_supervised: bool) -> Blurb:
+        return Blurb("image generator", "A prior and its tokenizer", "trained", "unconditional-image-generation")
+
+    def usage(self, model: str, data: DataSettings, image_size: int, is_classifier: bool = False) -> str:
+        return usage.PRIOR.format(model=model)

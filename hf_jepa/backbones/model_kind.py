@@ -1,0 +1,119 @@
+"""All that depends on the `model_type` of a saved model: how it is loaded, exported and shown in a card."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor
+from transformers import AutoConfig, AutoImageProcessor, AutoModel
+
+from ..data.settings import DataSettings, Media
+from ..hub.card import Blurb
+from ..hub.files import RUN_ID_KEY
+from ..hub.usage import encoder_usage
+from ..models.dual_encoder import text_model_class
+from .backbone import Backbone, TrainableBackbone
+from .loading import from_pretrained, load_whole
+
+Config = dict[str, Any]  # the contents of a config.json
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """The weights that join a vision tower to a text tower."""
+
+    tensors: dict[str, Tensor]  # by their names in a `JepaDualEncoder`
+    slow_frames: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParentModels:
+    """The parts of a saved model that a run can start from, as classes that it can train."""
+
+    encoder: Any
+    predictor: Any = None
+    alignment: Alignment | None = None  # if it has a text tower
+    tokenizer: Any = None  # the whole model, if it is a slot tokenizer
+    processor: dict[str, Any] = field(default_factory=dict)  # the settings of its image or video processor
+    left_out: list[str] = field(default_factory=list)  # its other parts, which the plan names
+
+
+@dataclass(frozen=True)
+class ModelKind:
+    """This base class suits any vision encoder of transformers. A subclass says where another kind differs."""
+
+    model_class: str = ""  # the name of the class that `AutoModel` gives
+    classifier_class: str = ""
+    backbone: type[Backbone] = Backbone  # that wraps it once it is loaded
+    files: tuple[str, ...] = ()  # that an export of this kind alone has, such as its remote code
+
+    has_text_tower: ClassVar[bool] = False
+    aligns_text: ClassVar[bool] = False  # It embeds pixels and sentences in one space.
+    decodes: ClassVar[bool] = False  # It draws images from slots.
+    generates: ClassVar[bool] = False  # It draws images of a class.
+    subject: ClassVar[str] = "An encoder"  # how its card begins
+
+    @property
+    def can_be_parent(self) -> bool:
+        return issubclass(self.backbone, TrainableBackbone)
+
+    def media(self, config: Config) -> Media:
+        return "image"
+
+    def is_our_export(self, config: Config) -> bool:
+        """Whether its processor records how hf_jepa read the pixels that it was trained on."""
+        return RUN_ID_KEY in config
+
+    def load(self, name: str, config: Config) -> Any:
+        """The whole model, for inference."""
+        return from_pretrained(AutoModel, name)
+
+    def encoder_in(self, model: Any) -> Any:
+        """The vision encoder in what `load` gives."""
+        return getattr(model, "vision_model", model)
+
+    def load_processor(self, name: str, encoder: Any) -> Any:
+        return AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+
+    def text_config(self, name: str, config: Config) -> Any:
+        """The config of its text encoder, where it is named as one."""
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+    def load_text_model(self, name: str, config: Config) -> Any:
+        return load_whole(text_model_class(self.text_config(name, config)), name)
+
+    def check_parent(self, config: Config) -> None:
+        """Raise if a run cannot start from this config. It is called before the weights are downloaded."""
+
+    def load_parent(self, folder: Path, config: Config, name: str) -> ParentModels:
+        return ParentModels(encoder=self.encoder_in(load_whole(AutoModel, str(folder))))
+
+    def exported_type(self, config: Any) -> str:
+        """The model type under which a trained model of this kind is saved."""
+        return config.model_type
+
+    def export(self, model: Any, others: dict[str, Any], is_trained: bool) -> tuple[Any, dict[str, Tensor]]:
+        """The config and weights to save. Models in `others` that they include are taken out of it."""
+        config = copy.deepcopy(model.config)
+        config.update({"architectures": [type(model).__name__], "dtype": "float32"})
+        return config, model.state_dict()
+
+    def auto_classes(self, model: Any) -> Mapping[str, str]:
+        """The classes in its remote code, by the `Auto` class that loads each."""
+        return {"AutoConfig": f"{self.model_class}Config", "AutoModel": self.model_class} if self.files else {}
+
+    def blurb(self, media: Media, is_classifier: bool, is_self_supervised: bool) -> Blurb:
+        """The words and tags with which its card opens."""
+        if is_classifier:
+            return Blurb(f"{media} classifier", self.subject, "trained on labels", f"{media}-classification")
+        task = "image-feature-extraction" if media == "image" else "feature-extraction"
+        if not is_self_supervised:
+            return Blurb(f"{media} encoder", self.subject, "trained", task)
+        tags = ("jepa", "self-supervised-learning")
+        return Blurb(f"{media} encoder", self.subject, "pretrained without labels", task, tags)
+
+    def usage(self, model: str, data: DataSettings, image_size: int, is_classifier: bool = False) -> str:
+        """Python code that uses an export. `model` is its name as a string literal."""
+        return encoder_usage(model, data, image_size, is_classifier, has_remote_code=bool(self.files))

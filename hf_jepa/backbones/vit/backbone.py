@@ -1,0 +1,188 @@
+"""Our vision transformer as a backbone."""
+
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ...common.errors import UsageError
+from ...data.settings import DataSettings
+from ...data.survey import Survey
+from ...models.classifiers import JepaForImageClassification, JepaForVideoClassification
+from ...models.encoder import JepaEncoder, JepaEncoderConfig
+from ...models.positions import resize_table
+from ...models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
+from ..backbone import JOINED_LAYERS, Memory, Output, TrainableBackbone
+from ..mixer_settings import MIXER_KEYS
+from ..settings import IMAGE_KEYS, SIZES, VIDEO_KEYS, ModelSettings
+from . import rules
+
+FIXED_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "patch_size")
+MOST_INHERITED_FRAMES = 16  # The released 64 are for a cluster.
+
+
+class Vit(TrainableBackbone):
+    """Wraps a `JepaEncoder`. For video data, `build` returns a `VideoVit`."""
+
+    can_drop_tokens = can_whiten = True
+
+    @classmethod
+    def resolve(cls, model: ModelSettings, data: DataSettings, survey: Survey, has_gpu: bool, cpu_grid: int) -> None:
+        if data.is_video:
+            rules.resolve_time(model, survey, has_gpu)
+        rules.resolve_shape(model, survey, has_gpu, cpu_grid)
+
+    @classmethod
+    def memory(cls, model: ModelSettings, gradient_checkpointing: bool) -> Memory:
+        width, depth, mlp = model.hidden_size, model.num_hidden_layers, model.intermediate_size
+        in_mixer = {
+            "attention": 0,
+            "linear": 4 * width,
+            "s5": 6 * width + 12 * model.s5_state_size,
+            "mttt": (8 * model.num_attention_heads + 16) * width * (1 if model.mttt_sgd else model.mttt_steps),
+        }
+        in_block = (
+            2 * width if gradient_checkpointing else 10 * width + 2 * mlp + max(map(in_mixer.__getitem__, model.mixer))
+        )
+        return Memory(depth * width * (4 * width + 2 * mlp), depth * (1 + model.factorized) * in_block)
+
+    @classmethod
+    def build(cls, model: ModelSettings, data: DataSettings) -> "Vit":
+        config = vit_config(model, data)
+        return VideoVit(JepaVideoEncoder(config)) if data.is_video else Vit(JepaEncoder(config))
+
+    @classmethod
+    def build_classifier(cls, model: ModelSettings, data: DataSettings, head: dict[str, Any]) -> Any:
+        config = vit_config(model, data)
+        config.update(head)
+        return JepaForVideoClassification(config) if data.is_video else JepaForImageClassification(config)
+
+    @property
+    def width(self) -> int:
+        return self.model.config.hidden_size
+
+    @property
+    def stride(self) -> int:
+        return self.model.config.patch_size
+
+    def stages(self) -> list[nn.Module]:
+        return [self.model.embeddings, *self.model.layers, self.model.layernorm]
+
+    def encode(self, pixel_values: Tensor, keep: Tensor | None = None) -> Output:
+        output = self.model(pixel_values, keep, output_inner_losses=True)
+        return Output(output.pooler_output, inner_loss_metrics(output.inner_losses))
+
+    def classify(self, classifier: Any, pixel_values: Tensor) -> Output:
+        output = classifier(pixel_values, output_inner_losses=True)
+        return Output(output.logits, inner_loss_metrics(output.inner_losses))
+
+    def output_biases(self) -> list[nn.Parameter]:
+        return [self.model.layernorm.bias]
+
+    def validation_metrics(self, outputs: Any) -> dict[str, float]:
+        layers = [number for number, mixer in enumerate(self.model.config.layer_mixers) if mixer == "mttt"]
+        if not layers:
+            return {}
+        losses = outputs(
+            lambda pixels: torch.stack([*self.model(pixels, output_inner_losses=True).inner_losses.values()], 1)
+        )
+        metrics = inner_loss_metrics(dict(zip(layers, losses.unbind(1), strict=True)))
+        return {f"validation_{name}": float(loss) for name, loss in metrics.items()}
+
+    def as_settings(self, data: DataSettings) -> tuple[dict[str, Any], dict[str, Any]]:
+        config = self.model.config
+        width, depth = config.hidden_size, config.num_hidden_layers
+        size = min(SIZES, key=lambda name: (abs(SIZES[name].width - width), abs(SIZES[name].depth - depth)))
+        architecture = "dinov2" if config.layer_scale else "vit" if config.class_token else "jepa"
+        fixed = {key: getattr(config, key) for key in (*FIXED_KEYS, "layer_norm_eps")}
+        fixed |= {"size": size, "architecture": "clip" if config.clip_embeddings else architecture}
+        fixed |= {key: getattr(config, key) for key in MIXER_KEYS} | {"mixer": list(config.mixer)}
+        defaults = {"hidden_act": config.hidden_act, "learned_positions": config.clip_embeddings}
+        if self.is_video:
+            fixed |= {key: getattr(config, key) for key in ("tubelet_size", "positions", "factorized")}
+            most = max(1, MOST_INHERITED_FRAMES // config.tubelet_size) * config.tubelet_size
+            defaults["num_frames"] = min(config.num_frames, most)
+        elif data.is_video:
+            fixed |= {"positions": "image", "factorized": False}
+        return fixed, defaults | {"image_size": config.image_size}
+
+    def load_parent(self, parent: Any) -> None:
+        load_fitted(parent, self.model)
+
+    def describe(self, model: ModelSettings) -> dict[str, str]:
+        config, shape = self.model.config, f"{super().describe(model)['Encoder']} in patches of {self.stride}"
+        if self.is_video:
+            shape += f" x {model.tubelet_size} frames, {model.cells:,} tokens"
+        runs = [(mixer, len(list(layers))) for mixer, layers in groupby(config.layer_mixers)]
+        mixers = ", ".join(f"{count} x {mixer}" if count > 1 else mixer for mixer, count in runs)
+        scan = f"; {config.scan_order} scan" if "s5" in config.mixer else ""
+        return {"Encoder": shape, "Mixers": "" if config.only_attends else mixers + scan}
+
+
+class VideoVit(Vit):
+    """Wraps a `JepaVideoEncoder`."""
+
+    is_video = True
+
+    def features(self, pixel_values: Tensor, pooling: str = "mean") -> Tensor:
+        """One vector for each clip, or for `dense` a grid of (batch, time steps, rows, columns, width)."""
+        if pooling == "cls":
+            raise UsageError("No class token is read from a video model. Use --pooling mean.")
+        output = self.model(pixel_values, output_hidden_states=pooling == "last4")
+        if pooling == "last4":
+            layers = output.hidden_states[1:][-JOINED_LAYERS:]
+            return torch.cat([self.model.layernorm(layer).mean(1) for layer in layers], dim=1)
+        if pooling == "dense":
+            return output.last_hidden_state.unflatten(
+                1, (-1, *(side // self.stride for side in pixel_values.shape[-2:]))
+            )
+        return output.pooler_output
+
+
+def vit_config(model: ModelSettings, data: DataSettings) -> Any:
+    """The config of the image or video encoder that `model` describes, for a method that works on a ViT's tokens."""
+    if not issubclass(model.backbone, Vit):
+        raise UsageError(f"This objective needs a vision transformer, and model.architecture is {model.architecture}.")
+    config_class = JepaVideoEncoderConfig if data.is_video else JepaEncoderConfig
+    left_out = (
+        "init_from",
+        "size",
+        "architecture",
+        *(IMAGE_KEYS if data.is_video else ("whiten_features", *VIDEO_KEYS)),
+    )
+    return config_class(
+        **{key: value for key, value in model if key not in left_out},
+        **({} if data.is_video else {"num_channels": len(data.image_mean)}),
+        class_token=model.architecture != "jepa",
+        layer_scale=model.architecture == "dinov2",
+        clip_embeddings=model.architecture == "clip",
+    )
+
+
+def load_fitted(source: Any, model: Any) -> None:
+    """Give an encoder or a predictor the weights of `source`, adapted to its resolution, its length and to video."""
+    tensors, config = dict(source.state_dict()), model.config
+    for name, wanted in model.state_dict().items():
+        stored, is_table = tensors.get(name), name.endswith("position_embeddings")
+        if is_table and hasattr(source.config, "grid"):
+            tensors[name] = source.config.resized(stored, config.grid)
+        elif is_table:
+            tensors[name] = resize_table(tensors[name], config.grid_size, config.grid_size)
+        elif name.endswith("time_embeddings"):
+            times = torch.zeros_like(wanted) if stored is None else stored
+            tensors[name] = F.interpolate(times.transpose(1, 2), wanted.shape[1], mode="linear").transpose(1, 2)
+        elif wanted.ndim == 5 and tensors[name].ndim == 4:  # A tubelet is then read as the mean of its frames.
+            tensors[name] = tensors[name].unsqueeze(2).expand_as(wanted) / config.tubelet_size
+    model.load_state_dict(tensors)
+
+
+def inner_loss_metrics(inner_losses: Mapping[int, Tensor] | None) -> dict[str, Tensor]:
+    """The mean inner losses of MTTT layers, as `inner_loss_<layer>_<inner steps taken>`."""
+    return {
+        f"inner_loss_{layer}_{steps}": loss
+        for layer, losses in (inner_losses or {}).items()
+        for steps, loss in enumerate(losses.float().mean(dim=0))
+    }

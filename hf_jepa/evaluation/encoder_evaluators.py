@@ -1,0 +1,25 @@
+"""The evaluators of any run that trains an encoder."""
+
+from .evaluator import Evaluator
+from .features.eval_subset import EvalSubset
+from .health import Health
+from .objective_scores import ObjectiveScores
+from .probes.evaluator import RunProbes
+from .report.galleries import Pictures
+from .run_context import RunContext
+
+
+def encoder_evaluators(run: RunContext, trains_on_labels: bool, is_classifier: bool) -> list[Evaluator]:
+    """They share one subset of the data, and the first one's pass over it gives the others their features."""
+    subset = EvalSubset(run.data.train, run.data.eval, run.reader, run.batch_size)
+    run.unreadable |= subset.unreadable
+    run.unreadable_held_out |= subset.unreadable_held_out
+    evaluators: list[Evaluator] = [Health(subset, run.objective.targets_of)]
+    if subset.has_labels:
+        evaluators.append(probes := RunProbes(subset, run.data.eval_is_test, trains_on_labels, is_classifier))
+        if probes.repeats:
+            noun = run.reader.settings.noun
+            run.warnings.append(
+                f"{probes.repeats:,} {noun} are both fitted to and scored on, which flatters the scores."
+            )
+    return [*evaluators, ObjectiveScores(run, subset), Pictures(subset, run.objective)]

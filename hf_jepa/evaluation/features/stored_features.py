@@ -1,0 +1,108 @@
+"""The features of whole splits, for a model and its baselines. They are kept on disk, so memory does not bound them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from accelerate import PartialState
+from torch import Tensor
+
+from ...common.console import say
+from ...data.image_set import ImageSet, Subset
+from ...data.sources.source import Split
+from ...data.unreadable import UnreadableFiles
+from ..evaluator import Subject
+from .extraction import Extractor, name_unreadable
+from .feature_files import ArrayFile
+from .labelled_features import LabelledFeatures, Tokens, class_numbers
+
+MOST_CACHED_TOKEN_VALUES = 500_000_000
+
+
+@dataclass(frozen=True)
+class StoredSplit:
+    """The labelled, readable images of a split. Only the main process has their features."""
+
+    split: Split
+    ids: list[str | int]
+    labels: list[str]
+    features: dict[Subject, np.ndarray]
+    extract: Extractor
+
+    @classmethod
+    def extract_from(cls, split: Split, name: str, extract: Extractor, scratch: Path) -> "StoredSplit":
+        """Every process must call this. Each image is decoded once for all subjects."""
+        kept_here = extract.subjects if PartialState().is_main_process else ()
+        files = {subject: ArrayFile(scratch / f"{name}-{number}.npy") for number, subject in enumerate(kept_here)}
+        ids: list[str | int] = []
+        labels: list[str] = []
+        unreadable, unlabelled = UnreadableFiles(extract.reader.settings.max_unreadable), 0
+        for batch in extract(split, unreadable, name):
+            kept = [row for row, item in enumerate(batch.items) if item.label is not None]
+            unlabelled += len(batch.items) - len(kept)
+            ids += [batch.items[row].id for row in kept]
+            labels += [str(batch.items[row].label) for row in kept]
+            for file, features in zip(files.values(), batch.features, strict=False):
+                file.append(features[kept])
+        if not ids:
+            raise unreadable.error(f"None of the {name} images can be read")
+        name_unreadable(unreadable)
+        if unlabelled:
+            say(f"Left out {unlabelled:,} {name} images that have no label.")
+        stored = {subject: np.load(file.finish(), mmap_mode="r") for subject, file in files.items()}
+        return cls(split, ids, labels, stored, extract)
+
+    def labelled(self, subject: Subject, classes: Sequence[str]) -> LabelledFeatures:
+        tokens = _TokensOnDemand(self, replace(self.extract, subjects=[subject], pooling="tokens"))
+        labels = class_numbers(self.labels, classes)
+        return LabelledFeatures.of(self.features[subject], labels, PartialState().device, tokens)
+
+
+class StoredSplits:
+    """What the probes of `hf-jepa eval` are fitted to and scored on. `views` describes how a video is looked at."""
+
+    def __init__(self, train: StoredSplit, test: StoredSplit, views: str = "") -> None:
+        self.splits, self.views, self.pooling = (train, test), views, train.extract.pooling
+        self.sizes = len(train.ids), len(test.ids)
+        self.classes = sorted(set(train.labels))
+        if unknown := int((class_numbers(test.labels, self.classes) < 0).sum()):
+            say(f"Warning: {unknown:,} test images are of classes with no training image, and count as misses.")
+
+    def train_and_test(self, subject: Subject) -> tuple[LabelledFeatures, LabelledFeatures]:
+        train, test = (split.labelled(subject, self.classes) for split in self.splits)
+        return train, test
+
+    def protocol(self, method: str, is_pooled: bool) -> str:
+        return "; ".join(filter(None, [method, f"pooling: {self.pooling}" * is_pooled, self.views]))
+
+
+@dataclass(frozen=True)
+class _TokensOnDemand:
+    """Tokens are kept in memory if they are few, and are otherwise encoded again for each pass."""
+
+    stored: StoredSplit
+    extract: Extractor
+
+    @property
+    def batch_size(self) -> int:
+        return self.extract.batch_size
+
+    def of_rows(self, rows: np.ndarray) -> Tokens:
+        images, size, device = self.stored.split, self.batch_size, PartialState().device
+        assert isinstance(images, ImageSet)
+        index_of = {images.id(index): index for index in range(len(images))}
+        indices = np.array([index_of[self.stored.ids[row]] for row in rows])
+
+        def encoded(order: np.ndarray) -> Iterator[tuple[Tensor, np.ndarray]]:
+            failures = UnreadableFiles(1)
+            for number, batch in enumerate(self.extract(Subset(images, indices[order]), failures)):
+                if failures.reasons:
+                    raise failures.error("Images that could be read a moment ago no longer can")
+                yield torch.as_tensor(batch.features[0], device=device), order[number * size : (number + 1) * size]
+
+        if next(encoded(np.arange(1)))[0].numel() * len(rows) > MOST_CACHED_TOKEN_VALUES:
+            return encoded
+        cache = torch.cat([tokens.cpu() for tokens, _ in encoded(np.arange(len(rows)))])
+        return lambda order: ((cache[part].to(device), part) for part in np.split(order, range(size, len(order), size)))

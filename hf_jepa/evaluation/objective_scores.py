@@ -1,0 +1,52 @@
+"""The scores that an objective or its encoder computes for itself, such as a classifier's accuracy."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ..backbones.kinds import trained_backbone
+from ..training.progress import Scores
+from .evaluator import Evaluator, Judgement, Measurement, Subject
+from .features.eval_subset import EvalSubset
+from .intervals import wilson_interval
+from .probes.verdict import classifier_verdict
+from .run_context import RunContext
+
+
+@dataclass
+class ObjectiveScores(Evaluator):
+    """It is also the `HeldOut` that `Objective.scores` is given."""
+
+    run: RunContext
+    subset: EvalSubset
+
+    prefixes = shown = ("accuracy", "top5_accuracy", "validation_loss")
+    headlines = ("accuracy", "map", "ndcg", "zero_shot")
+
+    @property
+    def labels(self) -> list[str | None]:
+        return [item.label for item in self.subset.items[-self.subset.queries :]]
+
+    def outputs(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        return self.subset.map_queries(self.run.on_views(function))
+
+    def measure(self, subject: Subject) -> Measurement:
+        own = self.run.objective.scores(subject.model, self)
+        return Measurement(own | trained_backbone(subject.model).validation_metrics(self.outputs))
+
+    def results(self, scores: Mapping[str, Scores]) -> dict[str, Any]:
+        if "accuracy" not in (latest := scores["encoder"]):
+            return {}
+        intervals = {"accuracy": wilson_interval(latest["accuracy"], self.subset.queries)}
+        return {name: latest[name] for name in self.shown if name in latest} | {"intervals": intervals}
+
+    def judge(self, judgement: Judgement) -> None:
+        if "accuracy" not in (latest := judgement.latest):
+            return
+        judgement.verdict = classifier_verdict(latest, self.subset.queries)
+        if share := latest["unknown_class_share"]:
+            judgement.warnings.append(
+                f"{share:.1%} of the held-out samples are of classes that training lacks, and count as misses."
+            )

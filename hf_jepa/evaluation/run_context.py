@@ -1,0 +1,58 @@
+"""What a run hands to the evaluators that its objective names."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from ..backbones.encoder import features_of
+from ..backbones.kinds import trained_backbone
+from ..data.loading import BatchLayout
+from ..data.opening import RunData
+from ..data.reading import ImageReader
+from ..data.transforms import Normalize
+from ..training.objective import Objective
+from .evaluator import Subject
+
+
+@dataclass
+class RunContext:
+    data: RunData
+    reader: ImageReader
+    objective: Objective
+    accelerator: Accelerator
+    layout: BatchLayout  # of the training batches
+    batch_size: int  # for evaluation
+
+    # Evaluators note here what was wrong with the samples that they read, and the run reports it.
+    unreadable: dict[str, str] = field(default_factory=dict)
+    unreadable_held_out: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def subject(self, model: Any, name: str = "encoder") -> Subject:
+        """One of the run's models. It takes the views that `ImageReader.read_view` gives."""
+        backbone = trained_backbone(model)
+
+        def encode(views: Tensor, pooling: str) -> Tensor:
+            return self.on_views(lambda pixel_values: features_of(model, backbone, pixel_values, pooling))(views)
+
+        return Subject(name, encode, model)
+
+    def on_views(self, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """Adapt a function of normalised pixels to plain views. It runs on the device, in the run's precision."""
+
+        @torch.no_grad()
+        def applied(views: Tensor) -> Tensor:
+            with self.accelerator.autocast():
+                return function(self._normalize(views.to(self.accelerator.device))).float()
+
+        return applied
+
+    @cached_property
+    def _normalize(self) -> Normalize:
+        settings = self.reader.settings
+        return Normalize(settings.image_mean, settings.image_std).to(self.accelerator.device)

@@ -1,0 +1,26 @@
+"""Putting a parent's weights into an objective that has just been built."""
+
+from ...backbones.kinds import trained_backbone
+from ...backbones.parent import Parent
+from ...backbones.settings import ModelSettings
+from ...backbones.vit.backbone import load_fitted
+from ...training.objective import Objective
+
+
+def load_weights(objective: Objective, parent: Parent) -> None:
+    """Load the parent's encoder and predictor into the trained networks and into their averages."""
+    exports = objective.exports()
+
+    def copies_of(name: str) -> list:
+        return list(next((pair for pair in objective.ema_pairs() if exports[name] in pair), [exports[name]]))
+
+    for model in copies_of(""):
+        trained_backbone(model).load_parent(parent.encoder)
+    for predictor in copies_of("predictor") if parent.predictor and "predictor" in exports else ():
+        load_fitted(parent.predictor, predictor)
+
+
+def undo_whitening(parent: Parent, model: ModelSettings) -> None:
+    """A run that whitens its own features starts without its parent's whitening, which would hide a collapse."""
+    if model.whiten_features and parent.objective == "lejepa":
+        parent.encoder.layernorm.reset_parameters()

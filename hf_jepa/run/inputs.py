@@ -1,0 +1,87 @@
+"""Opening what a run learns from: its data, and the model that it starts from."""
+
+from typing import Any
+
+from accelerate import PartialState
+
+from ..backbones.parent import Parent
+from ..common.console import say
+from ..common.errors import HoldsVideos
+from ..data.captions import without_captions
+from ..data.opening import RunData, open_data
+from ..data.settings import FROM_PYTHON
+from ..data.survey import Survey, survey
+from ..data.unreadable import UnreadableFiles
+from ..recipe.schema import Recipe
+from .parent import describe_start, inherit_settings
+from .record import RunRecord
+
+
+class RunInputs:
+    """`plan.resolve` opens them one after another, since each settles some "auto" values for the next."""
+
+    data: RunData
+    unreadable: UnreadableFiles
+
+    def __init__(self, dataset: Any, eval_dataset: Any, record: RunRecord | None) -> None:
+        """`record` is that of the checkpoint, if the run is resumed."""
+        self.dataset, self.eval_dataset, self.record = dataset, eval_dataset, record
+        self.lineage = record.lineage if record else None
+        self.parent: Parent | None = None
+        self.start = ""  # the plan's line about the parent
+
+    def open_data(self, recipe: Recipe) -> None:
+        settings = recipe.data
+        if self.dataset is not None:
+            settings.train = [FROM_PYTHON]
+        settings.expect_captions(recipe.objective.needs_captions, recipe.objective.title)
+        settings.eval = settings.eval if self.eval_dataset is None else FROM_PYTHON
+        with PartialState().local_main_process_first():
+            self.data = self._open_either_media(recipe)
+        if recipe.objective.needs_labels:
+            recipe.objective.see_labels(self.data.class_names)
+        if self.record:
+            self.record.check_data(self.data)
+
+    def open_parent(self, recipe: Recipe) -> None:
+        if self.record:  # It has all that a resumed run needs of its parent.
+            recipe.objective.restore_files(self.record.files)
+        elif name := recipe.objective.parent_name(recipe.model):
+            with PartialState().local_main_process_first():
+                parent = Parent.open(name)
+            self.parent = inherit_settings(recipe, parent)
+            self.lineage, self.start = parent.lineage, describe_start(recipe, self.parent)
+            if recipe.hub_license != parent.lineage.licence or len(parent.lineage.licences) > 1:
+                for licence in parent.lineage.licences:
+                    say(f"Warning: {name} is under the terms of {licence}, which hub_license cannot lift.")
+
+    def survey(self, recipe: Recipe) -> Survey:
+        lacking = without_captions(self.data.train) if recipe.data.reads_captions else {}
+        self.unreadable = UnreadableFiles(recipe.data.max_unreadable, lacking)
+        found = survey(self.data.train, self.data.size, recipe.data, self.unreadable)
+        self._unreadable_in_survey = dict(self.unreadable.reasons)
+        return found
+
+    def take_parent(self) -> Parent | None:
+        """Hand over the parent and forget it, because it is as large as the model."""
+        parent, self.parent = self.parent, None
+        return parent
+
+    def add_unreadable(self, reasons: dict[str, str]) -> None:
+        """Count more of `data.train` as unreadable, and refuse it if that is too much."""
+        self.unreadable.reasons |= reasons
+        # Without those that a checkpoint lists, which may come from all of a stream.
+        UnreadableFiles(self.unreadable.max_share, self._unreadable_in_survey | reasons).check(len(self.data.train))
+
+    def _open_either_media(self, recipe: Recipe) -> RunData:
+        """A method that takes both images and videos looks for images first, unless a setting is only for video."""
+        objective, as_given = recipe.objective, recipe.data.model_copy(deep=True)
+        try:
+            recipe.data.expect(objective.media or recipe.implied_media, objective.title)
+            return open_data(recipe.data, self.dataset, self.eval_dataset, objective.needs_labels)
+        except HoldsVideos:
+            if objective.media or as_given.is_set("media"):
+                raise
+            recipe.data = as_given
+            recipe.data.expect("video", objective.title)
+            return open_data(recipe.data, self.dataset, self.eval_dataset, objective.needs_labels)

@@ -1,0 +1,157 @@
+"""Scoring a run as it goes: its evaluators, its verdict, its best step and its report."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property, reduce
+from pathlib import Path
+from typing import Any
+
+from ..backbones.encoder import untrained_copy
+from ..backbones.whitening import Calibration
+from ..common.console import say
+from ..data.unreadable import UnreadableFiles
+from ..evaluation.evaluator import Judgement, Measurement, merged
+from ..evaluation.health import COLLAPSED
+from ..evaluation.report.page import Gallery, write_report
+from ..evaluation.run_context import RunContext
+from ..hub.files import RESULTS_FILE
+from ..recipe.schema import Recipe
+from ..training.contract import RESERVED_METRICS
+from ..training.processes import on_main_process
+from ..training.progress import Scores
+from ..training.reporting import METRICS_FILE
+from ..training.sharding import whole_model
+from ..training.trainer import Trainer
+from .folder import BEST_FOLDER
+from .inputs import RunInputs
+from .publish import write_export
+
+TOKENS_AT_ONCE = 8192
+SELECTION = "selection_score"  # by which the best step is chosen
+CHOSEN_BY_THESE_SCORES = "This step was chosen by these very scores, so they are a little optimistic."
+
+
+class Monitor:
+    """It reads the trainer's progress and never changes it. Every process must make every call."""
+
+    def __init__(self, recipe: Recipe, inputs: RunInputs, trainer: Trainer, calibration: Calibration) -> None:
+        self.recipe, self.trainer, self.calibration = recipe, trainer, calibration
+        self.data, self.lineage, self.folder = inputs.data, inputs.lineage, Path(recipe.output_dir)
+        batch_size = max(min(32, TOKENS_AT_ONCE // recipe.model.cells), recipe.per_device_train_batch_size)
+        self.context = RunContext(
+            self.data, calibration.reader, trainer.objective, trainer.accelerator, trainer.layout, batch_size
+        )
+        self.evaluators = recipe.objective.evaluators(self.context)
+
+        inputs.add_unreadable(self.context.unreadable)
+        if held_out := self.context.unreadable_held_out:
+            count = f"{len(held_out):,} held-out {recipe.data.noun}"
+            say(f"Warning: {UnreadableFiles(0, held_out).error(f'{count} cannot be read')}")
+        for warning in self.context.warnings:
+            say(f"Warning: {warning}")
+
+    def describe(self) -> str:
+        """What the run is scored on, if anything."""
+        return "; ".join(filter(None, (evaluator.describe() for evaluator in reversed(self.evaluators))))
+
+    def models(self) -> dict[str, Any]:
+        """The models to export, by subfolder."""
+        models = self.trainer.objective.exports()
+        if self.trainer.accelerator.is_fsdp2:  # A sharded model runs only inside its objective.
+            models = {name: whole_model(model) for name, model in models.items()}
+        if self.recipe.model.whiten_features:  # A predictor would not fit the whitened encoder.
+            return {"": self._as_exported(models[""])}
+        return models
+
+    def measure(self, model: Any = None) -> Measurement:
+        """Run the evaluators on `model`, by default the main export. Nothing is printed or written."""
+        subject = self.context.subject(model or self.models()[""])
+        parts = [evaluator.measure(subject) for evaluator in self.evaluators]
+        scores = {name: score for part in parts for name, score in part.scores.items()}
+        headlines = (name for evaluator in self.evaluators for name in evaluator.headlines if name in scores)
+        if headline := next(headlines, None):  # The probes say nothing of a head, and a test split must choose nothing.
+            scores.pop(SELECTION, None)
+            if self.trainer.progress.step and not self.data.eval_is_test:
+                scores[SELECTION] = scores[headline]
+        return Measurement(scores, lambda: [gallery for part in parts for gallery in part.draw()])
+
+    def evaluate(self) -> Scores:
+        """Measure the run, print its scores, keep its best step and redraw its report."""
+        models = self.models()
+        scores, draw = self.measure(models[""])
+        results = self.results(scores)
+        shown = [name for evaluator in reversed(self.evaluators) for name in evaluator.shown if name in scores]
+        say(f"Step {results['steps']}: " + ", ".join(f"{name} {scores[name]:.3g}" for name in shown))
+        for warning in results["warnings"]:
+            say(f"Warning: {warning}")
+        on_main_process(lambda: self._keep_if_best(models, results))
+        on_main_process(lambda: self._write_report(scores, results, draw()))
+        return scores
+
+    def results(self, latest: Scores | None = None) -> dict[str, Any]:
+        """What `results.json` holds."""
+        progress = self.trainer.progress
+        latest = latest or progress.scores[progress.step]
+        judgement = Judgement(progress.step, progress.scores.get(0, latest), latest)
+        scores = {"encoder": latest, **self._baselines(judgement.first)}
+        for evaluator in self.evaluators:
+            evaluator.judge(judgement)
+        claimed = (SELECTION, *(prefix for evaluator in self.evaluators for prefix in evaluator.prefixes))
+        health = {name: score for name, score in latest.items() if not name.startswith(claimed)}
+        return {
+            "steps": progress.step,
+            **reduce(merged, (evaluator.results(scores) for evaluator in self.evaluators)),
+            **({SELECTION: latest[SELECTION]} if SELECTION in latest else {}),
+            "verdict": judgement.verdict,
+            "warnings": judgement.warnings,
+            **({"health": health} if health else {}),
+            "skipped_steps": progress.skipped_steps,
+            "unreadable_images": len(self.trainer.data.unreadable.reasons),
+        }
+
+    def _baselines(self, first: Scores) -> dict[str, Scores]:
+        """Where a parent's encoder is trained further, step 0 is that parent and not an untrained model."""
+        is_scored = bool(self.describe())  # Health alone needs no baseline.
+        if self.lineage and self.recipe.objective.trains_encoder and is_scored:
+            return {"start": first, "untrained": self._untrained_scores}
+        return {"untrained": first}
+
+    @cached_property
+    def _untrained_scores(self) -> Scores:
+        return self.measure(self._as_exported(untrained_copy(self.models()[""]))).scores
+
+    def _as_exported(self, encoder: Any) -> Any:
+        """Baselines are whitened too, so that no gain from whitening passes for learning."""
+        return self.calibration.with_white_features(encoder) if self.recipe.model.whiten_features else encoder
+
+    def _keep_if_best(self, models: dict[str, Any], results: dict[str, Any]) -> None:
+        if _is_best(results, best := self.folder / BEST_FOLDER):
+            if not self.data.eval_is_test:
+                results = results | {"warnings": [*results["warnings"], CHOSEN_BY_THESE_SCORES]}
+            write_export(best, models, self.recipe, self.data, results, self.trainer.progress.run_id, self.lineage)
+
+    def _write_report(self, scores: Scores, results: dict[str, Any], galleries: Sequence[Gallery]) -> None:
+        lines = [json.loads(line) for line in (self.folder / METRICS_FILE).read_bytes().splitlines()]
+        # An objective's own "accuracy" is not the held-out one that the chart of that name shows.
+        shown = RESERVED_METRICS | self.trainer.progress.score_names()
+        lines = [{key: line[key] for key in line.keys() & shown} for line in lines]
+        name, scoring = self.recipe.run_name or self.folder.resolve().name, self.describe()
+        text = {
+            "title": f"{name}: step {results['steps']:,} of {self.recipe.max_steps:,}",
+            "verdict": results["verdict"],
+            "warnings": results["warnings"],
+            "notes": [f"{self.trainer.objective.describe()}.", *[f"Scores: {scoring}."] * bool(scoring)],
+        }
+        write_report(
+            self.folder, [*lines, {"step": results["steps"], **scores}], self.recipe.max_steps, galleries, text
+        )
+
+
+def _is_best(results: dict[str, Any], folder: Path) -> bool:
+    """Compared with the model in `folder`, which a resumed run may or may not have."""
+    if SELECTION not in results or any(text.startswith(COLLAPSED) for text in results["warnings"]):
+        return False
+    try:
+        return results[SELECTION] > json.loads((folder / RESULTS_FILE).read_bytes())[SELECTION]
+    except (OSError, ValueError, KeyError):
+        return True

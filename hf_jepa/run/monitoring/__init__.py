@@ -1,1 +1,0 @@
-"""Keeping an eye on a run: its scores, warnings, best model and report."""
