@@ -2,14 +2,14 @@
 
 from collections.abc import Collection
 
-from .classify.settings import ClassifySettings
-from .contrastive.settings import ContrastiveSettings
-from .ijepa.settings import IJepaSettings
-from .lejepa.settings import LeJepaSettings
-from .prior.settings import PriorSettings
+from .classify import ClassifySettings
+from .contrastive import ContrastiveSettings
+from .ijepa import IJepaSettings
+from .lejepa import LeJepaSettings
+from .prior import PriorSettings
 from .settings import ObjectiveSettings
-from .slots.settings import SlotsSettings
-from .vjepa.settings import VJepaSettings
+from .slots import SlotsSettings
+from .vjepa import VJepaSettings
 
 OBJECTIVES: dict[str, type[ObjectiveSettings]] = {
     "lejepa": LeJepaSettings,

@@ -12,7 +12,7 @@ from ..common.settings import Settings, auto, setting
 from ..data.settings import PACE_KEYS, VIDEO_KEYS, DataSettings, Media
 from ..hub.settings import HubSettings
 from ..objectives import OBJECTIVES, unnamed_objective
-from ..objectives.custom.settings import CustomSettings
+from ..objectives.custom import CustomSettings
 from ..objectives.settings import ObjectiveSettings
 from ..training.settings import TrainingSettings
 

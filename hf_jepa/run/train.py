@@ -18,8 +18,8 @@ from ..data.loading import TrainingData
 from ..data.reading import ImageReader
 from ..data.video.reading import reader_for
 from ..hub.push import check_licence, claim_repository, push
+from ..objectives.custom import CustomSettings
 from ..objectives.custom.parts import Parts
-from ..objectives.custom.settings import CustomSettings
 from ..recipe.schema import Recipe
 from ..recipe.yaml_file import RECIPE_FILE, recipe_text
 from ..training.checkpoints import files

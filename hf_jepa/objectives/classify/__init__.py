@@ -1,1 +1,79 @@
-"""Supervised training of an encoder and a head, from random weights or from a pretrained model."""
+"""Supervised training of an encoder and a head, from random weights or from a pretrained model.
+
+This file has its `objective.*` settings, and imports no torch.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import BeforeValidator
+
+from ...backbones.settings import ModelSettings
+from ...common.errors import UsageError
+from ...common.settings import auto, listed, setting
+from ...data.augmentation_settings import AugmentationSettings
+from ...data.settings import DataSettings
+from ...training.settings import TrainingSettings
+from ..settings import NEW_HEAD_SPEED, Budget, HeadSettings
+
+if TYPE_CHECKING:
+    from ...backbones.parent import Parent
+    from .objective import Classify
+
+
+class ClassifySettings(AugmentationSettings, HeadSettings):
+    title = "Supervised"
+    media = None
+    needs_labels = is_classifier = True
+    summary = "The encoder and a head on it were trained together to predict each sample's label."
+    cpu_grid = 8
+    cpu_steps = 1500
+
+    name: Literal["classify"] = setting("classify", "The training method.")
+    labels: Annotated[list[str], BeforeValidator(listed)] = setting(
+        [], "The classes, in the order of the head's outputs. Default: those of the data."
+    )
+    label_loss: Literal["softmax", "sigmoid"] = setting("softmax", "Cross-entropy over all classes, or for each one.")
+    label_smoothing: float = setting(0.0, "Share of a target that is spread over all classes.", ge=0, lt=1)
+    mixup_alpha: float = setting(0.0, "Blend pairs of samples by a share from Beta(alpha, alpha); 0 is off.", ge=0)
+    randaugment_ops: int = setting(0, "RandAugment's operations on each sample; 0 is off.", ge=0, le=16)
+    randaugment_magnitude: int = setting(5, "Their strength, from 0 to 10.", ge=0, le=10)
+    head_bias: float = setting(0.0, "Where the head's bias starts. For `sigmoid`, try -log(classes).")
+    pre_logits: bool = setting(False, "Put a layer with tanh before the head. No stock class has one.")
+    layer_decay: float = auto(1.0, "Each layer's learning rate over that of the one above it.", gt=0, le=1)
+    ema: bool = setting(False, "Score and export a moving average of the weights.")
+
+    def see_labels(self, names: Sequence[str]) -> None:
+        super().see_labels(self.labels or names)
+        if len(set(self.labels)) < len(self.labels):
+            raise UsageError("objective.labels names a class twice.")
+        if missing := sorted(set(names) - set(self._classes)):
+            raise UsageError(f"objective.labels lacks {len(missing):,} of the data's classes, such as {missing[0]!r}.")
+
+    def inherit(self, parent: "Parent") -> None:
+        self.fill(head_learning_rate_factor=NEW_HEAD_SPEED)
+
+    def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
+        training.fill(optim="adamw" if model.init_from else "muon")
+
+    def resolve(self, model: ModelSettings, data: DataSettings) -> None:
+        self.fill(
+            crop_scale=(1.0, 1.0) if data.native_crop else (0.7, 1.0),
+            head_learning_rate_factor=1.0,
+            layer_decay=0.8 if model.init_from else 1.0,
+        )
+        self.resolve_views(model.image_size, data)
+        if model.whiten_features:
+            raise UsageError("model.whiten_features would change what the head reads. Turn it off.")
+        if self.randaugment_ops and not data.is_plain_rgb:
+            raise UsageError("objective.randaugment_ops needs 8-bit RGB images. Turn it off for this data.")
+        if self.changed(["randaugment_magnitude"]) and not self.randaugment_ops:
+            raise UsageError("objective.randaugment_magnitude has no effect without --objective.randaugment_ops 2.")
+
+    def tokens_per_sample(self, model: ModelSettings) -> int:
+        return model.cells
+
+    def build(self, model: ModelSettings, data: DataSettings) -> "Classify":
+        from .objective import Classify
+
+        return Classify(self, model, data)

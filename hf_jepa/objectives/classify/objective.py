@@ -15,9 +15,9 @@ from ...data.settings import DataSettings
 from ...data.transforms import Augmentation, Normalize
 from ...training.objective import Clock, HeldOut, Loss, Objective, ParameterGroup
 from ...training.optim.ema import frozen_copy
+from . import ClassifySettings
 from .batches import LabelledViews
 from .mixup import Mixup
-from .settings import ClassifySettings
 
 
 class Classify(Objective):

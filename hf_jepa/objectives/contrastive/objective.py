@@ -15,9 +15,9 @@ from ...data.settings import DataSettings
 from ...data.transforms import Augmentation, Normalize
 from ...models.dual_encoder import JepaDualEncoder, JepaDualEncoderConfig
 from ...training.objective import Clock, Loss, Objective, ParameterGroup
+from . import ContrastiveSettings
 from .batches import CaptionedViews
 from .loss import contrastive_loss
-from .settings import ContrastiveSettings
 
 
 class Contrastive(Objective):

@@ -10,7 +10,7 @@ from ...data.masks.grown_blocks import BlockGroup, GrownBlocks
 from ...data.masks.reference import ReferenceMasks
 from ...data.rng import Draws
 from ...data.transforms import Augmentation
-from .settings import IJepaSettings
+from . import IJepaSettings
 
 
 @dataclass(frozen=True)

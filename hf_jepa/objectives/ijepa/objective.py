@@ -8,8 +8,8 @@ from ...data.transforms import Augmentation
 from ...models.encoder import JepaEncoder
 from ...models.predictor import JepaPredictor, JepaPredictorConfig
 from ..shared.masked import MaskedPrediction, Task
+from . import IJepaSettings
 from .batches import MaskedImages, mask_sampler
-from .settings import IJepaSettings
 
 
 class IJepa(MaskedPrediction):

@@ -1,1 +1,105 @@
-"""LeJEPA: views of an image should agree, and a batch of them should look like a standard normal."""
+"""LeJEPA: views of an image should agree, and a batch of them should look like a standard normal.
+
+This file has its `objective.*` settings, and imports no torch.
+"""
+
+from typing import TYPE_CHECKING, Literal
+
+from ...backbones.settings import ModelSettings
+from ...common.errors import UsageError
+from ...common.settings import ShareRange, auto, setting
+from ...data.augmentation_settings import AugmentationSettings
+from ...data.settings import DataSettings
+from ...training.settings import TrainingSettings
+from ..settings import NEW_HEAD_SPEED, Budget, HeadSettings, PatchDropoutSettings, SigRegSettings
+
+if TYPE_CHECKING:
+    from ...backbones.parent import Parent
+    from .objective import LeJepa
+
+LOCAL_SHARE = 96 / 224  # of the image's side, as published
+SEEN_SHARE, FEWEST_SEEN_PATCHES = 1 / 3, 20
+FEWEST_IMAGES_TO_WHITEN = 500  # Whitening a handful would make them all equally far apart.
+
+
+class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, SigRegSettings):
+    title = "LeJEPA"
+    summary = (
+        "In [LeJEPA](https://arxiv.org/abs/2511.08544) one encoder embeds several random views of an image. The loss "
+        "pulls them together, and pushes each batch of embeddings towards a standard normal distribution."
+    )
+    is_self_supervised = True
+    cpu_grid = 8
+    cpu_batch = 128
+    cpu_steps = 1500
+
+    name: Literal["lejepa"] = setting("lejepa", "The training method.")
+    num_global_views: int = setting(2, "Views of `model.image_size`, whose centre all views must match.", ge=1, le=64)
+    num_local_views: int = setting(0, "Further views, of small parts of the image.", ge=0, le=64)
+    local_size: int = auto(96, "Side of a local view, in pixels. A multiple of `model.patch_size`.", ge=1)
+    local_crop_scale: ShareRange = setting((0.05, 0.3), "Share of an image's area in a local view.")
+    projector_hidden_size: int = auto(2048, "Width of the projector's two hidden layers.", ge=1)
+    projector_output_size: int = auto(64, "Width of the embeddings on which the loss is taken.", ge=1)
+
+    _may_whiten: bool = True
+
+    def inherit(self, parent: "Parent") -> None:
+        self.fill(head_learning_rate_factor=NEW_HEAD_SPEED)
+        self._may_whiten = parent.objective == self.name  # Other models' channels stay as their users know them.
+
+    def describe_start(self, parent: "Parent") -> str:
+        return "with a new projector"
+
+    def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
+        training.fill(optim="adamw" if model.init_from else "muon")
+        has_enough = budget.images is None or budget.images >= FEWEST_IMAGES_TO_WHITEN
+        can_whiten = model.backbone.can_whiten and model.only_attends
+        model.fill(whiten_features=self._may_whiten and can_whiten and has_enough and not budget.is_a_check)
+        has_a_shape = model.is_set("hidden_size") or model.mixer_pattern or len(model.mixer) > 1
+        if not (budget.has_gpu or budget.is_long or has_a_shape):
+            model.fill(size="nano")
+
+    def resolve(self, model: ModelSettings, data: DataSettings) -> None:
+        model.fill(whiten_patches=model.can_whiten_patches(len(data.image_mean)))
+        if not model.backbone.can_drop_tokens:
+            self.fill(patch_dropout=0.0)
+        self.fill(
+            crop_scale=(0.3, 1.0),
+            color_distortion=0.5 if data.is_plain_rgb else 0.0,
+            patch_dropout=round(max(0, 1 - max(SEEN_SHARE, FEWEST_SEEN_PATCHES / model.cells)), 3),
+            local_size=max(1, round(LOCAL_SHARE * model.grid_size)) * model.patch_size,
+            projector_hidden_size=min(2048, 8 * model.hidden_size // 3),
+            projector_output_size=32 if model.hidden_size < 192 else 64,
+            head_learning_rate_factor=1.0,
+            sigreg_weight=0.02,
+        )
+        self.resolve_views(model.image_size, data)
+        self.fill(sigreg_slices=min(1024, 4 * self.projector_output_size))
+
+        if self.patch_dropout and not model.backbone.can_drop_tokens:
+            raise UsageError(
+                f"model.architecture {model.architecture} cannot drop patches. Set objective.patch_dropout to 0."
+            )
+        if self.num_global_views + self.num_local_views < 2:
+            raise UsageError("LeJEPA compares views, so it needs two. Raise objective.num_global_views.")
+        if not self.sigreg_weight:
+            raise UsageError(
+                "Without SIGReg, LeJEPA collapses. Raise objective.sigreg_weight, or pass --objective.name ijepa."
+            )
+        if self.local_size % model.patch_size or self.local_size > model.image_size:
+            raise UsageError(
+                f"objective.local_size {self.local_size} must be a multiple of model.patch_size {model.patch_size}, "
+                f"up to model.image_size {model.image_size}."
+            )
+
+    def kept_patches(self, model: ModelSettings) -> int:
+        return max(1, round((1 - self.patch_dropout) * model.cells))
+
+    def tokens_per_sample(self, model: ModelSettings) -> int:
+        local_cells = (self.local_size // model.patch_size) ** 2
+        return self.num_global_views * self.kept_patches(model) + self.num_local_views * local_cells
+
+    def build(self, model: ModelSettings, data: DataSettings) -> "LeJepa":
+        from .objective import LeJepa
+
+        return LeJepa(self, model, data)

@@ -9,7 +9,7 @@ from ...backbones.settings import ModelSettings
 from ...data.loading import Batch, Sample
 from ...data.rng import Draws
 from ...data.transforms import Augmentation
-from .settings import LeJepaSettings
+from . import LeJepaSettings
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from ...data.settings import DataSettings
 from ...data.transforms import Normalize
 from ...training.objective import Clock, Loss, Objective, ParameterGroup
 from ..shared.sigreg import SigReg
+from . import LeJepaSettings
 from .batches import ImageViews
 from .projector import Projector
-from .settings import LeJepaSettings
 
 
 class LeJepa(Objective):

@@ -1,1 +1,138 @@
-"""Generating slots, and so images, of a class."""
+"""Generating slots, and so images, of a class.
+
+This file has its `objective.*` settings, and imports no torch.
+"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, cast
+
+from ...backbones.settings import ModelSettings
+from ...common.errors import UsageError
+from ...common.settings import auto, setting
+from ...data.augmentation_settings import SMALLEST_SHRUNK_SIDE
+from ...data.settings import DataSettings
+from ..settings import FeatureCache
+from ..shared.generator_settings import GeneratorSettings
+
+if TYPE_CHECKING:
+    from ...backbones.parent import Parent
+    from ...data.reading import ImageReader
+    from ...evaluation.evaluator import Evaluator
+    from ...evaluation.run_context import RunContext
+    from ...training.objective import Objective
+    from .objective import Prior
+
+TOKENIZER_CONFIG = "tokenizer_config.json"
+NOISE_DRAWS = 4  # for each slot, in one pass of the transformer
+_IN_CONFIG = (
+    *("num_slots", "hidden_size", "num_hidden_layers", "num_attention_heads", "dropout", "label_dropout"),
+    *("head_hidden_size", "head_layers", "head_conditioning"),
+    *("guidance", "guidance_schedule", "sampling_steps"),
+)
+
+
+class PriorSettings(GeneratorSettings):
+    title = "Slot prior"
+    needs_labels = True
+    summary = (
+        "As in [Semanticist](https://arxiv.org/abs/2503.08685), a causal transformer draws an image's slots one by one "
+        "for a class, each by flow matching, and a decoder draws the image from them."
+    )
+    cpu_steps = 1000
+
+    name: Literal["prior"] = setting("prior", "The training method.")
+    tokenizer: str = setting("runs/slots", "The export of a `slots` run: a folder or a Hub id.", min_length=1)
+    dropout: float = setting(0.1, "Dropout after the prior's attention and MLPs.", ge=0, lt=1)
+    label_dropout: float = setting(0.1, "Share of samples whose class is hidden, which guidance needs.", ge=0, le=1)
+    head_hidden_size: int = auto(256, "Width of the head that draws a slot.", ge=1)
+    head_layers: int = setting(3, "Its blocks.", ge=1)
+    head_conditioning: Literal["concat", "adaln"] = setting("concat", "How the head reads the transformer's output.")
+    views: Literal["centre", "mirror", "ten_crop"] = setting("centre", "The 1, 2 or 20 fixed views of an image.")
+    latent_cache: str | None = setting(None, "A folder that keeps their slots for this and later runs.", min_length=1)
+
+    guidance: float = auto(2.0, "How far samples are pushed towards their class; 1 is not at all.", ge=0)
+    guidance_schedule: Literal["linear", "constant"] = setting("linear", "`linear` rises to it over the slots.")
+    sampling_temperature: float = auto(1.0, "Scales the noise that sampling injects.", ge=0)
+    eval_samples: int = setting(
+        200, "Samples in each evaluation, rounded up to the same for each class.", ge=2, le=10**5
+    )
+    feature_network: str | None = setting(None, "For a Fréchet distance: `inception`, or an image model.", min_length=1)
+    real_statistics: str | None = setting(None, "A `.npz` with its `mu` and `sigma`. Default: of training images.")
+
+    def parent_name(self, model: ModelSettings) -> str:
+        if model.init_from:
+            raise UsageError("A prior's encoder is that of --objective.tokenizer. Leave model.init_from out.")
+        return self.tokenizer
+
+    def inherit(self, parent: "Parent") -> None:
+        if parent.tokenizer is None:
+            raise UsageError(f"objective.tokenizer: {parent.name} is no export of --objective.name slots.")
+        self.keep_config(TOKENIZER_CONFIG, parent.tokenizer.config)
+
+    def describe_start(self, parent: "Parent") -> str:
+        return "frozen"
+
+    def resolve(self, model: ModelSettings, data: DataSettings) -> None:
+        from ...backbones.parent import Parent
+
+        if not self._files:
+            self.inherit(Parent.open(self.tokenizer))
+        super().resolve(model, data)
+        tokenizer = self.kept_config(TOKENIZER_CONFIG)
+        self.fill(num_slots=tokenizer["num_slots"], head_hidden_size=self.hidden_size, sampling_steps=25)
+        self.fill(guidance=2.0 if self.label_dropout else 1.0, sampling_temperature=1.0)
+        if not data.native_crop:
+            data.fill(shrink_to=max(SMALLEST_SHRUNK_SIDE, 2 * model.image_size))
+        if self.num_slots > tokenizer["num_slots"]:
+            raise UsageError(f"objective.num_slots: the tokenizer has only {tokenizer['num_slots']}.")
+        taken = [tokenizer["encoder_config"]["image_size"], tokenizer["image_mean"], tokenizer["image_std"]]
+        if [model.image_size, data.image_mean, data.image_std] != taken:
+            raise UsageError(
+                "model.image_size, data.image_mean and data.image_std are the tokenizer's. Leave them out."
+            )
+        if self.guidance != 1 and not self.label_dropout:
+            raise UsageError("objective.guidance needs a prior that knows no class too. Raise objective.label_dropout.")
+        if self.latent_cache:
+            data.check_outside(Path(self.latent_cache).expanduser(), "objective.latent_cache")
+        if self.latent_cache and data.native_crop:
+            raise UsageError("data.native_crop cuts a new window each time, so it cannot go with a latent cache.")
+        if self.real_statistics and not self.feature_network:
+            raise UsageError("objective.real_statistics needs the --objective.feature_network that they are of.")
+
+    def tokens_per_sample(self, model: ModelSettings) -> int:
+        """In the encoder's tokens, by their cost."""
+        own = self.num_hidden_layers * self.hidden_size + NOISE_DRAWS * self.head_layers * self.head_hidden_size
+        return 1 + self.num_slots * own // (model.num_hidden_layers * model.hidden_size)
+
+    def build(self, model: ModelSettings, data: DataSettings) -> "Prior":
+        from ...models.slot_prior import JepaSlotPriorConfig
+        from .objective import Prior
+
+        config = JepaSlotPriorConfig(
+            **{key: getattr(self, key) for key in _IN_CONFIG},
+            temperature=self.sampling_temperature,
+            tokenizer_config=self.kept_config(TOKENIZER_CONFIG),
+            id2label=dict(enumerate(self.classes)),
+            label2id=self.class_numbers,
+        )
+        return Prior(self, config)
+
+    def feature_cache(
+        self, objective: "Objective", reader: "ImageReader", is_stream: bool, dry_run: bool
+    ) -> FeatureCache | None:
+        from ...common.console import say
+
+        if self.latent_cache and is_stream:
+            raise UsageError("objective.latent_cache cannot go with a stream. Leave it out.")
+        if self.latent_cache and dry_run:
+            say("The latent cache is not built in a dry run, so steps are timed without it.")
+        return cast("Prior", objective).use_cache(reader) if self.latent_cache and not dry_run else None
+
+    def evaluators(self, run: "RunContext") -> "list[Evaluator]":
+        from ...evaluation.generation.samples import Samples
+
+        side = self.kept_config(TOKENIZER_CONFIG)["decoded_size"]
+        return [Samples(run, self.classes, self.eval_samples, side, self.feature_network, self.real_statistics)]
+
+    def take_weights(self, objective: "Objective", parent: "Parent") -> None:
+        cast(Any, objective).exported.tokenizer.load_state_dict(parent.tokenizer.state_dict())

@@ -14,9 +14,9 @@ from ...models.flow import flow_loss
 from ...models.slot_prior import JepaSlotPrior, JepaSlotPriorConfig
 from ...training.objective import Clock, Loss
 from ..shared.generator import Generator, trained_copy
+from . import NOISE_DRAWS, PriorSettings
 from .batches import LabelledSlots
 from .latent_cache import LatentCache
-from .settings import NOISE_DRAWS, PriorSettings
 from .views import view_numbers
 
 

@@ -16,7 +16,7 @@ from ...models.flow import flow_loss
 from ...models.slot_tokenizer import JepaSlotTokenizer, JepaSlotTokenizerConfig
 from ...training.objective import Clock, Loss
 from ..shared.generator import Generator, trained_copy
-from .settings import SlotsSettings
+from . import SlotsSettings
 
 NULL_SHARE = 0.1  # of the samples are decoded from no slot at all, which guidance needs.
 

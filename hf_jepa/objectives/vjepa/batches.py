@@ -11,7 +11,7 @@ from ...data.masks.video import InEveryFrame, ReferenceBlocks
 from ...data.rng import Draws
 from ...data.transforms import Augmentation
 from ...models.positions import Grid
-from .settings import VJepaSettings
+from . import VJepaSettings
 
 
 @dataclass(frozen=True)

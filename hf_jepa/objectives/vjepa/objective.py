@@ -8,8 +8,8 @@ from ...data.transforms import Augmentation
 from ...models.video_encoder import JepaVideoEncoder
 from ...models.video_predictor import JepaVideoPredictor, JepaVideoPredictorConfig
 from ..shared.masked import MaskedPrediction, Task
+from . import VJepaSettings
 from .batches import MaskedClips, mask_groups
-from .settings import VJepaSettings
 
 AS_IN_THE_ENCODER = ("image_size", "patch_size", "num_frames", "tubelet_size", "factorized", "scale_init_by_depth")
 

@@ -7,7 +7,7 @@ from hf_jepa import JepaDualEncoder, JepaVideoEncoderConfig, Recipe, embed, embe
 from hf_jepa.backbones.settings import ModelSettings
 from hf_jepa.models.dual_encoder import JepaDualEncoderConfig
 from hf_jepa.models.slow_fast import MotionAdapter
-from hf_jepa.objectives.contrastive.settings import ContrastiveSettings
+from hf_jepa.objectives.contrastive import ContrastiveSettings
 from tests.backbones.makers import IMAGES, scrambled, starting_from
 from tests.helpers import train_tiny
 from tests.objectives.contrastive.makers import SHAPE, contrastive, save_clip, save_text_model
