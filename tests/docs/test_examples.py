@@ -30,9 +30,10 @@ SHORT |= {"data.knn_bank_size": 20, "data.knn_query_size": 10}
 SMALL = {"slots": TINY_SLOTS, "prior": TINY_PRIOR}
 # What a page takes for granted: the runs in these folders
 GIVEN = {
-    "checkpoints": {"out": "saved_at_500"},
-    "classify": {"runs/lejepa": "finished_run"},
+    "checkpoints": {"stopped": "saved_at_500"},
+    "classify": {"out": "finished_run"},
     "features": {"out": "finished_run"},
+    "hub": {"out": "finished_run"},
     "mixers": {"out": "s5_run"},
     "text": {"runs/vjepa": "video_run"},
 }
@@ -64,7 +65,7 @@ def files(photos, videos, text_model, tmp_path_factory):
     save_parent(root / "facebook/dinov2-small", "dinov2")
     save_parent(root / "facebook/ijepa_vith14_1k", "ijepa")
     save_parent(root / "facebook/vjepa2-vitl-fpc64-256", "vjepa2")
-    (root / "in1k_vith14_ep300.yaml").write_text(REFERENCE)
+    (root / "config.yaml").write_text(REFERENCE)
     torch.save(checkpoint(), root / "jepa-ep300.pth.tar")
     return root
 
