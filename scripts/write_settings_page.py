@@ -9,8 +9,22 @@ PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
 INTRODUCTION = """\
 # Settings
 
-Every key is both a flag (`--model.size tiny`) and a key of a [recipe](recipes.md). [Defaults](defaults.md) says how
-"auto" values are chosen. `make format` writes this page from the schema.
+Every setting is both a flag of `hf-jepa train` and a key in a [recipe](recipes.md). To see its effect, add
+`--dry_run`:
+
+```bash
+hf-jepa train --model.size tiny --dry_run
+```
+
+```text
+Plan
+...
+  Encoder  192 wide, 12 deep, 5,348,160 parameters; 28 px in patches of 4
+...
+```
+
+[Defaults](defaults.md) explains the `auto` values, and the [glossary](glossary.md) the terms. `make format` generates
+this page.
 """
 
 
