@@ -9,7 +9,6 @@ from tests.helpers import ROOT
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 KEY = r"(?:--|`)((?:data|model|objective)\.(?!safetensors|py)\w+)(?![\w*])"
 WITHOUT_A_TASK = {"glossary.md"}
-AWAITING_A_REWRITE = {"architecture.md"}  # Its opening and its anchors go unchecked. Remove this afterwards.
 CODE_THEN_OUTPUT = re.compile(r"^```(?:bash|python)\n(?:(?!```).*\n)+```\n\n```text\n(?!```)", re.MULTILINE)
 
 
@@ -22,7 +21,7 @@ def test_links_lead_somewhere():
         for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), f"{page.name}: {file}"
-            if anchor and target.name not in AWAITING_A_REWRITE:
+            if anchor:
                 assert anchor in anchors_in(target), f"{page.name}: {file}#{anchor}"
 
 
@@ -36,9 +35,7 @@ def test_the_readme_lists_every_page():
 
 
 @pytest.mark.parametrize(
-    "page",
-    sorted(page for page in PAGES if page.name not in WITHOUT_A_TASK | AWAITING_A_REWRITE),
-    ids=lambda page: page.name,
+    "page", sorted(page for page in PAGES if page.name not in WITHOUT_A_TASK), ids=lambda page: page.name
 )
 def test_a_page_opens_with_code_and_what_it_prints(page):
     opening = page.read_text().partition("\n## ")[0]
