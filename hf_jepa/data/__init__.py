@@ -1,1 +1,1 @@
-"""Images from wherever they are kept, to batches in a reproducible order."""
+"""Data loading: from stored images and videos to batches in a reproducible order."""

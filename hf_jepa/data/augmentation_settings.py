@@ -1,4 +1,4 @@
-"""The `objective.*` settings of random views, which most methods share."""
+"""The `objective.*` settings for data augmentation, which most methods share."""
 
 from ..common.errors import UsageError
 from ..common.settings import Settings, ShareRange, auto, setting
@@ -8,16 +8,18 @@ SMALLEST_SHRUNK_SIDE = 128  # Smaller images are cheap, and are better resized o
 
 
 class AugmentationSettings(Settings):
-    crop_scale: ShareRange = auto((0.3, 1.0), "Share of an image's area in its random crop; `1 1` is no crop.")
-    horizontal_flip: bool = auto(False, "Mirror half of the images.")
+    crop_scale: ShareRange = auto(
+        (0.3, 1.0), "Range of the fraction of an image's area that a random crop keeps; `1 1` turns cropping off."
+    )
+    horizontal_flip: bool = auto(False, "Flip each image horizontally with probability 0.5.")
     color_distortion: float = auto(
         0.0, "Strength of colour jitter, which comes with random greyscale; 0 is off.", ge=0, le=2.5
     )
-    gaussian_blur: bool = setting(False, "Blur half of the images.")
-    solarize: bool = setting(False, "Invert the bright values in a fifth of the images.")
+    gaussian_blur: bool = setting(False, "Apply Gaussian blur to each image with probability 0.5.")
+    solarize: bool = setting(False, "Solarize each image (invert its bright values) with probability 0.2.")
 
     def resolve_views(self, image_size: int, data: DataSettings) -> None:
-        """Once `crop_scale` is chosen."""
+        """Choose the remaining "auto" augmentations and `data.shrink_to`. Call it once `crop_scale` is chosen."""
         self.fill(horizontal_flip=False, color_distortion=0.0)
         if not data.is_plain_rgb and (asked := self.changed(("color_distortion", "solarize"))):
             raise UsageError(f"objective.{asked[0]} needs 8-bit RGB images. Turn it off for this data.")

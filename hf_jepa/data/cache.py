@@ -1,4 +1,4 @@
-"""Decoded and shrunk images on disk, one file each, written when they are first read."""
+"""A disk cache of decoded, downscaled images: one file for each, written when the image is first read."""
 
 import hashlib
 import math
@@ -32,17 +32,17 @@ IMAGES_AT_ONCE = 8
 
 @dataclass(frozen=True)
 class CachedReader(ImageReader):
-    """Gives what `ImageReader` gives. An entry is named by its source and settings, so it is never stale.
+    """An `ImageReader` with a disk cache. Entries are keyed by their source and settings, so they are never stale.
 
     Any number of processes and runs can share the folder.
     """
 
     folder: Path = Path()
-    least_free_bytes: float = math.inf  # on its disk, below which nothing is added
+    least_free_bytes: float = math.inf  # Nothing is added once the disk has less free space than this.
 
     @classmethod
     def open(cls, reader: ImageReader, folder: Path, read_only: bool = False) -> "CachedReader":
-        """It leaves half of the free space, which checkpoints may need."""
+        """Wrap `reader` with a cache in `folder`. It leaves half of the free disk space, which checkpoints may need."""
         settings = reader.settings
         if settings.cache_dir:
             settings.check_outside(folder, "data.cache_dir")
@@ -71,7 +71,7 @@ class CachedReader(ImageReader):
             self._decode_and_keep(fetched, entry)
 
     def fill(self, images: ImageSet, rows: range, workers: int, seconds: float) -> None:
-        """Add `rows` within about `seconds`, or give up as soon as it is clear that most would not fit."""
+        """Cache `rows` for up to about `seconds`. Give up as soon as it is clear that most would take longer."""
         started = time.monotonic()
         parts = [rows[start : start + IMAGES_AT_ONCE] for start in range(0, len(rows), IMAGES_AT_ONCE)]
         filling = _Filling(self, images, parts)
@@ -81,7 +81,7 @@ class CachedReader(ImageReader):
                 break
 
     def _fetch(self, item: Item) -> tuple[Item, Path | None]:
-        """The item with its source at hand, and its entry."""
+        """Return the item with its stored data already fetched, and the path of its cache entry."""
         with as_unreadable():
             stored = item.fetch()
             return item._replace(fetch=Fetched(stored)), self._entry(stored)
@@ -93,7 +93,7 @@ class CachedReader(ImageReader):
         return image
 
     def _entry(self, stored: Any) -> Path | None:
-        """None for an image that is already decoded."""
+        """The path of the image's cache entry, or None for an image that is already decoded."""
         digest = hashlib.sha256(ascii([VERSION, self.settings.model_dump(include=DECIDING_KEYS)]).encode())
         if not isinstance(stored, bytes | str | os.PathLike):
             return None
@@ -114,7 +114,7 @@ class CachedReader(ImageReader):
 
 
 def identity_of(stored: Any) -> bytes:
-    """What changes when an image does. A file is not read for it."""
+    """Bytes that change when the image does. For a file they are its size, time and path, so it is not read."""
     if isinstance(stored, str | os.PathLike):
         status = Path(stored).stat()
         return ascii([status.st_size, status.st_mtime_ns, str(Path(stored).absolute())]).encode()
@@ -132,6 +132,6 @@ class _Filling(Dataset):
 
     def __getitem__(self, part: int) -> int:
         for row in self.parts[part]:
-            with suppress(UnreadableImage):  # Training counts and names it.
+            with suppress(UnreadableImage):  # Training counts and reports it later.
                 self.reader.add(self.images.item(row))
         return part

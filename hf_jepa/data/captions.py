@@ -1,4 +1,4 @@
-"""Which samples have captions, and lists of sentences on their own."""
+"""Checks for missing captions, and reading files of sentences."""
 
 from pathlib import Path
 
@@ -35,13 +35,16 @@ def check_captioned(images: ImageSet, source: Source) -> None:
 
 
 def without_captions(images: ImageSet) -> dict[str, str]:
-    """By name, as unreadable samples are kept. Where captions are costly, training finds these as it goes."""
+    """Map the name of each sample with no caption to the reason for skipping it.
+
+    The result is empty where captions are costly to read. Training then finds such samples as it goes.
+    """
     items = () if images.is_costly_to_describe else images.items()
     return {item.name: NO_CAPTION for item in items if not item.captions}
 
 
 def read_sentences(path: Path, settings: DataSettings) -> list[Description]:
-    """One for each line of a `.txt` file, or for each caption in a table."""
+    """Read one `Description` for each line of a `.txt` file, or for each caption in a table."""
     if path.suffix.lower() == ".txt":
         rows = [Description(captions_in([line])) for line in read_text(path).split("\n")]
     else:

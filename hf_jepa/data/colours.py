@@ -1,4 +1,4 @@
-"""Random changes of colour and sharpness, for a whole batch at once."""
+"""Colour jitter, blur and solarization, for a whole batch at once."""
 
 import math
 
@@ -14,9 +14,9 @@ YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 
 
 
 def distorted(views: Tensor, strength: float, uniform: np.ndarray) -> Tensor:
-    """Brightness, contrast, saturation, hue and greyscale as one affine map for each of `views` (batch, ..., 3, h, w).
+    """Apply colour jitter and random greyscale to `views` (batch, ..., 3, h, w), as one affine map for each view.
 
-    `uniform` is (batch, 6).
+    The jitter changes brightness, contrast, saturation and hue. `uniform` (batch, 6) holds random numbers in [0, 1).
     """
     amounts = strength * (2 * uniform[:, 2:].T - 1) * (uniform[:, 0] < JITTER_CHANCE)
     brightness, contrast, saturation = np.maximum(0, 1 + 0.8 * amounts[:3])
@@ -34,7 +34,7 @@ def distorted(views: Tensor, strength: float, uniform: np.ndarray) -> Tensor:
 
 
 def blurred(views: Tensor, uniform: np.ndarray) -> Tensor:
-    """`uniform` is (batch, 2)."""
+    """Apply Gaussian blur to a random half of `views`. `uniform` (batch, 2) holds random numbers in [0, 1)."""
     views = views.clone()
     for row in np.flatnonzero(uniform[:, 0] < BLUR_CHANCE):
         sigma = float(np.interp(uniform[row, 1], (0, 1), BLUR_SIGMA))
@@ -44,6 +44,6 @@ def blurred(views: Tensor, uniform: np.ndarray) -> Tensor:
 
 
 def solarized(views: Tensor, uniform: np.ndarray) -> Tensor:
-    """`uniform` is (batch,)."""
+    """Solarize a random fifth of `views`. `uniform` (batch,) holds random numbers in [0, 1)."""
     chosen = torch.from_numpy(uniform < SOLARIZE_CHANCE)
     return views.index_put((chosen,), TF.solarize(views[chosen], 128))

@@ -1,4 +1,4 @@
-"""From an image as it is stored to its upright pixels, with their values and type unchanged."""
+"""Decoding a stored image to upright pixels, with their values and dtype unchanged."""
 
 import io
 import math
@@ -17,7 +17,7 @@ ONE_CHANNEL_MODES = ("L", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 
 
 def decode(stored: Any, max_pixels: int, channels: int | None = None, least_side: int = 0) -> np.ndarray:
-    """A path, bytes, a PIL image, an array or a tensor, as (height, width, channels).
+    """Decode a path, bytes, a PIL image, an array or a tensor to an array (height, width, channels).
 
     `channels`, where it is known, settles which axis of an array holds them, and whether a fourth is alpha.
     A JPEG file may come at a half, a quarter or an eighth of its size, if that leaves `least_side` pixels a side.
@@ -80,7 +80,7 @@ def _from_pillow(image: Image.Image, max_pixels: int) -> np.ndarray:
 
 
 def _read_jpeg(file: IO[bytes], max_pixels: int, least_side: int) -> np.ndarray:
-    """simplejpeg gives Pillow's pixels with fewer copies. Pillow judges whatever is unusual or damaged."""
+    """Decode with simplejpeg, which gives Pillow's pixels with fewer copies. Unusual or damaged files go to Pillow."""
     import simplejpeg
 
     image = _open(file, "JPEG")
@@ -95,7 +95,7 @@ def _read_jpeg(file: IO[bytes], max_pixels: int, least_side: int) -> np.ndarray:
 
 
 def _read_deep_colour_png(file: IO[bytes], max_pixels: int) -> np.ndarray:
-    """Pillow keeps one byte of each 16-bit value: the other one, if it is told the other byte order."""
+    """Decode a 16-bit colour PNG. Pillow keeps one byte of each value, so it is read once in each byte order."""
 
     def unpacked_as(raw_mode: str) -> np.ndarray:
         image: Any = _open(file, "PNG")
@@ -127,7 +127,7 @@ def _read_tiff(file: IO[bytes], max_pixels: int, channels: int | None) -> np.nda
         series: Any = tiff.series[0]
         page = series.keyframe
         if series.ndim > 3 or (series.ndim == 3 and series.axes.endswith("YXS")) or page.photometric == 3:  # a palette
-            series = page  # Of a stack of pictures, the first.
+            series = page  # Take the first picture of a stack.
         if _is_picture(page, series.ndim, channels):
             return _from_pillow(_open(file, "TIFF"), max_pixels)
         _check_array(series.shape, series.dtype, max_pixels)
@@ -146,7 +146,7 @@ def _read_tiff(file: IO[bytes], max_pixels: int, channels: int | None) -> np.nda
 
 
 def _deep_colours(array: np.ndarray, page: Any, channels: int | None) -> np.ndarray:
-    """16-bit TIFFs that are pictures rather than bands, as grey or RGB."""
+    """Convert a 16-bit TIFF to grey or RGB if it is an ordinary picture. Multi-band data is left unchanged."""
     if array.dtype.kind != "u" or channels == array.shape[-1] != 3:
         return array
     white, kind = np.iinfo(array.dtype).max, (page.photometric.name, array.shape[-1])
@@ -177,7 +177,7 @@ def _check_array(shape: tuple[int, ...], dtype: Any, max_pixels: int) -> None:
 
 
 def _channels_last(array: np.ndarray, channels: int | None) -> np.ndarray:
-    """The channels are the end axis of the expected length, or else the odd one out, or else the shorter."""
+    """Move the channel axis last. It is the end axis of length `channels`, else the odd one out, else the shorter."""
     if array.ndim == 2:
         return array[..., None]
     if array.ndim != 3:

@@ -1,4 +1,4 @@
-"""Telling image and video files from others, and the limits on their size."""
+"""Detecting image and video formats, and the limits on their size."""
 
 import re
 
@@ -39,7 +39,7 @@ _SIGNATURE = re.compile(
 
 
 class UnreadableImage(JepaError):
-    """Its message is the reason."""
+    """An image or video cannot be read. The message gives the reason."""
 
 
 def format_of(header: bytes) -> str | None:
@@ -68,6 +68,6 @@ def has_image_suffix(name: str) -> bool:
 
 
 def check_pixels(values: int, max_pixels: int) -> None:
-    """`values` counts every channel, and three to the pixel at least."""
+    """Refuse an image over `max_pixels`. `values` counts every channel, and at least three for each pixel."""
     if values > 3 * max_pixels:
         raise UnreadableImage(f"{values // 3:,} pixels are over data.max_pixels ({max_pixels:,})")

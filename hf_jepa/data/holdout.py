@@ -1,4 +1,4 @@
-"""Keeping some images out of training, to score on."""
+"""Holding out some of the training images for evaluation."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ def check_grouping(settings: DataSettings) -> None:
 
 
 def held_out_rows(images: ImageSet, settings: DataSettings) -> np.ndarray:
-    """A mask over `images`: whole groups in a seeded order, as near to the share as they come."""
+    """A boolean mask of the held-out images: whole groups, in a seeded order, as near to `data.holdout` as possible."""
     groups = np.arange(len(images))
     if settings.group_column:
         if images.groups is None:
@@ -31,5 +31,5 @@ def held_out_rows(images: ImageSet, settings: DataSettings) -> np.ndarray:
 
 
 def divided(images: ImageSet, is_held_out: np.ndarray) -> tuple[ImageSet, ImageSet]:
-    """Those to train on, and those to score on."""
+    """Split `images` into the training set and the held-out set."""
     return Subset(images, np.flatnonzero(~is_held_out)), Subset(images, np.flatnonzero(is_held_out))

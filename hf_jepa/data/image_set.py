@@ -1,4 +1,4 @@
-"""What every source looks like to the rest of the package. Its images may be moving ones."""
+"""The interface that every data source gives to the rest of the package. An "image" here may also be a video."""
 
 import hashlib
 import itertools
@@ -19,7 +19,7 @@ Span = tuple[float, float]  # seconds; the end is infinite where it is the video
 
 
 class Description(NamedTuple):
-    """What a sample shows. The verb and nouns say how near other samples' captions come to it."""
+    """A sample's captions, and the verb and noun classes that grade how relevant other captions are to it."""
 
     captions: tuple[str, ...]
     verb: str | None = None
@@ -27,7 +27,7 @@ class Description(NamedTuple):
 
 
 class Item(NamedTuple):
-    """A sample before it is decoded. It travels whole from its source, so a new kind of target is one more field."""
+    """A sample before it is decoded. It is passed on whole, so a new kind of target needs only one more field."""
 
     id: str | int  # how the user knows the image: its path below the source, or its row number
     label: str | None
@@ -37,7 +37,7 @@ class Item(NamedTuple):
 
     @property
     def name(self) -> str:
-        """For messages. Unlike the id, it tells the spans of one video apart."""
+        """The item's name in messages. Unlike the id, it tells the spans of one video apart."""
         if self.span is None:
             return str(self.id)
         start, end = self.span
@@ -49,7 +49,7 @@ class Item(NamedTuple):
 
 
 def label_name(value: Any) -> str | None:
-    """One name for 3, 3.0 and "3", and for an accent however it is encoded. None is no label."""
+    """Normalise a label to text, so that 3, 3.0 and "3" match, as do all encodings of an accent. None is no label."""
     if isinstance(value, float) and (value.is_integer() or value != value):
         value = int(value) if value == value else None
     return None if value is None else unicodedata.normalize("NFC", str(value).strip()) or None
@@ -62,7 +62,7 @@ class Labels:
 
     @classmethod
     def from_values(cls, values: Iterable[Any]) -> "Labels | None":
-        """Number the distinct values in order, whole numbers by size. None when there is no label at all."""
+        """Give the distinct values class ids in sorted order, whole numbers by size. None if there are no labels."""
         values = list(values)
         name_of = {value: label_name(value) for value in set(values)}
         distinct = {name for name in name_of.values() if name is not None}
@@ -111,7 +111,7 @@ class ImageSet(ABC):
         return map(self.item, range(len(self)))
 
     def fingerprint(self, with_annotations: bool) -> str:
-        """Changes with the images' number, ids, labels, spans or captions, but not when they move to another disk."""
+        """A hash of the images' number, ids, labels, spans and captions. Moving the files does not change it."""
         digest = hashlib.sha256(ascii([self.id(index) for index in range(len(self))]).encode())
         if self.labels:
             digest.update(self.labels.ids.astype("<i8").tobytes())
@@ -158,7 +158,7 @@ class Subset(ImageSet):
 
 
 class Joined(ImageSet):
-    """Named sets one after another. Their classes and groups are matched by name."""
+    """The concatenation of several named image sets. Their classes and groups are matched by name."""
 
     def __init__(self, parts: Sequence[tuple[str, ImageSet]]) -> None:
         self.parts = parts

@@ -25,7 +25,7 @@ Batch = dict[str, Any]
 
 @dataclass(frozen=True)
 class Sample:
-    """A decoded image or clip, with all that its source knows of it."""
+    """A decoded image or video clip, with its label and captions."""
 
     image: Tensor  # (channels, height, width), or a clip (frames, channels, height, width)
     label: str | None = None
@@ -41,7 +41,7 @@ BatchBuilder = Callable[[list[Sample], Draws], Batch]
 
 @dataclass(frozen=True)
 class BatchLayout:
-    """How a global batch is cut into micro-batches and dealt to the processes."""
+    """How a global batch is split into micro-batches, over processes and gradient accumulation steps."""
 
     micro_batch: int
     accumulation: int = 1
@@ -63,8 +63,8 @@ class TrainingData:
     size: int | None  # images in an epoch; unknown for a stream
     reader: ImageReader
     unreadable: UnreadableFiles
-    with_labels: bool = True  # A method that is scored on its training samples must not see their labels.
-    newly_unreadable: dict[str, str] = field(default_factory=dict)  # met by this process, and not yet counted
+    with_labels: bool = True  # A method that is evaluated on its training samples must not see their labels.
+    newly_unreadable: dict[str, str] = field(default_factory=dict)  # found by this process, and not yet counted
 
     def batches(
         self,
@@ -147,5 +147,5 @@ def _start_worker(worker: int) -> None:
 
 
 def hide_worker_from_datasets() -> None:
-    """An iterable data set that knew it was in a worker would keep only a share of what is already our share."""
+    """Hide torch's worker info, or an iterable data set would shard data that the sampler has already sharded."""
     torch.utils.data._utils.worker._worker_info = None

@@ -1,4 +1,4 @@
-"""From the `data.*` settings to the images to train on and to score on."""
+"""Opening the training and evaluation data that the `data.*` settings name."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -27,9 +27,9 @@ SUPERVISED_HOLDOUT = 0.1
 class RunData:
     sampler: Sampler
     size: int | None  # None with a stream
-    train: ImageSet  # of a stream, its first images
+    train: ImageSet  # for a stream, only its first images
     eval: ImageSet | None
-    eval_is_test: bool  # and so must not be used to choose anything
+    eval_is_test: bool  # A test set must not be used for model selection.
     sources: list[Source]
     other_splits: dict[str, int | None]  # found and not trained on, with their sizes
     class_names: list[str]
@@ -48,7 +48,11 @@ class RunData:
 def open_data(
     settings: DataSettings, dataset: Any = None, eval_dataset: Any = None, supervised: bool = False
 ) -> RunData:
-    """`supervised` training takes only labelled samples, and needs others to be scored on, as captions do."""
+    """Open a run's training and evaluation data, and build its sampler.
+
+    `supervised` training takes only labelled samples. Like training with captions, it needs an evaluation set, so one
+    is held out by default if the data has none.
+    """
     check_grouping(settings)
     _check_apart(settings)
     if dataset is not None:
@@ -135,7 +139,7 @@ def _check_apart(settings: DataSettings) -> None:
 
 
 def find_split(source: Source, *names: str, advice: str = "Name one with --data.split.") -> Split:
-    """The first of `names` that `source` has."""
+    """Return the first split in `names` that `source` has, or raise `UsageError`."""
     if (split := _find(source, *names)) is None:
         raise UsageError(f"{source.location} has no {names[0]} split. It has {', '.join(source.splits)}. {advice}")
     return split
@@ -162,7 +166,7 @@ def _readable(split: Split, source: Source, head_size: int) -> ImageSet:
 def _evaluation_images(
     sources: list[Source], names: list[str], trained: list[Split], settings: DataSettings, eval_dataset: Any
 ) -> tuple[ImageSet | None, bool]:
-    """The images, and whether any come from a split or a place that is named test."""
+    """Return the evaluation images, and whether any come from a split or a location that is named test."""
     wanted: tuple[str, ...] = (settings.eval_split,) if settings.eval_split else HELD_OUT
     if eval_dataset is not None or settings.eval:
         source = (

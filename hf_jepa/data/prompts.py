@@ -1,4 +1,4 @@
-"""The sentences in which a label is shown to a text encoder."""
+"""Prompt templates, which turn a class label into sentences for a text encoder."""
 
 from collections.abc import Sequence
 from typing import Annotated

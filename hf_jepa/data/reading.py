@@ -1,4 +1,4 @@
-"""The one path from a stored image to the tensor that training and evaluation see."""
+"""Reading a stored image as a tensor, in the same way for training and evaluation."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,15 +29,15 @@ class ImageReader:
 
     @property
     def reads_a_part(self) -> bool:
-        """Whether `where` matters."""
+        """Whether `read` returns only a part of the sample, which its `where` argument places."""
         return self.settings.native_crop
 
     def describe_cache(self) -> str:
-        """For the plan."""
+        """Describe the cache for the run's printed plan. The text is empty if there is no cache."""
         return ""
 
     def read(self, item: Item, where: tuple[float, float] = CENTRE) -> Tensor:
-        """(channels, height, width): uint8, or float32 with `high_precision`. Raises `UnreadableImage`.
+        """Read an image (channels, height, width): uint8, or float32 with `high_precision`. Raises `UnreadableImage`.
 
         `where` places the window of `native_crop`, from 0 to 1 down and across.
         """
@@ -53,11 +53,11 @@ class ImageReader:
         return TF.resize(image, [shrink_to]) if 0 < shrink_to < min(image.shape[1:]) else image
 
     def read_view(self, item: Item) -> Tensor:
-        """The centre crop on which `item` is scored. It is a copy, or it would keep its whole image alive."""
+        """Read the centre crop used for evaluation. It is a copy, so that the whole image can be freed."""
         return evaluation_view(self.read(item), self.image_size).clone()
 
     def stored_pixels(self, item: Item, least_side: int = 0) -> np.ndarray:
-        """(height, width, channels), in the file's own values."""
+        """Decode `item` to (height, width, channels), in the file's own values and dtype."""
         settings = self.settings
         channels = settings.num_channels if settings.is_set("num_channels") else None
         with as_unreadable(), _no_pillow_limit():
@@ -91,7 +91,7 @@ def as_unreadable() -> Iterator[None]:
 
 
 def needs_high_precision(pixels: np.ndarray) -> bool:
-    """False also for an 8-bit picture that was merely saved in 16 bits."""
+    """Whether 8 bits would lose information. False for an 8-bit picture that was merely saved in 16 bits."""
     if pixels.dtype.kind == "u" and pixels.itemsize == 2:
         return bool((pixels % BYTE_TO_WORD).any())
     return pixels.dtype not in (np.uint8, np.bool_)
@@ -113,7 +113,7 @@ def _offset(side: int, window: int, at: float) -> int:
 
 @contextmanager
 def _no_pillow_limit() -> Iterator[None]:
-    """`data.max_pixels` is the limit, and is checked before any pixel is decoded."""
+    """Turn off Pillow's size limit. `data.max_pixels` replaces it, and is checked before any pixel is decoded."""
     limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
     try:
         yield

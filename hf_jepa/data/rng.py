@@ -1,4 +1,4 @@
-"""Random numbers that belong to a sample's place in the run, not to a worker, rank or batch."""
+"""Random numbers that depend on a sample's position in the run, and not on the worker, rank or batch."""
 
 import math
 from enum import IntEnum
@@ -7,7 +7,7 @@ import numpy as np
 
 
 class Purpose(IntEnum):
-    """Keeps apart the random streams that come from one seed. Stored runs depend on the values."""
+    """Separates the random streams that come from one seed. Saved runs depend on these values."""
 
     ORDER = 0
     UNIFORM = 1
@@ -30,7 +30,7 @@ def generator(seed: int, purpose: Purpose, *keys: int) -> np.random.Generator:
 
 
 class Draws:
-    """The randomness of the `size` samples that start at position `first` of the global stream.
+    """The random number generator of one batch: `size` samples, from position `first` in the run's sample order.
 
     Each call gives new numbers. A batch builder must make the same calls for every batch.
     """
@@ -42,14 +42,14 @@ class Draws:
         self._calls = 0
 
     def uniform(self, *shape: int) -> np.ndarray:
-        """Numbers in [0, 1) of shape (size, *shape). A sample gets the same row in any batch."""
+        """Uniform random numbers in [0, 1), of shape (size, *shape). A sample gets the same row in any batch."""
         stream = self._next(Purpose.UNIFORM)
         assert isinstance(stream.bit_generator, np.random.PCG64)
         stream.bit_generator.advance(self.first * math.prod(shape))
         return stream.random((self.size, *shape))
 
     def normal(self, *shape: int) -> np.ndarray:
-        """As `uniform`, but standard normal, by the Box-Muller transform."""
+        """Standard normal random numbers of shape (size, *shape), made from `uniform` by the Box-Muller transform."""
         radius, angle = self.uniform(*shape).astype(np.float32), self.uniform(*shape).astype(np.float32)
         return np.sqrt(-2 * np.log(radius.clip(min=2**-30))) * np.cos(np.float32(2 * np.pi) * angle)
 
@@ -60,7 +60,7 @@ class Draws:
         return [generator(self.seed, Purpose.SAMPLE, self._calls, position) for position in positions]
 
     def per_batch(self) -> np.random.Generator:
-        """One generator for the device batch. What it decides depends on how the global batch is split."""
+        """One generator for the whole per-device batch. Its numbers depend on how the global batch is split."""
         return self._next(Purpose.BATCH, self.first)
 
     def _next(self, purpose: Purpose, *keys: int) -> np.random.Generator:

@@ -1,4 +1,4 @@
-"""Which image stands at each position of a run's endless sequence of samples."""
+"""Samplers, which choose the image at each position of a run's endless sequence of samples."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -17,10 +17,10 @@ MIXING_PERIOD = 1000
 
 class Sampler(Protocol):
     bookmarks: Bookmarks
-    """Where a stream has got to. They make a resume quick, and never change what stands at a position."""
+    """The read positions of streams. They make resuming fast, and never change which sample is at a position."""
 
     def items_at(self, position: int, seed: int) -> Iterator[Item]:
-        """The image at `position`, then those that take its place if it is unreadable."""
+        """Yield the image at `position`, then the substitutes to try if it is unreadable."""
 
 
 class ShuffledSampler:
@@ -44,14 +44,14 @@ class ShuffledSampler:
 
 
 def substitutes(images: ImageSet, position: int, seed: int) -> Iterator[Item]:
-    """Drawn by position, so that a resumed run needs no memory of what was unreadable."""
+    """Yield replacements for an unreadable image. They are seeded by `position`, so a resume needs no record."""
     random = generator(seed, Purpose.SUBSTITUTE, position)
     for index in random.choice(len(images), min(len(images), MOST_SUBSTITUTES), replace=False):
         yield images.item(int(index))
 
 
 class MixedSampler:
-    """Each sampler gets its share of every 1,000 positions, at least one, in a new order each time."""
+    """Mixes samplers by weight. Each gets its share of every 1,000 positions, at least one, reshuffled each time."""
 
     def __init__(self, samplers: Sequence[Sampler], weights: Sequence[float], bookmarks: Bookmarks) -> None:
         self.samplers = samplers

@@ -30,62 +30,116 @@ Locations = Annotated[
 
 class DataSettings(Settings):
     train: Locations = setting(
-        [SAMPLE], "One or more folders, archives, shards, tables, file lists or Hub data sets.", min_length=1
+        [SAMPLE],
+        "Training data: one or more folders, archives, shards, tables, file lists or Hub data sets.",
+        min_length=1,
     )
-    weights: list[PositiveFloat] = setting([], "How often each of `data.train` is drawn. Default: by its size.")
+    weights: list[PositiveFloat] = setting(
+        [], "Sampling weight of each source in `data.train`. Default: proportional to its size."
+    )
     eval: Location | None = setting(
-        None, "Labelled images to score on. Default: the validation or test split of `data.train`."
+        None, "Labelled data to evaluate on. Default: the validation or test split of `data.train`."
     )
     split: str | None = setting(None, "The split to train on. Default: train.")
-    eval_split: str | None = setting(None, "The split to score on. Default: validation, or else test.")
+    eval_split: str | None = setting(None, "The split to evaluate on. Default: validation, or else test.")
     config: str | None = setting(None, "The configuration of a Hub data set.")
     revision: str | None = setting(None, "The branch, tag or commit of a Hub data set.")
     image_column: str | None = setting(
         None, "The column of images, videos or files. Default: found by its type or name."
     )
     label_column: str | None = setting(None, "The column of labels. Default: found by its type or name.")
-    root: Location | None = setting(None, "The folder in which a table's files lie. Default: the table's own.")
+    root: Location | None = setting(
+        None, "The folder that a table's file paths are relative to. Default: the folder of the table."
+    )
 
     caption_column: str | None = setting(None, "The column of captions. Default: found by its name.")
-    verb_column: str | None = setting(None, "The column of verb classes, for relevance. Default: found by its name.")
-    noun_column: str | None = setting(None, "The column of noun classes, for relevance. Default: found by its name.")
-    relevance: Location | None = setting(None, "A `.npy` array: each sentence's relevance to each held-out sample.")
-    sentences: Location | None = setting(None, "A list of the sentences to retrieve. Default: the distinct captions.")
-
-    media: Media = auto("image", "What the data holds. The objective decides, or if it takes both, the data.")
-    frame_rate: float | None = auto(None, "Frames of a clip for each second of video.", gt=0, le=10_000)
-    frame_stride: int | None = setting(None, "Take every so-manyth frame, in place of a rate.", ge=1, le=100_000)
-    spans: bool = auto(False, "Read only the part of a video between its row's `start` and `end`. On with captions.")
-    spread_frames: bool = auto(False, "Spread a clip's frames over its whole video or span, in place of a rate.")
-    chunk_seconds: float = setting(15.0, "Length of the numbered files of a video that is stored in chunks.", gt=0)
-    frame_folders: bool = setting(True, "Read each folder of images as one video. Otherwise each image is a still.")
-    folder_frame_rate: float = setting(30.0, "Frames a second of videos that are images or arrays.", gt=0, le=10_000)
-
-    holdout: float = auto(0.0, "Share of the training images to keep out of training and score on.", ge=0, lt=1)
-    holdout_seed: int = setting(0, "Decides which images are held out.", ge=0)
-    group_column: str | None = setting(None, "A column, such as the patient, whose groups are held out whole.")
-
-    streaming: bool = setting(False, "Read Hub data sets, Parquet and tar shards in sequence, with no index or copy.")
-    shuffle_buffer: int = setting(1000, "Images that each reader of a stream shuffles at a time.", ge=1)
-    num_readers: int = auto(1, "Readers among which a stream's shards are shared.", ge=1)
-    reader_turn: int = auto(1, "Images that a stream takes from one reader before it turns to the next.", ge=1)
-
-    num_channels: int = auto(3, "Channels that the model takes. Grey images count as 3.", ge=1)
-    high_precision: bool = auto(False, "Keep pixels as floats, not as 8-bit numbers.")
-    intensity_window: tuple[float, float] | None = setting(
-        None, "The stored values that become 0 and 1; those outside are clipped. Default: the type's whole range."
+    verb_column: str | None = setting(
+        None, "The column of verb classes, which grade relevance in text retrieval. Default: found by its name."
     )
-    image_mean: Annotated[list[float], BeforeValidator(listed)] = auto([0.5] * 3, "Mean of each channel, once scaled.")
-    image_std: Annotated[list[PositiveFloat], BeforeValidator(listed)] = auto([0.5] * 3, "Each channel's deviation.")
-    native_crop: bool = setting(False, "Cut windows of `model.image_size` pixels from images, and do not shrink them.")
-    shrink_to: int = auto(0, "Shrink images and frames to this short side as they are decoded; 0 is off.", ge=0)
-    cache_dir: Location | None = setting(None, "A folder that keeps decoded, shrunk images for this and later runs.")
-    temporary_cache: bool = auto(False, "Without `data.cache_dir`, keep them in a temporary folder for this run.")
-    max_pixels: int = setting(100_000_000, "Larger images count as unreadable, and are never decoded.", ge=1)
-    max_unreadable: float = setting(0.05, "Stop past this share of unreadable images, if ten or more.", ge=0, le=1)
+    noun_column: str | None = setting(
+        None, "The column of noun classes, which grade relevance in text retrieval. Default: found by its name."
+    )
+    relevance: Location | None = setting(
+        None, "A `.npy` matrix for text retrieval: the relevance of each sentence to each evaluation sample."
+    )
+    sentences: Location | None = setting(
+        None, "A file of candidate sentences for text retrieval. Default: the distinct captions."
+    )
 
-    knn_bank_size: int = setting(5000, "The most labelled images that vote in the kNN score.", ge=1)
-    knn_query_size: int = setting(1000, "The most images that the kNN score classifies.", ge=1)
+    media: Media = auto(
+        "image", "Whether the data is images or videos. The objective decides, or the data if the objective takes both."
+    )
+    frame_rate: float | None = auto(None, "Frames to sample for each second of video.", gt=0, le=10_000)
+    frame_stride: int | None = setting(
+        None, "Sample every Nth frame of a video, instead of using `data.frame_rate`.", ge=1, le=100_000
+    )
+    spans: bool = auto(
+        False, "Read only the part of a video between its table row's `start` and `end`. On when captions are read."
+    )
+    spread_frames: bool = auto(
+        False, "Spread a clip's frames evenly over its whole video or span, instead of using `data.frame_rate`."
+    )
+    chunk_seconds: float = setting(
+        15.0, "Seconds in each file of a video that is stored as a folder of numbered chunks.", gt=0
+    )
+    frame_folders: bool = setting(
+        True, "Read each folder of images as the frames of one video. Otherwise each image is its own sample."
+    )
+    folder_frame_rate: float = setting(
+        30.0, "Frames per second of videos that are stored as images or arrays.", gt=0, le=10_000
+    )
+
+    holdout: float = auto(0.0, "Fraction of the training images to hold out for evaluation.", ge=0, lt=1)
+    holdout_seed: int = setting(0, "Random seed that chooses the held-out images.", ge=0)
+    group_column: str | None = setting(
+        None,
+        "A column, such as a patient id, whose groups `data.holdout` never splits between training and evaluation.",
+    )
+
+    streaming: bool = setting(
+        False, "Stream Hub data sets, Parquet and tar shards in sequence, with no index or local copy."
+    )
+    shuffle_buffer: int = setting(1000, "Size of the shuffle buffer of each reader of a stream, in images.", ge=1)
+    num_readers: int = auto(1, "Number of readers that a stream's shards are divided among.", ge=1)
+    reader_turn: int = auto(
+        1, "Number of consecutive images that a stream takes from one reader before moving to the next.", ge=1
+    )
+
+    num_channels: int = auto(3, "Number of input channels of the model. Greyscale images count as 3.", ge=1)
+    high_precision: bool = auto(False, "Keep pixels as floats, not as 8-bit integers.")
+    intensity_window: tuple[float, float] | None = setting(
+        None,
+        "The stored pixel values that map to 0 and 1; those outside are clipped. Default: the dtype's whole range.",
+    )
+    image_mean: Annotated[list[float], BeforeValidator(listed)] = auto(
+        [0.5] * 3, "Mean of each channel for normalisation, after pixels are scaled to 0-1."
+    )
+    image_std: Annotated[list[PositiveFloat], BeforeValidator(listed)] = auto(
+        [0.5] * 3, "Standard deviation of each channel for normalisation, after pixels are scaled to 0-1."
+    )
+    native_crop: bool = setting(
+        False, "Crop windows of `model.image_size` pixels from images at full resolution, without resizing."
+    )
+    shrink_to: int = auto(
+        0, "Downscale images and frames to this short side, in pixels, as they are decoded; 0 is off.", ge=0
+    )
+    cache_dir: Location | None = setting(
+        None, "A folder that caches decoded, downscaled images for this and later runs."
+    )
+    temporary_cache: bool = auto(
+        False, "Cache decoded images in a temporary folder for this run, if `data.cache_dir` is not set."
+    )
+    max_pixels: int = setting(
+        100_000_000, "Images with more pixels than this count as unreadable, and are never decoded.", ge=1
+    )
+    max_unreadable: float = setting(
+        0.05, "Stop the run if more than this fraction of the images, and at least ten, are unreadable.", ge=0, le=1
+    )
+
+    knn_bank_size: int = setting(
+        5000, "Maximum number of labelled images that serve as neighbours in the kNN evaluation.", ge=1
+    )
+    knn_query_size: int = setting(1000, "Maximum number of images that the kNN evaluation classifies.", ge=1)
 
     _reads_captions: bool = False
 
@@ -106,14 +160,14 @@ class DataSettings(Settings):
         return self
 
     def expect_captions(self, wanted: bool, user: str) -> None:
-        """Before the data is opened. Captions are read only for a `user` that has a use for them."""
+        """Set whether captions are read, before the data is opened. `user` names the method or command in errors."""
         if not wanted and (ignored := self.changed(CAPTION_KEYS)):
             raise UsageError(f"data.{ignored[0]} does not apply to {user}, which reads no captions.")
         self._reads_captions = wanted
         self.fill(spans=wanted)
 
     def expect(self, media: Media, user: str) -> None:
-        """Settle `media` for the `user` of the data, and refuse the settings of the other kind."""
+        """Set `media`, and refuse the settings of the other kind. `user` names the method or model in errors."""
         self.fill(media=media)
         if self.media != media:
             raise UsageError(f"data.media is {self.media}, but {user} takes {media}s.")
@@ -132,13 +186,13 @@ class DataSettings(Settings):
             )
 
     def check_outside(self, cache: Path, key: str) -> None:
-        """Or a later run would take its files for data."""
+        """Refuse a cache folder inside the data, because a later run would take its files for data."""
         for place in filter(None, [*self.train, self.eval]):
             if cache.resolve().is_relative_to(Path(place).expanduser().resolve()):
                 raise UsageError(f"The cache, {cache}, is inside {place}. Choose another {key}.")
 
     def read_videos_like(self, processor: Mapping[str, Any]) -> None:
-        """As an export's processor records it, where the user has not chosen otherwise."""
+        """Copy the video settings that an exported model's processor recorded, except those that the user set."""
         recorded = {key: processor[key] for key in RECORDED_VIDEO_KEYS if processor.get(key)}
         if self.has_a_pace:
             recorded = {key: value for key, value in recorded.items() if key not in PACE_KEYS}
@@ -158,7 +212,7 @@ class DataSettings(Settings):
 
     @property
     def noun(self) -> str:
-        """What messages call the samples."""
+        """The word for the samples in messages: "images" or "videos"."""
         return f"{self.media}s"
 
     @property

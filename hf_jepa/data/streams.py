@@ -1,4 +1,4 @@
-"""Data that can only be read in sequence, made a function of the position like any other."""
+"""Streamed data: it can only be read in sequence, but each position in a run still maps to a fixed sample."""
 
 import itertools
 import math
@@ -27,11 +27,11 @@ class Stream:
     class_names: Sequence[str] = ()  # if its metadata has them
 
     def items(self) -> Iterator[Item]:
-        """One pass, in the stored order."""
+        """Yield every item once, in the stored order."""
         return (item for shard in self.shards for item in shard())
 
     def head(self, images: int) -> "HeldImages":
-        """The first images of a few shards, which stand for the stream in the survey and the score."""
+        """The first images of a few shards, which represent the stream in data statistics and evaluation."""
         held: list[Item] = []
         spread = min(HEAD_SHARDS, len(self.shards))
         for number, shard in enumerate(self.shards[:: len(self.shards) // spread][:spread], start=1):
@@ -47,7 +47,7 @@ class Stream:
 
 @dataclass(frozen=True)
 class Fetched:
-    """An `Item.fetch` for what is already in memory, or could not be brought there."""
+    """An `Item.fetch` that returns data already in memory, or raises the error from fetching it."""
 
     stored: Any
 
@@ -86,9 +86,9 @@ class HeldImages(ImageSet):
 
 
 class StreamSampler:
-    """`num_readers` readers take turns of `reader_turn` positions.
+    """Samples a stream through `num_readers` readers, which take turns to supply `reader_turn` positions.
 
-    The plan gives each loader worker a reader and each micro-batch a turn. Any other split gets the same
+    By default each loader worker has one reader, and each micro-batch is one turn. Any other layout gets the same
     images, at the price of reading some of them twice.
     """
 
@@ -123,7 +123,7 @@ class StreamSampler:
 
 
 class _Reader:
-    """Of the endless list of shards, shuffled anew for each pass, a reader takes every `num_readers`-th.
+    """Reads every `num_readers`-th shard of an endless list of shards, which is reshuffled for each pass.
 
     So no reader ever runs dry, and short shards are read no more often than long ones. With fewer shards than
     readers, each shard is listed as several interleaved pieces.
@@ -148,7 +148,7 @@ class _Reader:
         )
 
     def refill(self) -> None:
-        """A whole buffer at a time, so that a bookmark is all that a resume needs to rebuild it."""
+        """Read and shuffle a whole new buffer, so that a resumed run can rebuild it from the bookmark alone."""
         self.bookmark = [self.bookmark[0] + len(self.buffer), self.piece, self.offset]
         self.buffer, this_pass = [], self.piece // self.pieces_per_pass
         while len(self.buffer) < self.settings.shuffle_buffer and self.piece // self.pieces_per_pass == this_pass:

@@ -1,4 +1,4 @@
-"""A look at a few images, from which the plan takes sizes and pixel statistics."""
+"""Image sizes and pixel statistics, estimated from a few images in order to choose "auto" settings."""
 
 import statistics
 from dataclasses import dataclass
@@ -26,13 +26,13 @@ class Survey:
     short_side: int  # the median
     mean: list[float]
     std: list[float]
-    seconds: float = 0.0  # of videos, the median length
-    frame_rate: float = 0.0  # and the median rate
-    at_hand: int | None = None  # of a stream, the first images, which stand for it
+    seconds: float = 0.0  # the median length of videos
+    frame_rate: float = 0.0  # the median frame rate of videos
+    at_hand: int | None = None  # images that could be sampled; for a stream, only its first ones
 
 
 def survey(images: ImageSet, size: int | None, settings: DataSettings, unreadable: UnreadableFiles) -> Survey:
-    """Also resolves `num_channels` and `high_precision`, which decide how the pixels are read."""
+    """Estimate statistics from a sample of `images`, and choose `data.num_channels` and `data.high_precision`."""
     reader = reader_for(settings)
     timings = []
     sides, thumbnails, seen = [], {}, 0

@@ -1,4 +1,4 @@
-"""The views of an image or a clip: one for evaluation, and random ones for training."""
+"""Image and video transforms: a centre crop for evaluation, and random augmentations for training."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ CROP_ATTEMPTS = 10
 
 
 def evaluation_view(image: Tensor, size: int) -> Tensor:
-    """The short side resized to `size` and the centre cut out, as the exported processor does it."""
+    """Resize the short side to `size` and crop the centre, as the exported processor does."""
     if image.ndim == 4:
         return clip_views(image, size, 1)[0]
     if min(image.shape[-2:]) != size:
@@ -29,7 +29,7 @@ def evaluation_view(image: Tensor, size: int) -> Tensor:
 
 
 def clip_views(clip: Tensor, size: int, crops: int) -> list[Tensor]:
-    """One crop as the stock video processor makes it, with a margin cut off, or several along the long side."""
+    """Crop a clip at the centre, with the stock video processor's margin, or `crops` times along the long side."""
     short_side = int(size * 256 / 224) if crops == 1 else size
     if min(clip.shape[-2:]) != short_side:
         clip = TF.resize(clip, [short_side])
@@ -40,13 +40,13 @@ def clip_views(clip: Tensor, size: int, crops: int) -> list[Tensor]:
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Random views. torchvision's own would draw from the global generator, and so differ by worker."""
+    """Random augmentations. torchvision's own would use the global generator, and so differ between workers."""
 
     size: int
     settings: AugmentationSettings
 
     def __call__(self, images: Sequence[Tensor], draws: Draws) -> Tensor:
-        """One view of each image, as (batch, channels, size, size). All frames of a clip get the same draws."""
+        """Augment each image once, giving (batch, channels, size, size). A clip's frames share one augmentation."""
         settings = self.settings
         if settings.crop_scale[0] < 1:
             boxes = crop_boxes([image.shape[-2:] for image in images], settings.crop_scale, draws)
@@ -85,7 +85,7 @@ def crop_boxes(shapes: Sequence[Sequence[int]], scale: tuple[float, float], draw
 
 
 class Normalize(nn.Module):
-    """Batches travel as uint8, a quarter of the bytes, and become `pixel_values` on the device."""
+    """Turns images into normalised `pixel_values` on the device, so that batches can be sent as uint8, not float32."""
 
     mean: Tensor
     std: Tensor

@@ -1,4 +1,4 @@
-"""The count of images that could not be read."""
+"""Counting unreadable images, and stopping the run if there are too many."""
 
 from dataclasses import dataclass, field
 

@@ -12,7 +12,7 @@ Shape = tuple[int, int]  # rows, columns
 
 
 class Masks(NamedTuple):
-    """Sorted row-major cell indices."""
+    """The context and target patches of a batch, as sorted row-major indices into the patch grid."""
 
     context: np.ndarray  # (batch, contexts, cells)
     targets: np.ndarray  # (batch, blocks, cells)
@@ -51,7 +51,7 @@ class RandomMasks:
 class RectangleMasks:
     """Rectangular targets of one area. The context is a random subset of the cells that they leave.
 
-    Its size is what would be left if no two targets overlapped, so it never varies.
+    The context's size is what would be left if no two targets overlapped, so it never varies.
     """
 
     def __init__(
@@ -90,7 +90,7 @@ class RectangleMasks:
 
 
 def _block_shapes(side: int, blocks: int, scale: tuple[float, float], aspect: tuple[float, float]) -> list[Shape]:
-    """Shapes of one area that leave room for a context: those asked for, or else the nearest."""
+    """Block shapes of equal area that leave room for a context: within `scale` and `aspect`, or else the nearest."""
     cells = side**2
     possible = [(h, w) for h in range(1, side + 1) for w in range(1, side + 1) if blocks * h * w < cells]
 

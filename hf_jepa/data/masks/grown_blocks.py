@@ -23,7 +23,7 @@ class BlockGroup:
     aspect: tuple[float, float]
 
     def block_size(self, uniform: np.ndarray) -> np.ndarray:
-        """Time steps, rows and columns (..., 3), from three numbers in [0, 1)."""
+        """A block's time steps, rows and columns (..., 3), from three random numbers in [0, 1)."""
         low, high = np.array([self.duration, self.scale, self.aspect]).T
         duration, scale, aspect = np.moveaxis(low + (high - low) * uniform, -1, 0)
         area = np.floor(self.grid[1] * self.grid[2] * scale)
@@ -31,7 +31,7 @@ class BlockGroup:
         return np.stack(size, axis=-1).clip(1, self.grid).astype(np.int64)
 
     def expected_share(self) -> float:
-        """Of the grid that the union covers."""
+        """The expected fraction of the grid that the union of the blocks covers."""
         sizes = self.block_size(np.array(list(itertools.product((np.arange(8) + 0.5) / 8, repeat=3))))
         shares = []
         for size, count in zip(*np.unique(sizes, axis=0, return_counts=True), strict=True):
@@ -47,17 +47,17 @@ class BlockGroup:
 
 @dataclass(frozen=True)
 class GrownBlocks:
-    """The published blocks, grown or shrunk together until they cover exactly their average share.
+    """The published multi-block masks, with blocks grown or shrunk together to cover exactly their expected area.
 
-    So no list of tokens needs a cut, and a clip's masks do not depend on the rest of its batch.
+    So no list of tokens has to be truncated, and a clip's masks do not depend on the rest of its batch.
     """
 
     group: BlockGroup
-    context_ratio: float = 1.0  # of the grid. If the blocks leave more, the context is a random part of that.
+    context_ratio: float = 1.0  # The largest fraction of the grid in the context. Any excess is dropped at random.
 
     @cached_property
     def _grid(self) -> Grid:
-        """Blocks that last the whole clip are drawn on one frame, so that they stay exact tubes."""
+        """The grid to sample on: a single frame if the blocks last the whole clip, so that they stay exact tubes."""
         steps, rows, columns = self.group.grid
         return 1 if self.group.duration[0] == 1 else steps, rows, columns
 
@@ -75,7 +75,7 @@ class GrownBlocks:
         grid = np.array(self._grid)
         size = np.minimum(self.group.block_size(draws.uniform(1, 3)), grid)  # (batch, 1, 3)
         centre = np.floor(draws.uniform(self.group.blocks, 3) * (grid - size + 1)) + (size - 1) / 2
-        # Of each cell from each block's centre, in block sizes: (batch, blocks, *grid)
+        # The distance of each cell from each block's centre, in block sizes: (batch, blocks, *grid)
         time, row, column = (
             np.abs(np.arange(grid[axis]) - centre[..., axis, None]) / size[..., axis, None] for axis in range(3)
         )

@@ -58,7 +58,7 @@ class ReferenceMasks:
         return block
 
     def _context(self, shape: Shape, avoid: list[np.ndarray], random: np.random.Generator) -> np.ndarray:
-        # A whole block is always enough. The original asks for more than `min_keep` cells for ever.
+        # A whole block is always enough. The original asks for more than `min_keep` cells, and can loop for ever.
         needed = min(self.min_keep + 1, math.prod(shape))
         for failures in itertools.count():
             block = self._place(shape, random)

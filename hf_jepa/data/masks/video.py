@@ -1,4 +1,4 @@
-"""The mask samplers that only a grid of tubelets has."""
+"""Mask samplers that apply only to video, whose tokens are a grid of tubelets."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ MOST_REDRAWS = 20
 
 @dataclass(frozen=True)
 class ReferenceBlocks:
-    """The published sampler. It cuts each list to the shortest of the device batch, which drops late frames."""
+    """V-JEPA's published sampler. It truncates index lists to the device batch's shortest, which drops late frames."""
 
     group: BlockGroup
     max_temporal_keep: float = 1.0

@@ -1,1 +1,1 @@
-"""The places that images are kept in, each opened as a `Source`."""
+"""Data sources: folders, archives, tables and data sets, each opened as a `Source`."""

@@ -1,4 +1,4 @@
-"""What a row says of its sample beyond a label: the span of its video, its captions, and its verb and nouns."""
+"""A table row's annotations other than its label: the time span of its video, its captions, its verb and nouns."""
 
 import ast
 import json
@@ -26,7 +26,7 @@ QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+["]"""
 
 @dataclass(frozen=True)
 class Annotations:
-    """The names of the columns that hold them."""
+    """The names of the columns that hold captions, verbs, nouns, and start and end times."""
 
     captions: tuple[str, ...] = ()
     verb: str | None = None
@@ -59,7 +59,7 @@ class Annotations:
         return list(dict.fromkeys(filter(None, (*self.captions, self.verb, self.nouns, self.start, self.end))))
 
     def attach(self, images: ImageSet, table: Mapping[str, Sequence[Any]]) -> None:
-        """`table` has a row for each of `images`."""
+        """Set the spans and descriptions of `images` from `table`, which has one row for each image."""
 
         def rows() -> Iterator[dict[str, Any]]:
             names = self.columns
@@ -86,13 +86,13 @@ class Annotations:
 
 
 def class_name(cell: Any) -> str | None:
-    """A spreadsheet writes the class 3 as 3.0 or 3,00 once its column has a gap or a format."""
+    """Normalise a class name. A spreadsheet writes the class 3 as 3.0 or 3,00 once its column has a gap or a format."""
     name = label_name(cell)
     return name and re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", name)
 
 
 def captions_in(cell: Any) -> tuple[str, ...]:
-    """Of one caption or a list. White space is evened out, and empty captions are left out."""
+    """The distinct non-empty captions in a cell that holds one or a list, with their white space normalised."""
     texts = (
         label_name(each.get("raw") or each.get("text") if isinstance(each, dict) else each) for each in _listed(cell)
     )
@@ -100,20 +100,20 @@ def captions_in(cell: Any) -> tuple[str, ...]:
 
 
 def in_text_file(text: str) -> Description:
-    """Of the file that lies beside a sample. Each line is a caption."""
+    """Parse the text file that lies beside a sample. Each line is a caption."""
     return Description(captions_in(text.splitlines()))
 
 
 def merged_rows(images: ImageSet, keys: Sequence[Hashable]) -> list[bool]:
-    """Gives the first row of each sample the captions of its others, and returns which rows are left.
+    """Merge the captions of rows with the same sample into its first row, and return whether each row is kept.
 
-    Apart, one of them could be trained on and another held out.
+    Otherwise one of the rows could be trained on and another held out.
     """
     descriptions, is_left = list(images.descriptions or ()), [True] * len(images)
     first_rows: dict[tuple[Any, ...], int] = {}
     for row, own in enumerate(descriptions):
         key = (keys[row], images.span(row), own.verb, own.nouns)
-        if own.captions and (first := first_rows.setdefault(key, row)) != row:  # An empty row stays, to be named.
+        if own.captions and (first := first_rows.setdefault(key, row)) != row:  # An empty row stays, to be reported.
             descriptions[first] = own._replace(
                 captions=tuple(dict.fromkeys(descriptions[first].captions + own.captions))
             )
@@ -123,7 +123,7 @@ def merged_rows(images: ImageSet, keys: Sequence[Hashable]) -> list[bool]:
 
 
 def _listed(cell: Any) -> list[Any]:
-    """A table holds a list as JSON, or as Python or NumPy prints it. NumPy leaves out the commas."""
+    """Parse a cell as a list: JSON, or as Python or NumPy (with no commas) prints it. Any other value is one item."""
     if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"):
         with suppress(ValueError, RecursionError):
             return list(json.loads(cell))
@@ -137,7 +137,7 @@ def _listed(cell: Any) -> list[Any]:
 
 
 def _seconds(cell: Any, column: str) -> float | None:
-    """From 83.5, "83,5" or "00:01:23.5"."""
+    """Parse a time such as 83.5, "83,5" or "00:01:23.5" to seconds."""
     if (text := label_name(cell)) is None:
         return None
     with suppress(ValueError):

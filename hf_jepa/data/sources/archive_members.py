@@ -21,12 +21,12 @@ DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAE
 class Member(NamedTuple):
     name: str
     size: int
-    read: Callable[[int], bytes]  # that many bytes from its start; of a stream, once only
+    read: Callable[[int], bytes]  # reads that many bytes from the start; in a stream, only once
     fetch: Callable[[], bytes] | None  # a picklable way to get it later, if there is one
 
 
 def _clean(name: str) -> str | None:
-    """None for litter and for what lies in a hidden folder."""
+    """Normalise a member's path. None for system files such as .DS_Store, and for files in hidden folders."""
     parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
     hidden = any(map(is_litter, parts)) or any(part.startswith(".") for part in parts[:-1])
     return None if hidden else "/".join(parts)
@@ -46,7 +46,7 @@ def walk_tar(tar: tarfile.TarFile, skipped: Counter[str], seekable: Path | None 
         return file.read(size) if file else b""
 
     class Header(tarfile.TarInfo):
-        """tarfile takes a bad or missing header for the end of the archive."""
+        """Records a bad or missing header, which tarfile would take for the end of the archive."""
 
         ended = damaged = False
 
@@ -105,5 +105,5 @@ def _read_zipped(path: Path, name: str, size: int) -> bytes:
 
 @lru_cache(maxsize=128)
 def _open_zip(path: Path, process: int) -> zipfile.ZipFile:
-    """One for each process, because forked workers would share a position in the file."""
+    """Open a zip file once for each process, because forked workers would share a position in the file."""
     return zipfile.ZipFile(path)

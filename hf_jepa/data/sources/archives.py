@@ -136,7 +136,7 @@ class TarShard:
 def _image_or_columns(
     member: Member, settings: DataSettings, columns: dict[str, dict[str, Any]], skipped: Counter[str]
 ) -> Callable[[], bytes] | None:
-    """An image's fetcher. A WebDataset sidecar (`key.cls`, `key.txt`, `key.json`) goes into `columns` instead."""
+    """Return a function that fetches the image. A WebDataset sidecar (`.cls`, `.txt`, `.json`) goes into `columns`."""
     key = _key(member.name)
     extension = member.name[len(key) + 1 :].lower()
     is_known = has_media_suffix(member.name, settings.is_video)

@@ -21,7 +21,7 @@ def names_only_videos(columns: Collection[str]) -> bool:
 
 
 def plain_name(name: str) -> str:
-    """The same for `File Name`, `file_name` and `filename`."""
+    """Normalise a column name, so that `File Name`, `file_name` and `filename` match."""
     return re.sub(r"[\W_]", "", name.lower())
 
 

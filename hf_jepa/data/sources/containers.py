@@ -24,7 +24,7 @@ CONTAINER_SUFFIXES = (*TAR_SUFFIXES, *ZIP_SUFFIXES, *PARQUET_SUFFIXES)
 
 
 def open_containers(files: dict[str, str], settings: DataSettings) -> Source:
-    """Tables, archives or lists, as a path or URL by name. Those that are named for a split make up that split."""
+    """Open tables, archives or lists, given as {name: path or URL}. Files named for a split make up that split."""
     named = splits_of_files(list(files))
     rest = None if TRAIN in named.values() else TRAIN
     skipped = Counter({OUTSIDE_SPLITS: sum((split or rest) is None for split in named.values())})

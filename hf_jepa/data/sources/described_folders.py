@@ -21,7 +21,7 @@ UNLISTED = "images that no list names"
 def open_described(
     root: Path, files: ImageSet, names: list[str], tables: list[str], settings: DataSettings
 ) -> tuple[Source, list[str]] | None:
-    """The rows of those `tables` that have captions or spans, and which those are. None if there are none.
+    """Open the `tables` that have captions or spans. Return the source and their names, or None if there are none.
 
     Where a table does not say, a row's split and label are those of its file's folders.
     """
@@ -55,7 +55,7 @@ def open_described(
 
 
 def listed_path(root: Path, table: str, cell: str, settings: DataSettings) -> str:
-    """Relative to `root`."""
+    """The path in a table's `cell`, made relative to `root`."""
     is_plain = not (settings.root or "/" in table or cell.startswith("/") or "./" in cell or "//" in cell)
     if is_plain or is_url(cell):  # `relpath` would take most of the time that a long list needs.
         return cell
@@ -63,12 +63,12 @@ def listed_path(root: Path, table: str, cell: str, settings: DataSettings) -> st
 
 
 def unlisted_count(files: list[str], listed: set[str]) -> int:
-    """A video may be listed without its suffix, or as the folder of its chunks."""
+    """Count the files not in `listed`. A video may be listed without its suffix, or as the folder of its chunks."""
     return sum(listed.isdisjoint((name, name.rpartition(".")[0], name.rpartition("/")[0])) for name in files)
 
 
 def caption_files(samples: list[str], others: list[str]) -> dict[str, str]:
-    """By sample: `a.txt` beside `a.jpg`, or beside the folder of frames `a`."""
+    """Map each sample to its caption file: `a.txt` beside `a.jpg`, or beside the folder of frames `a`."""
     texts = {name[:-4]: name for name in others if name.lower().endswith(".txt")}
     found = {name: texts.get(name) or texts.get(name.rpartition(".")[0]) for name in samples}
     return {name: text for name, text in found.items() if text}
@@ -101,7 +101,7 @@ def _by_folder(files: ImageSet, names: list[str]) -> dict[str, tuple[str, Item]]
 
 
 def _spellings(files: dict[str, tuple[str, Item]]) -> dict[str, str]:
-    """A file by its path, or after a slash by its name alone if no other has it; each also with no suffix."""
+    """Map each way to name a file to the file: its path, or "/" and its name if unique; each also with no suffix."""
     found: dict[str, set[str]] = {}
     for file in files:
         for spelling in (file, "/" + file.rpartition("/")[2]):

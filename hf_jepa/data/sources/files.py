@@ -50,7 +50,7 @@ def files_root(settings: DataSettings, table_folder: Path) -> Path:
 
 
 def fetch_video(location: str, root: Path) -> Path | bytes:
-    """Tables often name a video by its id, with no suffix."""
+    """Find or download a video. Video suffixes are tried too, because tables often give only an id."""
     found = fetch_file(location, root)
     if isinstance(found, bytes) or found.exists():
         return found
@@ -82,7 +82,7 @@ def open_url(url: str) -> IO[bytes]:
 
 
 class _WholeResponse(io.IOBase):
-    """Python reads a connection that was dropped as a shorter file."""
+    """An HTTP response that raises if the connection drops. Python would read it as a shorter file."""
 
     def __init__(self, response: Any) -> None:
         self.response = response

@@ -9,7 +9,7 @@ from .splits import IN_HIDDEN_FOLDERS, is_litter
 
 
 def list_files(root: Path, skipped: Counter[str]) -> list[str]:
-    """Sorted paths relative to `root`. Links are followed, except those that lead back up."""
+    """List the files below `root` as sorted relative paths. Links are followed, except those that lead back up."""
     files = []
     to_visit = [("", frozenset[str]())]
     while to_visit:
@@ -25,7 +25,7 @@ def list_files(root: Path, skipped: Counter[str]) -> list[str]:
                         continue
                     if not _is_folder(entry):
                         if entry.is_file(follow_symlinks=False) or not Path(entry).exists() or Path(entry).is_file():
-                            files.append(prefix + entry.name)  # A broken link is named when it is read.
+                            files.append(prefix + entry.name)  # A broken link is reported when it is read.
                     elif entry.name.startswith("."):
                         skipped[IN_HIDDEN_FOLDERS] += 1
                     else:

@@ -1,4 +1,4 @@
-"""For a video model: files as videos, where a folder of images counts as one."""
+"""Grouping files into videos for a video model, where a folder of images counts as one video."""
 
 from collections import Counter
 from functools import partial
@@ -11,7 +11,7 @@ from ..video.frames import Frames, in_natural_order
 
 
 class GatheredVideos(Subset):
-    """Each video takes the label and group of its first file."""
+    """Videos that are each made of one or more files. Each takes the label and group of its first file."""
 
     def __init__(self, files: ImageSet, members: dict[str, list[int]]) -> None:
         super().__init__(files, [rows[0] for rows in members.values()])
@@ -31,7 +31,7 @@ class GatheredVideos(Subset):
 def gather_frames(
     files: ImageSet, names: list[str], settings: DataSettings, skipped: Counter[str]
 ) -> tuple[ImageSet, list[str]]:
-    """The samples that the files `names` make up, and their names. For an image model, each file is one."""
+    """Group the files into samples, and return them with their names. For an image model, each file is a sample."""
     if not (settings.is_video and settings.frame_folders):
         return files, names
     members: dict[str, list[int]] = {}

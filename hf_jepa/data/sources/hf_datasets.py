@@ -50,7 +50,7 @@ def _is_saved_split(path: Path) -> bool:
 
 
 def _saved_splits(path: Path) -> list[Path]:
-    """Of a folder whose splits were each saved on their own."""
+    """The split subfolders of `path`, if each split was saved on its own and not as a `DatasetDict`."""
     if (path / "dataset_dict.json").exists():
         return []
     return [path / name for name in SPLIT_WORDS if _is_saved_split(path / name)]
@@ -64,7 +64,7 @@ def open_parquet(files: list[str], settings: DataSettings) -> dict[str, Split]:
 
 
 def splits_of(loaded: Any, settings: DataSettings, root: Path = Path()) -> dict[str, Split]:
-    """`root` is what a column of relative paths is relative to."""
+    """Convert a loaded `datasets` object to splits. File paths in its columns are relative to `root`."""
     import datasets
 
     splits: dict[str, Split] = {}
@@ -87,7 +87,7 @@ def splits_of(loaded: Any, settings: DataSettings, root: Path = Path()) -> dict[
         else:
             images: ImageSet = DatasetImages(dataset, columns)
             values = _values(dataset, split_column) if split_column else []
-            if images.descriptions and not settings.relevance:  # whose rows are the table's
+            if images.descriptions and not settings.relevance:  # A relevance matrix needs the rows unmerged.
                 keys = list(zip_longest(_identities(dataset, columns.image), map(str, values)))
                 rows = np.flatnonzero(merged_rows(images, keys))
                 images, values = Subset(images, rows), values and [values[row] for row in rows]
@@ -107,7 +107,7 @@ def _values(dataset: Any, column: str) -> list[Any]:
 
 
 def _identities(dataset: Any, column: str) -> list[Any]:
-    """Equal for rows of the same file. Only files that agree in length and in their last bytes are read whole."""
+    """A key for each row, equal for rows of the same file. Only files of equal length and last bytes are hashed."""
     import pyarrow as pa
 
     def contents() -> Iterator[Any]:
@@ -198,7 +198,7 @@ class DatasetImages(ImageSet):
 
     def fetch(self, index: int) -> Any:
         cell = self.rows[index][self.columns.image]
-        if _is_array(cell):  # Lists do not say its type.
+        if _is_array(cell):  # Nested lists have lost the array's dtype.
             feature = self.rows.features[self.columns.image]
             while hasattr(feature, "feature"):
                 feature = feature.feature

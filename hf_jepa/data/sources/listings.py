@@ -1,4 +1,4 @@
-"""What a list of files amounts to: images, or the tables and archives that hold them."""
+"""Opening a folder's files as a source: images, or the tables and archives that hold them."""
 
 from collections import Counter
 from contextlib import suppress
@@ -29,7 +29,7 @@ METADATA_FILES = ("metadata.csv", "metadata.jsonl")
 
 
 def open_listing(root: Path, names: list[str], settings: DataSettings, skipped: Counter[str]) -> Source:
-    """`names` are relative to `root`."""
+    """Open the files `names`, which are relative to `root`, as one source."""
     images: list[str] = []
     others: list[str] = []
     for name in names:
@@ -79,7 +79,7 @@ def _describing(metadata: list[str], lists: list[str], sidecars: dict[str, str],
 
 
 def _open_split_lists(root: Path, lists: list[str], images: list[str], settings: DataSettings) -> Source | None:
-    """`train.csv` and its siblings, if they list the folder's images and are not some other table."""
+    """Open `train.csv` and its siblings. None if there are none, or they do not list the folder's images."""
     named = {name: str(root / name) for name, split in splits_of_files(lists).items() if split}
     if TRAIN not in splits_of_files(list(named)).values():
         return None
@@ -104,7 +104,7 @@ def _open_split_lists(root: Path, lists: list[str], images: list[str], settings:
 
 
 def _listed_files(root: Path, tables: list[str], settings: DataSettings) -> set[str]:
-    """Relative to `root`."""
+    """The paths that `tables` list, relative to `root`."""
     return {
         listed_path(root, table, str(split.id(index)), settings)
         for table in tables
@@ -115,7 +115,7 @@ def _listed_files(root: Path, tables: list[str], settings: DataSettings) -> set[
 
 
 def _label_from_metadata(root: Path, images: ImageSet, tables: list[str], settings: DataSettings) -> dict[str, str]:
-    """As in `datasets`' imagefolder, except that an image which is not listed is still trained on.
+    """Label `images` from metadata files, as `datasets`' imagefolder does, but keep the images that are not listed.
 
     Returns the split of each image that a `split` column takes out of training.
     """
@@ -146,7 +146,7 @@ def _label_from_metadata(root: Path, images: ImageSet, tables: list[str], settin
 
 
 def _held_out_by_lists(root: Path, lists: list[str], settings: DataSettings) -> dict[str, str]:
-    """The images that a `test.csv` names, where there is no `train.csv` to go with it."""
+    """Map each image that a list such as `test.csv` names to its split, for a folder with no `train.csv`."""
     splits: dict[str, str] = {}
     for name, split in splits_of_files(lists).items():
         if split in HELD_OUT:
@@ -158,7 +158,7 @@ def _held_out_by_lists(root: Path, lists: list[str], settings: DataSettings) -> 
 
 
 def _moved(splits: dict[str, Split], split_of: dict[str, str]) -> dict[str, Split]:
-    """With the images of the training split that `split_of` names in their own splits."""
+    """Return `splits` with each training image that `split_of` names moved to the split that it gives."""
     train = splits.get(TRAIN)
     if not split_of or not isinstance(train, ImageSet):
         return splits

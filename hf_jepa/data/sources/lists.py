@@ -25,7 +25,7 @@ SNIFFED_ROWS = 100
 
 
 def open_list(path: Path, settings: DataSettings) -> Source:
-    """Paths are relative to `data.root`, or else to the list. A `split` column divides its rows."""
+    """Open a list of files. Paths are relative to `data.root`, or else to the list. A `split` column divides it."""
     root = files_root(settings, path.parent)
     headings = {*media_names(settings), plain_name(settings.image_column or "image")}
     headings |= set(CAPTION_NAMES if settings.reads_captions else ())
@@ -55,7 +55,7 @@ def open_list(path: Path, settings: DataSettings) -> Source:
     split_column = find_column(table, None, ("split",), "split")
     named = table[split_column] if split_column else [TRAIN] * len(images)
     named = [split if file else ... for file, split in zip(images.files, named, strict=True)]
-    if images.descriptions and not settings.relevance:  # whose rows are the table's
+    if images.descriptions and not settings.relevance:  # A relevance matrix needs the rows unmerged.
         is_left = merged_rows(images, list(zip(images.files, map(str, named), strict=True)))
         named = [split if stays else ... for split, stays in zip(named, is_left, strict=True)]
     return Source(divide_by_column(images, named, skipped), f"a local list of {settings.noun}", skipped=skipped)
@@ -68,7 +68,7 @@ def _lists_videos(table: Table, settings: DataSettings) -> bool:
 
 
 def _names_a_sample(frames_root: Path | None, cell: str) -> bool:
-    """A file, a URL, or for a video model a folder of frames below `frames_root`."""
+    """Whether `cell` names a media file, a URL, or for a video model a folder of frames below `frames_root`."""
     if has_media_suffix(cell, videos_too=True) or (is_url(cell) and " " not in cell.partition("://")[0]):
         return True
     if frames_root and (name := _tidy_path(cell)):

@@ -1,4 +1,4 @@
-"""From what the user typed to a source."""
+"""Opening a path, glob, URL or Hub id as a source."""
 
 import glob
 import itertools
@@ -29,7 +29,7 @@ def open_location(location: str, settings: DataSettings) -> Source:
 
 
 def open_together(locations: list[str], settings: DataSettings) -> Source | None:
-    """Several files, or the split folders of one data set, are one source, as when the shell has expanded a glob."""
+    """Open several files, or one data set's split folders, as one source, as a shell glob gives them. Else None."""
     paths = [Path(location) for location in locations]
     named = {split_named(path.name) for path in paths if path.is_dir() and not is_saved_dataset(path)}
     are_splits = TRAIN in named and named & set(HELD_OUT) and len({path.parent for path in paths}) == 1
@@ -93,7 +93,7 @@ def _open_files(paths: list[str], settings: DataSettings) -> Source:
 
 
 def _as_asked(source: Source) -> Source:
-    """Whoever names `test.parquet` and nothing else means that file."""
+    """Make a source's only split its default, because a user who names just `test.parquet` means that file."""
     source.default_split = next(iter(source.splits)) if len(source.splits) == 1 else TRAIN
     return source
 
@@ -117,7 +117,7 @@ def _matches(pattern: str) -> list[str]:
 
 
 def _expand_braces(pattern: str) -> list[str]:
-    """`a-{08..10}.tar` and `{a,b}.tar`, as WebDataset writes lists of shards."""
+    """Expand patterns such as `a-{08..10}.tar` and `{a,b}.tar`, which is how WebDataset writes lists of shards."""
     choices: list[list[str]] = []
     count = 1
     for index, part in enumerate(re.split(r"\{([^{}]*)\}", pattern)):

@@ -63,7 +63,7 @@ class SequenceImages(ImageSet):
     def _entry(self, index: int) -> Any:
         try:
             return self.dataset[index]
-        except Exception:  # It is counted and named when its image is read.
+        except Exception:  # It is counted and reported when its image is read.
             return None
 
 
@@ -78,7 +78,7 @@ def _span(entry: Any, settings: DataSettings) -> Span | None:
 
 
 def _description(entry: Any, settings: DataSettings) -> Description | None:
-    """In a dictionary, or the second of a pair."""
+    """The captions of a dictionary entry, or of an (image, captions) pair."""
     if isinstance(entry, Mapping):
         return Annotations.find(entry, settings).description(entry)
     return Description(captions_in(entry[1])) if _is_captioned_pair(entry, settings) else None
@@ -108,7 +108,7 @@ def _parts(entry: Any, settings: DataSettings) -> tuple[Any, str | None]:
 
 
 def _scalar(label: Any) -> str | None:
-    """None for a mask, a box or anything else that is not one class."""
+    """The label as a class name, or None for a mask, a box or anything else that is not one class."""
     if getattr(label, "shape", None) == ():
         label = label.item()
     return label_name(label) if isinstance(label, str | int | float) else None

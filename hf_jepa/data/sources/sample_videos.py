@@ -15,7 +15,7 @@ CAPTIONS = ("{garment} moving {direction}", "a video of {garment} that slides {d
 
 
 class MovingImages(ImageSet):
-    """The label is the direction. An image starts anywhere and wraps around the edges, so no one frame tells it."""
+    """Clips labelled by direction of motion. An image starts anywhere and wraps around, so no one frame shows it."""
 
     def __init__(self, images: np.ndarray, seed: int) -> None:
         margin = (SIDE - images.shape[-1]) // 2
@@ -30,7 +30,7 @@ class MovingImages(ImageSet):
         return len(self.images)
 
     def fetch(self, index: int) -> np.ndarray:
-        """(frames, height, width, 1)"""
+        """Generate a clip of shape (frames, height, width, 1)."""
         shifts = self.starts[index] + np.arange(FRAMES)[:, None] * self.velocities[index]
         rows, columns = (np.arange(SIDE) - shifts.T[..., None]) % SIDE
         return self.images[index][rows[:, :, None], columns[:, None, :], None]

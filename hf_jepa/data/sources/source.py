@@ -1,4 +1,4 @@
-"""What was found at one place."""
+"""`Source`: the splits that were found at one data location."""
 
 from collections import Counter
 from dataclasses import dataclass, field

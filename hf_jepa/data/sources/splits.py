@@ -1,4 +1,4 @@
-"""What the names of folders, tables and shards say about splits and classes. An image's name says nothing."""
+"""Inferring splits and classes from the names of folders, tables and shards. An image's own name is never used."""
 
 import re
 from collections import Counter
@@ -24,7 +24,7 @@ OUTSIDE_SPLITS = "files outside the splits"
 
 
 def split_named(name: str) -> str | None:
-    """Also for names such as `val2017`, `test_images` and `Training Set`."""
+    """The standard split that `name` means, or None. It also knows `val2017`, `test_images` and `Training Set`."""
     return SPLIT_WORDS.get(re.sub(r"[ _-]?(\d{4}|images?|imgs?|data|set)$", "", name.lower()))
 
 
@@ -92,7 +92,7 @@ def _splits_of_folders(tops: set[str]) -> dict[str, tuple[str | None, bool]]:
 
 
 def _unwrapped(folders: list[str]) -> list[str]:
-    """Without the single folders that are wrapped around everything, as in most archives."""
+    """Strip the leading folders that all paths share, such as the single top folder of most archives."""
     inner = {folder: folder for folder in set(folders)}
     # A stray file beside the wrapper must not hide the splits inside it.
     strays = {""} if any(split_named(part) == TRAIN for folder in inner for part in folder.split("/")) else set()

@@ -23,9 +23,10 @@ SNIFFED_LINES = 20
 def read_table(
     path: Path, is_heading: Callable[[str], bool], is_value: Callable[[str], bool], is_one_cell: Callable[[str], bool]
 ) -> Table:
-    """The first two tests recognise a cell of the header and of a data row, which tells them from titles above.
+    """Read a CSV, TSV or JSON Lines file into columns.
 
-    The third recognises a line that must not be split, although it holds a comma.
+    `is_heading` and `is_value` recognise a cell of the header and of a data row, which tells them from titles above.
+    `is_one_cell` recognises a line that must not be split, although it holds a comma.
     Without a header the columns are named "1", "2" and so on.
     """
     text = read_text(path)

@@ -1,1 +1,1 @@
-"""Clips from videos: decoding, choosing frames, and masks in space and time."""
+"""Reading clips from videos: decoding, and choosing frames."""

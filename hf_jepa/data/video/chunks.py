@@ -17,7 +17,7 @@ def chunks_in(folder: Path) -> dict[int, Path]:
 
 
 class ChunkedVideo:
-    """With the interface of a `VideoFile`. Chunk `k` starts at `k * data.chunk_seconds`."""
+    """A folder of chunks, with the interface of a `VideoFile`. Chunk `k` starts at `k * data.chunk_seconds`."""
 
     def __init__(self, chunks: dict[int, Path], settings: DataSettings) -> None:
         self.chunks, self.settings = chunks, settings
@@ -45,7 +45,7 @@ class ChunkedVideo:
         return number - (self._first_frame(number) > index)
 
     def _check_length(self, number: int, chunk: VideoFile) -> None:
-        """Chunks of another length would silently pair captions with the wrong frames."""
+        """Refuse a chunk of the wrong length, which would silently pair captions with the wrong frames."""
         seconds, stated = chunk.length / chunk.rate, self.settings.chunk_seconds
         if seconds > 1.1 * stated or (seconds < 0.9 * stated and number != max(self.chunks)):
             name = self.chunks[number].name

@@ -23,7 +23,7 @@ class EndedEarly(Exception):
 
 
 class VideoFile:
-    """Frame `i` is the picture on screen at `(i + 0.5) / rate` seconds, so a variable rate keeps real time."""
+    """An open video. Frame `i` is the picture shown at `(i + 0.5) / rate` seconds, even if the frame rate varies."""
 
     def __init__(self, file: IO[bytes], kind: str, max_pixels: int) -> None:
         try:
@@ -89,7 +89,7 @@ class VideoFile:
         self.length = max(1, round((self._stated_seconds() or self._scanned_seconds()) * self.rate))
 
     def _stated_seconds(self) -> float | None:
-        """The video track's own. The container's may be that of a longer sound track."""
+        """The video track's duration in the header, if any. The container's may be that of a longer sound track."""
         if self.kind == "avi" and self.stream.frames:  # Its duration is a guess once its index is lost.
             return float(self.stream.frames * self.stream.time_base)
         if self.kind != "matroska":
@@ -100,13 +100,13 @@ class VideoFile:
         return None
 
     def _scanned_seconds(self) -> float:
-        """For a live recording, whose header was never finished. This reads the file, but decodes nothing."""
+        """Find the duration by reading every packet without decoding, for a live recording with no finished header."""
         self._open()
         ends = (packet.pts + (packet.duration or 1) for packet in self._packets() if packet.pts is not None)
         return float(max(ends, default=0) * self.stream.time_base) - self.origin
 
     def _seek(self, time: float) -> tuple[tuple[float, Any], Iterator[tuple[float, Any]]]:
-        """A frame no later than `time`, and those after it."""
+        """Seek to a frame no later than `time`. Return it and an iterator over the frames after it."""
         for earlier in SECONDS_EARLIER:
             with suppress(self.av.FFmpegError):
                 if time - earlier > self.origin + 1 / self.rate:
@@ -143,7 +143,7 @@ class VideoFile:
         return max(1, round((time + lasts - self.origin) * self.rate))
 
     def _picture(self, frame: Any, short_side: int | None) -> np.ndarray:
-        """At the first frame's size, should that change on the way."""
+        """Convert a frame to upright RGB. Its size follows the first frame's, even if the resolution changes later."""
         shrink = min(1.0, (short_side or math.inf) / min(self.size))
         width, height = (max(1, round(side * shrink)) for side in self.size)
         pixels = frame.to_ndarray(width=width, height=height, format="rgb24", threads=1)

@@ -27,7 +27,7 @@ class Frames:
 
 
 def is_frame(value: Any) -> bool:
-    """Whether it is one picture, or names one."""
+    """Whether `value` is a single image, or the path of one."""
     if isinstance(value, str | os.PathLike):
         return has_image_suffix(os.fspath(value))
     return hasattr(value, "getbands") or getattr(value, "ndim", 0) in (2, 3)
@@ -40,7 +40,7 @@ def in_natural_order(name: str) -> list[Any]:
 
 
 class FrameSequence:
-    """`Frames` with the interface of a `VideoFile`. All take the size of the first that is read."""
+    """`Frames` with the interface of a `VideoFile`. Every frame is resized to match the first that is read."""
 
     def __init__(self, frames: Frames, settings: DataSettings) -> None:
         self.fetchers = frames.fetchers
@@ -71,7 +71,7 @@ class FrameSequence:
 
 
 class FrameArray:
-    """Bytes (frames, height, width, 1 or 3) with the interface of a `VideoFile`."""
+    """A uint8 array (frames, height, width, 1 or 3) with the interface of a `VideoFile`."""
 
     def __init__(self, pixels: np.ndarray, rate: float) -> None:
         self.pixels, self.length, self.rate = pixels, len(pixels), rate

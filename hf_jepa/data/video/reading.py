@@ -1,4 +1,4 @@
-"""The one path from a stored video to the clip that training and evaluation see."""
+"""Reading a stored video as a clip, in the same way for training and evaluation."""
 
 import io
 import math
@@ -45,11 +45,11 @@ class ClipReader(ImageReader):
         return True
 
     def read(self, item: Item, where: tuple[float, float] = CENTRE) -> Tensor:
-        """uint8 (frames, 3, height, width). The first of `where` places the clip in time, from 0 to 1."""
+        """Read a clip as uint8 (frames, 3, height, width). `where[0]` places it in time, from 0 to 1."""
         return self.read_clips(item, 1, where[0])[0]
 
     def read_clips(self, item: Item, clips: int, at: float = CENTRE[0]) -> list[Tensor]:
-        """One from each of `clips` equal parts of the video, or of the item's span."""
+        """Read one clip from each of `clips` equal parts of the video, or of the item's span."""
         with self.opened(item) as video:
             while True:
                 promised = video.length
@@ -59,7 +59,7 @@ class ClipReader(ImageReader):
                     _warn_of_tail(item, video, promised)
 
     def windows(self, item: Item, step_seconds: float) -> list[Item]:
-        """The same video as one item for each sliding window."""
+        """Split a video into sliding windows, and return one item for each."""
         with self.opened(item) as video:
             promised = video.length
             try:
@@ -73,7 +73,7 @@ class ClipReader(ImageReader):
 
     @contextmanager
     def opened(self, item: Item) -> Iterator[Video]:
-        """Whatever goes wrong while it is open is raised as `UnreadableImage`."""
+        """Open the item's video. Errors while it is open are raised as `UnreadableImage`."""
         with as_unreadable():
             stored = item.fetch()
             if isinstance(stored, str | os.PathLike) and Path(stored).is_dir():
@@ -114,14 +114,14 @@ class ClipReader(ImageReader):
 
 
 def reader_for(settings: DataSettings, image_size: int = 0, num_frames: int = 1) -> ImageReader:
-    """The reader of a training run."""
+    """Make the reader for the data: a `ClipReader` for videos, or else an `ImageReader`."""
     if settings.is_video:
         return ClipReader(settings, image_size, num_frames)
     return ImageReader(settings, image_size)
 
 
 def middle_frame(video: Video) -> np.ndarray:
-    """The first is often black."""
+    """The video's middle frame. It is more typical than the first, which is often black."""
     try:
         return video.frames([video.length // 2])[0]
     except EndedEarly:

@@ -8,7 +8,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class FrameSampler:
-    """`frames` frames at `rate` a second, at `stride`, or `spread` over all that is given. Otherwise every frame."""
+    """Picks `frames` frames: `rate` a second, every `stride`-th, `spread` over the video, or else consecutive."""
 
     frames: int
     rate: float | None = None
@@ -16,11 +16,11 @@ class FrameSampler:
     spread: bool = False
 
     def window(self, video_rate: float) -> int:
-        """The frames of the video that one clip spans."""
+        """The number of video frames that one clip spans."""
         return max(1, round(self.frames * self._step(video_rate)))
 
     def indices(self, first: int, length: int, video_rate: float, at: float) -> list[int]:
-        """A clip within the `length` frames from `first`, placed by `at` from 0 to 1.
+        """The frame indices of a clip within the `length` frames from `first`, placed by `at` from 0 to 1.
 
         A video that is too short is read at the same speed, and its last frame repeated.
         """
@@ -43,7 +43,8 @@ class FrameSampler:
     def sliding(self, length: int, video_rate: float, step_seconds: float) -> list[tuple[int, int]]:
         """The first frame and length of a window every `step_seconds`, and of one that reaches the end."""
         step = max(1.0, step_seconds * video_rate)
-        window = min(length, round(step) if self.spread else self.window(video_rate))  # Spread, it has no length.
+        # A clip with spread frames has no length of its own.
+        window = min(length, round(step) if self.spread else self.window(video_rate))
         starts = {round(number * step) for number in range(math.floor((length - window) / step) + 1)}
         return [(start, window) for start in sorted(starts | {length - window})]
 
@@ -52,7 +53,7 @@ class FrameSampler:
         return f"{self.frames} frames{' spread over the video or span' if self.spread else pace}"
 
     def _spread(self, first: int, length: int, at: float) -> list[int]:
-        """One frame from each equal part: the middle one at 0.5, and otherwise one that `at` seeds the draw of."""
+        """Pick one frame from each equal part: the middle one if `at` is 0.5, or else a random one seeded by `at`."""
         edges = first + np.round(np.arange(self.frames + 1) * (length - 1) / self.frames).astype(int)
         if at == 0.5:
             return ((edges[:-1] + edges[1:]) // 2).tolist()
