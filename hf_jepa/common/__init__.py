@@ -1,1 +1,1 @@
-"""What every layer uses: errors, the console, the base class of settings, files and the machine."""
+"""Utilities for every layer: errors, console output, the base class of settings, files and hardware detection."""

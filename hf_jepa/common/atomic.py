@@ -1,4 +1,4 @@
-"""Writing files so that a reader sees the whole of one or none of it, even after a crash."""
+"""Atomic file writes: a reader sees the whole of a file or none of it, even after a crash."""
 
 import shutil
 import uuid
@@ -37,7 +37,7 @@ def staging_folder(folder: Path) -> Iterator[Path]:
 
 
 def move_files(staging: Path, folder: Path, last: str = "") -> None:
-    """Move every file below `staging` into `folder`. The one named `last` shows that the others have arrived."""
+    """Move every file below `staging` into `folder`. The file named `last` moves last, to mark completion."""
     for path in sorted(filter(Path.is_file, staging.rglob("*")), key=lambda path: path.name == last):
         destination = folder / path.relative_to(staging)
         destination.parent.mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""Messages and progress bars, once for all processes."""
+"""Messages and progress bars, printed by the main process only."""
 
 import math
 import os
@@ -12,7 +12,7 @@ SECONDS_BETWEEN_BARS_IN_A_FILE = 15
 
 
 class _Console:
-    """Standard output that may go away. Ctrl-C also ends a `tee` that it is piped to, and the run must still save."""
+    """Standard output that survives a broken pipe: Ctrl-C also ends a `tee`, and the run must still save."""
 
     def write(self, text: str) -> None:
         encoding = sys.stdout.encoding or "utf-8"  # File names need not be valid in it.
@@ -36,7 +36,7 @@ def say(text: str) -> None:
 
 
 def progress_bar(iterable: Any = None, *, disable: bool = False, **options: Any) -> tqdm:
-    """On standard output, because `accelerate launch` pipes standard error and so hides the terminal."""
+    """A tqdm bar on standard output, because `accelerate launch` pipes standard error and so hides the terminal."""
     return tqdm(
         iterable,
         file=CONSOLE,

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class JepaError(Exception):
-    """Work could not go on. The message gives the cause and the fix."""
+    """The base class of hf_jepa's errors. The message gives the cause and the fix."""
 
     exit_code = 1
 
@@ -17,11 +17,11 @@ class UsageError(JepaError, ValueError):
 
 
 class HoldsVideos(UsageError):
-    """Images were looked for, and only videos found."""
+    """The data holds only videos, where images were expected."""
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence naming the closest known word, or nothing. `a.b` also matches a bare `b`."""
+    """A sentence that suggests the closest known word, or "" if none is close. `a.b` also matches a bare `b`."""
     known = list(known)
     last_part = word.rpartition(".")[2]
     matches = (
@@ -34,5 +34,5 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's error says, without the advice and request ids that follow."""
+    """The first line of an error's message, without the advice and request ids that libraries add after it."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -14,14 +14,14 @@ SMALLEST_PRODUCT, SMALLEST_TRANSPOSED_PRODUCT = 2**22, 2**26
 
 
 def prefers_onednn() -> bool:
-    """By the processor's name and no timing, so that runs repeat."""
+    """Whether to use oneDNN. It is decided by the CPU's name and not by timing, so that runs are reproducible."""
     cpu = torch.cpu.get_capabilities()
     pays = "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False) and torch.backends.mkl.is_available()
     return torch.backends.mkldnn.is_available() and os.environ.get("HF_JEPA_ONEDNN", "1" if pays else "0") == "1"
 
 
 def use_fast_linears(model: nn.Module) -> None:
-    """Changes only the rounding."""
+    """Switch the linear layers of `model` to oneDNN on CPUs where it is faster. Results differ only in rounding."""
     if prefers_onednn():
         for module in model.modules():
             if type(module) is nn.Linear:
@@ -29,7 +29,7 @@ def use_fast_linears(model: nn.Module) -> None:
 
 
 def onednn_product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`rows @ weight.T + bias`"""
+    """Compute `rows @ weight.T + bias` with oneDNN."""
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
 

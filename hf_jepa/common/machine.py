@@ -1,4 +1,4 @@
-"""What this process may use of the machine, and what it has used."""
+"""The cores, memory and device that this process may use, and its peak memory use."""
 
 import ctypes
 import math
@@ -50,7 +50,7 @@ def _usable_cores() -> int:
 
 
 def asked_threads() -> int | None:
-    """`accelerate launch` sets OMP_NUM_THREADS=1 when nobody asked, which would idle all cores but one."""
+    """The user's OMP_NUM_THREADS, or None. A 1 under `accelerate launch` is ignored: the launcher sets it unasked."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     launched = "ACCELERATE_MIXED_PRECISION" in os.environ
     return int(asked) if asked.isdigit() and int(asked) > (1 if launched else 0) else None
@@ -67,7 +67,7 @@ def launcher_command() -> list[str] | None:
 
 
 def peak_memory(device: torch.device) -> int:
-    """The most bytes that this process has held on `device`."""
+    """This process's peak memory use on `device`, in bytes."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":

@@ -19,16 +19,17 @@ AUTO = "auto"
 
 
 def setting(default: Any, description: str, **limits: Any) -> Any:
+    """Declare a setting with its default and its help text."""
     return Field(default, description=description, **limits)
 
 
 def auto(fallback: Any, description: str, **limits: Any) -> Any:
-    """A setting that the plan chooses unless it is given. `fallback` holds where there is no plan."""
+    """Declare a setting that a run chooses for itself unless the user sets it. `fallback` applies until then."""
     return Field(fallback, description=description, json_schema_extra={AUTO: True}, **limits)
 
 
 def listed(given: Any) -> Any:
-    """For a setting that takes a list, or one value alone."""
+    """Wrap a single value in a list, for a setting that takes one value or several."""
     return given if isinstance(given, list | tuple) else [given]
 
 
@@ -45,7 +46,7 @@ PositiveRange = Annotated[tuple[_Positive, _Positive], AfterValidator(_ascending
 
 
 class Settings(BaseModel):
-    """Keeps "auto" out of the field types: an auto setting is simply one that has not been set."""
+    """A group of settings. An "auto" setting is simply one that has not been set, so field types need no "auto"."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -62,11 +63,11 @@ class Settings(BaseModel):
         return key in self.model_fields_set
 
     def changed(self, keys: Iterable[str]) -> list[str]:
-        """Those of `keys` that differ from their defaults. A saved recipe sets every key, so `is_set` cannot tell."""
+        """The `keys` that differ from their defaults. A saved recipe sets every key, so `is_set` cannot tell."""
         return sorted(key for key in keys if getattr(self, key) != type(self).model_fields[key].default)
 
     def fill(self, **choices: Any) -> None:
-        """Take each of `choices` unless the user made their own."""
+        """Set each of `choices` that is not set already, so that the user's values win."""
         for key, value in choices.items():
             if not self.is_set(key):
                 setattr(self, key, value)
@@ -83,7 +84,7 @@ class Settings(BaseModel):
 
     @classmethod
     def _as_meant(cls, key: str, value: Any) -> Any:
-        """Forms that pydantic would refuse: a `Path` for text, and 1e4 for a whole number."""
+        """Convert forms that pydantic would refuse: a `Path` for a string, and "1e4" for an integer."""
         if isinstance(value, list):
             return [cls._as_meant("", element) for element in value]
         if isinstance(value, os.PathLike):

@@ -1,4 +1,4 @@
-"""Text as editors and spreadsheets save it."""
+"""Reading text files in the encodings that editors and spreadsheets use."""
 
 import codecs
 from pathlib import Path
@@ -14,7 +14,7 @@ def read_text(path: Path) -> str:
 
 
 def decode_text(content: bytes) -> str:
-    """Without a byte-order mark, and with plain newlines."""
+    """Detect the encoding and decode `content`, dropping byte-order marks and normalising newlines."""
     if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         encoding = "utf-32"
     elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -1,3 +1,3 @@
-"""The release. `setup.cfg` reads it from here."""
+"""The package's version. `setup.cfg` reads it from here."""
 
 __version__ = "1.0.0"
