@@ -1,1 +1,1 @@
-"""The one trainer. It knows no method and no model, only the `Objective` interface."""
+"""The trainer that all methods share. It knows no method and no model, only the `Objective` interface."""

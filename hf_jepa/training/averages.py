@@ -1,4 +1,4 @@
-"""Means of named values: over passes, over steps and over processes."""
+"""Means of named values: over micro-batches, over steps and over processes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ class Averages:
 
 
 def mean_over_processes(values: dict[str, Tensor], accelerator: Accelerator) -> dict[str, Tensor]:
-    """In one exchange, however many values there are."""
+    """Average each of `values` over all processes, with a single all-reduce."""
     if accelerator.num_processes == 1 or not values:
         return values
     joined = torch.cat([value.to(accelerator.device, non_blocking=True).flatten() for value in values.values()])

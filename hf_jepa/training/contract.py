@@ -1,4 +1,4 @@
-"""Refusing an objective that would otherwise train wrongly without a word, or fail deep in a step."""
+"""Checks that refuse an objective which would silently train wrongly, or fail deep inside a step."""
 
 from collections import Counter
 from typing import Any
@@ -30,7 +30,7 @@ def check_objective(objective: Objective, groups: list[ParameterGroup]) -> None:
 
 
 def check_loss(loss: Any) -> None:
-    """Reads no value, so a device is not waited for."""
+    """Check what an objective's `forward` returned. No tensor value is read, so the GPU is not synchronised."""
     if not isinstance(loss, Loss) or not isinstance(loss.value, torch.Tensor) or loss.value.ndim:
         raise UsageError("An objective's `forward` must return Loss(value), where the value is a scalar tensor.")
     for name, value in loss.metrics.items():

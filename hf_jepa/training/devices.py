@@ -17,10 +17,10 @@ from .processes import leave_process_group
 from .reporting import check_trackers
 from .settings import TrainingSettings
 
-# The others wait this long while the main process downloads a data set or a checkpoint.
+# The other processes wait this long while the main process downloads a data set or a checkpoint.
 PATIENCE = timedelta(hours=2)
 
-# By the variables that `accelerate launch` sets. They are read first, because some modes fail on import.
+# Keyed by the variables that `accelerate launch` sets. They are read first, because some modes fail on import.
 UNSUPPORTED = {
     ("ACCELERATE_USE_DEEPSPEED", "true"): "DeepSpeed",
     ("ACCELERATE_USE_MEGATRON_LM", "true"): "Megatron-LM",
@@ -67,7 +67,7 @@ def build_accelerator(settings: TrainingSettings) -> Accelerator:
     compiler = TorchDynamoPlugin(backend="inductor", mode=settings.torch_compile_mode)
     # Accelerate keeps one precision for the life of a process, which would bar a second run in a notebook.
     AcceleratorState._reset_state()
-    # Accelerate cannot yet pass its successor.
+    # Accelerate cannot yet pass the argument that replaces `broadcast_buffers`.
     warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
     accelerator = Accelerator(
         mixed_precision=settings.mixed_precision,
@@ -89,12 +89,12 @@ def build_accelerator(settings: TrainingSettings) -> Accelerator:
 
 
 def seconds_between_checks(device: torch.device) -> float:
-    """For signals and skipped steps. A GPU runs behind the host, and idles whenever the host has waited for it."""
+    """Seconds between checks for signals and skipped steps. On a GPU each check synchronises, which idles it."""
     return 0.0 if device.type == "cpu" else 1.0
 
 
 def send_ahead(batch: Any, device: torch.device) -> Any:
-    """The host is ahead of a GPU, so on a stream of its own the copy runs beside the pass before."""
+    """Copy `batch` to `device`. On a GPU the copy has its own CUDA stream, so it overlaps the previous pass."""
     if device.type != "cuda":
         return send_to_device(batch, device)
     computing, copying = torch.cuda.current_stream(device), _copying_stream(device)

@@ -1,4 +1,4 @@
-"""What went wrong with a run, in words that name the setting to change."""
+"""Turning a run's failures into messages that name the setting to change."""
 
 import errno
 import os

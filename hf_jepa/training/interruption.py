@@ -11,7 +11,7 @@ from ..common.machine import STOP_SIGNALS, launcher_command
 
 
 class Interrupted(JepaError):
-    """The run saved a checkpoint and stopped."""
+    """Raised when a signal such as Ctrl-C or SIGTERM stops a run, after it has saved a checkpoint."""
 
     def __init__(self, output_dir: str, step: int, signal_number: int) -> None:
         super().__init__(output_dir, step, signal_number)
@@ -24,7 +24,7 @@ class Interrupted(JepaError):
 
 
 class StopRequests:
-    """While open, notes the signals that would otherwise end the process."""
+    """Until it is closed, records the signals that would otherwise end the process."""
 
     def __init__(self) -> None:
         self._received: list[int] = []
@@ -34,7 +34,7 @@ class StopRequests:
             self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
 
     def signal_number(self) -> int:
-        """0 unless the run should stop."""
+        """The number of the signal that asked the run to stop, or 0 if there was none."""
         if self._received:
             return self._received[0]
         # A launcher that is killed passes nothing on, and would leave the run going on unseen.
@@ -46,6 +46,6 @@ class StopRequests:
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self._received.append(number)
-        # Not at the second, because one Ctrl-C arrives twice under the launcher of several processes.
+        # Abort at the third, not the second: one Ctrl-C arrives twice under the launcher of several processes.
         if self._received.count(signal.SIGINT) >= 3:
             raise KeyboardInterrupt

@@ -1,4 +1,4 @@
-"""What the loaders of all processes have found out: unreadable images, and how far a stream has got."""
+"""Data loader state that is gathered from all processes: unreadable images, and the read positions of streams."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ NAMED_ON_SCREEN = 10
 
 
 def count_unreadable(data: TrainingData, samples_seen: int, output_dir: str) -> None:
-    """Every process must call this. Stops the run when too many images are unreadable."""
+    """Gather and report unreadable images, and stop the run if there are too many. Every process must call this."""
     known = len(data.unreadable.reasons)
     for found in gather_object([data.newly_unreadable]):
         data.unreadable.reasons |= found
@@ -36,7 +36,7 @@ def name_unreadable(data: TrainingData, output_dir: str, already_named: int = 0)
 
 
 def gather_bookmarks(data: TrainingData) -> dict[str, list[int]]:
-    """Every process must call this."""
+    """Gather the furthest read position of each stream reader. Every process must call this."""
     bookmarks: dict[str, list[int]] = {}
     for own in gather_object([data.sampler.bookmarks]):
         bookmarks |= {key: max(bookmark, bookmarks.get(key, bookmark)) for key, bookmark in own.items()}

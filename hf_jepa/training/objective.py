@@ -1,4 +1,4 @@
-"""The seam between the trainer and a method."""
+"""The interface between the trainer and a training method."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -10,12 +10,14 @@ from ..data.loading import Batch, BatchBuilder
 
 
 class Clock(NamedTuple):
+    """The current optimiser step, counted from 1, and the total number of steps in the run."""
+
     step: int  # the optimiser step being taken, from 1
     max_steps: int
 
 
 class Loss(NamedTuple):
-    """What one pass gives. The trainer averages each part over micro-batches and processes."""
+    """The result of an objective's `forward`. The trainer averages each field over micro-batches and processes."""
 
     value: Tensor  # a mean over the batch
     metrics: Mapping[str, Tensor | float] = {}  # scalars to log
@@ -23,7 +25,7 @@ class Loss(NamedTuple):
 
 
 class ParameterGroup:
-    """Parameters whose learning rate is the run's times a number, or times a function of the clock."""
+    """Parameters whose learning rate is the run's times a factor: a number, or a function of the `Clock`."""
 
     def __init__(
         self, parameters: Iterable[nn.Parameter], learning_rate_factor: float | Callable[[Clock], float] = 1.0
@@ -36,7 +38,7 @@ class ParameterGroup:
 
     @classmethod
     def by_factor(cls, factors: Iterable[tuple[nn.Parameter, float]]) -> list["ParameterGroup"]:
-        """As few groups as can be, because an optimiser's kernels are launched for each."""
+        """Make one group for each distinct factor. Fewer groups are faster, as each launches its own kernels."""
         grouped: dict[float, list[nn.Parameter]] = {}
         for parameter, factor in factors:
             grouped.setdefault(factor, []).append(parameter)
@@ -44,42 +46,42 @@ class ParameterGroup:
 
 
 class HeldOut(Protocol):
-    """The samples on which a run is scored."""
+    """The samples on which a run is evaluated."""
 
     @property
     def labels(self) -> list[str | None]: ...
 
     def outputs(self, function: Callable[[Tensor], Tensor]) -> Tensor:
-        """The rows that `function` gives for batches of their normalised pixels, from all processes, in order."""
+        """Apply `function` to batches of the samples' normalised pixels. Returns all processes' rows, in order."""
 
 
 class Objective(nn.Module, ABC):
-    """A training method. It owns every network; the trainer does the rest and never looks into a batch."""
+    """A training method. It owns the networks and the loss; the trainer does the rest, and never looks into a batch."""
 
     compares_samples = False
-    """Whether the loss compares a batch's samples with each other, so that accumulation is no larger batch."""
+    """Whether the loss compares a batch's samples, so that gradient accumulation does not equal a larger batch."""
 
     needs_labels = False
-    """For a method of the user's own. A run shows it labels only if so, and then scores it on samples held out."""
+    """Whether a custom method trains on labels. Only then does it get them, and it is scored on held-out samples."""
 
     @abstractmethod
     def forward(self, batch: Batch, clock: Clock) -> Loss:
-        """All computation belongs here, because autocast and DDP wrap only this. It must change no state."""
+        """Compute the loss of a batch, changing no state. Do all computation here: autocast and DDP wrap only this."""
 
     @abstractmethod
     def batch_builder(self) -> BatchBuilder:
-        """A picklable function from samples to a batch. It takes its randomness from the draws it is handed."""
+        """Return a picklable function from samples and a `Draws` to a batch. Its randomness must come from `Draws`."""
 
     def exports(self) -> dict[str, nn.Module]:
-        """The models that a run saves, by subfolder. The one under "" is the main one, which is scored."""
+        """The models that a run saves, by subfolder. The one under "" is the main model, which is evaluated."""
         return {}
 
     def ema_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
-        """Each trained module with the frozen copy that averages its parameters, and runs in evaluation mode."""
+        """Pairs of a trained module and its frozen EMA copy, which the trainer updates and keeps in eval mode."""
         return []
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        """Every trained parameter, once. Several groups allow layer decay or a frozen start."""
+        """Groups that hold every trained parameter once. Several allow layer-wise decay or a frozen start."""
         return [ParameterGroup([parameter for parameter in self.parameters() if parameter.requires_grad])]
 
     def watched_layers(self) -> dict[str, nn.Module]:
@@ -87,21 +89,21 @@ class Objective(nn.Module, ABC):
         return {}
 
     def after_step(self, statistics: Mapping[str, Tensor], clock: Clock) -> None:
-        """Update buffers, and nothing else: the trainer puts them back if the step was skipped.
+        """Update buffers after an optimiser step. Change nothing else: only they are restored if it was skipped.
 
         `statistics` cover the global batch, however it was split.
         """
 
     def scores(self, model: nn.Module, held_out: HeldOut) -> dict[str, float]:
-        """The method's own scores of its main export, `model`, beside the probes. Called on every process."""
+        """Extra evaluation scores of the main export, `model`, logged beside the probes'. Called on every process."""
         return {}
 
     def targets_of(self, tokens: Tensor) -> Tensor | None:
-        """What would be predicted, given an encoder's tokens (batch, cells, width). For the health check."""
+        """Turn an encoder's tokens (batch, cells, width) into prediction targets, for the health check."""
         return None
 
     def masked_views(self, batch: Batch) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """For the report: each image, with masks (rows, columns) of the patches seen and of those predicted."""
+        """Each image of `batch` with masks (rows, columns) of its context and target patches, for the report."""
         return []
 
     @property
@@ -110,12 +112,12 @@ class Objective(nn.Module, ABC):
         return sorted({name for child in self.children() for name in getattr(child, "_no_split_modules", None) or ()})
 
     def describe(self) -> str:
-        """One line for the plan."""
+        """Describe the method in one line, for the run's printed plan."""
         return type(self).__name__
 
 
 def recompute_activations(objective: Objective) -> None:
-    """In those of its networks that can, as the models of transformers do."""
+    """Turn on gradient checkpointing in each of the objective's networks that supports it."""
     for network in objective.children():
         if enable := getattr(network, "activation_checkpointing_enable", None):
             enable()

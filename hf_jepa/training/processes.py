@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 
 def on_main_process(work: Callable[[], Result]) -> Result:
-    """Every process gets the result, or the error, so that none is left waiting for another."""
+    """Run `work` on the main process. All processes get its result or its `JepaError`, so none is left waiting."""
     state = PartialState()
     if state.num_processes == 1:
         return work()

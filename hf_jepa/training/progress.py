@@ -1,4 +1,4 @@
-"""What a run has counted so far. A checkpoint keeps all of it."""
+"""A run's counters and scores so far. Checkpoints save all of them."""
 
 import uuid
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ class Progress:
     step: int = 0
     skipped_steps: int = 0
     skips_in_a_row: int = 0
-    evaluation_due: bool = True  # at this step; a checkpoint is taken before it
+    evaluation_due: bool = True  # whether this step is still to be evaluated; its checkpoint is saved first
     unlogged: Averages = field(default_factory=Averages)  # since the last line of the log
     scores: dict[int, Scores] = field(default_factory=dict)  # by step
 
@@ -38,5 +38,5 @@ class Progress:
 
 
 def as_numbers(scores: dict[str, Any]) -> Scores:
-    """Tensors and NumPy's numbers are no JSON."""
+    """Convert scores to Python numbers, because JSON cannot hold tensors or NumPy scalars."""
     return {name: score if type(score) is int else float(score) for name, score in scores.items()}

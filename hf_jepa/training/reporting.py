@@ -1,4 +1,4 @@
-"""Where a run's numbers go: `metrics.jsonl`, the trackers and the progress bar."""
+"""Logging metrics to `metrics.jsonl`, the trackers and the progress bar."""
 
 import importlib.util
 import json
@@ -20,14 +20,14 @@ BAR_FORMAT = "{percentage:3.0f}%|{bar}| step {n}/{total}, {remaining} left{postf
 
 
 def check_trackers(names: list[str]) -> None:
-    """Accelerate would skip a missing tracker without a word."""
+    """Refuse a tracker that is not installed, which Accelerate would silently skip."""
     for name in names:
         if importlib.util.find_spec(name) is None:
             raise UsageError(f"report_to: {name} is not installed. Run `pip install {name}`.")
 
 
 class Reporter:
-    """Does nothing except on the main process. `history` is the log up to `step`, from a checkpoint."""
+    """Logs metrics, on the main process only. `history` is the log up to `step`, from a checkpoint."""
 
     def __init__(
         self, accelerator: Accelerator, settings: TrainingSettings, run_id: str, step: int, history: bytes
@@ -92,7 +92,7 @@ class Reporter:
 
 
 def _remember_sent(log: Path, history: bytes) -> set[tuple[Any, ...]]:
-    """The lines of `log` past `history`, kept aside because this attempt may be killed before it is as far."""
+    """Identify the lines logged past `history`, which trackers already have. A file keeps them across restarts."""
     sent = log.with_name(SENT_FILE)
     with sent.open("ab") as file:
         file.write((log.read_bytes()[len(history) :] if log.is_file() else b"") + b"\n")
@@ -102,7 +102,7 @@ def _remember_sent(log: Path, history: bytes) -> set[tuple[Any, ...]]:
 def _lines(log: bytes) -> list[dict[str, Any]]:
     lines = []
     for text in log.splitlines():
-        with suppress(ValueError):  # torn by a kill
+        with suppress(ValueError):  # a line cut short when the run was killed
             lines.append(json.loads(text))
     return [line for line in lines if isinstance(line, dict) and "step" in line]
 

@@ -23,56 +23,79 @@ Trackers = Annotated[list[Literal["tensorboard", "wandb", "trackio"]], BeforeVal
 
 
 class TrainingSettings(Settings):
-    output_dir: str = auto("runs/run", "The folder for the model and its logs.", min_length=1)
-    seed: int = setting(0, "Decides the first weights, the order of samples, crops and masks.", ge=0, lt=2**63)
+    output_dir: str = auto("runs/run", "The folder for the model, its checkpoints and its logs.", min_length=1)
+    seed: int = setting(
+        0, "Random seed for the initial weights, the order of samples, crops and masks.", ge=0, lt=2**63
+    )
 
-    max_steps: int = auto(1000, "Optimiser steps in the run. Overrides `num_train_epochs`.", ge=0)
-    per_device_train_batch_size: int = auto(128, "Samples in one pass on one device.", ge=1)
-    gradient_accumulation_steps: int = auto(1, "Passes that add up to one optimiser step.", ge=1)
+    max_steps: int = auto(1000, "Number of optimiser steps in the run. Overrides `num_train_epochs`.", ge=0)
+    per_device_train_batch_size: int = auto(128, "Batch size of one forward pass on one device.", ge=1)
+    gradient_accumulation_steps: int = auto(1, "Number of batches whose gradients make one optimiser step.", ge=1)
 
     optim: Literal["adamw", "adam", "lamb", "muon"] = auto(
-        "adamw", "The optimiser. Adam adds the decay to the gradient. Muon leaves all but matrices to AdamW."
+        "adamw",
+        "The optimiser. `adam` adds weight decay to the gradient. `muon` uses AdamW for all but weight matrices.",
     )
     learning_rate: float = auto(1e-3, "The peak learning rate.", ge=0)
     base_learning_rate: float | None = setting(
-        None, "That for a global batch of 256, from which `learning_rate` is scaled unless it is given.", ge=0
+        None,
+        "Learning rate for a global batch size of 256, scaled linearly to give `learning_rate` unless that is set.",
+        ge=0,
     )
-    start_learning_rate: float = setting(0.0, "Where the warm-up starts.", ge=0)
-    final_learning_rate: float = setting(0.0, "Where the decay or the cool-down ends.", ge=0)
+    start_learning_rate: float = setting(0.0, "Learning rate at the start of the warm-up.", ge=0)
+    final_learning_rate: float = setting(0.0, "Learning rate at the end of the decay or the cool-down.", ge=0)
     lr_scheduler_type: Literal["cosine", "linear", "constant"] = setting(
-        "cosine", "The learning rate after the warm-up."
+        "cosine", "The learning rate schedule after the warm-up."
     )
-    warmup_steps: float = setting(0.1, "Steps of linear warm-up, or below 1 a share of the run.", ge=0)
-    cooldown_steps: float = setting(0.0, "Last steps with a linear cool-down, or below 1 a share of the run.", ge=0)
-    weight_decay: float = auto(0.04, "Decoupled decay at the start. Biases and norms get none.", ge=0)
-    final_weight_decay: float | None = setting(None, "Where the decay's cosine ends. Default: constant.", ge=0)
+    warmup_steps: float = setting(
+        0.1, "Steps of linear learning rate warm-up; a value below 1 is a fraction of the run.", ge=0
+    )
+    cooldown_steps: float = setting(
+        0.0, "Steps of linear learning rate cool-down at the end; a value below 1 is a fraction of the run.", ge=0
+    )
+    weight_decay: float = auto(
+        0.04, "Weight decay at the start, decoupled except with `adam`. Biases and norms get none.", ge=0
+    )
+    final_weight_decay: float | None = setting(
+        None, "Weight decay at the end of its cosine schedule. Default: constant weight decay.", ge=0
+    )
     ema_momentum: float = auto(0.996, "Momentum of the EMA weights at the start.", ge=0, le=1)
-    final_ema_momentum: float = setting(1.0, "Where the momentum's linear ramp ends.", ge=0, le=1)
-    ema_ramp_steps: float = setting(0.0, "Steps of that ramp, or below 1 a share of the run; 0 is all of it.", ge=0)
-    ipe_scale: float = setting(1.0, "Stretches the schedules, so that the run stops short of their ends.", ge=1)
-    adam_beta1: float = setting(0.9, "The first beta of Adam, AdamW and LAMB, and Muon's momentum.", ge=0, lt=1)
-    adam_beta2: float = setting(0.999, "Their second beta.", ge=0, lt=1)
-    adam_epsilon: float = setting(1e-8, "Their epsilon.", gt=0)
+    final_ema_momentum: float = setting(1.0, "Momentum of the EMA weights at the end of its linear ramp.", ge=0, le=1)
+    ema_ramp_steps: float = setting(
+        0.0, "Steps of the EMA momentum's ramp; a value below 1 is a fraction of the run, and 0 is the whole run.", ge=0
+    )
+    ipe_scale: float = setting(
+        1.0,
+        "Factor that stretches the learning rate, weight decay and EMA schedules, so the run stops before they end.",
+        ge=1,
+    )
+    adam_beta1: float = setting(0.9, "Beta1 of Adam, AdamW and LAMB, and the momentum of Muon.", ge=0, lt=1)
+    adam_beta2: float = setting(0.999, "Beta2 of Adam, AdamW and LAMB.", ge=0, lt=1)
+    adam_epsilon: float = setting(1e-8, "Epsilon of Adam, AdamW and LAMB.", gt=0)
     max_grad_norm: float = setting(0.0, "Clip the gradient to this norm; 0 is off.", ge=0)
 
-    bf16: bool = auto(False, "Compute in bfloat16. Weights stay in fp32.")
-    fp16: bool = auto(False, "Compute in float16 with loss scaling. Needs a GPU.")
+    bf16: bool = auto(False, "Use bfloat16 mixed precision. Weights stay in fp32.")
+    fp16: bool = auto(False, "Use float16 mixed precision with loss scaling. Needs a GPU.")
     torch_compile: bool = setting(False, "Compile the objective with `torch.compile`.")
     torch_compile_mode: Literal["reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] | None = setting(
-        None, "Compile, in this mode. The first two use CUDA graphs."
+        None, "Turn on `torch.compile` in this mode. `reduce-overhead` and `max-autotune` use CUDA graphs."
     )
     gradient_checkpointing: bool = setting(False, "Recompute activations to save memory.")
-    dataloader_num_workers: int = auto(0, "Loader processes for each device.", ge=0)
+    dataloader_num_workers: int = auto(0, "Number of data loader workers for each device.", ge=0)
 
-    save_steps: int = auto(0, "Steps between two checkpoints; 0 leaves it to `save_minutes` and the end.", ge=0)
-    save_minutes: float = setting(30.0, "The longest time between two checkpoints; 0 is no limit.", ge=0)
-    save_total_limit: int | None = setting(2, "Checkpoints to keep besides milestones; 0 or none keeps all.", ge=0)
+    save_steps: int = auto(0, "Steps between checkpoints; 0 saves only by `save_minutes` and at the end.", ge=0)
+    save_minutes: float = setting(30.0, "Maximum minutes between checkpoints; 0 is no limit.", ge=0)
+    save_total_limit: int | None = setting(
+        2, "Number of checkpoints to keep, besides those of `milestone_steps`; 0 or none keeps all.", ge=0
+    )
     milestone_steps: int = setting(0, "Steps between checkpoints that are never deleted; 0 is off.", ge=0)
 
     logging_steps: int = setting(10, "Steps between two lines of `metrics.jsonl`.", ge=1)
     eval_steps: int = auto(0, "Steps between two evaluations; 0 evaluates only at the start and the end.", ge=0)
-    report_to: Trackers = setting([], "Any of `tensorboard`, `wandb` and `trackio`, besides `metrics.jsonl`.")
-    run_name: str | None = setting(None, "The run's name in the trackers. Default: the output folder's.")
+    report_to: Trackers = setting(
+        [], "Trackers to log to, besides `metrics.jsonl`: any of `tensorboard`, `wandb` and `trackio`."
+    )
+    run_name: str | None = setting(None, "The run's name in the trackers. Default: the output folder's name.")
     disable_tqdm: bool = setting(False, "Hide the progress bar.")
 
     @model_validator(mode="after")

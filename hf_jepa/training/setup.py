@@ -1,4 +1,4 @@
-"""What a `Trainer` is given when it is built, and how it makes that from a plain data set when it is used alone."""
+"""The data, checkpoint store and checkpoint of a `Trainer`, and how one that is used alone builds them."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +23,7 @@ from .settings import FREE_ON_RESUME, TrainingSettings
 class Setup:
     data: TrainingData
     store: CheckpointStore
-    checkpoint: files.Checkpoint | None  # to go on from
+    checkpoint: files.Checkpoint | None  # to resume from
 
     @classmethod
     def of(cls, dataset: Any, settings: TrainingSettings, layout: BatchLayout) -> "Setup":
@@ -39,13 +39,13 @@ def training_data_of(dataset: Any) -> TrainingData:
 
 
 def _record_of(settings: TrainingSettings, layout: BatchLayout, data: TrainingData) -> dict[str, Any]:
-    """What must be the same on a resume."""
+    """The settings and sizes that must not change when a run is resumed."""
     fixed = {key: getattr(settings, key) for key in TrainingSettings.model_fields if key not in FREE_ON_RESUME}
     return {"trainer": fixed | {"the global batch": layout.global_batch, "the number of images": data.size}}
 
 
 def _checkpoint_to_resume(settings: TrainingSettings, record: dict[str, Any]) -> files.Checkpoint | None:
-    """Also refuses the keys of a recipe that only `train` acts on, and a folder whose run would be overwritten."""
+    """Find the checkpoint to resume from. Refuse keys that only `train` acts on, and overwriting another run."""
     resumes = getattr(settings, "resume_from_checkpoint", None) == AUTO
     own = (TrainingSettings.model_fields.keys() - {"base_learning_rate"}) | {"resume_from_checkpoint" * resumes}
     others = (key for key, value in settings if key not in own and not isinstance(value, Settings))

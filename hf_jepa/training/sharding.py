@@ -18,7 +18,7 @@ def own_part(tensor: Tensor) -> Tensor:
 
 
 def shard_like(tensor: Tensor, model: Tensor) -> Tensor:
-    """A copy of `tensor`, which every process holds whole, placed as `model` is."""
+    """Copy `tensor`, which every process holds whole, to the device and sharding of the tensor `model`."""
     tensor = tensor.to(model.device, copy=True)
     if isinstance(model, DTensor):
         return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
@@ -26,7 +26,7 @@ def shard_like(tensor: Tensor, model: Tensor) -> Tensor:
 
 
 def reshard(module: nn.Module) -> None:
-    """A block that had no backward pass, such as an EMA encoder's, may still hold its gathered weights."""
+    """Free gathered weights. A block that had no backward pass, such as an EMA encoder's, may still hold them."""
     for part in module.modules():
         if isinstance(part, FSDPModule):
             part.reshard()
@@ -37,7 +37,7 @@ def whole_model(model: Any) -> nn.Module:
     with torch.device("meta"):
         copy = type(model)(model.config).eval()
     copy.load_state_dict({key: whole(value) for key, value in model.state_dict().items()}, assign=True)
-    for key, buffer in model.named_buffers():  # with those that are not saved, such as a text model's positions
+    for key, buffer in model.named_buffers():  # including unsaved ones, such as a text model's positions
         owner, _, attribute = key.rpartition(".")
         setattr(copy.get_submodule(owner), attribute, buffer)
     return copy

@@ -35,7 +35,7 @@ class StepResult(NamedTuple):
 
 
 def record_steps(results: list[StepResult], progress: Progress, settings: TrainingSettings) -> float:
-    """Wait for the device, and add its steps to `progress`. Returns the seconds that one took."""
+    """Wait for the device, and add `results` to `progress`. Returns the mean seconds per step."""
     asked = time.perf_counter()
     were_applied = torch.stack([result.applied for result in results]).tolist()
     seconds = (time.perf_counter() - asked + sum(result.seconds for result in results)) / len(results)

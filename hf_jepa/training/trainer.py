@@ -81,7 +81,7 @@ class Trainer:
             self._restore(setup.checkpoint)
 
     def train(self) -> None:
-        """Raises `Interrupted`, after saving, on SIGTERM, SIGUSR1 or Ctrl-C."""
+        """Train to `max_steps`. On SIGTERM, SIGUSR1 or Ctrl-C, save a checkpoint and raise `Interrupted`."""
         settings, progress, store = self.settings, self.progress, self.store
         with (
             explained_faults(settings),
@@ -111,7 +111,7 @@ class Trainer:
                 if self._is_due(settings.logging_steps):
                     self._log(reporter)
 
-                # Before the evaluation, which may outlast the notice. A resumed run makes up for it.
+                # Save first: evaluation may outlast a preemption's grace period, and a resumed run makes up for it.
                 if stop_signal or save:
                     self._save(store, reporter)
                 if stop_signal:
@@ -122,7 +122,7 @@ class Trainer:
             on_main_process(store.wait)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
-        """The data's position follows from the step. Bookmarks only spare a stream from reading up to it."""
+        """Load a checkpoint. The data position follows from the step; bookmarks only save re-reading a stream."""
         tensors.restore_weights(self.objective, checkpoint.weights)
         tensors.restore_optimizer_state(self.optimizer, self.objective, checkpoint.optimizer)
         self.progress = Progress.from_json(checkpoint.progress["counters"])
@@ -133,7 +133,7 @@ class Trainer:
             self.accelerator.scaler.load_state_dict(checkpoint.progress["loss_scale"])
 
     def rehearse(self, seconds: float) -> float:
-        """Take steps that change nothing for about `seconds`, and return the time of one. Only for a new run."""
+        """Time dry-run steps for about `seconds`, and return the seconds per step. Only for a new run."""
         buffers = [buffer.clone() for buffer in self.objective.buffers()]
         scaler = self.accelerator.scaler
         scaler_state = scaler and scaler.state_dict()
@@ -186,7 +186,7 @@ class Trainer:
             average.eval()
 
     def _take_steps(self, batches: Iterator[Batch], most: int, reporter: Reporter) -> list[StepResult]:
-        """Up to the next step at which something is due."""
+        """Take up to `most` steps, stopping early when logging, evaluation or a checkpoint is due."""
         settings, progress = self.settings, self.progress
         intervals = (settings.logging_steps, settings.eval_steps, settings.save_steps, settings.milestone_steps)
         results = []
@@ -228,7 +228,7 @@ class Trainer:
             asked = time.perf_counter()
             batch = next(batches)
             waited += time.perf_counter() - asked
-            # Under FSDP2, putting the exchange off would keep whole gradients on every device.
+            # Under FSDP2, delaying the gradient sync would keep whole gradients on every device.
             exchange = not passes_left or self.accelerator.is_fsdp2
             with nullcontext() if exchange else self.accelerator.no_sync(self.model):
                 with self.accelerator.autocast():
@@ -246,7 +246,7 @@ class Trainer:
         )
 
     def _update(self, applied: Tensor, norm: Tensor, statistics: dict[str, Tensor], clock: Clock, rates: Rates) -> None:
-        """Changes nothing but the loss scale unless `applied`."""
+        """Update weights, EMA and buffers if `applied`. Otherwise only the loss scale changes."""
         if self.settings.max_grad_norm:
             nn.utils.clip_grads_with_norm_(self.trained.values(), self.settings.max_grad_norm, norm)
         set_rates(self.optimizer, [group.factor_at(clock) for group in self.groups], rates)
@@ -273,7 +273,7 @@ class Trainer:
         return (overdue or self._is_due(settings.save_steps)) and not self.progress.skips_in_a_row
 
     def _save(self, store: CheckpointStore, reporter: Reporter) -> None:
-        """Training waits for the copy to the CPU, and not for the disk."""
+        """Save a checkpoint. Training waits for the copy to the CPU, but not for the disk."""
         on_main_process(store.wait)
         keep, scaler = self.accelerator.is_main_process, self.accelerator.scaler
         checkpoint = Checkpoint(

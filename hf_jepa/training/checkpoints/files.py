@@ -31,16 +31,16 @@ class DamagedCheckpoint(UsageError):
 
 @dataclass
 class Checkpoint:
-    """Whole tensors on the CPU, so that any number of processes can resume from them."""
+    """A run's saved state. Its tensors are unsharded and on the CPU, so any number of processes can resume from it."""
 
     step: int
     weights: dict[str, Tensor]
     optimizer: dict[str, Tensor]
     progress: dict[str, Any]  # the trainer's counters
     metrics: bytes  # the log so far
-    unreadable: dict[str, str]  # what was wrong with each such image
+    unreadable: dict[str, str]  # why each unreadable image failed, by its name
     run: dict[str, Any] = field(default_factory=dict)  # the caller's description of the run
-    private: dict[str, Any] = field(default_factory=dict)  # the part of it that names local paths
+    private: dict[str, Any] = field(default_factory=dict)  # the part of that description that names local paths
 
 
 def folder_name(step: int) -> str:
@@ -77,7 +77,7 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def publish(partial: Path, folder: Path) -> None:
-    """The contents reach the disk before the name does, so that a power cut cannot leave half of them."""
+    """Sync `partial` to disk and then rename it to `folder`, so that a power cut cannot leave half a checkpoint."""
     for path in (*partial.iterdir(), partial):
         _sync(path)
     partial.rename(folder)
@@ -85,7 +85,7 @@ def publish(partial: Path, folder: Path) -> None:
 
 
 def delete(folder: Path) -> None:
-    """The name goes first, so that a half-deleted checkpoint is never seen."""
+    """Delete a checkpoint. It is renamed first, so that a half-deleted one is never seen."""
     doomed = folder.with_name(folder.name + PARTIAL_SUFFIX)
     shutil.rmtree(doomed, ignore_errors=True)
     shutil.rmtree(folder.rename(doomed))

@@ -1,4 +1,4 @@
-"""A second home for checkpoints, for machines whose disk does not last."""
+"""Mirrors: copies of checkpoints in a second place, for machines whose disk does not persist."""
 
 import uuid
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from .files import MANIFEST_FILE, step_of
 
 
 class Mirror(Protocol):
-    """Holds folders by name. One that `names` lists is complete."""
+    """Storage for checkpoint folders, by name. `names` lists only those that are complete."""
 
     address: str
     keeps_all: bool
@@ -22,7 +22,7 @@ class Mirror(Protocol):
     def names(self) -> list[str]: ...
 
     def upload(self, folder: Path, files: Sequence[str]) -> None:
-        """The last of `files` marks the folder as complete."""
+        """Upload `files` from `folder`. The last of them marks the folder as complete."""
 
     def download(self, name: str, folder: Path, only: str | None = None) -> None: ...
 
@@ -40,7 +40,7 @@ def mirrored_steps(mirror: Mirror) -> list[int]:
 
 
 class UrlMirror:
-    """Any file system that fsspec knows: `s3://`, `gs://`, or another disk."""
+    """A mirror on any file system that fsspec knows: `s3://`, `gs://`, or another disk."""
 
     keeps_all = False
     may_hold_paths = True

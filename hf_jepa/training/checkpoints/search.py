@@ -13,7 +13,7 @@ from .mirrors import Mirror, mirrored_steps
 
 
 def newest_intact(run_folder: Path, mirrors: Sequence[Mirror] = (), at_most: int | None = None) -> Path | None:
-    """None when there are no checkpoints at all. One that only a mirror has is downloaded into `run_folder`."""
+    """Find the newest undamaged checkpoint, downloading it if only a mirror has it. None if there are none at all."""
     candidates: list[tuple[int, Mirror | None]] = [(step, None) for step in files.steps_in(run_folder)]
     for mirror in mirrors:
         candidates += [(step, mirror) for step in mirrored_steps(mirror)]
@@ -39,7 +39,7 @@ def newest_intact(run_folder: Path, mirrors: Sequence[Mirror] = (), at_most: int
 
 
 def mirrored_run_id(mirror: Mirror) -> str | None:
-    """Whose checkpoints these are."""
+    """The id of the run whose checkpoints `mirror` holds, or None."""
     for step in reversed(mirrored_steps(mirror)):
         with tempfile.TemporaryDirectory() as folder:
             _fetch(mirror, files.folder_name(step), Path(folder), only=files.MANIFEST_FILE)

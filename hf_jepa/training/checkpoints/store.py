@@ -25,7 +25,7 @@ class RunInfo(NamedTuple):
 
 
 class CheckpointStore:
-    """Used on the main process only.
+    """Writes, rotates and mirrors a run's checkpoints. Used on the main process only.
 
     `describe_run` is called when training starts, because a time budget sets a run's length by timing its trainer.
     """
@@ -42,7 +42,7 @@ class CheckpointStore:
         self._rotating = threading.Lock()
 
     def begin_after(self, step: int) -> None:
-        """Clear away what a killed run left, set aside what this one will write anew, and let mirrors catch up."""
+        """Prepare to train from `step`: delete partial checkpoints, set aside later ones, and upload missing ones."""
         self.run = self.describe_run()
         for partial in self.folder.glob(f"checkpoint-*{PARTIAL_SUFFIX}"):
             shutil.rmtree(partial)
@@ -63,7 +63,7 @@ class CheckpointStore:
                 self._queue_upload(unsent)
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Returns at once. Call `wait` first, so that only one copy of the state is ever held."""
+        """Write `checkpoint` in the background. Call `wait` first, so that only one copy of the state is held."""
         checkpoint.run, checkpoint.private = self.run.record, self.run.private
         self._writing = self._disk.submit(self._write, checkpoint)
 
@@ -71,7 +71,7 @@ class CheckpointStore:
         return self._writing is not None and self._writing.done() and self._writing.exception() is not None
 
     def wait(self) -> None:
-        """Until the last checkpoint is on the disk. Raises what kept it from getting there."""
+        """Block until the last checkpoint is on disk, and raise any error from writing it."""
         writing, self._writing = self._writing, None
         if writing is not None:
             with explained_faults(self.settings):
@@ -83,7 +83,7 @@ class CheckpointStore:
         self._start_threads()  # for a trainer that is told to go on
 
     def _start_threads(self) -> None:
-        """Two, so that a slow network never holds up the disk. Each starts with its first work."""
+        """Make one thread for the disk and one for uploads, so that a slow network never holds up the disk."""
         self._disk, self._network = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
     def _write(self, checkpoint: Checkpoint) -> None:

@@ -1,4 +1,4 @@
-"""Weights and optimiser state, between their live form, which may be sharded, and whole tensors by name."""
+"""Converting weights and optimiser state between their live, perhaps sharded, form and whole tensors by name."""
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,7 @@ from ..sharding import shard_like, whole
 
 
 def copy_weights(module: nn.Module, keep: bool) -> dict[str, Tensor]:
-    """Every process must call this, but only those that `keep` the result pay for its memory."""
+    """Copy the unsharded weights to the CPU. Every process must call this, but only those with `keep` get them."""
     return _copy(module.state_dict(), keep)
 
 

@@ -14,13 +14,13 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def frozen_copy(model: Model) -> Model:
-    """The starting point of an average. It must stay in fp32: in bf16 a small step rounds to nothing."""
+    """Copy `model` to start an EMA. The copy must stay in fp32: in bf16 a small update rounds to nothing."""
     return copy.deepcopy(model).float().requires_grad_(False).eval()
 
 
 @torch.no_grad()
 def update_ema(model: nn.Module, average: nn.Module, share: Tensor) -> None:
-    """`share` is 1 - momentum, on the device."""
+    """Move `average` towards `model` by `share`, which is 1 - momentum as a tensor on the device."""
     old, new = ([own_part(weight) for weight in each.parameters()] for each in (average, model))
     torch._foreach_lerp_(old, new, [share] * len(old))
 
@@ -35,7 +35,7 @@ class CastWeights:
 
     @classmethod
     def for_run(cls, averages: list[nn.Module], accelerator: Accelerator) -> AbstractContextManager[None]:
-        """With one pass in a step, autocast's own cast is the only one, and takes no memory."""
+        """A `CastWeights` for the EMA models, or a no-op. Without accumulation, autocast casts only once anyway."""
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision)
         if dtype is None or accelerator.gradient_accumulation_steps == 1 or accelerator.is_fsdp2:
             return nullcontext()

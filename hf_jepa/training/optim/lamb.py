@@ -11,7 +11,7 @@ SMALLEST_SIZE = 0.01  # as a root mean square. The paper has none, and a tensor 
 
 
 class Lamb(torch.optim.AdamW):
-    """Takes AdamW's arguments and keeps its kind of state. Like the fused one, it skips a step on the device."""
+    """LAMB with AdamW's arguments and state. Like fused AdamW, it skips a step on the device if `found_inf` is set."""
 
     found_inf: Tensor | None = None
 

@@ -38,7 +38,7 @@ class Muon(torch.optim.AdamW):
         momentum = group["betas"][0]
         directions = []
         for parameter in parameters:
-            gradient, parameter.grad = parameter.grad.nan_to_num_(0, 0, 0).mul_(applied), None  # AdamW passes it by.
+            gradient, parameter.grad = parameter.grad.nan_to_num_(0, 0, 0).mul_(applied), None  # so AdamW skips it
             if not (state := self.state[parameter]):
                 state["momentum"] = torch.zeros_like(parameter)
             state["momentum"].mul_(1 - applied * (1 - momentum)).add_(gradient, alpha=1 - momentum)
@@ -53,7 +53,7 @@ class Muon(torch.optim.AdamW):
 
 
 def orthogonalized(matrices: Tensor) -> Tensor:
-    """By Newton-Schulz iteration, for `matrices` (count, rows, columns)."""
+    """Approximately orthogonalise `matrices` (count, rows, columns) by Newton-Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalized(matrices.mT).mT
     result = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)

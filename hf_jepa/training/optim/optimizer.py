@@ -22,7 +22,7 @@ OPTIMIZERS: dict[str, type[torch.optim.Adam]] = {
 
 
 def build_optimizer(groups: list[ParameterGroup], settings: TrainingSettings, device: torch.device) -> torch.optim.Adam:
-    """Each group is split in two, because biases and norms get no weight decay."""
+    """Build the optimiser. Each group is split in two, because biases and norms get no weight decay."""
     halves = [
         {"params": parameters, "group": index, "decays": decays}
         for index, group in enumerate(groups)
@@ -35,7 +35,7 @@ def build_optimizer(groups: list[ParameterGroup], settings: TrainingSettings, de
 
 
 def set_rates(optimizer: torch.optim.Optimizer, factors: list[float], rates: Rates) -> None:
-    """`factors` scale the learning rate of each of the objective's groups."""
+    """Set the learning rate and weight decay. `factors` scale the learning rate of each of the objective's groups."""
     for half in optimizer.param_groups:
         half["lr"] = rates.learning_rate * factors[half["group"]]
         half["weight_decay"] = rates.weight_decay if half["decays"] else 0.0
@@ -50,7 +50,7 @@ def step_if(applied: Tensor, optimizer: torch.optim.Optimizer) -> None:
 
 
 def gradient_norms(parameters: Iterable[tuple[str, nn.Parameter]]) -> tuple[list[str], Tensor]:
-    """The names of those that have a gradient, and the norm of each."""
+    """The names of the parameters that have a gradient, and the norm of each gradient."""
     gradients = {name: parameter.grad for name, parameter in parameters if parameter.grad is not None}
     if not gradients:
         return [], torch.zeros(0)

@@ -14,7 +14,7 @@ class Rates:
 
 
 def rates_at(step: int, settings: TrainingSettings) -> Rates:
-    """The values for optimiser step `step`, counted from 1."""
+    """The learning rate, weight decay and EMA momentum at optimiser step `step`, counted from 1."""
     horizon = settings.ipe_scale * settings.max_steps
     final_decay = settings.weight_decay if settings.final_weight_decay is None else settings.final_weight_decay
     ramp = max(1, in_steps(settings.ema_ramp_steps, settings.max_steps)) if settings.ema_ramp_steps else horizon
