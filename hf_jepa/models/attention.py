@@ -1,4 +1,4 @@
-"""Softmax attention, and the linear attention whose cost grows only with the number of tokens."""
+"""Softmax attention, and linear attention, whose cost is linear in the number of tokens."""
 
 from torch import Tensor, nn
 from torch.nn import functional as F

@@ -1,4 +1,4 @@
-"""An encoder with a head for labels. Each pools its tokens as the stock class of its architecture does."""
+"""Encoders with a classification head. Each pools its tokens as transformers' class for its architecture does."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -47,6 +47,8 @@ class Classifier(PreTrainedModel):
 
 
 class JepaForImageClassification(Classifier):
+    """A `JepaEncoder` with a classification head. It returns logits, and a loss if `labels` are given."""
+
     config_class = JepaEncoderConfig
     base_model_prefix = "ijepa"
     main_input_name = "pixel_values"
@@ -66,6 +68,8 @@ class JepaForImageClassification(Classifier):
 
 
 class JepaForVideoClassification(Classifier):
+    """A `JepaVideoEncoder` with a classification head. It returns logits, and a loss if `labels` are given."""
+
     config_class = JepaVideoEncoderConfig
     base_model_prefix = "vjepa2"
     main_input_name = "pixel_values_videos"

@@ -6,7 +6,7 @@ from transformers import PreTrainedConfig
 
 
 class TransformerConfig(PreTrainedConfig):
-    """Named as in `IJepaConfig`, so that a stock `config.json` reads as it is."""
+    """The config of a stack of blocks. Keys are named as in `IJepaConfig`, so a stock `config.json` loads as it is."""
 
     hidden_size: int = 768
     num_hidden_layers: int = 12
@@ -21,7 +21,7 @@ class TransformerConfig(PreTrainedConfig):
     hidden_dropout_prob: float = 0.0
     drop_path_rate: float = 0.0  # of the last block; it rises from 0 in the first
 
-    mixer: list[str] | tuple[str, ...] = ("attention",)  # repeated, and cut to the depth
+    mixer: list[str] | tuple[str, ...] = ("attention",)  # each layer's token mixer; the list repeats
     mixer_pattern: str | None = None  # "3:1" is three layers of `mixer`, then one of attention
     scan_order: str = "raster"
     s5_state_size: int = 64
@@ -38,11 +38,11 @@ class TransformerConfig(PreTrainedConfig):
     mttt_sgd: bool = False
 
     pre_logits: bool = False  # A classifier has a hidden layer with tanh.
-    head_bias: float = 0.0  # where a classifier's bias starts
+    head_bias: float = 0.0  # the initial value of a classifier's bias
 
     @property
     def stock_mlp_ratio(self) -> float:
-        """The stock classes round its product with the width down, which a plain quotient may not survive."""
+        """The `mlp_ratio` for transformers' classes, nudged up because they round `mlp_ratio * hidden_size` down."""
         whole, rest = divmod(self.intermediate_size, self.hidden_size)
         return (self.intermediate_size + 1e-6) / self.hidden_size if rest else whole
 
@@ -64,7 +64,7 @@ class TransformerConfig(PreTrainedConfig):
 
     @property
     def is_stock(self) -> bool:
-        """Whether a class of transformers can represent it."""
+        """Whether a built-in class of transformers can represent this model."""
         return self.only_attends and self.hidden_act == "gelu" and not (self.pre_logits or self.clip_embeddings)
 
 

@@ -16,7 +16,7 @@ from .slow_fast import FastPass, MotionAdapter
 from .transformer import EncoderOutput
 from .video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig, TubeletEmbeddings
 
-# These take a ready attention mask. Given a 2D one they look into it, for which a GPU must be waited for.
+# These models accept a prepared 4D attention mask. Given a 2D one they read its values, which synchronises the GPU.
 TAKE_A_4D_MASK = ("bert", "roberta", "xlm-roberta", "distilbert", "electra")
 
 
@@ -32,9 +32,9 @@ class JepaDualEncoderConfig(PreTrainedConfig):
     projection_dim: int = 512
     logit_scale_init_value: float = 2.6593
     text_pooling: str = "mean"  # or "first", or "own" for the text model's `pooler_output`
-    slow_frames: int = 0  # With more than 0, a clip is seen at two rates.
+    slow_frames: int = 0  # Above 0, a slow pass sees this many frames of a clip, and a fast pass sees all.
     fast_pass_has_own_ends: bool = False
-    text_model_id: str | None = None  # on the Hub, of the model that the text tower began as
+    text_model_id: str | None = None  # the Hub id of the model that the text encoder was initialised from
 
     def __post_init__(self, **options: Any) -> None:
         vision = self.vision_config
@@ -49,7 +49,7 @@ class JepaDualEncoderConfig(PreTrainedConfig):
 
 @dataclass
 class DualEncoderOutput(ModelOutput):
-    """Named as CLIP's. For a video model, "image" stands for a clip."""
+    """The output of `JepaDualEncoder`, with CLIP's field names. For a video model, "image" stands for a clip."""
 
     loss: Tensor | None = None
     logits_per_image: Tensor | None = None
@@ -59,11 +59,13 @@ class DualEncoderOutput(ModelOutput):
 
 
 def text_model_class(config: Any) -> Any:
-    """Of an encoder and a decoder, the encoder alone."""
+    """The auto class that loads a text model. For an encoder-decoder such as T5, it loads only the encoder."""
     return AutoModelForTextEncoding if config.model_type in ("t5", "mt5", "umt5") else AutoModel
 
 
 class JepaDualEncoder(PreTrainedModel):
+    """A CLIP-style model that embeds text, and images or video clips, in one space."""
+
     config_class = JepaDualEncoderConfig
     main_input_name = "pixel_values"
     supports_gradient_checkpointing = True
@@ -96,7 +98,7 @@ class JepaDualEncoder(PreTrainedModel):
             self.vision_model._init_weights(module)
 
     def embed_pixels(self, pixel_values: Tensor, keep: Tensor | None = None) -> Tensor:
-        """Unit vectors (batch, `projection_dim`) of images or clips, or of only their patches `keep`."""
+        """Embed images or clips, or only their patches `keep`, as unit vectors (batch, `projection_dim`)."""
         if self.fast is None:
             return _unit(self.visual_projection(self._pooled(self.vision_model(pixel_values, keep))))
         frames, wanted = pixel_values.shape[1], self.config.slow_frames
@@ -107,7 +109,7 @@ class JepaDualEncoder(PreTrainedModel):
         return _unit(self.fast.fusion(torch.cat([slow, fast], dim=1)))
 
     def embed_text(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        """Unit vectors (batch, `projection_dim`) of texts that are padded on the right."""
+        """Embed right-padded texts as unit vectors (batch, `projection_dim`)."""
         is_token = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
         output = self.text_model(input_ids=input_ids, attention_mask=self._text_mask(is_token))
         if self.config.text_pooling == "mean":
@@ -126,7 +128,7 @@ class JepaDualEncoder(PreTrainedModel):
         token_type_ids: Tensor | None = None,
         return_loss: bool = False,
     ) -> DualEncoderOutput:
-        """Embeds what it is given, and with both kinds compares them. `token_type_ids` are ignored."""
+        """Embed the texts and pixels given. With both, also return their logits. `token_type_ids` are ignored."""
         pixels = pixel_values if pixel_values_videos is None else pixel_values_videos
         images = None if pixels is None else self.embed_pixels(pixels)
         texts = None if input_ids is None else self.embed_text(input_ids, attention_mask)

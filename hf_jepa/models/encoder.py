@@ -15,6 +15,8 @@ from .transformer import EncoderOutput, Transformer
 
 
 class JepaEncoderConfig(TransformerConfig):
+    """The configuration of a `JepaEncoder`. It also loads the `config.json` of a stock I-JEPA model."""
+
     model_type = "jepa_encoder"
 
     image_size: int = 224
@@ -59,12 +61,12 @@ class Embeddings(nn.Module):
         self.register_buffer("whitener", torch.empty(values, values) if config.whiten_patches else None)
 
     def patches_of(self, pixel_values: Tensor) -> Tensor:
-        """(batch, rows, columns, channels * p * p)"""
+        """Cut images into flattened patches: (batch, rows, columns, channels * patch_size**2)."""
         size = self.patch_size
         return pixel_values.unfold(2, size, size).unfold(3, size, size).permute(0, 2, 3, 1, 4, 5).flatten(3)
 
     def matrix(self) -> Tensor:
-        """From a patch to its token."""
+        """The matrix that projects a flattened patch to its token, including any whitening."""
         weight = self.projection.weight.flatten(1)
         return weight if self.whitener is None else weight @ self.whitener
 
@@ -83,7 +85,7 @@ class Embeddings(nn.Module):
 
 
 class JepaEncoder(Transformer):
-    """Loads and saves the weights of a stock `IJepaModel`, and gives the same features."""
+    """A ViT image encoder. It loads and saves the weights of a stock `IJepaModel`, and gives the same features."""
 
     config_class = JepaEncoderConfig
     base_model_prefix = "ijepa"

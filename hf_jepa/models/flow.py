@@ -17,7 +17,7 @@ def flow_loss(velocity: Velocity, data: Tensor, noise: Tensor, times: Tensor) ->
 
 
 def normal_noise(shape: tuple[int, ...], device: torch.device, generator: torch.Generator | None) -> Tensor:
-    """Drawn on the CPU, so that a seed gives the same on any device."""
+    """Standard normal noise. It is drawn on the CPU, so that a seed gives the same values on any device."""
     return torch.randn(shape, generator=generator).to(device)
 
 
@@ -31,7 +31,7 @@ def euler_sample(velocity: Velocity, noise: Tensor, steps: int) -> Tensor:
 def stochastic_sample(
     velocity: Velocity, noise: Tensor, steps: int, temperature: float = 1.0, generator: torch.Generator | None = None
 ) -> Tensor:
-    """Euler-Maruyama, with the drift v + (1 - t) x score. `temperature` scales only the noise that it injects."""
+    """Sample by Euler-Maruyama, with drift v + (1 - t) x score. `temperature` scales only the injected noise."""
     points, length = noise, (1 - LAST_STEP) / (steps - 1)
     for time in (step * length for step in range(steps - 1)):
         drift = (1 + time) * velocity(points, points.new_full((len(points),), time)) - points
@@ -41,7 +41,10 @@ def stochastic_sample(
 
 
 def guided(velocity: Velocity, guidance: float) -> Velocity:
-    """`velocity` is of a batch twice as large: with the condition, then without. A `guidance` of 1 is for neither."""
+    """Add classifier-free guidance to `velocity`, which takes a doubled batch: conditional, then unconditional.
+
+    A `guidance` of 1 gives the conditional velocity unchanged.
+    """
 
     def pushed(points: Tensor, times: Tensor) -> Tensor:
         given, free = velocity(torch.cat([points, points]), torch.cat([times, times])).float().chunk(2)
@@ -61,7 +64,7 @@ class TimeEmbedding(nn.Module):
 
 
 class Modulation(nn.Module):
-    """Shifts, scales and gates from a condition. They start at zero, so a new block is the identity."""
+    """AdaLN shifts, scales and gates from a condition. They start at zero, so a new block is the identity."""
 
     def __init__(self, width: int, parts: int) -> None:
         super().__init__()
@@ -76,8 +79,8 @@ def modulated(normalised: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
 
 
 class ZeroLinear(nn.Linear):
-    """Starts at zero."""
+    """A linear layer that is initialised to zero."""
 
 
 class SmallLinear(nn.Linear):
-    """Starts with a standard deviation of 0.02. Other layers of generative models start as Xavier has it."""
+    """A linear layer initialised with a standard deviation of 0.02. The generative models' others use Xavier."""

@@ -1,4 +1,4 @@
-"""What the slot tokenizer and the prior are both built from."""
+"""Layers and weight initialisation that the slot tokenizer and the prior share."""
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ INITIAL_STD = 0.02
 
 
 class PrefixAttention(nn.Module):
-    """Tokens attend to each other, and freely to earlier ones of which only the keys and values are given."""
+    """Self-attention that also attends, unmasked, to a prefix that is given as keys and values."""
 
     def __init__(self, width: int, heads: int, is_causal: bool, linear: type[nn.Linear] = nn.Linear) -> None:
         super().__init__()
@@ -27,7 +27,7 @@ class PrefixAttention(nn.Module):
         return key, value
 
     def forward(self, tokens: Tensor, earlier: KeysAndValues | None = None) -> tuple[Tensor, KeysAndValues]:
-        """Also gives the keys and values of all tokens so far."""
+        """Return the attention output, and the keys and values of all tokens so far."""
         [query], (key, value), mask = (
             split_heads(self.q_proj(tokens), 1, self.heads),
             self.keys_and_values(tokens),
@@ -46,7 +46,7 @@ def mlp(width: int) -> nn.Module:
 
 
 def table(rows: int, width: int) -> nn.Parameter:
-    """Learned vectors. The leading dimension keeps Muon, which is for linear maps, off them."""
+    """A table of learned vectors (1, rows, width). The leading 1 keeps Muon, which is for linear maps, off it."""
     return nn.Parameter(torch.empty(1, rows, width))
 
 

@@ -1,4 +1,4 @@
-"""What other libraries call our tensors."""
+"""Mappings between our tensor names and those in other libraries' checkpoints."""
 
 import re
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from transformers.core_model_loading import Concatenate, WeightConverter, Weight
 
 @dataclass(frozen=True)
 class Layout:
-    """Each mapping goes from one of our modules or tensors to theirs. What is not listed has one name in both."""
+    """Maps our module and tensor names to another library's. A name that is not listed is the same in both."""
 
     outer: Mapping[str, str]
     layers: str
@@ -39,7 +39,7 @@ class Layout:
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def register(self, model_class: type) -> None:
-        """Makes `from_pretrained` and `save_pretrained` of that class use this layout."""
+        """Make `from_pretrained` and `save_pretrained` of `model_class` use this layout."""
         renamings = [WeightRenaming(re.escape(f"{self.layers}."), "layers.")]
         renamings += [WeightRenaming(theirs, ours) for ours, theirs in (*self.outer.items(), *self.block.items())]
         joinings = [

@@ -1,4 +1,4 @@
-"""What a token mixer is given, and what it gives back."""
+"""The interface of token mixers: attention, and the layers that can replace it in a block."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from .positions import Grid, Rotation
 
 
 class Arrangement(NamedTuple):
-    """Where the tokens stand. They are never reordered between layers: a mixer that scans sorts them itself."""
+    """Token positions and options for a mixer. Tokens keep their order between layers: a scan sorts them itself."""
 
     rotation: Rotation | None = None
     order: Tensor | None = None  # (batch or 1, tokens): their rows, in the order of the scan
@@ -25,15 +25,18 @@ class Mixed(NamedTuple):
 
 class Mixer(nn.Module):
     def forward(self, tokens: Tensor, arrangement: Arrangement, first_row: int = 0) -> Mixed:
-        """`tokens` are (batch, count, width). Those before `first_row` are read, but get no output."""
+        """Mix `tokens` (batch, count, width). Those before `first_row` are read, but get no output."""
         raise NotImplementedError
 
     def initialize(self) -> None:
-        """Draw the tensors that it owns directly, with `transformers.initialization`, which spares loaded ones."""
+        """Initialise the mixer's own tensors. Use `transformers.initialization`, which skips loaded ones."""
 
 
 class XavierLinear(nn.Linear):
-    """Starts uniform with variance 1 / inputs, as published. With `initializer_range` these mixers would be silent."""
+    """A linear layer initialised uniformly with variance 1 / inputs, as the mixers' papers do.
+
+    With `initializer_range`, the output of those mixers would be close to zero.
+    """
 
 
 def take_tokens(tokens: Tensor, indices: Tensor) -> Tensor:
@@ -43,8 +46,8 @@ def take_tokens(tokens: Tensor, indices: Tensor) -> Tensor:
 
 
 def split_heads(projected: Tensor, parts: int, heads: int) -> list[Tensor]:
-    """(batch, tokens, parts * width) to `parts` of (batch, heads, tokens, width / heads)."""
-    # Split first, their gradients need no reordering.
+    """Split (batch, tokens, parts * width) into `parts` tensors of (batch, heads, tokens, width / heads)."""
+    # Splitting before the transpose means that the gradients need no reordering.
     return [part.transpose(1, 2) for part in projected.unflatten(-1, (parts, heads, -1)).unbind(2)]
 
 

@@ -24,7 +24,7 @@ class InnerLayer(NamedTuple):
 
 
 class Start(nn.Module):
-    """The first weights of one inner layer. Heads are stacked, so that optimisers see a matrix and a vector."""
+    """The initial weights of one inner layer. Heads are stacked, so that optimisers see a matrix and a vector."""
 
     weight: Tensor
     bias: Tensor | None
@@ -87,7 +87,7 @@ class Mttt(Mixer):
         return Mixed(mixed, torch.stack(losses, dim=1) if losses else None)
 
     def decode(self, outputs: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
-        """Every head's reconstruction (batch, heads, tokens, width), and its LayerNorm's output and 1 / deviation."""
+        """Return each head's reconstruction (batch, heads, tokens, width), and the LayerNorm's output and 1 / std."""
         decoded = outputs @ self.decoder_weight.unflatten(0, (self.heads, -1)) + self.decoder_bias
         if self.norm_weight is None or self.norm_bias is None:
             return decoded, None
@@ -98,13 +98,13 @@ class Mttt(Mixer):
         return bias.addcmul(normalized, gain), (normalized, inverse_std)
 
     def inner_loss(self, errors: Tensor) -> Tensor:
-        """(batch,), summed over the heads."""
+        """The inner reconstruction loss of each sample (batch,), summed over the heads."""
         return errors.square().sum(dim=(1, 2, 3)) * self.heads / (2 * errors.shape[2] * errors.shape[3])
 
     def inner_gradients(
         self, layers: list[InnerLayer], keys: Tensor, targets: Tensor
     ) -> tuple[Tensor, list[InnerLayer]]:
-        """The errors, and the gradient of their `inner_loss`. Written out, because inference has no autograd."""
+        """Return the errors and the gradient of their `inner_loss`, written out because inference has no autograd."""
         hidden = layers[0].apply(keys) if len(layers) > 1 else None
         last_inputs = keys if hidden is None else F.gelu(hidden)
         reconstruction, norm = self.decode(layers[-1].apply(last_inputs))

@@ -23,7 +23,7 @@ def sincos_table_3d(grid: Grid, width: int) -> Tensor:
 
 
 def resize_table(table: Tensor, rows: int, columns: int) -> Tensor:
-    """The table for another grid, interpolated as the stock image models do it. A class token's row stays first."""
+    """Interpolate a position table to another grid, as the stock image models do. A class token's row stays first."""
     side = math.isqrt(table.shape[1])
     if (rows, columns) == (side, side):
         return table
@@ -40,7 +40,7 @@ def resize_table_3d(table: Tensor, stored: Grid, wanted: Grid) -> Tensor:
 
 
 def coordinates_of(cells: Tensor, grid: Grid) -> Tensor:
-    """(..., 3): the time step, row and column of each of `cells`."""
+    """The time step, row and column of each of `cells`, as (..., 3)."""
     _, rows, columns = grid
     return torch.stack([cells // (rows * columns), cells // columns % rows, cells % columns], dim=-1)
 
@@ -61,9 +61,10 @@ class Rotation(NamedTuple):
 
 
 def rotation_3d(coordinates: Tensor, head_width: int, paired: bool) -> Rotation:
-    """For `coordinates` (batch, tokens, 3). Each axis turns a third of a head's channels, and the rest pass.
+    """3D rotary positions for `coordinates` (batch, tokens, 3). Each axis rotates a third of a head's channels.
 
-    V-JEPA 2's weights need the tiled layout, in which the two channels of a pair get different angles.
+    Leftover channels are unchanged. V-JEPA 2's weights need `paired=False`, the tiled layout, in which the two
+    channels of a pair get different angles.
     """
     frequencies = _frequencies(head_width // 3 // 2, coordinates.device)
     frequencies = frequencies.repeat_interleave(2) if paired else frequencies.repeat(2)

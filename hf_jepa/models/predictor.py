@@ -10,6 +10,8 @@ from .transformer import Transformer
 
 
 class JepaPredictorConfig(TransformerConfig):
+    """The configuration of a `JepaPredictor`."""
+
     model_type = "jepa_predictor"
 
     hidden_size: int = 384
@@ -17,10 +19,12 @@ class JepaPredictorConfig(TransformerConfig):
     encoder_hidden_size: int = 768
     grid_size: int = 14
     updates_context: bool = True  # Otherwise every layer attends to the context as it came in.
-    standardized_targets: bool = False  # what it was trained to predict
+    standardized_targets: bool = False  # whether it was trained to predict standardised features
 
 
 class JepaPredictor(Transformer):
+    """I-JEPA's predictor: a transformer that predicts the features of target patches from those of the context."""
+
     config_class = JepaPredictorConfig
     main_input_name = "context"
     _input_embed_layer = "input_projection"

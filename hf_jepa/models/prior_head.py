@@ -18,7 +18,7 @@ class HeadBlock(nn.Module):
 
 class FlowHead(nn.Module):
     def __init__(self, slot_dim: int, condition_width: int, width: int, depth: int, conditioning: str) -> None:
-        """The condition is joined to each block's input (`concat`), or added to the time (`adaln`)."""
+        """The condition is concatenated to each block's input (`concat`), or added to the time embedding (`adaln`)."""
         super().__init__()
         self.joins = conditioning == "concat"
         self.input, self.condition = nn.Linear(slot_dim, width), nn.Linear(condition_width, width)
@@ -28,7 +28,7 @@ class FlowHead(nn.Module):
         self.output = ZeroLinear(width * (1 + self.joins), slot_dim)
 
     def forward(self, conditions: Tensor, points: Tensor, times: Tensor) -> Tensor:
-        """All have one row for each slot."""
+        """Predict the velocity at `points`. Every argument, and the result, has one row for each slot."""
         hidden, time, condition = (
             self.input(points.to(self.input.weight.dtype)),
             self.time(times),

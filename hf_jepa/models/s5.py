@@ -68,7 +68,7 @@ class StateSpace(nn.Module):
             return (states.T @ c.T).view_as(inputs).addcmul(inputs, self.skip.to(dtype)).to(tokens.dtype)
 
     def _discretized(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-        """By zero-order hold: log A (states, 2), B, and the real matrix that gives Re(C state)."""
+        """Discretise by zero-order hold. Returns log A (states, 2), B, and the real matrix that gives Re(C state)."""
         pole = torch.stack([-self.log_decay.to(dtype).exp(), self.frequency.to(dtype)], dim=1)
         log_a = pole * self.log_step.to(dtype).exp()[:, None]
         inverse = _as_matrix(pole).mT / pole.square().sum(dim=1)[:, None, None]
@@ -79,7 +79,7 @@ class StateSpace(nn.Module):
 
 
 def scan(drive: Tensor, log_a: Tensor) -> Tensor:
-    """state[k] = A state[k - 1] + drive[k], for `drive` (states, rows, real and imaginary, length).
+    """Compute state[k] = A state[k - 1] + drive[k], for `drive` (states, rows, real and imaginary, length).
 
     Within a chunk that is one matrix product. The states at the chunks' ends follow the same recurrence with a higher
     power of A, so the work is linear in the length, and the depth of the recursion logarithmic.
@@ -109,7 +109,7 @@ def _powers(log_a: Tensor, count: int) -> Tensor:
 
 
 def _as_matrix(numbers: Tensor) -> Tensor:
-    """Complex `numbers` (..., 2) as the matrices by which they multiply a row vector. Compilers want reals."""
+    """Complex `numbers` (..., 2) as real 2x2 matrices that multiply a row vector, since compilers need reals."""
     real, imaginary = numbers.unbind(-1)
     return torch.stack([numbers, torch.stack([-imaginary, real], dim=-1)], dim=-2)
 

@@ -7,7 +7,7 @@ from .positions import Grid, coordinates_of
 
 
 def scan_ranks(cells: Tensor, grid: Grid, order: str) -> Tensor:
-    """Numbers by which row-major `cells` sort into `order`. They may have gaps."""
+    """Sort keys that put row-major `cells` into the scan order `order`. The keys may have gaps."""
     if order == "raster":
         return cells
     times, rows, columns = coordinates_of(cells, grid).unbind(-1)
@@ -17,7 +17,7 @@ def scan_ranks(cells: Tensor, grid: Grid, order: str) -> Tensor:
 
 
 def _hilbert_ranks(ranks: Tensor, rows: Tensor, columns: Tensor, side: int) -> Tensor:
-    """In the enclosing power-of-two square. Each halving adds a digit in base 4 to `ranks`."""
+    """Ranks along the Hilbert curve of the enclosing power-of-two square. Each halving adds a base-4 digit."""
     half = 1
     while 2 * half < side:
         half *= 2

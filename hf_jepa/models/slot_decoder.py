@@ -47,5 +47,5 @@ class PixelDecoder(nn.Module):
         learned = F.pixel_shuffle(
             learned.transpose(1, 2).unflatten(2, (-1, points.shape[-1] // self.patch)), self.patch
         )
-        # The network gives the clean image, because a patch's noise would not fit through a narrow one.
+        # The network predicts the clean image, because a patch's noise would not fit through a narrow network.
         return (learned.float() - points) / (1 - times).clamp(min=0.1).view(-1, 1, 1, 1)

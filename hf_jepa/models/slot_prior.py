@@ -1,4 +1,4 @@
-"""A causal transformer that draws an image's slots one by one, given its class."""
+"""A causal transformer that samples an image's slots one by one, given its class."""
 
 import math
 from functools import partial
@@ -20,13 +20,16 @@ RMS_EPSILON = 1e-5
 
 
 class JepaSlotPriorConfig(PreTrainedConfig):
-    """`guidance`, `guidance_schedule`, `temperature` and `sampling_steps` are the defaults of sampling."""
+    """The configuration of a `JepaSlotPrior`.
+
+    `guidance`, `guidance_schedule`, `temperature` and `sampling_steps` are the defaults for sampling.
+    """
 
     model_type = "jepa_slot_prior"
     sub_configs_defaults = {"tokenizer_config": SubConfigSpec(config_class=JepaSlotTokenizerConfig)}
 
     tokenizer_config: Any = None
-    num_slots: int = 16  # the tokenizer's first
+    num_slots: int = 16  # how many of the tokenizer's first slots it models
     hidden_size: int = 256
     num_hidden_layers: int = 4
     num_attention_heads: int = 4
@@ -102,7 +105,7 @@ class SlotTransformer(GenerativeModel):
 
 
 class JepaSlotPrior(GenerativeModel):
-    """With its tokenizer, so it needs nothing else to generate."""
+    """A class-conditional image generator. It samples slots, and includes the tokenizer that decodes them."""
 
     config_class = JepaSlotPriorConfig
     main_input_name = "labels"
@@ -121,7 +124,7 @@ class JepaSlotPrior(GenerativeModel):
         return self.generate(labels, **options)
 
     def generate(self, labels: Tensor | list[int], generator: torch.Generator | None = None, **options: Any) -> Tensor:
-        """Images (batch, 3, side, side) from 0 to 1, of the classes `labels`, with the options of `sample_slots`."""
+        """Generate images (batch, 3, side, side) from 0 to 1, of the classes `labels`. Options go to `sample_slots`."""
         return self.tokenizer.decode(self.sample_slots(labels, generator, **options), generator=generator)
 
     @torch.no_grad()
@@ -136,7 +139,7 @@ class JepaSlotPrior(GenerativeModel):
         temperature: float | None = None,
         use_cache: bool = True,
     ) -> Tensor:
-        """(batch, `num_slots`, channels). An option that is None is the config's."""
+        """Sample slots (batch, `num_slots`, channels) for the classes `labels`. Options default to the config's."""
         config, labels = self.config, torch.as_tensor(labels, device=self.device)
         count = config.num_slots if num_slots is None else num_slots
         if not 1 <= count <= config.num_slots:

@@ -1,4 +1,4 @@
-"""From an image, through a frozen encoder, to ordered slots; and from any prefix of those back to an image."""
+"""The slot tokenizer: it encodes an image as ordered latent vectors (slots), and decodes any prefix of them."""
 
 from functools import partial
 from typing import Any
@@ -89,12 +89,14 @@ class SlotCoder(GenerativeModel):
         return (slots - slots.mean(dim=-1, keepdim=True)) / slots.std(dim=-1, keepdim=True)
 
     def with_nulls(self, slots: Tensor, kept: Tensor | int) -> Tensor:
-        """All slots, of which those after the first `kept` (batch, 1, 1) are null."""
+        """Pad `slots` to `num_slots`, and replace those after the first `kept` (batch, 1, 1) with null slots."""
         slots = F.pad(slots, (0, 0, 0, self.config.num_slots - slots.shape[1]))
         return slots.where(torch.arange(self.config.num_slots, device=slots.device)[:, None] < kept, self.null_slots)
 
 
 class JepaSlotTokenizer(GenerativeModel):
+    """Encodes an image, through a frozen encoder, as ordered latent vectors (slots), and decodes them to pixels."""
+
     config_class = JepaSlotTokenizerConfig
     main_input_name = "pixel_values"
 
@@ -111,7 +113,7 @@ class JepaSlotTokenizer(GenerativeModel):
         return self.encoder
 
     def features(self, pixel_values: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """What the slots read, and the statistics that standardise it."""
+        """Return the standardised patch features that the slots read, and statistics to update the standardiser."""
         tokens = self.encoder(pixel_values).last_hidden_state.float()
         return self.standardizer(F.layer_norm(tokens, tokens.shape[-1:]))
 
@@ -119,11 +121,11 @@ class JepaSlotTokenizer(GenerativeModel):
         return self.encode(pixel_values)
 
     def encode(self, pixel_values: Tensor) -> Tensor:
-        """Slots (batch, `num_slots`, `slot_dim`) of images from the processor."""
+        """Encode preprocessed images as slots (batch, `num_slots`, `slot_dim`)."""
         return self.coder(self.features(pixel_values)[0])
 
     def encode_predicted(self, pixel_values: Tensor, is_hidden: Tensor) -> Tensor:
-        """Slots from the other patches alone, with the predictor's features for those that `is_hidden` (cells,)."""
+        """Encode images as slots, with the patches where `is_hidden` (cells,) masked and their features predicted."""
         if self.predictor is None:
             raise ValueError("This tokenizer's encoder came with no predictor.")
         seen, hidden = (mask.nonzero().T.expand(len(pixel_values), -1) for mask in (~is_hidden, is_hidden))
@@ -132,7 +134,7 @@ class JepaSlotTokenizer(GenerativeModel):
         features = predicted.new_empty(len(context), len(is_hidden), context.shape[-1])
         features[:, ~is_hidden], features[:, is_hidden] = F.layer_norm(context.float(), context.shape[-1:]), predicted
         features = self.standardizer(features)[0]
-        if self.predictor.config.standardized_targets:  # It has done that itself.
+        if self.predictor.config.standardized_targets:  # Its predictions are already standardised.
             features[:, is_hidden] = predicted
         return self.coder(features)
 
@@ -140,7 +142,7 @@ class JepaSlotTokenizer(GenerativeModel):
     def decode(
         self, slots: Tensor, guidance: float = 1.0, steps: int | None = None, generator: torch.Generator | None = None
     ) -> Tensor:
-        """Images (batch, 3, `decoded_size`, `decoded_size`) from 0 to 1, from any number of first slots."""
+        """Decode any prefix of the slots to images (batch, 3, `decoded_size`, `decoded_size`), from 0 to 1."""
         config, coder = self.config, self.coder
         given = coder.with_nulls(slots, slots.shape[1])
         if guidance == 1:

@@ -14,7 +14,7 @@ from .video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig, TubeletEmbe
 
 
 class MotionAdapter(nn.Module):
-    """A new one is the identity."""
+    """A residual adapter that convolves tokens through time. It is initialised to the identity."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -33,7 +33,7 @@ class MotionAdapter(nn.Module):
         init.ones_(self.gain)
 
     def forward(self, tokens: Tensor, grid: Grid) -> Tensor:
-        """`tokens` are any class tokens, which pass unchanged, and then the whole grid."""
+        """Adapt `tokens`, which are any class tokens and then the whole grid. Class tokens pass unchanged."""
         cells = math.prod(grid)
         hidden = F.gelu(self.down(tokens[:, -cells:]))
         tracks = hidden.unflatten(1, (grid[0], -1)).permute(0, 2, 3, 1)  # (batch, places, channels, steps)
@@ -44,7 +44,7 @@ class MotionAdapter(nn.Module):
 
 class FastPass(nn.Module):
     def __init__(self, config: JepaVideoEncoderConfig, projection_dim: int, has_own_ends: bool) -> None:
-        """With `has_own_ends`, the patch embedding and the projection are not those of the slow pass."""
+        """With `has_own_ends`, the fast pass has its own patch embedding and projection, and not the slow pass's."""
         super().__init__()
         self.embeddings = TubeletEmbeddings(config) if has_own_ends else None
         self.projection = nn.Linear(config.hidden_size, projection_dim, bias=False) if has_own_ends else None
@@ -54,7 +54,7 @@ class FastPass(nn.Module):
         self.fusion = nn.Linear(2 * projection_dim, projection_dim, bias=False)
 
     def forward(self, encoder: JepaVideoEncoder, clips: Tensor) -> EncoderOutput:
-        """Gradients reach every adapter through the blocks, and do not train those."""
+        """Encode `clips` with the encoder's blocks and the adapters. This pass trains the adapters, not the blocks."""
         config = encoder.config
         rows, columns = (side // config.patch_size for side in clips.shape[-2:])
         grid = (clips.shape[1] // config.tubelet_size, rows, columns)

@@ -1,4 +1,4 @@
-"""Targets with the part that position alone explains taken out."""
+"""Standardising prediction targets, to remove the part that position alone explains."""
 
 from collections.abc import Mapping
 

@@ -25,7 +25,7 @@ MIXERS = {"attention": Attention, "s5": S5, "linear": LinearAttention, "mttt": M
 
 @dataclass
 class EncoderOutput(BaseModelOutputWithPooling):
-    """`pooler_output` is the mean token. `hidden_states` are the embeddings and each layer's output.
+    """An encoder's output. `pooler_output` is the mean token; `hidden_states` are the embeddings and layer outputs.
 
     A class token is in none of them. `inner_losses` has (batch, inner steps + 1) for each MTTT layer, by its number.
     """
@@ -59,10 +59,10 @@ class Block(GradientCheckpointingLayer):
         self.drop_path = config.drop_path_rate * number / max(1, len(config.block_mixers) - 1)
 
     def forward(self, tokens: Tensor, arrangement: Arrangement, first_row: int = 0) -> Mixed:
-        """Tokens before `first_row` are read, but get no output."""
+        """Apply the block to `tokens`. Those before `first_row` are read, but get no output."""
         parts: list[Any] = [self.layernorm_before, self.attention, self.layernorm_after, self.mlp]
         scales: list[Any] = [self.attention_scale, self.mlp_scale]
-        if arrangement.holds_weights:  # Only in here has FSDP2 gathered them.
+        if arrangement.holds_weights:  # Detached here, because FSDP2 gathers the weights only inside `forward`.
             parts = [_with_constant_weights(part) for part in parts]
             scales = [None if scale is None else scale.detach() for scale in scales]
         norm_before, mix, norm_after, mlp = parts
@@ -85,7 +85,7 @@ def _with_constant_weights(module: nn.Module) -> Callable[..., Any]:
 
 
 class Transformer(PreTrainedModel):
-    """A stack of blocks and its final norm. Subclasses add the way in and out, then call `post_init`."""
+    """A stack of blocks and its final norm. Subclasses add the input and output layers, then call `post_init`."""
 
     supports_gradient_checkpointing = True
     _supports_sdpa = True
@@ -122,7 +122,7 @@ class Transformer(PreTrainedModel):
             module.initialize()
 
     def arrangement_of(self, cells: Tensor, grid: Grid, first_target: int = 0) -> Arrangement:
-        """For tokens at `cells` (batch or 1, count). A scan passes all those before `first_target` first."""
+        """The `Arrangement` of tokens at `cells` (batch or 1, count). Those before `first_target` are scanned first."""
         if not self.scans:
             return Arrangement()
         ranks = scan_ranks(cells, grid, self.config.scan_order)
@@ -130,7 +130,7 @@ class Transformer(PreTrainedModel):
         return Arrangement(None, order, cells, grid)
 
     def through_blocks(self, tokens: Tensor, arrangement: Arrangement, first_row: int = 0) -> Iterator[Mixed]:
-        """Each block's output. The last leaves out the tokens before `first_row`."""
+        """Yield each block's output. The last leaves out the tokens before `first_row`."""
         for block in self.layers:
             yield (mixed := block(tokens, arrangement, first_row if block is self.layers[-1] else 0))
             tokens = mixed.tokens
@@ -138,7 +138,7 @@ class Transformer(PreTrainedModel):
     def encoder_output(
         self, embedded: Tensor, layers: Iterable[Mixed], patches: int, output_hidden_states: bool | None
     ) -> EncoderOutput:
-        """From each layer's output, whose last `patches` tokens are not class tokens."""
+        """Build the `EncoderOutput` from each layer's output. All but the last `patches` tokens are class tokens."""
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
         tokens, hidden_states, inner_losses = embedded, [embedded[:, -patches:]], {}

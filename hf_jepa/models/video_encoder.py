@@ -17,6 +17,8 @@ from .video_transformer import VideoTransformer, VideoTransformerConfig
 
 
 class JepaVideoEncoderConfig(VideoTransformerConfig):
+    """The configuration of a `JepaVideoEncoder`. It also loads the `config.json` of a stock V-JEPA 2 model."""
+
     model_type = "jepa_video_encoder"
 
     num_channels: int = 3
@@ -34,7 +36,7 @@ class JepaVideoEncoderConfig(VideoTransformerConfig):
 
     @staticmethod
     def values_from_stock(values: dict[str, Any]) -> dict[str, Any]:
-        """The keys that a `VJEPA2Config` names otherwise."""
+        """Translate the `VJEPA2Config` values whose keys differ from ours."""
         check_plain_blocks(values)
         return {
             "image_size": values["crop_size"],
@@ -62,7 +64,7 @@ class TubeletEmbeddings(nn.Module):
         self.time_embeddings = nn.Parameter(torch.empty(1, config.grid[0], width)) if needs_time else None
 
     def forward(self, clips: Tensor, keep: Tensor | None, cells: Tensor, grid: Grid) -> Tensor:
-        """Any class tokens, then the kept tubelets, which stand at `cells` (batch or 1, count)."""
+        """Embed `clips` as any class tokens, then the kept tubelets, which are at `cells` (batch or 1, count)."""
         tokens = self._content(clips.to(self.projection.weight.dtype), keep)
         if self.position_embeddings is None:
             return tokens
@@ -93,7 +95,7 @@ class TubeletEmbeddings(nn.Module):
 
 
 class JepaVideoEncoder(VideoTransformer):
-    """Loads the encoder of a stock `VJEPA2Model`, and gives the same features."""
+    """A ViT video encoder. It loads the encoder of a stock `VJEPA2Model`, and gives the same features."""
 
     config_class = JepaVideoEncoderConfig
     base_model_prefix = "vjepa2"

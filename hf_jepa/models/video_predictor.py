@@ -8,6 +8,8 @@ from .video_transformer import VideoTransformer, VideoTransformerConfig
 
 
 class JepaVideoPredictorConfig(VideoTransformerConfig):
+    """The configuration of a `JepaVideoPredictor`."""
+
     model_type = "jepa_video_predictor"
 
     hidden_size: int = 384
@@ -15,10 +17,12 @@ class JepaVideoPredictorConfig(VideoTransformerConfig):
     encoder_hidden_size: int = 1024
     num_mask_tokens: int = 1
     mask_token_per_group: bool = False  # Otherwise only the first is ever used.
-    standardized_targets: bool = False  # what it was trained to predict
+    standardized_targets: bool = False  # whether it was trained to predict standardised features
 
 
 class JepaVideoPredictor(VideoTransformer):
+    """V-JEPA's predictor: a transformer that predicts the features of target tubelets from those of the context."""
+
     config_class = JepaVideoPredictorConfig
     main_input_name = "context"
     _input_embed_layer = "input_projection"

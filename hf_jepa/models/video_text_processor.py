@@ -1,4 +1,4 @@
-"""The processor of a dual encoder for video. One for images has the stock `VisionTextDualEncoderProcessor`."""
+"""The processor of a video-text dual encoder. Image-text ones use the stock `VisionTextDualEncoderProcessor`."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from transformers import ProcessorMixin
 
 
 class JepaVideoTextProcessor(ProcessorMixin):
-    """Takes `text`, and `videos` as the frames of clips."""
+    """Tokenises `text` and preprocesses `videos`, which are given as the frames of clips."""
 
     def __init__(self, video_processor: Any = None, tokenizer: Any = None, **options: Any) -> None:
         super().__init__(video_processor, tokenizer)

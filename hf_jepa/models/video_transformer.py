@@ -20,7 +20,7 @@ from .transformer import Transformer
 
 
 class VideoTransformerConfig(TransformerConfig):
-    """`positions` is one of these.
+    """The configuration that video encoders and predictors share. `positions` is one of these.
 
     rope: 3D rotary positions as in the released V-JEPA 2. paired_rope: the same as a true rotation.
     sincos: V-JEPA's fixed 3D table. image: a 2D table, the same in every frame.
@@ -43,7 +43,7 @@ class VideoTransformerConfig(TransformerConfig):
 
     @property
     def block_mixers(self) -> list[str]:
-        """A factorised model always attends through time."""
+        """The mixer of each block. In a factorised model, the blocks through time always use attention."""
         if not self.factorized:
             return self.layer_mixers
         return [mixer for in_space in self.layer_mixers for mixer in (in_space, "attention")]
@@ -65,7 +65,7 @@ class VideoTransformerConfig(TransformerConfig):
 
 class VideoTransformer(Transformer):
     def joint_arrangement(self, cells: Tensor, grid: Grid, first_target: int = 0) -> Arrangement:
-        """For blocks that see space and time together."""
+        """The `Arrangement` for blocks that see space and time together, with any rotary positions."""
         config, arrangement = self.config, self.arrangement_of(cells, grid, first_target)
         if not config.positions.endswith("rope"):
             return arrangement

@@ -32,7 +32,7 @@ def unscaled_features(encoder: JepaEncoder, pixel_values: Tensor) -> Tensor:
 
 @torch.no_grad()
 def with_white_features(encoder: JepaEncoder, unscaled: Tensor) -> JepaEncoder:
-    """A copy whose mean token is centred and nearly white, on the images of which `unscaled` are the features.
+    """Copy `encoder` so that its mean token is centred and nearly white on the images with features `unscaled`.
 
     After its last LayerNorm a stock model has only a gain for each channel. But a LayerNorm commutes with any rotation
     that keeps the all-ones vector, so the whole network can be turned until its channels are the principal axes.
@@ -53,13 +53,14 @@ def with_white_features(encoder: JepaEncoder, unscaled: Tensor) -> JepaEncoder:
 
 
 def unwhitened(encoder: Any, tokens: Tensor) -> Tensor:
-    """The original's tokens, from those of a copy made above. Any other encoder's stay as they are."""
+    """Map the tokens of a `with_white_features` copy back to the original's. Other encoders' are unchanged."""
     return F.linear(tokens, *encoder.way_back) if hasattr(encoder, "way_back") else tokens
 
 
 def _onto_principal_axes(features: Tensor) -> Tensor:
-    """Channels must sum to zero, so axis k cannot be a channel alone. It becomes Helmert's k-th contrast.
+    """The rotation that turns channels into the principal axes of `features`.
 
+    Channels must sum to zero, so axis k cannot be a channel alone. It becomes Helmert's k-th contrast.
     That is channel k + 1 less a share of those before it, so no axis leaks into the channel of a weaker one.
     """
     width = features.shape[1]
@@ -72,7 +73,7 @@ def _onto_principal_axes(features: Tensor) -> Tensor:
 
 
 def _rotate(encoder: Any, rotation: Tensor) -> None:
-    """Every token up to the last LayerNorm becomes `rotation @ token`."""
+    """Change the weights so that every token up to the last LayerNorm becomes `rotation @ token`."""
 
     def read(norm: nn.LayerNorm, layer: nn.Linear) -> None:
         layer.bias.add_(layer.weight @ norm.bias)
