@@ -1,4 +1,4 @@
-"""The `hf-jepa` command: arguments in, exit code out."""
+"""The `hf-jepa` command: parses the arguments, runs a subcommand and returns its exit code."""
 
 import argparse
 import sys
@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     finally:
-        # A process that exits with its group still open can abort. Without Accelerate there is none.
+        # Exiting with the process group still open can abort. There is no group unless Accelerate was imported.
         if "accelerate" in sys.modules:
             from ..training.processes import leave_process_group
 

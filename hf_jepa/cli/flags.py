@@ -14,7 +14,7 @@ from ..recipe.schema import all_settings, text_keys
 
 
 def add_setting_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
-    """Values stay text, and a flag that is not given stays absent. The recipe converts and checks them."""
+    """Add a flag for each setting. Values stay strings for the recipe to check, and flags not given stay absent."""
     groups: dict[str, Any] = {}
     for key, field, is_auto in distinct_settings():
         if only is not None and key not in only:
@@ -28,7 +28,7 @@ def add_setting_flags(parser: argparse.ArgumentParser, only: Collection[str] | N
 
 @cache
 def distinct_settings() -> list[tuple[str, FieldInfo, bool]]:
-    """Each key once, although several objectives may have it, and section by section."""
+    """List the settings section by section, with each key once even if several objectives have it."""
     first: dict[str, tuple[str, FieldInfo, bool]] = {}
     for entry in all_settings():
         first.setdefault(entry[0], entry)
@@ -37,7 +37,7 @@ def distinct_settings() -> list[tuple[str, FieldInfo, bool]]:
 
 
 def section_of(key: str) -> str:
-    """Its heading in `--help` and in the manual."""
+    """Return the heading under which a key is listed in `--help` and on the settings page."""
     section, _, name = key.rpartition(".")
     if section == "objective":
         owners = [objective for objective, settings in OBJECTIVES.items() if name in settings.model_fields]
@@ -47,7 +47,7 @@ def section_of(key: str) -> str:
 
 @cache
 def setting_choices() -> dict[str, list[str]]:
-    """For each key that takes one of a few words, those of all the objectives that have it."""
+    """Return the allowed values of each multiple-choice key, merged over the objectives that have it."""
     choices: dict[str, list[str]] = {}
     for key, field, _ in all_settings():
         if get_origin(kind := _element_type(field.annotation) or field.annotation) is Literal:
@@ -65,7 +65,7 @@ def default_text(field: FieldInfo, is_auto: bool) -> str:
 
 
 def given_settings(arguments: argparse.Namespace, unrecognised: list[str]) -> dict[str, Any]:
-    """Settings by dotted key. Unknown flags are passed on, for the recipe to name with a suggestion."""
+    """Return the settings given as flags, by dotted key. Unknown flags are kept, for the recipe to report."""
     fields = {key: field for key, field, _ in all_settings()}
     free_text = text_keys()
     given = {key: _value(text, fields[key], key in free_text) for key, text in vars(arguments).items() if key in fields}
@@ -80,7 +80,7 @@ def _shape(key: str, field: FieldInfo) -> dict[str, Any]:
 
 
 def _element_type(annotation: Any) -> Any:
-    """None unless the setting is a list or a pair, or an optional one."""
+    """Return the element type of a list or tuple annotation, which may be optional, or else None."""
     if get_origin(annotation) in (list, tuple):
         return get_args(annotation)[0]
     return next(filter(None, map(_element_type, get_args(annotation))), None)

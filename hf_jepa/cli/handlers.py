@@ -1,4 +1,4 @@
-"""From the arguments of each command but `train` to its function, which is imported only then."""
+"""The handlers of all commands but `train`. Each imports its command only when it runs, so the CLI starts fast."""
 
 import argparse
 import json
@@ -16,16 +16,22 @@ from ..recipe.schema import Recipe
 CONVERT_FLAGS = ("model.num_attention_heads", "hub_license")
 PUSH_FLAGS = ("hub_private_repo", "hub_overwrite")
 GENERATE_OPTIONS: dict[str, tuple[type, str]] = {
-    "per_class": (int, "Images of each class. Default: 10."),
-    "num_slots": (int, "Fewer slots than the prior was trained on."),
-    "guidance": (float, "How far images are pushed towards their class; 1 is not at all. Default: the model's."),
-    "guidance_schedule": (str, "linear or constant. Default: the model's."),
-    "temperature": (float, "Scales the noise that sampling injects. Default: the model's."),
-    "seed": (int, "With the batch size, it decides the images. Default: 0."),
-    "batch_size": (int, "Default: 50."),
-    "real": (str, "Score the images against this data, or a .npz file of its statistics."),
-    "feature_network": (str, "For those scores: inception, the default, or an image model."),
-    "save_statistics": (str, "Write those of the real data to this .npz file."),
+    "per_class": (int, "Number of images to generate for each class. Default: 10."),
+    "num_slots": (int, "Number of slots to generate for each image. Default: all that the prior was trained on."),
+    "guidance": (float, "Classifier-free guidance scale; 1 turns guidance off. Default: the model's."),
+    "guidance_schedule": (
+        str,
+        "Schedule of the guidance scale over the slots: linear or constant. Default: the model's.",
+    ),
+    "temperature": (float, "Sampling temperature, which scales the injected noise. Default: the model's."),
+    "seed": (int, "Random seed. The same seed and batch size give the same images. Default: 0."),
+    "batch_size": (int, "Number of images to generate at once. Default: 50."),
+    "real": (str, "Real images, or a .npz file of their statistics, to score the generated ones against (FID)."),
+    "feature_network": (
+        str,
+        "Feature network for the scores against --real: inception (the default), or an image model's folder or Hub id.",
+    ),
+    "save_statistics": (str, "Write the feature statistics of the --real images to this .npz file."),
 }
 
 

@@ -39,20 +39,43 @@ class _Parser(argparse.ArgumentParser):
 
 def _model_parser(commands: Any, name: str, text: str, data_flags: tuple[str, ...] | None) -> argparse.ArgumentParser:
     parser = commands.add_parser(name, help=text, description=text)
-    parser.add_argument("model", metavar="MODEL", help="A run's folder, or any vision encoder's folder or Hub id.")
-    parser.add_argument("--image_size", type=int, metavar="N", help="Another resolution than the model's own.")
-    parser.add_argument("--num_frames", type=int, metavar="N", help="Another clip length than a video model's own.")
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="The model to use: a run's output folder, or any vision encoder's folder or Hub id.",
+    )
+    parser.add_argument(
+        "--image_size", type=int, metavar="N", help="Input resolution, in pixels. Default: the model's."
+    )
+    parser.add_argument("--num_frames", type=int, metavar="N", help="Frames per video clip. Default: the model's.")
     if data_flags:
         parser.add_argument(
             "--pooling",
             choices=[pooling for pooling in POOLINGS if name == "embed" or pooling != "dense"],
             default=None if name == "embed" else "mean",
-            help="Default: the mean patch token" + (", or `aligned` with text if it can." if name == "embed" else "."),
+            help="How patch tokens become features: their mean, the means of the last four layers (last4), "
+            "the class token (cls), or a dual encoder's text-aligned embedding (aligned)."
+            + (
+                " dense keeps every patch. Default: aligned for a dual encoder, otherwise mean."
+                if name == "embed"
+                else " Default: mean."
+            ),
         )
-        parser.add_argument("--batch_size", type=int, metavar="N", help="Default: 64, or fewer of large clips.")
-        parser.add_argument("--clips", type=int, default=1, metavar="N", help="Clips from each video. Default: 1.")
-        parser.add_argument("--crops", type=int, default=1, metavar="N", help="Crops of each clip. Default: 1.")
-        parser.add_argument("--num_workers", type=int, metavar="N", help="Loader processes. Default: none on a CPU.")
+        parser.add_argument(
+            "--batch_size", type=int, metavar="N", help="Batch size. Default: 64, or fewer for large video clips."
+        )
+        parser.add_argument(
+            "--clips", type=int, default=1, metavar="N", help="Number of clips to take from each video. Default: 1."
+        )
+        parser.add_argument(
+            "--crops", type=int, default=1, metavar="N", help="Number of spatial crops of each video clip. Default: 1."
+        )
+        parser.add_argument(
+            "--num_workers",
+            type=int,
+            metavar="N",
+            help="Number of data loader workers. Default: 0 on a CPU, and up to 8 on a GPU.",
+        )
         add_setting_flags(parser, only=data_flags)
     return parser
 
@@ -64,61 +87,122 @@ def build_parser() -> argparse.ArgumentParser:
 
     train = commands.add_parser(
         "train",
-        help="Pretrain, fine-tune or align an encoder, or train a generator.",
+        help="Pretrain or fine-tune an encoder, align it with text, or train an image generator.",
         usage="%(prog)s [--config FILE] [--key value ...]",
         description="Most runs need only --data.train, --output_dir and --max_minutes, and videos --objective.name "
         'vjepa. Settings left at "auto" are chosen from the data and the machine.',
     )
-    train.add_argument("--config", type=Path, metavar="FILE", help="A YAML recipe. Flags override it.")
+    train.add_argument(
+        "--config", type=Path, metavar="FILE", help="YAML file of settings (a recipe). Flags override it."
+    )
     add_setting_flags(train)
     train.set_defaults(run=run_train)
 
-    embed = _model_parser(commands, "embed", "Write one row of features for each image, video or text.", EMBED_FLAGS)
-    embed.add_argument("data", nargs="?", metavar="DATA", help="Anything that --data.train takes, with all its splits.")
-    embed.add_argument("--text", nargs="+", metavar="TEXT", help="Sentences for a dual encoder, in place of DATA.")
-    embed.add_argument("--text_file", type=Path, metavar="FILE", help="Or a .txt file with one a line, or a table.")
-    embed.add_argument("--out", required=True, metavar="FILE", help="A .parquet, .npy or .safetensors file.")
-    embed.add_argument("--window_step", type=float, metavar="SECONDS", help="A row for each sliding window of a video.")
+    embed = _model_parser(
+        commands, "embed", "Compute an embedding for each image, video or text, and write them to a file.", EMBED_FLAGS
+    )
+    embed.add_argument(
+        "data",
+        nargs="?",
+        metavar="DATA",
+        help="Images or videos to embed: anything that --data.train takes. All splits are embedded by default.",
+    )
+    embed.add_argument("--text", nargs="+", metavar="TEXT", help="Texts to embed with a dual encoder, instead of DATA.")
+    embed.add_argument(
+        "--text_file",
+        type=Path,
+        metavar="FILE",
+        help="File of texts to embed, instead of DATA: a .txt file with one per line, or a table.",
+    )
+    embed.add_argument("--out", required=True, metavar="FILE", help="Output file: .parquet, .npy or .safetensors.")
+    embed.add_argument(
+        "--window_step",
+        type=float,
+        metavar="SECONDS",
+        help="Embed sliding windows of each video, one every SECONDS, instead of writing one row per video.",
+    )
     embed.set_defaults(run=run_embed)
 
-    score = _model_parser(commands, "eval", "Score an encoder beside its untrained twin and raw pixels.", EVAL_FLAGS)
-    score.add_argument("--train", metavar="DATA", help="The labelled data that the probes are fitted to.")
-    text = "Default: the test or validation split of --train. Alone, it scores a dual encoder's retrieval and labels."
+    score = _model_parser(
+        commands,
+        "eval",
+        "Measure an encoder's accuracy with kNN and linear probes, and compare it with baselines.",
+        EVAL_FLAGS,
+    )
+    score.add_argument("--train", metavar="DATA", help="Labelled data to fit the probes on.")
+    text = (
+        "Data to evaluate on. Default: the test or validation split of --train. Without --train, a dual encoder "
+        "is evaluated on it by retrieval and zero-shot classification."
+    )
     score.add_argument("--test", metavar="DATA", help=text)
-    score.add_argument("--prompts", nargs="+", default=(), metavar="TEXT", help="For zero-shot, with {} for a label.")
-    score.add_argument("--probes", nargs="+", choices=list(PROBES), default=DEFAULT_PROBES, help="Default: knn linear.")
-    score.add_argument("--shots", nargs="+", default=(), metavar="N", help="Also fit to 1%%, 10%% or N of each class.")
-    score.add_argument("--json", metavar="FILE", help="Write the scores here.")
+    score.add_argument(
+        "--prompts",
+        nargs="+",
+        default=(),
+        metavar="TEXT",
+        help="Prompt templates for zero-shot classification, with {} for the class name.",
+    )
+    score.add_argument(
+        "--probes",
+        nargs="+",
+        choices=list(PROBES),
+        default=DEFAULT_PROBES,
+        help="Probes to fit on the frozen features. Default: knn linear.",
+    )
+    score.add_argument(
+        "--shots",
+        nargs="+",
+        default=(),
+        metavar="N",
+        help="Also fit the probes on few labels: a percentage of each class (1%%, 10%%), or N samples per class.",
+    )
+    score.add_argument("--json", metavar="FILE", help="Write the scores to this JSON file.")
     score.set_defaults(run=run_evaluate)
 
-    show = _model_parser(commands, "show", "Draw maps of patch features, or a decoder's reconstructions.", None)
-    show.add_argument("files", nargs="+", metavar="FILE", help="Images or videos.")
+    show = _model_parser(
+        commands, "show", "Visualise an encoder's patch features, or a decoder's reconstructions.", None
+    )
+    show.add_argument("files", nargs="+", metavar="FILE", help="Image or video files to visualise.")
     show.add_argument("--out", required=True, metavar="FILE", help="The picture to write, such as picture.png.")
-    show.add_argument("--patch", nargs=2, type=int, metavar=("ROW", "COLUMN"), help="From 0. Default: the middle.")
+    show.add_argument(
+        "--patch",
+        nargs=2,
+        type=int,
+        metavar=("ROW", "COLUMN"),
+        help="Position of the query patch for the similarity map, or of the block that is hidden from a decoder, "
+        "counted from 0. Default: the middle.",
+    )
     add_setting_flags(show, only=SHOW_FLAGS)
     show.set_defaults(run=run_show)
 
-    text = "Write a prior's images of each class, and score them."
+    text = "Generate images of each class with a trained prior, and optionally compare them with real images."
     generate = commands.add_parser("generate", help=text, description=text)
-    generate.add_argument("model", metavar="MODEL", help="The folder or Hub id of a prior.")
-    generate.add_argument("--out", required=True, metavar="DIR", help="It gets a folder for each class.")
-    for name, (kind, text) in GENERATE_OPTIONS.items():  # Under its own name, `seed` would pass for the recipe's.
+    generate.add_argument(
+        "model", metavar="MODEL", help="Folder or Hub id of a model trained with --objective.name prior."
+    )
+    generate.add_argument("--out", required=True, metavar="DIR", help="Output folder. Each class gets a subfolder.")
+    for name, (kind, text) in GENERATE_OPTIONS.items():  # The prefix keeps `seed` apart from the recipe's key.
         generate.add_argument(f"--{name}", dest=f"generate_{name}", type=kind, metavar="X", help=text)
-    generate.add_argument("--json", metavar="FILE", help="Write the scores here.")
+    generate.add_argument("--json", metavar="FILE", help="Write the scores to this JSON file.")
     add_setting_flags(generate, only=IMAGE_READING_FLAGS)
     generate.set_defaults(run=run_generate)
 
     text = "Turn a checkpoint of Meta's I-JEPA code or of TorchWM into a transformers model."
     convert = commands.add_parser("convert", help=text, description=text)
-    convert.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="A .pth.tar file.")
-    convert.add_argument("folder", type=Path, metavar="OUT_DIR", help="A new or empty folder.")
-    convert.add_argument("--encoder", choices=("target", "student"), default="target", help="Default: target, the EMA.")
+    convert.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="The .pth.tar checkpoint to convert.")
+    convert.add_argument("folder", type=Path, metavar="OUT_DIR", help="Output folder, which must be new or empty.")
+    convert.add_argument(
+        "--encoder",
+        choices=("target", "student"),
+        default="target",
+        help="Which of the checkpoint's encoders to convert. Default: target, the EMA of the student.",
+    )
     add_setting_flags(convert, only=CONVERT_FLAGS)
     convert.set_defaults(run=run_convert)
 
     push = commands.add_parser("push", help="Upload a finished run's model to the Hub.")
     push.add_argument("folder", type=Path, metavar="DIR", help="The run's output folder.")
-    push.add_argument("repo_id", metavar="REPO_ID", help="The repository, as org/name.")
+    push.add_argument("repo_id", metavar="REPO_ID", help="The Hub repository to upload to, as org/name.")
     add_setting_flags(push, only=PUSH_FLAGS)
     push.set_defaults(run=run_push)
     return parser

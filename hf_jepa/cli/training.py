@@ -1,4 +1,4 @@
-"""`hf-jepa train`: from a file and flags to a run, and to the command that resumes it."""
+"""`hf-jepa train`: builds a recipe from a file and flags, runs it, and says how to resume an interrupted run."""
 
 import argparse
 import os
@@ -42,7 +42,7 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 def _resume_flags(words: list[str], output_dir: str) -> list[str]:
-    """The flags as they were given, and those that find the mirrors again if the disk is lost."""
+    """Return the flags that resume a run: the given ones, and those that find its mirrors if the disk is lost."""
     flags, skipping = [], False
     for word in words:
         if word.startswith("--"):
@@ -58,7 +58,7 @@ def _resume_flags(words: list[str], output_dir: str) -> list[str]:
 
 
 def _train_command() -> list[str]:
-    """How this process was started, up to its settings."""
+    """Return the command that started this process, without the settings."""
     from ..common.machine import launcher_command
 
     if (launcher := launcher_command()) is None:
