@@ -1,1 +1,1 @@
-"""What can be done with a finished model: embed, evaluate, show, generate and convert."""
+"""The commands that work on a finished model: embed, evaluate, show, generate, convert and push."""

@@ -1,4 +1,4 @@
-"""`hf-jepa convert`: a training checkpoint of Meta's I-JEPA code or TorchWM, as a transformers model."""
+"""`hf-jepa convert`: turns a training checkpoint of Meta's I-JEPA code or TorchWM into a transformers model."""
 
 import math
 import re
@@ -40,7 +40,7 @@ The {encoder} encoder of an [I-JEPA](https://arxiv.org/abs/2301.08243) training 
 
 
 def convert(checkpoint: Path, out: Path, encoder_name: str, heads: int | None, licence: str) -> str:
-    """Returns what was written, in words. Each file appears whole."""
+    """Convert `checkpoint` to a transformers model in `out`, and return a summary. Each file is written atomically."""
     out = out.expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} is taken. Give a new or empty folder.")
@@ -100,7 +100,7 @@ def _encoder(tensors: dict[str, Tensor], heads: int | None, title: str) -> JepaE
 def _predictor(tensors: dict[str, Tensor], encoder: JepaEncoderConfig, title: str) -> JepaPredictor:
     config = JepaPredictorConfig(
         **_blocks(tensors, "predictor_blocks", title),
-        num_attention_heads=encoder.num_attention_heads,  # as that code has it
+        num_attention_heads=encoder.num_attention_heads,  # as in Meta's code
         encoder_hidden_size=encoder.hidden_size,
         grid_size=encoder.grid_size,
     )

@@ -1,4 +1,4 @@
-"""What `hf-jepa show` draws with a decoder: reconstructions, and a hidden block as the predictor expects it."""
+"""The pictures that `hf-jepa show` makes with a decoder: reconstructions, and predictions of a masked block."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,12 +13,12 @@ from ..evaluation.generation.real_images import shrunk
 from ..evaluation.generation.sampling import as_bytes, doubling, noise_of
 from ..evaluation.report.pictures import masked_picture, to_picture
 
-FILLINGS = 2  # What they have in common is what the prediction holds.
+FILLINGS = 2  # Decodings of the masked block. What they have in common comes from the prediction, not from the noise.
 
 
 @torch.no_grad()
 def decodings(tokenizer: Any, views: Tensor, centre: Sequence[int]) -> list[tuple[str, list[Image.Image]]]:
-    """Columns with their headings, for uint8 `views`. The hidden block is half as wide as they, around `centre`."""
+    """Return titled columns of pictures for uint8 `views`. The masked block is half their width, around `centre`."""
     config, rows = tokenizer.config, range(len(views))
     pixel_values = Normalize(config.image_mean, config.image_std)(views).to(tokenizer.device)
     slots = tokenizer.encode(pixel_values)

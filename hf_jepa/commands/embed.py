@@ -30,6 +30,8 @@ from .shared import data_settings, open_source, start, writable
 
 @dataclass(frozen=True)
 class Embeddings:
+    """The result of `embed` or `embed_text`: a row of features for each sample, with its id and label."""
+
     ids: list[str | int]
     labels: list[str | None] | None
     features: np.ndarray  # (rows, width), or dense: (rows, time steps of a video, patch rows, patch columns, width)
@@ -51,11 +53,11 @@ def embed(
     num_workers: int | None = None,
     **data_options: Any,
 ) -> Embeddings | None:
-    """Write the features of `data` to `out`, or with no `out` return them.
+    """Compute a model's features for images or videos. Write them to `out`, or return them if `out` is None.
 
     `data` is anything that `data.train` or `train(dataset=...)` takes. `data_options` are `data.*` keys.
     A video's row is the mean over `clips` x `crops` views; with `window_step` it has a row every so many seconds.
-    By default `pooling` is the mean token, or for a dual encoder the unit vector that is aligned with text.
+    By default `pooling` is the mean patch token, or for a dual encoder the unit vector that is aligned with text.
     """
     if pooling not in (*POOLINGS, None):
         raise UsageError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}.")

@@ -17,9 +17,10 @@ from .shared import data_settings, start, writable
 
 
 def embed_text(model: Place, texts: str | Sequence[str], out: Place | None = None) -> Embeddings | None:
-    """Write the unit vectors of `texts` to `out`, or with no `out` return them. Their ids are the texts.
+    """Embed `texts` with a dual encoder. Write the vectors to `out`, or return them if `out` is None.
 
-    A vector's product with one that `embed` gives for the same model is their cosine.
+    The ids are the texts. The vectors have unit length, so the dot product with a vector that `embed` gives for the
+    same model is their cosine similarity.
     """
     texts = [texts] if isinstance(texts, str) else list(texts)
     if not texts or not all(isinstance(text, str) and text.strip() for text in texts):

@@ -1,4 +1,4 @@
-"""`hf-jepa eval`: probes on an encoder's features, beside the same probes on two baselines."""
+"""`hf-jepa eval`: fits probes on an encoder's features and on two baselines, an untrained encoder and raw pixels."""
 
 import json
 import re
@@ -55,13 +55,16 @@ def evaluate(
     num_workers: int | None = None,
     **data_options: Any,
 ) -> dict[str, Any]:
-    """Accuracies as fractions: each probe's, `baselines.{untrained,pixels}`, `intervals`, `protocols` and `low_shot`.
+    """Measure an encoder's accuracy with probes, and compare it with an untrained encoder and with raw pixels.
 
-    With no `test`, it is the test or validation split of `train`. `shots` are like "1%", or 5 for five per class.
-    A video is seen in `clips` x `crops` views. Of several processes, only the main one gets the scores.
+    Returns each probe's accuracy as a fraction, with `baselines.{untrained,pixels}`, `intervals`, `protocols` and,
+    given `shots`, `low_shot`. With several processes, only the main one gets the scores.
 
-    With no `train`, a dual encoder is scored on `test` by retrieval (`map`, `ndcg`, recall) and by `zero_shot` labels,
-    for which `prompts` are sentences with {} for a label.
+    `test` defaults to the test or validation split of `train`. `shots` are like "1%", or 5 for five samples per class.
+    Each video is evaluated on `clips` x `crops` views.
+
+    With no `train`, a dual encoder is evaluated on `test` by retrieval (`map`, `ndcg`, recall) and by `zero_shot`
+    classification, for which `prompts` are templates with {} for the class name.
     """
     if not probes or not set(probes) <= set(PROBES):
         raise UsageError(f"probes must be a list of some of {', '.join(PROBES)}, not {probes!r}.")
@@ -104,7 +107,7 @@ def evaluate(
             for split, name in zip(splits, ("train", "test"), strict=True)
         )
         if not PartialState().is_main_process:
-            return {}  # Waiting for the probes could outlast the process group's patience.
+            return {}  # Waiting for the probes could exceed the process group's timeout.
         views = encoder.describe() if isinstance(encoder, VideoEncoder) else ""
         evaluator = Probes(StoredSplits(fitted, scored, views), chosen, pixels)
         if evaluator.repeats:
@@ -141,7 +144,7 @@ def _say_probes(results: dict[str, Any]) -> None:
 
 
 def _amount(shot: str) -> float:
-    """Rows of each class, or below 1 a share of them."""
+    """Parse one of `shots` into a number of samples per class, or a fraction (below 1) of each class."""
     if re.fullmatch(r"[1-9]\d*", shot):
         return int(shot)
     if re.fullmatch(r"\d{1,2}(\.\d+)?%", shot) and float(shot[:-1]) > 0:

@@ -1,4 +1,4 @@
-"""`hf-jepa generate`: a prior's images of each class, as files, and their distance from real ones."""
+"""`hf-jepa generate`: samples images of each class from a prior, and measures their distance from real images."""
 
 import math
 import re
@@ -47,10 +47,11 @@ def generate(
     save_statistics: Place | None = None,
     **data_options: Any,
 ) -> dict[str, Any]:
-    """Write `out/<label id>-<name>/<number>.png`, and return the count of `images` and any scores.
+    """Generate `per_class` images of each class with a prior, and return the number of `images` and any scores.
 
-    Options of sampling that are None are the model's own. With `real`, which is data or a `.npz` of its statistics, the
-    images are scored over `feature_network`, by default the standard Inception.
+    The files are `out/<label id>-<name>/<number>.png`. Sampling options that are None take the model's defaults.
+    With `real`, which is data or a `.npz` of its statistics, the images are compared with it in the features of
+    `feature_network`, by default the standard Inception.
     """
     settings = data_settings(data_options, IMAGE_READING_FLAGS)
     device, workers = start(batch_size, None)
@@ -92,7 +93,7 @@ def generate(
 
 
 def folder_name(label: int, name: str) -> str:
-    """Letters and digits of any script, with a hyphen for each run of anything else."""
+    """Name a class's folder by its id and name, with a hyphen for each run of characters that are not in words."""
     safe = re.sub(r"\W+", "-", str(name)).strip("-")[:LONGEST_NAME]
     return f"{label}-{safe or 'class'}"
 
@@ -119,7 +120,7 @@ def _check_empty(folders: list[Path]) -> None:
 def _real_statistics(
     real: Any, network: FeatureNetwork, encoder: Encoder, side: int, settings: DataSettings, workers: int
 ) -> Statistics:
-    """Real images are first brought to the size of the generated ones."""
+    """Read or compute the feature statistics of `real`. Images are first resized to match the generated ones."""
     if isinstance(real, str | Path) and str(real).lower().endswith(".npz"):
         return network.read_statistics(Path(real).expanduser())
     split = find_split(open_source(real, settings), settings.split or "train")

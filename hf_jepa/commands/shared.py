@@ -19,7 +19,7 @@ from ..training.devices import join_processes
 
 
 def data_settings(given: dict[str, Any], allowed: tuple[str, ...] = ()) -> DataSettings:
-    """`allowed` are dotted keys."""
+    """Build `DataSettings` from a command's keyword options. `allowed` lists the dotted keys that it takes."""
     names = [key.removeprefix("data.") for key in allowed]
     if unknown := [name for name in given if name not in names]:
         raise UsageError(f"This function has no option {unknown[0]}.{did_you_mean(unknown[0], names)}")
@@ -27,7 +27,7 @@ def data_settings(given: dict[str, Any], allowed: tuple[str, ...] = ()) -> DataS
 
 
 def start(batch_size: int | None, num_workers: int | None) -> tuple[torch.device, int]:
-    """The device, and the number of loader workers."""
+    """Set up the processes and threads for a command, and return its device and number of loader workers."""
     if (batch_size is not None and batch_size < 1) or (num_workers or 0) < 0:
         raise UsageError("batch_size must be at least 1, and num_workers at least 0.")
     state = join_processes()

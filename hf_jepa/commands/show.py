@@ -1,4 +1,4 @@
-"""`hf-jepa show`: what an encoder makes of each patch of a few images or videos, or what a decoder draws from it."""
+"""`hf-jepa show`: visualises an encoder's patch features for a few images or videos, or a decoder's output."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -23,7 +23,7 @@ from .shared import data_settings, start, writable
 
 TILE, GAP, HEADING = 224, 6, 22
 MOST_FILES = 64
-MOMENTS = 4  # of a clip
+MOMENTS = 4  # frames shown for each clip
 COLUMNS = ("image", "PCA of patch features", "similarity to the marked patch")
 
 Columns = list[tuple[str, list[Image.Image]]]  # each with its heading
@@ -38,7 +38,7 @@ def show(
     num_frames: int | None = None,
     **data_options: Any,
 ) -> None:
-    """One row for each image, and a few for each video. `patch` is a row and a column, by default the middle."""
+    """Write a picture with a row for each image and a few for each video. `patch` is the query's (row, column)."""
     path = writable(out, (".png", ".jpg", ".jpeg", ".webp"))
     if len(files) > MOST_FILES:
         raise UsageError(f"show takes at most {MOST_FILES} files, not {len(files):,}.")
@@ -71,7 +71,7 @@ def _read(encoder: Encoder, file: Place) -> Tensor:
 def _feature_maps(encoder: Encoder, images: Iterable[Tensor], patch: Sequence[int] | None) -> Columns:
     views: list[Image.Image] = []
     grids: list[Tensor] = []
-    firsts: list[int] = []  # for each row, its file's first, which holds the marked patch
+    firsts: list[int] = []  # for each row, the first row of the same file, which holds the marked patch
     for image in images:
         moments = _moments(encoder, image)
         firsts += [len(grids)] * len(moments)
@@ -113,7 +113,7 @@ def _sheet(columns: Columns) -> Image.Image:
 
 
 def _moments(encoder: Encoder, image: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Each picture to show, with its features (rows, columns, width). A still has one."""
+    """Return the frames to show, each with its features (rows, columns, width). A still image gives one."""
     view, features = encoder.prepare.view(image), encoder(encoder.prepare(image)[None], "dense")[0]
     if not isinstance(encoder, VideoEncoder):
         return [(view, features)]

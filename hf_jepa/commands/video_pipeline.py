@@ -22,11 +22,11 @@ TASK = "video-feature-extraction"
 
 
 class VideoFeaturePipeline(Pipeline):
-    """Features of a video's middle clip: (1, tokens, width), or with `pool=True` their mean, (1, width).
+    """Extracts the features of a video's middle clip: (1, tokens, width), or with `pool=True` their mean, (1, width).
 
     A video is a file, a URL, bytes, a folder of frames, an array or a list of frames, or a still image.
     A list of files is a batch of videos.
-    With `clips=N`, the tokens of N clips from all along the video stand side by side.
+    With `clips=N`, the tokens of N clips from all along the video are concatenated.
     """
 
     _load_processor = _load_image_processor = _load_feature_extractor = _load_tokenizer = False
@@ -39,7 +39,7 @@ class VideoFeaturePipeline(Pipeline):
         return super().__call__(inputs, *args, **options)
 
     def get_iterator(self, inputs: Any, num_workers: int, batch_size: int, *parameters: Any) -> Any:
-        """One video at a time, which is already thousands of tokens. The base class cannot batch clips."""
+        """Iterate with a batch size of 1: one video is thousands of tokens, and the base class cannot batch clips."""
         return super().get_iterator(inputs, num_workers, 1, *parameters)
 
     def _sanitize_parameters(
@@ -65,7 +65,7 @@ class VideoFeaturePipeline(Pipeline):
 
 
 class VideoLabelPipeline(VideoClassificationPipeline):
-    """Reads a video for our exports as they were trained on it. Other models get the stock behaviour.
+    """Video classification that samples frames for our exports as in training. Other models get the stock behaviour.
 
     The stock pipeline needs torchcodec, and spreads its frames over the whole video, whatever their rate then is.
     """
@@ -77,7 +77,7 @@ class VideoLabelPipeline(VideoClassificationPipeline):
 
 
 def _read_clips(pipeline: Any, video: Any, clips: int, num_frames: int | None, **timing: Any) -> torch.Tensor:
-    """(1, clips, frames, 3, size, size)"""
+    """Decode and preprocess a video into (1, clips, frames, 3, size, size)."""
     settings = DataSettings(media="video", num_channels=3, **timing)
     reader = views_reader(pipeline.model.config, pipeline.video_processor, settings, Viewing(clips, 1, num_frames))
     if isinstance(video, str | os.PathLike):
