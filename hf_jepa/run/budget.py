@@ -1,4 +1,4 @@
-"""From the time that a step takes to the time of a run, and back."""
+"""Time budgets: estimates a run's duration from timed steps, and the number of steps that fit in `max_minutes`."""
 
 import time
 from collections.abc import Callable

@@ -22,7 +22,7 @@ FILLING_SHARE = 1 / 3  # of `max_minutes`
 
 
 def with_cache(reader: ImageReader, recipe: Recipe, cleanup: ExitStack) -> ImageReader:
-    """`reader`, behind a cache if the recipe has one. Every process must call this."""
+    """Wrap `reader` in a cache of decoded images if the recipe has one. Every process must call this."""
     if recipe.data.cache_dir:
         return CachedReader.open(reader, Path(recipe.data.cache_dir).expanduser(), read_only=recipe.dry_run)
     if not recipe.data.temporary_cache:
@@ -35,7 +35,7 @@ def with_cache(reader: ImageReader, recipe: Recipe, cleanup: ExitStack) -> Image
 
 
 def fill_cache(reader: ImageReader, data: RunData, recipe: Recipe, machine: Machine, started: float) -> None:
-    """Fill the cache ahead of a time budget, whose steps must be timed at the speed that they will have."""
+    """Fill the cache before steps are timed for `max_minutes`, so that the timing matches the speed of training."""
     if not isinstance(reader, CachedReader) or recipe.max_minutes is None or recipe.dry_run or data.size is None:
         return
     if recipe.is_set("max_steps") and recipe.max_steps * global_batch(recipe, machine) < data.size:

@@ -1,4 +1,4 @@
-"""The folder that a run writes."""
+"""Choosing, checking and locking a run's output folder."""
 
 import itertools
 import os
@@ -18,7 +18,7 @@ LOCK_FILE = ".lock"
 
 
 def default_folder(name: str, *, last_used: bool) -> str:
-    """The first of runs/NAME, runs/NAME-2, ... that does not exist, or the one before it."""
+    """Return the first of runs/NAME, runs/NAME-2, ... that does not exist, or with `last_used` the one before it."""
     folders = [Path("runs", name)]
     for number in itertools.count(2):
         if not folders[-1].exists():

@@ -18,7 +18,7 @@ from .record import RunRecord
 
 
 class RunInputs:
-    """`plan.resolve` opens them one after another, since each settles some "auto" values for the next."""
+    """A run's data and parent. `plan.resolve` opens them in turn, as each settles some "auto" values for the next."""
 
     data: RunData
     unreadable: UnreadableFiles
@@ -63,7 +63,7 @@ class RunInputs:
         return found
 
     def take_parent(self) -> Parent | None:
-        """Hand over the parent and forget it, because it is as large as the model."""
+        """Return the parent and drop the reference to it, because it is as large as the model."""
         parent, self.parent = self.parent, None
         return parent
 
@@ -74,7 +74,7 @@ class RunInputs:
         UnreadableFiles(self.unreadable.max_share, self._unreadable_in_survey | reasons).check(len(self.data.train))
 
     def _open_either_media(self, recipe: Recipe) -> RunData:
-        """A method that takes both images and videos looks for images first, unless a setting is only for video."""
+        """Open the data. A method that takes images or videos tries images first, unless a video setting is given."""
         objective, as_given = recipe.objective, recipe.data.model_copy(deep=True)
         try:
             recipe.data.expect(objective.media or recipe.implied_media, objective.title)

@@ -32,7 +32,7 @@ CHOSEN_BY_THESE_SCORES = "This step was chosen by these very scores, so they are
 
 
 class Monitor:
-    """It reads the trainer's progress and never changes it. Every process must make every call."""
+    """Evaluates a run during training, without changing the trainer's state. Every process must make every call."""
 
     def __init__(self, recipe: Recipe, inputs: RunInputs, trainer: Trainer, calibration: Calibration) -> None:
         self.recipe, self.trainer, self.calibration = recipe, trainer, calibration
@@ -51,7 +51,7 @@ class Monitor:
             say(f"Warning: {warning}")
 
     def describe(self) -> str:
-        """What the run is scored on, if anything."""
+        """Describe what the run is scored on, or return "" if nothing."""
         return "; ".join(filter(None, (evaluator.describe() for evaluator in reversed(self.evaluators))))
 
     def models(self) -> dict[str, Any]:
@@ -69,7 +69,7 @@ class Monitor:
         parts = [evaluator.measure(subject) for evaluator in self.evaluators]
         scores = {name: score for part in parts for name, score in part.scores.items()}
         headlines = (name for evaluator in self.evaluators for name in evaluator.headlines if name in scores)
-        if headline := next(headlines, None):  # The probes say nothing of a head, and a test split must choose nothing.
+        if headline := next(headlines, None):  # Probes ignore a head, and a test split must not pick the best step.
             scores.pop(SELECTION, None)
             if self.trainer.progress.step and not self.data.eval_is_test:
                 scores[SELECTION] = scores[headline]
@@ -89,7 +89,7 @@ class Monitor:
         return scores
 
     def results(self, latest: Scores | None = None) -> dict[str, Any]:
-        """What `results.json` holds."""
+        """Build the contents of `results.json`."""
         progress = self.trainer.progress
         latest = latest or progress.scores[progress.step]
         judgement = Judgement(progress.step, progress.scores.get(0, latest), latest)
@@ -110,7 +110,7 @@ class Monitor:
         }
 
     def _baselines(self, first: Scores) -> dict[str, Scores]:
-        """Where a parent's encoder is trained further, step 0 is that parent and not an untrained model."""
+        """Return the baselines' scores. If a parent is trained further, step 0 is `start` and not `untrained`."""
         is_scored = bool(self.describe())  # Health alone needs no baseline.
         if self.lineage and self.recipe.objective.trains_encoder and is_scored:
             return {"start": first, "untrained": self._untrained_scores}
@@ -121,7 +121,7 @@ class Monitor:
         return self.measure(self._as_exported(untrained_copy(self.models()[""]))).scores
 
     def _as_exported(self, encoder: Any) -> Any:
-        """Baselines are whitened too, so that no gain from whitening passes for learning."""
+        """Whiten the features if the run does. Baselines get this too, so its gain is not mistaken for learning."""
         return self.calibration.with_white_features(encoder) if self.recipe.model.whiten_features else encoder
 
     def _keep_if_best(self, models: dict[str, Any], results: dict[str, Any]) -> None:
@@ -148,7 +148,7 @@ class Monitor:
 
 
 def _is_best(results: dict[str, Any], folder: Path) -> bool:
-    """Compared with the model in `folder`, which a resumed run may or may not have."""
+    """Whether `results` beat those of the model saved in `folder`. If none is there, any uncollapsed score wins."""
     if SELECTION not in results or any(text.startswith(COLLAPSED) for text in results["warnings"]):
         return False
     try:

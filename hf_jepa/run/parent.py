@@ -1,4 +1,4 @@
-"""Going on from another model: the settings that it decides, and the parts of it that the run can use."""
+"""Starting from a pretrained model (the parent): the settings that it decides, and the parts that a run uses."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -11,14 +11,14 @@ from ..recipe.schema import Recipe
 
 PARENT_FOLDER = "encoder"
 PARENT_SHARE = 1 / 3  # of `max_minutes`
-SHARED_WITH_PARENT = (  # how these keys begin
+SHARED_WITH_PARENT = (  # prefixes of the keys that a parent's pretraining run shares
     *("data.", "model.", "seed", "hub_license", "save_", "report_to", "disable_tqdm"),
     *("per_device_", "gradient_", "bf16", "fp16", "torch_compile", "num_threads", "dataloader_"),
 )
 
 
 def inherit_settings(recipe: Recipe, parent: Parent) -> Parent:
-    """Returns the part of `parent` that the run can use."""
+    """Fill in the settings that `parent` decides, and return it without the parts that the run cannot use."""
     model, config = recipe.model, parent.encoder.config
     if parent.backbone.is_video and not recipe.data.is_video:
         advice = "--objective.name vjepa" if recipe.objective.media else "--data.media video"

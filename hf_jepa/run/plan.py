@@ -17,17 +17,17 @@ FEWEST_GPU_STEPS = 2800
 GPU_EPOCHS = 100
 AUTO_EVALUATIONS = 5
 AUTO_CHECKPOINTS = 10
-WARM_START_RATE = 0.05  # of the learning rate for random weights
+WARM_START_RATE = 0.05  # a pretrained model's learning rate, as a fraction of that for random weights
 VIDEO_FRAME_RATE = 4.0
 LARGEST_AUTO_CACHE_BYTES = 8e9
 GPU_BATCH = 256
-BASE_BATCH = 256  # of `base_learning_rate`
+BASE_BATCH = 256  # the batch size that `base_learning_rate` refers to
 SHORTEST_REAL_RUN = 100  # in steps
 LONG_RUN_CORE_MINUTES, LONG_RUN_SAMPLES = 60, 2_500_000
 
 
 class Inputs(Protocol):
-    """What a plan looks at. Each method settles the values that follow from what it opens."""
+    """The data and parent model that a plan depends on. Each method settles the values that follow from its input."""
 
     def open_data(self, recipe: Recipe) -> None: ...
 
@@ -73,7 +73,7 @@ def resolve(recipe: Recipe, inputs: Inputs, machine: Machine) -> Survey:
 
 
 def resolve_length(recipe: Recipe, survey: Survey, machine: Machine, affordable_steps: int | None = None) -> None:
-    """Reduce the three ways of giving a length to `max_steps`, which repeats the run exactly."""
+    """Turn a length in steps, epochs or minutes into `max_steps`, with which the run can be repeated exactly."""
     steps_per_epoch = (survey.images or 0) / global_batch(recipe, machine)
     if recipe.is_set("max_steps"):
         steps = recipe.max_steps
@@ -103,13 +103,13 @@ def global_batch(recipe: Recipe, machine: Machine) -> int:
 
 
 def _has_gpu(machine: Machine) -> bool:
-    """A laptop's shared-memory GPU gets the CPU's small defaults."""
+    """Whether the machine has a CUDA GPU. A laptop's shared-memory GPU gets the CPU's small defaults."""
     return machine.device == "cuda"
 
 
 def _budget(recipe: Recipe, survey: Survey, machine: Machine) -> Budget:
     steps = recipe.max_steps if recipe.is_set("max_steps") else None
-    shares = []  # of a long run, by each length that is given
+    shares = []  # each length that is given, as a fraction of a long run
     if steps is not None:
         batch = global_batch(recipe, machine) if recipe.is_set("per_device_train_batch_size") else None
         shares.append(steps * (batch or recipe.objective.cpu_batch) / LONG_RUN_SAMPLES)
@@ -187,7 +187,7 @@ def _resolve_precision(recipe: Recipe, machine: Machine) -> None:
 
 
 def _resolve_batch(recipe: Recipe, survey: Survey, machine: Machine) -> None:
-    """Aim at one global batch on any number of devices, and accumulate where it does not fit, if that is the same."""
+    """Aim at the same global batch size on any number of devices, with gradient accumulation if the loss allows."""
     if "ACCELERATE_GRADIENT_ACCUMULATION_STEPS" in os.environ:
         recipe.fill(gradient_accumulation_steps=int(os.environ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"]))
     if not recipe.is_set("per_device_train_batch_size"):
@@ -200,7 +200,7 @@ def _resolve_batch(recipe: Recipe, survey: Survey, machine: Machine) -> None:
 
 
 def _samples_that_fit(recipe: Recipe, machine: Machine) -> float:
-    """A cautious estimate."""
+    """Estimate cautiously how many samples fit in one device's memory."""
     memory = recipe.model.backbone.memory(recipe.model, recipe.gradient_checkpointing)
     bytes_per_value = 4 if recipe.mixed_precision == "no" else 2.5
     per_sample = recipe.objective.tokens_per_sample(recipe.model) * memory.activations_per_cell * bytes_per_value

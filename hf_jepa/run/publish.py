@@ -1,4 +1,4 @@
-"""The files with which a finished run's folder becomes a model."""
+"""Writing a run's export: the model, its processor, its model card and `results.json`."""
 
 import json
 from pathlib import Path
@@ -29,7 +29,7 @@ def write_export(
     run_id: str,
     lineage: Lineage | None,
 ) -> None:
-    """Each file appears whole, and `results.json` last."""
+    """Write the model, its card and its results to `folder`. Each file appears atomically, and `results.json` last."""
     with staging_folder(folder / ".export") as staging:
         kind, is_classifier = exported_kind(models[""]), recipe.objective.is_classifier
         export_models(models, staging, run_id, recipe.objective.name, is_trained=results["steps"] > 0)

@@ -1,4 +1,4 @@
-"""What a checkpoint records of its run, and the recipe with which that run goes on."""
+"""What a checkpoint records of its run, and how the recipe of a resumed run is rebuilt from that."""
 
 import math
 from dataclasses import asdict, dataclass, field
@@ -34,14 +34,14 @@ class RunRecord:
     global_batch: int
     images: int | None
     fingerprints: dict[str, str | None]
-    parent: dict[str, Any] | None = None  # its `Lineage`, so that a resume does not need it
-    files: dict[str, str] = field(default_factory=dict)  # that the objective was built from, for the same reason
+    parent: dict[str, Any] | None = None  # the parent's `Lineage`, so that a resume does not need the parent
+    files: dict[str, str] = field(default_factory=dict)  # the objective's `kept_files`, for the same reason
 
     @classmethod
     def of(
         cls, recipe: Recipe, asked: dict[str, Any], global_batch: int, data: RunData, lineage: Lineage | None
     ) -> "RunRecord":
-        """`asked` are the settings that the user gave, which tell a choice from this machine's default."""
+        """Record a run. `asked` are the user's own settings: defaults that depend on the machine are not recorded."""
         settings = {key: value for key, value in recipe.flat().items() if key in asked or key not in MACHINE_KEYS}
         parent, files = asdict(lineage) if lineage else None, recipe.objective.kept_files()
         return cls(settings, _length(asked), global_batch, data.size, data.fingerprints, parent, files)
@@ -63,9 +63,9 @@ class RunRecord:
         return {**asdict(self), "settings": public}, private
 
     def continued(self, given: dict[str, Any], processes: int, is_fork: bool) -> tuple[Recipe, dict[str, Any]]:
-        """The recorded recipe under the user's changes, and what now counts as asked for.
+        """Return the recorded recipe with the user's changes applied, and the settings that now count as the user's.
 
-        A fork is a run of its own, and must not write to the places of the one that it came from.
+        A fork, which resumes into another folder, must not write to the original run's mirror or Hub repository.
         """
         if changed := [
             key for key in given if key not in MAY_CHANGE and _differs(given[key], self.settings.get(key, given[key]))
@@ -123,7 +123,7 @@ class RunRecord:
         batch, passes = (given.get(key) for key in BATCH_KEYS)
         share, uneven = divmod(self.global_batch, processes)
         if batch is None and passes is None and Recipe.from_layers(self.settings).objective.compares_samples:
-            passes = self.settings[BATCH_KEYS[1]]  # More passes would be another loss.
+            passes = self.settings[BATCH_KEYS[1]]  # Other accumulation would change this loss.
         if batch is None:
             fitting = (size for size in range(self.settings[BATCH_KEYS[0]], 0, -1) if share % size == 0)
             batch = max(1, share // passes) if passes else next(fitting)

@@ -1,4 +1,4 @@
-"""From `resume_from_checkpoint` to a checkpoint on the local disk. For the main process only."""
+"""Finds the checkpoint that `resume_from_checkpoint` names, and downloads it if needed. For the main process only."""
 
 from pathlib import Path
 
@@ -20,7 +20,7 @@ def mirrors_of(recipe: Recipe) -> list[Mirror]:
 
 
 def output_folder(recipe: Recipe) -> Path:
-    """Unless it is given, that of the run being resumed."""
+    """Return `output_dir` if it is given, or else the folder of the run being resumed, or a default under runs/."""
     if recipe.is_set("output_dir"):
         return Path(recipe.output_dir).expanduser()
     source = recipe.resume_from_checkpoint
@@ -33,7 +33,7 @@ def output_folder(recipe: Recipe) -> Path:
 
 
 def find_checkpoint(recipe: Recipe, folder: Path) -> Path | None:
-    """None for a run that starts at step 0. Either way, `folder` may then be written."""
+    """Return the checkpoint to resume from, or None to start at step 0. Raise if `folder` may not be written."""
     source = recipe.resume_from_checkpoint
     if source is None:
         check_free(folder)
@@ -87,7 +87,7 @@ def _local_run_id(folder: Path) -> str | None:
 
 
 def _split_step(location: str) -> tuple[str, int | None]:
-    """("run", 5) for "run/checkpoint-5", and ("run", None) for "run"."""
+    """Split a location into a run folder and a step: ("run", 5) for "run/checkpoint-5", ("run", None) for "run"."""
     parent, _, name = location.replace("\\", "/").rstrip("/").rpartition("/")
     step = files.step_of(name)
     return (location, None) if step is None else (parent or ".", step)

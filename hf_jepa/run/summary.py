@@ -82,7 +82,7 @@ def _found(recipe: Recipe, data: RunData) -> str:
 
 
 def _pixels(data: DataSettings) -> str:
-    """Nothing for ordinary pictures."""
+    """Describe how pixels are read, for the printed plan. The text is empty for ordinary 8-bit RGB."""
     notes = (
         []
         if data.is_plain_rgb

@@ -51,10 +51,10 @@ def train(
     eval_dataset: Any = None,
     objective: Callable[[Parts], Objective] | None = None,
 ) -> dict[str, Any]:
-    """Run a recipe and return what `results.json` holds, with `output_dir`.
+    """Train a model as `recipe` describes, and return the contents of `results.json`, plus `output_dir`.
 
-    `dataset` and `eval_dataset` take the place of `data.train` and `data.eval`. Each is a data set of `datasets`
-    or of torch. `objective` takes the place of `objective.name`: it is your own class, which takes `Parts`.
+    `dataset` and `eval_dataset` replace `data.train` and `data.eval`. Each is a Hugging Face or torch dataset.
+    `objective` replaces `objective.name`: it is your own subclass of `Objective`, whose constructor takes `Parts`.
     """
     if not isinstance(recipe, Recipe | None):
         raise UsageError(f"`train` takes a Recipe, such as Recipe(max_minutes=30), not a {type(recipe).__name__}.")
@@ -64,7 +64,7 @@ def train(
 def train_since(
     started: float, recipe: Recipe, dataset: Any = None, eval_dataset: Any = None, make_objective: Any = None
 ) -> dict[str, Any]:
-    """As `train`, with `max_minutes` counted from `started`, a value of `time.monotonic()`."""
+    """Like `train`, with `max_minutes` counted from `started`, a value of `time.monotonic()`."""
     recipe = recipe.model_copy(deep=True)
     if make_objective is not None:
         recipe.objective = CustomSettings.in_place_of(recipe.objective)
@@ -72,7 +72,7 @@ def train_since(
         run = _Run(recipe, cleanup)
         run.recipe.objective.make_with(make_objective)
         with explained_faults(run.recipe):
-            if run.lacks_a_parent() and not run.recipe.dry_run:  # which makes do with random weights
+            if run.lacks_a_parent() and not run.recipe.dry_run:  # A dry run uses random weights instead.
                 run.make_parent(dataset, eval_dataset, started)
             run.build(dataset, eval_dataset, started)
             pace = run.fix_length(started)
@@ -81,7 +81,7 @@ def train_since(
 
 class _Run:
     def __init__(self, recipe: Recipe, cleanup: ExitStack) -> None:
-        """Find the folder and the checkpoint, which has its say in the recipe."""
+        """Find the output folder and any checkpoint, and merge the checkpoint's settings into the recipe."""
         self.recipe, self.cleanup = recipe, cleanup
         self.asked = recipe.flat(only_given=True)
         self.state = join_processes()
@@ -109,7 +109,7 @@ class _Run:
     def make_parent(self, dataset: Any, eval_dataset: Any, started: float) -> None:
         """Pretrain an encoder by a run of its own in a subfolder, which is resumed when this one is."""
         recipe, folder = self.recipe, self.folder / PARENT_FOLDER
-        with ExitStack() as cleanup:  # so that a mistake in this run's settings does not wait for that one's end
+        with ExitStack() as cleanup:  # A trial build finds mistakes in the settings before the long pretraining.
             trial = _Run(recipe.model_copy(deep=True, update={"dry_run": True}), cleanup)
             trial.build(dataset, eval_dataset, started)
         del trial
@@ -122,7 +122,7 @@ class _Run:
         recipe.model.init_from = str(folder)
 
     def build(self, dataset: Any, eval_dataset: Any, started: float) -> None:
-        """Do everything that can refuse the recipe, with nothing written yet."""
+        """Build the objective, trainer and monitor, and so run the checks that can reject the recipe."""
         recipe = self.recipe
         inputs = self.inputs = RunInputs(dataset, eval_dataset, self.record)
         self.survey = plan.resolve(recipe, inputs, self.machine)
@@ -185,7 +185,7 @@ class _Run:
 
     def _build_trainer(self, objective: Objective, reader: ImageReader) -> Trainer:
         recipe, data = self.recipe, self.inputs.data
-        checkpoint, self.checkpoint = self.checkpoint, None  # as large as the model several times over
+        checkpoint, self.checkpoint = self.checkpoint, None  # Drop it: it is several times the model's size.
         setup = Setup(
             TrainingData(data.sampler, data.size, reader, self.inputs.unreadable, recipe.objective.needs_labels),
             CheckpointStore(recipe, self._describe_run),
@@ -221,6 +221,6 @@ class _Run:
         if not self.lock.is_held:
             self.lock.acquire()
             if self.record is None:
-                check_free(self.folder, may_restart=bool(self.recipe.resume_from_checkpoint))  # as of now
+                check_free(self.folder, may_restart=bool(self.recipe.resume_from_checkpoint))  # again, under the lock
         self.recipe.resume_from_checkpoint = None  # so that the saved recipe repeats the run
         (self.folder / RECIPE_FILE).write_text(recipe_text(self.recipe), encoding="utf-8")
