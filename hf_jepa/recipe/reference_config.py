@@ -1,4 +1,4 @@
-"""The YAML configs of Meta's I-JEPA code and of TorchWM, as our settings with the reference behaviour."""
+"""Translates YAML configs of Meta's I-JEPA code and of TorchWM into settings that reproduce their behaviour."""
 
 import posixpath
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ RENAMED = {
     "logging.folder": "output_dir",
     "logging.write_tag": "run_name",
 }
-# What that code does without a key for it.
+# Behaviour that is hard-coded in those trainers, and needs a setting here.
 REFERENCE_BEHAVIOUR = {
     "objective.name": "ijepa",
     "objective.masks": "reference",

@@ -1,4 +1,4 @@
-"""The schema of a run."""
+"""`Recipe`, the schema of all the settings of a run."""
 
 from collections.abc import Iterator
 from typing import Any, get_args
@@ -18,30 +18,39 @@ from ..training.settings import TrainingSettings
 
 SECTIONS = ("data", "model", "objective")
 LENGTH_KEYS = {"max_steps", "num_train_epochs", "max_minutes"}
-# Ways to say the same thing. A layer that uses one of them silences the others in the layers below.
+# Mutually exclusive keys. A layer of settings that gives one of them drops the others from earlier layers.
 ALTERNATIVES = (LENGTH_KEYS, {"bf16", "fp16"}, {f"data.{key}" for key in PACE_KEYS})
 
 
 class Recipe(HubSettings, TrainingSettings):
-    """Every setting of a run. Those left at "auto" are chosen from the data and the machine."""
+    """Holds and validates every setting of a run. Those left at "auto" are chosen from the data and the machine."""
 
-    num_train_epochs: float | None = setting(None, "The run's length in passes over the data.", gt=0)
+    num_train_epochs: float | None = setting(None, "Length of the run in epochs (passes over the training data).", gt=0)
     max_minutes: float | None = setting(
-        None, "Fit the whole run, with start-up and export, into this time. Caps the other two lengths.", gt=0
+        None,
+        "Time limit for the whole run in minutes, including start-up and export. It caps `max_steps` and "
+        "`num_train_epochs`.",
+        gt=0,
     )
     resume_from_checkpoint: str | None = setting(
-        None, "A checkpoint, a run's folder or its mirror; or `auto`, the newest checkpoint if there is one."
+        None,
+        "Where to resume from: a checkpoint, a run's folder or its `mirror_url`. `auto` takes the newest "
+        "checkpoint if there is one.",
     )
-    mirror_url: str | None = setting(None, "Also keep checkpoints here: `s3://...`, `gs://...` or any fsspec URL.")
-    num_threads: int = auto(1, "CPU threads of each training process.", ge=1)
-    dry_run: bool = setting(False, "Build everything, try a step, report memory and duration, and write nothing.")
+    mirror_url: str | None = setting(
+        None, "Remote location that checkpoints are also copied to: `s3://...`, `gs://...` or any fsspec URL."
+    )
+    num_threads: int = auto(1, "Number of CPU threads for each training process.", ge=1)
+    dry_run: bool = setting(
+        False, "Set up the run, time a training step, and report the expected memory and duration. Nothing is written."
+    )
 
     data: DataSettings = Field(default_factory=DataSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
     objective: SerializeAsAny[ObjectiveSettings] = Field(default_factory=OBJECTIVES[unnamed_objective(())])
 
     def __init__(self, /, **settings: Any) -> None:
-        """A section is a dictionary, or keys are dotted. All mistakes are reported at once, as a `UsageError`."""
+        """Take sections as dictionaries, or dotted keys. All mistakes are reported at once, as a `UsageError`."""
         given, known = by_dotted_key(settings), {*SECTIONS, *(key for key, _, _ in all_settings())}
         problems = [f"{key}: no such setting.{did_you_mean(key, sorted(known))}" for key in given if key not in known]
         nested: dict[str, Any] = {}
@@ -77,7 +86,7 @@ class Recipe(HubSettings, TrainingSettings):
 
     @classmethod
     def from_layers(cls, *layers: dict[str, Any]) -> "Recipe":
-        """From settings by dotted key, later layers winning."""
+        """Build a recipe from dictionaries of settings by dotted key. Later ones override earlier ones."""
         merged: dict[str, Any] = {}
         for layer in layers:
             for keys in ALTERNATIVES:
@@ -97,7 +106,7 @@ class Recipe(HubSettings, TrainingSettings):
         return by_dotted_key(self.model_dump(mode="json", exclude_unset=only_given))
 
     def public_settings(self) -> dict[str, Any]:
-        """The settings that shaped the model, less all free text."""
+        """Return the settings that are safe to publish: all but the Hub's and free text, which may name local paths."""
         left_out = text_keys() | set(HubSettings.model_fields)
         return {key: value for key, value in self.flat().items() if key not in left_out and value not in (None, [])}
 
@@ -120,7 +129,7 @@ def text_keys() -> set[str]:
 
 
 def all_settings() -> Iterator[tuple[str, FieldInfo, bool]]:
-    """Each dotted key with its field, and whether it is "auto" by default."""
+    """Yield each dotted key with its field, and whether it is "auto" by default."""
     sections: list[tuple[str, type[Settings]]] = [
         ("", Recipe),
         ("data.", DataSettings),

@@ -18,7 +18,7 @@ MAX_VALUES = 20_000  # with aliases written out
 
 
 def read_recipe_file(path: Path) -> dict[str, Any]:
-    """The file's settings by dotted key.
+    """Read a YAML recipe, and return its settings by dotted key.
 
     Values stay text, like those of flags, so that the schema decides their type. YAML's own guesses would
     read 1e-3 as text, 010 as 8 and a folder named 2026-01-01 as a date.
@@ -65,7 +65,7 @@ def _read(path: Path) -> str:
 
 
 def _check_depth(text: str, path: Path) -> None:
-    """Before composing, which recurses."""
+    """Reject deeply nested YAML before it is composed, which is recursive."""
     depth = 0
     for event in yaml.parse(text, yaml.SafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
