@@ -23,7 +23,10 @@ OBJECTIVES: dict[str, type[ObjectiveSettings]] = {
 
 
 def unnamed_objective(keys: Collection[str], has_other_parent: bool = False) -> str:
-    """LeJEPA learns fastest. I-JEPA is taken for `keys` that only it has, or for a parent that LeJEPA did not train."""
+    """Choose the objective for a run that names none.
+
+    LeJEPA learns fastest. I-JEPA is taken for `keys` that only it has, or for a parent that LeJEPA did not train.
+    """
     lejepa, ijepa = (OBJECTIVES[name].model_fields.keys() >= set(keys) for name in ("lejepa", "ijepa"))
     return "ijepa" if ijepa and (has_other_parent or not lejepa) else "lejepa"
 

@@ -1,4 +1,4 @@
-"""What the `objective.*` settings of every method can do."""
+"""The base class of every method's `objective.*` settings, and the settings that several methods share."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -17,25 +17,25 @@ if TYPE_CHECKING:
     from ..evaluation.run_context import RunContext
     from ..training.objective import Objective
 
-NEW_HEAD_SPEED = 20.0  # A random head on a trained encoder learns at the rate for random weights.
+NEW_HEAD_SPEED = 20.0  # A new head's learning rate over a pretrained encoder's: the usual rate for random weights.
 
 
 class Budget(NamedTuple):
-    """What a run has to learn with."""
+    """The hardware, data and time that a run has, from which an objective chooses its defaults."""
 
     has_gpu: bool
-    images: int | None  # of a stream, those at hand
-    is_long: bool  # for a CPU
-    is_a_check: bool  # of the set-up, with too few steps to learn from
+    images: int | None  # the number of training images; for a stream, only its first ones
+    is_long: bool  # whether the run is long by the standards of a CPU
+    is_a_check: bool  # whether it only tests the set-up, with too few steps to learn from
 
 
 class FeatureCache(Protocol):
     @property
     def reader(self) -> "ImageReader":
-        """Reads an image as its stored features, once they have been filled in."""
+        """The reader that returns an image's cached features, once `fill` has run."""
 
     def fill(self, model: Any, images: "ImageSet", workers: int) -> None:
-        """Every process calls this with the main export, once a resume has restored its weights."""
+        """Fill the cache using the main exported `model`. Every process calls this, after a resume loads weights."""
 
 
 class ObjectiveSettings(Settings):
@@ -48,7 +48,7 @@ class ObjectiveSettings(Settings):
     is_self_supervised: ClassVar[bool] = False
     needs_captions: ClassVar[bool] = False
     trains_encoder: ClassVar[bool] = True
-    keeps_predictor: ClassVar[bool] = False  # of a parent
+    keeps_predictor: ClassVar[bool] = False  # whether it uses the predictor of the model that it starts from
     summary: ClassVar[str]  # a paragraph of Markdown for the model card
     cpu_grid: ClassVar[int] = 4  # patches along a side
     cpu_batch: ClassVar[int] = 64
@@ -67,18 +67,18 @@ class ObjectiveSettings(Settings):
 
     @property
     def compares_samples(self) -> bool:
-        """As the objective's own attribute. The plan then does not accumulate."""
+        """Whether the loss compares the samples in a batch. If so, the plan does not choose gradient accumulation."""
         return False
 
     def tokens_per_sample(self, model: ModelSettings) -> int:
-        """With a gradient, for the plan's estimate of memory. Twice every patch is enough to cover a predictor."""
+        """Count a sample's tokens that need gradients, to estimate memory. Twice the patches covers a predictor."""
         return 2 * model.cells
 
     def make_with(self, make: Any) -> None:
         """Take the class that was passed as `train(objective=...)`. Only a custom objective has one."""
 
     def see_labels(self, names: Sequence[str]) -> None:
-        """Take note of the training data's classes. Called first, if the method `needs_labels`."""
+        """Record the training data's class names. Called first, if the method `needs_labels`."""
         self._classes = list(dict.fromkeys(names))
 
     def parent_name(self, model: ModelSettings) -> str | None:
@@ -86,33 +86,33 @@ class ObjectiveSettings(Settings):
         return model.init_from
 
     def first_run(self) -> dict[str, Any]:
-        """If the method cannot do without a parent: the settings of a run that makes one where none is named."""
+        """If the method needs a pretrained encoder, return the settings of a run that trains one when none is given."""
         return {}
 
     def inherit(self, parent: "Parent") -> None:
-        """Take what must match from the model that `parent_name` names. Called before `resolve`."""
+        """Copy the settings that must match the model that `parent_name` names. Called before `resolve`."""
 
     def describe_start(self, parent: "Parent") -> str:
-        """For the plan: what goes with the parent's encoder."""
+        """Say what the run uses with the parent's encoder, for the printed plan."""
         return "with a new head"
 
     def take_weights(self, objective: "Objective", parent: "Parent") -> None:
-        """Load what else it has use for, once its encoder and predictor have the parent's weights."""
+        """Load any other weights from the parent, after those of the encoder and predictor."""
 
     def kept_files(self) -> dict[str, str]:
-        """What `build` has read from elsewhere, as texts by name. A checkpoint keeps them."""
+        """Return the external files that `build` needs, as strings by name. Checkpoints store them."""
         return self._files
 
     def tokenizer_files(self) -> dict[str, str]:
-        """For the export, if its model reads text."""
+        """Return the text tokenizer's files for the export, if the model reads text."""
         return {}
 
     def restore_files(self, files: Mapping[str, str]) -> None:
-        """On a resume, take the `kept_files`. Called before `resolve`."""
+        """Restore the `kept_files` from a checkpoint when resuming. Called before `resolve`."""
         self._files = dict(files)
 
     def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
-        """Choose the "auto" values of other sections that this method wants otherwise than the plan would."""
+        """Choose this method's own defaults for "auto" values in other sections, before the general rules apply."""
 
     @abstractmethod
     def resolve(self, model: ModelSettings, data: DataSettings) -> None:
@@ -125,7 +125,7 @@ class ObjectiveSettings(Settings):
     def build(self, model: ModelSettings, data: DataSettings) -> "Objective": ...
 
     def build_on(self, parent: "Parent", model: ModelSettings, data: DataSettings) -> "Objective":
-        """As `build`, with the weights of `parent`."""
+        """Build the objective, and load the weights of `parent` into it."""
         from .shared.parent_weights import load_weights, undo_whitening
 
         undo_whitening(parent, model)
@@ -137,11 +137,11 @@ class ObjectiveSettings(Settings):
     def feature_cache(
         self, objective: "Objective", reader: "ImageReader", is_stream: bool, dry_run: bool
     ) -> FeatureCache | None:
-        """For a method that trains on stored outputs of a frozen network, in place of the pixels from `reader`."""
+        """Return a cache of a frozen network's outputs, if the method trains on those instead of on pixels."""
         return None
 
     def evaluators(self, run: "RunContext") -> "list[Evaluator]":
-        """What scores the run. A later one has the last word on the verdict."""
+        """Build the run's evaluators. A later one may replace the verdict of an earlier one."""
         from ..evaluation.encoder_evaluators import encoder_evaluators
 
         return encoder_evaluators(run, self.needs_labels, self.is_classifier)
@@ -149,17 +149,28 @@ class ObjectiveSettings(Settings):
 
 class HeadSettings(ObjectiveSettings):
     head_learning_rate_factor: float = auto(
-        1.0, "The learning rate of a predictor, projector or other head over the encoder's.", gt=0
+        1.0, "Learning rate of the predictor, projector or other head, as a multiple of the encoder's.", gt=0
     )
 
 
 class PatchDropoutSettings(ObjectiveSettings):
-    patch_dropout: float = auto(0.0, "Share of a view's patches that is left out in training.", ge=0, lt=1)
+    patch_dropout: float = auto(0.0, "Fraction of each view's patches that is dropped in training.", ge=0, lt=1)
 
 
 class SigRegSettings(ObjectiveSettings):
-    sigreg_weight: float = auto(0.0, "SIGReg's share of the loss; 0 is off.", ge=0, le=1)
-    sigreg_slices: int = auto(256, "Random directions along which SIGReg tests a batch.", ge=1, le=65_536)
+    sigreg_weight: float = auto(
+        0.0,
+        "Weight, from 0 (off) to 1, of SIGReg in the loss. This regulariser prevents collapse by pushing "
+        "embeddings towards a standard normal distribution.",
+        ge=0,
+        le=1,
+    )
+    sigreg_slices: int = auto(
+        256,
+        "Number of random directions along which the SIGReg regulariser tests a batch for normality.",
+        ge=1,
+        le=65_536,
+    )
 
     @property
     def compares_samples(self) -> bool:

@@ -31,17 +31,37 @@ class ClassifySettings(AugmentationSettings, HeadSettings):
 
     name: Literal["classify"] = setting("classify", "The training method.")
     labels: Annotated[list[str], BeforeValidator(listed)] = setting(
-        [], "The classes, in the order of the head's outputs. Default: those of the data."
+        [], "Class names, in the order of the classifier's outputs. Default: the classes in the data."
     )
-    label_loss: Literal["softmax", "sigmoid"] = setting("softmax", "Cross-entropy over all classes, or for each one.")
-    label_smoothing: float = setting(0.0, "Share of a target that is spread over all classes.", ge=0, lt=1)
-    mixup_alpha: float = setting(0.0, "Blend pairs of samples by a share from Beta(alpha, alpha); 0 is off.", ge=0)
-    randaugment_ops: int = setting(0, "RandAugment's operations on each sample; 0 is off.", ge=0, le=16)
-    randaugment_magnitude: int = setting(5, "Their strength, from 0 to 10.", ge=0, le=10)
-    head_bias: float = setting(0.0, "Where the head's bias starts. For `sigmoid`, try -log(classes).")
-    pre_logits: bool = setting(False, "Put a layer with tanh before the head. No stock class has one.")
-    layer_decay: float = auto(1.0, "Each layer's learning rate over that of the one above it.", gt=0, le=1)
-    ema: bool = setting(False, "Score and export a moving average of the weights.")
+    label_loss: Literal["softmax", "sigmoid"] = setting(
+        "softmax",
+        "Classification loss: softmax cross-entropy over all classes, or a sigmoid binary cross-entropy for each.",
+    )
+    label_smoothing: float = setting(
+        0.0, "Label smoothing: the fraction of each target that is spread over all classes.", ge=0, lt=1
+    )
+    mixup_alpha: float = setting(
+        0.0,
+        "Mixup's alpha: pairs of samples are blended with a weight from Beta(alpha, alpha). 0 turns mixup off.",
+        ge=0,
+    )
+    randaugment_ops: int = setting(
+        0, "Number of RandAugment operations on each sample. 0 turns RandAugment off.", ge=0, le=16
+    )
+    randaugment_magnitude: int = setting(5, "Magnitude of the RandAugment operations, from 0 to 10.", ge=0, le=10)
+    head_bias: float = setting(
+        0.0, "Initial bias of the classification head. With the `sigmoid` loss, try -log(number of classes)."
+    )
+    pre_logits: bool = setting(
+        False, "Add a hidden layer with tanh before the classification head. No stock transformers class has one."
+    )
+    layer_decay: float = auto(
+        1.0,
+        "Layer-wise learning rate decay: each layer's rate is this factor times that of the layer above it.",
+        gt=0,
+        le=1,
+    )
+    ema: bool = setting(False, "Evaluate and export an exponential moving average (EMA) of the weights.")
 
     def see_labels(self, names: Sequence[str]) -> None:
         super().see_labels(self.labels or names)

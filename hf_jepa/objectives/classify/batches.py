@@ -20,7 +20,7 @@ class LabelledViews:
     augment: Augmentation
     randaugment_ops: int
     randaugment_magnitude: int
-    numbers: dict[str, int]  # by the name of a class
+    numbers: dict[str, int]  # class ids by name
 
     def __call__(self, samples: list[Sample], draws: Draws) -> Batch:
         views = self.augment([sample.image for sample in samples], draws)
@@ -30,7 +30,7 @@ class LabelledViews:
         return {"images": views, "labels": torch.tensor(labels)}
 
     def _randaugmented(self, views: Tensor, draws: Draws) -> Tensor:
-        """torchvision draws from the global generator, which is therefore seeded for each sample."""
+        """Apply RandAugment. torchvision uses the global random generator, so that is seeded for each sample."""
         transform = v2.RandAugment(
             self.randaugment_ops, self.randaugment_magnitude, MAGNITUDES, v2.InterpolationMode.BILINEAR, fill=128
         )

@@ -1,4 +1,4 @@
-"""Mixup (https://arxiv.org/abs/1710.09412), with one share for all devices in a step."""
+"""Mixup (https://arxiv.org/abs/1710.09412), with one mixing weight for all devices in a step."""
 
 import torch
 from torch import Tensor, nn
@@ -7,7 +7,7 @@ from ...data.rng import Purpose, generator
 
 
 class Mixup(nn.Module):
-    share: Tensor  # of the partner: at most a half
+    share: Tensor  # the weight of the other sample: at most a half
 
     def __init__(self, alpha: float) -> None:
         super().__init__()
@@ -16,10 +16,10 @@ class Mixup(nn.Module):
         self.redraw(0)
 
     def redraw(self, step: int) -> None:
-        """Between steps, so that a compiled pass needs no generator."""
+        """Sample the mixing weight for `step`. This runs between steps, so a compiled forward pass needs no RNG."""
         share = generator(self.seed, Purpose.MIXUP, step).beta(self.alpha, self.alpha)
         self.share.fill_(min(share, 1 - share))
 
     def forward(self, rows: Tensor) -> Tensor:
-        """Each row's partner is the one before it in the device's batch."""
+        """Blend each row with the one before it in the device's batch."""
         return rows.lerp(rows.roll(1, dims=0), self.share)

@@ -58,13 +58,13 @@ class Classify(Objective):
         return (labels[:, None] == torch.arange(len(self.views.numbers), device=labels.device)).float()
 
     def _losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """(batch,)"""
+        """Return the loss of each sample, as (batch,)."""
         if self.settings.label_loss == "softmax":
             return F.cross_entropy(logits.float(), targets, reduction="none")
         return F.binary_cross_entropy_with_logits(logits.float(), targets, reduction="none").sum(dim=1)
 
     def scores(self, model: nn.Module, held_out: HeldOut) -> dict[str, float]:
-        """A class with no training sample counts as a miss, and is left out of the loss."""
+        """Compute held-out accuracy and loss. A class unseen in training counts as a miss, and is not in the loss."""
         logits = held_out.outputs(lambda pixel_values: model(pixel_values).logits)
         labels = torch.tensor([self.views.numbers.get(str(label), UNLABELLED) for label in held_out.labels])
         ranked = logits.argsort(dim=1, descending=True, stable=True)

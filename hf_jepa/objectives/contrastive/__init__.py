@@ -39,22 +39,46 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
     cpu_steps = 1000
 
     name: Literal["contrastive"] = setting("contrastive", "The training method.")
-    text_model: str = auto(SMALL_TEXT_MODEL, "A text encoder or CLIP: a folder or a Hub id.", min_length=1)
-    text_pooling: Literal["mean", "first", "own"] = auto("mean", "The mean token, the first, or `pooler_output`.")
-    max_text_length: int = auto(77, "Tokens of a caption that are read.", ge=3)
-    freeze_text: bool = auto(True, "Train nothing of the text encoder but its projection.")
-    freeze_vision: bool = setting(False, "Train nothing of `model.init_from`'s encoder but its projection.")
-    text_learning_rate_factor: float = auto(1.0, "The text encoder's learning rate over the vision encoder's.", gt=0)
-    projection_dim: int = auto(512, "Width of the space that both are projected into.", ge=1, le=65_536)
-    new_projections: bool = setting(
-        False, "Draw the projections anew, and reset the temperature, if a parent has them."
+    text_model: str = auto(
+        SMALL_TEXT_MODEL,
+        "Pretrained text encoder, or CLIP model whose text encoder is used: a folder or a Hub id.",
+        min_length=1,
     )
-    temperature: float = auto(0.07, "What similarities are divided by, at the start.", gt=0)
-    learn_temperature: bool = setting(True, "Train the temperature.")
-    local_loss: bool = setting(True, "Each process compares only its own samples with all, which saves memory.")
-    gather_with_grad: bool = setting(True, "Send gradients back to other processes' samples, which makes them exact.")
-    slow_frames: int = auto(0, "Frames of a slow pass, beside a fast one of `model.num_frames`; 0 is one pass.", ge=0)
-    prompts: Prompts = setting([], "For zero-shot scores: sentences with `{}` for a label. Default: `a photo of {}`.")
+    text_pooling: Literal["mean", "first", "own"] = auto(
+        "mean", "How the text encoder's output is pooled: the mean token, the first token, or its own `pooler_output`."
+    )
+    max_text_length: int = auto(77, "Maximum length of a caption, in tokens. Longer captions are truncated.", ge=3)
+    freeze_text: bool = auto(True, "Freeze the text encoder, and train only its projection.")
+    freeze_vision: bool = setting(
+        False, "Freeze the vision encoder from `model.init_from`, and train only its projection."
+    )
+    text_learning_rate_factor: float = auto(
+        1.0, "Learning rate of the text encoder, as a multiple of the vision encoder's.", gt=0
+    )
+    projection_dim: int = auto(512, "Dimension of the embedding space that vision and text share.", ge=1, le=65_536)
+    new_projections: bool = setting(
+        False, "Reinitialise the projections and the temperature, instead of taking them from `model.init_from`."
+    )
+    temperature: float = auto(
+        0.07, "Initial temperature of the contrastive loss, by which similarities are divided.", gt=0
+    )
+    learn_temperature: bool = setting(True, "Learn the temperature of the contrastive loss.")
+    local_loss: bool = setting(
+        True,
+        "Compute on each process only the similarities of its own samples to the global batch, which saves memory.",
+    )
+    gather_with_grad: bool = setting(
+        True, "Backpropagate through the embeddings gathered from other processes, which makes the gradients exact."
+    )
+    slow_frames: int = auto(
+        0,
+        "For slow-fast video encoding, the number of frames in the slow pass; the fast pass sees all "
+        "`model.num_frames`. 0 encodes each clip once.",
+        ge=0,
+    )
+    prompts: Prompts = setting(
+        [], "Prompt templates for zero-shot evaluation, with `{}` for the class name. Default: `a photo of {}`."
+    )
 
     _is_resumed: bool = False
     _keeps_alignment: bool = False
@@ -140,7 +164,7 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
             )
 
     def slow_cells(self, model: ModelSettings) -> int:
-        """Of the pass that patch dropout applies to. An adapter needs its whole grid."""
+        """Count the tokens of the slow or only pass. Patch dropout applies to it alone: adapters need a whole grid."""
         return model.cells * (self.slow_frames or model.num_frames) // model.num_frames
 
     def kept_cells(self, model: ModelSettings) -> int:

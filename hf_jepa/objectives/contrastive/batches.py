@@ -16,7 +16,7 @@ from ...data.transforms import Augmentation
 class CaptionedViews:
     augment: Augmentation
     tokenizer: Any
-    has_fixed_length: bool  # for a compiler; otherwise a batch is as long as its longest caption
+    has_fixed_length: bool  # for torch.compile; otherwise a batch is padded to its longest caption
     cells: int
     kept_cells: int
 

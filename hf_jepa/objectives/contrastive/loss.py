@@ -10,7 +10,7 @@ from ..shared.global_batch import gathered, process_count, process_rank
 def contrastive_loss(
     pixels: Tensor, texts: Tensor, scale: Tensor, local_loss: bool = True, gather_with_grad: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """For this process's pairs of unit vectors (batch, width). Also the share of `pixels` nearest their own text.
+    """Return the loss and the image-to-text accuracy, given this process's pairs of unit vectors (batch, width).
 
     With `gather_with_grad`, the processes' mean gradient is that of one process with the whole batch.
     """

@@ -60,7 +60,7 @@ class Contrastive(Objective):
                 parameter.requires_grad_(bool(model.fast) and name.endswith(("cls_token", "time_embeddings")))
 
     def _unused_text_parameters(self) -> list[nn.Parameter]:
-        """Found by a trial, which also shows whether the model encodes text at all."""
+        """Find the text parameters that get no gradient, by a trial pass that also checks that text can be encoded."""
         parameters = [parameter for parameter in self.model.text_model.parameters() if parameter.requires_grad]
         trial = tokenized(self.tokenizer, ["a trial " * self.settings.max_text_length])
         try:
@@ -74,7 +74,7 @@ class Contrastive(Objective):
         return [parameter for parameter, gradient in zip(parameters, gradients, strict=True) if gradient is None]
 
     def train(self, mode: bool = True) -> Self:
-        """A frozen tower has no dropout."""
+        """Set the training mode, but keep a frozen encoder in eval mode, so that it has no dropout."""
         super().train(mode)
         self.model.text_model.train(mode and not self.settings.freeze_text)
         if self.settings.freeze_vision and not self.model.fast:  # Checkpointing the fast pass needs training mode.

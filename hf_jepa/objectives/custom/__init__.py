@@ -1,4 +1,4 @@
-"""A method of the user's own, handed to `train` in Python.
+"""A user-defined objective, passed to `train` in Python.
 
 This file has its `objective.*` settings, and imports no torch.
 """
@@ -53,7 +53,7 @@ class CustomSettings(AugmentationSettings, ObjectiveSettings):
 
     @property
     def compares_samples(self) -> bool:
-        """Assumed while the class is not known, so that a resume keeps its accumulation."""
+        """Whether the loss compares samples. True until the class is known, so that a resume keeps its accumulation."""
         return self._class is None or self._class.compares_samples
 
     def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
@@ -69,7 +69,7 @@ class CustomSettings(AugmentationSettings, ObjectiveSettings):
         return build_custom(self._make, parts_for(self, self.classes, model, data))
 
     def build_on(self, parent: "Parent", model: ModelSettings, data: DataSettings) -> "Objective":
-        """The encoder gets its weights first, because the user's class may copy it to anywhere."""
+        """Build the objective on a parent. The weights are loaded first, as the user's class may copy the encoder."""
         from ...backbones.kinds import trained_backbone
         from ..shared.parent_weights import undo_whitening
         from .parts import build_custom, parts_for

@@ -1,4 +1,4 @@
-"""What a run has ready for a method of the user's own, and what it needs of that."""
+"""The parts that a run passes to a user-defined objective, and the checks on that objective."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from ...training.objective import Objective
 
 @dataclass(frozen=True)
 class Parts:
-    """Built to the recipe."""
+    """Holds what `train` builds for a custom objective: the encoder, augmentation, normalisation and class names."""
 
     encoder: Any  # a `JepaEncoder`, or for video a `JepaVideoEncoder`
     augment: Callable[[Sequence[Sample], Draws], Tensor]  # for a batch builder: a new random view of each sample

@@ -34,15 +34,25 @@ class IJepaSettings(MaskedSettings):
     )
 
     name: Literal["ijepa"] = setting("ijepa", "The training method.")
-    masks: MaskName = auto("blocks", "Which sampler hides the targets.")
-    predictor_updates_context: bool = auto(
-        True, "Pass the context through the predictor's layers, as published. Otherwise they only attend to it."
+    masks: MaskName = auto(
+        "blocks", "Masking strategy, which chooses the context that the encoder sees and the targets to predict."
     )
-    context_ratio: float = setting(0.25, "The largest share of the patches in a `blocks` context.", gt=0, le=1)
-    num_contexts: int = setting(1, "Contexts in each image; every one predicts every target.", ge=1)
-    allow_overlap: bool = setting(False, "Let a context include target patches.")
-    context_scale: ShareRange = setting((0.85, 1.0), "Share of the image in a `reference` context block.")
-    min_keep: int = setting(10, "A `reference` context with no more patches than this is drawn again.", ge=0)
+    predictor_updates_context: bool = auto(
+        True,
+        "Pass the context tokens through the predictor's layers, as published. Otherwise the target tokens only "
+        "attend to them.",
+    )
+    context_ratio: float = setting(
+        0.25, "With `blocks` masks, the largest fraction of the patches that the context may have.", gt=0, le=1
+    )
+    num_contexts: int = setting(1, "Number of context masks for each image. Every context predicts every target.", ge=1)
+    allow_overlap: bool = setting(False, "Allow the context to overlap the target patches.")
+    context_scale: ShareRange = setting(
+        (0.85, 1.0), "With `reference` masks, the range of the fraction of the image that the context block covers."
+    )
+    min_keep: int = setting(
+        10, "With `reference` masks, a context is sampled again unless it has more than this number of patches.", ge=0
+    )
 
     def inherit(self, parent: "Parent") -> None:
         super().inherit(parent)

@@ -34,18 +34,30 @@ class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, S
     cpu_steps = 1500
 
     name: Literal["lejepa"] = setting("lejepa", "The training method.")
-    num_global_views: int = setting(2, "Views of `model.image_size`, whose centre all views must match.", ge=1, le=64)
-    num_local_views: int = setting(0, "Further views, of small parts of the image.", ge=0, le=64)
-    local_size: int = auto(96, "Side of a local view, in pixels. A multiple of `model.patch_size`.", ge=1)
-    local_crop_scale: ShareRange = setting((0.05, 0.3), "Share of an image's area in a local view.")
+    num_global_views: int = setting(
+        2,
+        "Number of global views (crops at `model.image_size`) of each image. All views are pulled towards the "
+        "mean of their embeddings.",
+        ge=1,
+        le=64,
+    )
+    num_local_views: int = setting(
+        0, "Number of local views (small crops) of each image, in addition to the global views.", ge=0, le=64
+    )
+    local_size: int = auto(
+        96, "Height and width of a local view, in pixels. Must be a multiple of `model.patch_size`.", ge=1
+    )
+    local_crop_scale: ShareRange = setting(
+        (0.05, 0.3), "Range of the fraction of an image's area that a local view covers."
+    )
     projector_hidden_size: int = auto(2048, "Width of the projector's two hidden layers.", ge=1)
-    projector_output_size: int = auto(64, "Width of the embeddings on which the loss is taken.", ge=1)
+    projector_output_size: int = auto(64, "Dimension of the projector's output, on which the loss is computed.", ge=1)
 
     _may_whiten: bool = True
 
     def inherit(self, parent: "Parent") -> None:
         self.fill(head_learning_rate_factor=NEW_HEAD_SPEED)
-        self._may_whiten = parent.objective == self.name  # Other models' channels stay as their users know them.
+        self._may_whiten = parent.objective == self.name  # Whitening would change other models' features.
 
     def describe_start(self, parent: "Parent") -> str:
         return "with a new projector"

@@ -14,7 +14,7 @@ from . import LeJepaSettings
 
 @dataclass(frozen=True)
 class ImageViews:
-    """Every tensor of a batch starts with (views, batch)."""
+    """Builds a batch of global and local views. Every tensor's shape starts with (views, batch)."""
 
     settings: LeJepaSettings
     model: ModelSettings

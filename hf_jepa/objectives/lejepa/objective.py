@@ -63,7 +63,7 @@ class LeJepa(Objective):
         return self.backbone.end_layers()
 
     def masked_views(self, batch: Batch) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """Each sample's first view. No patch is predicted."""
+        """Return each sample's first view and its kept patches, for the report. LeJEPA has no target patches."""
         side, images = self.views.model.grid_size, batch["global"][0]
         nothing = torch.zeros(len(images), side * side)
         seen = nothing.scatter(1, batch["kept"][0], 1) if "kept" in batch else nothing + 1

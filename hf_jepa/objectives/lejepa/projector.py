@@ -8,7 +8,7 @@ EPSILON = 1e-5
 
 
 class GlobalBatchNorm(nn.Module):
-    """Over the batch of all processes. torch's `SyncBatchNorm` needs GPUs."""
+    """Batch normalisation over the batch of all processes. Unlike torch's `SyncBatchNorm`, it also runs on CPUs."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Generating slots, and so images, of a class.
+"""The prior: a class-conditional generator of slots, which a slot tokenizer decodes into images.
 
 This file has its `objective.*` settings, and imports no torch.
 """
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .objective import Prior
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
-NOISE_DRAWS = 4  # for each slot, in one pass of the transformer
+NOISE_DRAWS = 4  # noise samples for each slot in one pass of the transformer
 _IN_CONFIG = (
     *("num_slots", "hidden_size", "num_hidden_layers", "num_attention_heads", "dropout", "label_dropout"),
     *("head_hidden_size", "head_layers", "head_conditioning"),
@@ -41,23 +41,58 @@ class PriorSettings(GeneratorSettings):
     cpu_steps = 1000
 
     name: Literal["prior"] = setting("prior", "The training method.")
-    tokenizer: str = setting("runs/slots", "The export of a `slots` run: a folder or a Hub id.", min_length=1)
-    dropout: float = setting(0.1, "Dropout after the prior's attention and MLPs.", ge=0, lt=1)
-    label_dropout: float = setting(0.1, "Share of samples whose class is hidden, which guidance needs.", ge=0, le=1)
-    head_hidden_size: int = auto(256, "Width of the head that draws a slot.", ge=1)
-    head_layers: int = setting(3, "Its blocks.", ge=1)
-    head_conditioning: Literal["concat", "adaln"] = setting("concat", "How the head reads the transformer's output.")
-    views: Literal["centre", "mirror", "ten_crop"] = setting("centre", "The 1, 2 or 20 fixed views of an image.")
-    latent_cache: str | None = setting(None, "A folder that keeps their slots for this and later runs.", min_length=1)
-
-    guidance: float = auto(2.0, "How far samples are pushed towards their class; 1 is not at all.", ge=0)
-    guidance_schedule: Literal["linear", "constant"] = setting("linear", "`linear` rises to it over the slots.")
-    sampling_temperature: float = auto(1.0, "Scales the noise that sampling injects.", ge=0)
-    eval_samples: int = setting(
-        200, "Samples in each evaluation, rounded up to the same for each class.", ge=2, le=10**5
+    tokenizer: str = setting(
+        "runs/slots",
+        "Slot tokenizer whose slots the prior learns to generate: the output folder or Hub id of a `slots` run.",
+        min_length=1,
     )
-    feature_network: str | None = setting(None, "For a Fréchet distance: `inception`, or an image model.", min_length=1)
-    real_statistics: str | None = setting(None, "A `.npz` with its `mu` and `sigma`. Default: of training images.")
+    dropout: float = setting(0.1, "Dropout probability after the prior's attention layers and MLPs.", ge=0, lt=1)
+    label_dropout: float = setting(
+        0.1,
+        "Fraction of samples that are trained without their class label, which classifier-free guidance needs.",
+        ge=0,
+        le=1,
+    )
+    head_hidden_size: int = auto(256, "Hidden size of the prior's flow-matching head, which samples each slot.", ge=1)
+    head_layers: int = setting(3, "Number of blocks in the prior's flow-matching head.", ge=1)
+    head_conditioning: Literal["concat", "adaln"] = setting(
+        "concat",
+        "How the prior's head is conditioned on the transformer's output: by concatenation or adaptive LayerNorm.",
+    )
+    views: Literal["centre", "mirror", "ten_crop"] = setting(
+        "centre",
+        "Fixed views of each image that the prior trains on: the centre crop, that and its mirror image, or ten "
+        "crops and their mirror images.",
+    )
+    latent_cache: str | None = setting(
+        None, "Folder in which the slots of the training images are cached, for this run and later ones.", min_length=1
+    )
+
+    guidance: float = auto(
+        2.0, "Classifier-free guidance scale for sampling from the prior. 1 turns guidance off.", ge=0
+    )
+    guidance_schedule: Literal["linear", "constant"] = setting(
+        "linear", "Schedule of the guidance scale over an image's slots. `linear` rises from 1 to `objective.guidance`."
+    )
+    sampling_temperature: float = auto(
+        1.0, "Temperature for sampling from the prior, which scales the injected noise.", ge=0
+    )
+    eval_samples: int = setting(
+        200,
+        "Number of images generated in each evaluation, rounded up to the same number for each class.",
+        ge=2,
+        le=10**5,
+    )
+    feature_network: str | None = setting(
+        None,
+        "Feature network for the Fréchet distance of generated images: `inception` (FID), or an image model.",
+        min_length=1,
+    )
+    real_statistics: str | None = setting(
+        None,
+        "A `.npz` file with the `mu` and `sigma` of real images' features, for the Fréchet distance. Default: "
+        "computed from training images.",
+    )
 
     def parent_name(self, model: ModelSettings) -> str:
         if model.init_from:
@@ -100,7 +135,7 @@ class PriorSettings(GeneratorSettings):
             raise UsageError("objective.real_statistics needs the --objective.feature_network that they are of.")
 
     def tokens_per_sample(self, model: ModelSettings) -> int:
-        """In the encoder's tokens, by their cost."""
+        """Estimate a sample's memory use, as the number of encoder tokens that would cost the same."""
         own = self.num_hidden_layers * self.hidden_size + NOISE_DRAWS * self.head_layers * self.head_hidden_size
         return 1 + self.num_slots * own // (model.num_hidden_layers * model.hidden_size)
 

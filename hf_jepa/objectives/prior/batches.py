@@ -15,7 +15,7 @@ from .views import fixed_view
 class LabelledSlots:
     image_size: int
     views: range
-    numbers: dict[str, int]  # by the name of a class
+    numbers: dict[str, int]  # class ids by name
     label_dropout: float
     noise_shape: tuple[int, int, int]  # repeats, slots, channels
     are_cached: bool = False

@@ -42,7 +42,7 @@ class LatentReader(ImageReader):
         shard, row = divmod(self.rows[item.name], SHARD_IMAGES)
         slots = torch.tensor(_mapped(self.files[shard])[row])
         if slots.isnan().any():
-            super().read(item)  # for the reason
+            super().read(item)  # raises with the real reason, if the image is still unreadable
             raise UnreadableImage("it could not be read when the latent cache was built; the next run will add it")
         return slots
 
@@ -52,7 +52,7 @@ class LatentReader(ImageReader):
 
 
 class LatentCache:
-    """A file is named by all that it depends on, and only once it is whole. So none is ever stale or partial."""
+    """Caches slots on disk. Files are named by a hash of their inputs and written atomically, so none is ever stale."""
 
     def __init__(self, folder: Path, views: range, slot_shape: tuple[int, ...], images: ImageReader) -> None:
         self.folder, self.views, self.image_reader = folder, views, images
@@ -60,7 +60,7 @@ class LatentCache:
         self.reader = LatentReader(images.settings, images.image_size)
 
     def fill(self, model: Any, images: ImageSet, workers: int) -> None:
-        """Every process must call this. They share out the files that are not there yet."""
+        """Write the missing cache files, sharing the work among the processes. Every process must call this."""
         self.tokenizer, reader = model.tokenizer, self.image_reader
         deciding = reader.settings.model_dump(include={*DECIDING_KEYS, "native_crop", "image_mean", "image_std"})
         self.key = hashlib.sha256(ascii([VERSION, self.views, self.row_shape, reader.image_size, deciding]).encode())
@@ -103,7 +103,7 @@ class LatentCache:
         return False
 
     def _is_usable(self, file: Path, images: ImageSet, rows: range) -> bool:
-        """Not if it lacks an image that can be read by now, as after a time-out."""
+        """Whether a cache file is complete, and lacks no image that has since become readable, as after a timeout."""
         if not self._is_whole(file, rows):
             return False
         lacking = np.flatnonzero(np.isnan(np.lib.format.open_memmap(file, mode="r")[:, 0, 0, 0]))
@@ -121,7 +121,7 @@ class LatentCache:
 
     @torch.no_grad()
     def _write(self, file: Path, images: ImageSet, rows: range, workers: int) -> None:
-        """An unreadable image's row is NaN."""
+        """Encode the images at `rows`, and write their slots to `file`. An unreadable image's row is NaN."""
         config, slots = self.tokenizer.config, np.full((len(rows), *self.row_shape), np.nan, dtype=np.float32)
         normalize = Normalize(config.image_mean, config.image_std).to(self.tokenizer.device)
         viewed = _Viewed(images, rows, self.views, self.image_reader)
@@ -150,7 +150,7 @@ class _Viewed(Dataset):
     def __getitem__(self, place: int) -> tuple[int, Tensor | None]:
         try:
             image = self.reader.read(self.images.item(self.rows[place]))
-        except UnreadableImage:  # Training counts and names it.
+        except UnreadableImage:  # The training loop reports unreadable images.
             return place, None
         return place, torch.stack([fixed_view(image, self.reader.image_size, number) for number in self.views])
 

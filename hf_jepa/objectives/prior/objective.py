@@ -1,4 +1,4 @@
-"""The prior's transformer and its average, over a frozen tokenizer."""
+"""The prior's objective: trains its transformer, with an EMA copy, on the slots of a frozen tokenizer."""
 
 from dataclasses import replace
 from functools import partial
@@ -47,7 +47,7 @@ class Prior(Generator):
         return Loss(flow_loss(velocity, slots, batch["noise"].flatten(0, 2), batch["times"].flatten()))
 
     def use_cache(self, reader: ImageReader) -> LatentCache:
-        """From now on, batches are built from the slots in the cache that this returns."""
+        """Switch to building batches from cached slots, and return the cache."""
         self.batches = replace(self.batches, are_cached=True)
         folder = Path(str(self.settings.latent_cache)).expanduser()
         return LatentCache(folder, self.batches.views, self.batches.noise_shape[1:], reader)

@@ -11,7 +11,10 @@ ZOOMS = (1.05, 1.1)
 
 
 def fixed_view(image: Tensor, size: int, number: int) -> Tensor:
-    """Odd numbers are mirrored. From 2 on they are the four corners and the centre of two larger centre crops."""
+    """Return the fixed view of `image` that has this `number`. Views 0 and 1 are the centre crop.
+
+    Odd numbers are mirrored. From 2 on they are the four corners and the centre of two larger centre crops.
+    """
     crop, is_mirrored = divmod(number, 2)
     if crop == 0:
         view = evaluation_view(image, size)

@@ -9,7 +9,7 @@ from ...training.objective import Objective
 
 
 class Generator(Objective):
-    """`exported` is frozen, and one of its parts is the average of a `trained_copy`."""
+    """Base of the generative objectives. `exported` is frozen, and one of its parts is the EMA of a `trained_copy`."""
 
     def __init__(self, exported: Any) -> None:
         super().__init__()

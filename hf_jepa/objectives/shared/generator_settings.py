@@ -12,24 +12,37 @@ from ..settings import Budget, ObjectiveSettings
 
 
 class GeneratorSettings(ObjectiveSettings):
-    """`model.*` is the frozen encoder."""
+    """The settings that `slots` and `prior` share. For both, `model.*` describes the frozen encoder."""
 
     trains_encoder = False
 
-    num_slots: int = auto(16, "Slots of an image. A prior takes the tokenizer's first.", ge=1, le=4096)
-    hidden_size: int = auto(256, "Width of the tokenizer's or the prior's transformers.", ge=4)
-    num_hidden_layers: int = auto(4, "Blocks in the decoder or the prior.", ge=1)
-    num_attention_heads: int = auto(4, "Heads in each. Must divide `objective.hidden_size`.", ge=1)
-    sampling_steps: int = auto(25, "Steps from noise to an image or a slot.", ge=2, le=10_000)
+    num_slots: int = auto(
+        16,
+        "Number of slots (ordered latent vectors) for each image. A prior uses this many of its tokenizer's first"
+        " slots.",
+        ge=1,
+        le=4096,
+    )
+    hidden_size: int = auto(256, "Hidden size of the slot tokenizer's or the prior's transformers.", ge=4)
+    num_hidden_layers: int = auto(4, "Number of transformer blocks in the slot decoder or the prior.", ge=1)
+    num_attention_heads: int = auto(
+        4, "Number of attention heads in the slot tokenizer or the prior. Must divide `objective.hidden_size`.", ge=1
+    )
+    sampling_steps: int = auto(
+        25,
+        "Number of flow-matching steps to sample an image (`slots`) or a slot (`prior`) from noise.",
+        ge=2,
+        le=10_000,
+    )
 
     def keep_config(self, name: str, config: Any) -> None:
-        """Of a part of the parent, less what is about that one's own export."""
+        """Store the config of a part of the parent for checkpoints, without the keys about the parent's own export."""
         values = json.loads(config.to_json_string(use_diff=False))
         kept = {key: value for key, value in values.items() if not key.startswith(("_name", "auto_map", "hf_jepa"))}
         self._files = {name: json.dumps(kept)}
 
     def kept_config(self, name: str) -> Any:
-        """As a dictionary, or None."""
+        """Return the config that `keep_config` stored under `name`, as a dictionary, or None."""
         return json.loads(self._files.get(name, "null"))
 
     def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:

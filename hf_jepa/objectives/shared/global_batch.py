@@ -1,4 +1,4 @@
-"""The batch of all processes, for losses that compare samples."""
+"""Differentiable mean and gather over all processes, for losses that compare samples."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ def process_count() -> int:
 
 
 def global_mean(values: Tensor, dim: int) -> Tensor:
-    """Over `dim` and the processes, whose batches are equally large.
+    """Average over `dim` and over all processes, whose batches must be equally large.
 
     Once the trainer has averaged the processes' gradients, they are those of one process with the whole batch.
     """
@@ -24,7 +24,7 @@ def process_rank() -> int:
 
 
 def gathered(rows: Tensor, with_gradient: bool) -> Tensor:
-    """The rows of all processes, in their order. `with_gradient`, each gets back what all have found for its own."""
+    """Concatenate all processes' rows in rank order. `with_gradient` sums each row's gradient over the processes."""
     if process_count() == 1:
         return rows if with_gradient else rows.detach()
     return _Gather.apply(rows if with_gradient else rows.detach())

@@ -29,7 +29,7 @@ DISTANCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 class Task(NamedTuple):
-    """Predict `targets` from `context`. A batch's tasks weigh equally, whatever their sizes."""
+    """One prediction of `targets` from `context`. A batch's tasks weigh equally in the loss, whatever their sizes."""
 
     context: Tensor  # (batch, kept)
     targets: Tensor  # (batch, blocks, cells)
@@ -37,7 +37,7 @@ class Task(NamedTuple):
 
 
 class MaskedPrediction(Objective):
-    """A batch has its images or clips under "images", and whatever `tasks` needs."""
+    """Base of I-JEPA and V-JEPA. A batch has its images or clips under "images", and whatever `tasks` needs."""
 
     def __init__(self, settings: MaskedSettings, data: DataSettings, encoder: Any, predictor: Any, cells: int) -> None:
         super().__init__()
@@ -80,7 +80,7 @@ class MaskedPrediction(Objective):
         return Loss(loss, metrics, statistics)
 
     def predict(self, context: Tensor, task: Task) -> Tensor:
-        """(batch, blocks, cells, width), from the encoder's tokens for the task's context."""
+        """Predict the task's target features, (batch, blocks, cells, width), from the encoded `context`."""
         return self.predictor(context, task.context, task.targets, **task.predictor_options)
 
     def _standardized(self, tokens: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
@@ -91,7 +91,7 @@ class MaskedPrediction(Objective):
         return self._standardized(tokens)[0]
 
     def masked_views(self, batch: Batch) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """The samples take turns at showing the tasks. Of a clip, the first frame."""
+        """Return each image, or first frame of a clip, with one task's masks. The samples cycle through the tasks."""
         side, tasks = self.encoder.config.grid_size, self.tasks(batch)
         views = []
         for row, image in enumerate(batch["images"]):
@@ -115,7 +115,10 @@ class MaskedPrediction(Objective):
         ]
 
     def _encoder_factor(self, clock: Clock) -> float:
-        """A random predictor's gradients would only damage a trained encoder. It then joins in gradually."""
+        """Return the encoder's learning rate factor: 0 during the predictor's warm-up, then rising to 1.
+
+        A random predictor's gradients would only damage a trained encoder. It then joins in gradually.
+        """
         frozen = in_steps(self.settings.predictor_warmup_steps, clock.max_steps)
         return min(max((clock.step - frozen) / (frozen / 2), 0), 1) if frozen else 1.0
 

@@ -22,26 +22,36 @@ PREDICTOR_SHAPE = ("hidden_size", "num_hidden_layers", "num_attention_heads", "i
 
 
 class MaskedSettings(AugmentationSettings, HeadSettings, SigRegSettings):
-    loss: Literal["smooth_l1", "l1", "l2"] = auto("smooth_l1", "Distance from prediction to target.")
-    standardize_targets: bool = auto(
-        True, "Remove from the targets what position alone explains. Off in the published methods."
+    loss: Literal["smooth_l1", "l1", "l2"] = auto(
+        "smooth_l1", "Loss between the predicted features and the target features."
     )
-    export: Literal["ema", "student"] = setting("ema", "Which encoder is scored and saved.")
+    standardize_targets: bool = auto(
+        True,
+        "Standardise the target features per position, which removes what position alone explains. Off in the "
+        "published methods.",
+    )
+    export: Literal["ema", "student"] = setting(
+        "ema", "Which encoder is evaluated and exported: the EMA target encoder, or the student that gets gradients."
+    )
 
-    predictor_hidden_size: int = auto(384, "Width of the predictor.", ge=4, multiple_of=4)
-    predictor_num_hidden_layers: int = auto(6, "Layers in the predictor.", ge=1)
-    predictor_num_attention_heads: int = auto(12, "Heads in each block of the predictor.", ge=1)
-    predictor_intermediate_size: int = auto(1536, "Width of each MLP of the predictor.", ge=1)
-    predictor_mixer: Literal["same", "attention"] = setting("same", "Repeat the encoder's mixers, or only attend.")
+    predictor_hidden_size: int = auto(384, "Hidden size (width) of the predictor.", ge=4, multiple_of=4)
+    predictor_num_hidden_layers: int = auto(6, "Number of transformer blocks in the predictor.", ge=1)
+    predictor_num_attention_heads: int = auto(12, "Number of attention heads in each predictor block.", ge=1)
+    predictor_intermediate_size: int = auto(1536, "Hidden size of the MLP in each predictor block.", ge=1)
+    predictor_mixer: Literal["same", "attention"] = setting(
+        "same", "Token mixers of the predictor: the same as the encoder's, or attention in every layer."
+    )
     predictor_warmup_steps: float = auto(
-        0.0, "First steps in which only the predictor learns, or below 1 a share of the run.", ge=0
+        0.0,
+        "Number of initial steps in which only the predictor is trained. A value below 1 is a fraction of the run.",
+        ge=0,
     )
 
     masks: str
-    mask_ratio: float = setting(0.5, "Share of the tokens that `random` masks hide.", gt=0, lt=1)
-    num_targets: int = setting(4, "Target rectangles in each sample.", ge=1)
-    target_scale: ShareRange = setting((0.15, 0.2), "Share of the image in a target rectangle.")
-    target_aspect: PositiveRange = setting((0.75, 1.5), "Height over width of a target block.")
+    mask_ratio: float = setting(0.5, "With `random` masks, the fraction of the tokens that is masked.", gt=0, lt=1)
+    num_targets: int = setting(4, "Number of target blocks in each sample.", ge=1)
+    target_scale: ShareRange = setting((0.15, 0.2), "Range of the fraction of the image that a target block covers.")
+    target_aspect: PositiveRange = setting((0.75, 1.5), "Range of a target block's aspect ratio (height over width).")
 
     _warmup_is_auto: bool = False
 
@@ -84,7 +94,7 @@ class MaskedSettings(AugmentationSettings, HeadSettings, SigRegSettings):
             self.predictor_warmup_steps = float(math.ceil(round(NEW_PREDICTOR_WARMUP * max_steps, 6)))
 
     def resolve_masks(self, preferred: str, options: Mapping[str, set[str]]) -> None:
-        """An option of one sampler selects that sampler, and is never silently ignored by another."""
+        """Choose the mask sampler that takes the options that were given, and reject any that it would ignore."""
         changed = set(self.changed(set().union(*options.values())))
         self.fill(masks=next((name for name in (preferred, *options) if changed <= options[name]), preferred))
         if ignored := sorted(changed - options[self.masks]):
@@ -93,7 +103,7 @@ class MaskedSettings(AugmentationSettings, HeadSettings, SigRegSettings):
             )
 
     def predictor_values(self, model: ModelSettings) -> dict[str, Any]:
-        """For the predictor's config."""
+        """Return the values of the predictor's config that I-JEPA and V-JEPA share."""
         shape = {key: getattr(self, f"predictor_{key}") for key in PREDICTOR_SHAPE}
         if self.predictor_mixer == "same":
             shape |= {key: getattr(model, key) for key in MIXER_KEYS if key != "s5_fusion"}

@@ -21,6 +21,6 @@ def load_weights(objective: Objective, parent: Parent) -> None:
 
 
 def undo_whitening(parent: Parent, model: ModelSettings) -> None:
-    """A run that whitens its own features starts without its parent's whitening, which would hide a collapse."""
+    """Remove a LeJEPA parent's feature whitening if this run does its own, because it would hide a collapse."""
     if model.whiten_features and parent.objective == "lejepa":
         parent.encoder.layernorm.reset_parameters()

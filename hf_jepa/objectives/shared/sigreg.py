@@ -19,7 +19,7 @@ class SigReg(nn.Module):
 
     def __init__(self, width: int, slices: int) -> None:
         super().__init__()
-        self.seed = torch.initial_seed()  # the run's, on every process
+        self.seed = torch.initial_seed()  # the run's seed, which is the same on every process
         knots = torch.linspace(0, LAST_KNOT, KNOTS)
         trapezoid = torch.full_like(knots, 2 * LAST_KNOT / (KNOTS - 1))  # doubled, for the knots below zero
         trapezoid[[0, -1]] /= 2
@@ -29,13 +29,13 @@ class SigReg(nn.Module):
         self.redraw(0)
 
     def redraw(self, step: int) -> None:
-        """Between steps, so that a compiled pass needs no generator."""
+        """Sample the directions for `step`. This runs between steps, so a compiled forward pass needs no RNG."""
         drawn = generator(self.seed, Purpose.DIRECTIONS, step).standard_normal(self.directions.shape, dtype="float32")
         directions = F.normalize(torch.from_numpy(drawn), dim=0)
         self.directions.copy_(directions.pin_memory() if self.directions.is_cuda else directions, non_blocking=True)
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        """The mean over views and slices, for `embeddings` (views, batch, width)."""
+        """Return the statistic of `embeddings` (views, batch, width), averaged over views and directions."""
         # A small difference is multiplied by the batch size, which half precision would not survive.
         with torch.autocast(embeddings.device.type, enabled=False):
             angles = (embeddings.float() @ self.directions).unsqueeze(-1) * self.knots  # (views, batch, slices, knots)

@@ -1,4 +1,4 @@
-"""Ordered slots over a frozen encoder, and a decoder that draws images from them.
+"""The slot tokenizer: turns a frozen encoder's features into ordered latent vectors (slots), and those into images.
 
 This file has its `objective.*` settings, and imports no torch.
 """
@@ -39,11 +39,16 @@ class SlotsSettings(AugmentationSettings, GeneratorSettings):
     cpu_steps = 1500
 
     name: Literal["slots"] = setting("slots", "The training method.")
-    slot_dim: int = setting(16, "Channels of a slot.", ge=3, le=4096)
-    decoded_size: int = auto(64, "Side of the images that the decoder draws, in pixels.", ge=2, le=1024)
-    decoder_patch_size: int = auto(8, "Side of the decoder's patches. Must divide `decoded_size`.", ge=1)
+    slot_dim: int = setting(16, "Dimension of each slot vector.", ge=3, le=4096)
+    decoded_size: int = auto(64, "Height and width of the decoder's output images, in pixels.", ge=2, le=1024)
+    decoder_patch_size: int = auto(
+        8, "Patch size of the decoder, in pixels. Must divide `objective.decoded_size`.", ge=1
+    )
     encoder_steps: int | None = setting(
-        None, "With no `model.init_from`, steps of the I-JEPA run that comes first. Default: its own.", ge=1
+        None,
+        "Number of steps of the I-JEPA run that first pretrains an encoder if `model.init_from` is not given. "
+        "Default: chosen as for any I-JEPA run.",
+        ge=1,
     )
 
     _decoder_grid: int = 4
@@ -75,7 +80,7 @@ class SlotsSettings(AugmentationSettings, GeneratorSettings):
             )
 
     def tokens_per_sample(self, model: ModelSettings) -> int:
-        """In the encoder's tokens, by their cost."""
+        """Estimate a sample's memory use, as the number of encoder tokens that would cost the same."""
         tokens = (self.decoded_size // self.decoder_patch_size) ** 2 + 2 * self.num_slots
         return 1 + 2 * tokens * self.num_hidden_layers * self.hidden_size // (
             model.num_hidden_layers * model.hidden_size

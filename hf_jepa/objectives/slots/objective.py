@@ -1,4 +1,4 @@
-"""The tokenizer's trained part and its average, over a frozen encoder."""
+"""The slot tokenizer's objective: trains its slots and decoder, with an EMA copy, on a frozen encoder."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,12 +18,12 @@ from ...training.objective import Clock, Loss
 from ..shared.generator import Generator, trained_copy
 from . import SlotsSettings
 
-NULL_SHARE = 0.1  # of the samples are decoded from no slot at all, which guidance needs.
+NULL_SHARE = 0.1  # the fraction of samples that are decoded from no slots, which classifier-free guidance needs
 
 
 @dataclass(frozen=True)
 class NoisedViews:
-    """One view of each image, how many of its slots are kept, and the noise of its loss."""
+    """Builds a batch: one view of each image, how many of its slots are kept, and the noise for the flow loss."""
 
     augment: Augmentation
     num_slots: int

@@ -28,7 +28,7 @@ NARROWEST_ROTARY_HEAD = 6  # a pair of channels for each axis
 
 
 def _as_range(given: Any) -> Any:
-    """0.15 is the range from 0.15 to 0.15, and a flag writes a range as 0.1:0.2."""
+    """Parse a range. A single number such as 0.15 is both ends, and a flag writes a range as 0.1:0.2."""
     if isinstance(given, str) and ":" in given:
         return given.split(":")
     return given if isinstance(given, list | tuple) else (given, given)
@@ -47,17 +47,30 @@ class VJepaSettings(MaskedSettings):
     )
 
     name: Literal["vjepa"] = setting("vjepa", "The training method.")
-    masks: Literal["blocks", "random", "rectangles", "reference"] = auto("blocks", "Which sampler hides the targets.")
-    group_blocks: GroupCounts = setting([8, 2], "For each group of masks, its blocks.", min_length=1)
-    group_scales: GroupShares = setting(
-        [(0.15, 0.15), (0.7, 0.7)], "For each group, a block's share of a frame: a number, or a range as `0.1:0.2`."
+    masks: Literal["blocks", "random", "rectangles", "reference"] = auto(
+        "blocks", "Masking strategy, which chooses the context that the encoder sees and the targets to predict."
     )
-    group_durations: GroupShares = setting([(1.0, 1.0)], "For each group or for all, a block's share of the frames.")
-    max_temporal_keep: float = setting(1.0, "Share of a clip in which a `reference` context may lie.", gt=0, le=1)
-    max_keep: PositiveInt | None = setting(None, "The most tokens in a `reference` context.")
-    full_complement: bool = setting(False, "Predict all that a `reference` context leaves, after its cut.")
-    mask_token_per_group: bool = auto(False, "Give each group its own mask token, as V-JEPA 1 does.")
-    num_mask_tokens: int = auto(1, "Mask tokens that the predictor stores, used or not.", ge=1)
+    group_blocks: GroupCounts = setting(
+        [8, 2],
+        "Number of masked blocks in each mask group. Each group is a separate prediction task on the same clip.",
+        min_length=1,
+    )
+    group_scales: GroupShares = setting(
+        [(0.15, 0.15), (0.7, 0.7)],
+        "Fraction of a frame that a block covers, for each mask group: a number, or a range as `0.1:0.2`.",
+    )
+    group_durations: GroupShares = setting(
+        [(1.0, 1.0)], "Fraction of a clip's frames that a block spans: one value for each mask group, or one for all."
+    )
+    max_temporal_keep: float = setting(
+        1.0, "With `reference` masks, the fraction of a clip, from its start, in which the context may lie.", gt=0, le=1
+    )
+    max_keep: PositiveInt | None = setting(None, "With `reference` masks, the maximum number of context tokens.")
+    full_complement: bool = setting(
+        False, "With `reference` masks, predict every token outside the context, including those truncated from it."
+    )
+    mask_token_per_group: bool = auto(False, "Give each mask group its own mask token, as V-JEPA 1 does.")
+    num_mask_tokens: int = auto(1, "Number of mask tokens that the predictor stores, including unused ones.", ge=1)
 
     @property
     def num_groups(self) -> int:

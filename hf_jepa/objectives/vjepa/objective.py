@@ -43,7 +43,10 @@ class VJepa(MaskedPrediction):
 
 
 def _predictor_positions(settings: VJepaSettings, model: ModelSettings) -> str:
-    """A 2D table alone would not tell the predictor when a target is, and rotary positions reach only attention."""
+    """Choose the predictor's position encoding.
+
+    A 2D table alone would not tell the predictor when a target is, and rotary positions reach only attention.
+    """
     if model.factorized:
         return model.positions
     if settings.predictor_mixer == "same" and not model.only_attends:
