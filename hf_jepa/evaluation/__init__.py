@@ -1,1 +1,1 @@
-"""Whether an encoder has learned anything. Evaluators get a function from images to features."""
+"""Measuring what a model has learned: feature extraction, probes, retrieval, generation scores and the report."""

@@ -10,7 +10,7 @@ from .run_context import RunContext
 
 
 def encoder_evaluators(run: RunContext, trains_on_labels: bool, is_classifier: bool) -> list[Evaluator]:
-    """They share one subset of the data, and the first one's pass over it gives the others their features."""
+    """Build an encoder run's evaluators. They share one subset of the data, and the first one's features of it."""
     subset = EvalSubset(run.data.train, run.data.eval, run.reader, run.batch_size)
     run.unreadable |= subset.unreadable
     run.unreadable_held_out |= subset.unreadable_held_out

@@ -1,4 +1,4 @@
-"""The seam between whatever is scored and whatever scores it, in a run and in `hf-jepa eval` alike."""
+"""The interface between a model and the evaluators that score it, both in a run and in `hf-jepa eval`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -16,12 +16,12 @@ NOT_HELD_OUT = "The scores are on samples that were trained on. Give --data.eval
 
 @dataclass(frozen=True, eq=False)
 class Subject:
-    """A model or a baseline, as an evaluator sees it."""
+    """A model or baseline to evaluate, as a function from images to features."""
 
     name: str  # "encoder" for the model itself; a baseline's key in the results
     encode: Callable[[Tensor, str], Tensor]  # from a batch of images and the name of a pooling to their features
     model: Any = None  # for an evaluator that needs more than features, such as a text tower or a decoder
-    prepare: Callable[[Tensor], Tensor] = lambda image: image  # from one decoded image to its part of that batch
+    prepare: Callable[[Tensor], Tensor] = lambda image: image  # preprocesses one decoded image for `encode`
 
     @classmethod
     def of(cls, encoder: Encoder, name: str = "encoder") -> "Subject":
@@ -35,47 +35,47 @@ class Measurement(NamedTuple):
 
 @dataclass
 class Judgement:
-    """What a run's scores amount to. Its evaluators fill it in one after another."""
+    """The verdict and warnings about a run's scores. The evaluators fill them in one after another."""
 
     step: int
-    first: Scores  # of all evaluators, at step 0
+    first: Scores  # the scores of all evaluators at step 0
     latest: Scores
     verdict: str = ""
     warnings: list[str] = field(default_factory=list)
 
 
 class Evaluator(ABC):
-    """Scores subjects on data that it was given when it was built. In a run, every process makes every call."""
+    """Scores models and baselines on the data that it was built with. In a run, every process must make every call."""
 
     prefixes: tuple[str, ...] = ()
-    """How the names of its scores begin. Scores that no evaluator claims go under `health` in the results."""
+    """The prefixes of this evaluator's score names. Scores that match no evaluator go under `health` in the results."""
 
     shown: tuple[str, ...] = ()
     """The scores that a run prints after each evaluation."""
 
     headlines: tuple[str, ...] = ()
-    """The first of these that it measures chooses a run's best step, in place of the probes."""
+    """Scores that choose a run's best step instead of the probes. The first one that was measured is used."""
 
     @abstractmethod
     def measure(self, subject: Subject) -> Measurement: ...
 
     def describe(self) -> str:
-        """What is scored on which samples, for the plan and the report."""
+        """Say what is scored on which samples, for the printed plan and the report."""
         return ""
 
     def results(self, scores: Mapping[str, Scores]) -> dict[str, Any]:
-        """Its part of `results.json`, with intervals and protocols, from the scores of each subject by name."""
+        """Build this evaluator's part of `results.json`, with intervals and protocols, from each subject's scores."""
         return {}
 
     def judge(self, judgement: Judgement) -> None:  # noqa: B027
-        """Add warnings, and replace the verdict if these scores say more than those before them."""
+        """Add warnings, and replace the verdict if this evaluator's scores are more informative than earlier ones."""
 
     def compare(self, subjects: Iterable[Subject]) -> dict[str, Any]:
-        """The results of a model and its baselines."""
+        """Measure a model and its baselines, and return their results."""
         return self.results({subject.name: self.measure(subject).scores for subject in subjects})
 
 
 def merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
-    """Two evaluators' results as one, joining the tables that both have, such as `baselines`."""
+    """Merge two evaluators' results, including the nested tables that both have, such as `baselines`."""
     both = {key: merged(first[key], value) for key, value in second.items() if isinstance(first.get(key), Mapping)}
     return {**first, **second, **both}

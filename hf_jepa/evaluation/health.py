@@ -25,7 +25,7 @@ AGAINST_COLLAPSE = (
 
 
 class Health(Evaluator):
-    """`targets_of` turns an encoder's tokens into what its objective predicts, if it predicts any."""
+    """Checks for collapse. `targets_of` turns an encoder's tokens into its objective's prediction targets, if any."""
 
     shown = ("feature_std", "effective_rank")
 
@@ -36,7 +36,7 @@ class Health(Evaluator):
         moments: list[Tensor] = []
 
         def normalised_mean(exported: Tensor) -> Tensor:
-            tokens = unwhitened(subject.model.base_model, exported)  # Whitening makes even a collapse look well.
+            tokens = unwhitened(subject.model.base_model, exported)  # Whitening would hide a collapse.
             if (targets := self.targets_of(tokens)) is not None:
                 sums = torch.stack([targets.sum(0), targets.square().sum(0)]).cpu().double()
                 moments[:] = [sum(moments, sums)]
@@ -60,7 +60,7 @@ class Health(Evaluator):
 
 
 def feature_health(features: Tensor) -> dict[str, float]:
-    """The spread and rank of `features` (images, width), the means of tokens that were normalised without affine."""
+    """Measure the spread and rank of `features` (images, width), which are means of layer-normalised tokens."""
     centred = features.double() - features.double().mean(dim=0)
     images, width = centred.shape
     covariance = centred.T @ centred / max(1, images - 1)
@@ -83,7 +83,7 @@ def position_share(mean: Tensor, mean_square: Tensor) -> float:
 
 
 def is_supervised(scores: Mapping[str, float]) -> bool:
-    """Whether the run has a score of its own, which says more than probes do."""
+    """Whether `scores` has a score from training on labels or captions, which says more than the probes do."""
     return any(name in scores for name in ("accuracy", "map", "zero_shot"))
 
 

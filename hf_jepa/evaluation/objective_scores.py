@@ -17,7 +17,7 @@ from .run_context import RunContext
 
 @dataclass
 class ObjectiveScores(Evaluator):
-    """It is also the `HeldOut` that `Objective.scores` is given."""
+    """Collects the objective's own scores. It also serves as the `HeldOut` that is passed to `Objective.scores`."""
 
     run: RunContext
     subset: EvalSubset

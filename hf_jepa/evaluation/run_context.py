@@ -1,4 +1,4 @@
-"""What a run hands to the evaluators that its objective names."""
+"""The parts of a run that its evaluators need."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -34,7 +34,7 @@ class RunContext:
     warnings: list[str] = field(default_factory=list)
 
     def subject(self, model: Any, name: str = "encoder") -> Subject:
-        """One of the run's models. It takes the views that `ImageReader.read_view` gives."""
+        """Wrap one of the run's models as a `Subject` that takes the views from `ImageReader.read_view`."""
         backbone = trained_backbone(model)
 
         def encode(views: Tensor, pooling: str) -> Tensor:

@@ -26,7 +26,7 @@ UNLABELLED_IMAGES = 256
 
 
 class EvalSubset:
-    """`items` are a bank of training images, followed by the `queries` that are classified against it."""
+    """The samples that a run is evaluated on. `items` holds a bank of training images, then the queries to classify."""
 
     def __init__(self, train: ImageSet, held_out: ImageSet | None, reader: ImageReader, batch_size: int) -> None:
         self.reader, self.batch_size = reader, batch_size
@@ -63,7 +63,7 @@ class EvalSubset:
         return f"{queries} against {len(self.items) - self.queries:,} training {noun}"
 
     def features(self, subject: Subject) -> Tensor:
-        """The mean token of each item. A subject is run only once, however many evaluators ask."""
+        """Return the mean-pooled features of each item. They are cached, so each subject runs only once."""
         if subject not in self._features:
             self._features[subject] = map_views(
                 lambda views: subject.encode(views, "mean"), self.views, self.batch_size
@@ -71,7 +71,7 @@ class EvalSubset:
         return self._features[subject]
 
     def map_tokens(self, subject: Subject, function: Callable[[Tensor], Tensor]) -> Tensor:
-        """The rows (items, width) that `function` makes of tokens (batch, cells, width). It also finds `features`."""
+        """Apply `function`, from tokens (batch, cells, width) to (batch, width), to all items, and cache `features`."""
 
         def with_mean(views: Tensor) -> Tensor:
             tokens = subject.encode(views, "dense").flatten(1, -2)
@@ -83,7 +83,7 @@ class EvalSubset:
         return rows
 
     def map_queries(self, function: Callable[[Tensor], Tensor]) -> Tensor:
-        """The rows that `function` gives for the views of the queries, or without labels for those of all items."""
+        """Apply `function` to the views of the queries, or to those of all items if there are no labels."""
         if self.has_held_out:
             return map_views(function, self.views[1:], self.batch_size)
         return map_views(function, self.views, self.batch_size)[-self.queries if self.has_labels else 0 :]
@@ -103,7 +103,7 @@ class EvalSubset:
 
 @torch.no_grad()
 def map_views(function: Callable[[Tensor], Tensor], groups: Sequence[list[Tensor]], batch_size: int) -> Tensor:
-    """The rows that `function` gives for `groups` of views from `read_views`, from all processes, in their order."""
+    """Apply `function` in batches to `groups` of views from `read_views`, and gather all processes' rows in order."""
     parts = []
     for views in groups:
         batches = (torch.stack(views[start : start + batch_size]) for start in range(0, len(views), batch_size))
@@ -112,7 +112,7 @@ def map_views(function: Callable[[Tensor], Tensor], groups: Sequence[list[Tensor
 
 
 def subset_sizes(reader: ImageReader) -> tuple[int, int]:
-    """How many samples the bank and the queries have. Defaults shrink until the clips fit into memory."""
+    """Return the sizes of the kNN bank and query set. For video, the defaults shrink until the clips fit in memory."""
     settings = reader.settings
     sizes = settings.knn_bank_size, settings.knn_query_size
     if not isinstance(reader, ClipReader) or settings.changed(("knn_bank_size", "knn_query_size")):
@@ -122,7 +122,7 @@ def subset_sizes(reader: ImageReader) -> tuple[int, int]:
 
 
 def read_views(items: list[Item], reader: ImageReader) -> tuple[list[Item], list[Tensor], dict[str, str]]:
-    """The readable items, this process's share of their views, and what was wrong with the others."""
+    """Decode `items`. Return the readable ones, this process's share of their views, and the errors of the others."""
     views, failures = [], []
     with PartialState().split_between_processes(items) as own_items:
         for item in own_items:
@@ -135,7 +135,7 @@ def read_views(items: list[Item], reader: ImageReader) -> tuple[list[Item], list
 
 
 def sample_items(images: ImageSet, most: int, labelled: bool) -> list[Item]:
-    """A random sample that does not depend on the run's seed, so that the scores of runs can be compared."""
+    """Sample up to `most` items, independently of the run's seed, so that the scores of runs can be compared."""
     rows = np.arange(len(images))
     if labelled:
         rows = rows[images.labels.ids != UNLABELLED] if images.labels else rows[:0]

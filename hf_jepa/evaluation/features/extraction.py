@@ -1,4 +1,4 @@
-"""Features for any number of images, in order, on any number of processes."""
+"""Extracting the features of any number of images, in order, on any number of processes."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -39,7 +39,7 @@ class Extractor:
     workers: int
 
     def __call__(self, split: Split, unreadable: UnreadableFiles, title: str = "") -> Iterator[Extracted]:
-        """Every process must run this to its end, and gets every batch. With no `title`, one works alone."""
+        """Yield all batches on every process, so all must iterate to the end. With no `title`, one works alone."""
         state = PartialState()
         rank, processes = (state.process_index, state.num_processes) if title else (0, 1)
         size = len(split) if isinstance(split, ImageSet) else None
@@ -63,7 +63,7 @@ class Extractor:
                         yield extracted
 
     def _next_round(self, own: Iterator, processes: int) -> list[tuple[Extracted, dict[str, str]]]:
-        """One batch from each process that still has one, so nothing is ever padded."""
+        """Encode and gather one batch from each process that still has one, so that nothing needs padding."""
         results = []
         for items, inputs, failures in itertools.islice(own, 1):
             encoded = (subject.encode(inputs[id(subject.prepare)], self.pooling) for subject in self.subjects)

@@ -1,4 +1,4 @@
-"""Writing features as they come, so that memory does not grow with their number."""
+"""Writing features to disk batch by batch, so that memory does not grow with their number."""
 
 import csv
 import json
@@ -19,12 +19,12 @@ Columns = dict[str, list[Any]]
 
 
 def index_path(path: Path) -> Path:
-    """Where the ids and labels go for the formats that hold only numbers."""
+    """Return the path of the CSV file with the ids and labels, for output formats that hold only numbers."""
     return path.with_name(f"{path.name}.ids.csv")
 
 
 def write_features(batches: Iterable[tuple[Columns, np.ndarray]], path: Path) -> None:
-    """The files appear only once they are complete."""
+    """Write batches of features to a Parquet, `.npy` or safetensors file, which appears only once it is complete."""
     if path.suffix == ".parquet":
         with atomic_file(path) as table:
             _write_parquet(batches, table)
@@ -101,5 +101,5 @@ def _write_parquet(batches: Iterable[tuple[Columns, np.ndarray]], path: Path) ->
 
 
 def _valid(value: Any) -> Any:
-    """A file's name need not be valid UTF-8."""
+    """Escape what is not valid UTF-8 in a string, as may occur in a file name."""
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value

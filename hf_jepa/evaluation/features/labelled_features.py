@@ -27,16 +27,16 @@ class TokenSource(Protocol):
     def batch_size(self) -> int: ...
 
     def of_rows(self, rows: np.ndarray) -> Tokens:
-        """The tokens of these rows of the set, which are numbered from 0 again."""
+        """Return a reader of the tokens of `rows`, which it numbers from 0."""
 
 
 @dataclass(frozen=True)
 class LabelledFeatures:
-    """Some rows of an array of pooled features, with the number of each one's class."""
+    """A selection of rows from an array of pooled features, with their class ids."""
 
     features: np.ndarray  # (all rows, width), perhaps mapped from a file
     all_labels: np.ndarray  # -1 is a class that the training rows lack, and so always a miss
-    chosen: np.ndarray  # the rows that count
+    chosen: np.ndarray  # the indices of the selected rows
     device: torch.device
     token_source: TokenSource | None = None
 
@@ -75,13 +75,13 @@ class LabelledFeatures:
 
 
 def class_numbers(labels: Iterable[str | None], classes: Sequence[str | None]) -> np.ndarray:
-    """The place of each label in `classes`, or -1. Labels go by name, because each source has its own numbers."""
+    """Map each label to its index in `classes`, or -1. Labels are matched by name, as each source has its own ids."""
     number = {name: index for index, name in enumerate(classes)}
     return np.array([number.get(label, -1) for label in labels])
 
 
 def of_each_class(labels: np.ndarray, amount: float, at_least: int = 1) -> np.ndarray:
-    """A seeded mask of `amount` rows of each class, or below 1 that share of them."""
+    """Return a seeded mask that selects `amount` rows of each class, or that fraction if `amount` is below 1."""
     order = generator(0, Purpose.SUBSET).permutation(len(labels))
     order = order[np.argsort(labels[order], kind="stable")]
     mask = np.zeros(len(labels), dtype=bool)
@@ -91,11 +91,11 @@ def of_each_class(labels: np.ndarray, amount: float, at_least: int = 1) -> np.nd
 
 
 def for_validation(labels: np.ndarray) -> np.ndarray:
-    """A mask of a fifth of each class. Classes of one or two rows give none."""
+    """Return a mask that holds out a fifth of each class. Classes of one or two rows give none."""
     return of_each_class(labels, VALIDATION_SHARE, at_least=0)
 
 
 def count_repeats(train: LabelledFeatures, test: LabelledFeatures) -> int:
-    """How many rows of `test` are also in `train`. Of pixels, these are repeated images."""
+    """Count the rows of `test` that are also in `train`. With pixel features, these are duplicate images."""
     seen = {hash(train.features[row].tobytes()) for row in train.chosen}
     return sum(hash(test.features[row].tobytes()) in seen for row in test.chosen)

@@ -22,7 +22,7 @@ MEAN, STD = 0.4, 0.3
 
 
 def pixel_baseline(side: int) -> Subject:
-    """Raw pixels as a subject. A decoded image is first cut to a square of `side`."""
+    """Build the raw-pixel baseline. Each image is first resized and cropped to a square of `side` pixels."""
 
     def encode(images: Tensor, pooling: str) -> Tensor:
         return pixel_tokens(images) if pooling == "tokens" else pixel_features(images)
@@ -31,12 +31,12 @@ def pixel_baseline(side: int) -> Subject:
 
 
 def pixel_features(images: Tensor) -> Tensor:
-    """Images or clips to (batch, features)."""
+    """Downsize images or clips and flatten them to (batch, features)."""
     return _small(images).flatten(1)
 
 
 def pixel_tokens(images: Tensor) -> Tensor:
-    """Images or clips to (batch, cells, features), on a grid of about 4x4."""
+    """Downsize images or clips and cut them into a grid of about 4x4 patches, as (batch, cells, features)."""
     planes = _small(images).flatten(1, -3)  # A clip's frames count as channels.
     patch = max(1, planes.shape[-1] // 4)
     return F.unfold(planes, patch, stride=patch).transpose(1, 2)
@@ -53,7 +53,7 @@ def _small(images: Tensor) -> Tensor:
 
 
 def view_side(images: ImageSet, reader: ImageReader) -> int:
-    """The side at which the baseline sees `images`: their own, where that is small."""
+    """Choose the resolution of the pixel baseline: the images' median short side, up to `LARGEST_SIDE`."""
     sides = []
     for index in range(0, len(images), max(1, len(images) // 16)):
         with suppress(UnreadableImage):

@@ -23,7 +23,7 @@ MOST_CACHED_TOKEN_VALUES = 500_000_000
 
 @dataclass(frozen=True)
 class StoredSplit:
-    """The labelled, readable images of a split. Only the main process has their features."""
+    """The features and labels of a split's labelled, readable images. Only the main process has the features."""
 
     split: Split
     ids: list[str | int]
@@ -33,7 +33,7 @@ class StoredSplit:
 
     @classmethod
     def extract_from(cls, split: Split, name: str, extract: Extractor, scratch: Path) -> "StoredSplit":
-        """Every process must call this. Each image is decoded once for all subjects."""
+        """Extract all subjects' features to `scratch`, decoding each image once. Every process must call this."""
         kept_here = extract.subjects if PartialState().is_main_process else ()
         files = {subject: ArrayFile(scratch / f"{name}-{number}.npy") for number, subject in enumerate(kept_here)}
         ids: list[str | int] = []
@@ -61,7 +61,7 @@ class StoredSplit:
 
 
 class StoredSplits:
-    """What the probes of `hf-jepa eval` are fitted to and scored on. `views` describes how a video is looked at."""
+    """The train and test splits for the probes of `hf-jepa eval`. `views` describes a video's clips and crops."""
 
     def __init__(self, train: StoredSplit, test: StoredSplit, views: str = "") -> None:
         self.splits, self.views, self.pooling = (train, test), views, train.extract.pooling
@@ -80,7 +80,7 @@ class StoredSplits:
 
 @dataclass(frozen=True)
 class _TokensOnDemand:
-    """Tokens are kept in memory if they are few, and are otherwise encoded again for each pass."""
+    """A `TokenSource` that caches tokens in memory if they fit, and otherwise encodes them again for each pass."""
 
     stored: StoredSplit
     extract: Extractor

@@ -26,7 +26,10 @@ Statistics = dict[str, np.ndarray]  # `mu` and `sigma`, as in ADM's files
 
 @dataclass(frozen=True)
 class FeatureNetwork:
-    """Only the standard Inception's scores are called FID and Inception score, because no others compare with them."""
+    """The network in whose features generated and real images are compared.
+
+    Only the standard Inception's scores are called FID and Inception score, because no others compare with them.
+    """
 
     name: str
     run: Callable[[Tensor], list[Tensor]]  # from uint8 images to their features, and then their logits if it has any
@@ -44,7 +47,7 @@ class FeatureNetwork:
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
-        """A row for each image: `width` features, then any logits."""
+        """Return a row for each image: `width` features, followed by any logits."""
         return torch.cat([torch.cat(self.run(part), dim=1).float().cpu() for part in images.split(IMAGES_AT_ONCE)])
 
     def statistics(self, rows: Tensor) -> Statistics:

@@ -15,7 +15,7 @@ from ..features.eval_subset import read_views, sample_items
 
 @dataclass(frozen=True)
 class RealImages:
-    """Every process has them all."""
+    """A fixed sample of decoded real images. Every process holds all of them."""
 
     items: list[Item]
     views: Tensor  # uint8 (images, 3, side, side)
@@ -31,5 +31,5 @@ class RealImages:
 
 
 def shrunk(images: Tensor, side: int) -> Tensor:
-    """To the size that a decoder draws."""
+    """Resize images to `side` pixels, the size of a decoder's output."""
     return images if images.shape[-1] == side else F.interpolate(images, side, mode="bilinear", antialias=True)

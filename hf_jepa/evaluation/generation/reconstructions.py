@@ -1,4 +1,4 @@
-"""How well a slot tokenizer draws images again, from more and more of their slots."""
+"""How well a slot tokenizer reconstructs images from increasing numbers of slots."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +20,7 @@ ERROR = "reconstruction_error"
 
 
 class Reconstructions(Evaluator):
-    """Errors are mean squares of pixels from 0 to 1."""
+    """Measures reconstruction error, as the mean squared error of pixel values from 0 to 1."""
 
     prefixes = (ERROR,)
     shown = (f"{ERROR}_1", ERROR)

@@ -26,7 +26,7 @@ ACCURACY = "class_accuracy"
 
 
 class Samples(Evaluator):
-    """A sample's class is judged by a kNN on the pixels of real images, which owes nothing to the model."""
+    """Scores a prior's samples. Their class is judged by a kNN on real images' pixels, independently of the model."""
 
     prefixes = shown = (ACCURACY, "fid", "inception_score", "frechet_distance", "classifier_score")
 
@@ -39,7 +39,7 @@ class Samples(Evaluator):
         network: str | None,
         statistics: str | None,
     ) -> None:
-        """`side` is that of the samples. `network` and `statistics` are the settings for a Fréchet distance."""
+        """`side` is the samples' resolution. `network` and `statistics` are the settings for a Fréchet distance."""
         self.classes, self.autocast = classes, run.accelerator.autocast
         self.labels = np.tile(np.arange(len(classes)), math.ceil(count / len(classes)))
         self.network: FeatureNetwork | None = None

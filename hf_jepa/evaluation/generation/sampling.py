@@ -1,4 +1,4 @@
-"""Images from a prior: so many of each class, and the same ones on any number of processes."""
+"""Sampling images from a prior, with the same result on any number of processes."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from ...data.rng import Purpose, generator
 
 
 class Generated(NamedTuple):
-    rows: range  # among all that were asked for
+    rows: range  # the positions of these images among all that were requested
     images: Tensor  # uint8 (batch, 3, side, side), on the CPU
 
 
@@ -25,7 +25,7 @@ def own_batches(count: int, batch_size: int) -> list[range]:
 
 
 def in_order(own: list[tuple[range, Tensor]]) -> Tensor:
-    """From what every process has found for its `own_batches`. All must call this."""
+    """Gather every process's results for its `own_batches` into one tensor, in order. All processes must call it."""
     parts = gather_object([(rows.start, values.cpu().numpy()) for rows, values in own])
     return torch.cat([torch.from_numpy(values) for _, values in sorted(parts, key=lambda part: part[0])])
 
@@ -41,12 +41,12 @@ def as_bytes(images: Tensor) -> Tensor:
 
 
 def generated(prior: Any, labels: Sequence[int], batch_size: int, seed: int, **options: Any) -> Iterator[Generated]:
-    """This process's share of an image for each of `labels`."""
+    """Generate one image for each of `labels`, and yield this process's share of the batches."""
     for rows in own_batches(len(labels), batch_size):
         images = prior.generate(list(labels[rows.start : rows.stop]), noise_of(seed, rows), **options)
         yield Generated(rows, as_bytes(images))
 
 
 def doubling(most: int) -> list[int]:
-    """1, 2, 4 and so on, and `most`."""
+    """Return the powers of two below `most`, followed by `most`."""
     return sorted({most, *(2**power for power in range(most.bit_length()))})

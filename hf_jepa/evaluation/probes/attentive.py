@@ -1,4 +1,4 @@
-"""The attentive probe: one learned query reads an image's tokens."""
+"""The attentive probe: a classifier that pools an image's tokens by cross-attention from one learned query."""
 
 import math
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ FEWEST_STEPS = 500
 
 
 class AttentiveProbe(Probe):
-    """All crops of a video are trained on, and their probabilities are averaged for a prediction."""
+    """Fits an `AttentiveClassifier`. It trains on all crops of a video, and averages their probabilities to predict."""
 
     is_pooled = False
 
@@ -60,7 +60,7 @@ class AttentiveClassifier(nn.Module):
 def attentive_accuracy(
     train: Tokens, train_labels: np.ndarray, test: Tokens, test_labels: np.ndarray, batch_size: int
 ) -> float:
-    """One probe for each learning rate, all fed by the same pass over the tokens."""
+    """Train a probe per learning rate in the same passes, and return the test accuracy of the best on validation."""
     held_out = for_validation(train_labels)
     fitted = np.flatnonzero(~held_out)
     batches = math.ceil(len(fitted) / batch_size)

@@ -27,11 +27,11 @@ class ProbeData(Protocol):
     def train_and_test(self, subject: Subject) -> tuple[LabelledFeatures, LabelledFeatures]: ...
 
     def protocol(self, method: str, is_pooled: bool) -> str:
-        """A probe's method, with how these features were taken."""
+        """Describe a probe's `method` together with how these features were extracted."""
 
 
 class Probes(Evaluator):
-    """`pixels` is the raw-pixel baseline, which also shows which test images repeat a training image."""
+    """Fits and scores probes. `pixels` is the raw-pixel baseline, which also finds duplicates of training images."""
 
     def __init__(self, data: ProbeData, probes: Mapping[str, Probe], pixels: Subject) -> None:
         self.data, self.probes = data, probes
@@ -57,7 +57,7 @@ class Probes(Evaluator):
         return scores_with_intervals(accuracies, test) | {"protocols": protocols} | counts
 
     def compare_with_few_labels(self, subjects: list[Subject], per_class: float) -> dict[str, Any]:
-        """As `compare`, with `per_class` training samples of each class, or below 1 with that share of them."""
+        """Like `compare`, with only `per_class` training samples of each class, or that fraction if it is below 1."""
         scores = {}
         for subject in subjects:
             train, test = self.data.train_and_test(subject)

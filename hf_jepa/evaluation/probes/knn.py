@@ -21,7 +21,7 @@ class KnnProbe(Probe):
 
 
 def knn_predict(bank: LabelledFeatures, queries: LabelledFeatures) -> Tensor:
-    """The class of each query. Memory depends on the size of a chunk, not on that of the bank or the queries."""
+    """Predict the class of each query. Memory depends on the chunk size, not on the size of the bank or queries."""
     predictions = []
     for chunk, _ in queries.chunks(QUERIES_AT_ONCE):
         chunk = F.normalize(chunk, dim=1)

@@ -29,7 +29,7 @@ class LinearProbe(Probe):
 
 
 class LinearClassifier:
-    """Passes over its rows in chunks, and keeps them in memory only if they are few."""
+    """Logistic regression that reads its features in chunks, and keeps them in memory only if they fit."""
 
     def __init__(self, rows: LabelledFeatures) -> None:
         self.rows = rows
@@ -76,7 +76,7 @@ class LinearClassifier:
 
 
 def choose_strength(train: LabelledFeatures) -> float:
-    """The C that scores best on a fifth of `train`. The search ends when two weaker penalties have not helped."""
+    """Choose the C that scores best on a fifth of `train`. The search ends when two weaker penalties do not help."""
     held_out = for_validation(train.labels)
     if not held_out.any():
         return DEFAULT_STRENGTH

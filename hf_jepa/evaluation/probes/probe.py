@@ -1,4 +1,4 @@
-"""What every probe can do."""
+"""The base class of probes."""
 
 import pkgutil
 from abc import ABC, abstractmethod
@@ -12,17 +12,17 @@ from . import PROBES
 
 @dataclass(frozen=True)
 class Probe(ABC):
-    quick: bool = False  # A run scores often, and so skips any search for the best settings.
+    quick: bool = False  # Skip any hyperparameter search, because a run evaluates often.
 
     is_pooled: ClassVar[bool] = True  # Otherwise it reads `token_source`, which a stream cannot give.
 
     @abstractmethod
     def protocol(self) -> str:
-        """The method in words, as it is stated beside the score."""
+        """Describe the probe's method, for the text beside its score."""
 
     @abstractmethod
     def accuracy(self, train: LabelledFeatures, test: LabelledFeatures) -> float:
-        """Fit to `train`, and score on `test`, which must choose nothing."""
+        """Fit to `train` and return the accuracy on `test`, which must not be used to choose hyperparameters."""
 
 
 def probes_named(names: Iterable[str], quick: bool = False) -> dict[str, Probe]:

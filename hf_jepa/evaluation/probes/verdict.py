@@ -1,4 +1,4 @@
-"""What a run's scores amount to, in words."""
+"""The one-sentence verdict on a run's accuracy, and the warning when it gets worse."""
 
 from ...training.progress import Scores
 from ..health import is_supervised
@@ -10,7 +10,7 @@ STANDINGS = {1: "above", 0: "level with", -1: "below"}
 
 
 def _differs(score: float, other: float, queries: int) -> int:
-    """1 or -1 when `other` lies outside the interval of `score`, and otherwise 0."""
+    """Return 1 if the confidence interval of `score` lies above `other`, -1 if it lies below, and otherwise 0."""
     low, high = wilson_interval(score, queries)
     return (other < low) - (other > high)
 

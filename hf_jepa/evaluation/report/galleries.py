@@ -22,7 +22,7 @@ NEIGHBOUR_ROWS, NEIGHBOURS = 5, 9
 
 
 class Pictures(Evaluator):
-    """It keeps what it has decoded, because a report is drawn many times and photographs are slow to read."""
+    """Draws the report's galleries. It caches decoded images, because the report is redrawn often."""
 
     def __init__(self, subset: EvalSubset, objective: Objective) -> None:
         self.subset, self.objective = subset, objective

@@ -101,7 +101,7 @@ def _template() -> Any:
 def write_report(
     folder: Path, lines: list[dict[str, Any]], steps: int, galleries: Sequence[Gallery], text: Mapping[str, Any]
 ) -> None:
-    """`lines` are those of the log. `text` has `title`, `verdict`, `warnings` and `notes`, and is escaped."""
+    """Write the report from the log's `lines`. `text` has `title`, `verdict`, `warnings` and `notes`, all escaped."""
     charts = []
     for key, (title, hint) in CHARTS.items():
         if points := [(line["step"], line[key]) for line in lines if line.get(key) is not None]:

@@ -1,4 +1,4 @@
-"""Images, masks and patch features as things to look at."""
+"""Rendering images, masks and patch features as PIL pictures."""
 
 import numpy as np
 import torch
@@ -11,9 +11,9 @@ TARGET_COLOUR = (230.0, 120.0, 20.0)
 
 
 def to_picture(image: Tensor) -> Image.Image:
-    """(channels, height, width). Floats are stretched to their own range, and of many bands the first three shown.
+    """Convert an image (channels, height, width), or the first frame of a clip, to a PIL picture.
 
-    Of a clip, the first frame.
+    Floats are stretched to their own range. Of more than three channels, the first three are shown.
     """
     image = image[0] if image.ndim == 4 else image
     image = image[:3] if len(image) >= 3 else image[:1].expand(3, -1, -1)
@@ -23,7 +23,7 @@ def to_picture(image: Tensor) -> Image.Image:
 
 
 def pca_maps(tokens: Tensor) -> list[Image.Image]:
-    """The first three components of `tokens` (images, rows, columns, width) as colours, shared by all the images."""
+    """Colour `tokens` (images, rows, columns, width) by their first three principal components over all images."""
     flat = tokens.flatten(0, 2).cpu().double()
     flat = flat - flat.mean(dim=0)
     directions = torch.linalg.eigh(flat.T @ flat).eigenvectors[:, -3:].flip(1)
@@ -34,14 +34,14 @@ def pca_maps(tokens: Tensor) -> list[Image.Image]:
 
 
 def similarity_map(tokens: Tensor, query: Tensor) -> Image.Image:
-    """How like `query` (width,) each of `tokens` (rows, columns, width) is: brighter is more."""
+    """Draw the cosine similarity of `tokens` (rows, columns, width) to `query` (width,). Brighter is more similar."""
     similarity = F.cosine_similarity(tokens, query, dim=-1).cpu()
     grey = Image.fromarray(_stretched(similarity).mul(255).byte().numpy())
     return ImageOps.colorize(grey, "#14143c", "#fff0a0", mid="#c0406a")
 
 
 def masked_picture(image: Tensor, visible: Tensor, hidden: Tensor) -> Image.Image:
-    """The masks are (rows, columns). Targets are tinted, and patches that are neither are dimmed."""
+    """Draw masks (rows, columns) on an image: `hidden` patches are tinted, and those in neither mask are dimmed."""
     pixels = torch.from_numpy(np.array(to_picture(image))).float()
     visible, hidden = (
         F.interpolate(mask[None, None].float(), image.shape[1:])[0, 0, ..., None] > 0 for mask in (visible, hidden)

@@ -1,4 +1,4 @@
-"""The one shape of scores in `results.json` and in what `evaluate` returns."""
+"""The layout of scores in `results.json` and in what `evaluate` returns, and their Markdown tables."""
 
 from typing import Any
 

@@ -24,7 +24,10 @@ from .tasks import Candidates, TextTasks
 
 
 class TextScores(Evaluator):
-    """`vectors_of` gives a subject's unit vector for each sample of `tasks`. `facts` go into the results."""
+    """Scores a dual encoder by retrieval and zero-shot classification.
+
+    `vectors_of` gives a subject's unit vector for each sample of `tasks`. `facts` go into the results.
+    """
 
     prefixes = (*NAMES, *SKIPPED, "map_margin")
     shown = headlines = ("map", "ndcg", "zero_shot")
@@ -42,7 +45,7 @@ class TextScores(Evaluator):
 
     @classmethod
     def for_run(cls, run: RunContext, tokenizer: Any, prompts: Sequence[str]) -> "TextScores":
-        """Scores a fixed subset of the held-out samples, or of the training samples if there are none."""
+        """Build the evaluator for a fixed subset of a run's held-out samples, or else of its training samples."""
         images, settings = run.data.eval or run.data.train, run.reader.settings
         candidates = Candidates.open(images, settings)
         chosen = generator(0, Purpose.SUBSET).permutation(len(images))[: subset_sizes(run.reader)[1]].tolist()
@@ -67,7 +70,7 @@ class TextScores(Evaluator):
     def for_split(
         cls, images: ImageSet, candidates: Candidates, extract: Extractor, tokenizer: Any, prompts: Sequence[str]
     ) -> "TextScores":
-        """Scores all of `images`, for the subjects of `extract`."""
+        """Build the evaluator for all of `images`, and embed them with each subject of `extract`."""
         settings = extract.reader.settings
         unreadable = UnreadableFiles(settings.max_unreadable)
         batches = [batch.features for batch in extract(images, unreadable, "test")]

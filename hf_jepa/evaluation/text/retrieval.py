@@ -11,14 +11,14 @@ from ...data.image_set import Description
 from ..intervals import Z_95
 
 RECALLS = (1, 5, 10)
-DIRECTIONS = ("to_text", "from_text")  # Samples ask for sentences, and sentences for samples.
+DIRECTIONS = ("to_text", "from_text")  # The queries are samples, or sentences.
 VALUES_AT_ONCE = 2**22
 
 
 def average_precision(ranked: Tensor) -> Tensor:
-    """Of relevances (queries, candidates) in ranked order. NaN for a query with no exact match.
+    """Compute each query's average precision from relevances (queries, candidates) in ranked order.
 
-    Unlike the textbook's, its running sum counts partial relevance too.
+    It is NaN for a query with no exact match. Unlike the textbook definition, precision counts partial relevance too.
     """
     is_hit = ranked == 1
     precision = ranked.cumsum(dim=1) / torch.arange(1, ranked.shape[1] + 1)
@@ -26,14 +26,17 @@ def average_precision(ranked: Tensor) -> Tensor:
 
 
 def normalized_dcg(ranked: Tensor) -> Tensor:
-    """Over as many ranks as there are relevant candidates. NaN for a query with none."""
+    """Compute each query's nDCG over as many ranks as it has relevant candidates. It is NaN if there are none."""
     ranks = torch.arange(1, ranked.shape[1] + 1, dtype=ranked.dtype)
     weights = (ranks <= (ranked > 0).sum(dim=1, keepdim=True)) / (ranks + 1).log2()
     return (ranked * weights).sum(dim=1) / (ranked.sort(dim=1, descending=True).values * weights).sum(dim=1)
 
 
 def retrieval_scores(similarity: Tensor, relevance: Tensor, is_own: Tensor) -> dict[str, float]:
-    """All three are (samples, sentences). `is_own` marks a sample's captions, one of which recall must find."""
+    """Compute mAP, nDCG and recall in both directions.
+
+    All arguments are (samples, sentences). `is_own` marks a sample's captions, one of which recall must find.
+    """
     scores: dict[str, float] = {}
     variances = []
     matrices = (similarity, relevance, is_own)
@@ -53,7 +56,7 @@ def retrieval_scores(similarity: Tensor, relevance: Tensor, is_own: Tensor) -> d
 
 
 def _variance_of_the_mean(values: Tensor) -> float:
-    """As in Agresti and Coull's interval, a few made-up values at 0 and 1 keep a handful from looking certain."""
+    """Estimate the variance of the mean, with Agresti-Coull pseudo-counts so that a few values do not look certain."""
     squares = float((values - values.mean()).square().sum())
     return (squares + Z_95**2 / 4) / (len(values) + Z_95**2) / max(1, len(values))
 
@@ -66,7 +69,10 @@ def _each_query(similarity: Tensor, relevance: Tensor, is_own: Tensor) -> dict[s
 
 
 def class_relevance(samples: Sequence[Description], sentences: Sequence[Description]) -> Tensor:
-    """Half for the same verb, and half for the share of their nouns that both have. With only one kind, all for it."""
+    """Compute relevances (samples, sentences): the mean of the verb match and the intersection over union of nouns.
+
+    If the data has only verbs or only nouns, that part alone counts.
+    """
     both = [*samples, *sentences]
     halves = []
     for sets in ([frozenset(filter(None, [each.verb])) for each in both], [each.nouns for each in both]):

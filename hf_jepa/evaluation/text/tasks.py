@@ -1,4 +1,4 @@
-"""What a dual encoder is scored on: finding sentences and samples by each other, and labels with no training."""
+"""The tasks that a dual encoder is scored on: retrieval in both directions, and zero-shot classification."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ MOST_PAIRS = 200_000_000  # of a sample and a sentence
 
 @dataclass(frozen=True)
 class Candidates:
-    """The sentences and relevances that `data.sentences` and `data.relevance` fix. They are checked before any work."""
+    """The retrieval candidates and relevances from `data.sentences` and `data.relevance`, checked before any work."""
 
     sentences: list[Description] | None = None
     relevance: np.ndarray | None = None  # (all samples, sentences)
@@ -38,7 +38,7 @@ class Candidates:
 
 
 class TextTasks:
-    """`items` stand at `rows` of their set. Retrieval takes those with captions, and zero-shot those with labels."""
+    """Retrieval on the `items` with captions, and zero-shot on those with labels. `rows` index them in their set."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class TextTasks:
         return bool(self.captioned or self.labelled)
 
     def scores(self, vectors: Tensor, embed: Callable[[Sequence[str]], Tensor]) -> dict[str, float]:
-        """`vectors` are the items' unit vectors, and `embed` gives those of texts."""
+        """Score both tasks. `vectors` are the items' unit vectors, and `embed` computes those of texts."""
         scores: dict[str, float] = {}
         if self.captioned:
             scores |= retrieval_scores(vectors[self.captioned] @ embed(self.sentences).T, self.relevance, self.is_own)
