@@ -1,4 +1,4 @@
-"""What evaluators and objectives may ask of an encoder, whatever its architecture."""
+"""The interface that evaluators and objectives use for an encoder of any architecture."""
 
 import inspect
 import math
@@ -14,23 +14,23 @@ from ..data.settings import DataSettings
 from ..data.survey import Survey
 from .settings import ModelSettings
 
-JOINED_LAYERS = 4  # by the pooling `last4`
+JOINED_LAYERS = 4  # the number of layers that the pooling `last4` concatenates
 
 
 @dataclass(frozen=True, eq=False)
 class Backbone:
-    """An encoder that gives features. This base class serves the stock vision models of transformers.
+    """Wraps an encoder to extract features. This base class works for the stock vision models of transformers.
 
     It is no `nn.Module`, so wrapping a model changes none of the names in a checkpoint.
     """
 
     model: Any
-    is_resized: bool = False  # whether it gets another resolution than it was trained at
+    is_resized: bool = False  # whether its input has another resolution than it was trained at
 
     is_video: ClassVar[bool] = False
 
     def features(self, pixel_values: Tensor, pooling: str = "mean") -> Tensor:
-        """One vector for each image, (batch, width), or for `dense` their grid, (batch, rows, columns, width)."""
+        """Return pooled features (batch, width), or for the pooling `dense` a grid (batch, rows, columns, width)."""
         output = self.model(pixel_values=pixel_values, **self._options(pixel_values, pooling))
         states = output.last_hidden_state
         grid = self._grid(states, pixel_values)
@@ -59,7 +59,7 @@ class Backbone:
         return options
 
     def _grid(self, states: Tensor, pixel_values: Tensor) -> Tensor:
-        """The patches' features alone, without class and register tokens."""
+        """Arrange the patch features as (batch, rows, columns, width), without class and register tokens."""
         if states.ndim == 4:  # a convolutional network
             return states.permute(0, 2, 3, 1)
         if (patch := getattr(self.model.config, "patch_size", None)) is None:
@@ -72,7 +72,7 @@ class Backbone:
 
 
 class MaskedAutoencoder(Backbone):
-    """The stock ViT-MAE hides and shuffles patches even when it is not training, unless it is told not to."""
+    """Wraps the stock ViT-MAE, and turns off the masking and shuffling that it does even in eval mode."""
 
     def _options(self, pixel_values: Tensor, pooling: str) -> dict[str, Any]:
         self.model.config.mask_ratio = 0.0
@@ -82,14 +82,14 @@ class MaskedAutoencoder(Backbone):
 
 
 class Output(NamedTuple):
-    """What a training pass through a backbone or its classifier gives."""
+    """The result of a training forward pass through a backbone or its classifier."""
 
     values: Tensor  # pooled features (batch, width), or logits (batch, classes)
     metrics: dict[str, Tensor] = {}  # scalars that the network reports about itself, for the log
 
 
 class Memory(NamedTuple):
-    """A rough estimate, from which the plan chooses a batch size."""
+    """A rough estimate of an encoder's memory use, from which the automatic batch size is chosen."""
 
     parameters: int
     activations_per_cell: float  # the values that are kept for the backward pass, for each cell of the grid
@@ -117,12 +117,12 @@ class TrainableBackbone(Backbone, ABC):
     @classmethod
     @abstractmethod
     def build(cls, model: ModelSettings, data: DataSettings) -> Self:
-        """A new encoder with random weights."""
+        """Build an encoder with random weights."""
 
     @classmethod
     @abstractmethod
     def build_classifier(cls, model: ModelSettings, data: DataSettings, head: dict[str, Any]) -> Any:
-        """A new classifier whose `base_model` is such an encoder. `head` has values for its config."""
+        """Build a classifier whose `base_model` is this kind of encoder. `head` has extra values for its config."""
 
     @property
     @abstractmethod
@@ -132,22 +132,22 @@ class TrainableBackbone(Backbone, ABC):
     @property
     @abstractmethod
     def stride(self) -> int:
-        """The distance between two cells of the grid, in pixels."""
+        """The distance between neighbouring cells of the feature grid, in pixels. For a ViT, the patch size."""
 
     @abstractmethod
     def stages(self) -> list[nn.Module]:
-        """All of the encoder, in the order in which it runs: the stem, each block, and what follows the blocks."""
+        """Return the encoder's parts in the order in which they run: the stem, each block, and what follows them."""
 
     @abstractmethod
     def as_settings(self, data: DataSettings) -> tuple[dict[str, Any], dict[str, Any]]:
-        """For a run on `data` that starts from this encoder: the `model.*` values that it needs, then its defaults."""
+        """Return the required and the default `model.*` values for a run on `data` that starts from this encoder."""
 
     def encode(self, pixel_values: Tensor, keep: Tensor | None = None) -> Output:
-        """Pooled features for training. If it `can_drop_tokens`, `keep` (batch, kept) lists the cells that it sees."""
+        """Compute pooled features for training. With `can_drop_tokens`, `keep` (batch, kept) lists the cells to use."""
         return Output(self.features(pixel_values))
 
     def classify(self, classifier: Any, pixel_values: Tensor) -> Output:
-        """The logits of a classifier around this encoder, for training."""
+        """Compute the training logits of a classifier that is built on this encoder."""
         return Output(classifier(pixel_values).logits)
 
     def load_parent(self, parent: Any) -> None:
@@ -164,11 +164,11 @@ class TrainableBackbone(Backbone, ABC):
         return {"first_layer": blocks[0], "last_layer": blocks[-1]}
 
     def validation_metrics(self, outputs: Any) -> dict[str, float]:
-        """What the network reports about itself on held-out samples. `outputs` is `HeldOut.outputs`."""
+        """Compute the encoder's own metrics on held-out samples. `outputs` is `HeldOut.outputs`."""
         return {}
 
     def describe(self, model: ModelSettings) -> dict[str, str]:
-        """LabelledFeatures for the printed plan, by their titles."""
+        """Return the encoder's rows of the printed plan, by their titles."""
         parameters = sum(parameter.numel() for parameter in self.model.parameters())
         shape = f"{self.width} wide, {model.num_hidden_layers} deep, {parameters:,} parameters"
         return {"Encoder": f"{shape}; {model.image_size} px"}

@@ -1,4 +1,4 @@
-"""A saved vision encoder, ours or anyone's, with the way that it wants its images."""
+"""A saved vision encoder, from hf_jepa or elsewhere, together with its image preprocessing."""
 
 import copy
 from dataclasses import dataclass, replace
@@ -52,7 +52,7 @@ class Encoder:
     def of_our_export(
         cls, backbone: Backbone, dual: Any, processor: Any, settings: DataSettings, image_size: int | None
     ) -> "Encoder":
-        """Reads pixels as the model's run did."""
+        """Wrap an hf_jepa export, so that images are read and normalised as they were in its training."""
         recorded = {
             "num_channels": len(processor.image_mean),
             "high_precision": getattr(processor, "high_precision", False),
@@ -68,7 +68,7 @@ class Encoder:
     def of_stock_model(
         cls, name: str, backbone: Backbone, processor: Any, settings: DataSettings, image_size: int | None
     ) -> "Encoder":
-        """Reads 8-bit RGB and hands it to the model's own processor."""
+        """Wrap a third-party model, so that images are read as 8-bit RGB and go through its own processor."""
         reader = ImageReader(settings.model_copy(update={"num_channels": 3, "high_precision": False}))
         encoder = cls(backbone, Preparation(reader, processor))
         try:
@@ -79,12 +79,12 @@ class Encoder:
                 side = min(wide.shape[1:])
                 processor.do_center_crop, processor.crop_size = True, SizeDict(height=side, width=side)
             encoder(encoder.prepare(torch.zeros(3, 64, 96, dtype=torch.uint8))[None])
-        except Exception as error:  # Better now than after the data has been half read.
+        except Exception as error:  # Fail now, and not when half of the data has been read.
             raise UsageError(f"Cannot use {name} as an image encoder: {first_line(error)}") from error
         return encoder
 
     def untrained(self) -> "Encoder":
-        """The same architecture with random weights, as a baseline."""
+        """Return a copy with random weights, for use as a baseline."""
         twin = untrained_copy(self.dual or self.backbone.model)
         backbone = replace(self.backbone, model=twin.base_model if self.dual else twin)
         return replace(self, backbone=backbone, dual=self.dual and twin)
@@ -101,7 +101,7 @@ class Encoder:
 
     @torch.no_grad()
     def __call__(self, pixel_values: Tensor, pooling: str = "mean") -> Tensor:
-        """(batch, width); for `dense` (batch, rows, columns, width); for `tokens` (batch, cells, width)."""
+        """Encode to (batch, width); `dense` gives (batch, rows, columns, width), `tokens` (batch, cells, width)."""
         if pooling == "tokens":
             return self(pixel_values, "dense").flatten(1, 2)
         features = features_of(self.dual, self.backbone, pixel_values.to(self.backbone.model.device), pooling)
@@ -111,7 +111,7 @@ class Encoder:
 
 
 def features_of(dual: Any, backbone: Backbone, pixel_values: Tensor, pooling: str) -> Tensor:
-    """As `Backbone.features`, and for `aligned` the unit vectors of the dual encoder."""
+    """Call `Backbone.features`, or for the pooling `aligned` return the dual encoder's normalised embeddings."""
     return dual.embed_pixels(pixel_values) if pooling == "aligned" else backbone.features(pixel_values, pooling)
 
 
@@ -123,7 +123,7 @@ def untrained_copy(model: Any) -> Any:
 
 
 def _resize_to(processor: Any, image_size: int) -> None:
-    """Keeps the ratio of the processor's resize to its crop."""
+    """Set a processor's output size to `image_size`, keeping the ratio of its resize to its crop."""
     size, crop = dict(processor.size), dict(processor.crop_size or {}) if processor.do_center_crop else {}
     before = crop.get("height") or size.get("height") or size["shortest_edge"]
     processor.size = SizeDict(**{key: round(side * image_size / before) for key, side in size.items()})

@@ -42,7 +42,7 @@ VIDEO_TEXT_PROCESSOR = {
 def export_models(
     by_subfolder: Mapping[str, Any], folder: Path, run_id: str, objective: str, is_trained: bool = True
 ) -> None:
-    """The main model as a stock class where one can represent it, and all else under our own model types."""
+    """Save a run's models to `folder`: the main one as a stock class if one fits, the others as our own types."""
     others = dict(by_subfolder)
     model = others.pop("")
     kind = exported_kind(model)
@@ -60,7 +60,7 @@ def export_models(
 
 
 def export_processor(folder: Path, image_size: int, data: DataSettings) -> None:
-    """The processors ignore the keys that are ours, which record how the data was read."""
+    """Save the image or video processor. Extra keys, which transformers ignores, record how the data was read."""
     crop_size = {"height": image_size, "width": image_size}
     shared = {"crop_size": crop_size, "image_mean": data.image_mean, "image_std": data.image_std}
     if data.is_video:
@@ -81,7 +81,7 @@ def export_processor(folder: Path, image_size: int, data: DataSettings) -> None:
 
 
 def export_tokenizer(folder: Path, files: Mapping[str, str], is_video: bool) -> None:
-    """With the processor that joins it to that of `export_processor`."""
+    """Save the text tokenizer's files, and the config that joins it with the image or video processor."""
     for name, text in files.items():
         (folder / name).write_text(text, encoding="utf-8")
     joint = VIDEO_TEXT_PROCESSOR if is_video else {"processor_class": "VisionTextDualEncoderProcessor"}

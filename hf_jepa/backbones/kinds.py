@@ -1,4 +1,4 @@
-"""The two tables of models: the families that a run can build, and the kinds of saved model."""
+"""The registries of models: the architectures that a run can build, and the kinds of saved model."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from .vit.backbone import VideoVit, Vit
 from .vit.kinds import VideoVitKind, VitKind
 
 ARCHITECTURES: dict[str, type[TrainableBackbone]] = {"jepa": Vit, "vit": Vit, "dinov2": Vit, "clip": Vit}
-"""By `model.architecture`."""
+"""The backbone class for each value of `model.architecture`."""
 
 _VITS = (
     VitKind("IJepaModel", "IJepaForImageClassification", model_type="ijepa", prefix="ijepa."),
@@ -46,7 +46,7 @@ KINDS: dict[str, ModelKind] = {
     "jepa_slot_tokenizer": SlotsKind("JepaSlotTokenizer", files=(*MODEL_CODE, *GENERATIVE_CODE)),
     "jepa_slot_prior": PriorKind("JepaSlotPrior", files=(*MODEL_CODE, *GENERATIVE_CODE)),
 }
-"""By the `model_type` in a config. Any other type is taken for a stock vision encoder, which is used frozen."""
+"""The kind for each `model_type` in a config. Any other type is treated as a stock vision encoder, used frozen."""
 
 
 def kind_of(model_type: object) -> ModelKind:
@@ -54,7 +54,7 @@ def kind_of(model_type: object) -> ModelKind:
 
 
 def exported_kind(model: Any) -> ModelKind:
-    """The kind as which a run's model is saved."""
+    """Return the `ModelKind` under which a trained model is saved."""
     return kind_of(kind_of(model.config.model_type).exported_type(model.config))
 
 

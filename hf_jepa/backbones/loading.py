@@ -1,4 +1,4 @@
-"""Calls to `from_pretrained` and its kin: quiet, strict, and with errors that name the model."""
+"""Wrappers for `from_pretrained` and similar loaders: quiet, strict, and with errors that name the model."""
 
 import json
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ def loading(what: str, warnings: bool = False) -> Iterator[None]:
 
 
 def from_pretrained(model_class: Any, name: str, **options: Any) -> Any:
-    """The model in fp32, with none of its weights missing. A repository's own code is never run."""
+    """Load a model in fp32, and raise if any weights are missing. A repository's own code is never run."""
     options |= {"dtype": torch.float32, "output_loading_info": True, "trust_remote_code": False}
     model, report = model_class.from_pretrained(name, **options)
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
@@ -53,7 +53,7 @@ def load_whole(model_class: Any, name: str) -> Any:
 
 
 def read_json(path: Path, model_name: str) -> dict[str, Any]:
-    """One of a model's config files."""
+    """Read one of a model's JSON config files, or raise a `UsageError` that names the model."""
     try:
         return dict(json.loads(path.read_bytes()))
     except FileNotFoundError as error:

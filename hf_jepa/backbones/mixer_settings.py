@@ -13,21 +13,43 @@ _PRESET_KEYS = ("mttt_inner_bias", "mttt_decoder_norm", "mttt_learned_start")
 
 
 class MixerSettings(Settings):
-    mixer: Mixers = setting(["attention"], "Each layer's token mixer, repeated up to the depth.", min_length=1)
-    mixer_pattern: str | None = setting(None, "`3:1` repeats three layers of `mixer`, then one of attention.")
-    scan_order: Literal["raster", "zigzag", "hilbert"] = setting("raster", "The path of S5 over a frame.")
-    s5_state_size: int = setting(64, "Complex numbers in the state of S5.", ge=1, le=4096)
-    s5_bidirectional: bool = setting(True, "Also scan backwards.")
+    mixer: Mixers = setting(
+        ["attention"],
+        "Token mixer of each layer: self-attention, an S5 state-space layer, linear attention, or test-time "
+        "training (MTTT). A short list is repeated over the layers.",
+        min_length=1,
+    )
+    mixer_pattern: str | None = setting(
+        None,
+        "Interleave `model.mixer` with attention: `3:1` repeats three layers of that mixer, then one of attention.",
+    )
+    scan_order: Literal["raster", "zigzag", "hilbert"] = setting(
+        "raster", "Order in which S5 layers scan the patches of an image or frame."
+    )
+    s5_state_size: int = setting(64, "State size of the S5 layers, in complex numbers.", ge=1, le=4096)
+    s5_bidirectional: bool = setting(True, "Make S5 layers scan the tokens backwards as well as forwards.")
     s5_fusion: bool = setting(False, "Add each token's 2D neighbours to the output of the encoder's S5 layers.")
-    linear_feature_map: Literal["elu", "identity"] = setting("elu", "Applied to linear attention's queries and keys.")
-    linear_normalizer: bool = auto(True, "Make linear attention's weights sum to 1. Auto: only with `elu`.")
-    mttt_inner_model: Literal["mlp", "linear"] = setting("mlp", "What each head of MTTT fits to its input.")
-    mttt_inner_bias: bool = auto(True, "Give the inner model biases. Auto: only with `mlp`.")
-    mttt_decoder_norm: bool = auto(True, "End the inner decoder with a LayerNorm. Auto: only with `mlp`.")
-    mttt_learned_start: bool = auto(True, "Learn the inner model's first weights. Auto: only with `mlp`.")
-    mttt_steps: int = setting(1, "Inner gradient steps.", ge=1, le=64)
-    mttt_learning_rate: float = setting(1.0, "The size of an inner step.", ge=0)
-    mttt_sgd: bool = setting(False, "Give each inner step its own share of the tokens.")
+    linear_feature_map: Literal["elu", "identity"] = setting(
+        "elu", "Feature map that linear attention applies to its queries and keys."
+    )
+    linear_normalizer: bool = auto(
+        True, "Normalise linear attention's weights to sum to 1. Auto: on only with the `elu` feature map."
+    )
+    mttt_inner_model: Literal["mlp", "linear"] = setting(
+        "mlp", "Inner model that each head of an MTTT layer fits to its input tokens."
+    )
+    mttt_inner_bias: bool = auto(True, "Give MTTT's inner model biases. Auto: on only if the inner model is `mlp`.")
+    mttt_decoder_norm: bool = auto(
+        True, "End MTTT's inner decoder with a LayerNorm. Auto: on only if the inner model is `mlp`."
+    )
+    mttt_learned_start: bool = auto(
+        True, "Learn the initial weights of MTTT's inner model. Auto: on only if the inner model is `mlp`."
+    )
+    mttt_steps: int = setting(1, "Number of gradient steps that an MTTT layer takes on its inner model.", ge=1, le=64)
+    mttt_learning_rate: float = setting(1.0, "Learning rate of MTTT's inner gradient steps.", ge=0)
+    mttt_sgd: bool = setting(
+        False, "Take each of MTTT's inner steps on its own mini-batch of the tokens, instead of on all of them."
+    )
 
     @field_validator("mixer_pattern", mode="before")
     @classmethod
@@ -43,7 +65,7 @@ class MixerSettings(Settings):
         return set(self.mixer) == {"attention"}
 
     def resolve_mixers(self, depth: int) -> None:
-        """An option of a mixer that no layer has is refused, and never silently ignored."""
+        """Choose the mixers' "auto" values, and reject any option of a mixer that no layer uses."""
         self.fill(linear_normalizer=self.linear_feature_map == "elu")
         self.fill(**dict.fromkeys(_PRESET_KEYS, self.mttt_inner_model == "mlp"))
         for key in self.changed(MixerSettings.model_fields.keys() - {"mixer", "mixer_pattern"}):

@@ -30,30 +30,30 @@ class Alignment:
 
 @dataclass(frozen=True, kw_only=True)
 class ParentModels:
-    """The parts of a saved model that a run can start from, as classes that it can train."""
+    """The parts of a saved model that a run can start from, loaded into classes that it can train."""
 
     encoder: Any
     predictor: Any = None
     alignment: Alignment | None = None  # if it has a text tower
     tokenizer: Any = None  # the whole model, if it is a slot tokenizer
     processor: dict[str, Any] = field(default_factory=dict)  # the settings of its image or video processor
-    left_out: list[str] = field(default_factory=list)  # its other parts, which the plan names
+    left_out: list[str] = field(default_factory=list)  # the names of its unused parts, for the printed plan
 
 
 @dataclass(frozen=True)
 class ModelKind:
-    """This base class suits any vision encoder of transformers. A subclass says where another kind differs."""
+    """How one `model_type` is loaded, exported and described. This base class suits any stock vision encoder."""
 
     model_class: str = ""  # the name of the class that `AutoModel` gives
     classifier_class: str = ""
-    backbone: type[Backbone] = Backbone  # that wraps it once it is loaded
-    files: tuple[str, ...] = ()  # that an export of this kind alone has, such as its remote code
+    backbone: type[Backbone] = Backbone  # the wrapper for the loaded encoder
+    files: tuple[str, ...] = ()  # extra files in an export of this kind, such as its remote code
 
     has_text_tower: ClassVar[bool] = False
     aligns_text: ClassVar[bool] = False  # It embeds pixels and sentences in one space.
-    decodes: ClassVar[bool] = False  # It draws images from slots.
-    generates: ClassVar[bool] = False  # It draws images of a class.
-    subject: ClassVar[str] = "An encoder"  # how its card begins
+    decodes: ClassVar[bool] = False  # It decodes images from slots.
+    generates: ClassVar[bool] = False  # It generates images of a given class.
+    subject: ClassVar[str] = "An encoder"  # the opening words of its model card
 
     @property
     def can_be_parent(self) -> bool:
@@ -63,22 +63,22 @@ class ModelKind:
         return "image"
 
     def is_our_export(self, config: Config) -> bool:
-        """Whether its processor records how hf_jepa read the pixels that it was trained on."""
+        """Whether hf_jepa exported the model, in which case its processor records how training read the pixels."""
         return RUN_ID_KEY in config
 
     def load(self, name: str, config: Config) -> Any:
-        """The whole model, for inference."""
+        """Load the whole model for inference."""
         return from_pretrained(AutoModel, name)
 
     def encoder_in(self, model: Any) -> Any:
-        """The vision encoder in what `load` gives."""
+        """Return the vision encoder inside a model that `load` returned."""
         return getattr(model, "vision_model", model)
 
     def load_processor(self, name: str, encoder: Any) -> Any:
         return AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
 
     def text_config(self, name: str, config: Config) -> Any:
-        """The config of its text encoder, where it is named as one."""
+        """Return the config of the model's text encoder, for when `objective.text_model` names this model."""
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
 
     def load_text_model(self, name: str, config: Config) -> Any:
@@ -95,17 +95,17 @@ class ModelKind:
         return config.model_type
 
     def export(self, model: Any, others: dict[str, Any], is_trained: bool) -> tuple[Any, dict[str, Tensor]]:
-        """The config and weights to save. Models in `others` that they include are taken out of it."""
+        """Return the config and weights to save. Models that these include are removed from `others`."""
         config = copy.deepcopy(model.config)
         config.update({"architectures": [type(model).__name__], "dtype": "float32"})
         return config, model.state_dict()
 
     def auto_classes(self, model: Any) -> Mapping[str, str]:
-        """The classes in its remote code, by the `Auto` class that loads each."""
+        """Return the export's `auto_map`: the name of the remote-code class that each `Auto` class loads."""
         return {"AutoConfig": f"{self.model_class}Config", "AutoModel": self.model_class} if self.files else {}
 
     def blurb(self, media: Media, is_classifier: bool, is_self_supervised: bool) -> Blurb:
-        """The words and tags with which its card opens."""
+        """Return the opening words and the tags of the model card."""
         if is_classifier:
             return Blurb(f"{media} classifier", self.subject, "trained on labels", f"{media}-classification")
         task = "image-feature-extraction" if media == "image" else "feature-extraction"

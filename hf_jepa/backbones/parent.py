@@ -1,4 +1,4 @@
-"""The model that a run starts from, which `model.init_from` names."""
+"""The parent of a run: the pretrained model that it starts from, usually named by `model.init_from`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,7 +47,7 @@ class Parent(ParentModels):
         return trained_backbone(self.encoder)
 
     def impose(self, settings: Settings, section: str, values: dict[str, Any]) -> None:
-        """Set what the weights dictate, and refuse any other value that the user gave."""
+        """Set the `values` that the parent's weights require, and raise if the user gave different ones."""
         settings.fill(**values)
         if others := [key for key, value in values.items() if getattr(settings, key) != value]:
             lines = [f"  {section}{key} is {getattr(settings, key)}, and there {values[key]}" for key in others]

@@ -1,4 +1,4 @@
-"""The one way from the name of a model, which is a folder or a Hub id, to its config and its weights."""
+"""Finding and loading a saved model by its name, which is a folder or a Hub id."""
 
 import os
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ Place = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class SavedModel:
-    """A model that has been found. Only its config is read, so that mistakes show before any long download."""
+    """A model in a folder or on the Hub. Only its config is read at first, so mistakes show before a long download."""
 
     name: str
     config: Config
@@ -56,7 +56,7 @@ class SavedModel:
         return kind_of(self.config.get("model_type"))
 
     def expect_its_data(self, settings: DataSettings, viewing: Viewing) -> None:
-        """Settle whether the data is images or videos. Call this before the data is opened."""
+        """Set the data to be images or videos, whichever the model takes. Call this before the data is opened."""
         settings.expect(self.kind.media(self.config), self.name)
         if self.kind.aligns_text:
             settings.fill(spans=True)  # as it was trained
@@ -64,7 +64,7 @@ class SavedModel:
             raise UsageError(f"clips, crops and num_frames are for video models, and {self.name} takes images.")
 
     def check_aligns_text(self, need: str) -> None:
-        """`need` begins the error's sentence, as in "Embedding text needs"."""
+        """Raise unless the model is a dual encoder. `need` begins the error message, as in "Embedding text needs"."""
         if not self.kind.aligns_text:
             advice = " A run with it as --model.init_from and --max_steps 0 makes it one." * self.kind.has_text_tower
             raise UsageError(
@@ -78,7 +78,7 @@ class SavedModel:
         return asked or ("aligned" if self.kind.aligns_text else "mean")
 
     def load(self, device: torch.device) -> Any:
-        """The whole model, for inference."""
+        """Load the whole model for inference."""
         with self._loading():
             model = self.kind.load(self.name, self.config)
         return model.to(device).eval()
@@ -90,7 +90,7 @@ class SavedModel:
         image_size: int | None = None,
         viewing: Viewing | None = None,
     ) -> Encoder:
-        """Its vision encoder, with the preprocessing that it expects."""
+        """Load the model's vision encoder, with the preprocessing that it expects."""
         encoder = self.encoder_in(self.load(device), settings, image_size, viewing)
         if settings.shrink_to:
             encoder.prepare.reader.settings.check_shrinking(encoder.image_size)
@@ -101,7 +101,7 @@ class SavedModel:
     def encoder_in(
         self, model: Any, settings: DataSettings, image_size: int | None = None, viewing: Viewing | None = None
     ) -> Encoder:
-        """As `load_encoder`, for a model that `load` has already given."""
+        """Return the vision encoder and preprocessing of a `model` that `load` has already returned."""
         kind = self.kind
         backbone = backbone_of(kind.encoder_in(model), is_resized=image_size is not None)
         backbone.check_image_size(image_size)
@@ -115,7 +115,7 @@ class SavedModel:
         return Encoder.of_stock_model(self.name, backbone, processor, settings, image_size)
 
     def download(self) -> Path:
-        """A local folder with the weights, the processor and the card. A pickle is fetched only if it must be."""
+        """Return a local folder with the weights, processor and card. A pickle is fetched only as a last resort."""
         if self.hub_id is None:
             return Path(self.name)
         wanted = [CONFIG_FILE, "model*.safetensors*", PROCESSOR_FILE, VIDEO_PROCESSOR_FILE, JOINT_PROCESSOR_FILE]

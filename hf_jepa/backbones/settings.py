@@ -13,7 +13,7 @@ SizeName = Literal["nano", "micro", "tiny", "small", "base", "large", "huge", "g
 Architecture = Literal["jepa", "vit", "dinov2", "clip"]
 VIDEO_KEYS = ("num_frames", "tubelet_size", "positions", "factorized")
 IMAGE_KEYS = ("whiten_patches", "whiten_features")
-MOST_WHITENED_VALUES = 2048  # in a patch; the work grows with their cube
+MOST_WHITENED_VALUES = 2048  # per patch; the cost of whitening grows with the cube of this
 
 
 class Size(NamedTuple):
@@ -37,37 +37,61 @@ SIZES = {
 
 class ModelSettings(MixerSettings):
     init_from: str | None = setting(
-        None, "Start from this I-JEPA, V-JEPA 2, ViT, DINOv2 or CLIP model: a folder or a Hub id.", min_length=1
+        None,
+        "Pretrained I-JEPA, V-JEPA 2, ViT, DINOv2 or CLIP model to start from: a folder or a Hub id.",
+        min_length=1,
     )
-    size: SizeName = auto("base", "A named encoder, which sets the width, depth and heads.")
-    image_size: int = auto(224, "Side of the square input, in pixels.", ge=2)
-    patch_size: int = auto(16, "Side of a patch, in pixels. Must divide `image_size`.", ge=1)
-    hidden_size: int = auto(768, "Width of the encoder.", ge=4, multiple_of=4)
-    num_hidden_layers: int = auto(12, "Blocks in the encoder.", ge=1)
-    num_attention_heads: int = auto(12, "Heads in each block. Must divide `hidden_size`.", ge=1)
-    intermediate_size: int = auto(3072, "Width of each block's MLP.", ge=1)
-    initializer_range: float = setting(0.02, "Standard deviation of the first weights of linear layers.", gt=0)
+    size: SizeName = auto(
+        "base", "Size preset of the encoder, which sets its width, number of layers and number of heads."
+    )
+    image_size: int = auto(224, "Height and width of the encoder's input, in pixels.", ge=2)
+    patch_size: int = auto(16, "Height and width of a patch, in pixels. Must divide `model.image_size`.", ge=1)
+    hidden_size: int = auto(768, "Hidden size (width) of the encoder.", ge=4, multiple_of=4)
+    num_hidden_layers: int = auto(12, "Number of transformer blocks in the encoder.", ge=1)
+    num_attention_heads: int = auto(
+        12, "Number of attention heads in each encoder block. Must divide `model.hidden_size`.", ge=1
+    )
+    intermediate_size: int = auto(3072, "Hidden size of the MLP in each encoder block.", ge=1)
+    initializer_range: float = setting(0.02, "Standard deviation of the initial weights of linear layers.", gt=0)
     patch_initializer_range: float = auto(
-        0.02, "Standard deviation of the first patch weights. The published runs used 0.02.", gt=0
+        0.02, "Standard deviation of the initial weights of the patch embedding. The published runs used 0.02.", gt=0
     )
     whiten_patches: bool = auto(False, "Train the patch embedding on whitened patches, so that fine detail counts.")
-    whiten_features: bool = auto(False, "Score and export the encoder with its mean token centred and decorrelated.")
-    scale_init_by_depth: bool = auto(False, "Start deeper blocks with smaller outputs, as V-JEPA 2 does.")
+    whiten_features: bool = auto(
+        False, "Whiten the encoder's mean-pooled features (centre and decorrelate them) for evaluation and export."
+    )
+    scale_init_by_depth: bool = auto(False, "Initialise deeper blocks with smaller output weights, as V-JEPA 2 does.")
     architecture: Architecture = auto(
-        "jepa", "`vit` adds a class token, `dinov2` layer scale too, and `clip` a first norm."
+        "jepa",
+        "Variant of the vision transformer. `jepa` has no class token. `vit` has one, `dinov2` also has layer "
+        "scale, and `clip` has a class token and a LayerNorm before the first block.",
     )
-    hidden_act: Literal["gelu", "quick_gelu"] = auto("gelu", "The MLPs' activation. OpenAI's CLIP has `quick_gelu`.")
+    hidden_act: Literal["gelu", "quick_gelu"] = auto(
+        "gelu", "Activation function of the encoder's MLPs. OpenAI's CLIP uses `quick_gelu`."
+    )
     layer_norm_eps: float = auto(1e-6, "Epsilon of the encoder's LayerNorms.", gt=0)
-    learned_positions: bool = setting(False, "Learn the encoder's table of positions. Otherwise it is sin-cos.")
-    hidden_dropout_prob: float = setting(0.0, "Dropout on the output of the encoder's mixers and MLPs.", ge=0, lt=1)
-    drop_path_rate: float = setting(0.0, "Stochastic depth of the encoder's last block; 0 in its first.", ge=0, lt=1)
-
-    num_frames: int = auto(1, "Frames in a clip of video.", ge=1, le=4096)
-    tubelet_size: int = auto(1, "Frames in a token. Must divide `num_frames`.", ge=1)
-    positions: Literal["rope", "paired_rope", "sincos", "image"] = auto(
-        "image", "For video: V-JEPA 2's rotary positions, those as a true rotation, V-JEPA's 3D table, or a 2D table."
+    learned_positions: bool = setting(
+        False, "Learn the encoder's position embeddings, instead of using fixed sin-cos ones."
     )
-    factorized: bool = auto(False, "For video: attend within each frame and through time in separate blocks.")
+    hidden_dropout_prob: float = setting(
+        0.0, "Dropout probability on the outputs of the encoder's token mixers and MLPs.", ge=0, lt=1
+    )
+    drop_path_rate: float = setting(
+        0.0, "Stochastic depth rate of the encoder's last block. The rate rises from 0 in the first block.", ge=0, lt=1
+    )
+
+    num_frames: int = auto(1, "Number of frames in a video clip.", ge=1, le=4096)
+    tubelet_size: int = auto(
+        1, "Number of consecutive video frames in one token. Must divide `model.num_frames`.", ge=1
+    )
+    positions: Literal["rope", "paired_rope", "sincos", "image"] = auto(
+        "image",
+        "Position encoding for video. `rope` is V-JEPA 2's rotary encoding, `paired_rope` is that as a true "
+        "rotation, `sincos` is V-JEPA's 3D table, and `image` is a 2D table.",
+    )
+    factorized: bool = auto(
+        False, "Factorise attention for video: separate blocks attend within each frame and across time."
+    )
 
     @property
     def backbone(self) -> "type[TrainableBackbone]":
@@ -78,7 +102,7 @@ class ModelSettings(MixerSettings):
 
     @property
     def grid(self) -> tuple[int, int, int]:
-        """Time steps, rows and columns of tokens."""
+        """The shape of the token grid: (time steps, rows, columns)."""
         return self.num_frames // self.tubelet_size, self.grid_size, self.grid_size
 
     @property

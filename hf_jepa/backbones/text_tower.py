@@ -16,11 +16,11 @@ from .saved_model import SavedModel
 
 USUAL_LENGTH = 77  # CLIP's, in tokens
 TEXTS_AT_ONCE = 128
-COUNT_FROM_2 = ("roberta", "xlm-roberta", "camembert", "mpnet")  # their positions
+COUNT_FROM_2 = ("roberta", "xlm-roberta", "camembert", "mpnet")  # model types whose position ids start at 2
 
 
 class TextTower:
-    """All but the weights, as the texts of a few files. A checkpoint keeps them, so that a resume needs no download."""
+    """A text model's config and tokenizer files, as strings. Checkpoints store them, so a resume needs no download."""
 
     def __init__(self, files: Mapping[str, str]) -> None:
         self.files = dict(files)
@@ -28,7 +28,7 @@ class TextTower:
 
     @classmethod
     def open(cls, name: str) -> "TextTower":
-        """Never runs a repository's own code."""
+        """Read a text model's config and tokenizer from a folder or the Hub. A repository's own code is never run."""
         saved = SavedModel.find(name)
         name, whole = saved.name, saved.config
         with loading(f"{name} as a text model with a tokenizer"):
@@ -60,11 +60,11 @@ class TextTower:
 
     @property
     def longest(self) -> int:
-        """The most tokens that it takes."""
+        """The longest input that the text model takes, in tokens."""
         return json.loads(self.files[TOKENIZER_FILES[1]])["model_max_length"]
 
     def tokenizer_files(self, length: int) -> dict[str, str]:
-        """Of a tokenizer that truncates to `length` tokens."""
+        """Return the tokenizer's files, set to truncate to `length` tokens."""
         content, settings = TOKENIZER_FILES
         limited = json.loads(self.files[settings]) | {"model_max_length": length}
         return {content: self.files[content], settings: json.dumps(limited, indent=2) + "\n"}
@@ -78,7 +78,7 @@ class TextTower:
 
 
 def _saved(tokenizer: Any) -> dict[str, str]:
-    """Less the settings that name local paths or another processor."""
+    """Return a tokenizer's saved files, without the settings that name local paths or another processor."""
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         content, settings = (Path(folder, name).read_text(encoding="utf-8") for name in TOKENIZER_FILES)
@@ -99,7 +99,7 @@ def load_tokenizer(name: str) -> Any:
 
 
 def tokenized(tokenizer: Any, texts: Sequence[str], to_full_length: bool = False) -> dict[str, torch.Tensor]:
-    """`input_ids` and `attention_mask`, and for each text whether it was `truncated`."""
+    """Tokenize `texts` into `input_ids`, `attention_mask`, and a `truncated` flag for each text."""
     encoded = tokenizer(list(texts), padding="max_length" if to_full_length else True, truncation=True)
     batch = {key: torch.tensor(encoded[key]) for key in ("input_ids", "attention_mask")}
     return batch | {"truncated": torch.tensor([bool(each.overflowing) for each in encoded.encodings])}

@@ -1,4 +1,4 @@
-"""A saved video encoder, with the clips and crops in which it sees a video."""
+"""A saved video encoder, and how a video is cut into clips and crops for it."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,7 +24,7 @@ MOST_VIEWS = 256
 
 @dataclass(frozen=True)
 class Viewing:
-    """How a video is looked at: in `clips` parts of its length, and `crops` places of its frame."""
+    """The views to take of a video: `clips` temporal clips of `num_frames` frames, each in `crops` spatial crops."""
 
     clips: int = 1
     crops: int = 1
@@ -55,11 +55,11 @@ class VideoPreparation(Preparation):
     crops: int = 1
 
     def view(self, image: Tensor) -> Tensor:
-        """(crops, clips, frames, 3, size, size), before normalisation."""
+        """Return a video's views as (crops, clips, frames, 3, size, size), before normalisation."""
         return torch.stack(clip_views(image, self.reader.image_size, self.crops)).unflatten(1, (self.reader.clips, -1))
 
     def __call__(self, image: Tensor) -> Tensor:
-        """Left as bytes, because clips are large."""
+        """Return a video's views as uint8. They are normalised later, on the device, because clips are large."""
         return self.view(image)
 
 
@@ -98,7 +98,7 @@ class VideoEncoder(Encoder):
         return f"{clips} of {reader.sampler.describe()}" + (f", in {crops} crops" if crops > 1 else "")
 
     def __call__(self, pixel_values: Tensor, pooling: str = "mean") -> Tensor:
-        """The mean over all views, (batch, width).
+        """Return each video's features, averaged over all its views, as (batch, width).
 
         For `dense` it is (batch, time steps, rows, columns, width), and for `tokens` (batch, crops, cells, width).
         """
@@ -112,7 +112,7 @@ class VideoEncoder(Encoder):
         return F.normalize(features.mean((1, 2)), dim=1) if pooling == "aligned" else features.mean((1, 2))
 
     def _each_view(self, views: Tensor, pooling: str) -> Tensor:
-        """(batch, crops, clips, ...)"""
+        """Encode each view separately. The result is (batch, crops, clips, ...)."""
         settings, device, encode = self.prepare.reader.settings, self.backbone.model.device, super().__call__
         normalize = Normalize(settings.image_mean, settings.image_std).to(device)
         parts = views.flatten(0, 2).split(self.clips_at_once)
@@ -122,7 +122,7 @@ class VideoEncoder(Encoder):
 
 
 def views_reader(config: Any, processor: Any, settings: DataSettings, viewing: Viewing) -> ViewsReader:
-    """As the model was trained, unless the user says otherwise. `config` is ours or the stock one."""
+    """Build a reader that samples clips as in training, unless the user says otherwise. `config` is ours or stock."""
     frames = viewing.num_frames or config.num_frames
     if frames % config.tubelet_size:
         raise UsageError(f"num_frames {frames} must be a multiple of the model's tubelet size, {config.tubelet_size}.")

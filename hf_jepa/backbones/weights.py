@@ -1,4 +1,4 @@
-"""Other people's weights, checked tensor by tensor before any is used."""
+"""Reading saved weights safely, and checking every tensor before any is used."""
 
 import json
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ MOST_LISTED = 12
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
-    """Of a transformers model."""
+    """Read the weights in a transformers model's folder: safetensors, whole or sharded, or else a pickle."""
     if (folder / PICKLED_FILE).exists() and not any((folder / name).exists() for name in (WEIGHTS_FILE, INDEX_FILE)):
         return read_restricted_pickle(folder / PICKLED_FILE)
     try:
@@ -32,7 +32,7 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
 
 
 def read_restricted_pickle(path: Path) -> Any:
-    """Tensors and plain values alone, so that the file cannot run code."""
+    """Load a PyTorch file that holds only tensors and plain values, so that it cannot run code."""
     import zipfile
 
     import numpy as np
@@ -53,7 +53,7 @@ def read_restricted_pickle(path: Path) -> Any:
 
 
 def strictly(model_class: Any, config: Any, layout: Layout, stored: Mapping[str, Tensor], title: str) -> Any:
-    """The model with the weights `stored`, which must be all of its own and no others."""
+    """Build a model and load `stored` into it. Raise if a tensor is missing, unused, misshapen or not finite."""
     with torch.device("meta"):
         model = model_class(config)
     expected = layout.to_stored(model.state_dict())

@@ -1,4 +1,4 @@
-"""The training images from which a run takes its whitening. Labels play no part in choosing them."""
+"""Estimating a run's whitening from a sample of its training images, which is chosen without labels."""
 
 from contextlib import suppress
 from typing import Any
@@ -20,7 +20,7 @@ IMAGES_AT_ONCE = 32
 
 
 class Calibration:
-    """Every process has the same images, and decodes them when they are first needed."""
+    """The images from which whitening is estimated. They are the same on every process, and decoded on first use."""
 
     def __init__(self, images: ImageSet, reader: ImageReader, width: int) -> None:
         self.wanted = max(FEWEST_IMAGES, IMAGES_PER_CHANNEL * width)
@@ -29,7 +29,7 @@ class Calibration:
         self._views: list[Tensor] = []
 
     def whiten_patches(self, objective: nn.Module) -> None:
-        """Of its encoder and that one's average."""
+        """Estimate the patch whitening, and set it in the objective's encoder and in its EMA copy."""
         embeddings: list[Any] = [part for part in objective.modules() if isinstance(part, Embeddings)]
         cells = embeddings[0].position_embeddings.shape[1]
         views = torch.stack(self.views()[: max(1, MOST_PATCHES // cells)])
@@ -44,12 +44,14 @@ class Calibration:
         features = torch.cat(
             [unscaled_features(encoder, self.normalize(batch).to(encoder.device)) for batch in batches]
         )
-        return with_white_features(encoder, features) if features.isfinite().all() else encoder  # Scoring reports it.
+        return (
+            with_white_features(encoder, features) if features.isfinite().all() else encoder
+        )  # Evaluation reports it.
 
     def views(self) -> list[Tensor]:
         if not self._views:
             for row in generator(0, Purpose.SUBSET).permutation(len(self.images)):
-                with suppress(UnreadableImage):  # Training counts and names it.
+                with suppress(UnreadableImage):  # The training loop reports unreadable images.
                     self._views.append(self.reader.read_view(self.images.item(int(row))))
                 if len(self._views) == self.wanted:
                     break

@@ -21,7 +21,7 @@ from ..settings import IMAGE_KEYS, SIZES, VIDEO_KEYS, ModelSettings
 from . import rules
 
 FIXED_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "patch_size")
-MOST_INHERITED_FRAMES = 16  # The released 64 are for a cluster.
+MOST_INHERITED_FRAMES = 16  # The released models' 64 frames would need a cluster.
 
 
 class Vit(TrainableBackbone):
@@ -128,7 +128,7 @@ class VideoVit(Vit):
     is_video = True
 
     def features(self, pixel_values: Tensor, pooling: str = "mean") -> Tensor:
-        """One vector for each clip, or for `dense` a grid of (batch, time steps, rows, columns, width)."""
+        """Return pooled features (batch, width), or for `dense` a grid (batch, time steps, rows, columns, width)."""
         if pooling == "cls":
             raise UsageError("No class token is read from a video model. Use --pooling mean.")
         output = self.model(pixel_values, output_hidden_states=pooling == "last4")

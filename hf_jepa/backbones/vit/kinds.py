@@ -34,11 +34,11 @@ PREDICTORS = {
 
 @dataclass(frozen=True, kw_only=True)
 class VitKind(ModelKind):
-    """A run reads any of these into our ViT, and writes it back as a stock class wherever one can hold it."""
+    """A saved ViT. A run loads it into our own ViT class, and exports it as a stock class whenever one fits."""
 
     model_type: str
     layout: layouts.Layout = field(default_factory=lambda: layouts.VIT)  # the stored names of the encoder's weights
-    prefix: str  # before those names in a classifier
+    prefix: str  # the prefix of those names in a classifier
     has_class_token: bool = False
 
     can_be_parent = True
@@ -115,7 +115,7 @@ class VideoVitKind(VitKind):
         return "video"
 
     def load(self, name: str, config: Config) -> Any:
-        """Always as our own class, because the stock one gets positions wrong at another resolution."""
+        """Load the model as a `JepaVideoEncoder`, as the stock class gets positions wrong at another resolution."""
         return from_pretrained(JepaVideoEncoder, name, config=own_encoder(config)[1])
 
     def load_processor(self, name: str, encoder: Any) -> Any:

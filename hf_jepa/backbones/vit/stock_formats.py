@@ -15,7 +15,7 @@ from ...models.video_predictor import JepaVideoPredictor, JepaVideoPredictorConf
 PLACEHOLDER_KEY = "pred_is_placeholder"  # in the config of a `VJEPA2Model` whose run had no predictor
 
 _SHAPE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "layer_norm_eps", "patch_size")
-# To build the untrained baseline again
+# Saved so that the untrained baseline can be initialised in the same way.
 _INITIAL_KEYS = ("initializer_range", "patch_initializer_range", "scale_init_by_depth")
 _PREDICTOR_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_mask_tokens")
 _OWN_PREDICTOR_KEYS = ("standardized_targets", "mask_token_per_group")
@@ -45,7 +45,7 @@ def stock_config(config: Any, kind: str, predictor: Any) -> tuple[Any, dict[str,
 
 
 def _placeholder_predictor(encoder: Any) -> JepaVideoPredictor:
-    """A stock model always builds one, and transformers 4 cannot run a smaller."""
+    """Build an all-zero predictor, because `VJEPA2Model` always has one. transformers 4 cannot run a smaller one."""
     shape = {"hidden_size": 12, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 12}
     with torch.device("meta"):
         predictor = JepaVideoPredictor(JepaVideoPredictorConfig(**shape, encoder_hidden_size=encoder.hidden_size))
@@ -55,7 +55,7 @@ def _placeholder_predictor(encoder: Any) -> JepaVideoPredictor:
 
 
 def own_encoder(stored: dict[str, Any]) -> tuple[Any, Any]:
-    """Our class and config for a `config.json` of a ViT."""
+    """Return our encoder class and its config for the contents of a ViT's `config.json`."""
     kind = stored["model_type"]
     if kind == JepaVideoEncoderConfig.model_type:
         return JepaVideoEncoder, JepaVideoEncoderConfig(**stored)
@@ -81,7 +81,7 @@ def own_encoder(stored: dict[str, Any]) -> tuple[Any, Any]:
 
 
 def own_predictor_config(stored: dict[str, Any], encoder: JepaVideoEncoderConfig) -> JepaVideoPredictorConfig:
-    """For the predictor in a `VJEPA2Model`."""
+    """Return our config for the predictor inside a `VJEPA2Model`."""
     values = _with_defaults(stored)
     return JepaVideoPredictorConfig(
         **{key: values[f"pred_{key}"] for key in _PREDICTOR_KEYS},
