@@ -1,1 +1,1 @@
-"""Models as others get them: the export, its model card, and the push to the Hub."""
+"""Publishing on the Hugging Face Hub: model cards, licences, uploads and checkpoint mirrors."""

@@ -67,7 +67,7 @@ class ModelCard:
     summary: str
     parameters: int
     usage: str
-    data: list[str]  # by names that are safe to publish
+    data: list[str]  # the data sources, by names that are safe to publish
     dataset_ids: list[str]
     scored_on_id: str | None
     images: int | None

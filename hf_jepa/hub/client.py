@@ -1,4 +1,4 @@
-"""Calls to the Hub that neither hang nor give up at the first hiccup."""
+"""Timeouts and retries for calls to the Hub."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 @contextmanager
 def hub_timeout() -> Iterator[None]:
-    """The Hub's client would wait for ever. Its owner's proxies and certificates are kept."""
+    """Give Hub requests a timeout, which they otherwise lack. The user's proxies and certificates are kept."""
     seconds = float(os.environ.get("HF_JEPA_HUB_TIMEOUT", 60))
     make_client = _http._GLOBAL_CLIENT_FACTORY
 

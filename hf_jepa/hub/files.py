@@ -1,4 +1,4 @@
-"""The files of an export."""
+"""The names of the files in an exported model."""
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -20,7 +20,7 @@ GENERATIVE_CODE = (  # besides MODEL_CODE
     *("slot_tokenizer.py", "slot_decoder.py", "slot_prior.py", "prior_head.py"),
     *("generative.py", "flow.py", "predictor.py", "standardizer.py"),
 )
-# Only some kinds of model have these. In another's folder, files of these names are the user's.
+# Only some kinds of model have these. In the folder of any other kind, files with these names are the user's.
 OPTIONAL_FILES = (*MODEL_CODE, *DUAL_FILES, *GENERATIVE_CODE)
 CARD_FILE = "README.md"
 RESULTS_FILE = "results.json"
@@ -42,4 +42,4 @@ PUBLISHED_FILES = (
     f"{PREDICTOR_FOLDER}/{CONFIG_FILE}",
     f"{PREDICTOR_FOLDER}/{WEIGHTS_FILE}",
 )
-"""All that a push may upload. The recipe and the logs stay behind, because they name local paths."""
+"""All files that a push may upload. The recipe and the logs are left out, because they name local paths."""

@@ -20,15 +20,15 @@ DETAILS = {"license_name": LICENCE_PATTERN, "license_link": r"https://[\w./%#?=&
 @dataclass(frozen=True)
 class Lineage:
     class_name: str
-    hub_id: str | None  # of the parent, or if that is a folder, of the model that it came from in turn
+    hub_id: str | None  # the parent's Hub id, or for a local parent, that of its own base model
     is_local: bool
     licence: str
     licence_details: dict[str, str]  # the name and link that go with "other"
-    older_licences: list[str]  # of the models before it
+    older_licences: list[str]  # the licences of the parent's ancestors
 
     @classmethod
     def read(cls, folder: Path, class_name: str, hub_id: str | None) -> "Lineage":
-        """Only what has the form of an id or a link is taken from the parent's card."""
+        """Read the licences and base model from the parent's card. Only well-formed ids and links are accepted."""
         metadata: dict[str, Any] = {}
         with suppress(Exception):  # It has no card, or one that is not YAML.
             metadata = ModelCard((folder / CARD_FILE).read_text(encoding="utf-8-sig")).data.to_dict()
@@ -43,12 +43,12 @@ class Lineage:
 
     @property
     def licences(self) -> list[str]:
-        """All whose terms still apply, the parent's first."""
+        """All licences whose terms still apply, with the parent's first."""
         named = self.licence_details.get("license_name", self.licence)
         return [name for name in dict.fromkeys([named, *self.older_licences]) if name != UNKNOWN]
 
     def metadata(self, own_licence: str) -> dict[str, Any]:
-        """For the head of the child's card, from which the next generation reads it."""
+        """Return the lineage fields for the new card's YAML header, where a run that starts from it will read them."""
         details = self.licence_details if own_licence == self.licence else {}
         return {"base_model": self.hub_id, INHERITED_KEY: self.licences or None, **details}
 

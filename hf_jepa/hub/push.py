@@ -44,7 +44,7 @@ def claim_repository(repo_id: str, run_id: str | None, *, private: bool, overwri
 
 
 def check_licence(licence: str) -> None:
-    """The Hub refuses a card with a licence that it does not know, and that would be after training."""
+    """Check that the Hub knows `licence`. Otherwise it would refuse the model card, and only after training."""
     try:
         with_retries(ModelCard(f"---\nlicense: {json.dumps(licence)}\n---\n").validate)
     except HUB_ERRORS as error:

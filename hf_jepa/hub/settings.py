@@ -19,16 +19,23 @@ def check_repo_id(repo_id: str) -> str:
 
 
 class HubSettings(Settings):
-    push_to_hub: bool = setting(False, "Upload the finished model. Write access is checked before training.")
-    hub_model_id: Annotated[str, AfterValidator(check_repo_id)] | None = setting(None, "The repository, as org/name.")
+    push_to_hub: bool = setting(
+        False, "Upload the finished model to the Hugging Face Hub. Write access is checked before training."
+    )
+    hub_model_id: Annotated[str, AfterValidator(check_repo_id)] | None = setting(
+        None, "Hub repository to upload to, as org/name."
+    )
     hub_strategy: Literal["end", "checkpoint", "all_checkpoints"] = setting(
         "end", "What `push_to_hub` uploads besides the final model: nothing, the latest checkpoints, or all."
     )
-    hub_private_repo: bool = setting(True, "Make a new repository private. An existing one stays as it is.")
-    hub_overwrite: bool = setting(False, "Replace another run's model in the repository.")
+    hub_private_repo: bool = setting(
+        True, "Make the Hub repository private if it has to be created. An existing one keeps its visibility."
+    )
+    hub_overwrite: bool = setting(False, "Allow the upload to replace another run's model in the Hub repository.")
     hub_license: str = setting(
         "unknown",
-        "The Hub's id of the licence that you give the model, such as apache-2.0. A parent's is inherited.",
+        "Licence of the model, as a Hub id such as apache-2.0. If not given, that of the model that the run "
+        "starts from.",
         pattern=LICENCE_PATTERN,
     )
 

@@ -96,7 +96,7 @@ RESIZE = "\n    image = F.resize(image, [{0}], F.InterpolationMode.BICUBIC)"
 
 
 def dual_usage(model: str, is_video: bool) -> str:
-    """`model` is the model's name as a string literal, here and below."""
+    """Return example code for a dual encoder. `model` is the model's name as a string literal."""
     if is_video:
         what = "`frames` are those of one clip. hf_jepa.embed also decodes them from files."
         return DUAL.format(model=model, pixels="videos=[frames]", what=what)
