@@ -9,15 +9,15 @@ from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from ..data.settings import DataSettings, Media
 from ..hub import usage
-from ..hub.card import Blurb
+from ..hub.card import CardIntro
 from ..models import layouts
 from ..models.dual_encoder import JepaDualEncoder
 from ..models.encoder import JepaEncoder, JepaEncoderConfig
 from ..models.slot_tokenizer import JepaSlotTokenizer
 from ..models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
-from .loading import load_whole
+from .loading import load_model
 from .model_kind import Alignment, Config, ModelKind, ParentModels
-from .weights import read_weights, strictly
+from .weights import load_strictly, read_weights
 
 VISION_TOWER, TEXT_TOWER = "vision_model.", "text_model."
 CLIP_KEYS = (
@@ -33,7 +33,7 @@ class ClipKind(ModelKind):
         return super().text_config(name, config).text_config
 
     def load_text_model(self, name: str, config: Config) -> Any:
-        return load_whole(CLIPTextModel, name)
+        return load_model(CLIPTextModel, name)
 
     def load_parent(self, folder: Path, config: Config, name: str) -> ParentModels:
         vision = CLIPConfig(**config).vision_config
@@ -48,7 +48,7 @@ class ClipKind(ModelKind):
             tower[key] = tower[key].view(1, -1, own_config.hidden_size)
         joins = {key: stored[key].float() for key in ("visual_projection.weight", "text_projection.weight")}
         return ParentModels(
-            encoder=strictly(JepaEncoder, own_config, layouts.CLIP, tower, name),
+            encoder=load_strictly(JepaEncoder, own_config, layouts.CLIP, tower, name),
             alignment=Alignment(joins | {"logit_scale": stored["logit_scale"].float().view(1)}),
             processor={"image_mean": OPENAI_CLIP_MEAN, "image_std": OPENAI_CLIP_STD},
         )
@@ -59,7 +59,7 @@ class _OwnComposite(ModelKind):
         return True
 
     def load(self, name: str, config: Config) -> Any:
-        return load_whole(AutoModel, name)
+        return load_model(AutoModel, name)
 
     def encoder_in(self, model: Any) -> Any:
         return model.base_model
@@ -80,10 +80,10 @@ class DualKind(_OwnComposite):
         return AutoConfig.for_model(**config["text_config"])
 
     def load_text_model(self, name: str, config: Config) -> Any:
-        return load_whole(JepaDualEncoder, name).text_model
+        return load_model(JepaDualEncoder, name).text_model
 
     def load_parent(self, folder: Path, config: Config, name: str) -> ParentModels:
-        model = load_whole(JepaDualEncoder, str(folder))
+        model = load_model(JepaDualEncoder, str(folder))
         joins = {
             key: value for key, value in model.state_dict().items() if not key.startswith((VISION_TOWER, TEXT_TOWER))
         }
@@ -92,10 +92,10 @@ class DualKind(_OwnComposite):
     def auto_classes(self, model: Any) -> Mapping[str, str]:
         return {**super().auto_classes(model), "AutoModelForZeroShotImageClassification": self.model_class}
 
-    def blurb(self, media: Media, is_classifier: bool, is_self_supervised: bool) -> Blurb:
+    def card_intro(self, media: Media, is_classifier: bool, is_self_supervised: bool) -> CardIntro:
         task = "zero-shot-image-classification" if media == "image" else "feature-extraction"
         subject = "A vision transformer and a text encoder"
-        return Blurb(f"{media}-text encoder", subject, "trained on captions", task, ("contrastive-learning",))
+        return CardIntro(f"{media}-text encoder", subject, "trained on captions", task, ("contrastive-learning",))
 
     def usage(self, model: str, data: DataSettings, image_size: int, is_classifier: bool = False) -> str:
         return usage.dual_usage(model, data.is_video)
@@ -105,11 +105,11 @@ class SlotsKind(_OwnComposite):
     can_be_parent = decodes = True
 
     def load_parent(self, folder: Path, config: Config, name: str) -> ParentModels:
-        tokenizer = load_whole(JepaSlotTokenizer, str(folder))
+        tokenizer = load_model(JepaSlotTokenizer, str(folder))
         return ParentModels(encoder=tokenizer.encoder, predictor=tokenizer.predictor, tokenizer=tokenizer)
 
-    def blurb(self, media: Media, is_classifier: bool, is_self_supervised: bool) -> Blurb:
-        return Blurb("image tokenizer", "A tokenizer and decoder", "trained on a frozen encoder", "image-to-image")
+    def card_intro(self, media: Media, is_classifier: bool, is_self_supervised: bool) -> CardIntro:
+        return CardIntro("image tokenizer", "A tokenizer and decoder", "trained on a frozen encoder", "image-to-image")
 
     def usage(self, model: str, data: DataSettings, image_size: int, is_classifier: bool = False) -> str:
         return usage.SLOTS.format(model=model)
@@ -118,8 +118,8 @@ class SlotsKind(_OwnComposite):
 class PriorKind(_OwnComposite):
     decodes = generates = True
 
-    def blurb(self, media: Media, is_classifier: bool, is_self_supervised: bool) -> Blurb:
-        return Blurb("image generator", "A prior and its tokenizer", "trained", "unconditional-image-generation")
+    def card_intro(self, media: Media, is_classifier: bool, is_self_supervised: bool) -> CardIntro:
+        return CardIntro("image generator", "A prior and its tokenizer", "trained", "unconditional-image-generation")
 
     def usage(self, model: str, data: DataSettings, image_size: int, is_classifier: bool = False) -> str:
         return usage.PRIOR.format(model=model)

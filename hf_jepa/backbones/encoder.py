@@ -17,7 +17,7 @@ from .backbone import Backbone
 
 
 @dataclass(frozen=True)
-class Preparation:
+class Preprocessor:
     """Turns a decoded image into a model's input. It holds no model, because loader workers get a copy of it."""
 
     reader: ImageReader
@@ -45,7 +45,7 @@ class Encoder:
     """A frozen backbone and its preprocessing. Calling it gives the features of a prepared batch."""
 
     backbone: Backbone
-    prepare: Preparation
+    prepare: Preprocessor
     dual: Any = None  # the dual encoder whose vision tower the backbone is, if any
 
     @classmethod
@@ -62,7 +62,7 @@ class Encoder:
             "image_std": list(processor.image_std),
         }
         reader = ImageReader(settings.model_copy(update=recorded), image_size or processor.crop_size["height"])
-        return cls(backbone, Preparation(reader), dual)
+        return cls(backbone, Preprocessor(reader), dual)
 
     @classmethod
     def of_stock_model(
@@ -70,7 +70,7 @@ class Encoder:
     ) -> "Encoder":
         """Wrap a third-party model, so that images are read as 8-bit RGB and go through its own processor."""
         reader = ImageReader(settings.model_copy(update={"num_channels": 3, "high_precision": False}))
-        encoder = cls(backbone, Preparation(reader, processor))
+        encoder = cls(backbone, Preprocessor(reader, processor))
         try:
             if image_size is not None:
                 _resize_to(processor, image_size)

@@ -47,7 +47,7 @@ def from_pretrained(model_class: Any, name: str, **options: Any) -> Any:
     return model
 
 
-def load_whole(model_class: Any, name: str) -> Any:
+def load_model(model_class: Any, name: str) -> Any:
     with loading(f"the weights of {name}"):
         return from_pretrained(model_class, name)
 

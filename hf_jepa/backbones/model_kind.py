@@ -10,12 +10,12 @@ from torch import Tensor
 from transformers import AutoConfig, AutoImageProcessor, AutoModel
 
 from ..data.settings import DataSettings, Media
-from ..hub.card import Blurb
+from ..hub.card import CardIntro
 from ..hub.files import RUN_ID_KEY
 from ..hub.usage import encoder_usage
 from ..models.dual_encoder import text_model_class
 from .backbone import Backbone, TrainableBackbone
-from .loading import from_pretrained, load_whole
+from .loading import from_pretrained, load_model
 
 Config = dict[str, Any]  # the contents of a config.json
 
@@ -82,13 +82,13 @@ class ModelKind:
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
 
     def load_text_model(self, name: str, config: Config) -> Any:
-        return load_whole(text_model_class(self.text_config(name, config)), name)
+        return load_model(text_model_class(self.text_config(name, config)), name)
 
     def check_parent(self, config: Config) -> None:
         """Raise if a run cannot start from this config. It is called before the weights are downloaded."""
 
     def load_parent(self, folder: Path, config: Config, name: str) -> ParentModels:
-        return ParentModels(encoder=self.encoder_in(load_whole(AutoModel, str(folder))))
+        return ParentModels(encoder=self.encoder_in(load_model(AutoModel, str(folder))))
 
     def exported_type(self, config: Any) -> str:
         """The model type under which a trained model of this kind is saved."""
@@ -104,15 +104,15 @@ class ModelKind:
         """Return the export's `auto_map`: the name of the remote-code class that each `Auto` class loads."""
         return {"AutoConfig": f"{self.model_class}Config", "AutoModel": self.model_class} if self.files else {}
 
-    def blurb(self, media: Media, is_classifier: bool, is_self_supervised: bool) -> Blurb:
+    def card_intro(self, media: Media, is_classifier: bool, is_self_supervised: bool) -> CardIntro:
         """Return the opening words and the tags of the model card."""
         if is_classifier:
-            return Blurb(f"{media} classifier", self.subject, "trained on labels", f"{media}-classification")
+            return CardIntro(f"{media} classifier", self.subject, "trained on labels", f"{media}-classification")
         task = "image-feature-extraction" if media == "image" else "feature-extraction"
         if not is_self_supervised:
-            return Blurb(f"{media} encoder", self.subject, "trained", task)
+            return CardIntro(f"{media} encoder", self.subject, "trained", task)
         tags = ("jepa", "self-supervised-learning")
-        return Blurb(f"{media} encoder", self.subject, "pretrained without labels", task, tags)
+        return CardIntro(f"{media} encoder", self.subject, "pretrained without labels", task, tags)
 
     def usage(self, model: str, data: DataSettings, image_size: int, is_classifier: bool = False) -> str:
         """Python code that uses an export. `model` is its name as a string literal."""

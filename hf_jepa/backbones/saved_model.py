@@ -25,7 +25,7 @@ from .encoder import Encoder
 from .kinds import backbone_of, kind_of
 from .loading import loading, read_json
 from .model_kind import Config, ModelKind
-from .video_encoder import VideoEncoder, Viewing
+from .video_encoder import VideoEncoder, VideoViews
 from .weights import PICKLED_FILE
 
 Place = str | os.PathLike[str]
@@ -55,12 +55,12 @@ class SavedModel:
     def kind(self) -> ModelKind:
         return kind_of(self.config.get("model_type"))
 
-    def expect_its_data(self, settings: DataSettings, viewing: Viewing) -> None:
+    def expect_its_data(self, settings: DataSettings, video_views: VideoViews) -> None:
         """Set the data to be images or videos, whichever the model takes. Call this before the data is opened."""
         settings.expect(self.kind.media(self.config), self.name)
         if self.kind.aligns_text:
             settings.fill(spans=True)  # as it was trained
-        if not settings.is_video and viewing != Viewing():
+        if not settings.is_video and video_views != VideoViews():
             raise UsageError(f"clips, crops and num_frames are for video models, and {self.name} takes images.")
 
     def check_aligns_text(self, need: str) -> None:
@@ -88,10 +88,10 @@ class SavedModel:
         settings: DataSettings,
         device: torch.device,
         image_size: int | None = None,
-        viewing: Viewing | None = None,
+        video_views: VideoViews | None = None,
     ) -> Encoder:
         """Load the model's vision encoder, with the preprocessing that it expects."""
-        encoder = self.encoder_in(self.load(device), settings, image_size, viewing)
+        encoder = self.encoder_in(self.load(device), settings, image_size, video_views)
         if settings.shrink_to:
             encoder.prepare.reader.settings.check_shrinking(encoder.image_size)
         if device.type == "cpu":
@@ -99,7 +99,7 @@ class SavedModel:
         return encoder
 
     def encoder_in(
-        self, model: Any, settings: DataSettings, image_size: int | None = None, viewing: Viewing | None = None
+        self, model: Any, settings: DataSettings, image_size: int | None = None, video_views: VideoViews | None = None
     ) -> Encoder:
         """Return the vision encoder and preprocessing of a `model` that `load` has already returned."""
         kind = self.kind
@@ -109,7 +109,7 @@ class SavedModel:
             processor = kind.load_processor(self.name, backbone.model)
         dual = model if kind.aligns_text else None
         if backbone.is_video:
-            return VideoEncoder.of_video(backbone, dual, processor, settings, image_size, viewing or Viewing())
+            return VideoEncoder.of_video(backbone, dual, processor, settings, image_size, video_views or VideoViews())
         if kind.is_our_export(self.config):
             return Encoder.of_our_export(backbone, dual, processor, settings, image_size)
         return Encoder.of_stock_model(self.name, backbone, processor, settings, image_size)

@@ -13,7 +13,7 @@ SizeName = Literal["nano", "micro", "tiny", "small", "base", "large", "huge", "g
 Architecture = Literal["jepa", "vit", "dinov2", "clip"]
 VIDEO_KEYS = ("num_frames", "tubelet_size", "positions", "factorized")
 IMAGE_KEYS = ("whiten_patches", "whiten_features")
-MOST_WHITENED_VALUES = 2048  # per patch; the cost of whitening grows with the cube of this
+MAX_WHITENED_VALUES = 2048  # per patch; the cost of whitening grows with the cube of this
 
 
 class Size(NamedTuple):
@@ -114,7 +114,7 @@ class ModelSettings(MixerSettings):
         return self.image_size // self.patch_size
 
     def can_whiten_patches(self, channels: int) -> bool:
-        return self.backbone.can_whiten and not self.init_from and channels * self.patch_size**2 <= MOST_WHITENED_VALUES
+        return self.backbone.can_whiten and not self.init_from and channels * self.patch_size**2 <= MAX_WHITENED_VALUES
 
 
 def nearest_divisor(number: int, wanted: float) -> int:

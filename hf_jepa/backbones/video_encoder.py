@@ -15,15 +15,15 @@ from ..data.settings import DataSettings
 from ..data.transforms import Normalize, clip_views
 from ..data.video.reading import ClipReader
 from .backbone import Backbone
-from .encoder import Encoder, Preparation
+from .encoder import Encoder, Preprocessor
 
 PUBLISHED_FRAME_RATE = 4.0  # for a model that does not record its own
 TOKENS_AT_ONCE = 16_384
-MOST_VIEWS = 256
+MAX_VIEWS = 256
 
 
 @dataclass(frozen=True)
-class Viewing:
+class VideoViews:
     """The views to take of a video: `clips` temporal clips of `num_frames` frames, each in `crops` spatial crops."""
 
     clips: int = 1
@@ -33,8 +33,8 @@ class Viewing:
     def __post_init__(self) -> None:
         if min(self.clips, self.crops, 1 if self.num_frames is None else self.num_frames) < 1:
             raise UsageError("clips, crops and num_frames must be at least 1.")
-        if self.clips * self.crops > MOST_VIEWS:
-            raise UsageError(f"clips x crops must be at most {MOST_VIEWS}.")
+        if self.clips * self.crops > MAX_VIEWS:
+            raise UsageError(f"clips x crops must be at most {MAX_VIEWS}.")
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class ViewsReader(ClipReader):
 
 
 @dataclass(frozen=True)
-class VideoPreparation(Preparation):
+class VideoPreprocessor(Preprocessor):
     reader: ViewsReader
     crops: int = 1
 
@@ -65,7 +65,7 @@ class VideoPreparation(Preparation):
 
 @dataclass(frozen=True)
 class VideoEncoder(Encoder):
-    prepare: VideoPreparation
+    prepare: VideoPreprocessor
 
     @classmethod
     def of_video(
@@ -75,11 +75,11 @@ class VideoEncoder(Encoder):
         processor: Any,
         settings: DataSettings,
         image_size: int | None,
-        viewing: Viewing,
+        video_views: VideoViews,
     ) -> "VideoEncoder":
-        reader = views_reader(backbone.model.config, processor, settings, viewing)
+        reader = views_reader(backbone.model.config, processor, settings, video_views)
         reader = replace(reader, image_size=image_size or reader.image_size)
-        return cls(backbone, VideoPreparation(reader, crops=viewing.crops), dual)
+        return cls(backbone, VideoPreprocessor(reader, crops=video_views.crops), dual)
 
     @property
     def clips_at_once(self) -> int:
@@ -121,13 +121,13 @@ class VideoEncoder(Encoder):
         )
 
 
-def views_reader(config: Any, processor: Any, settings: DataSettings, viewing: Viewing) -> ViewsReader:
+def views_reader(config: Any, processor: Any, settings: DataSettings, video_views: VideoViews) -> ViewsReader:
     """Build a reader that samples clips as in training, unless the user says otherwise. `config` is ours or stock."""
-    frames = viewing.num_frames or config.num_frames
+    frames = video_views.num_frames or config.num_frames
     if frames % config.tubelet_size:
         raise UsageError(f"num_frames {frames} must be a multiple of the model's tubelet size, {config.tubelet_size}.")
     settings = settings.model_copy(update={key: list(getattr(processor, key)) for key in ("image_mean", "image_std")})
     settings.read_videos_like(vars(processor))
-    if not settings.has_a_pace:
+    if not settings.has_frame_sampling:
         settings.frame_rate = PUBLISHED_FRAME_RATE
-    return ViewsReader(settings, processor.crop_size["height"], frames, clips=viewing.clips)
+    return ViewsReader(settings, processor.crop_size["height"], frames, clips=video_views.clips)

@@ -15,7 +15,7 @@ from ..models.layouts import Layout
 
 INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
 PICKLED_FILE = "pytorch_model.bin"
-MOST_LISTED = 12
+MAX_LISTED = 12
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
@@ -52,7 +52,7 @@ def read_restricted_pickle(path: Path) -> Any:
         ) from error
 
 
-def strictly(model_class: Any, config: Any, layout: Layout, stored: Mapping[str, Tensor], title: str) -> Any:
+def load_strictly(model_class: Any, config: Any, layout: Layout, stored: Mapping[str, Tensor], title: str) -> Any:
     """Build a model and load `stored` into it. Raise if a tensor is missing, unused, misshapen or not finite."""
     with torch.device("meta"):
         model = model_class(config)
@@ -76,5 +76,5 @@ def strictly(model_class: Any, config: Any, layout: Layout, stored: Mapping[str,
 
 
 def _listed(names: list[str]) -> str:
-    more = f"; and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
-    return "; ".join(names[:MOST_LISTED]) + more
+    more = f"; and {len(names) - MAX_LISTED} more" if len(names) > MAX_LISTED else ""
+    return "; ".join(names[:MAX_LISTED]) + more

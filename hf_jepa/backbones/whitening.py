@@ -14,16 +14,16 @@ from ..data.transforms import Normalize
 from ..models.encoder import Embeddings
 from ..models.whitening import patch_whitener, unscaled_features, with_white_features
 
-FEWEST_IMAGES, IMAGES_PER_CHANNEL = 1024, 4
-MOST_PATCHES = 32_768
+MIN_IMAGES, IMAGES_PER_CHANNEL = 1024, 4
+MAX_PATCHES = 32_768
 IMAGES_AT_ONCE = 32
 
 
-class Calibration:
+class WhiteningSample:
     """The images from which whitening is estimated. They are the same on every process, and decoded on first use."""
 
     def __init__(self, images: ImageSet, reader: ImageReader, width: int) -> None:
-        self.wanted = max(FEWEST_IMAGES, IMAGES_PER_CHANNEL * width)
+        self.wanted = max(MIN_IMAGES, IMAGES_PER_CHANNEL * width)
         self.images, self.reader = images, reader
         self.normalize = Normalize(reader.settings.image_mean, reader.settings.image_std)
         self._views: list[Tensor] = []
@@ -32,7 +32,7 @@ class Calibration:
         """Estimate the patch whitening, and set it in the objective's encoder and in its EMA copy."""
         embeddings: list[Any] = [part for part in objective.modules() if isinstance(part, Embeddings)]
         cells = embeddings[0].position_embeddings.shape[1]
-        views = torch.stack(self.views()[: max(1, MOST_PATCHES // cells)])
+        views = torch.stack(self.views()[: max(1, MAX_PATCHES // cells)])
         whitener = patch_whitener(embeddings[0].patches_of(self.normalize(views)).flatten(0, 2))
         for each in embeddings:
             each.whitener.copy_(whitener)

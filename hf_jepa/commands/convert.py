@@ -11,7 +11,7 @@ from torch import Tensor
 from ..backbones.export import export_models, export_processor
 from ..backbones.kinds import exported_kind
 from ..backbones.settings import SIZES, check_heads
-from ..backbones.weights import read_restricted_pickle, strictly
+from ..backbones.weights import load_strictly, read_restricted_pickle
 from ..common.atomic import move_files, staging_folder
 from ..common.errors import UsageError
 from ..data.settings import DataSettings
@@ -94,7 +94,7 @@ def _encoder(tensors: dict[str, Tensor], heads: int | None, title: str) -> JepaE
         patch_size=patch,
         image_size=patch * math.isqrt(_shape(tensors, "pos_embed", 3, title)[1]),
     )
-    return strictly(JepaEncoder, config, layouts.REFERENCE_ENCODER, tensors, title)
+    return load_strictly(JepaEncoder, config, layouts.REFERENCE_ENCODER, tensors, title)
 
 
 def _predictor(tensors: dict[str, Tensor], encoder: JepaEncoderConfig, title: str) -> JepaPredictor:
@@ -105,7 +105,7 @@ def _predictor(tensors: dict[str, Tensor], encoder: JepaEncoderConfig, title: st
         grid_size=encoder.grid_size,
     )
     check_heads(config.hidden_size, config.num_attention_heads, "objective.predictor_")
-    return strictly(JepaPredictor, config, layouts.REFERENCE_PREDICTOR, tensors, title)
+    return load_strictly(JepaPredictor, config, layouts.REFERENCE_PREDICTOR, tensors, title)
 
 
 def _blocks(tensors: dict[str, Tensor], prefix: str, title: str) -> dict[str, int]:

@@ -10,10 +10,12 @@ from torch.nn import functional as F
 
 from ..data.transforms import Normalize
 from ..evaluation.generation.real_images import shrunk
-from ..evaluation.generation.sampling import as_bytes, doubling, noise_of
+from ..evaluation.generation.sampling import as_bytes, powers_of_two, seeded_generator
 from ..evaluation.report.pictures import masked_picture, to_picture
 
-FILLINGS = 2  # Decodings of the masked block. What they have in common comes from the prediction, not from the noise.
+DECODINGS_OF_A_BLOCK = (
+    2  # Decodings of the masked block. What they have in common comes from the prediction, not from the noise.
+)
 
 
 @torch.no_grad()
@@ -23,8 +25,8 @@ def decodings(tokenizer: Any, views: Tensor, centre: Sequence[int]) -> list[tupl
     pixel_values = Normalize(config.image_mean, config.image_std)(views).to(tokenizer.device)
     slots = tokenizer.encode(pixel_values)
     columns = [("image", [to_picture(view) for view in views])]
-    for count in doubling(config.num_slots):
-        drawn = as_bytes(tokenizer.decode(slots[:, :count], generator=noise_of(0, rows)))
+    for count in powers_of_two(config.num_slots):
+        drawn = as_bytes(tokenizer.decode(slots[:, :count], generator=seeded_generator(0, rows)))
         columns.append((f"{count} slot{'s' * (count > 1)}", [to_picture(image) for image in drawn]))
     if tokenizer.predictor is None:
         return columns
@@ -36,8 +38,8 @@ def decodings(tokenizer: Any, views: Tensor, centre: Sequence[int]) -> list[tupl
     columns.append(("hidden block", [masked_picture(view, ~is_hidden, is_hidden) for view in views]))
     slots = tokenizer.encode_predicted(pixel_values, is_hidden.flatten().to(tokenizer.device))
     in_block = F.interpolate(is_hidden[None, None].float(), config.decoded_size).bool()
-    for seed in range(FILLINGS):
-        drawn = as_bytes(tokenizer.decode(slots, generator=noise_of(seed, rows)))
+    for seed in range(DECODINGS_OF_A_BLOCK):
+        drawn = as_bytes(tokenizer.decode(slots, generator=seeded_generator(seed, rows)))
         filled = drawn.where(in_block, shrunk(views, config.decoded_size))
         columns.append((f"predicted, draw {seed + 1}", [to_picture(image) for image in filled]))
     return columns

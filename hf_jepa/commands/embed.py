@@ -10,7 +10,7 @@ import numpy as np
 from accelerate import PartialState
 
 from ..backbones.saved_model import Place, SavedModel
-from ..backbones.video_encoder import VideoEncoder, Viewing
+from ..backbones.video_encoder import VideoEncoder, VideoViews
 from ..common.console import say
 from ..common.errors import UsageError
 from ..data.formats import UnreadableImage
@@ -22,7 +22,7 @@ from ..data.streams import Fetched, Stream
 from ..data.unreadable import UnreadableFiles
 from ..data.video.reading import ClipReader
 from ..evaluation.evaluator import Subject
-from ..evaluation.features.extraction import Extractor, name_unreadable
+from ..evaluation.features.extraction import Extractor, report_unreadable
 from ..evaluation.features.feature_files import SUFFIXES, Columns, index_path, write_features
 from .options import EMBED_FLAGS, POOLINGS
 from .shared import data_settings, open_source, start, writable
@@ -64,16 +64,16 @@ def embed(
     path = None if out is None else writable(out, SUFFIXES)
     settings = data_settings(data_options, EMBED_FLAGS)
     device, workers = start(batch_size, num_workers)
-    viewing = Viewing(clips, crops, num_frames)
+    video_views = VideoViews(clips, crops, num_frames)
     saved = SavedModel.find(model)
-    saved.expect_its_data(settings, viewing)
+    saved.expect_its_data(settings, video_views)
     pooled_by = saved.pooling(pooling)
     settings.expect_captions(False, "`embed` of DATA")
     if window_step is not None and not (settings.is_video and clips == 1 and 0 < window_step < math.inf):
         raise UsageError("window_step needs a video model, a time above 0, and no clips.")
     source = open_source(data, settings)
     splits = {settings.split: find_split(source, settings.split)} if settings.split else source.splits
-    encoder = saved.load_encoder(settings, device, image_size, viewing)
+    encoder = saved.load_encoder(settings, device, image_size, video_views)
     heads = [split if isinstance(split, ImageSet) else split.head(16) for split in splits.values()]
     labelled = any(head.labels for head in heads)
     has_spans = bool(window_step) or (
@@ -99,7 +99,7 @@ def embed(
     else:
         for _ in batches:
             pass
-    name_unreadable(unreadable)
+    report_unreadable(unreadable)
     return embeddings
 
 

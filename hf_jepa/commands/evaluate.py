@@ -13,7 +13,7 @@ from accelerate import PartialState
 from ..backbones.encoder import Encoder
 from ..backbones.saved_model import Place, SavedModel
 from ..backbones.text_tower import load_tokenizer
-from ..backbones.video_encoder import VideoEncoder, Viewing
+from ..backbones.video_encoder import VideoEncoder, VideoViews
 from ..common.console import say
 from ..common.errors import UsageError
 from ..data.captions import has_captions
@@ -73,9 +73,9 @@ def evaluate(
     amounts = {str(shot): _amount(str(shot)) for shot in ([shots] if isinstance(shots, str | int) else shots)}
     settings = data_settings(data_options, EVAL_FLAGS)
     device, workers = start(batch_size, num_workers)
-    viewing = Viewing(clips, crops, num_frames)
+    video_views = VideoViews(clips, crops, num_frames)
     saved = SavedModel.find(model)
-    saved.expect_its_data(settings, viewing)
+    saved.expect_its_data(settings, video_views)
     saved.pooling(pooling)
     settings.expect_captions(train is None, "a probe")
     if train is None:
@@ -84,7 +84,7 @@ def evaluate(
             raise UsageError("Give --test alone for retrieval and zero-shot scores, or --train for probes and shots.")
         prompts = checked_prompts([prompts] if isinstance(prompts, str) else prompts)
         images, candidates = _captioned_split(test, settings)
-        encoder, tokenizer = saved.load_encoder(settings, device, image_size, viewing), load_tokenizer(saved.name)
+        encoder, tokenizer = saved.load_encoder(settings, device, image_size, video_views), load_tokenizer(saved.name)
         extract = Extractor(
             encoder.prepare.reader, _subjects(encoder), "aligned", batch_size or encoder.batch_size, workers
         )
@@ -97,7 +97,7 @@ def evaluate(
         if not probe.is_pooled and not all(isinstance(split, ImageSet) for split in splits):
             raise UsageError(f"The {name} probe reads images out of order, so it cannot take a stream.")
 
-    encoder = saved.load_encoder(settings, device, image_size, viewing)
+    encoder = saved.load_encoder(settings, device, image_size, video_views)
     pixels = pixel_baseline(view_side(_first_images(splits[0]), encoder.prepare.reader))
     subjects = [*_subjects(encoder), pixels]
     extract = Extractor(encoder.prepare.reader, subjects, pooling, batch_size or encoder.batch_size, workers)

@@ -11,23 +11,23 @@ from accelerate import PartialState
 
 from ..backbones.encoder import Encoder
 from ..backbones.saved_model import Place, SavedModel
-from ..backbones.video_encoder import Viewing
+from ..backbones.video_encoder import VideoViews
 from ..common.console import progress_bar
 from ..common.errors import UsageError
 from ..data.opening import find_split
 from ..data.settings import DataSettings
 from ..data.unreadable import UnreadableFiles
 from ..evaluation.evaluator import Subject
-from ..evaluation.features.extraction import Extractor, name_unreadable
+from ..evaluation.features.extraction import Extractor, report_unreadable
 from ..evaluation.generation.fidelity import INCEPTION, FeatureNetwork, Statistics
 from ..evaluation.generation.real_images import shrunk
-from ..evaluation.generation.sampling import generated, in_order, own_batches
+from ..evaluation.generation.sampling import gather_in_order, generated, own_batches
 from ..evaluation.report.pictures import to_picture
 from ..training.processes import on_main_process
 from .options import IMAGE_READING_FLAGS
 from .shared import data_settings, open_source, start, writable
 
-MOST_IMAGES = 1_000_000
+MAX_IMAGES = 1_000_000
 LONGEST_NAME = 60
 
 
@@ -56,7 +56,7 @@ def generate(
     settings = data_settings(data_options, IMAGE_READING_FLAGS)
     device, workers = start(batch_size, None)
     saved = SavedModel.find(model)
-    saved.expect_its_data(settings, Viewing())
+    saved.expect_its_data(settings, VideoViews())
     if not saved.kind.generates:
         raise UsageError(f"Generating needs a model that --objective.name prior has trained, and {saved.name} is none.")
     if real is None and (feature_network or save_statistics or data_options):
@@ -89,7 +89,7 @@ def generate(
             to_picture(image).save(folders[labels[row]] / f"{row % per_class:05}.png")
         features += [(rows, network(images))] if network else []
     PartialState().wait_for_everyone()
-    return {"images": len(labels)} | (network.scores(in_order(features), statistics) if network else {})
+    return {"images": len(labels)} | (network.scores(gather_in_order(features), statistics) if network else {})
 
 
 def folder_name(label: int, name: str) -> str:
@@ -99,8 +99,8 @@ def folder_name(label: int, name: str) -> str:
 
 
 def _check(config: Any, per_class: int, seed: int, schedule: str | None, **options: Any) -> None:
-    if not 1 <= per_class * config.num_labels <= MOST_IMAGES:
-        raise UsageError(f"per_class must be at least 1, and make at most {MOST_IMAGES:,} images of all classes.")
+    if not 1 <= per_class * config.num_labels <= MAX_IMAGES:
+        raise UsageError(f"per_class must be at least 1, and make at most {MAX_IMAGES:,} images of all classes.")
     if options["num_slots"] is not None and not 1 <= options["num_slots"] <= config.num_slots:
         raise UsageError(f"num_slots must be from 1 to {config.num_slots}, which the prior was trained on.")
     if seed < 0 or not all(0 <= (options[name] or 0) < math.inf for name in ("guidance", "temperature")):
@@ -129,5 +129,5 @@ def _real_statistics(
     unreadable = UnreadableFiles(settings.max_unreadable)
     if not (rows := [batch.features[0] for batch in extract(split, unreadable, "Real images")]):
         raise unreadable.error("None of the real images can be read")
-    name_unreadable(unreadable)
+    report_unreadable(unreadable)
     return network.statistics(torch.from_numpy(np.concatenate(rows)))

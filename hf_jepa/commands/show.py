@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..backbones.encoder import Encoder
 from ..backbones.saved_model import Place, SavedModel
-from ..backbones.video_encoder import VideoEncoder, Viewing
+from ..backbones.video_encoder import VideoEncoder, VideoViews
 from ..common.errors import UsageError
 from ..data.formats import UnreadableImage
 from ..data.image_set import Item
@@ -22,8 +22,8 @@ from .options import SHOW_FLAGS
 from .shared import data_settings, start, writable
 
 TILE, GAP, HEADING = 224, 6, 22
-MOST_FILES = 64
-MOMENTS = 4  # frames shown for each clip
+MAX_FILES = 64
+FRAMES_SHOWN = 4  # frames shown for each clip
 COLUMNS = ("image", "PCA of patch features", "similarity to the marked patch")
 
 Columns = list[tuple[str, list[Image.Image]]]  # each with its heading
@@ -40,16 +40,16 @@ def show(
 ) -> None:
     """Write a picture with a row for each image and a few for each video. `patch` is the query's (row, column)."""
     path = writable(out, (".png", ".jpg", ".jpeg", ".webp"))
-    if len(files) > MOST_FILES:
-        raise UsageError(f"show takes at most {MOST_FILES} files, not {len(files):,}.")
+    if len(files) > MAX_FILES:
+        raise UsageError(f"show takes at most {MAX_FILES} files, not {len(files):,}.")
     if any(Path(file).resolve() == path.resolve() for file in files):
         raise UsageError(f"{path} is one of the inputs. Choose another --out.")
     settings = data_settings(data_options, SHOW_FLAGS)
-    viewing, device = Viewing(num_frames=num_frames), start(1, 0)[0]
+    video_views, device = VideoViews(num_frames=num_frames), start(1, 0)[0]
     saved = SavedModel.find(model)
-    saved.expect_its_data(settings, viewing)
+    saved.expect_its_data(settings, video_views)
     if not saved.kind.decodes:
-        encoder = saved.load_encoder(settings, device, image_size, viewing)
+        encoder = saved.load_encoder(settings, device, image_size, video_views)
         _sheet(_feature_maps(encoder, (_read(encoder, file) for file in files), patch)).save(path)
         return
     if image_size is not None:
@@ -118,5 +118,5 @@ def _moments(encoder: Encoder, image: Tensor) -> list[tuple[Tensor, Tensor]]:
     if not isinstance(encoder, VideoEncoder):
         return [(view, features)]
     frames = view[0, 0, :: encoder.backbone.model.config.tubelet_size]
-    count = 1 if (frames == frames[0]).all() else min(MOMENTS, len(frames))
+    count = 1 if (frames == frames[0]).all() else min(FRAMES_SHOWN, len(frames))
     return [(frames[step], features[step]) for step in torch.linspace(0, len(frames) - 1, count).round().long()]

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModel, Pipeline, VideoClassificationPipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
-from ..backbones.video_encoder import Viewing, views_reader
+from ..backbones.video_encoder import VideoViews, views_reader
 from ..data.image_set import Item
 from ..data.settings import DataSettings
 from ..data.sources.files import fetch_file
@@ -79,7 +79,7 @@ class VideoLabelPipeline(VideoClassificationPipeline):
 def _read_clips(pipeline: Any, video: Any, clips: int, num_frames: int | None, **timing: Any) -> torch.Tensor:
     """Decode and preprocess a video into (1, clips, frames, 3, size, size)."""
     settings = DataSettings(media="video", num_channels=3, **timing)
-    reader = views_reader(pipeline.model.config, pipeline.video_processor, settings, Viewing(clips, 1, num_frames))
+    reader = views_reader(pipeline.model.config, pipeline.video_processor, settings, VideoViews(clips, 1, num_frames))
     if isinstance(video, str | os.PathLike):
         item = Item(os.fspath(video), None, partial(fetch_file, os.path.expanduser(video), Path()))  # noqa: PTH111
     else:

@@ -11,7 +11,7 @@ from .rng import Purpose, generator
 
 Bookmarks = dict[str, list[int]]
 
-MOST_SUBSTITUTES = 1000
+MAX_SUBSTITUTES = 1000
 MIXING_PERIOD = 1000
 
 
@@ -46,7 +46,7 @@ class ShuffledSampler:
 def substitutes(images: ImageSet, position: int, seed: int) -> Iterator[Item]:
     """Yield replacements for an unreadable image. They are seeded by `position`, so a resume needs no record."""
     random = generator(seed, Purpose.SUBSTITUTE, position)
-    for index in random.choice(len(images), min(len(images), MOST_SUBSTITUTES), replace=False):
+    for index in random.choice(len(images), min(len(images), MAX_SUBSTITUTES), replace=False):
         yield images.item(int(index))
 
 

@@ -15,11 +15,11 @@ FROM_PYTHON = "python:dataset"  # stands in the saved recipe for a data set that
 
 
 Media = Literal["image", "video"]
-PACE_KEYS = ("frame_rate", "frame_stride", "spread_frames")  # the ways to choose a clip's frames
-VIDEO_KEYS = (*PACE_KEYS, "frame_folders", "folder_frame_rate", "chunk_seconds")
+FRAME_SAMPLING_KEYS = ("frame_rate", "frame_stride", "spread_frames")  # the ways to choose a clip's frames
+VIDEO_KEYS = (*FRAME_SAMPLING_KEYS, "frame_folders", "folder_frame_rate", "chunk_seconds")
 CAPTION_KEYS = ("caption_column", "verb_column", "noun_column", "relevance", "sentences")
 IMAGE_KEYS = ("num_channels", "high_precision", "native_crop", "cache_dir", "temporary_cache")
-RECORDED_VIDEO_KEYS = (*PACE_KEYS, "folder_frame_rate", "intensity_window")  # in an export
+RECORDED_VIDEO_KEYS = (*FRAME_SAMPLING_KEYS, "folder_frame_rate", "intensity_window")  # in an export
 
 
 Location = Annotated[str, Field(min_length=1)]
@@ -153,7 +153,7 @@ class DataSettings(Settings):
             raise ValueError("intensity_window needs two different numbers, the smaller first")
         if self.native_crop and (self.cache_dir or self.temporary_cache):
             raise ValueError("native_crop keeps images at their size, so it cannot go with a cache")
-        if len(paces := [key for key in PACE_KEYS if getattr(self, key)]) > 1:
+        if len(paces := [key for key in FRAME_SAMPLING_KEYS if getattr(self, key)]) > 1:
             raise ValueError(f"{paces[0]} and {paces[1]} are both given; choose one")
         if self.relevance and self.holdout:
             raise ValueError("relevance is for the rows of an evaluation set, so it cannot go with holdout")
@@ -194,8 +194,8 @@ class DataSettings(Settings):
     def read_videos_like(self, processor: Mapping[str, Any]) -> None:
         """Copy the video settings that an exported model's processor recorded, except those that the user set."""
         recorded = {key: processor[key] for key in RECORDED_VIDEO_KEYS if processor.get(key)}
-        if self.has_a_pace:
-            recorded = {key: value for key, value in recorded.items() if key not in PACE_KEYS}
+        if self.has_frame_sampling:
+            recorded = {key: value for key, value in recorded.items() if key not in FRAME_SAMPLING_KEYS}
         self.fill(**{key: tuple(value) if isinstance(value, list) else value for key, value in recorded.items()})
 
     @property
@@ -203,8 +203,8 @@ class DataSettings(Settings):
         return self._reads_captions
 
     @property
-    def has_a_pace(self) -> bool:
-        return any(getattr(self, key) for key in PACE_KEYS)
+    def has_frame_sampling(self) -> bool:
+        return any(getattr(self, key) for key in FRAME_SAMPLING_KEYS)
 
     @property
     def is_video(self) -> bool:

@@ -30,7 +30,7 @@ class Stream:
         """Yield every item once, in the stored order."""
         return (item for shard in self.shards for item in shard())
 
-    def head(self, images: int) -> "HeldImages":
+    def head(self, images: int) -> "InMemoryImages":
         """The first images of a few shards, which represent the stream in data statistics and evaluation."""
         held: list[Item] = []
         spread = min(HEAD_SHARDS, len(self.shards))
@@ -42,7 +42,7 @@ class Stream:
                 if size > HEAD_BYTES / spread:
                     break
         # The chosen shards may all be empty.
-        return HeldImages(held or list(itertools.islice(self.items(), images)))
+        return InMemoryImages(held or list(itertools.islice(self.items(), images)))
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Fetched:
         return self.stored
 
 
-class HeldImages(ImageSet):
+class InMemoryImages(ImageSet):
     def __init__(self, items: list[Item]) -> None:
         self.held = items
         self.labels = Labels.from_values(item.label for item in items)
@@ -118,7 +118,7 @@ class StreamSampler:
         self.bookmarks[key] = reader.bookmark
 
         yield reader.buffer[index - reader.bookmark[0]]
-        yield from substitutes(HeldImages(reader.buffer), position, seed)
+        yield from substitutes(InMemoryImages(reader.buffer), position, seed)
         yield from substitutes(self.head, position, seed)
 
 

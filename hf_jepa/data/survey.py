@@ -14,9 +14,9 @@ from .settings import DataSettings
 from .unreadable import UnreadableFiles
 from .video.reading import ClipReader, middle_frame, reader_for
 
-MOST_IMAGES = 256
-FEWEST_IMAGES = 16
-MOST_PIXELS = 50_000_000  # bounds the time that large photographs take
+MAX_IMAGES = 256
+MIN_IMAGES = 16
+MAX_PIXELS = 50_000_000  # bounds the time that large photographs take
 PIXELS_A_SIDE = 32
 
 
@@ -28,7 +28,7 @@ class Survey:
     std: list[float]
     seconds: float = 0.0  # the median length of videos
     frame_rate: float = 0.0  # the median frame rate of videos
-    at_hand: int | None = None  # images that could be sampled; for a stream, only its first ones
+    num_available: int | None = None  # images that could be sampled; for a stream, only its first ones
 
 
 def survey(images: ImageSet, size: int | None, settings: DataSettings, unreadable: UnreadableFiles) -> Survey:
@@ -36,7 +36,7 @@ def survey(images: ImageSet, size: int | None, settings: DataSettings, unreadabl
     reader = reader_for(settings)
     timings = []
     sides, thumbnails, seen = [], {}, 0
-    for index in generator(0, Purpose.SUBSET).choice(len(images), min(len(images), MOST_IMAGES), replace=False):
+    for index in generator(0, Purpose.SUBSET).choice(len(images), min(len(images), MAX_IMAGES), replace=False):
         item = images.item(int(index))
         try:
             if isinstance(reader, ClipReader):
@@ -56,7 +56,7 @@ def survey(images: ImageSet, size: int | None, settings: DataSettings, unreadabl
         )
         thumbnails[item.name] = pixels[np.ix_(rows, columns)]
         seen += pixels.shape[0] * pixels.shape[1]
-        if seen > MOST_PIXELS and len(sides) >= FEWEST_IMAGES:
+        if seen > MAX_PIXELS and len(sides) >= MIN_IMAGES:
             break
 
     if thumbnails:

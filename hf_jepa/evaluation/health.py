@@ -16,7 +16,7 @@ LOWEST_SHARE_OF_FIRST_STD = 1 / 3
 LOWEST_RANK = 3.0
 HIGHEST_TOP_TWO_SHARE = 0.99  # A little noise in many channels lifts the effective rank, but not this.
 HIGHEST_POSITION_SHARE = 0.95
-FEWEST_IMAGES = 16  # Fewer have a low rank and a high share of position whatever the encoder.
+MIN_IMAGES = 16  # Fewer have a low rank and a high share of position whatever the encoder.
 
 COLLAPSED = "The features have collapsed"
 AGAINST_COLLAPSE = (
@@ -53,7 +53,7 @@ class Health(Evaluator):
             judgement.warnings += health_warnings(judgement.latest, samples, judgement.first["feature_std"])
         if judgement.warnings:
             judgement.verdict = "Something is wrong: see the warning."
-        elif samples < FEWEST_IMAGES:
+        elif samples < MIN_IMAGES:
             judgement.verdict = "Nothing can be said: there are no labels, and too few samples to check for collapse."
         else:
             judgement.verdict = "No sign of collapse. Without labels, that is all that can be said."
@@ -88,7 +88,7 @@ def is_supervised(scores: Mapping[str, float]) -> bool:
 
 
 def health_warnings(scores: Mapping[str, float], images: int, first_std: float = 0.0) -> list[str]:
-    if images < FEWEST_IMAGES:
+    if images < MIN_IMAGES:
         return []
     warnings = []
     if scores["feature_std"] < max(LOWEST_STD, LOWEST_SHARE_OF_FIRST_STD * first_std):

@@ -48,7 +48,7 @@ TEMPLATE = """\
 NO_SCORES = "None: the data had no labels. A falling loss does not show that the features are useful."
 
 
-class Blurb(NamedTuple):
+class CardIntro(NamedTuple):
     """How a card introduces a kind of model."""
 
     name: str  # such as "image encoder"
@@ -62,7 +62,7 @@ class Blurb(NamedTuple):
 class ModelCard:
     method: str
     media: str
-    blurb: Blurb
+    card_intro: CardIntro
     stock_class: str | None  # None if it loads through remote code
     summary: str
     parameters: int
@@ -81,23 +81,23 @@ class ModelCard:
     alignment_table: str  # empty unless it has a text encoder
 
     def render(self) -> str:
-        blurb = self.blurb
-        title = f"{self.method} {blurb.name}"
+        card_intro = self.card_intro
+        title = f"{self.method} {card_intro.name}"
         metadata = ModelCardData(
             library_name="transformers",
-            pipeline_tag=blurb.task,
+            pipeline_tag=card_intro.task,
             license=self.licence,
             datasets=self.dataset_ids or None,
             model_name=title,
             eval_results=self._eval_results() or None,
-            tags=["hf_jepa", *blurb.tags],
+            tags=["hf_jepa", *card_intro.tags],
             **(self.lineage.metadata(self.licence) if self.lineage else {}),
         )
         return TEMPLATE.format(
             metadata=metadata.to_yaml(),
             title=title,
-            subject=blurb.subject,
-            trained=blurb.trained,
+            subject=card_intro.subject,
+            trained=card_intro.trained,
             loading=self._loading(),
             parent=(f" {self.lineage.sentence(self.parent_is_frozen)}" if self.lineage else "") + self._text_tower(),
             parent_terms=f" {self.lineage.terms()}" if self.lineage else "",

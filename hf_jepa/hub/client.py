@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 HUB_ERRORS = (OSError, ValueError, httpx2.HTTPError)
 ATTEMPTS = 4
-PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def hub_timeout() -> Iterator[None]:
 
 def with_retries(call: Callable[[], Result]) -> Result:
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(_may_pass),
+        retry=tenacity.retry_if_exception(_is_transient),
         stop=tenacity.stop_after_attempt(ATTEMPTS),
         wait=tenacity.wait_exponential(),
         reraise=True,
@@ -54,8 +54,8 @@ def status_of(error: BaseException) -> int | None:
     return error.response.status_code if isinstance(error, HfHubHTTPError) else None
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if isinstance(error, OfflineModeIsEnabled):
         return False
     passing = (httpx2.TransportError, ConnectionError, LocalEntryNotFoundError)
-    return status_of(error) in PASSING_STATUSES or isinstance(error, passing)
+    return status_of(error) in TRANSIENT_STATUSES or isinstance(error, passing)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ..evaluation.run_context import RunContext
     from ..training.objective import Objective
 
-NEW_HEAD_SPEED = 20.0  # A new head's learning rate over a pretrained encoder's: the usual rate for random weights.
+NEW_HEAD_LR_FACTOR = 20.0  # A new head's learning rate over a pretrained encoder's: the usual rate for random weights.
 
 
 class Budget(NamedTuple):
@@ -26,7 +26,7 @@ class Budget(NamedTuple):
     has_gpu: bool
     images: int | None  # the number of training images; for a stream, only its first ones
     is_long: bool  # whether the run is long by the standards of a CPU
-    is_a_check: bool  # whether it only tests the set-up, with too few steps to learn from
+    is_smoke_test: bool  # whether it only tests the set-up, with too few steps to learn from
 
 
 class FeatureCache(Protocol):
@@ -77,7 +77,7 @@ class ObjectiveSettings(Settings):
     def make_with(self, make: Any) -> None:
         """Take the class that was passed as `train(objective=...)`. Only a custom objective has one."""
 
-    def see_labels(self, names: Sequence[str]) -> None:
+    def set_classes(self, names: Sequence[str]) -> None:
         """Record the training data's class names. Called first, if the method `needs_labels`."""
         self._classes = list(dict.fromkeys(names))
 
@@ -85,7 +85,7 @@ class ObjectiveSettings(Settings):
         """The model that the run starts from."""
         return model.init_from
 
-    def first_run(self) -> dict[str, Any]:
+    def pretraining_settings(self) -> dict[str, Any]:
         """If the method needs a pretrained encoder, return the settings of a run that trains one when none is given."""
         return {}
 

@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 from ..backbones.settings import ModelSettings
 from ..common.errors import UsageError, did_you_mean
 from ..common.settings import Settings, auto, setting
-from ..data.settings import PACE_KEYS, VIDEO_KEYS, DataSettings, Media
+from ..data.settings import FRAME_SAMPLING_KEYS, VIDEO_KEYS, DataSettings, Media
 from ..hub.settings import HubSettings
 from ..objectives import OBJECTIVES, unnamed_objective
 from ..objectives.custom import CustomSettings
@@ -19,7 +19,7 @@ from ..training.settings import TrainingSettings
 SECTIONS = ("data", "model", "objective")
 LENGTH_KEYS = {"max_steps", "num_train_epochs", "max_minutes"}
 # Mutually exclusive keys. A layer of settings that gives one of them drops the others from earlier layers.
-ALTERNATIVES = (LENGTH_KEYS, {"bf16", "fp16"}, {f"data.{key}" for key in PACE_KEYS})
+ALTERNATIVES = (LENGTH_KEYS, {"bf16", "fp16"}, {f"data.{key}" for key in FRAME_SAMPLING_KEYS})
 
 
 class Recipe(HubSettings, TrainingSettings):

@@ -12,22 +12,22 @@ from ..training.trainer import Trainer
 from .plan import AUTO_EVALUATIONS
 
 # Of `max_minutes`: the share spent on timing steps, and the share held back for a machine that slows down.
-REHEARSAL_SHARE = 0.04
+TIMING_SHARE = 0.04
 SAFETY_SHARE = 0.05
-SHORTEST_REHEARSAL, LONGEST_REHEARSAL = 1.0, 60.0
+SHORTEST_TIMING, LONGEST_TIMING = 1.0, 60.0
 EXPORT_SECONDS = 2.0
 REPORT_SECONDS = 0.3
 
 
 @dataclass(frozen=True)
-class Pace:
+class StepTiming:
     step_seconds: float
     evaluation_seconds: float
 
     @classmethod
-    def measure(cls, trainer: Trainer, evaluate: Callable[[], object], max_minutes: float | None) -> "Pace":
-        seconds = min(max(REHEARSAL_SHARE * 60 * (max_minutes or 0), SHORTEST_REHEARSAL), LONGEST_REHEARSAL)
-        step_seconds = trainer.rehearse(seconds)
+    def measure(cls, trainer: Trainer, evaluate: Callable[[], object], max_minutes: float | None) -> "StepTiming":
+        seconds = min(max(TIMING_SHARE * 60 * (max_minutes or 0), SHORTEST_TIMING), LONGEST_TIMING)
+        step_seconds = trainer.time_steps(seconds)
         before = time.monotonic()
         evaluate()
         return cls(step_seconds, time.monotonic() - before + REPORT_SECONDS)

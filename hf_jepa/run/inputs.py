@@ -39,7 +39,7 @@ class RunInputs:
         with PartialState().local_main_process_first():
             self.data = self._open_either_media(recipe)
         if recipe.objective.needs_labels:
-            recipe.objective.see_labels(self.data.class_names)
+            recipe.objective.set_classes(self.data.class_names)
         if self.record:
             self.record.check_data(self.data)
 

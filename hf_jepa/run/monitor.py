@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..backbones.encoder import untrained_copy
-from ..backbones.whitening import Calibration
+from ..backbones.whitening import WhiteningSample
 from ..common.console import say
 from ..data.unreadable import UnreadableFiles
 from ..evaluation.evaluator import Judgement, Measurement, merged
@@ -34,12 +34,12 @@ CHOSEN_BY_THESE_SCORES = "This step was chosen by these very scores, so they are
 class Monitor:
     """Evaluates a run during training, without changing the trainer's state. Every process must make every call."""
 
-    def __init__(self, recipe: Recipe, inputs: RunInputs, trainer: Trainer, calibration: Calibration) -> None:
-        self.recipe, self.trainer, self.calibration = recipe, trainer, calibration
+    def __init__(self, recipe: Recipe, inputs: RunInputs, trainer: Trainer, whitening: WhiteningSample) -> None:
+        self.recipe, self.trainer, self.whitening = recipe, trainer, whitening
         self.data, self.lineage, self.folder = inputs.data, inputs.lineage, Path(recipe.output_dir)
         batch_size = max(min(32, TOKENS_AT_ONCE // recipe.model.cells), recipe.per_device_train_batch_size)
         self.context = RunContext(
-            self.data, calibration.reader, trainer.objective, trainer.accelerator, trainer.layout, batch_size
+            self.data, whitening.reader, trainer.objective, trainer.accelerator, trainer.layout, batch_size
         )
         self.evaluators = recipe.objective.evaluators(self.context)
 
@@ -122,7 +122,7 @@ class Monitor:
 
     def _as_exported(self, encoder: Any) -> Any:
         """Whiten the features if the run does. Baselines get this too, so its gain is not mistaken for learning."""
-        return self.calibration.with_white_features(encoder) if self.recipe.model.whiten_features else encoder
+        return self.whitening.with_white_features(encoder) if self.recipe.model.whiten_features else encoder
 
     def _keep_if_best(self, models: dict[str, Any], results: dict[str, Any]) -> None:
         if _is_best(results, best := self.folder / BEST_FOLDER):

@@ -79,7 +79,7 @@ def parent_recipe(recipe: Recipe, asked: dict[str, Any], folder: Path) -> Recipe
     """The recipe that pretrains a parent where none is named. `asked` are the settings that the user gave."""
     shared = {key: value for key, value in asked.items() if key.startswith(SHARED_WITH_PARENT)}
     shared |= {"max_minutes": recipe.max_minutes * PARENT_SHARE} if recipe.max_minutes else {}
-    own = recipe.objective.first_run() | {"output_dir": folder}
+    own = recipe.objective.pretraining_settings() | {"output_dir": folder}
     own |= {"resume_from_checkpoint": "auto"} if recipe.resume_from_checkpoint else {}
     own |= {"mirror_url": f"{recipe.mirror_url.rstrip('/')}/{PARENT_FOLDER}"} if recipe.mirror_url else {}
     return Recipe.from_layers(shared | own)

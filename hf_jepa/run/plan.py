@@ -13,7 +13,7 @@ from ..data.survey import Survey
 from ..objectives.settings import Budget
 from ..recipe.schema import Recipe
 
-FEWEST_GPU_STEPS = 2800
+MIN_GPU_STEPS = 2800
 GPU_EPOCHS = 100
 AUTO_EVALUATIONS = 5
 AUTO_CHECKPOINTS = 10
@@ -84,7 +84,7 @@ def resolve_length(recipe: Recipe, survey: Survey, machine: Machine, affordable_
     elif affordable_steps is not None:
         steps = affordable_steps
     elif _has_gpu(machine):
-        steps = max(FEWEST_GPU_STEPS, math.ceil(GPU_EPOCHS * steps_per_epoch))
+        steps = max(MIN_GPU_STEPS, math.ceil(GPU_EPOCHS * steps_per_epoch))
     else:
         steps = recipe.objective.cpu_steps
     recipe.max_steps = steps if affordable_steps is None else min(steps, affordable_steps)
@@ -117,8 +117,8 @@ def _budget(recipe: Recipe, survey: Survey, machine: Machine) -> Budget:
         shares.append(recipe.num_train_epochs * survey.images / LONG_RUN_SAMPLES)
     if recipe.max_minutes:
         shares.append(recipe.max_minutes * min(machine.cores, 8) * machine.processes / LONG_RUN_CORE_MINUTES)
-    is_a_check = steps is not None and steps < SHORTEST_REAL_RUN
-    return Budget(_has_gpu(machine), survey.images or survey.at_hand, min(shares, default=0) >= 1, is_a_check)
+    is_smoke_test = steps is not None and steps < SHORTEST_REAL_RUN
+    return Budget(_has_gpu(machine), survey.images or survey.num_available, min(shares, default=0) >= 1, is_smoke_test)
 
 
 def _resolve_optimizer(recipe: Recipe, machine: Machine) -> None:
@@ -164,8 +164,8 @@ def _resolve_clips(data: DataSettings, num_frames: int, survey: Survey) -> None:
         return
     # As slow as V-JEPA 2, unless a clip would then be longer than most of the videos.
     fitting = min(max(VIDEO_FRAME_RATE, num_frames / survey.seconds), survey.frame_rate)
-    data.fill(spread_frames=data.reads_captions and not data.has_a_pace)  # A caption is about all of its span.
-    data.fill(frame_rate=None if data.has_a_pace else round(fitting, 3))
+    data.fill(spread_frames=data.reads_captions and not data.has_frame_sampling)  # A caption is about all of its span.
+    data.fill(frame_rate=None if data.has_frame_sampling else round(fitting, 3))
 
 
 def _resolve_cache(recipe: Recipe, survey: Survey) -> None:

@@ -39,7 +39,7 @@ def write_export(
         card = ModelCard(
             method=recipe.objective.title,
             media=recipe.data.media,
-            blurb=kind.blurb(recipe.data.media, is_classifier, recipe.objective.is_self_supervised),
+            card_intro=kind.card_intro(recipe.data.media, is_classifier, recipe.objective.is_self_supervised),
             stock_class=None if kind.files else kind.classifier_class if is_classifier else kind.model_class,
             summary=recipe.objective.summary,
             parameters=sum(parameter.numel() for parameter in models[""].parameters()),

@@ -19,7 +19,7 @@ from ..recipe.schema import Recipe
 from ..training.loader_state import UNREADABLE_FILE
 from ..training.trainer import Trainer
 
-FEWEST_COMPARED = 8
+MIN_COMPARED = 8
 NAMED_CLASSES = 3
 OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "lamb": "LAMB", "muon": "Muon"}
 
@@ -34,7 +34,7 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer,
     compared = layout.micro_batch * layout.processes
     if recipe.objective.needs_captions:
         batch += f"; {compared - 1:,} negatives for each pair"
-    if objective.compares_samples and compared < FEWEST_COMPARED:
+    if objective.compares_samples and compared < MIN_COMPARED:
         batch += f"; warning: this loss compares samples, and {compared} may be too few to prevent a collapse"
     noun = recipe.data.noun
     other_splits = [f"{name} ({size:,})" if size else name for name, size in data.other_splits.items()]

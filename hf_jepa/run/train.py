@@ -10,7 +10,7 @@ import torch
 
 from ..backbones.kinds import exported_kind
 from ..backbones.parent import Parent
-from ..backbones.whitening import Calibration
+from ..backbones.whitening import WhiteningSample
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.machine import Machine, keep_freed_memory, peak_memory
@@ -33,7 +33,7 @@ from ..training.progress import Progress
 from ..training.setup import Setup
 from ..training.trainer import Trainer
 from . import plan, summary
-from .budget import Pace
+from .budget import StepTiming
 from .cache import fill_cache, with_cache
 from .folder import LOCK_FILE, FolderLock, check_free
 from .inputs import RunInputs
@@ -75,8 +75,8 @@ def train_since(
             if run.lacks_a_parent() and not run.recipe.dry_run:  # A dry run uses random weights instead.
                 run.make_parent(dataset, eval_dataset, started)
             run.build(dataset, eval_dataset, started)
-            pace = run.fix_length(started)
-            return run.report_dry_run(pace) if pace and run.recipe.dry_run else run.execute()
+            timing = run.fix_length(started)
+            return run.report_dry_run(timing) if timing and run.recipe.dry_run else run.execute()
 
 
 class _Run:
@@ -104,7 +104,7 @@ class _Run:
 
     def lacks_a_parent(self) -> bool:
         recipe = self.recipe
-        return bool(recipe.objective.first_run()) and not (recipe.model.init_from or self.record)
+        return bool(recipe.objective.pretraining_settings()) and not (recipe.model.init_from or self.record)
 
     def make_parent(self, dataset: Any, eval_dataset: Any, started: float) -> None:
         """Pretrain an encoder by a run of its own in a subfolder, which is resumed when this one is."""
@@ -133,31 +133,33 @@ class _Run:
         objective = self._build_objective(inputs.take_parent())
         reader = reader_for(recipe.data, recipe.model.image_size, recipe.model.num_frames)
         reader = with_cache(reader, recipe, self.cleanup)
-        calibration = Calibration(data.train, reader, recipe.model.hidden_size)
+        whitening = WhiteningSample(data.train, reader, recipe.model.hidden_size)
         if recipe.model.whiten_patches and not self.checkpoint:
-            calibration.whiten_patches(objective)
+            whitening.whiten_patches(objective)
         features = recipe.objective.feature_cache(objective, reader, data.size is None, recipe.dry_run)
         self.trainer = self._build_trainer(objective, features.reader if features else reader)
         fill_cache(reader, data, recipe, self.machine, started)
-        self.monitor = Monitor(recipe, inputs, self.trainer, calibration)
+        self.monitor = Monitor(recipe, inputs, self.trainer, whitening)
         if not recipe.dry_run:
             on_main_process(self._claim_remote_places)
         if features:
             features.fill(self.monitor.models()[""], data.train, recipe.dataloader_num_workers)
 
-    def fix_length(self, started: float) -> Pace | None:
-        """Settle `max_steps` and print the plan. Returns the measured pace, if steps were timed."""
+    def fix_length(self, started: float) -> StepTiming | None:
+        """Settle `max_steps` and print the plan. Returns the measured timing, if steps were timed."""
         recipe = self.recipe
         timed = recipe.max_minutes is not None or recipe.dry_run
-        pace = Pace.measure(self.trainer, self.monitor.measure, recipe.max_minutes) if timed else None
-        plan.resolve_length(recipe, self.survey, self.machine, pace.affordable_steps(recipe, started) if pace else None)
+        timing = StepTiming.measure(self.trainer, self.monitor.measure, recipe.max_minutes) if timed else None
+        plan.resolve_length(
+            recipe, self.survey, self.machine, timing.affordable_steps(recipe, started) if timing else None
+        )
         scoring = self.monitor.describe()
         say(summary.plan_text(recipe, self.inputs.data, self.machine, self.trainer, scoring, self.inputs.start))
-        return pace
+        return timing
 
-    def report_dry_run(self, pace: Pace) -> dict[str, Any]:
-        seconds, memory = pace.duration(self.recipe), peak_memory(self.state.device)
-        say(summary.dry_run_text(pace.step_seconds, seconds, memory))
+    def report_dry_run(self, timing: StepTiming) -> dict[str, Any]:
+        seconds, memory = timing.duration(self.recipe), peak_memory(self.state.device)
+        say(summary.dry_run_text(timing.step_seconds, seconds, memory))
         if self.lacks_a_parent():
             say("That leaves out the pretraining of an encoder, which comes first as no model.init_from is named.")
         return {"expected_seconds": seconds, "peak_memory_gb": memory / 1e9}

@@ -93,7 +93,7 @@ def seconds_between_checks(device: torch.device) -> float:
     return 0.0 if device.type == "cpu" else 1.0
 
 
-def send_ahead(batch: Any, device: torch.device) -> Any:
+def prefetch_to_device(batch: Any, device: torch.device) -> Any:
     """Copy `batch` to `device`. On a GPU the copy has its own CUDA stream, so it overlaps the previous pass."""
     if device.type != "cuda":
         return send_to_device(batch, device)

@@ -18,11 +18,11 @@ def count_unreadable(data: TrainingData, samples_seen: int, output_dir: str) -> 
     for found in gather_object([data.newly_unreadable]):
         data.unreadable.reasons |= found
     data.newly_unreadable = {}
-    name_unreadable(data, output_dir, already_named=known)
+    report_unreadable(data, output_dir, already_named=known)
     data.unreadable.check_so_far(data.size, samples_seen)
 
 
-def name_unreadable(data: TrainingData, output_dir: str, already_named: int = 0) -> None:
+def report_unreadable(data: TrainingData, output_dir: str, already_named: int = 0) -> None:
     lines = [f"{name}: {reason}" for name, reason in list(data.unreadable.reasons.items())[already_named:]]
     if not lines or not PartialState().is_main_process:
         return

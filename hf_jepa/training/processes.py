@@ -30,7 +30,7 @@ def on_main_process(work: Callable[[], Result]) -> Result:
     return result
 
 
-def largest_of_all(*numbers: int) -> list[int]:
+def max_over_processes(*numbers: int) -> list[int]:
     """The largest value that any process has for each number, so that all take the same decision."""
     state = PartialState()
     if state.num_processes == 1:

@@ -12,8 +12,8 @@ from .progress import Progress
 from .settings import TrainingSettings
 
 # fp16 needs up to 16 skipped steps to find its loss scale.
-MOST_SKIPS_IN_A_ROW = 20
-MOST_SKIPS_AT_THE_END = 3  # or the export would be of weights that no longer work
+MAX_SKIPS_IN_A_ROW = 20
+MAX_SKIPS_AT_THE_END = 3  # or the export would be of weights that no longer work
 
 
 class StepResult(NamedTuple):
@@ -53,7 +53,7 @@ def _count_skip(result: StepResult, progress: Progress, settings: TrainingSettin
     progress.skipped_steps += 1
     progress.skips_in_a_row += 1
     step = result.step
-    most = min(MOST_SKIPS_AT_THE_END, step) if step == settings.max_steps else MOST_SKIPS_IN_A_ROW
+    most = min(MAX_SKIPS_AT_THE_END, step) if step == settings.max_steps else MAX_SKIPS_IN_A_ROW
     if progress.skips_in_a_row >= most:
         raise divergence(result.non_finite_part(), step - progress.skips_in_a_row + 1, step, settings)
     if progress.skips_in_a_row == 1 and not settings.fp16:

@@ -20,15 +20,15 @@ from .checkpoints import tensors
 from .checkpoints.files import Checkpoint
 from .checkpoints.store import CheckpointStore
 from .contract import RESERVED_METRICS, check_loss, check_objective
-from .devices import build_accelerator, seconds_between_checks, send_ahead
+from .devices import build_accelerator, prefetch_to_device, seconds_between_checks
 from .faults import explained_faults
 from .interruption import Interrupted, StopRequests
-from .loader_state import count_unreadable, gather_bookmarks, name_unreadable
+from .loader_state import count_unreadable, gather_bookmarks, report_unreadable
 from .objective import Clock, Objective, recompute_activations
 from .optim.ema import CastWeights, update_ema
 from .optim.optimizer import build_optimizer, gradient_norms, set_rates, step_if
 from .optim.schedules import Rates, rates_at
-from .processes import largest_of_all, on_main_process
+from .processes import max_over_processes, on_main_process
 from .progress import Progress, Scores, as_numbers
 from .reporting import Reporter
 from .settings import TrainingSettings
@@ -91,7 +91,7 @@ class Trainer:
             closing(self._batches()) as batches,
         ):
             on_main_process(lambda: store.begin_after(progress.step))
-            name_unreadable(self.data, settings.output_dir)
+            report_unreadable(self.data, settings.output_dir)
             self.saved_at = time.monotonic()
             self._enter_training_mode()
             self._evaluate_if_due(reporter)
@@ -99,7 +99,7 @@ class Trainer:
             while progress.step < settings.max_steps:
                 step_seconds = record_steps(self._take_steps(batches, steps_at_once, reporter), progress, settings)
                 progress.evaluation_due = self._is_due(settings.eval_steps)
-                stop_signal, save, unreadable, milliseconds = largest_of_all(
+                stop_signal, save, unreadable, milliseconds = max_over_processes(
                     stop_requests.signal_number(),
                     self._should_save(store),
                     len(self.data.newly_unreadable),
@@ -132,7 +132,7 @@ class Trainer:
         if self.accelerator.scaler and checkpoint.progress["loss_scale"]:
             self.accelerator.scaler.load_state_dict(checkpoint.progress["loss_scale"])
 
-    def rehearse(self, seconds: float) -> float:
+    def time_steps(self, seconds: float) -> float:
         """Time dry-run steps for about `seconds`, and return the seconds per step. Only for a new run."""
         buffers = [buffer.clone() for buffer in self.objective.buffers()]
         scaler = self.accelerator.scaler
@@ -232,7 +232,7 @@ class Trainer:
             exchange = not passes_left or self.accelerator.is_fsdp2
             with nullcontext() if exchange else self.accelerator.no_sync(self.model):
                 with self.accelerator.autocast():
-                    loss = self.model(send_ahead(batch, self.accelerator.device), clock)
+                    loss = self.model(prefetch_to_device(batch, self.accelerator.device), clock)
                 check_loss(loss)
                 self.accelerator.backward(loss.value)
             metrics.add({"loss": loss.value, **loss.metrics})

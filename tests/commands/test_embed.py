@@ -69,8 +69,8 @@ def test_a_masked_autoencoder_keeps_all_its_patches_in_order(stock_models, odd_p
     image = Image.open(odd_photos / "cat/0.png")
     inputs = AutoImageProcessor.from_pretrained(stock_models / "mae")(image, return_tensors="pt")
     theirs = model(**inputs)
-    in_order = theirs.last_hidden_state[0, 1:][theirs.ids_restore[0]].detach()
-    assert_close(embed(stock_models / "mae", odd_photos, pooling="dense").features[0], in_order.view(4, 4, 16))
+    gather_in_order = theirs.last_hidden_state[0, 1:][theirs.ids_restore[0]].detach()
+    assert_close(embed(stock_models / "mae", odd_photos, pooling="dense").features[0], gather_in_order.view(4, 4, 16))
 
 
 def test_a_processor_that_does_not_crop_is_made_to(stock_models, odd_photos, tmp_path):

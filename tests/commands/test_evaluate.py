@@ -65,10 +65,10 @@ def test_two_processes_and_streams_give_the_same_scores(finished_run, tinted, tm
 
 
 def test_the_attentive_probe_is_the_same_cached_or_streamed(stock_models, tinted, monkeypatch):
-    monkeypatch.setattr(attentive, "FEWEST_STEPS", 4)
+    monkeypatch.setattr(attentive, "MIN_STEPS", 4)
     monkeypatch.setattr(attentive, "EPOCHS", 2)
     cached = evaluate(stock_models / "dinov2", tinted, probes=["attentive"], batch_size=16)
-    monkeypatch.setattr(stored_features, "MOST_CACHED_TOKEN_VALUES", 0)
+    monkeypatch.setattr(stored_features, "MAX_CACHED_TOKEN_VALUES", 0)
     assert evaluate(stock_models / "dinov2", tinted, probes=["attentive"], batch_size=16) == cached
     assert set(cached["baselines"]["pixels"]) == {"attentive"}
 

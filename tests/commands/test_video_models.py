@@ -133,7 +133,7 @@ def test_several_clips_are_averaged(video_run, tmp_path):
 
 
 def test_results_have_the_keys_of_eval(video_run, videos, monkeypatch):
-    monkeypatch.setattr("hf_jepa.evaluation.probes.attentive.FEWEST_STEPS", 10)
+    monkeypatch.setattr("hf_jepa.evaluation.probes.attentive.MIN_STEPS", 10)
     scores = evaluate(video_run, videos, holdout=0.3, clips=2, crops=3, probes=["knn", "linear", "attentive"])
     assert "2 clips of 4 frames at 5 a second, in 3 crops" in scores["protocols"]["attentive"]
     assert scores["baselines"]["pixels"].keys() == {"knn", "linear", "attentive"}

@@ -156,7 +156,7 @@ def test_a_dry_run_writes_no_cache(large_photos, tmp_path):
 
 def test_a_time_budget_times_its_steps_on_a_full_cache(large_photos, tmp_path, monkeypatch):
     entries = []
-    monkeypatch.setattr(Trainer, "rehearse", lambda *_: entries.extend(tmp_path.glob("cache/*/*")) or 1.0)
+    monkeypatch.setattr(Trainer, "time_steps", lambda *_: entries.extend(tmp_path.glob("cache/*/*")) or 1.0)
     settings = {"data.cache_dir": tmp_path / "cache", "data.knn_bank_size": 2, "max_minutes": 60}
     train_tiny(large_photos, tmp_path / "run", settings)
     assert len(entries) == 12

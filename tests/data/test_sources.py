@@ -34,13 +34,13 @@ from tests.data.makers import (
 from tests.helpers import TINY, losses, picture, run_python, tiny_flags, train_tiny
 from tests.hub_stand_in import Repository
 
-LITTER = dict.fromkeys([".DS_Store", "cat/Thumbs.db", "cat/._0.png", "__MACOSX/cat/._0.png"], b"litter")
-LITTER |= {"cat/.ipynb_checkpoints/0.png": FILES["cat/0.png"], "notes.txt": b"hello"}
+SYSTEM_FILES = dict.fromkeys([".DS_Store", "cat/Thumbs.db", "cat/._0.png", "__MACOSX/cat/._0.png"], b"litter")
+SYSTEM_FILES |= {"cat/.ipynb_checkpoints/0.png": FILES["cat/0.png"], "notes.txt": b"hello"}
 WITH_SPLITS = under("Train", FILES) | under("val", OTHERS) | under("test", OTHERS)
 AWKWARD_NAMES = ["cat/test_001.png", "cat/val.PNG", "cat/no extension", "dog/.dot.png", "dog/犬 [1].jpg", "dog/x.dat"]
 LAYOUTS = {
     "classes": FILES,
-    "litter": FILES | LITTER,
+    "litter": FILES | SYSTEM_FILES,
     "wrapped": under("export/photos", FILES),
     "nested": {name.replace("/", "/2026/test/"): content for name, content in FILES.items()},
     "splits": WITH_SPLITS,
@@ -106,7 +106,7 @@ def test_links_are_followed_but_not_round_in_circles(tmp_path):
 
 
 def test_the_summary_says_what_was_found_and_skipped(tmp_path, capsys):
-    train_tiny(write_files(tmp_path / "data", WITH_SPLITS | under("extra", OTHERS) | LITTER), tmp_path / "run")
+    train_tiny(write_files(tmp_path / "data", WITH_SPLITS | under("extra", OTHERS) | SYSTEM_FILES), tmp_path / "run")
     plan = capsys.readouterr().out
     for expected in (
         "6 images",

@@ -82,7 +82,7 @@ def short_runs(page, monkeypatch):
         return train_since(started, recipe, *rest)
 
     monkeypatch.setattr(run, "train_since", shortened)
-    monkeypatch.setattr("hf_jepa.evaluation.probes.attentive.FEWEST_STEPS", 4)
+    monkeypatch.setattr("hf_jepa.evaluation.probes.attentive.MIN_STEPS", 4)
 
 
 def our_words(words):

@@ -9,7 +9,7 @@ from sklearn.preprocessing import StandardScaler
 
 from hf_jepa.data.sources.sample import SAMPLE_FILE
 from hf_jepa.evaluation.features import labelled_features
-from hf_jepa.evaluation.features.labelled_features import LabelledFeatures, of_each_class
+from hf_jepa.evaluation.features.labelled_features import LabelledFeatures, stratified_mask
 from hf_jepa.evaluation.intervals import wilson_interval
 from hf_jepa.evaluation.probes import linear
 from hf_jepa.evaluation.probes.attentive import attentive_accuracy
@@ -45,7 +45,7 @@ def test_knn_agrees_with_scikit_learn(chunk, fashion, monkeypatch):
 def test_the_linear_probe_agrees_with_scikit_learn_at_any_scale(scale, streamed, fashion, monkeypatch):
     if streamed:
         monkeypatch.setattr(labelled_features, "CHUNK_ROWS", 700)
-        monkeypatch.setattr(linear, "MOST_CACHED_VALUES", 0)
+        monkeypatch.setattr(linear, "MAX_CACHED_VALUES", 0)
     train, test = (LabelledFeatures.of(features * scale, labels) for features, labels in fashion)
     strength = choose_strength(train)
     assert strength == choose_strength(LabelledFeatures.of(*fashion[0]))
@@ -79,7 +79,7 @@ def test_the_attentive_probe_finds_what_the_mean_hides():
 @pytest.mark.parametrize(("amount", "expected"), [(0.01, [2, 1, 1]), (0.1, [20, 5, 1]), (5, [5, 5, 3])])
 def test_low_shot_takes_from_every_class(amount, expected):
     labels = np.repeat([0, 1, 2], [200, 50, 3])
-    assert np.bincount(labels[of_each_class(labels, amount)]).tolist() == expected
+    assert np.bincount(labels[stratified_mask(labels, amount)]).tolist() == expected
 
 
 @pytest.mark.parametrize(("hits", "images"), [(0, 5), (760, 1000), (20, 20)])

@@ -34,7 +34,7 @@ def tokens(count=12, batch=3):
     return torch.randn(batch, count, 16, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
 
 
-def in_order(count):
+def gather_in_order(count):
     return Arrangement(order=torch.arange(count)[None])
 
 
@@ -88,7 +88,7 @@ def test_the_first_values_of_s5():
 def test_one_direction_is_causal(bidirectional):
     layer, inputs = mixer("s5", s5_bidirectional=bidirectional), tokens(40)
     changed = torch.cat([inputs[:, :20], -inputs[:, 20:]], dim=1)
-    first, second = (layer(each, in_order(40)).tokens[:, :20] for each in (inputs, changed))
+    first, second = (layer(each, gather_in_order(40)).tokens[:, :20] for each in (inputs, changed))
     assert torch.allclose(first, second) != bidirectional
 
 
@@ -259,7 +259,7 @@ def test_work_grows_linearly_with_the_tokens(kind):
 
     def work(count):
         with FlopCounterMode(display=False) as counter:
-            mixer(kind)(tokens(count, 1), in_order(count))
+            mixer(kind)(tokens(count, 1), gather_in_order(count))
         return counter.get_total_flops()
 
     assert work(4096) / work(256) == pytest.approx(16, rel=0.02)

@@ -50,7 +50,7 @@ def build(trained):
     def built(**settings):
         changes = {f"objective.{key}": value for key, value in settings.items()}
         recipe = Recipe.from_layers(read_recipe_file(trained / "recipe.yaml"), changes)
-        recipe.objective.see_labels(["a", "b", "c"])
+        recipe.objective.set_classes(["a", "b", "c"])
         torch.manual_seed(0)
         return recipe.objective.build(recipe.model, recipe.data)
 

@@ -106,11 +106,13 @@ def test_large_patches_and_short_streams_are_not_whitened():
     assert planned().model.whiten_patches and not planned(layers=[large]).model.whiten_patches
     with pytest.raises(UsageError, match="up to 2,048 values"):
         planned(layers=[large | {"model.whiten_patches": True}])
-    for at_hand in (20, 6000):
+    for num_available in (20, 6000):
         plan.resolve(
-            recipe := Recipe(), plan.KnownData(Survey(None, 28, [0.5] * 3, [0.25] * 3, at_hand=at_hand)), LAPTOP
+            recipe := Recipe(),
+            plan.KnownData(Survey(None, 28, [0.5] * 3, [0.25] * 3, num_available=num_available)),
+            LAPTOP,
         )
-        assert recipe.model.whiten_features == (at_hand == 6000)
+        assert recipe.model.whiten_features == (num_available == 6000)
 
 
 @pytest.mark.parametrize("name", ["classify", "lejepa"])
@@ -121,7 +123,7 @@ def test_the_recipes_can_be_planned(name):
 
 def test_mttt_s_patch_benchmark_has_the_published_size():
     recipe = planned(CLUSTER, 10**6, 400, layers=[read_recipe_file(ROOT / "recipes/classify/mttt_patches.yaml")])
-    recipe.objective.see_labels([str(number) for number in range(1000)])
+    recipe.objective.set_classes([str(number) for number in range(1000)])
     with torch.device("meta"):
         objective = recipe.objective.build(recipe.model, recipe.data)
     assert sum(parameter.numel() for parameter in objective.parameters()) == pytest.approx(24.6e6, abs=0.05e6)

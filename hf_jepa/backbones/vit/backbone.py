@@ -21,7 +21,7 @@ from ..settings import IMAGE_KEYS, SIZES, VIDEO_KEYS, ModelSettings
 from . import rules
 
 FIXED_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "patch_size")
-MOST_INHERITED_FRAMES = 16  # The released models' 64 frames would need a cluster.
+MAX_INHERITED_FRAMES = 16  # The released models' 64 frames would need a cluster.
 
 
 class Vit(TrainableBackbone):
@@ -103,14 +103,14 @@ class Vit(TrainableBackbone):
         defaults = {"hidden_act": config.hidden_act, "learned_positions": config.clip_embeddings}
         if self.is_video:
             fixed |= {key: getattr(config, key) for key in ("tubelet_size", "positions", "factorized")}
-            most = max(1, MOST_INHERITED_FRAMES // config.tubelet_size) * config.tubelet_size
+            most = max(1, MAX_INHERITED_FRAMES // config.tubelet_size) * config.tubelet_size
             defaults["num_frames"] = min(config.num_frames, most)
         elif data.is_video:
             fixed |= {"positions": "image", "factorized": False}
         return fixed, defaults | {"image_size": config.image_size}
 
     def load_parent(self, parent: Any) -> None:
-        load_fitted(parent, self.model)
+        load_resized(parent, self.model)
 
     def describe(self, model: ModelSettings) -> dict[str, str]:
         config, shape = self.model.config, f"{super().describe(model)['Encoder']} in patches of {self.stride}"
@@ -162,7 +162,7 @@ def vit_config(model: ModelSettings, data: DataSettings) -> Any:
     )
 
 
-def load_fitted(source: Any, model: Any) -> None:
+def load_resized(source: Any, model: Any) -> None:
     """Give an encoder or a predictor the weights of `source`, adapted to its resolution, its length and to video."""
     tensors, config = dict(source.state_dict()), model.config
     for name, wanted in model.state_dict().items():

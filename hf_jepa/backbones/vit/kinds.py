@@ -20,7 +20,7 @@ from ...models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
 from ...models.video_predictor import JepaVideoPredictor, JepaVideoPredictorConfig
 from ..loading import from_pretrained, read_json
 from ..model_kind import Config, ModelKind, ParentModels
-from ..weights import read_weights, strictly
+from ..weights import load_strictly, read_weights
 from .stock_formats import PLACEHOLDER_KEY, own_encoder, own_predictor_config, picked, stock_config
 
 # Parts of stock models that lie outside the encoder. They are named in the plan, and are no error.
@@ -57,7 +57,7 @@ class VitKind(ModelKind):
         tensors = {key.removeprefix(self.prefix): value for key, value in read_weights(folder).items()}
         left_out = [head for head in HEADS if _take(tensors, head)]
         inside = _take(tensors, "predictor") if self.model_type == "vjepa2" else {}
-        encoder = strictly(encoder_class, own_config, self.layout, tensors, name)
+        encoder = load_strictly(encoder_class, own_config, self.layout, tensors, name)
         predictor = _predictor(folder, config, own_config, inside, f"the predictor of {name}")
         return ParentModels(encoder=encoder, predictor=predictor, left_out=left_out)
 
@@ -134,7 +134,7 @@ def _take(tensors: dict[str, Tensor], part: str) -> dict[str, Tensor]:
 def _predictor(folder: Path, stored_config: dict[str, Any], encoder: Any, inside: dict[str, Tensor], title: str) -> Any:
     if inside:
         config = own_predictor_config(stored_config, encoder)
-        predictor = strictly(JepaVideoPredictor, config, layouts.VJEPA2_PREDICTOR, inside, title)
+        predictor = load_strictly(JepaVideoPredictor, config, layouts.VJEPA2_PREDICTOR, inside, title)
         return predictor if config.num_hidden_layers and not stored_config.get(PLACEHOLDER_KEY) else None
     if not (folder / PREDICTOR_FOLDER).exists():
         return None
@@ -142,4 +142,6 @@ def _predictor(folder: Path, stored_config: dict[str, Any], encoder: Any, inside
     model_class, config_class = PREDICTORS[values["model_type"]]
     if values["encoder_hidden_size"] != encoder.hidden_size:
         raise UsageError(f"{PREDICTOR_FOLDER}/ is for an encoder {values['encoder_hidden_size']} wide, so not {title}.")
-    return strictly(model_class, config_class(**values), layouts.OWN, read_weights(folder / PREDICTOR_FOLDER), title)
+    return load_strictly(
+        model_class, config_class(**values), layouts.OWN, read_weights(folder / PREDICTOR_FOLDER), title
+    )

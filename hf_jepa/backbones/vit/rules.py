@@ -4,7 +4,7 @@ import math
 
 from ...common.errors import UsageError
 from ...data.survey import Survey
-from ..settings import IMAGE_KEYS, MOST_WHITENED_VALUES, SIZES, ModelSettings, check_heads, nearest_divisor
+from ..settings import IMAGE_KEYS, MAX_WHITENED_VALUES, SIZES, ModelSettings, check_heads, nearest_divisor
 
 
 def resolve_time(model: ModelSettings, survey: Survey, has_gpu: bool) -> None:
@@ -62,7 +62,7 @@ def _check(model: ModelSettings, channels: int) -> None:
     if model.whiten_patches and model.init_from:
         raise UsageError("model.whiten_patches would change what the weights of model.init_from mean. Turn it off.")
     if model.whiten_patches and not model.can_whiten_patches(channels):
-        raise UsageError(f"model.whiten_patches takes patches of up to {MOST_WHITENED_VALUES:,} values. Turn it off.")
+        raise UsageError(f"model.whiten_patches takes patches of up to {MAX_WHITENED_VALUES:,} values. Turn it off.")
     model.resolve_mixers(model.num_hidden_layers)
     if model.mttt_sgd and model.mttt_steps > model.cells:
         raise UsageError(f"model.mttt_sgd cannot share {model.cells} tokens among {model.mttt_steps} inner steps.")

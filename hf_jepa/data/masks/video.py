@@ -9,7 +9,7 @@ from ..rng import Draws
 from .basic import Masks, MaskSampler
 from .grown_blocks import BlockGroup, through_time
 
-MOST_REDRAWS = 20
+MAX_REDRAWS = 20
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class ReferenceBlocks:
 
     def hidden_cells(self, size: np.ndarray, random: np.random.Generator) -> np.ndarray:
         grid = self.group.grid
-        for _ in range(MOST_REDRAWS):
+        for _ in range(MAX_REDRAWS):
             hidden = np.zeros(grid, dtype=bool)
             for corner in random.integers(np.array(grid) - size + 1, size=(self.group.blocks, 3)):
                 hidden[tuple(map(slice, corner, corner + size))] = True

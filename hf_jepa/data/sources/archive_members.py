@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ...common.errors import UsageError
-from .splits import is_litter
+from .splits import is_system_file
 
 DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError)
 
@@ -28,7 +28,7 @@ class Member(NamedTuple):
 def _clean(name: str) -> str | None:
     """Normalise a member's path. None for system files such as .DS_Store, and for files in hidden folders."""
     parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
-    hidden = any(map(is_litter, parts)) or any(part.startswith(".") for part in parts[:-1])
+    hidden = any(map(is_system_file, parts)) or any(part.startswith(".") for part in parts[:-1])
     return None if hidden else "/".join(parts)
 
 

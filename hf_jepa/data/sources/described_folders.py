@@ -8,7 +8,7 @@ from ...common.errors import HoldsVideos, UsageError
 from ...common.text_files import read_text
 from ..image_set import Description, ImageSet, Item, Labels
 from ..settings import DataSettings
-from ..streams import HeldImages
+from ..streams import InMemoryImages
 from .annotations import in_text_file
 from .files import files_root, is_url
 from .lists import open_list
@@ -111,6 +111,6 @@ def _spellings(files: dict[str, tuple[str, Item]]) -> dict[str, str]:
 
 
 def _held(rows: list[tuple[Item, str | None]]) -> Split:
-    images = HeldImages([item for item, _ in rows])
+    images = InMemoryImages([item for item, _ in rows])
     images.groups = Labels.from_values(group for _, group in rows)
     return images

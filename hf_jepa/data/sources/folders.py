@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from ..formats import HEADER_BYTES, has_media_suffix, is_media
-from .splits import IN_HIDDEN_FOLDERS, is_litter
+from .splits import IN_HIDDEN_FOLDERS, is_system_file
 
 
 def list_files(root: Path, skipped: Counter[str]) -> list[str]:
@@ -21,7 +21,7 @@ def list_files(root: Path, skipped: Counter[str]) -> list[str]:
         try:
             with os.scandir(root / prefix) as entries:
                 for entry in entries:
-                    if is_litter(entry.name):
+                    if is_system_file(entry.name):
                         continue
                     if not _is_folder(entry):
                         if entry.is_file(follow_symlinks=False) or not Path(entry).exists() or Path(entry).is_file():

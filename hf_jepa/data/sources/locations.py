@@ -18,9 +18,9 @@ from .lists import LIST_SUFFIXES
 from .sample import open_sample
 from .sample_videos import open_video_sample
 from .source import Source
-from .splits import HELD_OUT, TRAIN, VIDEOS, is_litter, split_named
+from .splits import HELD_OUT, TRAIN, VIDEOS, is_system_file, split_named
 
-MOST_EXPANSIONS = 1_000_000
+MAX_EXPANSIONS = 1_000_000
 FOR_VIDEOS = "Videos need a video model, which --objective.name vjepa trains."
 
 
@@ -109,7 +109,7 @@ def _matches(pattern: str) -> list[str]:
         if not matches:
             raise UsageError(f"{expanded} matches no file.")
         for match in matches:
-            if not any(map(is_litter, match.parts)):
+            if not any(map(is_system_file, match.parts)):
                 files += _files_at(match)
     if not files:
         raise UsageError(f"{pattern} holds no files.")
@@ -124,8 +124,8 @@ def _expand_braces(pattern: str) -> list[str]:
         span = re.fullmatch(r"(\d+)\.\.(\d+)", part) if index % 2 else None
         numbers = range(int(span[1]), int(span[2]) + 1) if span else range(0)
         count *= numbers.stop - numbers.start if span else part.count(",") + 1 if index % 2 else 1
-        if not 0 < count <= MOST_EXPANSIONS:
-            raise UsageError(f"{pattern} must stand for between 1 and {MOST_EXPANSIONS:,} names.")
+        if not 0 < count <= MAX_EXPANSIONS:
+            raise UsageError(f"{pattern} must stand for between 1 and {MAX_EXPANSIONS:,} names.")
         choices.append(
             [str(number).zfill(len(span[1])) for number in numbers]
             if span

@@ -14,7 +14,7 @@ from .columns import LABEL_NAMES, find_column, media_names
 from .hf_datasets import splits_of
 from .source import Source, Split
 
-MOST_ITEMS_READ_FOR_LABELS = 10_000
+MAX_ITEMS_READ_FOR_LABELS = 10_000
 
 
 def open_python_dataset(dataset: Any, settings: DataSettings) -> Source:
@@ -42,7 +42,7 @@ class SequenceImages(ImageSet):
         if hasattr(dataset, "targets") and len(dataset.targets) == len(dataset):  # as torchvision's have
             names = getattr(dataset, "classes", None)
             self.labels = Labels.from_values(names[target] if names else _scalar(target) for target in dataset.targets)
-        elif 0 < len(dataset) <= MOST_ITEMS_READ_FOR_LABELS and any(map(self._label, range(min(len(dataset), 8)))):
+        elif 0 < len(dataset) <= MAX_ITEMS_READ_FOR_LABELS and any(map(self._label, range(min(len(dataset), 8)))):
             self.labels = Labels.from_values(map(self._label, range(len(dataset))))
 
     def _label(self, index: int) -> str | None:

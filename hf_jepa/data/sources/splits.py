@@ -15,7 +15,15 @@ SPLIT_WORDS = {
     **dict.fromkeys(("validation", "valid", "val"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-LITTER = {"__macosx", "thumbs.db", "desktop.ini", ".ds_store", "@eadir", "$recycle.bin", "system volume information"}
+SYSTEM_FILES = {
+    "__macosx",
+    "thumbs.db",
+    "desktop.ini",
+    ".ds_store",
+    "@eadir",
+    "$recycle.bin",
+    "system volume information",
+}
 
 NOT_IMAGES = "files that are not images"
 VIDEOS = "videos"
@@ -28,8 +36,8 @@ def split_named(name: str) -> str | None:
     return SPLIT_WORDS.get(re.sub(r"[ _-]?(\d{4}|images?|imgs?|data|set)$", "", name.lower()))
 
 
-def is_litter(name: str) -> bool:
-    return name.startswith("._") or name.lower() in LITTER
+def is_system_file(name: str) -> bool:
+    return name.startswith("._") or name.lower() in SYSTEM_FILES
 
 
 def divide_by_folders(images: ImageSet, paths: Sequence[str], skipped: Counter[str]) -> dict[str, Split]:

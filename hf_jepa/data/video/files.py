@@ -15,7 +15,7 @@ USUAL_RATE = 25.0  # for a file that states none
 # Many fast seeks land after the frame that was asked for. The last resort is the start of the file.
 SECONDS_EARLIER = (0, 1, 10, math.inf)
 SEEK_OVER_SECONDS = 10
-MOST_BAD_PACKETS = 1000  # in a row
+MAX_BAD_PACKETS = 1000  # in a row
 
 
 class EndedEarly(Exception):
@@ -130,7 +130,7 @@ class VideoFile:
                 frames, bad_packets = self.stream.codec_context.decode(packet), 0
             except self.av.FFmpegError:
                 frames, bad_packets = [], bad_packets + 1
-            if bad_packets > MOST_BAD_PACKETS:
+            if bad_packets > MAX_BAD_PACKETS:
                 return
             for frame in frames:
                 # AVI stores no times of display, and FFmpeg's guesses at them are out of order.

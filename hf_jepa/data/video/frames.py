@@ -16,7 +16,7 @@ from ..formats import UnreadableImage, has_image_suffix
 from ..image_set import Item
 from ..reading import ImageReader
 from ..settings import DataSettings
-from ..sources.splits import is_litter
+from ..sources.splits import is_system_file
 
 
 @dataclass(frozen=True)
@@ -81,5 +81,5 @@ class FrameArray:
 
 
 def frames_in(folder: Path) -> Frames:
-    names = [path.name for path in folder.iterdir() if has_image_suffix(path.name) and not is_litter(path.name)]
+    names = [path.name for path in folder.iterdir() if has_image_suffix(path.name) and not is_system_file(path.name)]
     return Frames([partial(Path, folder, name) for name in sorted(names, key=in_natural_order)])

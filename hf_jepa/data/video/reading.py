@@ -24,7 +24,7 @@ from .files import EndedEarly, VideoFile
 from .frames import FrameArray, Frames, FrameSequence, frames_in
 from .sampling import FrameSampler
 
-MOST_OVERSHOOT_SECONDS = 1.0  # A span's end is often rounded up past its video's.
+MAX_OVERSHOOT_SECONDS = 1.0  # A span's end is often rounded up past its video's.
 SHORTEST_CHUNKED_SECONDS = 1.0  # Ego4D's narrations mark moments.
 
 
@@ -135,7 +135,7 @@ def _frames_of(item: Item, video: Video) -> tuple[int, int]:
     (start, end), seconds = item.span, video.length / video.rate
     if not 0 <= start <= end:
         raise UnreadableImage("a span must start at 0 or later, and not end before it starts")
-    if start >= seconds or seconds + MOST_OVERSHOOT_SECONDS < end < math.inf:
+    if start >= seconds or seconds + MAX_OVERSHOOT_SECONDS < end < math.inf:
         raise UnreadableImage(f"the video ends at {seconds:.2f} s, before this span does")
     if isinstance(video, ChunkedVideo):
         end = max(end, start + SHORTEST_CHUNKED_SECONDS)

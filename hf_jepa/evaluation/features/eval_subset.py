@@ -20,7 +20,7 @@ from ...data.video.reading import ClipReader
 from ..evaluator import Subject
 from .labelled_features import LabelledFeatures, class_numbers
 
-MOST_CLIP_BYTES = 2 * 2**30
+MAX_CLIP_BYTES = 2 * 2**30
 QUERY_SHARE = 0.2  # of the labelled training images, when there are no others to classify
 UNLABELLED_IMAGES = 256
 
@@ -117,7 +117,7 @@ def subset_sizes(reader: ImageReader) -> tuple[int, int]:
     sizes = settings.knn_bank_size, settings.knn_query_size
     if not isinstance(reader, ClipReader) or settings.changed(("knn_bank_size", "knn_query_size")):
         return sizes
-    share = min(1, MOST_CLIP_BYTES / (sum(sizes) * reader.num_frames * 3 * reader.image_size**2))
+    share = min(1, MAX_CLIP_BYTES / (sum(sizes) * reader.num_frames * 3 * reader.image_size**2))
     return math.ceil(share * sizes[0]), math.ceil(share * sizes[1])
 
 

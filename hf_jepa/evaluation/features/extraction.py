@@ -72,7 +72,7 @@ class Extractor:
         return gather_object(results) if processes > 1 else results
 
 
-def name_unreadable(unreadable: UnreadableFiles) -> None:
+def report_unreadable(unreadable: UnreadableFiles) -> None:
     for name, reason in unreadable.reasons.items():
         say(f"Warning: skipped {name}: {reason}")
 

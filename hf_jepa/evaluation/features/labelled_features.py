@@ -80,7 +80,7 @@ def class_numbers(labels: Iterable[str | None], classes: Sequence[str | None]) -
     return np.array([number.get(label, -1) for label in labels])
 
 
-def of_each_class(labels: np.ndarray, amount: float, at_least: int = 1) -> np.ndarray:
+def stratified_mask(labels: np.ndarray, amount: float, at_least: int = 1) -> np.ndarray:
     """Return a seeded mask that selects `amount` rows of each class, or that fraction if `amount` is below 1."""
     order = generator(0, Purpose.SUBSET).permutation(len(labels))
     order = order[np.argsort(labels[order], kind="stable")]
@@ -92,7 +92,7 @@ def of_each_class(labels: np.ndarray, amount: float, at_least: int = 1) -> np.nd
 
 def for_validation(labels: np.ndarray) -> np.ndarray:
     """Return a mask that holds out a fifth of each class. Classes of one or two rows give none."""
-    return of_each_class(labels, VALIDATION_SHARE, at_least=0)
+    return stratified_mask(labels, VALIDATION_SHARE, at_least=0)
 
 
 def count_repeats(train: LabelledFeatures, test: LabelledFeatures) -> int:

@@ -14,11 +14,11 @@ from ...data.image_set import ImageSet, Subset
 from ...data.sources.source import Split
 from ...data.unreadable import UnreadableFiles
 from ..evaluator import Subject
-from .extraction import Extractor, name_unreadable
+from .extraction import Extractor, report_unreadable
 from .feature_files import ArrayFile
 from .labelled_features import LabelledFeatures, Tokens, class_numbers
 
-MOST_CACHED_TOKEN_VALUES = 500_000_000
+MAX_CACHED_TOKEN_VALUES = 500_000_000
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class StoredSplit:
                 file.append(features[kept])
         if not ids:
             raise unreadable.error(f"None of the {name} images can be read")
-        name_unreadable(unreadable)
+        report_unreadable(unreadable)
         if unlabelled:
             say(f"Left out {unlabelled:,} {name} images that have no label.")
         stored = {subject: np.load(file.finish(), mmap_mode="r") for subject, file in files.items()}
@@ -102,7 +102,7 @@ class _TokensOnDemand:
                     raise failures.error("Images that could be read a moment ago no longer can")
                 yield torch.as_tensor(batch.features[0], device=device), order[number * size : (number + 1) * size]
 
-        if next(encoded(np.arange(1)))[0].numel() * len(rows) > MOST_CACHED_TOKEN_VALUES:
+        if next(encoded(np.arange(1)))[0].numel() * len(rows) > MAX_CACHED_TOKEN_VALUES:
             return encoded
         cache = torch.cat([tokens.cpu() for tokens, _ in encoded(np.arange(len(rows)))])
         return lambda order: ((cache[part].to(device), part) for part in np.split(order, range(size, len(order), size)))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForImageClassification
 
-from ...backbones.loading import load_whole
+from ...backbones.loading import load_model
 from ...backbones.saved_model import SavedModel
 from ...common.errors import UsageError, first_line
 from ...data.settings import DataSettings
@@ -106,7 +106,7 @@ def _image_model(name: str, device: torch.device) -> Callable[[Tensor], list[Ten
     encoder = saved.encoder_in(saved.load(device), DataSettings())
     classifier: Any = None
     if any(kind.endswith("ForImageClassification") for kind in saved.config.get("architectures") or ()):
-        classifier = load_whole(AutoModelForImageClassification, saved.name).to(device).eval()
+        classifier = load_model(AutoModelForImageClassification, saved.name).to(device).eval()
 
     def run(images: Tensor) -> list[Tensor]:
         pixel_values = torch.stack([encoder.prepare(image) for image in images]).to(device)

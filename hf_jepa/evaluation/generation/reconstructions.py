@@ -13,7 +13,7 @@ from ..report.page import Gallery, Tile
 from ..report.pictures import to_picture
 from ..run_context import RunContext
 from .real_images import RealImages, shrunk
-from .sampling import as_bytes, doubling, in_order, noise_of, own_batches
+from .sampling import as_bytes, gather_in_order, own_batches, powers_of_two, seeded_generator
 
 IMAGES, SHOWN, BATCH = 64, 10, 16
 ERROR = "reconstruction_error"
@@ -38,14 +38,14 @@ class Reconstructions(Evaluator):
     @torch.no_grad()
     def measure(self, subject: Subject) -> Measurement:
         tokenizer, config, views = subject.model, subject.model.config, self.real.views
-        normalize, counts = Normalize(config.image_mean, config.image_std), doubling(config.num_slots)
+        normalize, counts = Normalize(config.image_mean, config.image_std), powers_of_two(config.num_slots)
         own = []
         with self.autocast():
             for rows in own_batches(len(views), BATCH):
                 slots = tokenizer.encode(normalize(views[rows]).to(tokenizer.device))
-                decoded = [tokenizer.decode(slots[:, :count], generator=noise_of(0, rows)) for count in counts]
+                decoded = [tokenizer.decode(slots[:, :count], generator=seeded_generator(0, rows)) for count in counts]
                 own.append((rows, torch.stack(decoded, 1)))
-        drawn, wanted = in_order(own), shrunk(views, config.decoded_size) / 255
+        drawn, wanted = gather_in_order(own), shrunk(views, config.decoded_size) / 255
 
         errors = (drawn - wanted[:, None]).square().mean(dim=(0, 2, 3, 4)).tolist()
         scores = {f"{ERROR}_{count}": error for count, error in zip(counts, errors, strict=True)}

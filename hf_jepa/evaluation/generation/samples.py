@@ -19,7 +19,7 @@ from ..report.pictures import to_picture
 from ..run_context import RunContext
 from .fidelity import FeatureNetwork, Statistics
 from .real_images import RealImages
-from .sampling import generated, in_order, own_batches
+from .sampling import gather_in_order, generated, own_batches
 
 SHOWN_CLASSES, SHOWN_OF_EACH, BATCH = 10, 5, 50
 ACCURACY = "class_accuracy"
@@ -67,7 +67,7 @@ class Samples(Evaluator):
 
     def measure(self, subject: Subject) -> Measurement:
         with self.autocast():
-            images = in_order(list(generated(subject.model, self.labels.tolist(), BATCH, seed=0)))
+            images = gather_in_order(list(generated(subject.model, self.labels.tolist(), BATCH, seed=0)))
             scores = {ACCURACY: knn_accuracy(self.bank, _pixels(images, self.labels))}
             if self.network:
                 scores |= self.network.scores(_through(self.network, images), self.statistics)
@@ -104,4 +104,4 @@ def _pixels(images: Tensor, labels: np.ndarray) -> LabelledFeatures:
 
 
 def _through(network: FeatureNetwork, images: Tensor) -> Tensor:
-    return in_order([(rows, network(images[rows])) for rows in own_batches(len(images), BATCH)])
+    return gather_in_order([(rows, network(images[rows])) for rows in own_batches(len(images), BATCH)])

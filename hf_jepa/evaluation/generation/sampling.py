@@ -24,13 +24,13 @@ def own_batches(count: int, batch_size: int) -> list[range]:
     return [range(start, min(count, start + batch_size)) for start in starts]
 
 
-def in_order(own: list[tuple[range, Tensor]]) -> Tensor:
+def gather_in_order(own: list[tuple[range, Tensor]]) -> Tensor:
     """Gather every process's results for its `own_batches` into one tensor, in order. All processes must call it."""
     parts = gather_object([(rows.start, values.cpu().numpy()) for rows, values in own])
     return torch.cat([torch.from_numpy(values) for _, values in sorted(parts, key=lambda part: part[0])])
 
 
-def noise_of(seed: int, rows: range) -> torch.Generator:
+def seeded_generator(seed: int, rows: range) -> torch.Generator:
     return torch.Generator().manual_seed(int(generator(seed, Purpose.SAMPLING, rows.start).integers(2**63)))
 
 
@@ -43,10 +43,10 @@ def as_bytes(images: Tensor) -> Tensor:
 def generated(prior: Any, labels: Sequence[int], batch_size: int, seed: int, **options: Any) -> Iterator[Generated]:
     """Generate one image for each of `labels`, and yield this process's share of the batches."""
     for rows in own_batches(len(labels), batch_size):
-        images = prior.generate(list(labels[rows.start : rows.stop]), noise_of(seed, rows), **options)
+        images = prior.generate(list(labels[rows.start : rows.stop]), seeded_generator(seed, rows), **options)
         yield Generated(rows, as_bytes(images))
 
 
-def doubling(most: int) -> list[int]:
+def powers_of_two(most: int) -> list[int]:
     """Return the powers of two below `most`, followed by `most`."""
     return sorted({most, *(2**power for power in range(most.bit_length()))})

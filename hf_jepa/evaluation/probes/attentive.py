@@ -14,7 +14,7 @@ from .probe import Probe
 
 LEARNING_RATES = (3e-4, 1e-3, 3e-3, 1e-2)
 EPOCHS = 10
-FEWEST_STEPS = 500
+MIN_STEPS = 500
 
 
 class AttentiveProbe(Probe):
@@ -25,7 +25,7 @@ class AttentiveProbe(Probe):
     def protocol(self) -> str:
         return (
             f"one cross-attention block and a linear layer on the patch tokens; AdamW for {EPOCHS} epochs or "
-            f"{FEWEST_STEPS} steps, with no augmentation; the learning rate chosen on a fifth of the training images, "
+            f"{MIN_STEPS} steps, with no augmentation; the learning rate chosen on a fifth of the training images, "
             "which it is not fitted to"
         )
 
@@ -64,7 +64,7 @@ def attentive_accuracy(
     held_out = for_validation(train_labels)
     fitted = np.flatnonzero(~held_out)
     batches = math.ceil(len(fitted) / batch_size)
-    epochs = max(EPOCHS, math.ceil(FEWEST_STEPS / batches))
+    epochs = max(EPOCHS, math.ceil(MIN_STEPS / batches))
 
     example, _ = next(iter(train(fitted[:1])))
     with torch.random.fork_rng(devices=[]):

@@ -9,7 +9,7 @@ from ...common.console import say
 from ...training.progress import Scores
 from ..evaluator import NOT_HELD_OUT, Evaluator, Judgement, Measurement, Subject
 from ..features.eval_subset import EvalSubset
-from ..features.labelled_features import LabelledFeatures, count_repeats, for_validation, of_each_class
+from ..features.labelled_features import LabelledFeatures, count_repeats, for_validation, stratified_mask
 from ..features.pixels import pixel_baseline
 from ..report.tables import scores_with_intervals
 from . import DEFAULT_PROBES
@@ -61,7 +61,7 @@ class Probes(Evaluator):
         scores = {}
         for subject in subjects:
             train, test = self.data.train_and_test(subject)
-            train = train.take(np.flatnonzero(of_each_class(train.labels, per_class)))
+            train = train.take(np.flatnonzero(stratified_mask(train.labels, per_class)))
             scores[subject.name] = self.score(subject, train, test)
         return scores_with_intervals(scores, len(test)) | {"train_images": len(train)}
 

@@ -13,7 +13,7 @@ from .probe import Probe
 STRENGTHS = (1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
 DEFAULT_STRENGTH = 1.0
 ITERATIONS, QUICK_ITERATIONS = 200, 100
-MOST_CACHED_VALUES = 250_000_000
+MAX_CACHED_VALUES = 250_000_000
 
 
 class LinearProbe(Probe):
@@ -37,7 +37,7 @@ class LinearClassifier:
         std = torch.stack([(x - self.mean).square().sum(0) for x, _ in rows.chunks()]).sum(0).div(len(rows)).sqrt()
         # A constant column holds only rounding error, which must not be blown up.
         self.scale = torch.where(std > 1e-6 * self.mean.abs(), 1 / std, 0)
-        fits = len(rows) * len(self.mean) <= MOST_CACHED_VALUES
+        fits = len(rows) * len(self.mean) <= MAX_CACHED_VALUES
         self.cached = list(self._standardised(rows)) if fits else None
         self.weight = self.mean.new_zeros(len(self.mean), rows.classes, requires_grad=True)
         self.bias = self.mean.new_zeros(rows.classes, requires_grad=True)

@@ -16,7 +16,7 @@ from ...common.atomic import atomic_file
 REPORT_FILE = "report.html"
 TEMPLATE = Path(__file__).with_name("report.html.jinja")
 LARGEST_TILE = 128
-MOST_POINTS = 300
+MAX_POINTS = 300
 PLOT_WIDTH, PLOT_HEIGHT = 280, 130
 
 CHARTS = {
@@ -81,7 +81,7 @@ class Chart:
     @property
     def path(self) -> str:
         ticks = self.ticks
-        shown = [*self.points[: -1 : math.ceil(len(self.points) / MOST_POINTS)], self.points[-1]]
+        shown = [*self.points[: -1 : math.ceil(len(self.points) / MAX_POINTS)], self.points[-1]]
         return " ".join(
             f"{PLOT_WIDTH * step / max(1, self.steps):.1f},{height_of(value, ticks)}" for step, value in shown
         )

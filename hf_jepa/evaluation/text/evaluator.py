@@ -16,7 +16,7 @@ from ...data.unreadable import UnreadableFiles
 from ...training.progress import Scores
 from ..evaluator import NOT_HELD_OUT, Evaluator, Judgement, Measurement, Subject
 from ..features.eval_subset import map_views, read_views, subset_sizes
-from ..features.extraction import Extractor, name_unreadable
+from ..features.extraction import Extractor, report_unreadable
 from ..intervals import wilson_interval
 from ..run_context import RunContext
 from .table import NAMES, SKIPPED
@@ -80,7 +80,7 @@ class TextScores(Evaluator):
             raise unreadable.error(f"None of the test {settings.noun} can be read")
         if tasks.captioned:
             unreadable.reasons |= {item.name: NO_CAPTION for item in read.values() if not item.captions}
-        name_unreadable(unreadable)
+        report_unreadable(unreadable)
         parts = dict(zip(extract.subjects, zip(*batches, strict=True), strict=True))
         facts = {"test_images": len(read), "unreadable_images": len(unreadable.reasons)}
         return cls(tasks, tokenizer, lambda subject: torch.from_numpy(np.concatenate(parts[subject])), facts)

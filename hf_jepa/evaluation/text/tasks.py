@@ -16,7 +16,7 @@ from ...data.prompts import prompts_for
 from ...data.settings import DataSettings
 from .retrieval import class_relevance, retrieval_scores
 
-MOST_PAIRS = 200_000_000  # of a sample and a sentence
+MAX_PAIRS = 200_000_000  # of a sample and a sentence
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,9 @@ class TextTasks:
 
 
 def check_pairs(samples: int, sentences: int) -> None:
-    if samples * sentences > MOST_PAIRS:
+    if samples * sentences > MAX_PAIRS:
         raise UsageError(
-            f"Retrieval compares at most {MOST_PAIRS:,} pairs, and {samples:,} samples by {sentences:,} sentences "
+            f"Retrieval compares at most {MAX_PAIRS:,} pairs, and {samples:,} samples by {sentences:,} sentences "
             "are more. Score a part of them."
         )
 

@@ -14,7 +14,7 @@ from ...common.settings import auto, listed, setting
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.settings import DataSettings
 from ...training.settings import TrainingSettings
-from ..settings import NEW_HEAD_SPEED, Budget, HeadSettings
+from ..settings import NEW_HEAD_LR_FACTOR, Budget, HeadSettings
 
 if TYPE_CHECKING:
     from ...backbones.parent import Parent
@@ -63,15 +63,15 @@ class ClassifySettings(AugmentationSettings, HeadSettings):
     )
     ema: bool = setting(False, "Evaluate and export an exponential moving average (EMA) of the weights.")
 
-    def see_labels(self, names: Sequence[str]) -> None:
-        super().see_labels(self.labels or names)
+    def set_classes(self, names: Sequence[str]) -> None:
+        super().set_classes(self.labels or names)
         if len(set(self.labels)) < len(self.labels):
             raise UsageError("objective.labels names a class twice.")
         if missing := sorted(set(names) - set(self._classes)):
             raise UsageError(f"objective.labels lacks {len(missing):,} of the data's classes, such as {missing[0]!r}.")
 
     def inherit(self, parent: "Parent") -> None:
-        self.fill(head_learning_rate_factor=NEW_HEAD_SPEED)
+        self.fill(head_learning_rate_factor=NEW_HEAD_LR_FACTOR)
 
     def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
         training.fill(optim="adamw" if model.init_from else "muon")

@@ -15,7 +15,7 @@ from ...data.augmentation_settings import AugmentationSettings
 from ...data.prompts import Prompts
 from ...data.settings import DataSettings
 from ...training.settings import TrainingSettings
-from ..settings import NEW_HEAD_SPEED, Budget, HeadSettings, PatchDropoutSettings
+from ..settings import NEW_HEAD_LR_FACTOR, Budget, HeadSettings, PatchDropoutSettings
 
 if TYPE_CHECKING:
     from ...backbones.parent import Parent
@@ -117,8 +117,8 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
             parent.impose(self, "objective.", {"projection_dim": len(tensors["text_projection.weight"])})
             parent.impose(self, "objective.", {"slow_frames": slow_frames} if slow_frames else {})
             self.fill(temperature=math.exp(-float(tensors["logit_scale"])))
-            self.fill(head_learning_rate_factor=1.0 if self.slow_frames == slow_frames else NEW_HEAD_SPEED)
-        self.fill(head_learning_rate_factor=NEW_HEAD_SPEED)
+            self.fill(head_learning_rate_factor=1.0 if self.slow_frames == slow_frames else NEW_HEAD_LR_FACTOR)
+        self.fill(head_learning_rate_factor=NEW_HEAD_LR_FACTOR)
 
     def describe_start(self, parent: "Parent") -> str:
         return "with its text encoder and projections" if self._keeps_alignment else "with new projections"
@@ -134,7 +134,7 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
         self.fill(
             text_model=SMALL_TEXT_MODEL,
             crop_scale=(1.0, 1.0) if data.native_crop else (0.5, 1.0),
-            text_learning_rate_factor=1 / NEW_HEAD_SPEED,
+            text_learning_rate_factor=1 / NEW_HEAD_LR_FACTOR,
             head_learning_rate_factor=1.0,
             projection_dim=min(512, model.hidden_size),
             temperature=0.07,

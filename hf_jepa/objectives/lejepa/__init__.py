@@ -11,15 +11,15 @@ from ...common.settings import ShareRange, auto, setting
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.settings import DataSettings
 from ...training.settings import TrainingSettings
-from ..settings import NEW_HEAD_SPEED, Budget, HeadSettings, PatchDropoutSettings, SigRegSettings
+from ..settings import NEW_HEAD_LR_FACTOR, Budget, HeadSettings, PatchDropoutSettings, SigRegSettings
 
 if TYPE_CHECKING:
     from ...backbones.parent import Parent
     from .objective import LeJepa
 
 LOCAL_SHARE = 96 / 224  # of the image's side, as published
-SEEN_SHARE, FEWEST_SEEN_PATCHES = 1 / 3, 20
-FEWEST_IMAGES_TO_WHITEN = 500  # Whitening a handful would make them all equally far apart.
+SEEN_SHARE, MIN_SEEN_PATCHES = 1 / 3, 20
+MIN_IMAGES_TO_WHITEN = 500  # Whitening a handful would make them all equally far apart.
 
 
 class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, SigRegSettings):
@@ -56,7 +56,7 @@ class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, S
     _may_whiten: bool = True
 
     def inherit(self, parent: "Parent") -> None:
-        self.fill(head_learning_rate_factor=NEW_HEAD_SPEED)
+        self.fill(head_learning_rate_factor=NEW_HEAD_LR_FACTOR)
         self._may_whiten = parent.objective == self.name  # Whitening would change other models' features.
 
     def describe_start(self, parent: "Parent") -> str:
@@ -64,9 +64,9 @@ class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, S
 
     def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
         training.fill(optim="adamw" if model.init_from else "muon")
-        has_enough = budget.images is None or budget.images >= FEWEST_IMAGES_TO_WHITEN
+        has_enough = budget.images is None or budget.images >= MIN_IMAGES_TO_WHITEN
         can_whiten = model.backbone.can_whiten and model.only_attends
-        model.fill(whiten_features=self._may_whiten and can_whiten and has_enough and not budget.is_a_check)
+        model.fill(whiten_features=self._may_whiten and can_whiten and has_enough and not budget.is_smoke_test)
         has_a_shape = model.is_set("hidden_size") or model.mixer_pattern or len(model.mixer) > 1
         if not (budget.has_gpu or budget.is_long or has_a_shape):
             model.fill(size="nano")
@@ -78,7 +78,7 @@ class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, S
         self.fill(
             crop_scale=(0.3, 1.0),
             color_distortion=0.5 if data.is_plain_rgb else 0.0,
-            patch_dropout=round(max(0, 1 - max(SEEN_SHARE, FEWEST_SEEN_PATCHES / model.cells)), 3),
+            patch_dropout=round(max(0, 1 - max(SEEN_SHARE, MIN_SEEN_PATCHES / model.cells)), 3),
             local_size=max(1, round(LOCAL_SHARE * model.grid_size)) * model.patch_size,
             projector_hidden_size=min(2048, 8 * model.hidden_size // 3),
             projector_output_size=32 if model.hidden_size < 192 else 64,

@@ -10,7 +10,7 @@ from ...common.errors import UsageError
 from ...common.settings import PositiveRange, ShareRange, auto, setting
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.settings import DataSettings
-from ..settings import NEW_HEAD_SPEED, HeadSettings, SigRegSettings
+from ..settings import NEW_HEAD_LR_FACTOR, HeadSettings, SigRegSettings
 
 if TYPE_CHECKING:
     from ...backbones.parent import Parent
@@ -63,7 +63,7 @@ class MaskedSettings(AugmentationSettings, HeadSettings, SigRegSettings):
     def inherit(self, parent: "Parent") -> None:
         if parent.predictor is None:
             self._warmup_is_auto = not self.is_set("predictor_warmup_steps")
-            self.fill(predictor_warmup_steps=NEW_PREDICTOR_WARMUP, head_learning_rate_factor=NEW_HEAD_SPEED)
+            self.fill(predictor_warmup_steps=NEW_PREDICTOR_WARMUP, head_learning_rate_factor=NEW_HEAD_LR_FACTOR)
             return
         config = parent.predictor.config
         parent.impose(self, "objective.", {f"predictor_{key}": getattr(config, key) for key in PREDICTOR_SHAPE})

@@ -3,7 +3,7 @@
 from ...backbones.kinds import trained_backbone
 from ...backbones.parent import Parent
 from ...backbones.settings import ModelSettings
-from ...backbones.vit.backbone import load_fitted
+from ...backbones.vit.backbone import load_resized
 from ...training.objective import Objective
 
 
@@ -17,7 +17,7 @@ def load_weights(objective: Objective, parent: Parent) -> None:
     for model in copies_of(""):
         trained_backbone(model).load_parent(parent.encoder)
     for predictor in copies_of("predictor") if parent.predictor and "predictor" in exports else ():
-        load_fitted(parent.predictor, predictor)
+        load_resized(parent.predictor, predictor)
 
 
 def undo_whitening(parent: Parent, model: ModelSettings) -> None:

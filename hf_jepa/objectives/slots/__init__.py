@@ -53,7 +53,7 @@ class SlotsSettings(AugmentationSettings, GeneratorSettings):
 
     _decoder_grid: int = 4
 
-    def first_run(self) -> dict[str, Any]:
+    def pretraining_settings(self) -> dict[str, Any]:
         return {"objective.name": "ijepa"} | ({"max_steps": self.encoder_steps} if self.encoder_steps else {})
 
     def inherit(self, parent: "Parent") -> None:

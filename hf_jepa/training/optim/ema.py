@@ -8,7 +8,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from ..sharding import own_part
+from ..sharding import local_shard
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -21,7 +21,7 @@ def frozen_copy(model: Model) -> Model:
 @torch.no_grad()
 def update_ema(model: nn.Module, average: nn.Module, share: Tensor) -> None:
     """Move `average` towards `model` by `share`, which is 1 - momentum as a tensor on the device."""
-    old, new = ([own_part(weight) for weight in each.parameters()] for each in (average, model))
+    old, new = ([local_shard(weight) for weight in each.parameters()] for each in (average, model))
     torch._foreach_lerp_(old, new, [share] * len(old))
 
 

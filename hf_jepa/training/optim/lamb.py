@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..sharding import own_part, whole
+from ..sharding import local_shard, whole
 
 SMALLEST_SIZE = 0.01  # as a root mean square. The paper has none, and a tensor that starts at zero then hardly grows.
 
@@ -23,7 +23,7 @@ class Lamb(torch.optim.AdamW):
                     self._step_one(parameter, group)
 
     def _step_one(self, parameter: Any, group: dict[str, Any]) -> None:
-        applied = own_part(parameter).new_ones(()) if self.found_inf is None else 1 - self.found_inf
+        applied = local_shard(parameter).new_ones(()) if self.found_inf is None else 1 - self.found_inf
         if not (state := self.state[parameter]):
             state |= {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
             state["step"] = torch.zeros_like(applied)

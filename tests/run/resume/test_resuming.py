@@ -5,7 +5,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from hf_jepa.cli import main
-from hf_jepa.run.budget import Pace
+from hf_jepa.run.budget import StepTiming
 from tests.helpers import (
     assert_same_run,
     checkpoint_steps,
@@ -118,10 +118,10 @@ def test_a_finished_run_can_be_made_longer(longer, stopped, unbroken):
 
 def test_a_timed_run_keeps_its_number_of_steps(photos, unbroken, tmp_path, monkeypatch):
     timed = {"max_steps": None, "max_minutes": 1, "save_steps": 2}
-    monkeypatch.setattr(Pace, "affordable_steps", lambda *_: 6)
+    monkeypatch.setattr(StepTiming, "affordable_steps", lambda *_: 6)
     run = train_tiny(photos, tmp_path, timed)
     shutil.rmtree(run / "checkpoint-6")
-    monkeypatch.setattr(Pace, "affordable_steps", lambda *_: 99)
+    monkeypatch.setattr(StepTiming, "affordable_steps", lambda *_: 99)
     assert_same_run(unbroken, train_tiny(photos, run, timed | AUTO))
     assert checkpoint_steps(train_tiny(photos, run, timed | AUTO | {"max_minutes": 2}))[-1] == 12
 
