@@ -143,7 +143,10 @@ class TrainableBackbone(Backbone, ABC):
         """Return the required and the default `model.*` values for a run on `data` that starts from this encoder."""
 
     def encode(self, pixel_values: Tensor, keep: Tensor | None = None) -> Output:
-        """Compute pooled features for training. With `can_drop_tokens`, `keep` (batch, kept) lists the cells to use."""
+        """Compute pooled features for training. With `can_drop_tokens`, `keep` (batch, kept) lists the cells to use.
+
+        DDP waits for every trained parameter, so one that this does not reach, such as a pooler's, must be frozen.
+        """
         return Output(self.features(pixel_values))
 
     def classify(self, classifier: Any, pixel_values: Tensor) -> Output:

@@ -14,7 +14,7 @@ from ..models import layouts
 from ..models.dual_encoder import JepaDualEncoder
 from ..models.encoder import JepaEncoder, JepaEncoderConfig
 from ..models.slot_tokenizer import JepaSlotTokenizer
-from ..models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
+from ..models.video_encoder import JepaVideoEncoderConfig
 from .loading import load_model
 from .model_kind import Alignment, Config, ModelKind, ParentModels
 from .weights import load_strictly, read_weights
@@ -71,10 +71,10 @@ class DualKind(_OwnComposite):
     def media(self, config: Config) -> Media:
         return "video" if config["vision_config"]["model_type"] == JepaVideoEncoderConfig.model_type else "image"
 
-    def load_processor(self, name: str, encoder: Any) -> Any:
-        if isinstance(encoder, JepaVideoEncoder):
+    def load_processor(self, name: str, config: Config) -> Any:
+        if self.media(config) == "video":
             return AutoVideoProcessor.from_pretrained(name, trust_remote_code=False)
-        return super().load_processor(name, encoder)
+        return super().load_processor(name, config)
 
     def text_config(self, name: str, config: Config) -> Any:
         return AutoConfig.for_model(**config["text_config"])

@@ -67,14 +67,15 @@ class ModelKind:
         return RUN_ID_KEY in config
 
     def load(self, name: str, config: Config) -> Any:
-        """Load the whole model for inference."""
-        return from_pretrained(AutoModel, name)
+        """Load what inference needs of the model: of a stock one with several towers, only that for vision."""
+        model = from_pretrained(AutoModel, name)
+        return getattr(model, "vision_model", model)
 
     def encoder_in(self, model: Any) -> Any:
         """Return the vision encoder inside a model that `load` returned."""
-        return getattr(model, "vision_model", model)
+        return model
 
-    def load_processor(self, name: str, encoder: Any) -> Any:
+    def load_processor(self, name: str, config: Config) -> Any:
         return AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
 
     def text_config(self, name: str, config: Config) -> Any:
@@ -88,7 +89,7 @@ class ModelKind:
         """Raise if a run cannot start from this config. It is called before the weights are downloaded."""
 
     def load_parent(self, folder: Path, config: Config, name: str) -> ParentModels:
-        return ParentModels(encoder=self.encoder_in(load_model(AutoModel, str(folder))))
+        return ParentModels(encoder=load_model(AutoModel, str(folder)))
 
     def exported_type(self, config: Any) -> str:
         """The model type under which a trained model of this kind is saved."""

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from transformers.utils import is_timm_config_dict
 from ..common.errors import UsageError, first_line
 from ..common.fast_linear import use_fast_linears
 from ..data.settings import DataSettings
-from ..hub.client import HUB_ERRORS, with_retries
+from ..hub.client import HUB_ERRORS, hub_timeout, with_retries
 from ..hub.files import (
     CARD_FILE,
     CONFIG_FILE,
@@ -44,7 +45,10 @@ class SavedModel:
         name = _folder_or_hub_id(os.fspath(model))
         hub_id, path = None, Path(name, CONFIG_FILE)
         if not Path(name).is_dir():
-            with loading(f"{name}, which is no folder and cannot be had from the Hub"):
+            with (
+                loading(f"{name}, which is no folder and cannot be had from the Hub"),
+                hub_timeout(),
+            ):  # This call retries by itself.
                 hub_id, path = name, Path(hf_hub_download(name, CONFIG_FILE))
         config = read_json(path, name)
         if "model_type" not in config and not is_timm_config_dict(config):
@@ -77,8 +81,13 @@ class SavedModel:
             self.check_aligns_text("The pooling `aligned` needs")
         return asked or ("aligned" if self.kind.aligns_text else "mean")
 
+    @cached_property
+    def processor(self) -> Any:
+        with self._loading():
+            return self.kind.load_processor(self.name, self.config)
+
     def load(self, device: torch.device) -> Any:
-        """Load the whole model for inference."""
+        """Load the model for inference."""
         with self._loading():
             model = self.kind.load(self.name, self.config)
         return model.to(device).eval()
@@ -91,6 +100,7 @@ class SavedModel:
         video_views: VideoViews | None = None,
     ) -> Encoder:
         """Load the model's vision encoder, with the preprocessing that it expects."""
+        _ = self.processor  # A model that has none is refused before its weights are downloaded.
         encoder = self.encoder_in(self.load(device), settings, image_size, video_views)
         if settings.shrink_to:
             encoder.prepare.reader.settings.check_shrinking(encoder.image_size)
@@ -102,11 +112,9 @@ class SavedModel:
         self, model: Any, settings: DataSettings, image_size: int | None = None, video_views: VideoViews | None = None
     ) -> Encoder:
         """Return the vision encoder and preprocessing of a `model` that `load` has already returned."""
-        kind = self.kind
+        kind, processor = self.kind, self.processor
         backbone = backbone_of(kind.encoder_in(model), is_resized=image_size is not None)
         backbone.check_image_size(image_size)
-        with self._loading():
-            processor = kind.load_processor(self.name, backbone.model)
         dual = model if kind.aligns_text else None
         if backbone.is_video:
             return VideoEncoder.of_video(backbone, dual, processor, settings, image_size, video_views or VideoViews())

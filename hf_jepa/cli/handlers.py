@@ -38,7 +38,7 @@ GENERATE_OPTIONS: dict[str, tuple[type, str]] = {
 def run_push(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
     settings = Recipe.from_layers(_only(flags, PUSH_FLAGS))
 
-    from ..commands.push import push
+    from ..hub.push import push
 
     address = push(
         arguments.folder,

@@ -43,7 +43,7 @@ class ObjectiveScores(Evaluator):
         return {name: latest[name] for name in self.shown if name in latest} | {"intervals": intervals}
 
     def judge(self, judgement: Judgement) -> None:
-        if "accuracy" not in (latest := judgement.latest):
+        if "largest_class_share" not in (latest := judgement.latest):  # Only a classifier has it.
             return
         judgement.verdict = classifier_verdict(latest, self.subset.queries)
         if share := latest["unknown_class_share"]:

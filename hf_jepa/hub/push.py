@@ -1,9 +1,9 @@
 """Uploading an export to the Hub, in one commit."""
 
 import json
+import re
 import shlex
 import tempfile
-from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +15,9 @@ from .client import HUB_ERRORS, status_of, with_retries
 from .files import (
     CARD_FILE,
     CONFIG_FILE,
+    DUAL_CODE,
+    DUAL_FILES,
+    ENTRY_CODE,
     MODEL_PLACEHOLDER,
     OPTIONAL_FILES,
     PUBLISHED_FILES,
@@ -51,10 +54,8 @@ def check_licence(licence: str) -> None:
         raise UsageError(f"hub_license: the Hub does not accept {licence}: {first_line(error)}") from error
 
 
-def push(
-    folder: Path, repo_id: str, own_files: Collection[str], *, private: bool = True, overwrite: bool = False
-) -> str:
-    """Upload the export in `folder` and return its address. `own_files` are those that only its kind of model has."""
+def push(folder: Path, repo_id: str, *, private: bool = True, overwrite: bool = False) -> str:
+    """Upload the export in `folder` and return its address."""
     check_repo_id(repo_id)
     if missing := [name for name in (CONFIG_FILE, WEIGHTS_FILE) if not (folder / name).is_file()]:
         raise UsageError(f"{folder} has no {missing[0]}. Give the output folder of a finished run.")
@@ -65,9 +66,9 @@ def push(
     api = HfApi()
     try:
         repo_id = claim_repository(
-            repo_id, config_value(folder / CONFIG_FILE, RUN_ID_KEY), private=private, overwrite=overwrite
+            repo_id, _config_value(folder / CONFIG_FILE, RUN_ID_KEY), private=private, overwrite=overwrite
         )
-        changes = partial(_changes, api, folder, repo_id, own_files, overwrite)
+        changes = partial(_changes, api, folder, repo_id, overwrite)
         with_retries(lambda: api.create_commit(repo_id, changes(), commit_message="Upload the model"))
     except UsageError as error:
         raise UsageError(f"{error}\n{kept}") from error
@@ -77,9 +78,9 @@ def push(
 
 
 def _changes(
-    api: HfApi, folder: Path, repo_id: str, own_files: Collection[str], overwrite: bool
+    api: HfApi, folder: Path, repo_id: str, overwrite: bool
 ) -> list[CommitOperationAdd | CommitOperationDelete]:
-    names = [name for name in PUBLISHED_FILES if name not in OPTIONAL_FILES] + list(own_files)
+    names = [name for name in PUBLISHED_FILES if name not in OPTIONAL_FILES] + _remote_files(folder)
     contents: dict[str, Path | bytes] = {name: folder / name for name in names if (folder / name).is_file()}
     if CARD_FILE in contents:
         card = (folder / CARD_FILE).read_bytes()
@@ -90,16 +91,25 @@ def _changes(
     return [*(CommitOperationAdd(name, content) for name, content in contents.items()), *stale]
 
 
+def _remote_files(folder: Path) -> list[str]:
+    """List the code that the export's config leads to, and a dual encoder's tokenizer."""
+    entry = folder / ENTRY_CODE
+    if not entry.is_file() or entry.stem not in str(_config_value(folder / CONFIG_FILE, "auto_map")):
+        return []
+    code = [f"{module}.py" for module in re.findall(r"(?m)^from \.(\w+) import", entry.read_text(encoding="utf-8"))]
+    return [ENTRY_CODE, *code, *(DUAL_FILES if DUAL_CODE[0] in code else ())]
+
+
 def _holds_another_model(api: HfApi, repo_id: str, run_id: str | None) -> bool:
     with tempfile.TemporaryDirectory() as cache:
         try:
             config = Path(api.hf_hub_download(repo_id, CONFIG_FILE, cache_dir=cache))
         except RemoteEntryNotFoundError:
             return api.file_exists(repo_id, WEIGHTS_FILE)
-        return run_id is None or config_value(config, RUN_ID_KEY) != run_id
+        return run_id is None or _config_value(config, RUN_ID_KEY) != run_id
 
 
-def config_value(config: Path, key: str) -> str | None:
+def _config_value(config: Path, key: str) -> str | None:
     try:
         return json.loads(config.read_bytes()).get(key)
     except (OSError, ValueError, AttributeError):

@@ -177,7 +177,7 @@ class _Run:
             kind = exported_kind(models[""])
             say(summary.closing_text(results, recipe, kind))
             if recipe.push_to_hub:
-                say(f"Pushed to {push(self.folder, str(recipe.hub_model_id), kind.files, **self._hub_options())}")
+                say(f"Pushed to {push(self.folder, str(recipe.hub_model_id), **self._hub_options())}")
         return {**results, "output_dir": recipe.output_dir}
 
     def _build_objective(self, parent: Parent | None) -> Objective:

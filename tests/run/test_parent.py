@@ -223,3 +223,11 @@ def test_going_on_from_the_hub(photos, hub, tmp_path):
     card = ModelCard.load(tmp_path / "out/README.md").data
     assert (card.license, card.base_model) == ("mit", "org/first")
     assert read_recipe_file(tmp_path / "out/recipe.yaml")["objective.standardize_targets"] == "true"
+
+
+@pytest.mark.parametrize("fault", ["hang", 503])
+def test_a_hub_that_falters_is_asked_again(fault, finished_run, hub, monkeypatch):
+    assert run_command("push", finished_run, name := f"org/falters-{fault}").returncode == 0
+    monkeypatch.setenv("HF_JEPA_HUB_TIMEOUT", "2")
+    hub.faults = {"config.json": [fault]}
+    assert Parent.open(name).lineage.hub_id == name and hub.faults == {"config.json": []}

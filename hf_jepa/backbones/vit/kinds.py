@@ -118,9 +118,9 @@ class VideoVitKind(VitKind):
         """Load the model as a `JepaVideoEncoder`, as the stock class gets positions wrong at another resolution."""
         return from_pretrained(JepaVideoEncoder, name, config=own_encoder(config)[1])
 
-    def load_processor(self, name: str, encoder: Any) -> Any:
+    def load_processor(self, name: str, config: Config) -> Any:
         if Path(name).is_dir() and not any(Path(name).glob("*processor_config.json")):
-            return VJEPA2VideoProcessor(crop_size=encoder.config.image_size)
+            return VJEPA2VideoProcessor(crop_size=own_encoder(config)[1].image_size)
         return AutoVideoProcessor.from_pretrained(name, trust_remote_code=False)
 
     def exported_type(self, config: Any) -> str:

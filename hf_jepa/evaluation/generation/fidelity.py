@@ -103,7 +103,7 @@ def _image_model(name: str, device: torch.device) -> Callable[[Tensor], list[Ten
     saved = SavedModel.find(name)
     if saved.kind.media(saved.config) == "video":
         raise UsageError(f"{saved.name} is a video model, and the feature network must take images.")
-    encoder = saved.encoder_in(saved.load(device), DataSettings())
+    encoder = saved.load_encoder(DataSettings(), device)
     classifier: Any = None
     if any(kind.endswith("ForImageClassification") for kind in saved.config.get("architectures") or ()):
         classifier = load_model(AutoModelForImageClassification, saved.name).to(device).eval()
