@@ -26,9 +26,10 @@ class Parent(ParentModels):
         saved = SavedModel.find(name)
         name, config, kind = saved.name, saved.config, saved.kind
         if not kind.can_be_parent:
+            what = f"of the model type {config['model_type']}" if "model_type" in config else "a timm model"
             raise UsageError(
-                f"A run can start from I-JEPA, V-JEPA 2, ViT, DINOv2 and CLIP models, and from our exports other "
-                f"than a prior; {name} is {config.get('model_type')}."
+                f"A run cannot start from {name}, which is {what}. It can start from I-JEPA, V-JEPA 2, ViT, DINOv2 and "
+                "CLIP models in the format of transformers, and from our exports other than a prior."
             )
         try:
             kind.check_parent(config)

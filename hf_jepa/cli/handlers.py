@@ -1,7 +1,6 @@
 """The handlers of all commands but `train`. Each imports its command only when it runs, so the CLI starts fast."""
 
 import argparse
-import json
 from typing import Any
 
 from ..commands.options import (
@@ -105,6 +104,7 @@ def run_generate(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
     }
 
     from ..commands.generate import generate
+    from ..commands.output import write_json
     from ..commands.shared import writable
     from ..common.console import say
     from ..training.processes import on_main_process
@@ -114,7 +114,8 @@ def run_generate(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
     say(f"Wrote {results['images']:,} images to {arguments.out}")
     for name in sorted(results.keys() - {"images"}):
         say(f"{name}: {results[name]:.4g}")
-    on_main_process(lambda: path and path.write_text(json.dumps(results, indent=2) + "\n"))
+    if path:
+        on_main_process(lambda: write_json(path, results))
     return 0
 
 

@@ -21,9 +21,11 @@ from ..models.encoder import JepaEncoder, JepaEncoderConfig
 from ..models.predictor import JepaPredictor, JepaPredictorConfig
 from ..recipe.reference_config import REFERENCE_BEHAVIOUR
 from ..training.progress import Progress
+from .output import writing_to
 from .shared import writable
 
 ENCODER_KEYS = {"target": "target_encoder", "student": "encoder"}
+REFERENCE_SIZES = ("tiny", "small", "base", "large", "huge", "giant")  # those that the other code bases share with us
 CARD = """\
 ---
 {metadata}
@@ -60,7 +62,7 @@ def convert(checkpoint: Path, out: Path, encoder_name: str, heads: int | None, l
     usage = exported_kind(models[""]).usage(MODEL_PLACEHOLDER, data, config.image_size)
 
     writable(out / CARD_FILE)
-    with staging_folder(out) as staging:
+    with writing_to(out), staging_folder(out) as staging:
         export_models(models, staging, Progress().run_id, "ijepa")
         export_processor(staging, config.image_size, data)
         card = CARD.format(metadata=metadata.to_yaml(), encoder=encoder_name, usage=usage)
@@ -84,7 +86,7 @@ def _encoder(tensors: dict[str, Tensor], heads: int | None, title: str) -> JepaE
     width, channels, patch, _ = _shape(tensors, "patch_embed.proj.weight", 4, title)
     if channels != 3:
         raise UsageError(f"{title} takes {channels} channels. Only RGB models can be converted.")
-    heads = heads or next((size.heads for name, size in SIZES.items() if size.width == width and name != "micro"), None)
+    heads = heads or next((SIZES[name].heads for name in REFERENCE_SIZES if SIZES[name].width == width), None)
     if heads is None:
         raise UsageError(f"A width of {width} does not tell the number of heads. Pass --model.num_attention_heads.")
     check_heads(width, heads, "model.")

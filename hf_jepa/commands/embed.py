@@ -25,6 +25,7 @@ from ..evaluation.evaluator import Subject
 from ..evaluation.features.extraction import Extractor, report_unreadable
 from ..evaluation.features.feature_files import SUFFIXES, Columns, index_path, write_features
 from .options import EMBED_FLAGS, POOLINGS
+from .output import writing_to
 from .shared import data_settings, open_source, start, writable
 
 
@@ -94,7 +95,8 @@ def embed(
     if path is None:
         embeddings = _collect(list(batches))
     elif PartialState().is_main_process:
-        write_features(batches, path)
+        with writing_to(path):
+            write_features(batches, path)
         say(f"Wrote {path}" + ("" if path.suffix == ".parquet" else f" and {index_path(path)}"))
     else:
         for _ in batches:

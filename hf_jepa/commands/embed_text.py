@@ -13,6 +13,7 @@ from ..data.captions import read_sentences
 from ..evaluation.features.feature_files import SUFFIXES, write_features
 from .embed import Embeddings
 from .options import EMBED_FLAGS
+from .output import writing_to
 from .shared import data_settings, start, writable
 
 
@@ -37,7 +38,8 @@ def embed_text(model: Place, texts: str | Sequence[str], out: Place | None = Non
     if path is None:
         return Embeddings(list(texts), None, embed_texts(dual, tokenizer, texts).numpy())
     if PartialState().is_main_process:
-        write_features((({"id": part}, embed_texts(dual, tokenizer, part).numpy()) for part in parts), path)
+        with writing_to(path):
+            write_features((({"id": part}, embed_texts(dual, tokenizer, part).numpy()) for part in parts), path)
         say(f"Wrote {path}")
     return None
 

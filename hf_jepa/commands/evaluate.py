@@ -1,13 +1,11 @@
 """`hf-jepa eval`: fits probes on an encoder's features and on two baselines, an untrained encoder and raw pixels."""
 
-import json
 import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from accelerate import PartialState
 
 from ..backbones.encoder import Encoder
@@ -18,15 +16,18 @@ from ..common.console import say
 from ..common.errors import UsageError
 from ..data.captions import has_captions
 from ..data.holdout import check_grouping, divided, held_out_rows
-from ..data.image_set import ImageSet
+from ..data.image_set import UNLABELLED, ImageSet
 from ..data.opening import find_split
 from ..data.prompts import checked_prompts
 from ..data.settings import DataSettings
 from ..data.sources.source import Split
+from ..evaluation.comparison import Comparison, Standing
 from ..evaluation.evaluator import Subject
 from ..evaluation.features.extraction import Extractor
+from ..evaluation.features.labelled_features import MAX_CROSS_VALIDATED
 from ..evaluation.features.pixels import pixel_baseline, view_side
 from ..evaluation.features.stored_features import StoredSplit, StoredSplits
+from ..evaluation.features.subset_size import classes_in
 from ..evaluation.probes import DEFAULT_PROBES, PROBES
 from ..evaluation.probes.evaluator import Probes
 from ..evaluation.probes.probe import probes_named
@@ -35,6 +36,7 @@ from ..evaluation.text.evaluator import TextScores
 from ..evaluation.text.table import text_table
 from ..evaluation.text.tasks import Candidates, check_pairs
 from .options import EVAL_FLAGS, POOLINGS
+from .output import write_json, writing_to
 from .shared import data_settings, open_source, start
 
 
@@ -60,7 +62,8 @@ def evaluate(
     Returns each probe's accuracy as a fraction, with `baselines.{untrained,pixels}`, `intervals`, `protocols` and,
     given `shots`, `low_shot`. With several processes, only the main one gets the scores.
 
-    `test` defaults to the test or validation split of `train`. `shots` are like "1%", or 5 for five samples per class.
+    `test` defaults to the test or validation split of `train`, or if it has none and few labels, to cross-validation.
+    `comparisons` has a paired test against each baseline. `shots` are like "1%", or 5 for five samples per class.
     Each video is evaluated on `clips` x `crops` views.
 
     With no `train`, a dual encoder is evaluated on `test` by retrieval (`map`, `ndcg`, recall) and by `zero_shot`
@@ -93,6 +96,8 @@ def evaluate(
     if prompts:
         raise UsageError("prompts are for zero-shot scores, which need no --train. Give --test alone.")
     chosen, splits = probes_named(probes), _train_and_test(train, test, settings)
+    if amounts and len(splits) == 1:
+        raise UsageError("shots need test images. Give --test, or --data.holdout 0.2.")
     for name, probe in chosen.items():
         if not probe.is_pooled and not all(isinstance(split, ImageSet) for split in splits):
             raise UsageError(f"The {name} probe reads images out of order, so it cannot take a stream.")
@@ -101,11 +106,12 @@ def evaluate(
     pixels = pixel_baseline(view_side(_first_images(splits[0]), encoder.prepare.reader))
     subjects = [*_subjects(encoder), pixels]
     extract = Extractor(encoder.prepare.reader, subjects, pooling, batch_size or encoder.batch_size, workers)
-    with tempfile.TemporaryDirectory(prefix="hf-jepa-") as scratch:
-        fitted, scored = (
-            StoredSplit.extract_from(split, name, extract, Path(scratch))
-            for split, name in zip(splits, ("train", "test"), strict=True)
-        )
+    with (
+        writing_to(tempfile.gettempdir(), "set TMPDIR to another folder"),
+        tempfile.TemporaryDirectory(prefix="hf-jepa-") as scratch,
+    ):
+        fitted = StoredSplit.extract_from(splits[0], "train", extract, Path(scratch))
+        scored = StoredSplit.extract_from(splits[1], "test", extract, Path(scratch)) if splits[1:] else None
         if not PartialState().is_main_process:
             return {}  # Waiting for the probes could exceed the process group's timeout.
         views = encoder.describe() if isinstance(encoder, VideoEncoder) else ""
@@ -131,16 +137,32 @@ def report_scores(results: dict[str, Any], path: Path | None) -> None:
         say(f"\n{text_table(results)}")
     else:
         _say_probes(results)
+    _say_comparisons(results)
     if path:
-        path.write_text(json.dumps(results, indent=2) + "\n")
+        write_json(path, results)
 
 
 def _say_probes(results: dict[str, Any]) -> None:
     for name, scores in {"all": results, **results.get("low_shot", {})}.items():
         share = "" if name == "all" else f" (up to {name} of each class)"
-        say(f"\n{results['test_images']:,} test samples; fitted to {scores['train_images']:,}{share}; 95% intervals")
+        sizes = f"{results['test_images']:,} test samples; fitted to {scores['train_images']:,}{share}"
+        if results["is_cross_validated"]:
+            sizes = f"{results['test_images']:,} samples, each scored against the others"
+        say(f"\n{sizes}; 95% intervals")
         say(score_table(scores))
     say("\n" + "\n".join(f"{probe}: {protocol}" for probe, protocol in results["protocols"].items()))
+
+
+def _say_comparisons(results: dict[str, Any]) -> None:
+    titles = {"untrained": "the untrained encoder", "pixels": "raw pixels"}
+    say("\nBy a paired test on the same samples:")
+    for name in results["comparisons"]["untrained"]:
+        tests = {titles[baseline]: own[name] for baseline, own in results["comparisons"].items()}
+        words = [
+            f"{Comparison(Standing(test['standing']), test['p_value']).against(title)} (p = {test['p_value']:.2g})"
+            for title, test in tests.items()
+        ]
+        say(f"  {name}: {'; '.join(words)}")
 
 
 def _amount(shot: str) -> float:
@@ -169,7 +191,8 @@ def _captioned_split(test: Any, settings: DataSettings) -> tuple[ImageSet, Candi
     return images, candidates
 
 
-def _train_and_test(train: Any, test: Any, settings: DataSettings) -> tuple[Split, Split]:
+def _train_and_test(train: Any, test: Any, settings: DataSettings) -> list[Split]:
+    """Open the training and the test split, or only the first if its few labels are to be cross-validated."""
     check_grouping(settings)
     source = open_source(train, settings)
     fitted = find_split(source, settings.split or "train")
@@ -180,7 +203,12 @@ def _train_and_test(train: Any, test: Any, settings: DataSettings) -> tuple[Spli
             raise UsageError("data.holdout cannot go with a stream or with --test.")
         fitted, scored = divided(fitted, held_out_rows(fitted, settings))
     elif test is None:
-        scored = find_split(source, *wanted, advice="Give --test, or --data.holdout 0.2.")
+        try:
+            scored = find_split(source, *wanted, advice="Give --test, or --data.holdout 0.2.")
+        except UsageError:
+            if settings.eval_split or not _has_few_labels(fitted):
+                raise
+            return [fitted]
     else:
         scored = find_split(open_source(test, settings), *wanted, *([] if settings.eval_split else ["train"]))
     train_names, test_names = (_class_names(split, role) for split, role in ((fitted, "training"), (scored, "test")))
@@ -188,7 +216,13 @@ def _train_and_test(train: Any, test: Any, settings: DataSettings) -> tuple[Spli
         raise UsageError("The training images are all of one class, so there is nothing to tell apart.")
     if not train_names & test_names and isinstance(fitted, ImageSet):
         raise UsageError(f"The test images share no class with the training images: {min(test_names)!r} is not one.")
-    return fitted, scored
+    return [fitted, scored]
+
+
+def _has_few_labels(split: Split) -> bool:
+    if not isinstance(split, ImageSet) or split.labels is None or len(classes_in(split)) < 2:
+        return False
+    return (split.labels.ids != UNLABELLED).sum() <= MAX_CROSS_VALIDATED
 
 
 def _first_images(split: Split) -> ImageSet:
@@ -196,8 +230,6 @@ def _first_images(split: Split) -> ImageSet:
 
 
 def _class_names(split: Split, role: str) -> set[str]:
-    labels = _first_images(split).labels
-    names = {labels.names[label] for label in np.unique(labels.ids) if label >= 0} if labels else set()
-    if not names:
+    if not (names := set(classes_in(_first_images(split)))):
         raise UsageError(f"The {role} images have no labels. Put them in class folders, or pass --data.label_column.")
     return names

@@ -25,6 +25,7 @@ from ..evaluation.generation.sampling import gather_in_order, generated, own_bat
 from ..evaluation.report.pictures import to_picture
 from ..training.processes import on_main_process
 from .options import IMAGE_READING_FLAGS
+from .output import output_file
 from .shared import data_settings, open_source, start, writable
 
 MAX_IMAGES = 1_000_000
@@ -78,15 +79,17 @@ def generate(
         side = prior.config.tokenizer_config.decoded_size
         statistics = _real_statistics(real, network, encoder, side, settings, workers)
         if path and PartialState().is_main_process:
-            np.savez(path, mu=statistics["mu"], sigma=statistics["sigma"])
+            with output_file(path) as partial:
+                np.savez(partial, mu=statistics["mu"], sigma=statistics["sigma"])
 
     labels, features = np.arange(len(folders)).repeat(per_class).tolist(), []
     batches = generated(prior, labels, batch_size, seed, guidance_schedule=guidance_schedule, **options)
     total = len(own_batches(len(labels), batch_size))
     for rows, images in progress_bar(batches, desc="Generating", total=total, unit=" batches"):
         for row, image in zip(rows, images, strict=True):
-            folders[labels[row]].mkdir(parents=True, exist_ok=True)
-            to_picture(image).save(folders[labels[row]] / f"{row % per_class:05}.png")
+            with output_file(folders[labels[row]] / f"{row % per_class:05}.png") as partial:
+                partial.parent.mkdir(parents=True, exist_ok=True)
+                to_picture(image).save(partial)
         features += [(rows, network(images))] if network else []
     PartialState().wait_for_everyone()
     return {"images": len(labels)} | (network.scores(gather_in_order(features), statistics) if network else {})

@@ -19,6 +19,7 @@ from ..data.image_set import Item
 from ..evaluation.report.pictures import pca_maps, similarity_map, to_picture
 from .decodings import decodings
 from .options import SHOW_FLAGS
+from .output import output_file
 from .shared import data_settings, start, writable
 
 TILE, GAP, HEADING = 224, 6, 22
@@ -50,7 +51,7 @@ def show(
     saved.expect_its_data(settings, video_views)
     if not saved.kind.decodes:
         encoder = saved.load_encoder(settings, device, image_size, video_views)
-        _sheet(_feature_maps(encoder, (_read(encoder, file) for file in files), patch)).save(path)
+        _save(_feature_maps(encoder, (_read(encoder, file) for file in files), patch), path)
         return
     if image_size is not None:
         raise UsageError("A decoder draws only at its own size. Leave --image_size out.")
@@ -58,7 +59,7 @@ def show(
     encoder = saved.encoder_in(whole, settings)
     views = torch.stack([encoder.prepare.view(_read(encoder, file)) for file in files])
     centre = _chosen(patch, *[encoder.backbone.model.config.grid_size] * 2)
-    _sheet(decodings(getattr(whole, "tokenizer", whole), views, centre)).save(path)
+    _save(decodings(getattr(whole, "tokenizer", whole), views, centre), path)
 
 
 def _read(encoder: Encoder, file: Place) -> Tensor:
@@ -103,13 +104,14 @@ def _tile(picture: Image.Image) -> Image.Image:
     return picture.resize((TILE, TILE), Image.Resampling.NEAREST)
 
 
-def _sheet(columns: Columns) -> Image.Image:
+def _save(columns: Columns, path: Path) -> None:
     sheet = Image.new("RGB", (GAP + len(columns) * (TILE + GAP), HEADING + len(columns[0][1]) * (TILE + GAP)), "white")
     for across, (heading, pictures) in enumerate(columns):
         ImageDraw.Draw(sheet).text((GAP + across * (TILE + GAP), 3), heading, "black", font_size=14)
         for down, picture in enumerate(pictures):
             sheet.paste(_tile(picture), (GAP + across * (TILE + GAP), HEADING + down * (TILE + GAP)))
-    return sheet
+    with output_file(path) as partial_path:
+        sheet.save(partial_path)
 
 
 def _moments(encoder: Encoder, image: Tensor) -> list[tuple[Tensor, Tensor]]:

@@ -1,12 +1,42 @@
 """Atomic file writes: a reader sees the whole of a file or none of it, even after a crash."""
 
+import os
 import shutil
+import signal
+import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PARTIAL_SUFFIX = ".partial"
+
+
+class _Terminated(BaseException):
+    """SIGTERM, as an exception."""
+
+
+@contextmanager
+def cleanup_on_sigterm() -> Iterator[None]:
+    """Let SIGTERM unwind the block, so that its partial files are removed, before it ends the process as usual."""
+    # Only the main process writes. Another might be waiting for it, where Python could not run a handler.
+    is_writer = threading.current_thread() is threading.main_thread() and os.environ.get("RANK", "0") == "0"
+    if not is_writer or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+
+    def unwind(*_: object) -> None:
+        raise _Terminated
+
+    signal.signal(signal.SIGTERM, unwind)
+    try:
+        yield
+    except _Terminated:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+        raise SystemExit(128 + signal.SIGTERM) from None  # The first process of a container survives that.
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 @contextmanager

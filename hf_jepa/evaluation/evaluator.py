@@ -5,11 +5,15 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from ..backbones.encoder import Encoder
 from ..training.progress import Scores
+from .comparison import Comparison, compare
 from .report.page import Gallery
+
+PerQuery = Mapping[str, np.ndarray]  # by a score's name: a byte for each query, higher being better
 
 NOT_HELD_OUT = "The scores are on samples that were trained on. Give --data.eval."
 
@@ -31,6 +35,7 @@ class Subject:
 class Measurement(NamedTuple):
     scores: Scores
     draw: Callable[[], list[Gallery]] = list  # pictures for the report; called on the main process alone
+    per_query: PerQuery = {}  # for paired tests
 
 
 @dataclass
@@ -40,8 +45,18 @@ class Judgement:
     step: int
     first: Scores  # the scores of all evaluators at step 0
     latest: Scores
+    first_per_query: PerQuery
+    per_query: PerQuery
     verdict: str = ""
     warnings: list[str] = field(default_factory=list)
+
+    def against_first(self, name: str) -> Comparison:
+        """Compare the latest score of this name with that at step 0."""
+        return compare(self.latest[name], self.first[name], self.per_query[name], self.first_per_query.get(name))
+
+    def against(self, name: str, other: str) -> Comparison:
+        """Compare two of the latest scores, such as `knn` and `knn_pixels`."""
+        return compare(self.latest[name], self.latest[other], self.per_query[name], self.per_query[other])
 
 
 class Evaluator(ABC):
@@ -71,8 +86,15 @@ class Evaluator(ABC):
         """Add warnings, and replace the verdict if this evaluator's scores are more informative than earlier ones."""
 
     def compare(self, subjects: Iterable[Subject]) -> dict[str, Any]:
-        """Measure a model and its baselines, and return their results."""
-        return self.results({subject.name: self.measure(subject).scores for subject in subjects})
+        """Measure a model and its baselines. Return their results, with a paired test against each baseline."""
+        measured = {subject.name: self.measure(subject) for subject in subjects}
+        results, ours = self.results({name: each.scores for name, each in measured.items()}), measured.pop("encoder")
+        results["comparisons"] = {baseline: {} for baseline in measured}
+        for baseline, theirs in measured.items():
+            for name, per_query in ours.per_query.items():
+                standing, p_value = compare(ours.scores[name], theirs.scores[name], per_query, theirs.per_query[name])
+                results["comparisons"][baseline][name] = {"standing": standing.value, "p_value": p_value}
+        return results
 
 
 def merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:

@@ -34,7 +34,9 @@ class ObjectiveScores(Evaluator):
 
     def measure(self, subject: Subject) -> Measurement:
         own = self.run.objective.scores(subject.model, self)
-        return Measurement(own | trained_backbone(subject.model).validation_metrics(self.outputs))
+        hits = {name: each.cpu().numpy() for name, each in own.items() if isinstance(each, Tensor) and each.ndim}
+        scores = {name: float(hits[name].mean() if name in hits else each) for name, each in own.items()}
+        return Measurement(scores | trained_backbone(subject.model).validation_metrics(self.outputs), per_query=hits)
 
     def results(self, scores: Mapping[str, Scores]) -> dict[str, Any]:
         if "accuracy" not in (latest := scores["encoder"]):
@@ -45,7 +47,7 @@ class ObjectiveScores(Evaluator):
     def judge(self, judgement: Judgement) -> None:
         if "largest_class_share" not in (latest := judgement.latest):  # Only a classifier has it.
             return
-        judgement.verdict = classifier_verdict(latest, self.subset.queries)
+        judgement.verdict = classifier_verdict(judgement)
         if share := latest["unknown_class_share"]:
             judgement.warnings.append(
                 f"{share:.1%} of the held-out samples are of classes that training lacks, and count as misses."

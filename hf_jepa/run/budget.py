@@ -7,6 +7,10 @@ from dataclasses import dataclass
 from accelerate.utils import broadcast_object_list
 
 from ..common.errors import UsageError
+from ..common.machine import Machine
+from ..data.opening import RunData
+from ..data.reading import ImageReader
+from ..evaluation.features.subset_size import affordable_bank_size, subset_sizes
 from ..recipe.schema import Recipe
 from ..training.trainer import Trainer
 from .plan import AUTO_EVALUATIONS
@@ -15,6 +19,7 @@ from .plan import AUTO_EVALUATIONS
 TIMING_SHARE = 0.04
 SAFETY_SHARE = 0.05
 SHORTEST_TIMING, LONGEST_TIMING = 1.0, 60.0
+SCORING_SHARE = 0.1  # of `max_minutes`, for fitting the probes to raw pixels
 EXPORT_SECONDS = 2.0
 REPORT_SECONDS = 0.3
 
@@ -51,3 +56,14 @@ class StepTiming:
                 f"take {overhead:.0f} s, and a step {step_seconds:.2g} s. Allow more time."
             )
         return steps
+
+
+def fit_scoring_to_budget(recipe: Recipe, data: RunData, reader: ImageReader, machine: Machine) -> None:
+    """Score on fewer samples where many classes would make the probes use up a CPU's `max_minutes`."""
+    # A stream's first samples have already been chosen by these sizes.
+    if recipe.max_minutes is None or machine.device == "cuda" or data.size is None:
+        return
+    bank_size, query_size = subset_sizes(reader)
+    affordable = affordable_bank_size(data.train, bank_size, SCORING_SHARE * 60 * recipe.max_minutes)
+    if affordable < bank_size and not recipe.data.changed(["knn_bank_size"]):
+        recipe.data.knn_bank_size, recipe.data.knn_query_size = affordable, query_size

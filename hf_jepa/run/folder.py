@@ -15,6 +15,7 @@ from ..training.reporting import METRICS_FILE
 
 BEST_FOLDER = "best"
 LOCK_FILE = ".lock"
+PREVIOUS_RECIPE_FILE = "recipe.previous.yaml"  # of an attempt that saved no checkpoint and was started afresh
 
 
 def default_folder(name: str, *, last_used: bool) -> str:

@@ -6,11 +6,15 @@ from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..backbones.encoder import untrained_copy
 from ..backbones.whitening import WhiteningSample
 from ..common.console import say
+from ..common.errors import JepaError, UsageError
 from ..data.unreadable import UnreadableFiles
-from ..evaluation.evaluator import Judgement, Measurement, merged
+from ..evaluation.evaluator import Judgement, Measurement, PerQuery, merged
+from ..evaluation.features.eval_subset import FeaturesNotFinite
 from ..evaluation.health import COLLAPSED
 from ..evaluation.report.page import Gallery, write_report
 from ..evaluation.run_context import RunContext
@@ -28,6 +32,11 @@ from .publish import write_export
 
 TOKENS_AT_ONCE = 8192
 SELECTION = "selection_score"  # by which the best step is chosen
+DIVERGED = "Training diverged: the encoder's features are not finite. Try a lower --learning_rate."
+BAD_START = (
+    "The encoder's features are not finite before any training, so its input is too large for it. Check the images' "
+    "values, data.image_mean and data.image_std, or give their range as --data.intensity_window."
+)
 CHOSEN_BY_THESE_SCORES = "This step was chosen by these very scores, so they are a little optimistic."
 
 
@@ -41,6 +50,9 @@ class Monitor:
         self.context = RunContext(
             self.data, whitening.reader, trainer.objective, trainer.accelerator, trainer.layout, batch_size
         )
+        # As hexadecimal text, because checkpoints keep it for the paired tests of a resumed run.
+        self.first_per_query = dict(inputs.record.first_per_query) if inputs.record else {}
+        self.per_query: PerQuery = {}
         self.evaluators = recipe.objective.evaluators(self.context)
 
         inputs.add_unreadable(self.context.unreadable)
@@ -66,19 +78,25 @@ class Monitor:
     def measure(self, model: Any = None) -> Measurement:
         """Run the evaluators on `model`, by default the main export. Nothing is printed or written."""
         subject = self.context.subject(model or self.models()[""])
-        parts = [evaluator.measure(subject) for evaluator in self.evaluators]
+        try:
+            parts = [evaluator.measure(subject) for evaluator in self.evaluators]
+        except FeaturesNotFinite as error:
+            raise JepaError(DIVERGED) if self.trainer.progress.step else UsageError(BAD_START) from error
         scores = {name: score for part in parts for name, score in part.scores.items()}
         headlines = (name for evaluator in self.evaluators for name in evaluator.headlines if name in scores)
         if headline := next(headlines, None):  # Probes ignore a head, and a test split must not pick the best step.
             scores.pop(SELECTION, None)
             if self.trainer.progress.step and not self.data.eval_is_test:
                 scores[SELECTION] = scores[headline]
-        return Measurement(scores, lambda: [gallery for part in parts for gallery in part.draw()])
+        per_query = {name: each for part in parts for name, each in part.per_query.items()}
+        return Measurement(scores, lambda: [gallery for part in parts for gallery in part.draw()], per_query)
 
     def evaluate(self) -> Scores:
         """Measure the run, print its scores, keep its best step and redraw its report."""
         models = self.models()
-        scores, draw = self.measure(models[""])
+        scores, draw, self.per_query = self.measure(models[""])
+        if self.trainer.progress.step == 0:
+            self.first_per_query.update({name: each.tobytes().hex() for name, each in self.per_query.items()})
         results = self.results(scores)
         shown = [name for evaluator in reversed(self.evaluators) for name in evaluator.shown if name in scores]
         say(f"Step {results['steps']}: " + ", ".join(f"{name} {scores[name]:.3g}" for name in shown))
@@ -89,10 +107,13 @@ class Monitor:
         return scores
 
     def results(self, latest: Scores | None = None) -> dict[str, Any]:
-        """Build the contents of `results.json`."""
+        """Build the contents of `results.json`, as of the latest evaluation."""
         progress = self.trainer.progress
         latest = latest or progress.scores[progress.step]
-        judgement = Judgement(progress.step, progress.scores.get(0, latest), latest)
+        first_per_query = {
+            name: np.frombuffer(bytes.fromhex(text), np.uint8) for name, text in self.first_per_query.items()
+        }
+        judgement = Judgement(progress.step, progress.scores.get(0, latest), latest, first_per_query, self.per_query)
         scores = {"encoder": latest, **self._baselines(judgement.first)}
         for evaluator in self.evaluators:
             evaluator.judge(judgement)

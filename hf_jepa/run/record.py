@@ -36,6 +36,7 @@ class RunRecord:
     fingerprints: dict[str, str | None]
     parent: dict[str, Any] | None = None  # the parent's `Lineage`, so that a resume does not need the parent
     files: dict[str, str] = field(default_factory=dict)  # the objective's `kept_files`, for the same reason
+    first_per_query: dict[str, str] = field(default_factory=dict)  # the monitor's results at step 0
 
     @classmethod
     def of(
@@ -67,13 +68,7 @@ class RunRecord:
 
         A fork, which resumes into another folder, must not write to the original run's mirror or Hub repository.
         """
-        if changed := [
-            key for key in given if key not in MAY_CHANGE and _differs(given[key], self.settings.get(key, given[key]))
-        ]:
-            lines = [f"  {key} was {self.settings[key]}, and is now {given[key]}" for key in changed]
-            raise UsageError(
-                "\n".join(["Cannot resume with other settings:", *lines, "Restore them, or start a new run."])
-            )
+        refuse_changes(changed_keys(given, self.settings), given, self.settings)
         kept = {key: value for key, value in given.items() if key not in LENGTH_KEYS}
         fixed = {"max_steps": self._max_steps(_length(given)), **self._batch_split(given, processes)}
         saved = self.settings | (NO_REMOTE_PLACES if is_fork else {})
@@ -135,6 +130,17 @@ class RunRecord:
                 f"x processes must stay {self.global_batch}, and is {batch} x {passes} x {processes}."
             )
         return dict(zip(BATCH_KEYS, (batch, passes), strict=True))
+
+
+def changed_keys(given: dict[str, Any], saved: dict[str, Any]) -> list[str]:
+    """List the `given` settings that would make another run of the `saved` one."""
+    return [key for key in given if key not in MAY_CHANGE and _differs(given[key], saved.get(key, given[key]))]
+
+
+def refuse_changes(keys: list[str], given: dict[str, Any], saved: dict[str, Any]) -> None:
+    if keys:
+        lines = [f"  {key} was {saved[key]}, and is now {given[key]}" for key in keys]
+        raise UsageError("\n".join(["Cannot resume with other settings:", *lines, "Restore them, or start a new run."]))
 
 
 def _differs(given: Any, recorded: Any) -> bool:

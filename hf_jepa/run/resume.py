@@ -1,15 +1,19 @@
 """Finds the checkpoint that `resume_from_checkpoint` names, and downloads it if needed. For the main process only."""
 
 from pathlib import Path
+from typing import Any
 
+from ..common.console import say
 from ..common.errors import UsageError
 from ..common.settings import AUTO
 from ..hub.mirror import HubMirror
 from ..recipe.schema import Recipe
+from ..recipe.yaml_file import RECIPE_FILE, read_recipe_file
 from ..training.checkpoints import files
 from ..training.checkpoints.mirrors import Mirror, UrlMirror, mirrored_steps
 from ..training.checkpoints.search import mirrored_run_id, newest_intact
-from .folder import check_free, default_folder
+from .folder import PREVIOUS_RECIPE_FILE, check_free, default_folder
+from .record import MACHINE_KEYS, changed_keys, refuse_changes
 
 
 def mirrors_of(recipe: Recipe) -> list[Mirror]:
@@ -91,3 +95,22 @@ def _split_step(location: str) -> tuple[str, int | None]:
     parent, _, name = location.replace("\\", "/").rstrip("/").rpartition("/")
     step = files.step_of(name)
     return (location, None) if step is None else (parent or ".", step)
+
+
+def restarted(folder: Path, given: dict[str, Any], brings_data: bool) -> tuple[Recipe, dict[str, Any]] | None:
+    """Take the recipe of a run that was stopped before its first checkpoint, under the settings that are `given`.
+
+    Returns it with what now counts as asked for. None if there is no such run, or if a whole new one replaces it.
+    """
+    if not (folder / RECIPE_FILE).exists():
+        return None
+    saved = Recipe.from_layers(read_recipe_file(folder / RECIPE_FILE)).flat(only_given=True)
+    changed = changed_keys(given, saved)
+    if changed and (brings_data or "data.train" in given):
+        say(f"These settings differ from those in {folder / RECIPE_FILE}, which is kept as {PREVIOUS_RECIPE_FILE}.")
+        return None
+    refuse_changes(changed, given, saved)
+    say(f"Going on with the settings in {folder / RECIPE_FILE}.")
+    recipe = Recipe.from_layers(saved, given)
+    asked = recipe.flat(only_given=True)
+    return recipe, {key: value for key, value in asked.items() if key in given or key not in MACHINE_KEYS}

@@ -11,6 +11,7 @@ import torch
 from ..backbones.kinds import exported_kind
 from ..backbones.parent import Parent
 from ..backbones.whitening import WhiteningSample
+from ..common.atomic import atomic_file, cleanup_on_sigterm
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.machine import Machine, keep_freed_memory, peak_memory
@@ -33,15 +34,15 @@ from ..training.progress import Progress
 from ..training.setup import Setup
 from ..training.trainer import Trainer
 from . import plan, summary
-from .budget import StepTiming
+from .budget import StepTiming, fit_scoring_to_budget
 from .cache import fill_cache, with_cache
-from .folder import LOCK_FILE, FolderLock, check_free
+from .folder import LOCK_FILE, PREVIOUS_RECIPE_FILE, FolderLock, check_free
 from .inputs import RunInputs
 from .monitor import Monitor
 from .parent import PARENT_FOLDER, parent_recipe
 from .publish import write_export
 from .record import RunRecord
-from .resume import claim_mirrors, find_checkpoint, mirrors_of, output_folder
+from .resume import claim_mirrors, find_checkpoint, mirrors_of, output_folder, restarted
 
 
 def train(
@@ -68,8 +69,8 @@ def train_since(
     recipe = recipe.model_copy(deep=True)
     if make_objective is not None:
         recipe.objective = CustomSettings.in_place_of(recipe.objective)
-    with ExitStack() as cleanup:
-        run = _Run(recipe, cleanup)
+    with cleanup_on_sigterm(), ExitStack() as cleanup:
+        run = _Run(recipe, cleanup, brings_data=dataset is not None)
         run.recipe.objective.make_with(make_objective)
         with explained_faults(run.recipe):
             if run.lacks_a_parent() and not run.recipe.dry_run:  # A dry run uses random weights instead.
@@ -80,7 +81,7 @@ def train_since(
 
 
 class _Run:
-    def __init__(self, recipe: Recipe, cleanup: ExitStack) -> None:
+    def __init__(self, recipe: Recipe, cleanup: ExitStack, brings_data: bool) -> None:
         """Find the output folder and any checkpoint, and merge the checkpoint's settings into the recipe."""
         self.recipe, self.cleanup = recipe, cleanup
         self.asked = recipe.flat(only_given=True)
@@ -92,6 +93,7 @@ class _Run:
 
         self.checkpoint: files.Checkpoint | None = None
         self.record: RunRecord | None = None
+        self.starts_afresh = False  # where an earlier attempt may have left its recipe
         if found := on_main_process(self._find_checkpoint):
             self.checkpoint = files.read(found)
             self.record = RunRecord.from_checkpoint(self.checkpoint)
@@ -100,6 +102,10 @@ class _Run:
                 self.checkpoint.progress["counters"]["run_id"] = on_main_process(lambda: Progress().run_id)
             self.recipe, self.asked = self.record.continued(self.asked, self.state.num_processes, is_fork)
             say(f"Resuming from {found}.")
+        elif recipe.resume_from_checkpoint:
+            restart = on_main_process(lambda: restarted(self.folder, self.asked, brings_data))
+            self.recipe, self.asked = restart or (recipe, self.asked)
+            self.starts_afresh = restart is None
         self.recipe.output_dir = str(self.folder)
 
     def lacks_a_parent(self) -> bool:
@@ -110,12 +116,15 @@ class _Run:
         """Pretrain an encoder by a run of its own in a subfolder, which is resumed when this one is."""
         recipe, folder = self.recipe, self.folder / PARENT_FOLDER
         with ExitStack() as cleanup:  # A trial build finds mistakes in the settings before the long pretraining.
-            trial = _Run(recipe.model_copy(deep=True, update={"dry_run": True}), cleanup)
+            trial = _Run(recipe.model_copy(deep=True, update={"dry_run": True}), cleanup, brings_data=True)
             trial.build(dataset, eval_dataset, started)
+        recipe.data.train, recipe.data.eval = trial.recipe.data.train, trial.recipe.data.eval  # if from Python
         del trial
         say(f"No model.init_from is named, so an encoder is pretrained first, in {folder}.")
+        pretraining = parent_recipe(recipe, self.asked, folder)
+        on_main_process(self._open_folder)  # so that a resume finds this run's settings
         try:
-            train(parent_recipe(recipe, self.asked, folder), dataset=dataset, eval_dataset=eval_dataset)
+            train(pretraining, dataset=dataset, eval_dataset=eval_dataset)
         except Interrupted as stop:
             stop.output_dir = str(self.folder)
             raise
@@ -138,6 +147,7 @@ class _Run:
             whitening.whiten_patches(objective)
         features = recipe.objective.feature_cache(objective, reader, data.size is None, recipe.dry_run)
         self.trainer = self._build_trainer(objective, features.reader if features else reader)
+        fit_scoring_to_budget(recipe, data, reader, self.machine)
         fill_cache(reader, data, recipe, self.machine, started)
         self.monitor = Monitor(recipe, inputs, self.trainer, whitening)
         if not recipe.dry_run:
@@ -198,7 +208,9 @@ class _Run:
     def _describe_run(self) -> RunInfo:
         batch = self.trainer.layout.global_batch
         record = RunRecord.of(self.recipe, self.asked, batch, self.inputs.data, self.inputs.lineage)
-        return RunInfo(*record.public_and_private(), mirrors_of(self.recipe))
+        public, private = record.public_and_private()
+        public["first_per_query"] = self.monitor.first_per_query  # not a copy, since step 0 is yet to be scored
+        return RunInfo(public, private, mirrors_of(self.recipe))
 
     def _find_checkpoint(self) -> Path | None:
         resuming = self.recipe.resume_from_checkpoint is not None
@@ -225,4 +237,9 @@ class _Run:
             if self.record is None:
                 check_free(self.folder, may_restart=bool(self.recipe.resume_from_checkpoint))  # again, under the lock
         self.recipe.resume_from_checkpoint = None  # so that the saved recipe repeats the run
-        (self.folder / RECIPE_FILE).write_text(recipe_text(self.recipe), encoding="utf-8")
+        path = self.folder / RECIPE_FILE
+        if self.starts_afresh and path.exists():
+            path.replace(path.with_name(PREVIOUS_RECIPE_FILE))
+        self.starts_afresh = False
+        with atomic_file(path) as partial:
+            partial.write_text(recipe_text(self.recipe), encoding="utf-8")

@@ -94,8 +94,11 @@ class Objective(nn.Module, ABC):
         `statistics` cover the global batch, however it was split.
         """
 
-    def scores(self, model: nn.Module, held_out: HeldOut) -> dict[str, float]:
-        """Extra evaluation scores of the main export, `model`, logged beside the probes'. Called on every process."""
+    def scores(self, model: nn.Module, held_out: HeldOut) -> Mapping[str, float | Tensor]:
+        """Compute the method's own scores of its main export, `model`. Called on every process.
+
+        An accuracy may be a boolean for each held-out sample, which allows a paired test.
+        """
         return {}
 
     def targets_of(self, tokens: Tensor) -> Tensor | None:

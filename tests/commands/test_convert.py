@@ -101,3 +101,8 @@ def test_refusals_write_nothing(spoil, flags, message, tmp_path, capsys):
     spoil(stored := checkpoint())
     assert convert(stored, tmp_path, *flags) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_a_width_of_our_own_sizes_does_not_tell_the_heads(tmp_path, capsys):
+    assert convert({"target_encoder": {"patch_embed.proj.weight": torch.zeros(96, 3, 4, 4)}}, tmp_path) == 2
+    assert "A width of 96 does not tell the number of heads" in capsys.readouterr().err

@@ -88,7 +88,8 @@ def test_a_holdout_serves_as_the_test_set(finished_run, photos):
 @pytest.mark.parametrize(
     ("files", "words", "message"),
     [
-        (FILES, [], "Give --test, or --data.holdout"),
+        ({f"{number % 2}/{number}.png": b"" for number in range(1001)}, [], "Give --test, or --data.holdout"),
+        (FILES, ["--shots", "1"], "shots need test images"),
         ({"train/a.png": b"", "test/a.png": b""}, [], "have no labels"),
         (under("train", FILES) | {"test/bird/0.png": b""}, [], "share no class"),
         (under("train", FILES) | under("test", OTHERS), ["--shots", "0.1"], "such as 10%"),

@@ -13,7 +13,6 @@ from hf_jepa.evaluation.evaluator import Subject
 from hf_jepa.evaluation.features.eval_subset import EvalSubset
 from hf_jepa.evaluation.health import feature_health, health_warnings, position_share
 from hf_jepa.evaluation.probes.evaluator import RunProbes
-from hf_jepa.evaluation.probes.verdict import probe_verdict, regression_warnings
 
 READER = ImageReader(DataSettings(), 4)
 
@@ -48,18 +47,6 @@ def test_warnings_name_the_setting_to_change(features, expected):
 def test_targets_that_only_know_their_position_get_a_warning():
     [warning] = health_warnings(feature_health(noise(256, 32)) | {"position_share": 0.99}, 256)
     assert "--objective.standardize_targets" in warning
-
-
-def test_only_a_fall_beyond_chance_is_a_regression():
-    def scores(knn, linear=0.8):
-        return {"knn": knn, "linear": linear, "knn_pixels": 0.8}
-
-    assert not regression_warnings(scores(0.8), scores(0.79), 1000)
-    assert "fallen from 80.0% at step 0" in regression_warnings(scores(0.8), scores(0.7), 1000)[0]
-    words = [probe_verdict(scores(0.8), scores(knn), 1000, True) for knn in (0.7, 0.81, 0.9)]
-    assert [text.partition(":")[0] for text in words] == ["Getting worse", "No clear gain", "Learning"]
-    assert not regression_warnings(scores(0.8), scores(0.7, linear=0.9), 1000)
-    assert probe_verdict(scores(0.8), scores(0.7, linear=0.9), 1000, True).startswith("Mixed so far")
 
 
 @pytest.mark.parametrize("whitened", [False, True])

@@ -3,17 +3,18 @@ import pytest
 import torch
 from scipy.stats import binomtest
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import LeaveOneOut, PredefinedSplit, cross_val_predict
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from hf_jepa.data.sources.sample import SAMPLE_FILE
 from hf_jepa.evaluation.features import labelled_features
-from hf_jepa.evaluation.features.labelled_features import LabelledFeatures, stratified_mask
+from hf_jepa.evaluation.features.labelled_features import LabelledFeatures, stratified_folds, stratified_mask
 from hf_jepa.evaluation.intervals import wilson_interval
 from hf_jepa.evaluation.probes import linear
-from hf_jepa.evaluation.probes.attentive import attentive_accuracy
-from hf_jepa.evaluation.probes.knn import knn_predict
+from hf_jepa.evaluation.probes.attentive import attentive_predict
+from hf_jepa.evaluation.probes.knn import KnnProbe, knn_predict
 from hf_jepa.evaluation.probes.linear import LinearClassifier, choose_strength
 
 
@@ -55,6 +56,31 @@ def test_the_linear_probe_agrees_with_scikit_learn_at_any_scale(scale, streamed,
         assert ours == pytest.approx(theirs.score(*fashion[1]), abs=tolerance)
 
 
+def test_leave_one_out_agrees_with_scikit_learn(fashion):
+    features, labels = (part[:100] for part in fashion[0])
+    theirs = KNeighborsClassifier(20, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07))
+    expected = cross_val_predict(theirs, features, labels, cv=LeaveOneOut())
+    assert KnnProbe().cross_predict(LabelledFeatures.of(features, labels)).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("samples", [40, 200])  # fewer than the features, and more
+def test_the_folds_of_a_run_agree_with_scikit_learn(samples, fashion):
+    features, labels = StandardScaler().fit_transform(fashion[0][0][:samples]), fashion[0][1][:samples] % 4
+    expected = cross_val_predict(
+        LogisticRegression(max_iter=2000), features, labels, cv=PredefinedSplit(stratified_folds(labels))
+    )
+    ours = linear.LinearProbe(quick=True).cross_predict(LabelledFeatures.of(features, labels))
+    assert (ours == expected).mean() >= 0.97 and (ours == labels).mean() < 0.9
+
+
+def test_the_penalty_is_chosen_on_a_sample_of_a_large_set(fashion, monkeypatch):
+    sizes, build = [], LinearClassifier.__init__
+    monkeypatch.setattr(linear, "MAX_SEARCHED_ROWS", 200)
+    monkeypatch.setattr(LinearClassifier, "__init__", lambda self, rows: sizes.append(len(rows)) or build(self, rows))
+    linear.LinearProbe().predict(*(LabelledFeatures.of(*split) for split in fashion))
+    assert sizes == [pytest.approx(160, abs=10), 2000]
+
+
 def test_constant_features_score_chance():
     constant = LabelledFeatures.of(np.full((100, 4), 0.3), np.arange(100) % 4)
     assert LinearClassifier(constant).fit(choose_strength(constant)).accuracy(constant) == 0.25
@@ -73,7 +99,7 @@ def test_the_attentive_probe_finds_what_the_mean_hides():
 
     means = LabelledFeatures.of(tokens.mean(1).numpy(), labels)
     assert LinearClassifier(means.take(np.arange(300))).fit(1).accuracy(means.take(np.arange(300, 400))) < 0.65
-    assert attentive_accuracy(batches(0), labels[:300], batches(300), labels[300:], 32) > 0.95
+    assert (attentive_predict(batches(0), labels[:300], batches(300), 100, 32) == labels[300:]).mean() > 0.95
 
 
 @pytest.mark.parametrize(("amount", "expected"), [(0.01, [2, 1, 1]), (0.1, [20, 5, 1]), (5, [5, 5, 3])])

@@ -1,9 +1,9 @@
 import json
 from html.parser import HTMLParser
 
+import pytest
 from huggingface_hub import ModelCard
 
-from hf_jepa.evaluation.evaluator import Measurement
 from hf_jepa.evaluation.probes.evaluator import RunProbes
 from hf_jepa.run import monitor
 from tests.data.makers import FILES, OTHERS, opened, under, write_files
@@ -66,7 +66,9 @@ def test_the_report_is_refreshed_during_the_run(photos, tmp_path, monkeypatch):
 def test_best_is_the_export_of_the_step_that_scored_best(photos, tmp_path, monkeypatch):
     scores, probe = iter([0.1, 0.9, 0.5, 0.1, 0.9]), RunProbes.measure
     monkeypatch.setattr(
-        RunProbes, "measure", lambda *parts: Measurement(probe(*parts).scores | {"selection_score": next(scores)})
+        RunProbes,
+        "measure",
+        lambda *parts: (own := probe(*parts))._replace(scores=own.scores | {"selection_score": next(scores)}),
     )
     flat = {"eval_steps": 2, "warmup_steps": 0, "lr_scheduler_type": "constant", "final_ema_momentum": 0.99}
     longer, shorter = (train_tiny(photos, tmp_path / str(steps), flat | {"max_steps": steps}) for steps in (4, 2))
@@ -84,3 +86,11 @@ def test_scores_reach_the_model_index(finished_run):
     results = ModelCard.load(finished_run / "README.md").data.eval_results
     last = read_metrics(finished_run, "knn")[-1]
     assert [result.metric_value for result in results] == [last["knn"], last["linear"]]
+
+
+@pytest.mark.parametrize(("objective", "predicts"), [("lejepa", False), ("ijepa", True)])
+def test_captions_and_titles_say_what_is_shown(objective, predicts, photos, tmp_path):
+    text = Page(train_tiny(photos, tmp_path, {"objective.name": objective, "learning_rate": 0.02}) / "report.html").text
+    assert "clear patches" in text and ("orange" in text) == predicts
+    peak = max(line["learning_rate"] for line in read_metrics(tmp_path))
+    assert peak > 0 and f"Learning rate: up to {peak:.3g}" in text

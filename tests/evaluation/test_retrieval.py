@@ -58,7 +58,7 @@ def test_equal_captions_are_one_sentence_and_prompts_are_averaged():
     assert (tasks.sentences, tasks.relevance.tolist()) == (["a", "b"], [[1, 0], [0, 1], [1, 0]])
     known = {"a": [1.0, 0], "b": [0, 1.0], "the a": [0, 1.0], "the b": [-1.0, 0]}
     vectors = torch.tensor([[1.0, 0], [0.6, 0.8], [0.6, 0.8]])
-    scores = tasks.scores(vectors, lambda texts: torch.tensor([known[text] for text in texts]))
+    scores, _ = tasks.scores(vectors, lambda texts: torch.tensor([known[text] for text in texts]))
     assert (scores["zero_shot"], scores["recall_at_1_to_text"]) == pytest.approx((2 / 3, 2 / 3))
 
 

@@ -2,8 +2,8 @@
 
 import json
 
+import numpy as np
 import pytest
-import torch
 
 from hf_jepa import evaluate
 from hf_jepa.evaluation.probes import PROBES, knn, linear
@@ -83,8 +83,8 @@ class FirstClass(Probe):
     def protocol(self):
         return "always the first class"
 
-    def accuracy(self, train, test):
-        return test.accuracy(torch.zeros(len(test)))
+    def predict(self, train, test):
+        return np.zeros(len(test))
 
 
 def test_a_new_probe_gets_a_flag_baselines_and_a_column(finished_run, splits, tmp_path, monkeypatch):

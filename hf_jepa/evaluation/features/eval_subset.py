@@ -1,6 +1,5 @@
 """The fixed samples on which a run is scored. They are decoded once, and shared out among the processes."""
 
-import math
 from collections.abc import Callable, Sequence
 from weakref import WeakKeyDictionary
 
@@ -16,40 +15,56 @@ from ...data.image_set import UNLABELLED, ImageSet, Item
 from ...data.reading import ImageReader
 from ...data.rng import Purpose, generator
 from ...data.unreadable import UnreadableFiles
-from ...data.video.reading import ClipReader
 from ..evaluator import Subject
-from .labelled_features import LabelledFeatures, class_numbers
+from .labelled_features import MAX_CROSS_VALIDATED, LabelledFeatures, class_numbers
+from .subset_size import classes_in, classes_to_score, only_classes, probe_seconds, subset_sizes
 
-MAX_CLIP_BYTES = 2 * 2**30
 QUERY_SHARE = 0.2  # of the labelled training images, when there are no others to classify
 UNLABELLED_IMAGES = 256
 
 
+class FeaturesNotFinite(JepaError):
+    """The monitor, which knows the step, says why."""
+
+
 class EvalSubset:
-    """The samples that a run is evaluated on. `items` holds a bank of training images, then the queries to classify."""
+    """The samples that a run is evaluated on. `items` holds a bank of training images, then the queries to classify.
+
+    If there are few labels and none is held out, every item is a query, and the probes are cross-validated.
+    """
 
     def __init__(self, train: ImageSet, held_out: ImageSet | None, reader: ImageReader, batch_size: int) -> None:
         self.reader, self.batch_size = reader, batch_size
-        self.has_labels = (
-            train.labels is not None and len(np.unique(train.labels.ids[train.labels.ids != UNLABELLED])) > 1
-        )
+        self.has_only_held_out_labels = len(classes_in(train)) < 2 <= len(classes_in(held_out))
+        if held_out and self.has_only_held_out_labels:
+            train, held_out = held_out, None
+        self.has_labels = len(classes_in(train)) > 1
         bank_size, query_size = subset_sizes(reader)
+        self.all_classes, self.classes = len(classes_in(train)), classes_to_score(train, bank_size)
+        if len(self.classes) < self.all_classes:
+            train, held_out = only_classes(train, self.classes), held_out and only_classes(held_out, self.classes)
+
         given = sample_items(held_out, query_size, labelled=True) if held_out and self.has_labels else []
         wanted = bank_size + (0 if given else query_size) if self.has_labels else min(UNLABELLED_IMAGES, bank_size)
         queries, query_views, self.unreadable_held_out = read_views(given, reader)
         bank, bank_views, self.unreadable = read_views(sample_items(train, wanted, self.has_labels), reader)
+        if self.has_only_held_out_labels:
+            self.unreadable, self.unreadable_held_out = {}, self.unreadable
         self.items = bank + queries
         self.views = (bank_views, query_views)
         self.has_held_out = bool(given)
-        self.queries = (
-            len(queries) if given else max(1, len(bank) - bank_size, min(query_size, int(QUERY_SHARE * len(bank))))
-        )
-        if not self.items or (self.has_labels and not 0 < self.queries < len(self.items)):
+        is_few = len(bank) <= min(query_size, bank_size, MAX_CROSS_VALIDATED)
+        self.is_cross_validated = self.has_labels and not given and is_few
+        if given or self.is_cross_validated:
+            self.queries = len(queries if given else bank)
+        else:
+            self.queries = max(1, len(bank) - bank_size, min(query_size, int(QUERY_SHARE * len(bank))))
+        if not self.items or (self.has_labels and (len(self.items) < 2 or 0 in self.sizes)):
             failures = UnreadableFiles(0, self.unreadable_held_out or self.unreadable)
             raise failures.error(f"Too few {reader.settings.noun} can be read to measure the run on")
 
         labels = [item.label for item in self.items]
-        self.labels = class_numbers(labels, list(dict.fromkeys(labels[: -self.queries])))
+        self.labels = class_numbers(labels, list(dict.fromkeys(labels[: self.sizes[0]])))
         if self.has_held_out and (self.labels[-self.queries :] < 0).all():
             raise UsageError(
                 f"The evaluation images share no class with the training images: they have {labels[-1]!r} "
@@ -58,9 +73,19 @@ class EvalSubset:
         self._features: WeakKeyDictionary[Subject, Tensor] = WeakKeyDictionary()
 
     def describe(self) -> str:
-        noun = self.reader.settings.noun
-        queries = f"{self.queries:,} {'held-out' if self.has_held_out else 'other training'} {noun}"
-        return f"{queries} against {len(self.items) - self.queries:,} training {noun}"
+        noun, (bank, queries) = self.reader.settings.noun, self.sizes
+        kind = "evaluation" if self.has_only_held_out_labels else "training"
+        text = (
+            f"{queries:,} {'held-out' if self.has_held_out else f'other {kind}'} {noun} against {bank:,} {kind} {noun}"
+        )
+        if self.is_cross_validated:
+            text = f"{queries:,} labelled {kind} {noun}, each against the others"
+        return text + f", from {len(self.classes):,} of the {self.all_classes:,} classes" * (
+            len(self.classes) < self.all_classes
+        )
+
+    def probe_seconds(self) -> float:
+        return probe_seconds(self.sizes[0], len(self.classes), self.is_cross_validated)
 
     def features(self, subject: Subject) -> Tensor:
         """Return the mean-pooled features of each item. They are cached, so each subject runs only once."""
@@ -79,7 +104,7 @@ class EvalSubset:
 
         self._features[subject], rows = map_views(with_mean, self.views, self.batch_size).chunk(2, dim=1)
         if not self._features[subject].isfinite().all():
-            raise JepaError("Training diverged: the encoder's features are not finite. Try a lower --learning_rate.")
+            raise FeaturesNotFinite
         return rows
 
     def map_queries(self, function: Callable[[Tensor], Tensor]) -> Tensor:
@@ -90,12 +115,12 @@ class EvalSubset:
 
     @property
     def sizes(self) -> tuple[int, int]:
-        return len(self.items) - self.queries, self.queries
+        return len(self.items) - self.queries * (not self.is_cross_validated), self.queries
 
-    def train_and_test(self, subject: Subject) -> tuple[LabelledFeatures, LabelledFeatures]:
+    def train_and_test(self, subject: Subject) -> tuple[LabelledFeatures, LabelledFeatures | None]:
         rows = LabelledFeatures.of(self.features(subject).numpy(), self.labels, PartialState().device)
         is_query = np.arange(len(rows)) >= len(rows) - self.queries
-        return rows.take(~is_query), rows.take(is_query)
+        return (rows, None) if self.is_cross_validated else (rows.take(~is_query), rows.take(is_query))
 
     def protocol(self, method: str, is_pooled: bool) -> str:
         return f"{self.describe()}; mean token; {method}"
@@ -109,16 +134,6 @@ def map_views(function: Callable[[Tensor], Tensor], groups: Sequence[list[Tensor
         batches = (torch.stack(views[start : start + batch_size]) for start in range(0, len(views), batch_size))
         parts += gather_object([function(batch).cpu().numpy() for batch in batches])
     return torch.from_numpy(np.concatenate(parts))
-
-
-def subset_sizes(reader: ImageReader) -> tuple[int, int]:
-    """Return the sizes of the kNN bank and query set. For video, the defaults shrink until the clips fit in memory."""
-    settings = reader.settings
-    sizes = settings.knn_bank_size, settings.knn_query_size
-    if not isinstance(reader, ClipReader) or settings.changed(("knn_bank_size", "knn_query_size")):
-        return sizes
-    share = min(1, MAX_CLIP_BYTES / (sum(sizes) * reader.num_frames * 3 * reader.image_size**2))
-    return math.ceil(share * sizes[0]), math.ceil(share * sizes[1])
 
 
 def read_views(items: list[Item], reader: ImageReader) -> tuple[list[Item], list[Tensor], dict[str, str]]:

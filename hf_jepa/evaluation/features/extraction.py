@@ -1,15 +1,17 @@
 """Extracting the features of any number of images, in order, on any number of processes."""
 
 import itertools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset
 
 from ...common.console import progress_bar, say
 from ...data.formats import UnreadableImage
@@ -44,12 +46,17 @@ class Extractor:
         rank, processes = (state.process_index, state.num_processes) if title else (0, 1)
         size = len(split) if isinstance(split, ImageSet) else None
         preparations = {id(subject.prepare): subject.prepare for subject in self.subjects}  # Subjects may share one.
-        batches = _Batches(split, self.reader, preparations, self.batch_size, rank, processes)
-        own = iter(
-            DataLoader(
-                batches, batch_size=None, collate_fn=tuple, num_workers=self.workers, generator=torch.Generator()
-            )
+        decoder = _Decoder(split if isinstance(split, ImageSet) else None, self.reader, preparations)
+        loader = DataLoader(
+            decoder,
+            sampler=self._own_batches(split, decoder, rank, processes),
+            batch_size=None,
+            collate_fn=tuple,
+            num_workers=self.workers,
+            worker_init_fn=_start_worker,
+            generator=torch.Generator(),
         )
+        own = iter(loader)
         unit = " clips" if self.reader.settings.is_video else " images"
         with progress_bar(total=size, desc=title, unit=unit, disable=not title) as bar:
             seen = 0
@@ -61,6 +68,17 @@ class Extractor:
                     unreadable.check_so_far(size, seen)
                     if extracted.items:
                         yield extracted
+
+    def _own_batches(self, split: Split, decoder: "_Decoder", rank: int, processes: int) -> Iterator:
+        """Yield this process's work for `decoder`. A stream is read here, and not once in each worker."""
+        if isinstance(split, ImageSet):
+            for first in range(0, len(split), self.batch_size)[rank::processes]:
+                yield range(first, min(first + self.batch_size, len(split)))
+            return
+        items = split.items()
+        batches = iter(lambda: list(itertools.islice(items, self.batch_size)), [])
+        for batch in itertools.islice(batches, rank, None, processes):
+            yield batch if all(map(_is_encoded, batch)) else decoder[batch]
 
     def _next_round(self, own: Iterator, processes: int) -> list[tuple[Extracted, dict[str, str]]]:
         """Encode and gather one batch from each process that still has one, so that nothing needs padding."""
@@ -77,27 +95,27 @@ def report_unreadable(unreadable: UnreadableFiles) -> None:
         say(f"Warning: skipped {name}: {reason}")
 
 
+def _start_worker(_: int) -> None:
+    hide_worker_from_datasets()
+
+
+def _is_encoded(item: Item) -> bool:
+    """Whether a worker can be sent the item as it is. Pickling would decode a PIL image, and lose its tags."""
+    return not isinstance(item.fetch, Fetched) or isinstance(item.fetch.stored, bytes | str | os.PathLike)
+
+
 @dataclass
-class _Batches(IterableDataset):
-    split: Split
+class _Decoder(Dataset):
+    """Turns rows of `images`, or a list of a stream's items, into a batch. A finished batch is passed through."""
+
+    images: ImageSet | None
     reader: ImageReader
     preparations: dict[int, Callable[[Tensor], Tensor]]
-    size: int
-    rank: int
-    processes: int
 
-    def __iter__(self) -> Iterator:
-        worker = get_worker_info()
-        number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        hide_worker_from_datasets()
-        items = self.split.items()
-        batches = iter(lambda: list(itertools.islice(items, self.size)), [])
-        return map(
-            self._prepare,
-            itertools.islice(batches, number * self.processes + self.rank, None, workers * self.processes),
-        )
-
-    def _prepare(self, items: list[Item]) -> tuple:
+    def __getitem__(self, work: range | list[Item] | tuple) -> tuple:
+        if isinstance(work, tuple):
+            return work
+        items = map(cast(ImageSet, self.images).item, work) if isinstance(work, range) else work
         read, inputs, failures = [], [], {}
         for item in items:
             try:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import struct
 from collections.abc import Iterable
 from pathlib import Path
@@ -26,10 +27,10 @@ def index_path(path: Path) -> Path:
 def write_features(batches: Iterable[tuple[Columns, np.ndarray]], path: Path) -> None:
     """Write batches of features to a Parquet, `.npy` or safetensors file, which appears only once it is complete."""
     if path.suffix == ".parquet":
-        with atomic_file(path) as table:
+        with atomic_file(path, shared=True) as table:
             _write_parquet(batches, table)
     else:
-        with atomic_file(index_path(path)) as index, atomic_file(path) as array:
+        with atomic_file(index_path(path), shared=True) as index, atomic_file(path, shared=True) as array:
             _write_array_and_index(batches, array, index)
 
 
@@ -66,9 +67,20 @@ def _write_array_and_index(batches: Iterable[tuple[Columns, np.ndarray]], path: 
         for columns, features in batches:
             if array.shape[0] == 0:
                 index.writerow(columns)
-            index.writerows(zip(*columns.values(), strict=True))
+            index.writerows(map(csv_cell, row) for row in zip(*columns.values(), strict=True))
             array.append(features)
     array.finish()
+
+
+def csv_cell(value: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would run as a formula.
+
+    Text that begins with one gets another, so removing one leading apostrophe always gives the exact value back.
+    """
+    is_risky = (
+        isinstance(value, str) and re.match(r"['\t\r]|\s*[-=+@]", value) and not re.fullmatch(r"-\d+(\.\d+)?", value)
+    )
+    return f"'{value}" if is_risky else value
 
 
 def _write_parquet(batches: Iterable[tuple[Columns, np.ndarray]], path: Path) -> None:

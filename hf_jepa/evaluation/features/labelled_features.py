@@ -13,6 +13,8 @@ from ...data.rng import Purpose, generator
 
 CHUNK_ROWS = 8192
 VALIDATION_SHARE = 0.2
+FOLDS = 5
+MAX_CROSS_VALIDATED = 1000  # samples; with more, a fifth of them is enough to score on
 
 
 # From row numbers, in that order, to batches of tokens (batch, cells, width) with their row numbers.
@@ -95,7 +97,16 @@ def for_validation(labels: np.ndarray) -> np.ndarray:
     return stratified_mask(labels, VALIDATION_SHARE, at_least=0)
 
 
-def count_repeats(train: LabelledFeatures, test: LabelledFeatures) -> int:
-    """Count the rows of `test` that are also in `train`. With pixel features, these are duplicate images."""
+def stratified_folds(labels: np.ndarray) -> np.ndarray:
+    """Give each row the number of its fold, so that every fold has its share of each class."""
+    order = generator(0, Purpose.SUBSET).permutation(len(labels))
+    order = order[np.argsort(labels[order], kind="stable")]
+    return np.argsort(order) % FOLDS
+
+
+def count_repeats(train: LabelledFeatures, test: LabelledFeatures | None) -> int:
+    """Count the rows of `test` that are also in `train`, or with no `test` the rows that repeat an earlier one."""
     seen = {hash(train.features[row].tobytes()) for row in train.chosen}
+    if test is None:
+        return len(train) - len(seen)
     return sum(hash(test.features[row].tobytes()) in seen for row in test.chosen)

@@ -10,6 +10,7 @@ from accelerate import PartialState
 from torch import Tensor
 
 from ...common.console import say
+from ...common.errors import UsageError
 from ...data.image_set import ImageSet, Subset
 from ...data.sources.source import Split
 from ...data.unreadable import UnreadableFiles
@@ -63,16 +64,19 @@ class StoredSplit:
 class StoredSplits:
     """The train and test splits for the probes of `hf-jepa eval`. `views` describes a video's clips and crops."""
 
-    def __init__(self, train: StoredSplit, test: StoredSplit, views: str = "") -> None:
-        self.splits, self.views, self.pooling = (train, test), views, train.extract.pooling
-        self.sizes = len(train.ids), len(test.ids)
+    def __init__(self, train: StoredSplit, test: StoredSplit | None, views: str = "") -> None:
+        self.train, self.test, self.views, self.pooling = train, test, views, train.extract.pooling
+        self.sizes = len(train.ids), len((test or train).ids)
         self.classes = sorted(set(train.labels))
-        if unknown := int((class_numbers(test.labels, self.classes) < 0).sum()):
+        if test is None and len(self.classes) < 2:
+            raise UsageError("The images that can be read are all of one class, so there is nothing to tell apart.")
+        if test and (unknown := int((class_numbers(test.labels, self.classes) < 0).sum())):
             say(f"Warning: {unknown:,} test images are of classes with no training image, and count as misses.")
 
-    def train_and_test(self, subject: Subject) -> tuple[LabelledFeatures, LabelledFeatures]:
-        train, test = (split.labelled(subject, self.classes) for split in self.splits)
-        return train, test
+    def train_and_test(self, subject: Subject) -> tuple[LabelledFeatures, LabelledFeatures | None]:
+        return self.train.labelled(subject, self.classes), self.test.labelled(
+            subject, self.classes
+        ) if self.test else None
 
     def protocol(self, method: str, is_pooled: bool) -> str:
         return "; ".join(filter(None, [method, f"pooling: {self.pooling}" * is_pooled, self.views]))

@@ -29,10 +29,10 @@ class AttentiveProbe(Probe):
             "which it is not fitted to"
         )
 
-    def accuracy(self, train: LabelledFeatures, test: LabelledFeatures) -> float:
+    def predict(self, train: LabelledFeatures, test: LabelledFeatures) -> np.ndarray:
         assert train.token_source and test.token_source
         train_tokens, test_tokens = train.token_source.of_rows(train.chosen), test.token_source.of_rows(test.chosen)
-        return attentive_accuracy(train_tokens, train.labels, test_tokens, test.labels, train.token_source.batch_size)
+        return attentive_predict(train_tokens, train.labels, test_tokens, len(test), train.token_source.batch_size)
 
 
 class AttentiveClassifier(nn.Module):
@@ -57,10 +57,10 @@ class AttentiveClassifier(nn.Module):
         return self.classifier(pooled + self.mlp(pooled))
 
 
-def attentive_accuracy(
-    train: Tokens, train_labels: np.ndarray, test: Tokens, test_labels: np.ndarray, batch_size: int
-) -> float:
-    """Train a probe per learning rate in the same passes, and return the test accuracy of the best on validation."""
+def attentive_predict(
+    train: Tokens, train_labels: np.ndarray, test: Tokens, test_size: int, batch_size: int
+) -> np.ndarray:
+    """Train a probe per learning rate in the same passes, and classify `test` with the best on validation."""
     held_out = for_validation(train_labels)
     fitted = np.flatnonzero(~held_out)
     batches = math.ceil(len(fitted) / batch_size)
@@ -89,20 +89,21 @@ def attentive_accuracy(
 
     chosen = len(probes) // 2
     if held_out.any():
-        chosen = int(_hits(probes, train(np.flatnonzero(held_out)), train_labels).argmax())
-    return float(_hits([probes[chosen]], test(np.arange(len(test_labels))), test_labels)[0] / len(test_labels))
+        predictions = _predict(probes, train(np.flatnonzero(held_out)))
+        chosen = int((predictions == train_labels[held_out]).sum(1).argmax())
+    return _predict([probes[chosen]], test(np.arange(test_size)))[0]
 
 
 @torch.no_grad()
-def _hits(
-    probes: list[AttentiveClassifier], batches: Iterable[tuple[Tensor, np.ndarray]], labels: np.ndarray
-) -> np.ndarray:
-    hits = np.zeros(len(probes), dtype=np.int64)
-    for tokens, rows in batches:
-        for number, probe in enumerate(probes):
-            votes = torch.stack([probe(crop).softmax(1) for crop in _by_crop(tokens).unbind(1)]).sum(0)
-            hits[number] += (votes.argmax(1).cpu().numpy() == labels[rows]).sum()
-    return hits
+def _predict(probes: list[AttentiveClassifier], batches: Iterable[tuple[Tensor, np.ndarray]]) -> np.ndarray:
+    """Return the classes (probes, rows) that each probe gives."""
+    classes = []
+    for tokens, _ in batches:
+        votes = [
+            torch.stack([probe(crop).softmax(1) for crop in _by_crop(tokens).unbind(1)]).sum(0) for probe in probes
+        ]
+        classes.append(torch.stack(votes).argmax(2).cpu())
+    return torch.cat(classes, dim=1).numpy()
 
 
 def _by_crop(tokens: Tensor) -> Tensor:

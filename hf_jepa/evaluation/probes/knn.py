@@ -1,5 +1,6 @@
 """Weighted nearest-neighbour classification."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -13,11 +14,19 @@ QUERIES_AT_ONCE = 2048
 
 
 class KnnProbe(Probe):
+    cross_validation = "leave-one-out"
+
     def protocol(self) -> str:
         return f"cosine similarity, k = {NEIGHBOURS}, votes weighted by exp(similarity / {TEMPERATURE})"
 
-    def accuracy(self, train: LabelledFeatures, test: LabelledFeatures) -> float:
-        return knn_accuracy(train, test)
+    def predict(self, train: LabelledFeatures, test: LabelledFeatures) -> np.ndarray:
+        return knn_predict(train, test).numpy()
+
+    def cross_predict(self, rows: LabelledFeatures) -> np.ndarray:
+        features, labels = next(rows.chunks(len(rows)))
+        unit = F.normalize(features, dim=1)
+        similarity, nearest = (unit @ unit.T).fill_diagonal_(-torch.inf).topk(min(NEIGHBOURS, len(rows) - 1))
+        return _vote(similarity, labels[nearest], rows.classes).numpy()
 
 
 def knn_predict(bank: LabelledFeatures, queries: LabelledFeatures) -> Tensor:
@@ -32,9 +41,14 @@ def knn_predict(bank: LabelledFeatures, queries: LabelledFeatures) -> Tensor:
             joined, joined_labels = torch.cat([best, similarity], 1), torch.cat([best_labels, labels[nearest]], 1)
             best, kept = joined.topk(min(NEIGHBOURS, joined.shape[1]))
             best_labels = joined_labels.gather(1, kept)
-        votes = chunk.new_zeros(len(chunk), bank.classes).scatter_add_(1, best_labels, (best / TEMPERATURE).exp())
-        predictions.append(votes.argmax(dim=1).cpu())
+        predictions.append(_vote(best, best_labels, bank.classes))
     return torch.cat(predictions)
+
+
+def _vote(similarity: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """Choose each query's class from the `similarity` and `labels` (queries, neighbours) of its neighbours."""
+    votes = similarity.new_zeros(len(similarity), classes).scatter_add_(1, labels, (similarity / TEMPERATURE).exp())
+    return votes.argmax(dim=1).cpu()
 
 
 def knn_accuracy(bank: LabelledFeatures, queries: LabelledFeatures) -> float:

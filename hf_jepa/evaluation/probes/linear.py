@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..features.labelled_features import LabelledFeatures, for_validation
+from ..features.labelled_features import FOLDS, LabelledFeatures, for_validation, stratified_folds, stratified_mask
 from .probe import Probe
 
 # As scikit-learn's C: the inverse of the L2 penalty, relative to the summed loss.
 STRENGTHS = (1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
 DEFAULT_STRENGTH = 1.0
 ITERATIONS, QUICK_ITERATIONS = 200, 100
+MAX_SEARCHED_ROWS = 20_000  # The search fits several times, so on more it would be most of the work.
 MAX_CACHED_VALUES = 250_000_000
 
 
@@ -21,11 +23,14 @@ class LinearProbe(Probe):
         fixed, chosen = f"with C = {DEFAULT_STRENGTH:g}", "the L2 penalty chosen on a fifth of the training images"
         return f"logistic regression on standardised features, by L-BFGS, {fixed if self.quick else chosen}"
 
-    def accuracy(self, train: LabelledFeatures, test: LabelledFeatures) -> float:
+    def predict(self, train: LabelledFeatures, test: LabelledFeatures) -> np.ndarray:
         strength, iterations = (
             (DEFAULT_STRENGTH, QUICK_ITERATIONS) if self.quick else (choose_strength(train), ITERATIONS)
         )
-        return LinearClassifier(train).fit(strength, iterations).accuracy(test)
+        return LinearClassifier(train).fit(strength, iterations).predict(test).numpy()
+
+    def cross_predict(self, rows: LabelledFeatures) -> np.ndarray:
+        return _predict_all_folds(rows) if self.quick else super().cross_predict(rows)
 
 
 class LinearClassifier:
@@ -44,14 +49,7 @@ class LinearClassifier:
 
     def fit(self, strength: float, iterations: int = ITERATIONS) -> "LinearClassifier":
         """Fit the weights, starting from those of the last fit."""
-        optimizer = torch.optim.LBFGS(
-            [self.weight, self.bias],
-            max_iter=iterations,
-            history_size=10,
-            tolerance_grad=1e-5,
-            tolerance_change=1e-7,
-            line_search_fn="strong_wolfe",
-        )
+        optimizer = _lbfgs([self.weight, self.bias], iterations)
 
         def loss_and_gradient() -> Tensor:
             optimizer.zero_grad()
@@ -67,9 +65,12 @@ class LinearClassifier:
         return self
 
     @torch.no_grad()
+    def predict(self, rows: LabelledFeatures) -> Tensor:
+        logits = (features @ self.weight + self.bias for features, _ in self._standardised(rows))
+        return torch.cat([each.argmax(1).cpu() for each in logits])
+
     def accuracy(self, rows: LabelledFeatures) -> float:
-        predictions = [(features @ self.weight + self.bias).argmax(1).cpu() for features, _ in self._standardised(rows)]
-        return rows.accuracy(torch.cat(predictions))
+        return rows.accuracy(self.predict(rows))
 
     def _standardised(self, rows: LabelledFeatures) -> Iterable[tuple[Tensor, Tensor]]:
         return (((features - self.mean) * self.scale, labels) for features, labels in rows.chunks())
@@ -77,6 +78,8 @@ class LinearClassifier:
 
 def choose_strength(train: LabelledFeatures) -> float:
     """Choose the C that scores best on a fifth of `train`. The search ends when two weaker penalties do not help."""
+    if len(train) > MAX_SEARCHED_ROWS:
+        train = train.take(stratified_mask(train.labels, MAX_SEARCHED_ROWS / len(train)))
     held_out = for_validation(train.labels)
     if not held_out.any():
         return DEFAULT_STRENGTH
@@ -86,3 +89,41 @@ def choose_strength(train: LabelledFeatures) -> float:
         if len(scores) > 2 and max(scores[-2:]) < max(scores):
             break
     return STRENGTHS[scores.index(max(scores))]
+
+
+def _predict_all_folds(rows: LabelledFeatures) -> np.ndarray:
+    """Cross-validate with the default C. A run does this often, so all folds are fitted as one problem."""
+    features, labels = (part.cpu() for part in next(rows.chunks(len(rows))))
+    std, mean = torch.std_mean(features, dim=0, correction=0)
+    features = (features - mean) * torch.where(std > 1e-6 * mean.abs(), 1 / std, 0)
+    if features.shape[1] > len(features):  # The weights lie in the span of the rows, so no more axes are needed.
+        features = torch.linalg.qr(features.T, mode="r").R.T
+    folds = torch.from_numpy(stratified_folds(rows.labels))
+    targets = labels[:, None].where(folds[:, None] != torch.arange(FOLDS), -1)  # (rows, folds); -1 is held out
+    weight = torch.zeros(features.shape[1], rows.classes * FOLDS, requires_grad=True)
+    bias = torch.zeros(rows.classes * FOLDS, requires_grad=True)
+    optimizer = _lbfgs([weight, bias], QUICK_ITERATIONS)
+
+    def logits() -> Tensor:
+        return (features @ weight + bias).unflatten(1, (rows.classes, FOLDS))
+
+    def loss_and_gradient() -> Tensor:
+        optimizer.zero_grad()
+        penalty = weight.square().sum() / (2 * DEFAULT_STRENGTH)
+        loss = (F.cross_entropy(logits(), targets, ignore_index=-1, reduction="sum") + penalty) / len(rows)
+        loss.backward()
+        return loss
+
+    optimizer.step(loss_and_gradient)
+    return logits().argmax(1)[torch.arange(len(rows)), folds].numpy()
+
+
+def _lbfgs(parameters: list[Tensor], iterations: int) -> torch.optim.LBFGS:
+    return torch.optim.LBFGS(
+        parameters,
+        max_iter=iterations,
+        history_size=10,
+        line_search_fn="strong_wolfe",
+        tolerance_grad=1e-5,
+        tolerance_change=1e-7,
+    )

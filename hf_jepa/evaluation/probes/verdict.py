@@ -1,48 +1,53 @@
 """The one-sentence verdict on a run's accuracy, and the warning when it gets worse."""
 
-from ...training.progress import Scores
+from ..comparison import MIN_QUERIES, Standing
+from ..evaluator import Judgement
 from ..health import is_supervised
 from ..intervals import wilson_interval
 
-WORSE = "Getting worse"
-TRENDS = {1: "Learning", 0: "No clear gain", -1: WORSE}
-STANDINGS = {1: "above", 0: "level with", -1: "below"}
+TRENDS = {
+    Standing.ABOVE: "Learning",
+    Standing.LEVEL: "No clear gain",
+    Standing.BELOW: "Getting worse",
+    Standing.UNKNOWN: "Too few labels to tell",
+}
+UNHEALTHY = "Something is wrong (see the warning)"
 
 
-def _differs(score: float, other: float, queries: int) -> int:
-    """Return 1 if the confidence interval of `score` lies above `other`, -1 if it lies below, and otherwise 0."""
-    low, high = wilson_interval(score, queries)
-    return (other < low) - (other > high)
-
-
-def _trend(first: Scores, latest: Scores, queries: int) -> str:
-    knn, linear = (_differs(latest[probe], first[probe], queries) for probe in ("knn", "linear"))
-    if knn < 0 < linear:  # usual early in a healthy run
+def _trend(judgement: Judgement) -> str:
+    knn, linear = (judgement.against_first(probe).standing for probe in ("knn", "linear"))
+    if (knn, linear) == (Standing.BELOW, Standing.ABOVE):  # usual early in a healthy run
         return "Mixed so far (the linear probe has gained)"
     return TRENDS[knn]
 
 
-def regression_warnings(first: Scores, latest: Scores, queries: int) -> list[str]:
-    if is_supervised(latest) or _trend(first, latest, queries) != WORSE:
+def regression_warnings(judgement: Judgement) -> list[str]:
+    if is_supervised(judgement.latest) or _trend(judgement) != TRENDS[Standing.BELOW]:
         return []
     return [
-        f"kNN accuracy has fallen from {first['knn']:.1%} at step 0 to {latest['knn']:.1%}, so training is harming the "
-        "weights that it started from. Lower --learning_rate, or for I-JEPA and V-JEPA raise --ema_momentum."
+        f"kNN accuracy has fallen from {judgement.first['knn']:.1%} at step 0 to {judgement.latest['knn']:.1%}, so "
+        "training is harming the weights that it started from. Lower --learning_rate, or for I-JEPA and V-JEPA raise "
+        "--ema_momentum."
     ]
 
 
-def probe_verdict(first: Scores, latest: Scores, queries: int, is_healthy: bool) -> str:
-    knn, start, pixels = latest["knn"], first["knn"], latest["knn_pixels"]
-    trend = _trend(first, latest, queries) if is_healthy else "Something is wrong (see the warning)"
-    standing = STANDINGS[_differs(knn, pixels, queries)]
-    return f"{trend}: kNN accuracy is {knn:.1%}, from {start:.1%} at step 0, and {standing} raw pixels ({pixels:.1%})."
+def probe_verdict(judgement: Judgement) -> str:
+    knn, start, pixels = judgement.latest["knn"], judgement.first["knn"], judgement.latest["knn_pixels"]
+    trend = UNHEALTHY if judgement.warnings else _trend(judgement)
+    standing = judgement.against("knn", "knn_pixels").against("raw pixels")
+    return f"{trend}: kNN accuracy is {knn:.1%}, from {start:.1%} at step 0, and {standing} ({pixels:.1%})."
 
 
-def classifier_verdict(latest: Scores, queries: int) -> str:
-    accuracy, pixels = latest["accuracy"], max(latest["knn_pixels"], latest["linear_pixels"])
+def classifier_verdict(judgement: Judgement) -> str:
+    latest, queries = judgement.latest, len(judgement.per_query["accuracy"])
+    accuracy, pixels = latest["accuracy"], max(("knn_pixels", "linear_pixels"), key=latest.__getitem__)
     low, high = wilson_interval(accuracy, queries)
-    trend = "Learning" if low > latest["largest_class_share"] else "No better than always naming one class"
+    if low > latest["largest_class_share"]:
+        trend = TRENDS[Standing.ABOVE]
+    else:
+        is_undecided = accuracy > latest["largest_class_share"] and queries < MIN_QUERIES
+        trend = TRENDS[Standing.UNKNOWN] if is_undecided else "No better than always naming one class"
+    standing = judgement.against("accuracy", pixels).against("the better probe on raw pixels")
     return (
-        f"{trend}: accuracy is {accuracy:.1%} ({100 * low:.1f} to {100 * high:.1f}), "
-        f"{STANDINGS[_differs(accuracy, pixels, queries)]} the better probe on raw pixels ({pixels:.1%})."
+        f"{trend}: accuracy is {accuracy:.1%} ({100 * low:.1f} to {100 * high:.1f}), {standing} ({latest[pixels]:.1%})."
     )

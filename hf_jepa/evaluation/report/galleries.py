@@ -27,6 +27,7 @@ class Pictures(Evaluator):
     def __init__(self, subset: EvalSubset, objective: Objective) -> None:
         self.subset, self.objective = subset, objective
         self._masked: list[Tile] | None = None
+        self._has_targets = False  # whether any patch in those tiles is predicted
         self._views: dict[int, Tensor | None] = {}  # by the identity of an item, which the subset keeps alive
 
     def measure(self, subject: Subject) -> Measurement:
@@ -52,7 +53,8 @@ class Pictures(Evaluator):
             ),
         ]
         if masked := self._masked_tiles(shown):
-            explanation = "The encoder sees the clear patches and predicts any orange ones. Dimmed ones are not used."
+            task = " and predicts the orange ones" * self._has_targets
+            explanation = f"The encoder sees the clear patches{task}. Any dimmed ones are not used."
             galleries.insert(0, Gallery("Masks on training crops", explanation, [masked]))
         return galleries
 
@@ -77,7 +79,9 @@ class Pictures(Evaluator):
                 batch = objective.batch_builder()(
                     [Sample.of(item, read(item)) for item in captioned], Draws(0, 0, len(items))
                 )
-                self._masked = [Tile(masked_picture(*parts)) for parts in objective.masked_views(batch)]
+                views = objective.masked_views(batch)
+                self._masked = [Tile(masked_picture(*parts)) for parts in views]
+                self._has_targets = any(predicted.any() for _, _, predicted in views)
         return self._masked or []
 
     def _neighbours(self, features: Tensor) -> list[list[Tile]]:

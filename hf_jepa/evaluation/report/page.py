@@ -67,6 +67,13 @@ class Chart:
     points: list[tuple[int, float]]
     baselines: dict[str, float]
     steps: int
+    is_schedule: bool = False  # Its last value is only where it ends, so its peak is shown.
+
+    @property
+    def heading(self) -> str:
+        if self.is_schedule:
+            return f"{self.title}: up to {max(value for _, value in self.points):.3g}"
+        return f"{self.title}: {self.points[-1][1]:.3g}"
 
     @property
     def ticks(self) -> list[float]:
@@ -107,7 +114,7 @@ def write_report(
         if points := [(line["step"], line[key]) for line in lines if line.get(key) is not None]:
             pixels = next((line[f"{key}_pixels"] for line in lines if f"{key}_pixels" in line), None)
             baselines = {} if pixels is None else {"start": points[0][1], "pixels": pixels}
-            charts.append(Chart(title, hint, points, baselines, steps))
+            charts.append(Chart(title, hint, points, baselines, steps, is_schedule=key == "learning_rate"))
     page = _template().render(
         charts=charts, galleries=galleries, height_of=height_of, width=PLOT_WIDTH, height=PLOT_HEIGHT, **text
     )

@@ -15,9 +15,11 @@ from ...data.rng import Purpose, generator
 from ...data.unreadable import UnreadableFiles
 from ...training.progress import Scores
 from ..evaluator import NOT_HELD_OUT, Evaluator, Judgement, Measurement, Subject
-from ..features.eval_subset import map_views, read_views, subset_sizes
+from ..features.eval_subset import map_views, read_views
 from ..features.extraction import Extractor, report_unreadable
+from ..features.subset_size import subset_sizes
 from ..intervals import wilson_interval
+from ..probes.verdict import TRENDS, UNHEALTHY
 from ..run_context import RunContext
 from .table import NAMES, SKIPPED
 from .tasks import Candidates, TextTasks
@@ -90,7 +92,8 @@ class TextScores(Evaluator):
 
     def measure(self, subject: Subject) -> Measurement:
         embed = partial(embed_texts, subject.model, self.tokenizer)
-        return Measurement(self.tasks.scores(self.vectors_of(subject), embed))
+        scores, per_query = self.tasks.scores(self.vectors_of(subject), embed)
+        return Measurement(scores, per_query=per_query)
 
     def results(self, scores: Mapping[str, Scores]) -> dict[str, Any]:
         latest = scores["encoder"]
@@ -106,9 +109,9 @@ class TextScores(Evaluator):
         first, latest = judgement.first, judgement.latest
         key, title = ("map", "retrieval mAP") if "map" in latest else ("zero_shot", "zero-shot accuracy")
         low, high = self._intervals(latest)[key]
-        trend = "Learning" if first[key] < low else "Getting worse" if first[key] > high else "No clear gain"
+        trend = UNHEALTHY if judgement.warnings else TRENDS[judgement.against_first(key).standing]
         judgement.verdict = (
-            f"{'Something is wrong (see the warning)' if judgement.warnings else trend}: {title} is {latest[key]:.1%} "
+            f"{trend}: {title} is {latest[key]:.1%} "
             f"({100 * low:.1f} to {100 * high:.1f}), from {first[key]:.1%} at step 0."
         )
         judgement.warnings += [] if self.is_held_out else [NOT_HELD_OUT]

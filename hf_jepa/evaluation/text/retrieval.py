@@ -55,6 +55,16 @@ def retrieval_scores(similarity: Tensor, relevance: Tensor, is_own: Tensor) -> d
     return scores | {"map_margin": Z_95 * sum(map(math.sqrt, variances)) / 2}
 
 
+def average_precision_bytes(similarity: Tensor, relevance: Tensor) -> np.ndarray:
+    """Each sample's average precision over the sentences, from 0 to 255, for a paired test."""
+    rows = max(1, VALUES_AT_ONCE // similarity.shape[1])
+    precisions = [
+        average_precision(relevant.gather(1, similar.argsort(dim=1, descending=True, stable=True)))
+        for similar, relevant in zip(similarity.split(rows), relevance.split(rows), strict=True)
+    ]
+    return (255 * torch.cat(precisions).nan_to_num(0)).round().byte().numpy()
+
+
 def _variance_of_the_mean(values: Tensor) -> float:
     """Estimate the variance of the mean, with Agresti-Coull pseudo-counts so that a few values do not look certain."""
     squares = float((values - values.mean()).square().sum())

@@ -14,7 +14,7 @@ from ...data.captions import read_sentences
 from ...data.image_set import Description, ImageSet, Item
 from ...data.prompts import prompts_for
 from ...data.settings import DataSettings
-from .retrieval import class_relevance, retrieval_scores
+from .retrieval import average_precision_bytes, class_relevance, retrieval_scores
 
 MAX_PAIRS = 200_000_000  # of a sample and a sentence
 
@@ -74,16 +74,22 @@ class TextTasks:
     def __bool__(self) -> bool:
         return bool(self.captioned or self.labelled)
 
-    def scores(self, vectors: Tensor, embed: Callable[[Sequence[str]], Tensor]) -> dict[str, float]:
-        """Score both tasks. `vectors` are the items' unit vectors, and `embed` computes those of texts."""
+    def scores(
+        self, vectors: Tensor, embed: Callable[[Sequence[str]], Tensor]
+    ) -> tuple[dict[str, float], dict[str, np.ndarray]]:
+        """Score both tasks, in all and for each sample. `vectors` are the items' unit vectors; `embed` gives texts'."""
         scores: dict[str, float] = {}
+        per_query = {}
         if self.captioned:
-            scores |= retrieval_scores(vectors[self.captioned] @ embed(self.sentences).T, self.relevance, self.is_own)
+            similarity = vectors[self.captioned] @ embed(self.sentences).T
+            scores |= retrieval_scores(similarity, self.relevance, self.is_own)
+            per_query["map"] = average_precision_bytes(similarity, self.relevance)
         if self.labelled:
             each = embed([text for texts in self.prompts for text in texts]).unflatten(0, (len(self.prompts), -1))
             nearest = (vectors[self.labelled] @ F.normalize(each.mean(dim=1), dim=1).T).argmax(dim=1)
-            scores["zero_shot"] = float((nearest == self.labels).double().mean())
-        return scores
+            per_query["zero_shot"] = (nearest == self.labels).numpy()
+            scores["zero_shot"] = float(per_query["zero_shot"].mean())
+        return scores, per_query
 
     def protocols(self) -> dict[str, str]:
         protocols = {}

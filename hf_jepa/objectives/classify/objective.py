@@ -63,20 +63,20 @@ class Classify(Objective):
             return F.cross_entropy(logits.float(), targets, reduction="none")
         return F.binary_cross_entropy_with_logits(logits.float(), targets, reduction="none").sum(dim=1)
 
-    def scores(self, model: nn.Module, held_out: HeldOut) -> dict[str, float]:
+    def scores(self, model: nn.Module, held_out: HeldOut) -> Mapping[str, float | Tensor]:
         """Compute held-out accuracy and loss. A class unseen in training counts as a miss, and is not in the loss."""
         logits = held_out.outputs(lambda pixel_values: model(pixel_values).logits)
         labels = torch.tensor([self.views.numbers.get(str(label), UNLABELLED) for label in held_out.labels])
         ranked = logits.argsort(dim=1, descending=True, stable=True)
         scores = {
-            "accuracy": (ranked[:, 0] == labels).double().mean(),
+            "accuracy": ranked[:, 0] == labels,
             "validation_loss": self._losses(logits, self._one_hot(labels))[labels != UNLABELLED].mean(),
         }
         scores["largest_class_share"] = self._one_hot(labels).double().mean(dim=0).max()
         scores["unknown_class_share"] = (labels == UNLABELLED).double().mean()
         if logits.shape[1] > 5:
             scores["top5_accuracy"] = (ranked[:, :5] == labels[:, None]).any(dim=1).double().mean()
-        return {name: float(score) for name, score in scores.items()}
+        return scores
 
     def after_step(self, statistics: Mapping[str, Tensor], clock: Clock) -> None:
         if self.mixup:

@@ -1,0 +1,98 @@
+"""A command's output is whole or absent, and its text stays text."""
+
+import csv
+import errno
+import os
+import signal
+import tempfile
+
+import numpy as np
+import pytest
+from torch.utils.data import IterableDataset
+
+from hf_jepa import embed
+from hf_jepa.evaluation.features import feature_files
+from hf_jepa.evaluation.features.feature_files import index_path, write_features
+from tests.data.makers import encoded
+from tests.helpers import picture, run_command, run_python
+
+TERMINATED = """
+import os, signal, sys
+from pathlib import Path
+import numpy as np
+from hf_jepa.commands.output import writing_to
+from hf_jepa.evaluation.features.feature_files import write_features
+
+def batches():
+    yield {"id": [0]}, np.zeros((1, 2))
+    print(len(os.listdir(path.parent)), flush=True)
+    signal.raise_signal(signal.SIGTERM)
+
+with writing_to(path := Path(sys.argv[1])):
+    write_features(batches(), path)
+"""
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".safetensors", ".parquet"])
+def test_two_writers_of_one_file_leave_one_whole_file(suffix, tmp_path):
+    def rows(value, count, meanwhile=lambda: None):
+        for number in range(count):
+            if number == 2:
+                meanwhile()
+            yield {"id": [number]}, np.full((1, 3), value, np.float32)
+
+    path, alone = tmp_path / "both" / f"features{suffix}", tmp_path / f"features{suffix}"
+    path.parent.mkdir()
+    write_features(rows(1, 4, lambda: write_features(rows(2, 9), path)), path)
+    write_features(rows(1, 4), alone)
+    assert {file.name: file.read_bytes() for file in path.parent.iterdir()} == {
+        file.name: file.read_bytes() for file in tmp_path.glob("features*")
+    }
+
+
+def test_sigterm_leaves_no_partial_file(tmp_path):
+    done = run_python("-c", TERMINATED, tmp_path / "features.npy")
+    assert (done.returncode, done.stdout, list(tmp_path.iterdir())) == (-signal.SIGTERM, "2\n", [])
+
+
+def test_a_formula_stays_text_and_can_be_read_back(finished_run, tmp_path):
+    labels = ["=1+1", "+cmd", "-a", "@sum", "'quoted", "-1", "plain", "a=b"]
+    embed(finished_run, [(picture(0), label) for label in labels], path := tmp_path / "features.npy")
+    with index_path(path).open(newline="") as file:
+        cells = [row["label"] for row in csv.DictReader(file)]
+    assert cells == ["'=1+1", "'+cmd", "'-a", "'@sum", "''quoted", "-1", "plain", "a=b"]
+    assert [cell.removeprefix("'") for cell in cells] == labels
+
+
+@pytest.mark.parametrize("command", ["embed", "eval"])
+def test_a_full_disk_is_named(command, finished_run, photos, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(feature_files.ArrayFile, "append", full)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    words = [photos, "--out", tmp_path / "features.npy"] if command == "embed" else ["--train", photos]
+    done = run_command(command, finished_run, *words)
+    assert done.returncode == 1 and f"The disk is full: writing to {tmp_path}" in done.stderr
+    assert ("TMPDIR" in done.stderr) == (command == "eval") and not list(tmp_path.iterdir())
+
+
+class NotedStream(IterableDataset):
+    def __init__(self, log, as_bytes):
+        self.log, self.as_bytes = log, as_bytes
+
+    def __iter__(self):
+        for number in range(40):
+            with self.log.open("a") as file:
+                file.write(f"{number}\n")
+            yield encoded(picture(number)) if self.as_bytes else picture(number), number % 2
+
+
+@pytest.mark.parametrize("as_bytes", [True, False])
+def test_workers_do_not_each_read_a_stream(as_bytes, finished_run, tmp_path):
+    alone, shared = (
+        embed(finished_run, NotedStream(tmp_path / str(workers), as_bytes), batch_size=4, num_workers=workers)
+        for workers in (0, 2)
+    )
+    assert (tmp_path / "2").read_text().split().count("39") == 1
+    assert shared.ids == alone.ids and np.array_equal(shared.features, alone.features)
