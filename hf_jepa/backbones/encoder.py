@@ -7,13 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from transformers.image_utils import SizeDict
 
 from ..common.errors import UsageError, first_line
-from ..data.reading import ImageReader
+from ..data.reading import ImageReader, TrainedReader
 from ..data.settings import DataSettings
-from ..data.transforms import Normalize, evaluation_view
+from ..data.transforms import Normalize, evaluation_view, without_far_ends
 from .backbone import Backbone
+
+LARGEST_USUAL_INPUT = 1e4  # once normalised
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Preprocessor:
 
     reader: ImageReader
     processor: Any = None  # None for our exports, whose pixels a stock processor may not be able to read
+    crop_side: int = 0  # of the central square that the processor keeps; 0 if it keeps the whole image
 
     @cached_property
     def _normalize(self) -> Normalize:
@@ -31,13 +35,18 @@ class Preprocessor:
         """The image resized and cropped, but not yet normalised."""
         if self.processor is None:
             return evaluation_view(image, self.reader.image_size)
-        options = {"do_rescale": False, "do_normalize": False, "input_data_format": "channels_first"}
-        return self.processor(image, return_tensors="pt", **options)["pixel_values"][0]
+        options = {"do_rescale": False, "do_normalize": False}
+        return self._process(image, **options)
 
     def __call__(self, image: Tensor) -> Tensor:
         if self.processor is None:
             return self._normalize(self.view(image))
-        return self.processor(image, return_tensors="pt", input_data_format="channels_first")["pixel_values"][0]
+        return self._process(image)
+
+    def _process(self, image: Tensor, **options: bool) -> Tensor:
+        image = without_far_ends(image, self.crop_side)
+        processed = self.processor(image, return_tensors="pt", input_data_format="channels_first", **options)
+        return processed["pixel_values"][0]
 
 
 @dataclass(frozen=True)
@@ -61,7 +70,7 @@ class Encoder:
             "image_mean": list(processor.image_mean),
             "image_std": list(processor.image_std),
         }
-        reader = ImageReader(settings.model_copy(update=recorded), image_size or processor.crop_size["height"])
+        reader = TrainedReader(settings.model_copy(update=recorded), image_size or processor.crop_size["height"])
         return cls(backbone, Preprocessor(reader), dual)
 
     @classmethod
@@ -78,6 +87,7 @@ class Encoder:
             if wide.shape != tall.shape:  # Images of different shapes cannot share a batch.
                 side = min(wide.shape[1:])
                 processor.do_center_crop, processor.crop_size = True, SizeDict(height=side, width=side)
+            encoder = cls(backbone, Preprocessor(reader, processor, _crop_side(encoder.prepare)))
             encoder(encoder.prepare(torch.zeros(3, 64, 96, dtype=torch.uint8))[None])
         except Exception as error:  # Fail now, and not when half of the data has been read.
             raise UsageError(f"Cannot use {name} as an image encoder: {first_line(error)}") from error
@@ -106,7 +116,7 @@ class Encoder:
             return self(pixel_values, "dense").flatten(1, 2)
         features = features_of(self.dual, self.backbone, pixel_values.to(self.backbone.model.device), pooling)
         if not features.isfinite().all():
-            raise UsageError("The model's features are not finite. Its weights are damaged, or its training diverged.")
+            raise UsageError(f"The model's features are not finite. {_why_not_finite(pixel_values)}")
         return features
 
 
@@ -120,6 +130,21 @@ def untrained_copy(model: Any) -> Any:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         return type(model)(copy.deepcopy(model.config)).to(model.device).eval()
+
+
+def _why_not_finite(pixel_values: Tensor) -> str:
+    if (largest := float(pixel_values.abs().max())) < LARGEST_USUAL_INPUT:
+        return "Its weights are damaged, or its training diverged."
+    return f"An image has values of up to {largest:.3g} once normalised. If those stand for no data, make them NaN."
+
+
+def _crop_side(prepare: Preprocessor) -> int:
+    """The side of the central square that a processor resizes and keeps, or 0. It is tried, as their settings vary."""
+    blank = torch.zeros(3, 64, 64 * 6, dtype=torch.uint8)
+    with_white_ends = F.pad(blank[..., 64:-64], (64, 64), value=255)
+    kept = prepare(blank)
+    is_resized = getattr(prepare.processor, "do_resize", True)
+    return kept.shape[-1] if is_resized and torch.equal(kept, prepare(with_white_ends)) else 0
 
 
 def _resize_to(processor: Any, image_size: int) -> None:

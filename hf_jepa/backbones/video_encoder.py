@@ -12,7 +12,7 @@ from ..common.errors import UsageError
 from ..data.image_set import Item
 from ..data.reading import CENTRE
 from ..data.settings import DataSettings
-from ..data.transforms import Normalize, clip_views
+from ..data.transforms import Normalize, clip_views, without_far_ends
 from ..data.video.reading import ClipReader
 from .backbone import Backbone
 from .encoder import Encoder, Preprocessor
@@ -42,9 +42,12 @@ class ViewsReader(ClipReader):
     """Reads a video as its clips one after another, (clips * frames, 3, height, width)."""
 
     clips: int = 1
+    is_for_centre_crop: bool = True
 
     def read(self, item: Item, where: tuple[float, float] = CENTRE) -> Tensor:
         clips = self.read_clips(item, self.clips, where[0])
+        if self.is_for_centre_crop:  # here, because the pipelines crop with a stock processor
+            clips = [without_far_ends(clip, self.image_size) for clip in clips]
         size = list(clips[0].shape[-2:])
         return torch.cat([clip if list(clip.shape[-2:]) == size else TF.resize(clip, size) for clip in clips])
 
@@ -130,4 +133,4 @@ def views_reader(config: Any, processor: Any, settings: DataSettings, video_view
     settings.read_videos_like(vars(processor))
     if not settings.has_frame_sampling:
         settings.frame_rate = PUBLISHED_FRAME_RATE
-    return ViewsReader(settings, processor.crop_size["height"], frames, clips=video_views.clips)
+    return ViewsReader(settings, processor.crop_size["height"], frames, video_views.clips, video_views.crops == 1)

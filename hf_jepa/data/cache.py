@@ -19,12 +19,14 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..common.atomic import atomic_file
 from ..common.errors import UsageError
+from .cache_versions import may_have_been_misread
+from .decoding import is_file
 from .formats import UnreadableImage
 from .image_set import ImageSet, Item
 from .reading import CENTRE, ImageReader, as_unreadable
 from .streams import Fetched
 
-VERSION = 1  # Raise it when the same file would be read as other pixels.
+VERSION = 2  # Raise it when the same file would be read as other pixels, and say which in `cache_versions.py`.
 DECIDING_KEYS = {"shrink_to", "num_channels", "high_precision", "intensity_window", "max_pixels"}
 LEAST_FREE_BYTES = 2 * 10**9
 IMAGES_AT_ONCE = 8
@@ -81,10 +83,21 @@ class CachedReader(ImageReader):
                 break
 
     def _fetch(self, item: Item) -> tuple[Item, Path | None]:
-        """Return the item with its stored data already fetched, and the path of its cache entry."""
+        """Return the item with its stored data already fetched, and the path of its cache entry if it is a file."""
         with as_unreadable():
             stored = item.fetch()
-            return item._replace(fetch=Fetched(stored)), self._entry(stored)
+            return item._replace(fetch=Fetched(stored)), self._find(stored) if is_file(stored) else None
+
+    def _find(self, stored: Any) -> Path:
+        """The path of a file's entry. One from version 1 is taken over if it is right, so it is checked only once."""
+        entry = self._entry(stored, VERSION)
+        if entry.exists() or not (earlier := self._entry(stored, 1)).exists() or may_have_been_misread(stored):
+            return entry
+        if self.least_free_bytes < math.inf:
+            with suppress(OSError):  # The folder is read-only, or another process was first.
+                entry.parent.mkdir(exist_ok=True)
+                earlier.replace(entry)
+        return entry if entry.exists() else earlier
 
     def _decode_and_keep(self, item: Item, entry: Path | None) -> Tensor:
         image = super().read(item)  # `where` is only for `native_crop`, which is never cached.
@@ -92,12 +105,9 @@ class CachedReader(ImageReader):
             self._write(entry, image)
         return image
 
-    def _entry(self, stored: Any) -> Path | None:
-        """The path of the image's cache entry, or None for an image that is already decoded."""
-        digest = hashlib.sha256(ascii([VERSION, self.settings.model_dump(include=DECIDING_KEYS)]).encode())
-        if not isinstance(stored, bytes | str | os.PathLike):
-            return None
-        digest.update(identity_of(stored))
+    def _entry(self, stored: Any, version: int) -> Path:
+        digest = hashlib.sha256(ascii([version, self.settings.model_dump(include=DECIDING_KEYS)]).encode())
+        digest.update(_stamp(stored))
         name = digest.hexdigest()
         return self.folder / name[:2] / f"{name[2:32]}.npy"
 
@@ -114,6 +124,11 @@ class CachedReader(ImageReader):
 
 
 def identity_of(stored: Any) -> bytes:
+    """Bytes that change when the image does, or the pixels that it is decoded to. They key what is computed from it."""
+    return _stamp(stored) + (f"version {VERSION}".encode() if may_have_been_misread(stored) else b"")
+
+
+def _stamp(stored: Any) -> bytes:
     """Bytes that change when the image does. For a file they are its size, time and path, so it is not read."""
     if isinstance(stored, str | os.PathLike):
         status = Path(stored).stat()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,14 +13,14 @@ from torch.nn import functional as F
 from torchvision.transforms.v2 import functional as TF
 
 from ..common.errors import UsageError, first_line
-from .decoding import decode
+from .decoding import decode, is_file
 from .formats import UnreadableImage
 from .image_set import Item
 from .settings import DataSettings
 from .transforms import evaluation_view
+from .value_ranges import OtherScale, check_from_0_to_1, check_like_training, has_own_range, scaled
 
 CENTRE = (0.5, 0.5)
-BYTE_TO_WORD = 257  # 255 * 257 = 65535
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,43 @@ class ImageReader:
 
         `where` places the window of `native_crop`, from 0 to 1 down and across.
         """
+        with as_unreadable():
+            stored = item.fetch()
+        try:
+            return self._read(stored, where)
+        except OtherScale as error:
+            if is_file(stored):
+                raise
+            # One transform made all of the data set, so its other images are wrong too, even where that does not show.
+            raise UsageError(f"Image {item.name} of the data set cannot be used: {error}.") from error
+
+    def read_view(self, item: Item) -> Tensor:
+        """Read the centre crop used for evaluation. It is a copy, so that the whole image can be freed."""
+        return evaluation_view(self.read(item), self.image_size).clone()
+
+    def stored_pixels(self, item: Item, least_side: int = 0) -> np.ndarray:
+        """Decode `item` to (height, width, channels), in the file's own values and dtype."""
+        with as_unreadable():
+            return self._decode(item.fetch(), least_side)
+
+    def to_tensor(self, pixels: np.ndarray) -> Tensor:
+        settings = self.settings
+        if pixels.shape[-1] != settings.num_channels and (pixels.shape[-1], settings.num_channels) != (1, 3):
+            raise UnreadableImage(f"{pixels.shape[-1]} channels, where data.num_channels is {settings.num_channels}")
+        if pixels.dtype != np.uint8 or settings.high_precision or settings.intensity_window or np.ma.isMA(pixels):
+            values = scaled(pixels, settings.intensity_window)
+            if not settings.high_precision and not has_own_range(pixels.dtype):
+                check_from_0_to_1(values)
+            pixels = values if settings.high_precision else (values.clip(0, 1) * 255).round().astype(np.uint8)
+        return (
+            torch.from_numpy(np.require(pixels, requirements=("C", "W")))
+            .permute(2, 0, 1)
+            .expand(settings.num_channels, -1, -1)
+        )
+
+    def _read(self, stored: Any, where: tuple[float, float]) -> Tensor:
         shrink_to = self.settings.shrink_to
-        pixels = self.stored_pixels(item, shrink_to)
+        pixels = self._decode(stored, shrink_to)
         if self.settings.native_crop:
             # Cut first, because converting a large image costs as much as decoding it.
             top, left = (_offset(side, self.image_size, at) for side, at in zip(pixels.shape, where, strict=False))
@@ -52,30 +88,22 @@ class ImageReader:
         image = self.to_tensor(pixels)
         return TF.resize(image, [shrink_to]) if 0 < shrink_to < min(image.shape[1:]) else image
 
-    def read_view(self, item: Item) -> Tensor:
-        """Read the centre crop used for evaluation. It is a copy, so that the whole image can be freed."""
-        return evaluation_view(self.read(item), self.image_size).clone()
-
-    def stored_pixels(self, item: Item, least_side: int = 0) -> np.ndarray:
-        """Decode `item` to (height, width, channels), in the file's own values and dtype."""
+    def _decode(self, stored: Any, least_side: int) -> np.ndarray:
         settings = self.settings
         channels = settings.num_channels if settings.is_set("num_channels") else None
         with as_unreadable(), _no_pillow_limit():
-            return decode(item.fetch(), settings.max_pixels, channels, least_side)
+            return decode(stored, settings.max_pixels, channels, least_side)
 
-    def to_tensor(self, pixels: np.ndarray) -> Tensor:
-        settings = self.settings
-        if pixels.shape[-1] != settings.num_channels and (pixels.shape[-1], settings.num_channels) != (1, 3):
-            raise UnreadableImage(f"{pixels.shape[-1]} channels, where data.num_channels is {settings.num_channels}")
-        if pixels.dtype != np.uint8 or settings.high_precision or settings.intensity_window:
-            pixels = _scaled(pixels, settings.intensity_window)
-            if not settings.high_precision:
-                pixels = (pixels.clip(0, 1) * 255).round().astype(np.uint8)
-        return (
-            torch.from_numpy(np.require(pixels, requirements=("C", "W")))
-            .permute(2, 0, 1)
-            .expand(settings.num_channels, -1, -1)
-        )
+
+@dataclass(frozen=True)
+class TrainedReader(ImageReader):
+    """Reads for a trained model. If that takes floats of any size, only its mean and deviation tell their scale."""
+
+    def _decode(self, stored: Any, least_side: int) -> np.ndarray:
+        pixels, settings = super()._decode(stored, least_side), self.settings
+        if settings.high_precision and not settings.intensity_window and pixels.shape[-1] in (1, settings.num_channels):
+            check_like_training(pixels, settings.image_mean, settings.image_std, is_tensor=not is_file(stored))
+        return pixels
 
 
 @contextmanager
@@ -88,22 +116,6 @@ def as_unreadable() -> Iterator[None]:
         raise UnreadableImage(f"there is no file {error.filename}") from error
     except Exception as error:  # Decoders fail in many ways on damaged files.
         raise UnreadableImage(first_line(error)) from error
-
-
-def needs_high_precision(pixels: np.ndarray) -> bool:
-    """Whether 8 bits would lose information. False for an 8-bit picture that was merely saved in 16 bits."""
-    if pixels.dtype.kind == "u" and pixels.itemsize == 2:
-        return bool((pixels % BYTE_TO_WORD).any())
-    return pixels.dtype not in (np.uint8, np.bool_)
-
-
-def _scaled(pixels: np.ndarray, window: tuple[float, float] | None) -> np.ndarray:
-    values = pixels.astype(np.float32)
-    if window:
-        values = ((values - window[0]) / (window[1] - window[0])).clip(0, 1)
-    elif pixels.dtype.kind in "ui" and pixels.itemsize <= 2:
-        values /= np.iinfo(pixels.dtype).max
-    return np.nan_to_num(values, copy=False, nan=0, posinf=0, neginf=0)
 
 
 def _offset(side: int, window: int, at: float) -> int:

@@ -1,4 +1,4 @@
-"""Image sizes and pixel statistics, estimated from a few images in order to choose "auto" settings."""
+"""Image sizes and pixel statistics, estimated from a few images in order to check them and choose "auto" settings."""
 
 import statistics
 from dataclasses import dataclass
@@ -8,10 +8,11 @@ import torch
 
 from .formats import UnreadableImage
 from .image_set import ImageSet
-from .reading import needs_high_precision
+from .input_checks import Glimpse, check_inputs
 from .rng import Purpose, generator
 from .settings import DataSettings
 from .unreadable import UnreadableFiles
+from .value_ranges import needs_high_precision
 from .video.reading import ClipReader, middle_frame, reader_for
 
 MAX_IMAGES = 256
@@ -32,9 +33,12 @@ class Survey:
 
 
 def survey(images: ImageSet, size: int | None, settings: DataSettings, unreadable: UnreadableFiles) -> Survey:
-    """Estimate statistics from a sample of `images`, and choose `data.num_channels` and `data.high_precision`."""
+    """Estimate statistics from a sample of `images`, and choose `data.num_channels` and `data.high_precision`.
+
+    Data from which nothing could be learned is refused.
+    """
     reader = reader_for(settings)
-    timings = []
+    timings, items = [], {}
     sides, thumbnails, seen = [], {}, 0
     for index in generator(0, Purpose.SUBSET).choice(len(images), min(len(images), MAX_IMAGES), replace=False):
         item = images.item(int(index))
@@ -54,7 +58,7 @@ def survey(images: ImageSet, size: int | None, settings: DataSettings, unreadabl
         rows, columns = (
             ((np.arange(PIXELS_A_SIDE) + 0.5) * side / PIXELS_A_SIDE).astype(int) for side in pixels.shape[:2]
         )
-        thumbnails[item.name] = pixels[np.ix_(rows, columns)]
+        thumbnails[item.name], items[item.name] = pixels[np.ix_(rows, columns)], item
         seen += pixels.shape[0] * pixels.shape[1]
         if seen > MAX_PIXELS and len(sides) >= MIN_IMAGES:
             break
@@ -67,17 +71,19 @@ def survey(images: ImageSet, size: int | None, settings: DataSettings, unreadabl
         )
         deep = any(map(needs_high_precision, thumbnails.values()))
         settings.fill(high_precision=deep or settings.num_channels != 3 or settings.intensity_window is not None)
-    values = []
+    glimpses = []
     for name, pixels in thumbnails.items():
         try:
-            values.append(reader.to_tensor(pixels).flatten(1).double() / (1 if settings.high_precision else 255))
+            values = reader.to_tensor(pixels).flatten(1).double() / (1 if settings.high_precision else 255)
+            glimpses.append(Glimpse(items[name], pixels, values.T.numpy()))
         except UnreadableImage as error:
             unreadable.reasons[name] = str(error)
-    if not values:
+    if not glimpses:
         raise unreadable.error(f"None of the {len(unreadable.reasons):,} {settings.noun} tried can be read")
     unreadable.check(len(images))
+    check_inputs(glimpses, settings, is_all_data=len(glimpses) == size)
 
-    std, mean = torch.std_mean(torch.cat(values, dim=1), dim=1)
+    std, mean = torch.std_mean(torch.cat([torch.from_numpy(each.values.T) for each in glimpses], dim=1), dim=1)
     std = torch.where(std > 1e-6 * mean.abs() + 1e-30, std, 1.0)  # a constant channel
     seconds, rate = map(statistics.median_low, zip(*timings or [(0.0, 0.0)], strict=True))
     return Survey(size, statistics.median_low(sides), _rounded(mean), _rounded(std), seconds, rate, len(images))

@@ -16,6 +16,8 @@ from .rng import Draws
 
 CROP_ASPECT = (3 / 4, 4 / 3)
 CROP_ATTEMPTS = 10
+STRIP_ASPECT = 64  # An image that is more times longer than wide is a strip.
+KEPT_ASPECT = 8  # leaves the resizing filter all the neighbours of the central square
 
 
 def evaluation_view(image: Tensor, size: int) -> Tensor:
@@ -23,7 +25,7 @@ def evaluation_view(image: Tensor, size: int) -> Tensor:
     if image.ndim == 4:
         return clip_views(image, size, 1)[0]
     if min(image.shape[-2:]) != size:
-        image = TF.resize(image, [size], InterpolationMode.BICUBIC)
+        image = TF.resize(without_far_ends(image, size), [size], InterpolationMode.BICUBIC)
     top, left = (image.shape[-2] - size) // 2, (image.shape[-1] - size) // 2
     return image[..., top : top + size, left : left + size]
 
@@ -31,8 +33,31 @@ def evaluation_view(image: Tensor, size: int) -> Tensor:
 def clip_views(clip: Tensor, size: int, crops: int) -> list[Tensor]:
     """Crop a clip at the centre, with the stock video processor's margin, or `crops` times along the long side."""
     short_side = int(size * 256 / 224) if crops == 1 else size
+    if crops > 1 and _is_thin_strip(clip, size):
+        return [TF.resize(square, [size]) for square in _squares(clip, min(clip.shape[-2:]), crops)]
     if min(clip.shape[-2:]) != short_side:
-        clip = TF.resize(clip, [short_side])
+        clip = TF.resize(without_far_ends(clip, short_side), [short_side])
+    return _squares(clip, size, crops)
+
+
+def without_far_ends(image: Tensor, size: int) -> Tensor:
+    """Cut a thin strip down to its middle, before it is enlarged to `size` and cropped. Other images are unchanged.
+
+    Enlarged whole, a strip can take gigabytes, of which the crop keeps one square.
+    """
+    if not _is_thin_strip(image, size):
+        return image
+    height, width = image.shape[-2:]
+    top, left = (max(0, side - KEPT_ASPECT * min(height, width)) // 2 for side in (height, width))
+    return image[..., top : height - top, left : width - left]
+
+
+def _is_thin_strip(image: Tensor, size: int) -> bool:
+    short, long = sorted(image.shape[-2:])
+    return short < size and long > STRIP_ASPECT * short
+
+
+def _squares(clip: Tensor, size: int, crops: int) -> list[Tensor]:
     spare = np.array(clip.shape[-2:]) - size
     corners = [spare // 2] if crops == 1 else [crop * (spare // (crops - 1)) for crop in range(crops)]
     return [clip[..., top : top + size, left : left + size] for top, left in corners]

@@ -10,6 +10,7 @@ import numpy as np
 
 from ...common.errors import UsageError
 from ..formats import UnreadableImage, check_pixels
+from ..orientation import orientation_of_matrix, upright
 
 USUAL_RATE = 25.0  # for a file that states none
 # Many fast seeks land after the frame that was asked for. The last resort is the start of the file.
@@ -85,7 +86,7 @@ class VideoFile:
         if first is None:
             raise UnreadableImage("a video with no frame that can be decoded")
         self.size = (first.width, first.height)
-        self.quarter_turns = round(first.rotation / 90) % 4
+        self.orientation = _orientation_of(first)
         self.length = max(1, round((self._stated_seconds() or self._scanned_seconds()) * self.rate))
 
     def _stated_seconds(self) -> float | None:
@@ -147,4 +148,10 @@ class VideoFile:
         shrink = min(1.0, (short_side or math.inf) / min(self.size))
         width, height = (max(1, round(side * shrink)) for side in self.size)
         pixels = frame.to_ndarray(width=width, height=height, format="rgb24", threads=1)
-        return np.rot90(pixels, self.quarter_turns)
+        return upright(pixels, self.orientation)
+
+
+def _orientation_of(frame: Any) -> int:
+    """How a frame is turned and mirrored on screen. PyAV's `rotation` takes a mirror for half a turn."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    return 1 if matrix is None else orientation_of_matrix(np.frombuffer(bytes(matrix), np.int32).reshape(3, 3))

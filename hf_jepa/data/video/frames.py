@@ -64,9 +64,6 @@ class FrameSequence:
 
     def _read(self, index: int, short_side: int | None) -> Tensor:
         pixels = self.reader.stored_pixels(Item(index, None, self.fetchers[index]), short_side or 0)
-        has_range = self.reader.settings.intensity_window or (pixels.dtype.kind in "bui" and pixels.itemsize <= 2)
-        if not has_range and (pixels.min() < -0.1 or pixels.max() > 1.1):  # Resizing overshoots a little.
-            raise UnreadableImage(f"{pixels.dtype} values must lie from 0 to 1, unless data.intensity_window is given")
         return self.reader.to_tensor(pixels)
 
 

@@ -29,7 +29,9 @@ def moving_noise(seed, speed=1, count=12):
     return np.stack([np.roll(image, speed * step, axis=1) for step in range(count)])
 
 
-def write_video(path, frames, rate=25, *, codec=None, times=None, rotation=0, sound_seconds=0, **container_options):
+def write_video(
+    path, frames, rate=25, *, codec=None, times=None, rotation=0, mirrored=False, sound_seconds=0, **container_options
+):
     """`times` are in milliseconds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options=container_options) as container:
@@ -40,8 +42,8 @@ def write_video(path, frames, rate=25, *, codec=None, times=None, rotation=0, so
             stream.pix_fmt = "rgb8"
         if times is not None:
             stream.codec_context.time_base = Fraction(1, 1000)
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or mirrored:
+            stream.set_display_rotation(rotation, hflip=mirrored)
         sound = container.add_stream("pcm_s16le", rate=8000, layout="mono") if sound_seconds else None
         for number, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(pixels)

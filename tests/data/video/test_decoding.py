@@ -72,6 +72,16 @@ def test_rotation_metadata_turns_the_frames_upright(tmp_path):
         assert np.array_equal(clip[0].permute(1, 2, 0) > 127, expected > 127)
 
 
+@pytest.mark.parametrize("suffix", [".mp4", ".mkv"])
+@pytest.mark.parametrize("degrees", [0, 90, 180, -90])
+def test_a_display_matrix_that_mirrors(degrees, suffix, tmp_path):
+    frames = np.zeros((2, 16, 32, 3), np.uint8)
+    frames[:, :8, :8] = 255
+    clip = read_clip(write_video(tmp_path / f"clip{suffix}", frames, rotation=degrees, mirrored=True), 2)
+    expected = np.array(Image.fromarray(frames[0]).rotate(degrees, expand=True))[:, ::-1]
+    assert np.array_equal(clip[0].permute(1, 2, 0) > 127, expected > 127)
+
+
 def test_a_header_with_no_length_and_a_longer_sound_track(tmp_path):
     live = write_video(tmp_path / "live.webm", numbered(30), live="1")
     with_sound = write_video(tmp_path / "sound.mkv", numbered(30), sound_seconds=5)
