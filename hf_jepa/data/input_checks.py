@@ -12,7 +12,7 @@ from .formats import UnreadableImage
 from .image_set import Item
 from .reading import ImageReader
 from .settings import FROM_PYTHON, DataSettings
-from .value_ranges import OVERSHOOT, UNNORMALISED, WILD_DEVIATIONS, has_own_range, looks_normalised
+from .value_ranges import LARGEST_NORMALISED, OVERSHOOT, UNNORMALISED, WILD_DEVIATIONS, has_own_range, looks_normalised
 from .video.reading import ClipReader
 
 FRAMES_COMPARED = 8
@@ -38,10 +38,10 @@ def check_inputs(glimpses: Sequence[Glimpse], settings: DataSettings, is_all_dat
     if has_floats:
         _check_for_marker(glimpses, values)
         _check_one_scale(glimpses)
-    is_tensors = has_floats and settings.train == [FROM_PYTHON]
+    may_be_normalised = has_floats and settings.train == [FROM_PYTHON] and abs(values).max() < LARGEST_NORMALISED
     if settings.is_set("image_mean") or settings.is_set("image_std"):
-        _check_normalisation(values, settings, is_tensors)
-    elif is_tensors and values.min() < -2 * OVERSHOOT and abs(values).max() < 10:
+        _check_normalisation(values, settings, may_be_normalised)
+    elif may_be_normalised and values.min() < -2 * OVERSHOOT:
         say(
             f"Warning: the values run from {values.min():.3g} to {values.max():.3g}, as if they were normalised. The "
             f"model will take only such tensors, and no picture files. {UNNORMALISED}."
@@ -120,7 +120,7 @@ def _check_one_scale(glimpses: Sequence[Glimpse]) -> None:
     say(f"Warning: the images may be on different scales: {message}")
 
 
-def _check_normalisation(values: np.ndarray, settings: DataSettings, is_tensors: bool) -> None:
+def _check_normalisation(values: np.ndarray, settings: DataSettings, may_be_normalised: bool) -> None:
     """Compare the values with a mean and deviation that were not measured on them: the user's, or a parent's."""
     channels = values.shape[1]
     mean = settings.image_mean if settings.is_set("image_mean") else values.mean(axis=0).tolist()
@@ -136,7 +136,7 @@ def _check_normalisation(values: np.ndarray, settings: DataSettings, is_tensors:
     remedy = (
         f"Pass {WINDOW} in stored values, or --data.image_mean {values.mean():.3g} --data.image_std {values.std():.3g}."
     )
-    if is_tensors and abs(values).max() < 10 and looks_normalised(values, mean, std):
+    if may_be_normalised and looks_normalised(values, mean, std):
         raise UsageError(f"The data set looks normalised already: its {mismatch} {UNNORMALISED}.")
     if low >= 0 and high <= 1 and min(mean) > 1 and min(std) > 1:
         raise UsageError(f"The images would all look alike: their {mismatch} Give both for values from 0 to 1.")

@@ -115,7 +115,7 @@ def _read_picture(page: Any, file: IO[bytes], max_pixels: int) -> np.ndarray:
     if (marker := no_data_marker(page)) is None or page.photometric == PHOTOMETRIC.PALETTE:
         return pixels
     # Where only one channel has the marker, such as 255, it is part of a colour.
-    return masked(pixels, where_equal(pixels, marker).all(axis=-1, keepdims=True))
+    return masked(pixels, np.atleast_3d(where_equal(pixels, marker).all(axis=-1)))
 
 
 def _picture_without_pillow(page: Any) -> np.ndarray:

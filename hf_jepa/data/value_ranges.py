@@ -10,6 +10,7 @@ BYTE_TO_WORD = 257  # 255 * 257 = 65535
 OVERSHOOT = 0.1  # Resizing takes values a little past 0 and 1, and a few of them further.
 LARGEST_STRAY_SHARE = 0.05
 WILD_DEVIATIONS = 100  # Values that lie this many standard deviations from the mean are on another scale.
+LARGEST_NORMALISED = 10
 CHECKED_A_SIDE = 64  # pixels
 UNNORMALISED = "Pass the images without Normalize or an image processor, because hf_jepa normalises them itself"
 
@@ -69,7 +70,8 @@ def check_like_training(pixels: np.ndarray, mean: Sequence[float], std: Sequence
     values = scaled(pixels[::rows, ::columns], None)
     # Missing values have become 0, which may be far from the mean.
     deviations = np.where(values == 0, 0, (values - np.array(mean)) / np.array(std))
-    if np.sqrt(np.mean(deviations**2)) > WILD_DEVIATIONS or (is_tensor and looks_normalised(values, mean, std)):
+    is_transformed = is_tensor and (looks_normalised(values, mean, std) or _looks_divided(values, mean, std))
+    if is_transformed or np.sqrt(np.mean(deviations**2)) > WILD_DEVIATIONS:
         low, high = values.min(), values.max()
         remedy = _remedy(low, high) if is_0_to_1 else "Scale them as the training images were"
         raise OtherScale(f"its values run from {low:.3g} to {high:.3g}, but {training}. {remedy}")
@@ -81,13 +83,21 @@ def fits_0_to_1(mean: Sequence[float], std: Sequence[float]) -> bool:
 
 
 def looks_normalised(values: np.ndarray, mean: Sequence[float], std: Sequence[float]) -> bool:
-    """Whether many of `values` (..., channels) are far below 0, where the mean and deviation are those of 0 to 1."""
-    floor = np.minimum(0, np.array(mean) - 2 * np.array(std)) - 2 * OVERSHOOT
-    return fits_0_to_1(mean, std) and bool(np.mean(values < floor) > 2 * LARGEST_STRAY_SHARE)
+    """Whether many `values` (..., channels) are negative and far out, where the mean and deviation suit 0 to 1."""
+    margin, reach = 2 * OVERSHOOT, 2 * np.array(std)
+    is_far_out = (values < np.minimum(0, mean - reach) - margin) | (values > np.maximum(1, mean + reach) + margin)
+    shares = np.mean(values < -margin), np.mean(is_far_out)
+    return fits_0_to_1(mean, std) and bool(min(shares) > LARGEST_STRAY_SHARE)
+
+
+def _looks_divided(values: np.ndarray, mean: Sequence[float], std: Sequence[float]) -> bool:
+    """Whether `values` are small fractions, where the mean and deviation are those of pictures from 0 to 255."""
+    is_0_to_255 = min(mean) > 255 * OVERSHOOT and fits_0_to_1([m / 255 for m in mean], [s / 255 for s in std])
+    return is_0_to_255 and bool(abs(values).max() < LARGEST_NORMALISED / 2 and (values % 1).any())
 
 
 def _remedy(low: float, high: float) -> str:
-    if -10 < low < -OVERSHOOT and high < 10:
+    if -LARGEST_NORMALISED < low < -OVERSHOOT and high < LARGEST_NORMALISED:
         return f"They look normalised already. {UNNORMALISED}"
     if low > -255 * OVERSHOOT and high < 255 * (1 + OVERSHOOT):
         return "If 255 is white, divide them by 255 or convert them to uint8"

@@ -67,6 +67,17 @@ def test_a_model_trained_on_normalised_data_takes_that_and_no_pictures(photos, t
         embed(run, photos)
 
 
+def test_models_trained_on_other_floats_know_their_scale(tmp_path):
+    run = trained_on(BYTES.float(), tmp_path / "to 255")
+    assert len(embed(run, list(BYTES.float())).features) == 6
+    for images in (UNIT, NORMALISED):
+        with pytest.raises(UsageError, match="trained on values of about 12"):
+            embed(run, list(images))
+    strokes = (UNIT > 0.87).float()  # Mostly black, so that normalising leaves nothing far below 0.
+    with pytest.raises(UsageError, match="normalised already"):
+        embed(trained_on(strokes, tmp_path / "strokes"), list((strokes - 0.13) / 0.33))
+
+
 def test_a_file_on_another_scale_is_skipped_with_the_cause(finished_run, tmp_path, capsys):
     write_files(tmp_path, {"a.png": encoded(picture(0)), "b.npy": npy(BYTES[0].float().numpy())})
     assert embed(finished_run, tmp_path).ids == ["a.png"]
