@@ -34,8 +34,8 @@ TOKENS_AT_ONCE = 8192
 SELECTION = "selection_score"  # by which the best step is chosen
 DIVERGED = "Training diverged: the encoder's features are not finite. Try a lower --learning_rate."
 BAD_START = (
-    "The encoder's features are not finite before any training, so its input is too large for it. Check the images' "
-    "values, data.image_mean and data.image_std, or give their range as --data.intensity_window."
+    "The encoder's features are not finite before any training, so the cause is the input or the starting weights. "
+    "Look for huge values in the images (make them NaN, or pass --data.intensity_window), and check data.image_std."
 )
 CHOSEN_BY_THESE_SCORES = "This step was chosen by these very scores, so they are a little optimistic."
 

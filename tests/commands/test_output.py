@@ -8,9 +8,10 @@ import tempfile
 
 import numpy as np
 import pytest
+import torch
 from torch.utils.data import IterableDataset
 
-from hf_jepa import embed
+from hf_jepa import UsageError, embed
 from hf_jepa.evaluation.features import feature_files
 from hf_jepa.evaluation.features.feature_files import index_path, write_features
 from tests.data.makers import encoded
@@ -96,3 +97,10 @@ def test_workers_do_not_each_read_a_stream(as_bytes, finished_run, tmp_path):
     )
     assert (tmp_path / "2").read_text().split().count("39") == 1
     assert shared.ids == alone.ids and np.array_equal(shared.features, alone.features)
+
+
+def test_a_refusal_in_a_worker_arrives_as_it_is(finished_run):
+    normalised = list(torch.randn(4, 3, 16, 16, generator=torch.Generator().manual_seed(0)))
+    with pytest.raises(UsageError, match="normalise") as raised:
+        embed(finished_run, normalised, num_workers=1)
+    assert "Traceback" not in str(raised.value)

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ...common.console import progress_bar, say
+from ...common.errors import JepaError
 from ...data.formats import UnreadableImage
 from ...data.image_set import ImageSet, Item
 from ...data.loading import hide_worker_from_datasets
@@ -83,7 +84,10 @@ class Extractor:
     def _next_round(self, own: Iterator, processes: int) -> list[tuple[Extracted, dict[str, str]]]:
         """Encode and gather one batch from each process that still has one, so that nothing needs padding."""
         results = []
-        for items, inputs, failures in itertools.islice(own, 1):
+        for batch in itertools.islice(own, 1):
+            if isinstance(batch[0], JepaError):
+                raise batch[0]
+            items, inputs, failures = batch
             encoded = (subject.encode(inputs[id(subject.prepare)], self.pooling) for subject in self.subjects)
             features = [each.float().cpu().numpy() for each in encoded] if items else []
             results.append((Extracted(items, features), failures))
@@ -122,6 +126,8 @@ class _Decoder(Dataset):
                 image = self.reader.read(item)
             except UnreadableImage as error:
                 failures[item.name] = str(error)
+            except JepaError as error:
+                return (error,)  # Raised in a worker, it would arrive wrapped in a traceback.
             else:
                 read.append(item._replace(fetch=Fetched(None)))  # It is sent to other processes.
                 inputs.append([prepare(image).clone() for prepare in self.preparations.values()])
