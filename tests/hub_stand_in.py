@@ -11,7 +11,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 TOKEN = "hf_stand_in_secret"
+SIGNATURE = "signature=stand_in_secret"  # of an upload address
 REPO = r"(?P<repo>[^/]+/[^/]+)"
+LFS_SUFFIXES = (".safetensors", ".bin", ".npy", ".parquet", ".tar")  # as in a new repository's .gitattributes
 API = rf"/api/(?:models|datasets)/{REPO}"
 
 
@@ -39,13 +41,14 @@ class HubStandIn(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}
-        self.faults = {}  # part of a path: the statuses (or "hang") of its next requests
+        self.lfs_objects = {}  # by SHA-256
+        self.faults = {}  # part of a path: the statuses (or "hang", or "html" for a proxy's 502) of its next requests
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     @contextmanager
     def emptied(self):
-        self.repositories, self.faults, self.closing = {}, {}, threading.Event()
+        self.repositories, self.lfs_objects, self.faults, self.closing = {}, {}, {}, threading.Event()
         try:
             yield
         finally:
@@ -61,8 +64,7 @@ class _Handler(BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path)
         for part, faults in self.server.faults.items():
             if part in path and faults:
-                fault = faults.pop(0)
-                return self.server.closing.wait() if fault == "hang" else self.reply({"error": "broken"}, fault)
+                return self.fail(faults.pop(0))
         for pattern, answer in ROUTES:
             if match := re.fullmatch(pattern, path):
                 arguments = match.groupdict()
@@ -77,7 +79,15 @@ class _Handler(BaseHTTPRequestHandler):
                 return answer(self, **arguments)
         self.missing("EntryNotFound")
 
-    do_POST = do_HEAD = do_GET
+    do_POST = do_PUT = do_HEAD = do_GET
+
+    def fail(self, fault):
+        if fault == "hang":
+            self.server.closing.wait()
+        elif fault == "html":
+            self.reply(b"<html><h1>502 Bad Gateway</h1></html>", 502, {"Content-Type": "text/html"})
+        else:
+            self.reply({"error": "broken"}, fault)
 
     def reply(self, content, status=200, headers=None):
         body = content if isinstance(content, bytes) else json.dumps(content).encode()
@@ -105,14 +115,30 @@ class _Handler(BaseHTTPRequestHandler):
         self.reply({}, 200 if self.repository.writable else 403)
 
     def preupload(self):
-        files = json.loads(self.body)["files"]
-        self.reply({"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]})
+        paths = [file["path"] for file in json.loads(self.body)["files"]]
+        modes = {path: "lfs" if path.endswith(LFS_SUFFIXES) else "regular" for path in paths}
+        self.reply({"files": [{"path": path, "uploadMode": modes[path], "shouldIgnore": False} for path in paths]})
+
+    def lfs_batch(self):
+        objects = json.loads(self.body)["objects"]
+        for asked in objects:
+            if asked["oid"] not in self.server.lfs_objects:
+                asked["actions"] = {"upload": {"href": f"{self.server.url}/storage/{asked['oid']}?{SIGNATURE}"}}
+        self.reply({"objects": objects})
+
+    def store(self, oid):
+        if hashlib.sha256(self.body).hexdigest() != oid or "Authorization" in self.headers:
+            return self.reply({"error": "Storage takes the announced content, and no token"}, 400)
+        self.server.lfs_objects[oid] = self.body
+        self.reply({})
 
     def commit(self):
         for line in map(json.loads, self.body.splitlines()):
             path = line["value"].get("path")
             if line["key"] == "file":
                 self.files[path] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "lfsFile":
+                self.files[path] = self.server.lfs_objects[line["value"]["oid"]]
             elif line["key"] in ("deletedFile", "deletedFolder"):
                 for name in [name for name in self.files if name == path or name.startswith(path.rstrip("/") + "/")]:
                     del self.files[name]
@@ -157,6 +183,8 @@ ROUTES = [
     ("/api/validate-yaml", lambda handler: handler.reply({})),
     (rf"{API}/auth-check/write", _Handler.check_write),
     (rf"{API}/preupload/(?P<revision>[^/]+)", _Handler.preupload),
+    (rf"(?:/datasets)?/{REPO}\.git/info/lfs/objects/batch", _Handler.lfs_batch),
+    (r"/storage/(?P<oid>\w+)", _Handler.store),
     (rf"{API}/commit/(?P<revision>[^/]+)", _Handler.commit),
     (rf"{API}/paths-info/(?P<revision>[^/]+)", _Handler.paths_info),
     (rf"{API}/tree/(?P<revision>[^/]+)(?:/(?P<folder>.*))?", _Handler.tree),

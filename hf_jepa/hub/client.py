@@ -1,6 +1,8 @@
 """Timeouts and retries for calls to the Hub."""
 
+import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -10,6 +12,8 @@ import tenacity
 from huggingface_hub import set_client_factory
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
 from huggingface_hub.utils import _http
+
+from ..common.errors import first_line
 
 Result = TypeVar("Result")
 
@@ -47,7 +51,18 @@ def with_retries(call: Callable[[], Result]) -> Result:
         reraise=True,
     )
     with hub_timeout():
-        return retrying(call)
+        return retrying(_with_plain_failures, call)
+
+
+def _with_plain_failures(call: Callable[[], Result]) -> Result:
+    """Turn the two failures that the client does not report as network errors into ones that are retried."""
+    try:
+        return call()
+    except json.JSONDecodeError as error:  # The check of a card parses the reply before it looks at the status.
+        raise ConnectionError("the reply was not from the Hub's API, as in an outage or behind a proxy.") from error
+    except RuntimeError as error:  # An LFS upload wraps whatever went wrong.
+        cause = re.sub(r"\?[^\s']+", "", first_line(error.__cause__)) if error.__cause__ else ""  # less URL signatures
+        raise ConnectionError(f"{first_line(error)} {cause}".strip()) from error
 
 
 def status_of(error: BaseException) -> int | None:

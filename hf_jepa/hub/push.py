@@ -50,8 +50,13 @@ def check_licence(licence: str) -> None:
     """Check that the Hub knows `licence`. Otherwise it would refuse the model card, and only after training."""
     try:
         with_retries(ModelCard(f"---\nlicense: {json.dumps(licence)}\n---\n").validate)
-    except HUB_ERRORS as error:
+    except ValueError as error:
         raise UsageError(f"hub_license: the Hub does not accept {licence}: {first_line(error)}") from error
+    except HUB_ERRORS as error:
+        raise UsageError(
+            f"Cannot reach the Hub: {first_line(error)} Try again later, or train without --push_to_hub and use "
+            "`hf-jepa push` afterwards."
+        ) from error
 
 
 def push(folder: Path, repo_id: str, *, private: bool = True, overwrite: bool = False) -> str:

@@ -7,7 +7,12 @@ from huggingface_hub import ModelCard
 
 from hf_jepa.hub.files import OPTIONAL_FILES, PUBLISHED_FILES, VIDEO_PROCESSOR_FILE
 from tests.helpers import run_command, run_python, tiny_flags, write_pictures
-from tests.hub_stand_in import TOKEN, Repository
+from tests.hub_stand_in import SIGNATURE, TOKEN, Repository
+
+
+@pytest.fixture
+def no_waiting(monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
 
 
 def push(folder, *more):
@@ -96,6 +101,43 @@ def test_a_failed_push_keeps_the_model_and_prints_a_command_that_works(hub, phot
     assert command[:2] == ["hf-jepa", "push"]
     assert run_command(*command[1:]).returncode == 0
     assert "model.safetensors" in hub.repositories["org/model"].files
+
+
+def test_weights_go_through_lfs(hub, finished_run):
+    assert push(finished_run).returncode == 0
+    weights = (finished_run / "model.safetensors").read_bytes()
+    assert weights in hub.lfs_objects.values() and hub.repositories["org/model"].files["model.safetensors"] == weights
+
+
+@pytest.mark.parametrize("part", ["/repos/create", "auth-check", "validate-yaml", "preupload", "/batch", "/commit/"])
+def test_a_proxy_s_error_page_is_retried(part, hub, finished_run, no_waiting):
+    hub.faults = {part: ["html"] * 2}
+    done = push(finished_run)
+    assert done.returncode == 0, done.stderr
+    assert (hub.faults[part], hub.repositories["org/model"].commits) == ([], 1)
+
+
+def test_a_failed_lfs_upload_is_retried(hub, finished_run, no_waiting):
+    hub.faults = {"/storage/": [403]}  # as when its address has expired
+    assert push(finished_run).returncode == 0 and hub.repositories["org/model"].commits == 1
+
+
+@pytest.mark.parametrize(
+    ("part", "fault", "cause"),
+    [("/storage/", 403, "403 Forbidden"), ("/storage/", "html", "502"), ("validate-yaml", "html", "outage")],
+)
+def test_a_lasting_failure_gives_its_cause_and_the_command(part, fault, cause, hub, finished_run, no_waiting):
+    hub.faults = {part: [fault] * 100}
+    done = push(finished_run)
+    message = done.stderr[done.stderr.index("Error: The push") :]
+    assert done.returncode == 1 and cause in message and "hf-jepa push" in message and SIGNATURE not in message
+    assert hub.repositories["org/model"].commits == 0
+
+
+def test_an_outage_is_not_blamed_on_the_licence(hub, photos, tmp_path, no_waiting):
+    hub.faults = {"validate-yaml": ["html"] * 100}
+    done = train_and_push(photos, tmp_path / "run")
+    assert done.returncode == 2 and "Cannot reach the Hub" in done.stderr and "hub_license" not in done.stderr
 
 
 def test_a_folder_without_a_model_is_refused(hub, finished_run, tmp_path):
