@@ -12,12 +12,21 @@
 #SBATCH --open-mode=append
 set -uo pipefail
 
-# On each node. The launcher would die of SIGUSR1, so the signal goes straight to its children.
+# On each node. SLURM may send SIGUSR1 to every process, and the launcher would die of it, so it ignores the signal.
 node() {
-    accelerate launch --machine_rank "$SLURM_NODEID" "$@" &
+    trap '' USR1
+    accelerate launch --quiet --machine_rank "$SLURM_NODEID" "$@" &
     launcher=$!
-    trap 'pkill -USR1 -P "$launcher"' USR1
+    trap 'ask_to_save "$launcher"' USR1
     wait_for "$launcher"
+}
+
+# The launcher's children also ignore the signal until they train, so it is repeated.
+ask_to_save() {
+    while kill -0 "$1" 2>/dev/null; do
+        pkill -USR1 -P "$1"
+        sleep 1
+    done
 }
 
 # `wait` also returns when a trap runs.
@@ -25,9 +34,10 @@ wait_for() {
     while kill -0 "$1" 2>/dev/null; do wait "$1"; done
     wait "$1"
 }
-export -f node wait_for
+export -f node ask_to_save wait_for
 
-srun bash -c 'node "$@"' node \
+# From SLURM 22.05 to 23.02, srun does not inherit the number of cores from sbatch.
+srun ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} bash -c 'node "$@"' node \
     --config_file "${ACCELERATE_CONFIG:-recipes/accelerate/ddp.yaml}" \
     --num_machines "$SLURM_NNODES" \
     --num_processes "$((SLURM_NNODES * SLURM_GPUS_ON_NODE))" \

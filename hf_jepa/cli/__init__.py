@@ -1,9 +1,15 @@
 """The `hf-jepa` command: parses the arguments, runs a subcommand and returns its exit code."""
 
 import argparse
+import json
+import os
 import sys
+import time
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
+from ..common.atomic import atomic_file
 from ..common.errors import JepaError, UsageError
 from .flags import given_settings
 from .parser import build_parser
@@ -20,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return arguments.run(arguments, given_settings(arguments, unrecognised))
     except JepaError as error:
         print(f"Error: {error}", file=sys.stderr)
+        _tell_the_launcher(f"Error: {error}")
         return error.exit_code
     except KeyboardInterrupt:
         return 130
@@ -29,3 +36,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             from ..training.processes import leave_process_group
 
             leave_process_group()
+
+
+def _tell_the_launcher(message: str) -> None:
+    """Leave `message` for the launcher of several processes, which ends its report with it as the root cause."""
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        # The launcher fails on half a file, and may stop this process at any moment.
+        with suppress(OSError), atomic_file(Path(path)) as partial:
+            partial.write_text(json.dumps({"message": message, "timestamp": int(time.time())}))

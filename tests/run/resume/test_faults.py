@@ -112,6 +112,18 @@ def test_cuda_graphs_are_refused_with_accumulation(photos, tmp_path, capsys):
     assert "replays CUDA graphs" in capsys.readouterr().err
 
 
+def test_a_quiet_launcher_ends_with_our_message(tmp_path):
+    output = launch(["--quiet"], ["--max_steps", "-1"], env={}, succeeds=False)
+    assert output.splitlines()[-1].startswith("Error: ") and "max_steps" in output.splitlines()[-1]
+
+
+@pytest.mark.parametrize("quiet", [(), ("--quiet",)])
+def test_the_launcher_of_several_processes_ends_with_our_message(quiet):
+    output = launch([*quiet, *TWO_PROCESSES], ["--max_steps", "-1"], succeeds=False)
+    *_, last_words, border = output.strip().splitlines()
+    assert "Error: " in last_words and "max_steps" in last_words and set(border) == {"="}
+
+
 def test_unconnected_processes_are_refused(photos, tmp_path):
     output = launch(TWO_PROCESSES, tiny_flags(photos, tmp_path / "run"), env={}, succeeds=False)
     assert "each believes that it is alone" in output and not (tmp_path / "run").exists()

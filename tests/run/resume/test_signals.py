@@ -65,16 +65,19 @@ def test_ctrl_c_saves_although_the_reader_of_the_output_is_gone(photos, tmp_path
     assert_saved_at_the_last_step(tmp_path)
 
 
-def test_the_slurm_script_saves_and_requeues(photos, tmp_path):
+@pytest.mark.parametrize("reaches_the_launcher", [False, True])
+def test_the_slurm_script_saves_and_requeues(reaches_the_launcher, photos, tmp_path):
+    task = f"$(cat {tmp_path}/task)"
     stand_ins = {
-        "srun": f'echo $$ > {tmp_path}/task; exec "$@"',
-        "scancel": f"kill -USR1 $(cat {tmp_path}/task)",
+        "srun": f'echo $$ > {tmp_path}/task; echo "$1" > {tmp_path}/option; shift; exec "$@"',
+        "scancel": f"pkill -USR1 -P {task}; " * reaches_the_launcher + f"kill -USR1 {task}",
         "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "asked to $*"; fi',
     }
     for name, body in stand_ins.items():
         (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
         (tmp_path / name).chmod(0o755)
     slurm = {"SLURM_JOB_ID": "7", "SLURM_NNODES": "1", "SLURM_NODEID": "0", "SLURM_GPUS_ON_NODE": "2"}
+    slurm["SLURM_CPUS_PER_TASK"] = "64"
     env = ON_CPU | slurm | {"SLURM_JOB_NODELIST": "here", "MAIN_PORT": "0", "OUTPUT_DIR": str(tmp_path / "run")}
     env["PATH"] = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
     with started(["bash", "recipes/slurm.sh", *tiny_flags(photos, None, ENDLESS)], env) as job:
@@ -82,3 +85,4 @@ def test_the_slurm_script_saves_and_requeues(photos, tmp_path):
         job.send_signal(signal.SIGUSR1)
         assert "asked to requeue 7" in job.communicate(timeout=120)[0]
     assert_saved_at_the_last_step(tmp_path / "run")
+    assert (tmp_path / "option").read_text() == "--cpus-per-task=64\n"
