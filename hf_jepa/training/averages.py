@@ -26,6 +26,7 @@ def mean_over_processes(values: dict[str, Tensor], accelerator: Accelerator) -> 
     """Average each of `values` over all processes, with a single all-reduce."""
     if accelerator.num_processes == 1 or not values:
         return values
-    joined = torch.cat([value.to(accelerator.device, non_blocking=True).flatten() for value in values.values()])
+    device = accelerator.device
+    joined = torch.cat([value.to(device, non_blocking=device.type == "cuda").flatten() for value in values.values()])
     parts = accelerator.reduce(joined, "mean").split([value.numel() for value in values.values()])
     return {name: part.view_as(value) for (name, value), part in zip(values.items(), parts, strict=True)}

@@ -33,7 +33,8 @@ class LinearClassifier:
 
     def __init__(self, rows: LabelledFeatures) -> None:
         self.rows = rows
-        self.mean = torch.stack([x.double().sum(0) for x, _ in rows.chunks()]).sum(0).div(len(rows)).float()
+        sums = [x.cpu().double().sum(0) for x, _ in rows.chunks()]  # An Apple GPU has no float64.
+        self.mean = torch.stack(sums).sum(0).div(len(rows)).float().to(rows.device)
         std = torch.stack([(x - self.mean).square().sum(0) for x, _ in rows.chunks()]).sum(0).div(len(rows)).sqrt()
         # A constant column holds only rounding error, which must not be blown up.
         self.scale = torch.where(std > 1e-6 * self.mean.abs(), 1 / std, 0)

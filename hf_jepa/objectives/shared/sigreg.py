@@ -32,7 +32,9 @@ class SigReg(nn.Module):
         """Sample the directions for `step`. This runs between steps, so a compiled forward pass needs no RNG."""
         drawn = generator(self.seed, Purpose.DIRECTIONS, step).standard_normal(self.directions.shape, dtype="float32")
         directions = F.normalize(torch.from_numpy(drawn), dim=0)
-        self.directions.copy_(directions.pin_memory() if self.directions.is_cuda else directions, non_blocking=True)
+        # Only pinned memory is kept until a copy ends. Any other might be freed first, so that copy must block.
+        is_cuda = self.directions.is_cuda
+        self.directions.copy_(directions.pin_memory() if is_cuda else directions, non_blocking=is_cuda)
 
     def forward(self, embeddings: Tensor) -> Tensor:
         """Return the statistic of `embeddings` (views, batch, width), averaged over views and directions."""
