@@ -9,11 +9,12 @@ import numpy as np
 
 from hf_jepa import embed
 
-model, folder, image = sys.argv[1:]
-gallery, query = embed(model, folder), embed(model, image)
-assert gallery and query
+if __name__ == "__main__":
+    model, folder, image = sys.argv[1:]
+    gallery, query = embed(model, folder), embed(model, image)
+    assert gallery and query
 
-lengths = np.linalg.norm(gallery.features, axis=1) * np.linalg.norm(query.features[0])
-similarity = gallery.features @ query.features[0] / lengths
-for row in np.argsort(-similarity)[:5]:
-    print(f"{similarity[row]:.3f} {gallery.ids[row]}")
+    lengths = np.linalg.norm(gallery.features, axis=1) * np.linalg.norm(query.features[0])
+    similarity = gallery.features @ query.features[0] / lengths
+    for row in np.argsort(-similarity)[:5]:
+        print(f"{similarity[row]:.3f} {gallery.ids[row]}")

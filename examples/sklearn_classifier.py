@@ -12,9 +12,10 @@ from sklearn.preprocessing import StandardScaler
 
 from hf_jepa import embed
 
-model, folder = sys.argv[1:]
-images = embed(model, folder)
-assert images
+if __name__ == "__main__":
+    model, folder = sys.argv[1:]
+    images = embed(model, folder)
+    assert images
 
-classifier = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
-print(f"Accuracy: {cross_val_score(classifier, images.features, images.labels).mean():.1%}")
+    classifier = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
+    print(f"Accuracy: {cross_val_score(classifier, images.features, images.labels).mean():.1%}")

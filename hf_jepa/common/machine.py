@@ -12,6 +12,9 @@ from pathlib import Path
 import psutil
 import torch
 
+from .errors import UsageError
+
+LEAST_WORKER_BYTES = 20e6  # what even a forked worker does not share with its parent
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
@@ -26,6 +29,7 @@ class Machine:
     processes: int = 1
     fast_bf16: bool = False
     neighbours: int = 1  # the run's processes on this machine
+    all_memory: int | None = None  # bytes of host memory, swap and device; unknown for a machine that is only described
 
     @classmethod
     def detect(cls, device: torch.device, processes: int) -> "Machine":
@@ -34,9 +38,25 @@ class Machine:
         if device.type == "cuda":
             card = torch.cuda.get_device_properties(device)
             fast_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-            return cls("cuda", card.name, cores, card.total_memory, processes, fast_bf16, neighbours)
+            all_memory = _host_memory() + card.total_memory
+            return cls("cuda", card.name, cores, card.total_memory, processes, fast_bf16, neighbours, all_memory)
         memory = psutil.virtual_memory().total // neighbours
-        return cls(device.type, device.type.upper(), cores, memory, processes, neighbours=neighbours)
+        return cls(device.type, device.type.upper(), cores, memory, processes, False, neighbours, _host_memory())
+
+
+def _host_memory() -> int:
+    """Bytes of memory and swap. macOS adds swap as it is needed, so there the memory counts four times."""
+    memory = psutil.virtual_memory().total
+    return 4 * memory if sys.platform == "darwin" else memory + psutil.swap_memory().total
+
+
+def check_workers(count: int, key: str) -> None:
+    """Refuse a number of loader workers that cannot fit in memory. `key` is the setting that asked for them."""
+    if count and count * LEAST_WORKER_BYTES > _host_memory():
+        raise UsageError(
+            f"{key} {count:,} is too large for this machine: the workers would take at least "
+            f"{count * LEAST_WORKER_BYTES / 1e9:,.0f} GB. Lower --{key} to the number of cores, {_usable_cores()}."
+        )
 
 
 def _usable_cores() -> int:
@@ -64,6 +84,20 @@ def launcher_command() -> list[str] | None:
         return None
     launched = "ACCELERATE_MIXED_PRECISION" in os.environ and any(word.endswith("launch") for word in words[:4])
     return words if launched else None
+
+
+def asked_precision() -> str | None:
+    """The mixed precision that the user asked Accelerate for: "no", "bf16", "fp16" or None.
+
+    The launcher and its config files say "no" unasked, so from them only the flag `--mixed_precision no` counts.
+    """
+    precision = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    if precision != "no" or (words := launcher_command()) is None:
+        return precision
+    from accelerate.commands.launch import launch_command_parser
+
+    start = next(index for index, word in enumerate(words) if word.endswith("launch")) + 1
+    return launch_command_parser().parse_known_args(words[start:])[0].mixed_precision
 
 
 def peak_memory(device: torch.device) -> int:

@@ -1,19 +1,27 @@
-"""The endless stream of training batches."""
+"""The endless stream of training batches, and the one way in which anything is loaded by workers."""
 
 import itertools
+import multiprocessing
+import os
 import signal
-from collections.abc import Callable, Generator
+import threading
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_convert
 
-from ..common.errors import JepaError
-from ..common.machine import STOP_SIGNALS
+from ..common.console import say
+from ..common.errors import JepaError, first_line
+from ..common.machine import STOP_SIGNALS, check_workers
+from ..common.spawning import obstacle_to_workers
 from .captions import NO_CAPTION
 from .formats import UnreadableImage
+from .handover import Packer
 from .image_set import Item
 from .reading import CENTRE, ImageReader
 from .rng import Draws, Purpose, generator
@@ -21,6 +29,8 @@ from .samplers import Sampler
 from .unreadable import UnreadableFiles
 
 Batch = dict[str, Any]
+
+MORE_SHARED_MEMORY = "enlarge /dev/shm (in Docker, with --shm-size 8g)"
 
 
 @dataclass(frozen=True)
@@ -77,18 +87,15 @@ class TrainingData:
         pin_memory: bool = False,
     ) -> Generator[Batch, None, None]:
         """This process's micro-batches from optimiser step `steps_done` on. Nothing earlier is decoded."""
-        loader = DataLoader(
+        loaded = load_in_workers(
             _MicroBatches(self.sampler, self.reader, build, layout, seed, self.with_labels),
-            batch_size=None,
+            workers,
             sampler=itertools.count(steps_done * layout.accumulation),
-            num_workers=workers,
             pin_memory=pin_memory,
-            worker_init_fn=_start_worker,
-            generator=torch.Generator(),  # or it would draw from the global one
+            prepare_worker=_prepare_training_worker,
         )
         self.newly_unreadable = {}
-        loaded = iter(loader)
-        try:
+        with closing(loaded):
             for result in loaded:
                 if isinstance(result, JepaError):
                     raise result
@@ -98,10 +105,6 @@ class TrainingData:
                     name: why for name, why in unreadable.items() if name not in self.unreadable.reasons
                 }
                 yield batch
-        finally:
-            # Left to the interpreter's exit, workers would be sent SIGTERM, ignore it, and be waited for.
-            if workers:
-                loaded._shutdown_workers()  # type: ignore[attr-defined]
 
 
 @dataclass
@@ -139,7 +142,81 @@ class _MicroBatches(Dataset):
         raise UnreadableFiles(0, unreadable).error("The images can no longer be read")
 
 
-def _start_worker(worker: int) -> None:
+def load_in_workers(
+    dataset: Dataset,
+    workers: int,
+    *,
+    batch_size: int | None = None,
+    collate: Callable[[Any], Any] = default_convert,
+    prepare_worker: Callable[[], None] | None = None,
+    **options: Any,
+) -> Generator[Any, None, None]:
+    """Yield what a `DataLoader` with these `options` would, also with little shared memory or with spawned workers.
+
+    If workers cannot start, this process does their work. Closing the generator ends them.
+    """
+    check_workers(workers, "num_workers")
+    # Without a generator of its own, a loader would draw from the global one.
+    loader = partial(DataLoader, dataset, batch_size, generator=torch.Generator(), **options)
+    loaded = None
+    if workers:
+        start_worker = partial(_start_worker, prepare_worker)
+        loaded = _started(loader(num_workers=workers, collate_fn=Packer(collate, workers), worker_init_fn=start_worker))
+    if loaded is None:
+        yield from loader(collate_fn=collate)
+        return
+    try:
+        for result, took_the_pipe in loaded:
+            if took_the_pipe:
+                _warn_once(f"shared memory is short, so loading is slower. For full speed, {MORE_SHARED_MEMORY}.")
+            yield result
+    finally:
+        _stop_workers(loaded)
+
+
+def _started(loader: DataLoader) -> Iterator | None:
+    """Start the workers of `loader`. If they cannot start, say why and return None."""
+    if not (obstacle := obstacle_to_workers(loader.dataset)):
+        others = set(multiprocessing.active_children())
+        try:
+            multiprocessing.Lock()  # Even this needs shared memory, and a loader would fail less cleanly.
+            return iter(loader)
+        except (OSError, RuntimeError) as error:
+            for worker in set(multiprocessing.active_children()) - others:
+                worker.kill()
+            obstacle = f"they could not be started ({first_line(error)}). Ask for fewer, or {MORE_SHARED_MEMORY}."
+    _warn_once(f"loading without workers, because {obstacle}")
+    return None
+
+
+def _stop_workers(loaded: Any) -> None:
+    """End the workers now. At the interpreter's exit, one that ignores SIGTERM would be waited for."""
+    try:
+        loaded._shutdown_workers()
+    finally:
+        for worker in loaded._workers:
+            worker.kill()
+
+
+@cache
+def _warn_once(text: str) -> None:
+    say(f"Warning: {text}")
+
+
+def _start_worker(prepare: Callable[[], None] | None, worker: int) -> None:
+    threading.Thread(target=_exit_with_the_parent, daemon=True).start()
+    if prepare:
+        prepare()
+
+
+def _exit_with_the_parent() -> None:
+    """Without this, the worker of a killed run would wait for ever to write to a full pipe."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _prepare_training_worker() -> None:
     # Signals reach the whole process group, and the trainer needs its workers to finish the step.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

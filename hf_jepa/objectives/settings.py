@@ -70,6 +70,11 @@ class ObjectiveSettings(Settings):
         """Whether the loss compares the samples in a batch. If so, the plan does not choose gradient accumulation."""
         return False
 
+    @property
+    def freezes_encoder(self) -> bool:
+        """Whether the encoder's blocks get no gradients, and so need no optimiser state."""
+        return not self.trains_encoder
+
     def tokens_per_sample(self, model: ModelSettings) -> int:
         """Count a sample's tokens that need gradients, to estimate memory. Twice the patches covers a predictor."""
         return 2 * model.cells

@@ -7,11 +7,12 @@ from typing import Protocol
 
 from ..backbones.settings import IMAGE_KEYS, VIDEO_KEYS
 from ..common.errors import UsageError
-from ..common.machine import Machine, asked_threads
+from ..common.machine import Machine, asked_precision, asked_threads
 from ..data.settings import DataSettings
 from ..data.survey import Survey
 from ..objectives.settings import Budget
 from ..recipe.schema import Recipe
+from .capacity import check_capacity
 
 MIN_GPU_STEPS = 2800
 GPU_EPOCHS = 100
@@ -58,6 +59,7 @@ def resolve(recipe: Recipe, inputs: Inputs, machine: Machine) -> Survey:
     inputs.open_data(recipe)  # images or videos, captions, the holdout, the classes
     inputs.open_parent(recipe)  # the objective if none is named, the encoder's shape, how pixels are read
     survey = inputs.survey(recipe)  # channels and bit depth
+    check_capacity(recipe, survey, machine)  # the given sizes, as even planning with an absurd one takes long
     recipe.objective.prefer(recipe, recipe.model, _budget(recipe, survey, machine))  # optimiser, size, whitening
     _resolve_pixels(recipe, survey)  # mean and standard deviation
     _resolve_encoder(recipe, survey, machine)  # frames, resolution, patches, width and depth
@@ -69,6 +71,7 @@ def resolve(recipe: Recipe, inputs: Inputs, machine: Machine) -> Survey:
     _resolve_batch(recipe, survey, machine)  # batch size and accumulation
     _resolve_cores(recipe, survey, machine)  # loader workers, threads, and the readers of a stream
     _resolve_optimizer(recipe, machine)  # learning rate and weight decay
+    check_capacity(recipe, survey, machine, recipe.per_device_train_batch_size * _bytes_per_sample(recipe))
     return survey
 
 
@@ -179,8 +182,8 @@ def _resolve_cache(recipe: Recipe, survey: Survey) -> None:
 
 def _resolve_precision(recipe: Recipe, machine: Machine) -> None:
     if not (recipe.bf16 or recipe.fp16):
-        precision = os.environ.get("ACCELERATE_MIXED_PRECISION")  # from `accelerate launch` or its config
-        if precision not in ("bf16", "fp16") and _has_gpu(machine):
+        precision = asked_precision()
+        if precision is None and _has_gpu(machine):
             precision = "bf16" if machine.fast_bf16 else "fp16"
         recipe.fill(bf16=precision == "bf16", fp16=precision == "fp16")
     recipe.fill(bf16=False, fp16=False)
@@ -201,11 +204,16 @@ def _resolve_batch(recipe: Recipe, survey: Survey, machine: Machine) -> None:
 
 def _samples_that_fit(recipe: Recipe, machine: Machine) -> float:
     """Estimate cautiously how many samples fit in one device's memory."""
+    parameters = recipe.model.backbone.memory(recipe.model, recipe.gradient_checkpointing).parameters
+    # Weights, gradients, two moments, the EMA and cast copies
+    return (0.6 * machine.memory - 24 * parameters) / _bytes_per_sample(recipe)
+
+
+def _bytes_per_sample(recipe: Recipe) -> float:
+    """Estimate cautiously the activations that one sample keeps for the backward pass."""
     memory = recipe.model.backbone.memory(recipe.model, recipe.gradient_checkpointing)
     bytes_per_value = 4 if recipe.mixed_precision == "no" else 2.5
-    per_sample = recipe.objective.tokens_per_sample(recipe.model) * memory.activations_per_cell * bytes_per_value
-    # Weights, gradients, two moments, the EMA and cast copies
-    return (0.6 * machine.memory - 24 * memory.parameters) / per_sample
+    return recipe.objective.tokens_per_sample(recipe.model) * memory.activations_per_cell * bytes_per_value
 
 
 def _power_of_two_below(limit: float) -> int:
@@ -213,9 +221,9 @@ def _power_of_two_below(limit: float) -> int:
 
 
 def _resolve_cores(recipe: Recipe, survey: Survey, machine: Machine) -> None:
-    if machine.device != "cpu":
+    if _has_gpu(machine):
         recipe.fill(dataloader_num_workers=min(machine.cores - 1, 12))
-    # On a CPU, workers pay only when decoding an image costs more than training on it.
+    # Otherwise, workers pay only when decoding an image costs more than training on it.
     recipe.fill(dataloader_num_workers=min(machine.cores, 8) if survey.short_side > 4 * recipe.model.image_size else 0)
     if threads := asked_threads():
         recipe.fill(num_threads=threads)

@@ -1,6 +1,7 @@
 """Setting Accelerate up for a run, and refusing the modes that would not train correctly."""
 
 import atexit
+import math
 import os
 import warnings
 from datetime import timedelta
@@ -13,12 +14,14 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import TorchDynamoPlugin, parse_flag_from_env, recursively_apply, send_to_device
 
 from ..common.errors import UsageError
+from ..common.spawning import exit_if_rerunning_the_script
 from .processes import leave_process_group
 from .reporting import check_trackers
 from .settings import TrainingSettings
 
 # The other processes wait this long while the main process downloads a data set or a checkpoint.
 PATIENCE = timedelta(hours=2)
+LARGEST_GLOBAL_BATCH = 2**22
 
 # Keyed by the variables that `accelerate launch` sets. They are read first, because some modes fail on import.
 UNSUPPORTED = {
@@ -34,6 +37,7 @@ PROCESS_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_
 
 
 def join_processes() -> PartialState:
+    exit_if_rerunning_the_script()
     for (variable, value), mode in UNSUPPORTED.items():
         if os.environ.get(variable, "").lower() == value:
             raise UsageError(f"{mode} is not supported. Launch with DDP or FSDP2, as in recipes/accelerate/.")
@@ -59,6 +63,7 @@ def build_accelerator(settings: TrainingSettings) -> Accelerator:
     check_trackers(list(settings.report_to))
     if settings.fp16 and state.device.type == "cpu":
         raise UsageError("fp16 needs a GPU. On a CPU use --bf16, or neither.")
+    _check_batch(settings, state.num_processes)
     if settings.uses_cuda_graphs and settings.gradient_accumulation_steps > 1:
         raise UsageError(
             f"torch_compile_mode {settings.torch_compile_mode} replays CUDA graphs, in which a pass would overwrite "
@@ -88,6 +93,17 @@ def build_accelerator(settings: TrainingSettings) -> Accelerator:
     return accelerator
 
 
+def _check_batch(settings: TrainingSettings, processes: int) -> None:
+    """Refuse a step that would never end. Accumulation takes no memory, so nothing else would stop it."""
+    factors = {key: getattr(settings, key) for key in ("per_device_train_batch_size", "gradient_accumulation_steps")}
+    if (samples := processes * math.prod(factors.values())) > LARGEST_GLOBAL_BATCH:
+        key = max(factors, key=factors.__getitem__)
+        raise UsageError(
+            f"{key} {factors[key]:,} is too large: one step would take {samples:,} samples, and the limit is "
+            f"{LARGEST_GLOBAL_BATCH:,}. Lower --{key}."
+        )
+
+
 def seconds_between_checks(device: torch.device) -> float:
     """Seconds between checks for signals and skipped steps. On a GPU each check synchronises, which idles it."""
     return 0.0 if device.type == "cpu" else 1.0
@@ -95,6 +111,8 @@ def seconds_between_checks(device: torch.device) -> float:
 
 def prefetch_to_device(batch: Any, device: torch.device) -> Any:
     """Copy `batch` to `device`. On a GPU the copy has its own CUDA stream, so it overlaps the previous pass."""
+    if device.type == "mps":
+        batch = recursively_apply(_without_float64, batch)
     if device.type != "cuda":
         return send_to_device(batch, device)
     computing, copying = torch.cuda.current_stream(device), _copying_stream(device)
@@ -103,6 +121,11 @@ def prefetch_to_device(batch: Any, device: torch.device) -> Any:
     computing.wait_stream(copying)
     recursively_apply(lambda tensor: tensor.record_stream(computing), batch)  # or the next copy might reuse it
     return batch
+
+
+def _without_float64(tensor: torch.Tensor) -> torch.Tensor:
+    """An Apple GPU has no float64, which is what a batch builder gets from NumPy and `Draws`."""
+    return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
 @cache

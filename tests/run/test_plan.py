@@ -80,6 +80,28 @@ def test_the_launchers_settings_are_taken_but_not_its_single_thread(monkeypatch)
     assert (recipe.num_threads, recipe.bf16, recipe.gradient_accumulation_steps) == (4, True, 3)
 
 
+@pytest.mark.parametrize(
+    ("launcher", "expected"),
+    [
+        ("accelerate launch --mixed_precision no train.py", "no"),
+        ("python /bin/accelerate launch --multi_gpu --mixed-precision=no -m hf_jepa train", "no"),
+        ("accelerate launch --config_file ddp.yaml train.py", "bf16"),
+        ("accelerate launch train.py --mixed_precision no", "bf16"),
+        ("", "no"),  # The user has set the variable.
+    ],
+)
+def test_no_mixed_precision_counts_only_if_the_user_asked(launcher, expected, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    monkeypatch.setattr("hf_jepa.common.machine.launcher_command", lambda: launcher.split() or None)
+    assert planned(CLUSTER).mixed_precision == expected
+    assert planned(CLUSTER, layers=[{"fp16": True}]).mixed_precision == "fp16"
+
+
+def test_an_apple_gpu_gets_workers_only_for_large_images():
+    mac = Machine("mps", "MPS", cores=10, memory=16 * 10**9)
+    assert [planned(mac, side=side).dataloader_num_workers for side in (28, 3000)] == [0, 8]
+
+
 def test_lengths():
     epochs = {"num_train_epochs": 2, "per_device_train_batch_size": 100}
     assert planned(layers=[epochs]).max_steps == 100

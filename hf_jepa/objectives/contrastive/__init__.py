@@ -89,6 +89,10 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
         return True
 
     @property
+    def freezes_encoder(self) -> bool:
+        return self.freeze_vision
+
+    @property
     def pads_fully(self) -> bool:
         return self._pads_fully
 

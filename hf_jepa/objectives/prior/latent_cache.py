@@ -13,7 +13,7 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from ...common.atomic import atomic_file
 from ...common.console import progress_bar
@@ -21,6 +21,7 @@ from ...common.errors import UsageError
 from ...data.cache import DECIDING_KEYS, identity_of
 from ...data.formats import UnreadableImage
 from ...data.image_set import ImageSet, Item
+from ...data.loading import load_in_workers
 from ...data.reading import CENTRE, ImageReader, as_unreadable
 from ...data.transforms import Normalize
 from .views import fixed_view
@@ -126,7 +127,7 @@ class LatentCache:
         normalize = Normalize(config.image_mean, config.image_std).to(self.tokenizer.device)
         viewed = _Viewed(images, rows, self.views, self.image_reader)
         at_once = max(1, VIEWS_AT_ONCE // len(self.views))
-        for batch in DataLoader(viewed, at_once, num_workers=workers, collate_fn=list, generator=torch.Generator()):
+        for batch in load_in_workers(viewed, workers, batch_size=at_once, collate=list):
             if read := {place: views for place, views in batch if views is not None}:
                 encoded = self.tokenizer.encode(normalize(torch.cat(list(read.values())).to(self.tokenizer.device)))
                 slots[list(read)] = encoded[:, : self.row_shape[1]].reshape(-1, *self.row_shape).cpu().numpy()
