@@ -83,6 +83,8 @@ def test_the_slurm_script_saves_and_requeues(reaches_the_launcher, photos, tmp_p
     with started(["bash", "recipes/slurm.sh", *tiny_flags(photos, None, ENDLESS)], env) as job:
         read_until(job, "Step 0")
         job.send_signal(signal.SIGUSR1)
-        assert "asked to requeue 7" in job.communicate(timeout=120)[0]
+        before, requeued, _ = job.communicate(timeout=120)[0].partition("asked to requeue 7")
+    assert requeued and "To go on" in before  # Requeueing kills whatever still runs.
+    assert "Root Cause" in before  # Only a launcher that outlived the save reports on its processes.
     assert_saved_at_the_last_step(tmp_path / "run")
     assert (tmp_path / "option").read_text() == "--cpus-per-task=64\n"
