@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download
 from transformers.utils import is_timm_config_dict
@@ -28,6 +29,8 @@ from .loading import loading, read_json
 from .model_kind import Config, ModelKind
 from .video_encoder import VideoEncoder, VideoViews
 from .weights import PICKLED_FILE
+
+LEAST_BYTES_PER_PIXEL = 24  # three channels of floats, before and after normalisation
 
 Place = str | os.PathLike[str]
 
@@ -100,6 +103,10 @@ class SavedModel:
         video_views: VideoViews | None = None,
     ) -> Encoder:
         """Load the model's vision encoder, with the preprocessing that it expects."""
+        if image_size and LEAST_BYTES_PER_PIXEL * image_size**2 > (memory := psutil.virtual_memory().total):
+            raise UsageError(
+                f"image_size {image_size:,} is too large for this machine's {memory / 1e9:,.0f} GB. Lower --image_size."
+            )
         _ = self.processor  # A model that has none is refused before its weights are downloaded.
         encoder = self.encoder_in(self.load(device), settings, image_size, video_views)
         if settings.shrink_to:

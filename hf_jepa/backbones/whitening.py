@@ -1,6 +1,5 @@
 """Estimating a run's whitening from a sample of its training images, which is chosen without labels."""
 
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from ..data.image_set import ImageSet
 from ..data.reading import ImageReader
 from ..data.rng import Purpose, generator
 from ..data.transforms import Normalize
+from ..data.unreadable import UnreadableFiles
 from ..models.encoder import Embeddings
 from ..models.whitening import patch_whitener, unscaled_features, with_white_features
 
@@ -50,9 +50,15 @@ class WhiteningSample:
 
     def views(self) -> list[Tensor]:
         if not self._views:
+            unreadable = UnreadableFiles(0)
             for row in generator(0, Purpose.SUBSET).permutation(len(self.images)):
-                with suppress(UnreadableImage):  # The training loop reports unreadable images.
-                    self._views.append(self.reader.read_view(self.images.item(int(row))))
+                item = self.images.item(int(row))
+                try:
+                    self._views.append(self.reader.read_view(item))
+                except UnreadableImage as error:  # The training loop reports it.
+                    unreadable.reasons[item.name] = str(error)
                 if len(self._views) == self.wanted:
                     break
+            if not self._views:
+                raise unreadable.error("None of the images can be read")
         return self._views

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from ..common.atomic import atomic_file
 from ..common.errors import UsageError
@@ -23,6 +23,7 @@ from .cache_versions import may_have_been_misread
 from .decoding import is_file
 from .formats import UnreadableImage
 from .image_set import ImageSet, Item
+from .loading import load_in_workers
 from .reading import CENTRE, ImageReader, as_unreadable
 from .streams import Fetched
 
@@ -77,7 +78,7 @@ class CachedReader(ImageReader):
         started = time.monotonic()
         parts = [rows[start : start + IMAGES_AT_ONCE] for start in range(0, len(rows), IMAGES_AT_ONCE)]
         filling = _Filling(self, images, parts)
-        for part in DataLoader(filling, batch_size=None, num_workers=workers, generator=torch.Generator()):
+        for part in load_in_workers(filling, workers):
             done = (part + 1) / len(parts)
             if time.monotonic() - started > seconds * min(1, 0.1 + 2 * done):
                 break

@@ -23,6 +23,9 @@ class Comparison(NamedTuple):
     standing: Standing
     p_value: float
 
+    def to_json(self) -> dict[str, str | float]:
+        return {"standing": self.standing.value, "p_value": self.p_value}
+
     def against(self, baseline: str) -> str:
         """Put it in words, such as "above raw pixels"."""
         if self.standing is Standing.UNKNOWN:

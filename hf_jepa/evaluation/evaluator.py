@@ -92,8 +92,8 @@ class Evaluator(ABC):
         results["comparisons"] = {baseline: {} for baseline in measured}
         for baseline, theirs in measured.items():
             for name, per_query in ours.per_query.items():
-                standing, p_value = compare(ours.scores[name], theirs.scores[name], per_query, theirs.per_query[name])
-                results["comparisons"][baseline][name] = {"standing": standing.value, "p_value": p_value}
+                test = compare(ours.scores[name], theirs.scores[name], per_query, theirs.per_query[name])
+                results["comparisons"][baseline][name] = test.to_json()
         return results
 
 

@@ -87,11 +87,16 @@ def is_supervised(scores: Mapping[str, float]) -> bool:
     return any(name in scores for name in ("accuracy", "map", "zero_shot"))
 
 
-def health_warnings(scores: Mapping[str, float], images: int, first_std: float = 0.0) -> list[str]:
+def health_warnings(scores: Mapping[str, float], images: int, first_std: float | None = None) -> list[str]:
     if images < MIN_IMAGES:
         return []
     warnings = []
-    if scores["feature_std"] < max(LOWEST_STD, LOWEST_SHARE_OF_FIRST_STD * first_std):
+    if first_std is not None and max(first_std, scores["feature_std"]) < LOWEST_STD:
+        warnings.append(
+            f"{COLLAPSED}, and were so before any training: the images look alike to the encoder. Check them, and "
+            "data.image_mean and data.image_std."
+        )
+    elif scores["feature_std"] < max(LOWEST_STD, LOWEST_SHARE_OF_FIRST_STD * (first_std or 0)):
         warnings.append(
             f"{COLLAPSED}: their spread over images is down to {scores['feature_std']:.2g}. " + AGAINST_COLLAPSE
         )

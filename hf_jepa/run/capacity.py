@@ -14,7 +14,7 @@ from ..recipe.schema import Recipe
 
 FLOAT_BYTES = 4
 OVERESTIMATE = 32  # The plan's estimate of activations is cautious, but never by this factor.
-MOST_THREADS_PER_CORE = 512
+MAX_THREADS_PER_CORE = 512
 
 BATCH, SIDE, FRAMES = "per_device_train_batch_size", "model.image_size", "model.num_frames"
 # The keys for the width, depth and MLP width of each network that a recipe can have. An absent key counts as 1.
@@ -58,7 +58,7 @@ def check_capacity(recipe: Recipe, survey: Survey, machine: Machine, activations
                 f"{need.least_bytes / 1e9:,.0f} GB, and it has {machine.all_memory / 1e9:,.0f} GB. Lower --{key}."
             )
     check_workers(recipe.dataloader_num_workers, "dataloader_num_workers")
-    if sizes.get("num_threads", 1) > MOST_THREADS_PER_CORE * machine.cores:
+    if sizes.get("num_threads", 1) > MAX_THREADS_PER_CORE * machine.cores:
         raise UsageError(
             f"num_threads {recipe.num_threads:,} is too many for {machine.cores} cores. Lower --num_threads."
         )

@@ -122,6 +122,7 @@ class Monitor:
         return {
             "steps": progress.step,
             **reduce(merged, (evaluator.results(scores) for evaluator in self.evaluators)),
+            **self._comparisons(judgement, "start" if "start" in scores else "untrained"),
             **({SELECTION: latest[SELECTION]} if SELECTION in latest else {}),
             "verdict": judgement.verdict,
             "warnings": judgement.warnings,
@@ -129,6 +130,19 @@ class Monitor:
             "skipped_steps": progress.skipped_steps,
             "unreadable_images": len(self.trainer.data.unreadable.reasons),
         }
+
+    def _comparisons(self, judgement: Judgement, first: str) -> dict[str, Any]:
+        """The paired tests against step 0, whose baseline is named `first`, and against raw pixels."""
+        names = [name for name in self.per_query if not name.endswith("_pixels")]
+        tests = {
+            first: {name: judgement.against_first(name).to_json() for name in names},
+            "pixels": {
+                name: judgement.against(name, f"{name}_pixels").to_json()
+                for name in names
+                if f"{name}_pixels" in self.per_query
+            },
+        }
+        return {"comparisons": {baseline: own for baseline, own in tests.items() if own}} if names else {}
 
     def _baselines(self, first: Scores) -> dict[str, Scores]:
         """Return the baselines' scores. If a parent is trained further, step 0 is `start` and not `untrained`."""

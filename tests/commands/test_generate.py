@@ -73,7 +73,7 @@ def test_an_interrupted_first_encoder_goes_on(photos, tmp_path, monkeypatch, cap
         assert main(["train", *tiny_flags(photos, tmp_path / "run", settings)]) == 128 + signal.SIGTERM
     assert f"--output_dir {tmp_path / 'run'} --resume_from_checkpoint auto" in capsys.readouterr().out
     assert main(["train", *tiny_flags(photos, tmp_path / "run", settings)]) == 2
-    assert "encoder already holds a run" in capsys.readouterr().err
+    assert "run already holds a run" in capsys.readouterr().err
     assert_same_run(unbroken, train_tiny(photos, tmp_path / "run", settings | {"resume_from_checkpoint": "auto"}))
     assert "encoder/checkpoint-1" in capsys.readouterr().out
 

@@ -104,3 +104,8 @@ def test_a_refusal_in_a_worker_arrives_as_it_is(finished_run):
     with pytest.raises(UsageError, match="normalise") as raised:
         embed(finished_run, normalised, num_workers=1)
     assert "Traceback" not in str(raised.value)
+
+
+def test_an_absurd_image_size_is_refused_by_name(finished_run, photos, tmp_path):
+    done = run_command("embed", finished_run, photos, "--out", tmp_path / "features.npy", "--image_size", 1_000_000)
+    assert done.returncode == 2 and "Lower --image_size" in done.stderr

@@ -135,6 +135,6 @@ def test_a_page_runs(page, files, hub, request, tmp_path, monkeypatch):
 
     for language, code in BLOCK.findall(PAGES[page]):
         if language == "python":
-            exec(code, {})
+            exec(code, {"__name__": "__main__"})
         for line in code.replace("\\\n", " ").splitlines() if language == "bash" else ():
             run_line(line)

@@ -44,6 +44,11 @@ def test_warnings_name_the_setting_to_change(features, expected):
     assert [expected in warning and "--ema_momentum" in warning for warning in warnings] == [True] * bool(expected)
 
 
+def test_a_collapse_that_training_did_not_cause_blames_the_images():
+    [warning] = health_warnings(feature_health(torch.ones(256, 32)), 256, first_std=0.0)
+    assert "images look alike" in warning and "learning_rate" not in warning
+
+
 def test_targets_that_only_know_their_position_get_a_warning():
     [warning] = health_warnings(feature_health(noise(256, 32)) | {"position_share": 0.99}, 256)
     assert "--objective.standardize_targets" in warning

@@ -46,6 +46,7 @@ def test_a_run_and_eval_agree_on_the_probes(splits, tmp_path, monkeypatch):
         "linear",
         "baselines",
         "intervals",
+        "comparisons",
         "train_images",
         "test_images",
         "repeated_test_images",

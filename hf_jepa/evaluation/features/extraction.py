@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import cast
 
@@ -11,13 +12,13 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from ...common.console import progress_bar, say
 from ...common.errors import JepaError
 from ...data.formats import UnreadableImage
 from ...data.image_set import ImageSet, Item
-from ...data.loading import hide_worker_from_datasets
+from ...data.loading import hide_worker_from_datasets, load_in_workers
 from ...data.reading import ImageReader
 from ...data.sources.source import Split
 from ...data.streams import Fetched
@@ -48,18 +49,19 @@ class Extractor:
         size = len(split) if isinstance(split, ImageSet) else None
         preparations = {id(subject.prepare): subject.prepare for subject in self.subjects}  # Subjects may share one.
         decoder = _Decoder(split if isinstance(split, ImageSet) else None, self.reader, preparations)
-        loader = DataLoader(
+        batches, workers = self._own_batches(split, rank, processes), self.workers
+        first = list(itertools.islice(batches, 1))
+        if decoder.images is None and not all(_is_encoded(item) for batch in first for item in batch):
+            workers = 0
+        own = load_in_workers(
             decoder,
-            sampler=self._own_batches(split, decoder, rank, processes),
-            batch_size=None,
-            collate_fn=tuple,
-            num_workers=self.workers,
-            worker_init_fn=_start_worker,
-            generator=torch.Generator(),
+            workers,
+            collate=tuple,
+            prepare_worker=hide_worker_from_datasets,
+            sampler=itertools.chain(first, batches),
         )
-        own = iter(loader)
         unit = " clips" if self.reader.settings.is_video else " images"
-        with progress_bar(total=size, desc=title, unit=unit, disable=not title) as bar:
+        with closing(own), progress_bar(total=size, desc=title, unit=unit, disable=not title) as bar:
             seen = 0
             while results := self._next_round(own, processes):
                 for extracted, failures in results:
@@ -70,16 +72,15 @@ class Extractor:
                     if extracted.items:
                         yield extracted
 
-    def _own_batches(self, split: Split, decoder: "_Decoder", rank: int, processes: int) -> Iterator:
-        """Yield this process's work for `decoder`. A stream is read here, and not once in each worker."""
+    def _own_batches(self, split: Split, rank: int, processes: int) -> Iterator:
+        """This process's batches, as rows of a set or items of a stream. A stream is read here, not in each worker."""
+        size = self.batch_size
         if isinstance(split, ImageSet):
-            for first in range(0, len(split), self.batch_size)[rank::processes]:
-                yield range(first, min(first + self.batch_size, len(split)))
-            return
-        items = split.items()
-        batches = iter(lambda: list(itertools.islice(items, self.batch_size)), [])
-        for batch in itertools.islice(batches, rank, None, processes):
-            yield batch if all(map(_is_encoded, batch)) else decoder[batch]
+            batches: Iterator = (range(len(split))[first : first + size] for first in range(0, len(split), size))
+        else:
+            items = split.items()
+            batches = iter(lambda: list(itertools.islice(items, size)), [])
+        return itertools.islice(batches, rank, None, processes)
 
     def _next_round(self, own: Iterator, processes: int) -> list[tuple[Extracted, dict[str, str]]]:
         """Encode and gather one batch from each process that still has one, so that nothing needs padding."""
@@ -99,26 +100,20 @@ def report_unreadable(unreadable: UnreadableFiles) -> None:
         say(f"Warning: skipped {name}: {reason}")
 
 
-def _start_worker(_: int) -> None:
-    hide_worker_from_datasets()
-
-
 def _is_encoded(item: Item) -> bool:
     """Whether a worker can be sent the item as it is. Pickling would decode a PIL image, and lose its tags."""
-    return not isinstance(item.fetch, Fetched) or isinstance(item.fetch.stored, bytes | str | os.PathLike)
+    return not isinstance(item.fetch, Fetched) or isinstance(item.fetch.stored, bytes | str | os.PathLike | Exception)
 
 
 @dataclass
 class _Decoder(Dataset):
-    """Turns rows of `images`, or a list of a stream's items, into a batch. A finished batch is passed through."""
+    """Turns rows of `images`, or a list of a stream's items, into a batch."""
 
     images: ImageSet | None
     reader: ImageReader
     preparations: dict[int, Callable[[Tensor], Tensor]]
 
-    def __getitem__(self, work: range | list[Item] | tuple) -> tuple:
-        if isinstance(work, tuple):
-            return work
+    def __getitem__(self, work: range | list[Item]) -> tuple:
         items = map(cast(ImageSet, self.images).item, work) if isinstance(work, range) else work
         read, inputs, failures = [], [], {}
         for item in items:

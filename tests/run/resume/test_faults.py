@@ -127,3 +127,9 @@ def test_the_launcher_of_several_processes_ends_with_our_message(quiet):
 def test_unconnected_processes_are_refused(photos, tmp_path):
     output = launch(TWO_PROCESSES, tiny_flags(photos, tmp_path / "run"), env={}, succeeds=False)
     assert "each believes that it is alone" in output and not (tmp_path / "run").exists()
+
+
+def test_a_loss_that_was_never_finite_does_not_blame_the_learning_rate(tmp_path):
+    with pytest.raises(JepaError, match="before any weight had changed") as raised:
+        toy_trainer(Toy(lambda output, step: output * torch.nan), tmp_path, max_steps=3).train()
+    assert "learning_rate" not in str(raised.value)
