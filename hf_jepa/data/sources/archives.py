@@ -137,8 +137,7 @@ def _image_or_columns(
     member: Member, settings: DataSettings, columns: dict[str, dict[str, Any]], skipped: Counter[str]
 ) -> Callable[[], bytes] | None:
     """Return a function that fetches the image. A WebDataset sidecar (`.cls`, `.txt`, `.json`) goes into `columns`."""
-    key = _key(member.name)
-    extension = member.name[len(key) + 1 :].lower()
+    key, extension = _key(member.name), _extension(member.name)
     is_known = has_media_suffix(member.name, settings.is_video)
     if not is_known and has_video_suffix(member.name):
         skipped[VIDEOS] += 1
@@ -152,7 +151,7 @@ def _image_or_columns(
     if not (member.fetch and is_known):
         content = member.read(member.size if member.fetch is None or member.size <= MAX_SIDECAR_BYTES else HEADER_BYTES)
         if not is_known and not is_media(content[:HEADER_BYTES], settings.is_video):
-            _read_sidecar(extension, content, settings, columns.setdefault(key, {}), skipped)
+            _read_sidecar(member.name, content, settings, columns.setdefault(key, {}), skipped)
             return None
     if settings.image_column and extension != settings.image_column.lower():
         skipped[f"images that are not .{settings.image_column}"] += 1
@@ -161,17 +160,18 @@ def _image_or_columns(
 
 
 def _read_sidecar(
-    extension: str, content: bytes, settings: DataSettings, row: dict[str, Any], skipped: Counter[str]
+    name: str, content: bytes, settings: DataSettings, row: dict[str, Any], skipped: Counter[str]
 ) -> None:
+    extension = _extension(name)
     wanted = {settings.label_column or "cls", settings.group_column}
     if extension in wanted:
-        row[extension] = content.decode(errors="replace")
+        row[extension] = decode_text(content, name)
     elif settings.reads_captions and extension == (settings.caption_column or "txt"):
-        row[DESCRIPTION] = in_text_file(decode_text(content))
+        row[DESCRIPTION] = in_text_file(decode_text(content, name))
     elif extension == "json" and (settings.label_column or settings.group_column or settings.reads_captions):
         with suppress(ValueError, AttributeError, RecursionError):
             record = json.loads(content)
-            row |= {name: label_name(value) for name, value in record.items() if name in wanted}
+            row |= {column: label_name(value) for column, value in record.items() if column in wanted}
             if description := Annotations.find(record, settings).description(record):
                 row.setdefault(DESCRIPTION, description)
     else:
@@ -181,3 +181,7 @@ def _read_sidecar(
 def _key(name: str) -> str:
     folder, slash, file = name.rpartition("/")
     return folder + slash + file.partition(".")[0]
+
+
+def _extension(name: str) -> str:
+    return name[len(_key(name)) + 1 :].lower()
