@@ -20,8 +20,8 @@ def read_text(path: Path) -> str:
 
 def decode_text(content: bytes, name: str | Path) -> str:
     """Decode the file `name`, dropping byte-order marks and normalising newlines. A damaged file is refused."""
-    # Without a line end, the detector would take a final accent for the start of a UTF-8 character.
-    sample = content if b"\0" in content else content.rstrip(b"\x1a") + b"\n\n"
+    # The detector would take DOS's end mark for binary data, and a final accent for the start of a UTF-8 character.
+    sample = content.replace(b"\x1a", b" ") + (b"" if b"\0" in content else b"\n\n")
     found = chardet.detect(sample, max_bytes=len(sample), include_encodings=ENCODINGS, compat_names=False)["encoding"]
     encoding = "utf-8" if found is None or (found == WESTERN and _is_mostly_utf8(content)) else found
     try:

@@ -6,13 +6,14 @@ import unicodedata
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 UNLABELLED = -1
+SEVERAL = " ;; "  # joins the labels of a sample that several rows of a table label differently
 
 
 Span = tuple[float, float]  # seconds; the end is infinite where it is the video's own
@@ -59,9 +60,10 @@ def label_name(value: Any) -> str | None:
 class Labels:
     ids: np.ndarray  # (images,), indices into `names`, or UNLABELLED
     names: Sequence[str]
+    are_declared: bool = False  # as classes, by folders or a list of names, and not read from cells
 
     @classmethod
-    def from_values(cls, values: Iterable[Any]) -> "Labels | None":
+    def from_values(cls, values: Iterable[Any], are_declared: bool = False) -> "Labels | None":
         """Give the distinct values class ids in sorted order, whole numbers by size. None if there are no labels."""
         values = list(values)
         name_of = {value: label_name(value) for value in set(values)}
@@ -70,7 +72,8 @@ class Labels:
             return None
         names = sorted(distinct, key=lambda name: (len(name) if name.isdecimal() else np.inf, name))
         number: dict[str | None, int] = {name: index for index, name in enumerate(names)}
-        return cls(np.array([number.get(name_of[value], UNLABELLED) for value in values], dtype=np.int64), names)
+        ids = np.array([number.get(name_of[value], UNLABELLED) for value in values], dtype=np.int64)
+        return cls(ids, names, are_declared)
 
     def name(self, index: int) -> str | None:
         return None if self.ids[index] == UNLABELLED else self.names[self.ids[index]]
@@ -93,6 +96,10 @@ class ImageSet(ABC):
 
     def id(self, index: int) -> str | int:
         return index
+
+    def file(self, index: int) -> str | None:
+        """The sample's path or URL, if it is a file of its own. It shows where two sets overlap."""
+        return None
 
     def label(self, index: int) -> str | None:
         return self.labels.name(index) if self.labels else None
@@ -129,7 +136,7 @@ class Subset(ImageSet):
         self.rows = np.asarray(rows, dtype=np.int64)
         self.is_costly_to_describe = whole.is_costly_to_describe
         self.labels, self.groups = (
-            column and Labels(column.ids[self.rows], column.names) for column in (whole.labels, whole.groups)
+            column and replace(column, ids=column.ids[self.rows]) for column in (whole.labels, whole.groups)
         )
 
     def __len__(self) -> int:
@@ -140,6 +147,9 @@ class Subset(ImageSet):
 
     def id(self, index: int) -> str | int:
         return self.whole.id(int(self.rows[index]))
+
+    def file(self, index: int) -> str | None:
+        return self.whole.file(int(self.rows[index]))
 
     def span(self, index: int) -> Span | None:
         return self.whole.span(int(self.rows[index]))
@@ -181,6 +191,10 @@ class Joined(ImageSet):
         name, part, inner = self._locate(index)
         return f"{name}/{part.id(inner)}"
 
+    def file(self, index: int) -> str | None:
+        _, part, inner = self._locate(index)
+        return part.file(inner)
+
     def span(self, index: int) -> Span | None:
         _, part, inner = self._locate(index)
         return part.span(inner)
@@ -198,8 +212,9 @@ class Joined(ImageSet):
         return *self.parts[number], index - self.starts[number]
 
     def _joined(self, columns: list[Labels | None]) -> Labels | None:
-        return Labels.from_values(
+        names = (
             column.name(index) if column else None
             for column, (_, part) in zip(columns, self.parts, strict=True)
             for index in range(len(part))
         )
+        return Labels.from_values(names, all(column.are_declared for column in columns if column))

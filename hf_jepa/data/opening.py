@@ -1,19 +1,24 @@
 """Opening the training and evaluation data that the `data.*` settings name."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ..common.errors import HoldsVideos, UsageError, first_line
 from .captions import check_captioned, has_captions
+from .classes import WITHOUT_LABELS, check_classes, class_names, spelling_notes
+from .evaluation_labels import labelled_by
 from .holdout import check_grouping, divided, held_out_rows
 from .image_set import UNLABELLED, ImageSet, Joined, Subset
+from .overlap import each_file_once, without_held_out
 from .samplers import Bookmarks, MixedSampler, Sampler, ShuffledSampler
 from .settings import DataSettings
+from .sources.columns import MissingColumn, NoColumns
 from .sources.locations import open_location, open_together
 from .sources.python_datasets import open_python_dataset
 from .sources.source import Source, Split
@@ -21,6 +26,8 @@ from .sources.splits import HELD_OUT, TRAIN, VIDEOS, split_named
 from .streams import Stream, StreamSampler
 
 SUPERVISED_HOLDOUT = 0.1
+
+_Opened = TypeVar("_Opened", Source, Source | None)
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,17 @@ class RunData:
     other_splits: dict[str, int | None]  # found and not trained on, with their sizes
     class_names: list[str]
     is_annotated: bool  # with spans or captions
+    notes: list[str]  # sentences for the plan, mostly on what is not used and why
+
+    @property
+    def scored(self) -> tuple[ImageSet, ImageSet | None]:
+        """The samples that probes are fitted to, and the held-out ones that they are scored on, if any.
+
+        Where only the evaluation data has classes, it has to serve for both.
+        """
+        if self.eval and len(class_names(self.train)) < 2 <= len(class_names(self.eval)):
+            return self.eval, None
+        return self.train, self.eval
 
     @property
     def skipped(self) -> Counter[str]:
@@ -55,12 +73,7 @@ def open_data(
     """
     check_grouping(settings)
     _check_apart(settings)
-    if dataset is not None:
-        sources = [open_python_dataset(dataset, settings)]
-    elif not settings.weights and (together := open_together(settings.train, settings)):
-        sources = [together]
-    else:
-        sources = [open_location(location, settings) for location in settings.train]
+    sources, eval_source = _open_sources(settings, dataset, eval_dataset)
     # Without the path, so that ids stay the same when the data moves.
     names = [f"{number}:{Path(source.location).name}" for number, source in enumerate(sources, start=1)]
     splits = [find_split(source, settings.split or TRAIN) for source in sources]
@@ -68,21 +81,33 @@ def open_data(
         _readable(split, source, settings.knn_bank_size + settings.knn_query_size)
         for split, source in zip(splits, sources, strict=True)
     ]
+    streamed = any(isinstance(split, Stream) for split in splits)
+    evaluation, is_test = None, False
+    if not settings.holdout:
+        evaluation, is_test = _evaluation_images(sources, names, splits, settings, eval_source)
+    everything = [*sources, *filter(None, [eval_source])]
+    notes = [note for source in everything for note in source.notes]
+    notes += _checked_labels([*heads, *filter(None, [evaluation])], everything, supervised, streamed)
+
+    if not streamed and not settings.reads_captions:
+        heads = each_file_once(heads, sources, settings)
+        if eval_source and evaluation and not supervised:
+            heads, evaluation = labelled_by(eval_source, evaluation, heads, settings, notes)
+            is_test &= evaluation is not None
+    heads = without_held_out(heads, splits, sources, evaluation, notes)
     if supervised:
-        heads = list(map(_labelled, heads, splits, sources))
+        heads = [_labelled(*each) if len(each[0]) else each[0] for each in zip(heads, splits, sources, strict=True)]
     for head, source in zip(heads, sources, strict=True) if settings.reads_captions else ():
         check_captioned(head, source)
     train = whole = Joined.of(list(zip(names, heads, strict=True)))
-    streamed = any(isinstance(split, Stream) for split in splits)
 
-    evaluation, is_test = None, False
-    if not settings.holdout:
-        evaluation, is_test = _evaluation_images(sources, names, splits, settings, eval_dataset)
     needs_scores = supervised or settings.reads_captions
     if needs_scores and evaluation is not None and not (len(_labelled_rows(evaluation)) or has_captions(evaluation)):
         if settings.eval or settings.eval_split or eval_dataset is not None:
             lacking = "no labels" if supervised else "neither captions nor labels"
-            raise UsageError(f"The evaluation {settings.noun} have {lacking}. Use a folder for each class.")
+            raise UsageError(
+                f"The evaluation {settings.noun} have {lacking}. Use a folder for each class.{_why(eval_source)}"
+            )
         evaluation, is_test = None, False  # as a competition's test split
     if (settings.relevance or settings.sentences) and not (evaluation and has_captions(evaluation)):
         raise UsageError("data.relevance and data.sentences need held-out samples with captions. Give --data.eval.")
@@ -105,10 +130,56 @@ def open_data(
         else ShuffledSampler(train)
     )
     declared = [name for split in splits if isinstance(split, Stream) for name in split.class_names]
-    class_names = list(dict.fromkeys([*declared, *(whole.labels.names if whole.labels else ())]))
+    classes = list(dict.fromkeys([*declared, *(whole.labels.names if whole.labels else ())]))
     size = None if streamed else len(train)
     others, is_annotated = _other_splits(sources, splits), settings.spans or settings.reads_captions
-    return RunData(sampler, size, train, evaluation, is_test, sources, others, class_names, is_annotated)
+    return RunData(
+        sampler, size, train, evaluation, is_test, sources, others, classes, is_annotated, list(dict.fromkeys(notes))
+    )
+
+
+def _open_sources(settings: DataSettings, dataset: Any, eval_dataset: Any) -> tuple[list[Source], Source | None]:
+    """Open the training sources and the evaluation source. `data.label_column` needs to be in only one of them."""
+    missing: list[MissingColumn] = []
+
+    def opened(open_with: Callable[[DataSettings], _Opened]) -> _Opened:
+        try:
+            return open_with(settings)
+        except MissingColumn as error:
+            if error.setting != "label_column":
+                raise
+            missing.append(error)
+            return open_with(settings.model_copy(update={"label_column": None}))
+
+    if dataset is not None:
+        sources = [opened(partial(open_python_dataset, dataset))]
+    elif not settings.weights and (together := opened(partial(open_together, settings.train))):
+        sources = [together]
+    else:
+        sources = [opened(partial(open_location, location)) for location in settings.train]
+    eval_source = None
+    if eval_dataset is not None:
+        eval_source = opened(partial(open_python_dataset, eval_dataset))
+    elif settings.eval:
+        eval_source = opened(partial(open_location, settings.eval))
+    if len(missing) == len(sources) + (eval_source is not None):
+        raise missing[-1]
+    sources[0].notes += [
+        f"{error} That source keeps its own labels, if any." for error in missing if not isinstance(error, NoColumns)
+    ]
+    return sources, eval_source
+
+
+def _checked_labels(sets: list[ImageSet], sources: list[Source], supervised: bool, streamed: bool) -> list[str]:
+    """Refuse labels that are no classes, and return notes on those that are."""
+    place = " or ".join(source.location for source in sources)
+    check_classes(sets, place, "" if supervised else WITHOUT_LABELS, are_whole=not streamed)
+    return spelling_notes(sets)
+
+
+def _why(source: Source | None) -> str:
+    """The notes of `source`, to follow a message that it has no labels."""
+    return "".join(f" {note}" for note in dict.fromkeys(source.notes if source else ()))
 
 
 def _labelled_rows(images: ImageSet) -> np.ndarray:
@@ -119,7 +190,9 @@ def _labelled(images: ImageSet, split: Split, source: Source) -> ImageSet:
     if not len(rows := _labelled_rows(images)):
         if source.skipped[VIDEOS]:
             raise HoldsVideos(f"{source.location} has no labelled images. For its videos, pass --data.media video.")
-        raise UsageError(f"{source.location} has no labels. Use a folder for each class, or pass --data.label_column.")
+        raise UsageError(
+            f"{source.location} has no labels. Use a folder for each class, or pass --data.label_column.{_why(source)}"
+        )
     if len(rows) == len(images) or isinstance(split, Stream):
         return images
     source.skipped["samples with no label"] += len(images) - len(rows)
@@ -164,17 +237,12 @@ def _readable(split: Split, source: Source, head_size: int) -> ImageSet:
 
 
 def _evaluation_images(
-    sources: list[Source], names: list[str], trained: list[Split], settings: DataSettings, eval_dataset: Any
+    sources: list[Source], names: list[str], trained: list[Split], settings: DataSettings, eval_source: Source | None
 ) -> tuple[ImageSet | None, bool]:
     """Return the evaluation images, and whether any come from a split or a location that is named test."""
     wanted: tuple[str, ...] = (settings.eval_split,) if settings.eval_split else HELD_OUT
-    if eval_dataset is not None or settings.eval:
-        source = (
-            open_python_dataset(eval_dataset, settings)
-            if eval_dataset is not None
-            else open_location(str(settings.eval), settings)
-        )
-        sources, names, wanted = [source], [""], wanted if settings.eval_split else (*HELD_OUT, TRAIN)
+    if eval_source:
+        sources, names, wanted = [eval_source], [""], wanted if settings.eval_split else (*HELD_OUT, TRAIN)
     parts, is_test = [], False
     for name, source in zip(names, sources, strict=True):
         found = (_find(source, split_name) for split_name in wanted)
@@ -201,7 +269,8 @@ def _mixed_sampler(
     ):
         own, split = Subset(whole, rows[~is_held_out[rows]]), splits[number]
         if len(own) == 0:
-            raise UsageError(f"data.holdout leaves nothing of {settings.train[number]}. Try another data.holdout_seed.")
+            advice = "Try another data.holdout_seed." if settings.holdout else "Leave it and its weight out."
+            raise UsageError(f"Holding out leaves nothing of {settings.train[number]}. {advice}")
         samplers.append(
             StreamSampler(split, own, settings, bookmarks, str(number))
             if isinstance(split, Stream)

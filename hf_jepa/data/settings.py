@@ -12,6 +12,7 @@ from ..common.settings import Settings, auto, listed, setting
 SAMPLE = "sample:fashion-mnist"
 VIDEO_SAMPLE = "sample:moving-fashion"
 FROM_PYTHON = "python:dataset"  # stands in the saved recipe for a data set that `train` was handed
+NO_LABELS = "off"  # as `data.label_column`; "none" on the command line means the default
 
 
 Media = Literal["image", "video"]
@@ -142,6 +143,7 @@ class DataSettings(Settings):
     knn_query_size: int = setting(1000, "Maximum number of images that the kNN evaluation classifies.", ge=1)
 
     _reads_captions: bool = False
+    _needs_classes: bool = True
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -165,6 +167,10 @@ class DataSettings(Settings):
             raise UsageError(f"data.{ignored[0]} does not apply to {user}, which reads no captions.")
         self._reads_captions = wanted
         self.fill(spans=wanted)
+
+    def expect_classes(self, wanted: bool) -> None:
+        """Set whether labels are used as classes. Otherwise they are at most copied, and may be any text."""
+        self._needs_classes = wanted
 
     def expect(self, media: Media, user: str) -> None:
         """Set `media`, and refuse the settings of the other kind. `user` names the method or model in errors."""
@@ -201,6 +207,18 @@ class DataSettings(Settings):
     @property
     def reads_captions(self) -> bool:
         return self._reads_captions
+
+    @property
+    def needs_classes(self) -> bool:
+        return self._needs_classes
+
+    @property
+    def ignores_labels(self) -> bool:
+        return self.label_column == NO_LABELS
+
+    @property
+    def named_label_column(self) -> str | None:
+        return None if self.ignores_labels else self.label_column
 
     @property
     def has_frame_sampling(self) -> bool:

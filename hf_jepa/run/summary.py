@@ -42,12 +42,14 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer,
     epochs = f", {recipe.max_steps * layout.global_batch / data.size:,.1f} epochs" if data.size else ""
     parallel = f"{layout.processes} x " if layout.processes > 1 else ""
     engine = ", FSDP2" if trainer.accelerator.is_fsdp2 else ", DDP" if parallel else ""
+    lack = "no labels are in use" if data.notes or recipe.data.ignores_labels else "the data has no labels"
     rows = {
         "Data": _found(recipe, data),
         "Held out": "; ".join(
             filter(None, [f"{len(data.eval or ()):,} {noun}" if recipe.data.holdout else "", *other_splits])
         ),
         "Skipped": "; ".join(f"{what}: {count:,}" for what, count in skipped.items() if count),
+        "Note": f"\n{'':11}".join(data.notes),
         "Warning": f"the {noun} in {suspect} are trained on, as it is not a split"
         if (suspect := looks_held_out(data.train))
         else "",
@@ -62,7 +64,7 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer,
         "Batch": batch,
         "Machine": f"{parallel}{machine.name}{engine}, {recipe.mixed_precision.replace('no', 'fp32')}, "
         f"threads: {recipe.num_threads}, loader workers: {recipe.dataloader_num_workers}",
-        "Score": scoring or "none, because the data has no labels; the loss alone does not show learning",
+        "Score": scoring or f"none, because {lack}; the loss alone does not show learning",
         "Saving": f"at multiples of {recipe.save_steps:,} steps" if recipe.save_steps else "",
         "Output": recipe.output_dir + (f", then {recipe.hub_model_id} on the Hub" if recipe.push_to_hub else ""),
     }
@@ -77,7 +79,7 @@ def _found(recipe: Recipe, data: RunData) -> str:
     names = data.train.labels.names if data.train.labels and data.size else ()
     # Named, because folders that are not classes would make the scores meaningless.
     shown = ", ".join([*(name[:30] for name in names[:NAMED_CLASSES]), *["..."] * (len(names) > NAMED_CLASSES)])
-    classes = f", {len(names):,} classes ({shown})" if names else ""
+    classes = f", {len(names):,} classes ({shown})" if len(names) > 1 else ""
     return f"{amount} from {', '.join(places)}{classes}"
 
 

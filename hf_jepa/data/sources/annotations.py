@@ -77,8 +77,8 @@ class Annotations:
     def description(self, row: Mapping[str, Any]) -> Description | None:
         if not self.captions:
             return None
-        captions = captions_in([caption for column in self.captions for caption in _listed(row.get(column))])
-        nouns = _listed(row.get(self.nouns or ""))
+        captions = captions_in([caption for column in self.captions for caption in listed(row.get(column))])
+        nouns = listed(row.get(self.nouns or ""))
         if len(nouns) == 1 and isinstance(nouns[0], str):
             nouns = re.split("[,;|]", nouns[0])
         verb = class_name(row.get(self.verb or ""))
@@ -94,7 +94,7 @@ def class_name(cell: Any) -> str | None:
 def captions_in(cell: Any) -> tuple[str, ...]:
     """The distinct non-empty captions in a cell that holds one or a list, with their white space normalised."""
     texts = (
-        label_name(each.get("raw") or each.get("text") if isinstance(each, dict) else each) for each in _listed(cell)
+        label_name(each.get("raw") or each.get("text") if isinstance(each, dict) else each) for each in listed(cell)
     )
     return tuple(dict.fromkeys(" ".join(text.encode(errors="replace").decode().split()) for text in texts if text))
 
@@ -122,7 +122,7 @@ def merged_rows(images: ImageSet, keys: Sequence[Hashable]) -> list[bool]:
     return is_left
 
 
-def _listed(cell: Any) -> list[Any]:
+def listed(cell: Any) -> list[Any]:
     """Parse a cell as a list: JSON, or as Python or NumPy (with no commas) prints it. Any other value is one item."""
     if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"):
         with suppress(ValueError, RecursionError):

@@ -5,7 +5,7 @@ import json
 import tarfile
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,16 +34,21 @@ from .archive_members import (
     walk_tar,
     zip_members,
 )
+from .feature_files import FEATURE_FILES, feature_files
 from .files import is_url, open_url
 from .frame_folders import gather_frames
+from .label_tables import LabelledFiles
+from .lists import LIST_SUFFIXES
+from .masks import MASKS, find_masks, image_of_mask, mask_folder, masks_note
 from .source import Source
-from .splits import HELD_OUT, NOT_IMAGES, VIDEOS, divide_by_folders, split_named
+from .splits import HELD_OUT, NOT_IMAGES, VIDEOS, split_in_cell, split_named
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 ZIP_SUFFIXES = (".zip",)
 MAX_COMPRESSED_TAR_BYTES = 2**30  # It cannot be read out of order, so its images are held in memory.
 MAX_SIDECAR_BYTES = 2**20
 DESCRIPTION = "/description"  # a key among the sidecars' that no suffix can have
+SPLIT = "/split"
 
 
 class ArchiveImages(ImageSet):
@@ -65,6 +70,7 @@ def open_archive(path: Path, settings: DataSettings) -> Source:
     skipped = Counter[str]()
     fetchers: dict[str, Callable[[], bytes]] = {}
     columns: dict[str, dict[str, Any]] = {}  # by the key that an image shares with its sidecar files
+    others: dict[str, Callable[[], bytes]] = {}
     held = 0
     try:
         for member in zip_members(path) if path.name.lower().endswith(ZIP_SUFFIXES) else tar_members(path, skipped):
@@ -73,23 +79,29 @@ def open_archive(path: Path, settings: DataSettings) -> Source:
                     f"{path} is a compressed tar of over {MAX_COMPRESSED_TAR_BYTES >> 30} GiB, which cannot be read "
                     "out of order. Decompress it to a plain .tar, or pass --data.streaming."
                 )
-            if fetch := _image_or_columns(member, settings, columns, skipped):
+            if fetch := _image_or_columns(member, settings, columns, others, skipped):
                 fetchers[member.name] = fetch
     except (*DAMAGE, OSError) as error:
         if not fetchers:
             raise UsageError(f"Cannot read {path} as an archive: {first_line(error)}") from error
         skipped[f"damaged parts of {path.name}"] += 1
 
-    names = sorted(fetchers)
+    features, masks = feature_files([*fetchers, *others]), find_masks(sorted(fetchers), lambda name: fetchers[name]())
+    skipped.update({FEATURE_FILES: len(features), MASKS: len(masks)})
+    names = sorted(fetchers.keys() - features - masks)
     images = ArchiveImages(names, [fetchers[name] for name in names])
     rows = [columns.get(_key(name), {}) for name in names]
     images.labels = Labels.from_values(row.get(settings.label_column or "cls") for row in rows)
     images.groups = Labels.from_values(row.get(settings.group_column or "") for row in rows)
     if any(DESCRIPTION in row for row in rows):
         images.descriptions = [row.get(DESCRIPTION, Description(())) for row in rows]
-    return Source(
-        divide_by_folders(*gather_frames(images, names, settings, skipped), skipped), "a local archive", skipped=skipped
-    )
+    samples, _ = gather_frames(images, names, settings, skipped)
+    labelled = LabelledFiles(path, samples, sorted(others.keys() - features), lambda name: others[name](), settings)
+    named = (columns.get(_key(str(samples.id(row))), {}).get(SPLIT) for row in range(len(samples)))
+    source = labelled.source("a local archive", {row: split for row, split in enumerate(named) if split})
+    source.skipped += skipped
+    source.notes += [masks_note(masks)] if masks else []
+    return source
 
 
 @dataclass(frozen=True)
@@ -119,7 +131,18 @@ class TarShard:
             warnings.warn(f"Images in a {split} folder of a streamed tar are not trained on.", stacklevel=1)
             return
         columns: dict[str, dict[str, Any]] = {}
-        images = [(member.name, _image_or_columns(member, self.settings, columns, Counter())) for member in members]
+        others: dict[str, Callable[[], bytes]] = {}
+        fetchers = {
+            member.name: fetch
+            for member in members
+            if (fetch := _image_or_columns(member, self.settings, columns, others, Counter()))
+        }
+        if not self.is_held_out and (split := columns.get(key, {}).get(SPLIT)) in HELD_OUT:
+            warnings.warn(f"Samples of a streamed tar whose .json says {split} are not trained on.", stacklevel=1)
+            return
+        masks = find_masks(list(fetchers), lambda name: fetchers[name]()) if len(fetchers) > 1 else set()
+        images = [(name, fetch) for name, fetch in fetchers.items() if name not in masks]
+        _warn_of_what_a_stream_misses([name for name, _ in images], masks, others, bool(columns.get(key)))
         if self.settings.is_video and self.settings.frame_folders:
             if any(has_image_suffix(name) for name, _ in images):
                 warnings.warn(
@@ -128,15 +151,36 @@ class TarShard:
             images = [(name, fetch) for name, fetch in images if not has_image_suffix(name)]
         label = columns.get(key, {}).get(self.settings.label_column or "cls", folders[-1] if folders else None)
         description = columns.get(key, {}).get(DESCRIPTION)
-        yield from (
-            Item(f"{shard}/{name}", label_name(label), fetch, None, description) for name, fetch in images if fetch
-        )
+        yield from (Item(f"{shard}/{name}", label_name(label), fetch, None, description) for name, fetch in images)
+
+
+def _warn_of_what_a_stream_misses(images: list[str], masks: set[str], others: Iterable[str], is_labelled: bool) -> None:
+    """Warn about one sample of a streamed tar. The texts name no sample, so that each is shown only once."""
+    texts = ["Masks beside the images of a streamed tar are left out."] * bool(masks)
+    if any(image_of_mask(name) or mask_folder(name.rpartition("/")[0]) for name in images):
+        texts.append("Some files in a streamed tar are named like masks. To leave masks out, do not stream it.")
+    for name in others:
+        if name.lower().endswith(".json") and images and not is_labelled:
+            texts.append("The .json files in a streamed tar are not used, unless --data.label_column names a key.")
+        elif name.lower().endswith((".csv", ".tsv", ".jsonl", ".xml")):
+            texts.append(
+                f"The .{name.rpartition('.')[2]} files in a streamed tar are not used. Do not stream it to use a table."
+            )
+    for text in texts:
+        warnings.warn(text, stacklevel=1)
 
 
 def _image_or_columns(
-    member: Member, settings: DataSettings, columns: dict[str, dict[str, Any]], skipped: Counter[str]
+    member: Member,
+    settings: DataSettings,
+    columns: dict[str, dict[str, Any]],
+    others: dict[str, Callable[[], bytes]],
+    skipped: Counter[str],
 ) -> Callable[[], bytes] | None:
-    """Return a function that fetches the image. A WebDataset sidecar (`.cls`, `.txt`, `.json`) goes into `columns`."""
+    """Return a function that fetches the image. A WebDataset sidecar (`.cls`, `.txt`, `.json`) goes into `columns`.
+
+    Any other file goes into `others`, with a function that fetches it if it may be a table.
+    """
     key, extension = _key(member.name), _extension(member.name)
     is_known = has_media_suffix(member.name, settings.is_video)
     if not is_known and has_video_suffix(member.name):
@@ -151,7 +195,9 @@ def _image_or_columns(
     if not (member.fetch and is_known):
         content = member.read(member.size if member.fetch is None or member.size <= MAX_SIDECAR_BYTES else HEADER_BYTES)
         if not is_known and not is_media(content[:HEADER_BYTES], settings.is_video):
-            _read_sidecar(member.name, content, settings, columns.setdefault(key, {}), skipped)
+            if not _read_sidecar(member.name, content, settings, columns.setdefault(key, {})):
+                is_table = member.name.lower().endswith(LIST_SUFFIXES)
+                others[member.name] = member.fetch or Fetched(content if is_table else b"")
             return None
     if settings.image_column and extension != settings.image_column.lower():
         skipped[f"images that are not .{settings.image_column}"] += 1
@@ -159,23 +205,27 @@ def _image_or_columns(
     return member.fetch or Fetched(content)
 
 
-def _read_sidecar(
-    name: str, content: bytes, settings: DataSettings, row: dict[str, Any], skipped: Counter[str]
-) -> None:
+def _read_sidecar(name: str, content: bytes, settings: DataSettings, row: dict[str, Any]) -> bool:
+    """Add what the file `name` says about its sample to `row`. Return whether it is a sidecar that the settings use."""
     extension = _extension(name)
-    wanted = {settings.label_column or "cls", settings.group_column}
+    wanted = {settings.named_label_column or "cls", settings.group_column}
     if extension in wanted:
         row[extension] = decode_text(content, name)
     elif settings.reads_captions and extension == (settings.caption_column or "txt"):
         row[DESCRIPTION] = in_text_file(decode_text(content, name))
-    elif extension == "json" and (settings.label_column or settings.group_column or settings.reads_captions):
+    elif extension == "json":
         with suppress(ValueError, AttributeError, RecursionError):
             record = json.loads(content)
-            row |= {column: label_name(value) for column, value in record.items() if column in wanted}
+            if split := split_in_cell(record.get("split")):
+                row[SPLIT] = split
+            named = (settings.named_label_column, settings.group_column)
+            row |= {column: label_name(value) for column, value in record.items() if column in named}
             if description := Annotations.find(record, settings).description(record):
                 row.setdefault(DESCRIPTION, description)
+        return bool(settings.named_label_column or settings.group_column or settings.reads_captions)
     else:
-        skipped[NOT_IMAGES] += 1
+        return False
+    return True
 
 
 def _key(name: str) -> str:

@@ -1,14 +1,42 @@
 """Finding a table's columns by name."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
 
 from ...common.errors import UsageError, did_you_mean
-from ..settings import DataSettings
+from ..settings import NO_LABELS, DataSettings
+from .splits import HELD_OUT, split_in_cell
 
 IMAGE_NAMES = ("image", "img", "path", "filepath", "imagepath", "file", "filename", "imagefile", "url", "imageurl")
+ID_NAMES = ("imageid", "imagename", "imgid", "fileid", "id")  # which may hold the names of files, without suffixes
 VIDEO_NAMES = ("video", "videopath", "videofile", "videourl", "clip", "mp4", "frames", "framedir")
 LABEL_NAMES = ("label", "class", "cls", "classname", "labelname", "category", "target")
+OTHER_SPLIT_NAMES = (
+    "set",
+    "subset",
+    "partition",
+    "phase",
+    "stage",
+    "usage",
+    "dataset",
+    "datasplit",
+    "splitname",
+    "fold",
+)
+NAMED_COLUMNS = 8
+
+
+class MissingColumn(UsageError):
+    """The column that the key `data.{setting}` names is not in a source."""
+
+    def __init__(self, message: str, setting: str = "") -> None:
+        super().__init__(message)
+        self.setting = setting
+
+
+class NoColumns(MissingColumn):
+    """A column is named for a source that has none at all, such as a plain folder."""
 
 
 def media_names(settings: DataSettings) -> tuple[str, ...]:
@@ -27,6 +55,8 @@ def plain_name(name: str) -> str:
 
 def find_column(columns: Collection[str], named: str | None, usual: Collection[str], setting: str) -> str | None:
     """The column that the user `named`, which must exist, or else the first with one of the `usual` names."""
+    if (setting, named) == ("label_column", NO_LABELS):
+        return None
     if named in columns:
         return named
     by_plain_name = {plain_name(column): column for column in reversed(list(columns))}
@@ -34,5 +64,27 @@ def find_column(columns: Collection[str], named: str | None, usual: Collection[s
         return next((by_plain_name[name] for name in usual if name in by_plain_name), None)
     if plain_name(named) not in by_plain_name:
         hint = did_you_mean(named, columns) or f" The columns are {', '.join(columns)}."
-        raise UsageError(f"data.{setting}: there is no column {named!r}.{hint}")
+        raise MissingColumn(f"data.{setting}: there is no column {named!r}.{hint}", setting)
     return by_plain_name[plain_name(named)]
+
+
+def find_split_column(columns: Collection[str], cells_of: Callable[[str], Iterable[Any]]) -> str | None:
+    """The column named `split`, or one with a name like `subset` whose cells name a held-out split."""
+    others = (
+        column
+        for column in columns
+        if plain_name(column) in OTHER_SPLIT_NAMES
+        and any(split_in_cell(cell) in HELD_OUT for cell in set(map(str, cells_of(column))))
+    )
+    return find_column(columns, None, ("split",), "split") or next(others, None)
+
+
+def unused_columns(
+    place: str, columns: Iterable[str], used: Collection[str | None], settings: DataSettings
+) -> list[str]:
+    """A note on the columns that could hold the labels of `place`, for when none of them is known to."""
+    others = [column for column in columns if column not in used]
+    if not others or settings.ignores_labels or settings.reads_captions:
+        return []
+    choice = others[0] if len(others) == 1 else f"and one of {', '.join(others[:NAMED_COLUMNS])}"
+    return [f"No column of {place} is known to hold classes. If one does, pass --data.label_column {choice}."]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ...common.errors import UsageError
 from ..image_set import ImageSet, Joined
+from ..overlap import without_repeats
 from ..settings import DataSettings
 from ..streams import Stream
 from .archives import TAR_SUFFIXES, ZIP_SUFFIXES, TarShard, open_archive
@@ -15,12 +16,14 @@ from .source import Source, Split
 from .splits import (
     HELD_OUT,
     OUTSIDE_SPLITS,
+    REPEATED,
     TRAIN,
     splits_of_files,
 )
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 CONTAINER_SUFFIXES = (*TAR_SUFFIXES, *ZIP_SUFFIXES, *PARQUET_SUFFIXES)
+MAX_NOTES = 5
 
 
 def open_containers(files: dict[str, str], settings: DataSettings) -> Source:
@@ -29,18 +32,28 @@ def open_containers(files: dict[str, str], settings: DataSettings) -> Source:
     rest = None if TRAIN in named.values() else TRAIN
     skipped = Counter({OUTSIDE_SPLITS: sum((split or rest) is None for split in named.values())})
     parts: dict[str, list[tuple[str, Split]]] = {}
+    notes: list[str] = []
     for split in dict.fromkeys(filter(None, (split or rest for split in named.values()))):
         members = {name: location for name, location in files.items() if (named[name] or rest) == split}
         if parquet := [members.pop(name) for name in list(members) if name.lower().endswith(PARQUET_SUFFIXES)]:
-            for own_split, rows in open_parquet(parquet, settings).items():
+            for own_split, rows in open_parquet(parquet, settings, notes).items():
                 parts.setdefault(own_split if split == TRAIN else split, []).append(("parquet", rows))
         for name, location in members.items():
             source = _open_container(name, location, settings, is_held_out=split in HELD_OUT)
             skipped += source.skipped
+            notes += source.notes
             for own_split, images in source.splits.items():
                 parts.setdefault(own_split if split == TRAIN else split, []).append((name, images))
-    return Source(
-        {split: join_splits(members) for split, members in parts.items()}, "local tables or archives", skipped=skipped
+    splits = {split: _joined(members, skipped, settings) for split, members in parts.items()}
+    return Source(splits, "local tables or archives", skipped=skipped, notes=_first(notes))
+
+
+def _first(notes: list[str]) -> list[str]:
+    """The first few distinct `notes`, because each of a thousand shards may have its own."""
+    notes = list(dict.fromkeys(notes))
+    more = len(notes) - MAX_NOTES
+    return notes[:MAX_NOTES] + [f"The other files have {more:,} more notes. Give one alone to see its own."] * (
+        more > 0
     )
 
 
@@ -52,10 +65,13 @@ def _open_container(name: str, location: str, settings: DataSettings, is_held_ou
     return (open_list if name.lower().endswith(LIST_SUFFIXES) else open_archive)(Path(location), settings)
 
 
-def join_splits(parts: list[tuple[str, Split]]) -> Split:
+def _joined(parts: list[tuple[str, Split]], skipped: Counter[str], settings: DataSettings) -> Split:
     sets = [(name, part) for name, part in parts if isinstance(part, ImageSet)]
     if len(sets) == len(parts):
-        return Joined.of(sets)
+        whole = [part for _, part in sets]
+        kept = whole if settings.reads_captions else without_repeats(whole)
+        skipped[REPEATED] += sum(map(len, whole)) - sum(map(len, kept))
+        return Joined.of([(name, part) for (name, _), part in zip(sets, kept, strict=True)])
     if sets:
         raise UsageError(f"{sets[0][0]} cannot be streamed. Give it as a source of its own, with data.weights.")
     return Stream([shard for _, part in parts if isinstance(part, Stream) for shard in part.shards])

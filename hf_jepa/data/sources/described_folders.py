@@ -80,7 +80,7 @@ def read_captions(root: Path, file: str | None) -> Description:
 
 def _with_descriptions(table: Path, settings: DataSettings) -> Source | None:
     try:
-        source = open_list(table, settings)
+        source = open_list(table, settings, search=False)
     except UsageError as error:
         if isinstance(error, HoldsVideos) or table.stem.lower() in ("metadata", "captions"):
             raise

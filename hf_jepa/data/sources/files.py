@@ -25,20 +25,25 @@ class FileImages(ImageSet):
     def __init__(self, root: Path, files: list[str]) -> None:
         self.root = root
         self.files = files
+        self.paths = files  # as they are on disk, which a list may spell otherwise
 
     def __len__(self) -> int:
         return len(self.files)
 
     def fetch(self, index: int) -> Path | bytes:
-        return fetch_file(self.files[index], self.root)
+        return fetch_file(self.paths[index], self.root)
 
     def id(self, index: int) -> str:
         return self.files[index]
 
+    def file(self, index: int) -> str:
+        path = self.paths[index]
+        return path if is_url(path) or path.startswith("/") else f"{self.root}/{path}"
+
 
 class FileVideos(FileImages):
     def fetch(self, index: int) -> Path | bytes:
-        return fetch_video(self.files[index], self.root)
+        return fetch_video(self.paths[index], self.root)
 
 
 def files_root(settings: DataSettings, table_folder: Path) -> Path:

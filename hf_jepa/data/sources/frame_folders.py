@@ -24,8 +24,8 @@ class GatheredVideos(Subset):
     def id(self, index: int) -> str:
         return self.names[index]
 
-    def first_files(self) -> list[str]:
-        return [str(self.whole.id(int(row))) for row in self.rows]
+    def rows_by_file(self) -> dict[str, int]:
+        return {str(self.whole.id(file)): row for row, files in enumerate(self.members) for file in files}
 
 
 def gather_frames(

@@ -18,17 +18,20 @@ from ..image_set import UNLABELLED, ImageSet, Item, Labels, Subset, label_name
 from ..settings import DataSettings
 from ..streams import Fetched, Stream
 from .annotations import Annotations, merged_rows
-from .columns import LABEL_NAMES, find_column, media_names, names_only_videos
+from .columns import LABEL_NAMES, find_column, find_split_column, media_names, names_only_videos, unused_columns
 from .files import fetch_file, fetch_video, files_root, is_url
 from .source import Source, Split
-from .splits import HELD_OUT, SPLIT_WORDS, TRAIN, divide_by_column, split_named
+from .splits import HELD_OUT, SPLIT_WORDS, TRAIN, divide_by_column, split_in_cell, unknown_splits
+
+STREAMED_ROWS_LOOKED_AT = 1000
 
 
 def open_hub_dataset(repo_id: str, settings: DataSettings) -> Source:
     options = {"name": settings.config, "revision": settings.revision, "streaming": settings.streaming}
     failure = f"{repo_id} does not exist as a folder, and cannot be opened as a Hub data set"
     loaded = _load(failure, lambda datasets: datasets.load_dataset(repo_id, **options))
-    return Source(splits_of(loaded, settings), repo_id, repo_id)
+    notes: list[str] = []
+    return Source(splits_of(loaded, settings, notes), repo_id, repo_id, notes=notes)
 
 
 def open_saved_dataset(path: Path, settings: DataSettings) -> Source:
@@ -38,7 +41,8 @@ def open_saved_dataset(path: Path, settings: DataSettings) -> Source:
         return datasets.load_from_disk(str(path))
 
     loaded = _load(f"Cannot open {path}", load)
-    return Source(splits_of(loaded, settings, path), "a local data set")
+    notes: list[str] = []
+    return Source(splits_of(loaded, settings, notes, path), "a local data set", notes=notes)
 
 
 def is_saved_dataset(path: Path) -> bool:
@@ -56,28 +60,39 @@ def _saved_splits(path: Path) -> list[Path]:
     return [path / name for name in SPLIT_WORDS if _is_saved_split(path / name)]
 
 
-def open_parquet(files: list[str], settings: DataSettings) -> dict[str, Split]:
+def open_parquet(files: list[str], settings: DataSettings, notes: list[str]) -> dict[str, Split]:
     patterns = [file if is_url(file) else glob.escape(file) for file in files]
     options = {"data_files": patterns, "split": "train", "streaming": settings.streaming}
     loaded = _load(f"Cannot read {files[0]} as Parquet", lambda datasets: datasets.load_dataset("parquet", **options))
-    return splits_of(loaded, settings, Path(files[0]).parent)
+    return splits_of(loaded, settings, notes, Path(files[0]).parent)
 
 
-def splits_of(loaded: Any, settings: DataSettings, root: Path = Path()) -> dict[str, Split]:
-    """Convert a loaded `datasets` object to splits. File paths in its columns are relative to `root`."""
+def splits_of(loaded: Any, settings: DataSettings, notes: list[str], root: Path = Path()) -> dict[str, Split]:
+    """Convert a loaded `datasets` object to splits, and add to `notes` what is not used.
+
+    File paths in its columns are relative to `root`.
+    """
     import datasets
 
     splits: dict[str, Split] = {}
     for name, dataset in (loaded if isinstance(loaded, dict) else {"train": loaded}).items():
         streamed = isinstance(dataset, datasets.IterableDataset)
         dataset = dataset._resolve_features() if streamed else dataset
-        columns = _Columns.find(dataset.features, settings, files_root(settings, root))
+        split_column = find_split_column(dataset.features, partial(_split_cells, dataset)) if name == TRAIN else None
+        columns = _Columns.find(dataset.features, settings, files_root(settings, root), split_column)
         if isinstance(feature := dataset.features[columns.image], datasets.Image | datasets.Video):
             dataset = dataset.cast_column(columns.image, type(feature)(decode=False))
-        split_column = find_column(dataset.features, None, ("split",), "split") if name == TRAIN else None
+        if not columns.label:
+            taken = (columns.image, columns.group, split_column, *columns.annotations.columns)
+            notes += _label_notes(dataset.features, taken, settings)
         if streamed:
             if split_column:
-                dataset = dataset.filter(_is_not_held_out, input_columns=split_column)
+                is_trained = partial(_is_not_held_out, dataset.features[split_column])
+                dataset = dataset.filter(is_trained, input_columns=split_column)
+                notes.append(
+                    f"Rows whose {split_column} is validation or test are left out of the stream. To score on them, "
+                    "do not stream it."
+                )
             used = filter(None, (columns.image, columns.label, *columns.annotations.columns))
             dataset = dataset.select_columns(list(dict.fromkeys(used)))
             splits[str(name)] = Stream(
@@ -86,20 +101,53 @@ def splits_of(loaded: Any, settings: DataSettings, root: Path = Path()) -> dict[
             )
         else:
             images: ImageSet = DatasetImages(dataset, columns)
-            values = _values(dataset, split_column) if split_column else []
+            values = _split_cells(dataset, split_column) if split_column else []
             if images.descriptions and not settings.relevance:  # A relevance matrix needs the rows unmerged.
                 keys = list(zip_longest(_identities(dataset, columns.image), map(str, values)))
                 rows = np.flatnonzero(merged_rows(images, keys))
                 images, values = Subset(images, rows), values and [values[row] for row in rows]
             splits[str(name)] = images
-            if any(split_named(str(value)) == TRAIN for value in set(values)):
-                own = divide_by_column(images, [label_name(value) or "no split" for value in values], Counter())
-                splits = own | splits | {TRAIN: own[TRAIN]}
+            named = set(map(split_in_cell, set(values)))
+            if TRAIN in named or (len(named) > 1 and not named.isdisjoint(HELD_OUT)):
+                own = divide_by_column(images, [value or "no split" for value in values], Counter())
+                del splits[TRAIN]
+                splits = own | splits
+                notes += unknown_splits(own)
+            elif len(named) > 1:
+                notes.append(f"The column {split_column} is not used, because it names no train, validation or test.")
     return splits
 
 
-def _is_not_held_out(split: Any) -> bool:
-    return split_named(str(split)) not in HELD_OUT
+def _label_notes(features: dict[str, Any], taken: tuple[str | None, ...], settings: DataSettings) -> list[str]:
+    """Say why a data set has no labels, where some of its columns might hold them."""
+    import datasets
+
+    single = [name for name, feature in features.items() if isinstance(feature, datasets.ClassLabel | datasets.Value)]
+    others = [name for name in features if name not in (*single, *taken) and not settings.ignores_labels]
+    unusable = [f"Columns that hold more than one class in a row are not used: {', '.join(others)}."] * bool(others)
+    return unused_columns("the data set", single, taken, settings) + unusable
+
+
+def _split_cells(dataset: Any, column: str) -> list[str | None]:
+    """The text of each cell of `column`, or of the first few in a stream."""
+    is_whole = hasattr(dataset, "__len__")
+    feature = dataset.features[column]
+    cells = (
+        _values(dataset, column)
+        if is_whole
+        else [row[column] for row in dataset.select_columns(column).take(STREAMED_ROWS_LOOKED_AT)]
+    )
+    return [_text(feature, cell) for cell in cells]
+
+
+def _text(feature: Any, cell: Any) -> str | None:
+    """A cell as text. A `ClassLabel` stores the number of its name."""
+    names = getattr(feature, "names", None)
+    return label_name(dict(enumerate(names)).get(cell) if names else cell)
+
+
+def _is_not_held_out(feature: Any, split: Any) -> bool:
+    return split_in_cell(_text(feature, split)) not in HELD_OUT
 
 
 def _values(dataset: Any, column: str) -> list[Any]:
@@ -134,13 +182,14 @@ class _Columns:
     root: Path
     annotations: Annotations
     is_video: bool
+    dtype: str | None  # of the images, if they are arrays
 
     @classmethod
-    def find(cls, features: dict[str, Any], settings: DataSettings, root: Path) -> "_Columns":
+    def find(cls, features: dict[str, Any], settings: DataSettings, root: Path, split: str | None) -> "_Columns":
         import datasets
 
         def by_type_or_name(kind: type, named: str | None, usual: tuple[str, ...], role: str) -> str | None:
-            typed = [name for name, feature in features.items() if isinstance(feature, kind)]
+            typed = [name for name, feature in features.items() if isinstance(feature, kind) and name != split]
             if named is None and len(typed) > 1:
                 if role == "label" and "label" in typed:
                     return "label"
@@ -165,9 +214,17 @@ class _Columns:
             label = None
         group = find_column(features, settings.group_column, (), "group_column")
         class_names = getattr(features[label], "names", None) if label else None
-        return cls(image, label, group, class_names, root, Annotations.find(features, settings), settings.is_video)
+        element = features[image]
+        while hasattr(element, "feature"):
+            element = element.feature
+        annotations = Annotations.find(features, settings)
+        return cls(
+            image, label, group, class_names, root, annotations, settings.is_video, getattr(element, "dtype", None)
+        )
 
     def stored(self, cell: Any) -> Any:
+        if _is_array(cell):  # Nested lists have lost the array's dtype.
+            return np.array(cell, dtype=self.dtype)
         if isinstance(cell, list):  # a video, frame by frame
             return [self.stored(frame) for frame in cell]
         if isinstance(cell, dict):
@@ -186,7 +243,7 @@ class DatasetImages(ImageSet):
         self.columns = columns
         if columns.label and columns.class_names:
             ids = [UNLABELLED if value is None else value for value in values(columns.label)]
-            self.labels = Labels(np.array(ids, dtype=np.int64), columns.class_names)
+            self.labels = Labels(np.array(ids, dtype=np.int64), columns.class_names, are_declared=True)
         elif columns.label:
             self.labels = Labels.from_values(map(columns.label_of, values(columns.label)))
         self.groups = Labels.from_values(values(columns.group)) if columns.group else None
@@ -197,13 +254,7 @@ class DatasetImages(ImageSet):
         return len(self.rows)
 
     def fetch(self, index: int) -> Any:
-        cell = self.rows[index][self.columns.image]
-        if _is_array(cell):  # Nested lists have lost the array's dtype.
-            feature = self.rows.features[self.columns.image]
-            while hasattr(feature, "feature"):
-                feature = feature.feature
-            return np.array(cell, dtype=feature.dtype)
-        return self.columns.stored(cell)
+        return self.columns.stored(self.rows[index][self.columns.image])
 
 
 def _is_array(cell: Any) -> bool:
@@ -213,7 +264,7 @@ def _is_array(cell: Any) -> bool:
 def _shard(dataset: Any, index: int, columns: _Columns) -> Iterator[Item]:
     for row_number, row in enumerate(dataset.shard(dataset.num_shards, index)):
         cell = row[columns.image]
-        in_memory = cell.get("bytes") if isinstance(cell, dict) else np.array(cell) if _is_array(cell) else cell
+        in_memory = cell.get("bytes") if isinstance(cell, dict) else columns.stored(cell) if _is_array(cell) else cell
         fetch: Callable[[], Any] = (
             partial(columns.stored, cell)
             if in_memory is None or isinstance(in_memory, str | list)

@@ -5,32 +5,72 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...common.errors import HoldsVideos, UsageError
 from ..formats import has_image_suffix, has_media_suffix, has_video_suffix
-from ..image_set import Labels
+from ..image_set import SEVERAL, Labels
 from ..settings import DataSettings
 from .annotations import CAPTION_NAMES, Annotations, class_name, merged_rows
-from .columns import LABEL_NAMES, find_column, media_names, names_only_videos, plain_name
+from .columns import (
+    ID_NAMES,
+    LABEL_NAMES,
+    find_column,
+    find_split_column,
+    media_names,
+    names_only_videos,
+    plain_name,
+    unused_columns,
+)
 from .files import FileImages, FileVideos, files_root, is_url
+from .listed_paths import locate
 from .source import Source
-from .splits import TRAIN, divide_by_column
+from .splits import TRAIN, divide_by_column, split_in_cell, unknown_splits
 from .tables import Table, read_table
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
 SNIFFED_ROWS = 100
 
 
-def open_list(path: Path, settings: DataSettings) -> Source:
-    """Open a list of files. Paths are relative to `data.root`, or else to the list. A `split` column divides it."""
+@dataclass(frozen=True)
+class ListedFiles:
+    """The rows of a list, with each one's split."""
+
+    images: FileImages
+    splits: list[str | None]
+    label_column: str | None
+    notes: list[str]
+
+
+def open_list(path: Path, settings: DataSettings, search: bool = True) -> Source:
+    """Open a list of files. Paths are relative to `data.root`, or else to the list. A `split` column divides it.
+
+    With `search`, files that are not where the list says are looked for.
+    """
+    rows = read_list(path, settings)
+    images = rows.images
+    notes = rows.notes + (locate(images, rows.splits, path.name, settings) if search else [])
+    skipped = Counter({"rows with no file": images.files.count("")})
+    named = [split if file else ... for file, split in zip(images.files, rows.splits, strict=True)]
+    if not images.descriptions:
+        notes += _join_repeated_rows(images, path.name)
+    elif not settings.relevance:  # A relevance matrix needs the rows unmerged.
+        is_left = merged_rows(images, list(zip(images.files, map(str, named), strict=True)))
+        named = [split if stays else ... for split, stays in zip(named, is_left, strict=True)]
+    splits = divide_by_column(images, named, skipped)
+    return Source(splits, f"a local list of {settings.noun}", skipped=skipped, notes=notes + unknown_splits(splits))
+
+
+def read_list(path: Path, settings: DataSettings, content: bytes | None = None) -> ListedFiles:
+    """Read the rows of the list at `path`. `content` is the file's, if it is already read."""
     root = files_root(settings, path.parent)
-    headings = {*media_names(settings), plain_name(settings.image_column or "image")}
+    headings = {*media_names(settings), *ID_NAMES, plain_name(settings.image_column or "image")}
     headings |= set(CAPTION_NAMES if settings.reads_captions else ())
     is_sample = partial(_names_a_sample, root if settings.is_video else None)
-    table = read_table(path, lambda cell: plain_name(cell) in headings, is_sample, partial(_is_one_path, root))
+    table = read_table(path, lambda cell: plain_name(cell) in headings, is_sample, partial(_is_one_path, root), content)
     table = _with_spaced_labels(table, is_sample)
     if not any(table.values()):
         raise UsageError(f"{path} lists no files.")
@@ -41,7 +81,7 @@ def open_list(path: Path, settings: DataSettings) -> Source:
 
     label_column = find_column(table, settings.label_column, LABEL_NAMES, "label_column")
     annotations = Annotations.find(table, settings)
-    if label_column is None and list(table) == ["1", "2"]:
+    if label_column is None and list(table) == ["1", "2"] and (settings.reads_captions or not settings.ignores_labels):
         other = "2" if file_column == "1" else "1"
         label_column, annotations = (None, Annotations((other,))) if settings.reads_captions else (other, annotations)
     group_column = find_column(table, settings.group_column, (), "group_column")
@@ -51,14 +91,29 @@ def open_list(path: Path, settings: DataSettings) -> Source:
     )
     annotations.attach(images, table)
 
-    skipped = Counter({"rows with no file": images.files.count("")})
-    split_column = find_column(table, None, ("split",), "split")
-    named = table[split_column] if split_column else [TRAIN] * len(images)
-    named = [split if file else ... for file, split in zip(images.files, named, strict=True)]
-    if images.descriptions and not settings.relevance:  # A relevance matrix needs the rows unmerged.
-        is_left = merged_rows(images, list(zip(images.files, map(str, named), strict=True)))
-        named = [split if stays else ... for split, stays in zip(named, is_left, strict=True)]
-    return Source(divide_by_column(images, named, skipped), f"a local list of {settings.noun}", skipped=skipped)
+    split_column = find_split_column(table, table.__getitem__)
+    cells = (
+        ["" if cell is None else str(cell) for cell in table[split_column]] if split_column else [TRAIN] * len(images)
+    )
+    split_of = {cell: split_in_cell(cell) for cell in set(cells)}
+    used = (file_column, split_column, group_column, *annotations.columns)
+    notes = [] if label_column else unused_columns(path.name, table, used, settings)
+    return ListedFiles(images, [split_of[cell] for cell in cells], label_column, notes)
+
+
+def _join_repeated_rows(images: FileImages, name: str) -> list[str]:
+    """Give each row all the labels that its sample has in any row, and return a note if samples are repeated."""
+    if len(set(images.files)) == len(images):
+        return []
+    samples = [(file, images.span(row)) for row, file in enumerate(images.files)]
+    labels: dict[Any, dict[str | None, None]] = {}
+    for row, sample in enumerate(samples):
+        labels.setdefault(sample, {})[images.label(row) if sample[0] else None] = None
+    images.labels = Labels.from_values(SEVERAL.join(filter(None, labels[sample])) for sample in samples)
+    repeats = sum(count - 1 for (file, _), count in Counter(samples).items() if file)
+    return [f"{repeats:,} rows of {name} repeat an earlier row's file, which then counts more than once."] * bool(
+        repeats
+    )
 
 
 def _lists_videos(table: Table, settings: DataSettings) -> bool:
@@ -110,7 +165,7 @@ def _file_column(table: Table, settings: DataSettings, path: Path, is_sample: Ca
         for name, cells in table.items()
         if any(isinstance(cell, str) and is_sample(cell.strip()) for cell in cells[:SNIFFED_ROWS])
     ]
-    column = named or find_column(with_files or table, None, media_names(settings), "image_column")
+    column = named or find_column(with_files or table, None, (*media_names(settings), *ID_NAMES), "image_column")
     if column is None and len(with_files or table) == 1:
         [column] = with_files or table
     if column is None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from ...common.errors import HoldsVideos, UsageError
 from ..settings import FROM_PYTHON, SAMPLE, VIDEO_SAMPLE, DataSettings
 from .containers import CONTAINER_SUFFIXES, open_containers
+from .feature_files import FEATURE_FILES, feature_files
 from .files import is_url
 from .folders import list_files
 from .hf_datasets import is_saved_dataset, open_hub_dataset, open_saved_dataset
@@ -19,6 +20,7 @@ from .sample import open_sample
 from .sample_videos import open_video_sample
 from .source import Source
 from .splits import HELD_OUT, TRAIN, VIDEOS, is_system_file, split_named
+from .unlabelled import with_wanted_labels
 
 MAX_EXPANSIONS = 1_000_000
 FOR_VIDEOS = "Videos need a video model, which --objective.name vjepa trains."
@@ -48,7 +50,7 @@ def _checked(source: Source, location: str, settings: DataSettings) -> Source:
         problem = f"{location} holds no {settings.noun}" + (f" (skipped: {found})." if found else ".")
         raise HoldsVideos(f"{problem} {FOR_VIDEOS}") if source.skipped[VIDEOS] else UsageError(problem)
     source.location = location
-    return source
+    return with_wanted_labels(source, settings)
 
 
 def _open(location: str, settings: DataSettings) -> Source:
@@ -87,8 +89,12 @@ def _open_files(paths: list[str], settings: DataSettings) -> Source:
     absolute = sorted({os.path.abspath(path) for path in paths})  # noqa: PTH100  (links keep their own names)
     root = Path(os.path.commonpath([Path(path).parent for path in absolute]))
     names = [Path(path).relative_to(root).as_posix() for path in absolute]
-    if all(name.lower().endswith((*CONTAINER_SUFFIXES, *LIST_SUFFIXES)) for name in names):
-        return _as_asked(open_containers(dict(zip(names, absolute, strict=True)), settings))
+    features = feature_files(names, root) if len(names) > 1 else set()
+    files = {name: path for name, path in zip(names, absolute, strict=True) if name not in features}
+    if files and all(name.lower().endswith((*CONTAINER_SUFFIXES, *LIST_SUFFIXES)) for name in files):
+        source = _as_asked(open_containers(files, settings))
+        source.skipped[FEATURE_FILES] += len(features)
+        return source
     return open_listing(root, names, settings, Counter())
 
 

@@ -1,8 +1,14 @@
 """Data sets handed over in Python: those of `datasets`, of torch, or any sequence of images."""
 
+import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
 
 from ...common.errors import UsageError
 from ..image_set import Description, ImageSet, Item, Labels, Span, label_name
@@ -10,40 +16,99 @@ from ..settings import DataSettings
 from ..streams import Fetched, Stream
 from ..video.frames import is_frame
 from .annotations import Annotations, captions_in
-from .columns import LABEL_NAMES, find_column, media_names
+from .columns import LABEL_NAMES, find_column, find_split_column, media_names, unused_columns
 from .hf_datasets import splits_of
 from .source import Source, Split
+from .splits import TRAIN, divide_by_column, unknown_splits
+from .torch_labels import declared_labels, file_of
+from .unlabelled import with_wanted_labels
 
 MAX_ITEMS_READ_FOR_LABELS = 10_000
+FIRST_ITEMS = 8
 
 
-def open_python_dataset(dataset: Any, settings: DataSettings) -> Source:
+def open_python_dataset(dataset: Any, settings: DataSettings, by_path: bool = False) -> Source:
+    """Open a data set, or one image. With `by_path`, a list of paths has those as its ids, in place of row numbers."""
     import datasets
     from torch.utils.data import IterableDataset
 
+    notes: list[str] = []
+    location = f"the {type(dataset).__name__}"
+    dataset = [dataset] if _is_one_image(dataset, settings) else dataset
     if isinstance(
         dataset, datasets.Dataset | datasets.IterableDataset | datasets.DatasetDict | datasets.IterableDatasetDict
     ):
-        splits: dict[str, Split] = splits_of(dataset, settings)
+        splits: dict[str, Split] = splits_of(dataset, settings, notes)
     elif isinstance(dataset, IterableDataset):
         splits = {"train": Stream([partial(_items, dataset, settings)])}
     elif hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not isinstance(dataset, str | Mapping):
-        splits = {"train": SequenceImages(dataset, settings)}
+        images = SequenceImages(dataset, settings, by_path)
+        splits = images.by_split()
+        notes += images.label_notes() + unknown_splits(splits)
     else:
         raise UsageError(f"A {type(dataset).__name__} is not a data set. Paths go in the recipe's data.train.")
-    return Source(splits, "a local data set", location=f"the {type(dataset).__name__}")
+    return with_wanted_labels(Source(splits, "a local data set", location=location, notes=notes), settings)
+
+
+def _is_one_image(data: Any, settings: DataSettings) -> bool:
+    """Whether `data` is a PIL image, or an array that would otherwise be read as one image for each of its rows."""
+    if isinstance(data, np.ndarray | torch.Tensor) and data.dtype != object and not settings.is_video:
+        channels = data.shape[0 if isinstance(data, torch.Tensor) else -1] if data.ndim == 3 else None
+        return data.ndim == 2 or channels in (1, 3) or (channels == 4 and isinstance(data, np.ndarray))
+    return isinstance(data, Image.Image)
 
 
 class SequenceImages(ImageSet):
-    def __init__(self, dataset: Any, settings: DataSettings) -> None:
+    def __init__(self, dataset: Any, settings: DataSettings, by_path: bool) -> None:
         self.dataset = dataset
         self.settings = settings
         self.is_costly_to_describe = not isinstance(dataset, list | tuple)
+        self.by_path = by_path and not self.is_costly_to_describe and all(map(self.file, range(len(dataset))))
         if hasattr(dataset, "targets") and len(dataset.targets) == len(dataset):  # as torchvision's have
             names = getattr(dataset, "classes", None)
-            self.labels = Labels.from_values(names[target] if names else _scalar(target) for target in dataset.targets)
-        elif 0 < len(dataset) <= MAX_ITEMS_READ_FOR_LABELS and any(map(self._label, range(min(len(dataset), 8)))):
-            self.labels = Labels.from_values(map(self._label, range(len(dataset))))
+            targets = map(_scalar, dataset.targets)
+            self.labels = Labels.from_values(
+                (names[int(target)] if names and target else target for target in targets), are_declared=bool(names)
+            )
+        else:
+            self.labels = declared_labels(dataset, self._label) or self._labels_of_items()
+
+    @property
+    def _is_quick_to_read(self) -> bool:
+        return not self.is_costly_to_describe or len(self) <= MAX_ITEMS_READ_FOR_LABELS
+
+    def by_split(self) -> dict[str, Split]:
+        """Divide dictionaries by their `split` key."""
+        first = self._entry(0) if self._is_quick_to_read else None
+        if not (isinstance(first, Mapping) and (key := find_split_column(first, self._cells))):
+            return {TRAIN: self}
+        cells = self._cells(key)
+        return {TRAIN: self} if len(set(cells)) == 1 else divide_by_column(self, cells, Counter())
+
+    def _cells(self, key: str) -> list[str]:
+        return [_scalar((self._entry(row) or {}).get(key)) or "no split" for row in range(len(self))]
+
+    def label_notes(self) -> list[str]:
+        """Say why there are no labels, if the items seem to have some."""
+        if self.labels or self.settings.ignores_labels or self.settings.reads_captions:
+            return []
+        if self._starts_with_labels():
+            return [
+                f"The labels of more than {MAX_ITEMS_READ_FOR_LABELS:,} items are not read, because each comes with "
+                "its decoded image. Give the data set a `targets` list."
+            ]
+        if isinstance(first := self._entry(0), Mapping):
+            others = [key for key in first if _scalar(first[key]) and first[key] is not _parts(first, self.settings)[0]]
+            return unused_columns("the data set", others, ("split",), self.settings)
+        is_pair = isinstance(first, tuple | list) and len(first) == 2 and not self.settings.is_video
+        return ["The second part of each item is not used, because it is not one class."] * is_pair
+
+    def _starts_with_labels(self) -> bool:
+        return any(map(self._label, range(min(len(self), FIRST_ITEMS))))
+
+    def _labels_of_items(self) -> Labels | None:
+        is_worth_reading = len(self) <= MAX_ITEMS_READ_FOR_LABELS and self._starts_with_labels()
+        return Labels.from_values(map(self._label, range(len(self)))) if is_worth_reading else None
 
     def _label(self, index: int) -> str | None:
         return _parts(self._entry(index), self.settings)[1]
@@ -53,6 +118,15 @@ class SequenceImages(ImageSet):
 
     def fetch(self, index: int) -> Any:
         return _parts(self.dataset[index], self.settings)[0]
+
+    def id(self, index: int) -> str | int:
+        return str(self.file(index)) if self.by_path else index
+
+    def file(self, index: int) -> str | None:
+        stored = (
+            file_of(self.dataset, index) if self.is_costly_to_describe else _parts(self._entry(index), self.settings)[0]
+        )
+        return os.fsdecode(stored) if isinstance(stored, str | os.PathLike) else None
 
     def span(self, index: int) -> Span | None:
         return _span(self._entry(index), self.settings) if self.settings.is_video and self.settings.spans else None

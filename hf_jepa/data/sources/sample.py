@@ -42,7 +42,8 @@ def open_sample(with_captions: bool = False) -> Source:
     with np.load(SAMPLE_FILE, allow_pickle=False) as arrays:
         splits: dict[str, Split] = {
             split: ArrayImages(
-                arrays[f"{split}_images"], Labels(arrays[f"{split}_labels"].astype(np.int64), LABEL_NAMES)
+                arrays[f"{split}_images"],
+                Labels(arrays[f"{split}_labels"].astype(np.int64), LABEL_NAMES, are_declared=True),
             )
             for split in ("train", "test")
         }

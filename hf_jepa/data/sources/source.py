@@ -17,3 +17,9 @@ class Source:
     skipped: Counter[str] = field(default_factory=Counter)  # by what they are, such as "files that are not images"
     default_split: str = "train"
     location: str = ""  # as the user gave it
+    notes: list[str] = field(default_factory=list)  # sentences for the user, mostly on what is not used and why
+
+    @property
+    def image_sets(self) -> list[ImageSet]:
+        """The splits that are not streams."""
+        return [split for split in self.splits.values() if isinstance(split, ImageSet)]

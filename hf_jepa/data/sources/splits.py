@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..image_set import ImageSet, Labels, Subset, label_name
@@ -25,15 +25,34 @@ SYSTEM_FILES = {
     "system volume information",
 }
 
+NAMED_SPLITS = 5
+
 NOT_IMAGES = "files that are not images"
 VIDEOS = "videos"
 IN_HIDDEN_FOLDERS = "hidden folders"
 OUTSIDE_SPLITS = "files outside the splits"
+REPEATED = "files that are given twice"
 
 
 def split_named(name: str) -> str | None:
     """The standard split that `name` means, or None. It also knows `val2017`, `test_images` and `Training Set`."""
     return SPLIT_WORDS.get(re.sub(r"[ _-]?(\d{4}|images?|imgs?|data|set)$", "", name.lower()))
+
+
+def split_in_cell(cell: Any) -> str | None:
+    """The split that a table's cell names: a standard one whatever marks surround it, or else the cell's own text."""
+    name = label_name(cell)
+    return name and (split_named(re.sub(r"^[\W_]+|[\W_]+$", "", name)) or name)
+
+
+def unknown_splits(names: Iterable[str]) -> list[str]:
+    """A note on the splits that a run does not use unasked. One of them may be a misspelling."""
+    if not (unknown := [name for name in names if not split_named(name)]):
+        return []
+    return [
+        f"Splits named {', '.join(map(repr, unknown[:NAMED_SPLITS]))} are not train, validation or test, so they are "
+        "trained or scored on only if --data.split or --data.eval_split names them."
+    ]
 
 
 def is_system_file(name: str) -> bool:
@@ -58,16 +77,19 @@ def divide_by_folders(images: ImageSet, paths: Sequence[str], skipped: Counter[s
                     folders[row].partition("/")[2] if split_of[folders[row].partition("/")[0]][1] else folders[row]
                     for row in members
                 )
-                split.labels = Labels.from_values(folder.partition("/")[0] for folder in _unwrapped(list(inner)))
+                split.labels = Labels.from_values(
+                    (folder.partition("/")[0] for folder in _unwrapped(list(inner))), are_declared=True
+                )
     return splits
 
 
 def divide_by_column(images: ImageSet, values: Sequence[Any], skipped: Counter[str]) -> dict[str, Split]:
     """Splits by a `split` column. Rows that are `...` are left out without a count."""
     rows: dict[str, list[int]] = {}
+    split_of = {value: split_in_cell(value) for value in set(values)}
     for row, value in enumerate(values):
-        if name := value is not ... and label_name(value):
-            rows.setdefault(split_named(name) or name, []).append(row)
+        if name := value is not ... and split_of[value]:
+            rows.setdefault(name, []).append(row)
         elif value is not ...:
             skipped["rows with no split"] += 1
     return {name: Subset(images, members) for name, members in rows.items()}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...common.errors import UsageError
-from ...common.text_files import read_text
+from ...common.text_files import decode_text, read_text
 
 Table = dict[str, list[Any]]
 Rows = list[tuple[int, list[str]]]  # with their line numbers
@@ -21,15 +21,19 @@ SNIFFED_LINES = 20
 
 
 def read_table(
-    path: Path, is_heading: Callable[[str], bool], is_value: Callable[[str], bool], is_one_cell: Callable[[str], bool]
+    path: Path,
+    is_heading: Callable[[str], bool],
+    is_value: Callable[[str], bool],
+    is_one_cell: Callable[[str], bool],
+    content: bytes | None = None,
 ) -> Table:
     """Read a CSV, TSV or JSON Lines file into columns.
 
     `is_heading` and `is_value` recognise a cell of the header and of a data row, which tells them from titles above.
     `is_one_cell` recognises a line that must not be split, although it holds a comma.
-    Without a header the columns are named "1", "2" and so on.
+    Without a header the columns are named "1", "2" and so on. `content` is the file's, if it is already read.
     """
-    text = read_text(path)
+    text = read_text(path) if content is None else decode_text(content, path)
     if text.lstrip().startswith("{") or path.suffix.lower() in (".jsonl", ".ndjson"):
         return _read_json_lines(path, text)
     try:

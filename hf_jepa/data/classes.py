@@ -1,0 +1,104 @@
+"""Checking that labels are classes, and not sets of tags or measurements."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+import numpy as np
+
+from ..common.errors import UsageError
+from .image_set import SEVERAL, UNLABELLED, ImageSet
+from .settings import NO_LABELS
+from .sources.annotations import listed
+
+WITHOUT_LABELS = (
+    f"Pretraining needs labels only for its scores, so --data.label_column {NO_LABELS} goes on without them."
+)
+INTEGER = re.compile(r"[-+]?\d{1,18}")
+FRACTION = re.compile(r"\D?[-+]?(\d[\d,. ]*)?[.,]\d+([eE][-+]?\d+)? ?\D{0,4}")  # perhaps with a unit
+NUMERIC_SHARE = 0.9  # The rest may be "n/a" and the like.
+MAX_GRADES = 20  # Grades such as 1.5 and 2.5 are classes.
+FEW_VALUES = 5
+UNREPEATED_SHARE = 0.75
+
+
+def check_classes(sets: Iterable[ImageSet], place: str, advice: str = "", are_whole: bool = True) -> None:
+    """Refuse the labels of `sets` if they are no classes. Those that are declared as classes are taken on trust.
+
+    `are_whole` says that there are no other samples, so a label that is not repeated here is not repeated at all.
+    """
+    counts = _label_counts(sets)
+    if example := _several_labels(counts):
+        problem = (
+            f"{place} gives some samples several labels, such as {example.replace(SEVERAL, ';')[:60]!r}. "
+            "Only one class for each is supported. Keep one"
+        )
+    elif _are_measurements(counts, are_whole):
+        problem = (
+            f"The labels in {place} look like measurements: {counts.total():,} of them have {len(counts):,} values, "
+            f"such as {next(iter(counts))[:30]}. Only classes are supported. Group them into a few ranges"
+        )
+    else:
+        return
+    raise UsageError(f"{problem}, or name another column with --data.label_column. {advice}".strip())
+
+
+def spelling_notes(sets: Iterable[ImageSet]) -> list[str]:
+    """Point out classes that differ only in case. They stay apart, because `a` and `A` may well be two."""
+    first_spellings: dict[str, str] = {}
+    for name in _label_counts(sets):
+        if (first := first_spellings.setdefault(name.casefold(), name)) != name:
+            return [f"{first!r} and {name!r} count as two classes. If they are one, spell them alike."]
+    return []
+
+
+def class_names(images: ImageSet | None) -> set[str]:
+    """The classes that occur in `images`."""
+    labels = images.labels if images else None
+    return {labels.names[label] for label in np.unique(labels.ids) if label != UNLABELLED} if labels else set()
+
+
+def _label_counts(sets: Iterable[ImageSet]) -> Counter[str]:
+    counts = Counter[str]()
+    for labels in (images.labels for images in sets):
+        if labels and not labels.are_declared:
+            ids, sizes = np.unique(labels.ids[labels.ids != UNLABELLED], return_counts=True)
+            counts.update({labels.names[label]: int(size) for label, size in zip(ids, sizes, strict=True)})
+    return counts
+
+
+def _several_labels(names: Collection[str]) -> str | None:
+    """One of `names` that is several labels. A separator alone does not show that: its parts must also recur."""
+    if explicit := next((name for name in names if SEVERAL in name or len(listed(name)) > 1), None):
+        return explicit
+    for separator in (";", "|", ",", "+", "/", " "):
+        parts = {name: [part.strip().casefold() for part in name.split(separator) if part.strip()] for name in names}
+        uses = Counter(part for each in parts.values() for part in set(each))
+        compounds = {name: each for name, each in parts.items() if len(each) > 1}
+        # In "apple, healthy" and "grape, healthy" each part keeps its place. A tag stands alone too, or moves.
+        firsts = {each[0] for each in compounds.values()}
+        laters = {part for each in compounds.values() for part in each[1:]}
+        tags = {each[0] for each in parts.values() if len(each) == 1} | (firsts & laters)
+        for name, each in compounds.items():
+            recur = [uses[part] > 1 for part in each]
+            if separator in ";|":
+                is_several = any(recur)
+            elif separator == " ":  # Ordinary names share words too, but have more words than there are names.
+                is_several = tags.issuperset(each) and len(uses) < len(names)
+            else:
+                is_several = all(recur) and not tags.isdisjoint(each[1:])
+            if is_several:
+                return name
+    return None
+
+
+def _are_measurements(counts: Counter[str], are_whole: bool) -> bool:
+    integers = [int(name) for name in counts if INTEGER.fullmatch(name)]
+    fractions = [name for name in counts if FRACTION.fullmatch(name)]
+    if len(counts) < FEW_VALUES or len(integers) + len(fractions) < NUMERIC_SHARE * len(counts):
+        return False
+    if fractions:
+        return len(counts) > counts.total() / 2 or (len(counts) > MAX_GRADES and 1 in counts.values())
+    are_class_numbers = min(integers) in (0, 1) and max(integers) <= len(integers)
+    is_unrepeated = len(counts) > max(MAX_GRADES, UNREPEATED_SHARE * counts.total())
+    return are_whole and is_unrepeated and not are_class_numbers
