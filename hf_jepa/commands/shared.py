@@ -65,10 +65,8 @@ def open_source(data: Any, settings: DataSettings, is_test: bool = False) -> Sou
         ]
         check_classes(heads, source.location, are_whole=not is_test and len(source.image_sets) == len(heads))
         source.notes += spelling_notes(heads)
-    if skipped := "; ".join(f"{what}: {count:,}" for what, count in source.skipped.items() if count):
-        say(f"Skipped in {source.location}: {skipped}")
-    for note in dict.fromkeys(source.notes):
-        say(f"Note: {note}")
+    for line in [*source.skip_notes, *(f"Note: {note}" for note in dict.fromkeys(source.notes))]:
+        say(line)
     return source
 
 

@@ -10,12 +10,15 @@ from ..common.errors import UsageError
 from .image_set import SEVERAL, UNLABELLED, ImageSet
 from .settings import NO_LABELS
 from .sources.annotations import listed
+from .sources.matching import folded
 
 WITHOUT_LABELS = (
     f"Pretraining needs labels only for its scores, so --data.label_column {NO_LABELS} goes on without them."
 )
 INTEGER = re.compile(r"[-+]?\d{1,18}")
 FRACTION = re.compile(r"\D?[-+]?(\d[\d,. ]*)?[.,]\d+([eE][-+]?\d+)? ?\D{0,4}")  # perhaps with a unit
+INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\0\u200b]")  # a terminal's colours, padding, and zero-width spaces
+MISSING_VALUES = ("na", "n/a", "#n/a", "nan", "null", "?")
 NUMERIC_SHARE = 0.9  # The rest may be "n/a" and the like.
 MAX_GRADES = 20  # Grades such as 1.5 and 2.5 are classes.
 FEW_VALUES = 5
@@ -44,12 +47,19 @@ def check_classes(sets: Iterable[ImageSet], place: str, advice: str = "", are_wh
 
 
 def spelling_notes(sets: Iterable[ImageSet]) -> list[str]:
-    """Point out classes that differ only in case. They stay apart, because `a` and `A` may well be two."""
+    """Point out classes that look like slips. They are kept, because `a` and `A` may well be two."""
+    counts = _label_counts(sets)
+    notes = [
+        f"{name!r} counts as a class. If it means no label, leave those cells empty."
+        for name in counts
+        if name.casefold() in MISSING_VALUES
+    ]
     first_spellings: dict[str, str] = {}
-    for name in _label_counts(sets):
-        if (first := first_spellings.setdefault(name.casefold(), name)) != name:
-            return [f"{first!r} and {name!r} count as two classes. If they are one, spell them alike."]
-    return []
+    for name in counts:
+        plain = " ".join(folded(INVISIBLE.sub("", name)).split()).rstrip(".")
+        if (first := first_spellings.setdefault(plain, name)) != name:
+            return [*notes, f"{first!r} and {name!r} count as two classes. If they are one, spell them alike."]
+    return notes
 
 
 def class_names(images: ImageSet | None) -> set[str]:

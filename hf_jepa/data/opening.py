@@ -87,6 +87,7 @@ def open_data(
         evaluation, is_test = _evaluation_images(sources, names, splits, settings, eval_source)
     everything = [*sources, *filter(None, [eval_source])]
     notes = [note for source in everything for note in source.notes]
+    notes += eval_source.skip_notes if eval_source else []
     notes += _checked_labels([*heads, *filter(None, [evaluation])], everything, supervised, streamed)
 
     if not streamed and not settings.reads_captions:

@@ -104,8 +104,10 @@ def test_a_folder_for_each_case_is_no_measurement(tmp_path):
     assert opened(write_files(tmp_path, {f"{round(value)}/0.png": b"" for value in MEASURED})).size > 80
 
 
-def test_classes_that_differ_in_case_are_pointed_out(tmp_path):
-    assert "'Cat' and 'cat' count as two classes" in opened(listed(tmp_path, ["cat", "Cat", "dog"])).notes[0]
+@pytest.mark.parametrize("slip", ["Red Fox", "red\xa0fox", "red fox.", "red fox\0", "\x1b[32mred fox\x1b[0m", "N/A"])
+def test_classes_that_look_like_slips_are_pointed_out(slip, tmp_path):
+    [note] = opened(listed(tmp_path, ["red fox", slip, "dog"])).notes
+    assert repr(slip) in note
 
 
 def test_each_command_does_what_it_can(finished_run, tmp_path):

@@ -123,6 +123,11 @@ def test_a_name_that_fits_two_files_is_refused_unless_its_row_tells_which(tmp_pa
     assert ids(opened(root).eval) == ["dog/0.png"]
 
 
+def test_a_no_break_space_in_a_name(tmp_path):
+    (write_pictures(tmp_path, ["a b.png"]) / "metadata.csv").write_bytes("path,label\na\xa0b.png,cat\n".encode())
+    assert labels_of(opened(tmp_path).train) == ["cat"]
+
+
 def test_the_row_of_a_missing_file_does_not_go_to_a_namesake(tmp_path):
     root = write_pictures(tmp_path, ["train/a/0.png", "train/a/1.png", "test/2.png"])
     (root / "train/metadata.csv").write_text("file_name,label\na/0.png,cat\ngone/1.png,dog\n2.png,dog\na/0.jpg,dog\n")
@@ -182,6 +187,11 @@ def test_commands_name_them_too(finished_run, tmp_path, capsys):
     assert "Note: Not used: instances.json" in capsys.readouterr().out
 
 
+def test_the_plan_counts_what_the_evaluation_data_skips(photos, tmp_path):
+    data = opened(photos, eval=write_files(tmp_path, FILES | {"a.mp4": b""}))
+    assert data.notes == [f"Skipped in {tmp_path}: videos: 1"]
+
+
 def test_a_readme_is_no_label_table(tmp_path):
     assert not opened(write_files(tmp_path, FILES | {"README.txt": b"Some pets.\nOf mine."})).notes
 
@@ -213,7 +223,7 @@ def test_split_lists_with_bare_names_skip_nothing(tmp_path):
 @pytest.mark.parametrize("column", ["split", "Subset"])
 @pytest.mark.parametrize("form", ["a.csv", "metadata.csv", "a.parquet", "stream", "class labels", "dictionaries"])
 def test_marks_around_a_split_do_not_make_another(form, column, tmp_path):
-    cells = ["train", "train.", " Train ", "'train'", "TRAINING", "train", "test.", " Test"]
+    cells = ["train", "train.", " Train ", "'train'", "TRAINING", "\uff54rain", "test.", " Test"]
     if form.endswith(".csv"):
         rows = [(*row[:2], cell) for row, cell in zip(ROWS, cells, strict=True)]
         root = write_files(tmp_path, FLAT | {form: csv(f"path,label,{column}", rows=rows)})

@@ -122,7 +122,7 @@ class LabelledFiles:
             if len(found) > 1:
                 raise UsageError(
                     f"{self.root / name}: {cell} could be {self.names[found[0]]} or {self.names[found[1]]}. "
-                    "Write each file's path from the table's folder."
+                    "Write each file's path from the table's folder, or move the table away to go on without it."
                 )
             if not found:
                 unmatched.append(cell)

@@ -41,7 +41,8 @@ def find_masks(names: Sequence[str], fetch: Fetch) -> set[str]:
     suspects: dict[str, list[str]] = {}  # by the name of their folder of masks, or "" if only their own names tell
     subfolders = _subfolders(by_folder)
     for folder, files in by_folder.items():
-        named = {file: image for file in files if (image := image_of_mask(file))}
+        may_be_named = re.search(MASK_WORD, " ".join(files).lower())  # One search spares most folders the rest.
+        named = {file: image for file in files if (image := image_of_mask(file))} if may_be_named else {}
         stems = {_image_stem(file) for file in files if file not in named} if named else set()
         masks |= {file for file, image in named.items() if image in stems}
         if (place := mask_folder(folder)) and _is_beside_images(place, subfolders):

@@ -14,8 +14,8 @@ Hints = Collection[str | None]
 
 
 def folded(name: str) -> str:
-    """Normalise a name, so that neither its case nor the encoding of its accents matters."""
-    return unicodedata.normalize("NFC", name).casefold()
+    """Normalise a name, so that neither its case nor the encoding of its accents and spaces matters."""
+    return unicodedata.normalize("NFKC", name).casefold()
 
 
 def stem(name: str) -> str:

@@ -20,6 +20,12 @@ class Source:
     notes: list[str] = field(default_factory=list)  # sentences for the user, mostly on what is not used and why
 
     @property
+    def skip_notes(self) -> list[str]:
+        """A line on what was skipped, if anything was."""
+        counts = "; ".join(f"{what}: {count:,}" for what, count in self.skipped.items() if count)
+        return [f"Skipped in {self.location}: {counts}"] if counts else []
+
+    @property
     def image_sets(self) -> list[ImageSet]:
         """The splits that are not streams."""
         return [split for split in self.splits.values() if isinstance(split, ImageSet)]

@@ -1,6 +1,7 @@
 """Inferring splits and classes from the names of folders, tables and shards. An image's own name is never used."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -42,7 +43,7 @@ def split_named(name: str) -> str | None:
 def split_in_cell(cell: Any) -> str | None:
     """The split that a table's cell names: a standard one whatever marks surround it, or else the cell's own text."""
     name = label_name(cell)
-    return name and (split_named(re.sub(r"^[\W_]+|[\W_]+$", "", name)) or name)
+    return name and (split_named(re.sub(r"^[\W_]+|[\W_]+$", "", unicodedata.normalize("NFKC", name))) or name)
 
 
 def unknown_splits(names: Iterable[str]) -> list[str]:

@@ -1,8 +1,8 @@
 """Looking through torch's `Subset` and `ConcatDataset` to the classes and files of the data sets inside."""
 
 from bisect import bisect_right
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sized
+from typing import Any, cast
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
@@ -54,7 +54,7 @@ def _class_number(target: Any) -> int:
 
 def _innermost(dataset: Any, index: int) -> tuple[Any, int]:
     if isinstance(dataset, Subset):
-        return _innermost(dataset.dataset, int(dataset.indices[index]) % len(dataset.dataset))
+        return _innermost(dataset.dataset, int(dataset.indices[index]) % len(cast(Sized, dataset.dataset)))
     if isinstance(dataset, ConcatDataset):
         part = bisect_right(dataset.cumulative_sizes, index)
         return _innermost(dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0))
