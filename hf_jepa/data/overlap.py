@@ -42,7 +42,7 @@ def without_held_out(
     count = sum(map(len, shared))
     # Where most are shared, the user means to score on the training data.
     if 2 * count > sum(map(len, heads)):
-        notes.append(f"{count:,} files are both trained on and held out, which flatters the scores.")
+        notes.append(f"{count:,} files are both trained on and held out. They stay, being most of the data.")
         return heads
     for source, rows in zip(sources, shared, strict=True):
         source.skipped[ALSO_HELD_OUT] += len(rows)
