@@ -78,7 +78,7 @@ def _label_counts(sets: Iterable[ImageSet]) -> Counter[str]:
 
 
 def _several_labels(names: Collection[str]) -> str | None:
-    """One of `names` that is several labels. A separator alone does not show that: its parts must also recur."""
+    """One of `names` that is several labels. One name with a separator does not show that, unless its parts recur."""
     if explicit := next((name for name in names if SEVERAL in name or len(listed(name)) > 1), None):
         return explicit
     for separator in (";", "|", ",", "+", "/", " "):
@@ -92,7 +92,7 @@ def _several_labels(names: Collection[str]) -> str | None:
         for name, each in compounds.items():
             recur = [uses[part] > 1 for part in each]
             if separator in ";|":
-                is_several = any(recur)
+                is_several = any(recur) or len(compounds) > 1
             elif separator == " ":  # Ordinary names share words too, but have more words than there are names.
                 is_several = tags.issuperset(each) and len(uses) < len(names)
             else:

@@ -67,7 +67,7 @@ def _lacks_classes_for(train: ImageSet, evaluation: ImageSet) -> bool:
     """Whether the training images, less those that are to be scored, have no class to score `evaluation` by."""
     scored = shared_rows(train, evaluation)
     own = {train.label(row) for row in range(len(train)) if row not in scored} if train.labels else set()
-    return len(wanted := class_names(evaluation)) > 1 and wanted.isdisjoint(own)
+    return bool(wanted := class_names(evaluation)) and wanted.isdisjoint(own)
 
 
 def _is_missing(file: str | None) -> bool:

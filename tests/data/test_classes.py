@@ -65,6 +65,7 @@ def test_they_are_refused_in_every_source_with_a_way_on(labels, cause, form, tmp
     [
         *([label.replace(";", separator) for label in TAGS] for separator in ("|", ", ", "+", " ")),
         [label.split(";") for label in TAGS],
+        ["sea;sand", "water;urban", "rock"],
         [round(value) for value in MEASURED],
         [f"{value:.1f} kg".replace(".", ",") for value in MEASURED] + ["n/a"],
     ],

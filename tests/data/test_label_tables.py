@@ -192,6 +192,22 @@ def test_the_plan_counts_what_the_evaluation_data_skips(photos, tmp_path):
     assert data.notes == [f"Skipped in {tmp_path}: videos: 1"]
 
 
+def test_a_table_next_to_an_unlabelled_folder_is_pointed_out(pics, tmp_path):
+    labels = write_labels(tmp_path / "labels.csv")
+    assert f"{labels} is not used, because it lies outside" in notes_of(opened(pics))
+    assert "is not used" not in notes_of(opened(pics, eval=labels))
+
+
+def test_a_deeper_list_of_stems_holds_its_images_out(tmp_path):
+    assert ids(opened(write_files(tmp_path, FLAT | {"sets/main/val.txt": b"8\n"})).eval) == ["images/8.png"]
+
+
+def test_an_evaluation_list_with_splits_of_its_own(tmp_path):
+    write_files(tmp_path, FLAT | {"a.csv": csv("path,label,split", rows=ROWS[:7])})
+    data = opened(tmp_path / "images", eval=tmp_path / "a.csv")
+    assert (labels_of(data.train), labels_of(data.eval)) == ([*LABELS, None], ["cat"])
+
+
 def test_a_readme_is_no_label_table(tmp_path):
     assert not opened(write_files(tmp_path, FILES | {"README.txt": b"Some pets.\nOf mine."})).notes
 

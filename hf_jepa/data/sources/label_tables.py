@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ...common.errors import UsageError
+from ..classes import class_names
 from ..image_set import SEVERAL, ImageSet, Joined, Labels, Subset
 from ..settings import DataSettings
 from .columns import NoColumns
@@ -77,6 +78,8 @@ class LabelledFiles:
 
         listed = {row: split for table in tables for row, split in table.splits.items()}
         splits = self._moved(by_folder, (known_splits or {}) | listed)
+        if not any(isinstance(split, ImageSet) and len(class_names(split)) > 1 for split in splits.values()):
+            self.notes += _tables_next_to(self.root, self.settings)
         self.notes += unknown_splits(splits) + unread_annotations(self.others, sidecars)
         return Source(splits, public_name, skipped=self.skipped, notes=self.notes)
 
@@ -139,7 +142,7 @@ class LabelledFiles:
                 f"{self.root / name} names none of the {self.settings.noun}: it has {unmatched[0]!r}, and they have "
                 f"names like {self.names[0]!r}. Correct its paths, or move it away to go on without it."
             )
-        if len(set(labels)) == len(labels) < len(self.names) and all(map(str.isdecimal, cells)):
+        if table.labels and len(set(labels)) == len(labels) < len(self.names) and all(map(str.isdecimal, cells)):
             raise UsageError(f"{self.root / name} seems to number the classes, and not to label the files.")
         self.skipped[f"rows of {name} that match no file"] += len(unmatched)
         return table
@@ -196,6 +199,17 @@ class LabelledFiles:
             else split
             for name, split in moved.items()
         }
+
+
+def _tables_next_to(folder: Path, settings: DataSettings) -> list[str]:
+    """A note on each table of labels that lies next to `folder`, unless the settings name other data too."""
+    is_only_data = not settings.eval and len(settings.train) == 1 and not settings.ignores_labels
+    tables = sorted(folder.absolute().parent.glob("*.[ct]sv")) if is_only_data else []
+    return [
+        f"{table} is not used, because it lies outside {folder}. Give it as the data, or to a run as --data.eval."
+        for table in tables
+        if _sounds_like_labels(table.name)
+    ]
 
 
 def _sounds_like_labels(name: str) -> bool:
