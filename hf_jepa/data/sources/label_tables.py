@@ -204,7 +204,7 @@ class LabelledFiles:
 def _tables_next_to(folder: Path, settings: DataSettings) -> list[str]:
     """A note on each table of labels that lies next to `folder`, unless the settings name other data too."""
     is_only_data = not settings.eval and len(settings.train) == 1 and not settings.ignores_labels
-    tables = sorted(folder.absolute().parent.glob("*.[ct]sv")) if is_only_data else []
+    tables = sorted(folder.absolute().parent.glob("*.[ct]sv")) if is_only_data and folder.is_dir() else []
     return [
         f"{table} is not used, because it lies outside {folder}. Give it as the data, or to a run as --data.eval."
         for table in tables
