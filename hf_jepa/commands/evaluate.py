@@ -15,9 +15,11 @@ from ..backbones.video_encoder import VideoEncoder, VideoViews
 from ..common.console import say
 from ..common.errors import UsageError
 from ..data.captions import has_captions
+from ..data.classes import class_names
 from ..data.holdout import check_grouping, divided, held_out_rows
 from ..data.image_set import UNLABELLED, ImageSet
 from ..data.opening import find_split
+from ..data.overlap import shared_rows, without_rows
 from ..data.prompts import checked_prompts
 from ..data.settings import DataSettings
 from ..data.sources.source import Split
@@ -27,7 +29,6 @@ from ..evaluation.features.extraction import Extractor
 from ..evaluation.features.labelled_features import MAX_CROSS_VALIDATED
 from ..evaluation.features.pixels import pixel_baseline, view_side
 from ..evaluation.features.stored_features import StoredSplit, StoredSplits
-from ..evaluation.features.subset_size import classes_in
 from ..evaluation.probes import DEFAULT_PROBES, PROBES
 from ..evaluation.probes.evaluator import Probes
 from ..evaluation.probes.probe import probes_named
@@ -177,7 +178,7 @@ def _amount(shot: str) -> float:
 def _captioned_split(test: Any, settings: DataSettings) -> tuple[ImageSet, Candidates]:
     if settings.holdout or settings.streaming:
         raise UsageError("Retrieval compares all of --test with itself, so it takes no data.holdout and no stream.")
-    source = open_source(test, settings)
+    source = open_source(test, settings, is_test=True)
     named = settings.eval_split or settings.split
     images = find_split(source, *([named] if named else ["test", "validation", "train"]))
     if not isinstance(images, ImageSet):
@@ -210,7 +211,13 @@ def _train_and_test(train: Any, test: Any, settings: DataSettings) -> list[Split
                 raise
             return [fitted]
     else:
-        scored = find_split(open_source(test, settings), *wanted, *([] if settings.eval_split else ["train"]))
+        test_source = open_source(test, settings, is_test=True)
+        scored = find_split(test_source, *wanted, *([] if settings.eval_split else ["train"]))
+    if isinstance(fitted, ImageSet) and isinstance(scored, ImageSet):
+        shared = list(shared_rows(fitted, scored))
+        if 0 < 2 * len(shared) <= len(fitted):  # With more, the user means to score on them, and gets a warning.
+            say(f"Left out {len(shared):,} training files that are also test files.")
+            fitted = without_rows(fitted, shared)
     train_names, test_names = (_class_names(split, role) for split, role in ((fitted, "training"), (scored, "test")))
     if len(train_names) < 2 and isinstance(fitted, ImageSet):
         raise UsageError("The training images are all of one class, so there is nothing to tell apart.")
@@ -220,7 +227,7 @@ def _train_and_test(train: Any, test: Any, settings: DataSettings) -> list[Split
 
 
 def _has_few_labels(split: Split) -> bool:
-    if not isinstance(split, ImageSet) or split.labels is None or len(classes_in(split)) < 2:
+    if not isinstance(split, ImageSet) or split.labels is None or len(class_names(split)) < 2:
         return False
     return (split.labels.ids != UNLABELLED).sum() <= MAX_CROSS_VALIDATED
 
@@ -230,6 +237,6 @@ def _first_images(split: Split) -> ImageSet:
 
 
 def _class_names(split: Split, role: str) -> set[str]:
-    if not (names := set(classes_in(_first_images(split)))):
+    if not (names := class_names(_first_images(split))):
         raise UsageError(f"The {role} images have no labels. Put them in class folders, or pass --data.label_column.")
     return names

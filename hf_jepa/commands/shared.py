@@ -41,7 +41,7 @@ def start(batch_size: int | None, num_workers: int | None) -> tuple[torch.device
     machine = Machine.detect(state.device, state.num_processes)
     torch.set_num_threads(asked_threads() or machine.cores)
     keep_freed_memory()
-    automatic = 0 if machine.device == "cpu" else min(machine.cores - 1, 8)
+    automatic = min(machine.cores - 1, 8) if machine.device == "cuda" else 0
     return state.device, automatic if num_workers is None else num_workers
 
 

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import chardet
-
 from .errors import UsageError
 
 # Left to choose among all code pages, a detector mistakes one for another in a short file.
@@ -20,6 +18,8 @@ def read_text(path: Path) -> str:
 
 def decode_text(content: bytes, name: str | Path) -> str:
     """Decode the file `name`, dropping byte-order marks and normalising newlines. A damaged file is refused."""
+    import chardet
+
     # The detector would take DOS's end mark for binary data, and a final accent for the start of a UTF-8 character.
     sample = content.replace(b"\x1a", b" ") + (b"" if b"\0" in content else b"\n\n")
     found = chardet.detect(sample, max_bytes=len(sample), include_encodings=ENCODINGS, compat_names=False)["encoding"]

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..common.errors import HoldsVideos, UsageError, first_line
 from .captions import check_captioned, has_captions
-from .classes import WITHOUT_LABELS, check_classes, class_names, spelling_notes
+from .classes import WITHOUT_LABELS, check_classes, spelling_notes
 from .evaluation_labels import labelled_by
 from .holdout import check_grouping, divided, held_out_rows
 from .image_set import UNLABELLED, ImageSet, Joined, Subset
@@ -42,16 +42,6 @@ class RunData:
     class_names: list[str]
     is_annotated: bool  # with spans or captions
     notes: list[str]  # sentences for the plan, mostly on what is not used and why
-
-    @property
-    def scored(self) -> tuple[ImageSet, ImageSet | None]:
-        """The samples that probes are fitted to, and the held-out ones that they are scored on, if any.
-
-        Where only the evaluation data has classes, it has to serve for both.
-        """
-        if self.eval and len(class_names(self.train)) < 2 <= len(class_names(self.eval)):
-            return self.eval, None
-        return self.train, self.eval
 
     @property
     def skipped(self) -> Counter[str]:

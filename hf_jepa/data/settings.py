@@ -48,7 +48,9 @@ class DataSettings(Settings):
     image_column: str | None = setting(
         None, "The column of images, videos or files. Default: found by its type or name."
     )
-    label_column: str | None = setting(None, "The column of labels. Default: found by its type or name.")
+    label_column: str | None = setting(
+        None, "The column of labels, or `off` to use no labels. Default: found by its type or name."
+    )
     root: Location | None = setting(
         None, "The folder that a table's file paths are relative to. Default: the folder of the table."
     )

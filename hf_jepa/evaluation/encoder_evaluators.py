@@ -11,11 +11,12 @@ from .run_context import RunContext
 
 def encoder_evaluators(run: RunContext, trains_on_labels: bool, is_classifier: bool) -> list[Evaluator]:
     """Build an encoder run's evaluators. They share one subset of the data, and the first one's features of it."""
-    subset = EvalSubset(run.data.train, run.data.eval, run.reader, run.batch_size)
+    # A run from an earlier release stays comparable with its step 0: it gets no cross-validation and no new probes.
+    subset = EvalSubset(run.data.train, run.data.eval, run.reader, run.batch_size, run.earlier_scores is None)
     run.unreadable |= subset.unreadable
     run.unreadable_held_out |= subset.unreadable_held_out
     evaluators: list[Evaluator] = [Health(subset, run.objective.targets_of)]
-    if subset.has_labels:
+    if subset.has_labels and (run.earlier_scores is None or "knn" in run.earlier_scores):
         evaluators.append(probes := RunProbes(subset, run.data.eval_is_test, trains_on_labels, is_classifier))
         if probes.repeats:
             noun = run.reader.settings.noun

@@ -16,6 +16,7 @@ from ..data.opening import RunData
 from ..data.reading import ImageReader
 from ..data.transforms import Normalize
 from ..training.objective import Objective
+from ..training.progress import Scores
 from .evaluator import Subject
 
 
@@ -27,6 +28,7 @@ class RunContext:
     accelerator: Accelerator
     layout: BatchLayout  # of the training batches
     batch_size: int  # for evaluation
+    earlier_scores: Scores | None = None  # a resumed run's at step 0, if it has no result for each query
 
     # Evaluators note here what was wrong with the samples that they read, and the run reports it.
     unreadable: dict[str, str] = field(default_factory=dict)

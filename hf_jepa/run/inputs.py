@@ -41,7 +41,7 @@ class RunInputs:
         if recipe.objective.needs_labels:
             recipe.objective.set_classes(self.data.class_names)
         if self.record:
-            self.record.check_data(self.data)
+            self.record.check_data(self.data, recipe)
 
     def open_parent(self, recipe: Recipe) -> None:
         if self.record:  # It has all that a resumed run needs of its parent.

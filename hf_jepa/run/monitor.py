@@ -47,8 +47,15 @@ class Monitor:
         self.recipe, self.trainer, self.whitening = recipe, trainer, whitening
         self.data, self.lineage, self.folder = inputs.data, inputs.lineage, Path(recipe.output_dir)
         batch_size = max(min(32, TOKENS_AT_ONCE // recipe.model.cells), recipe.per_device_train_batch_size)
+        earlier_scores = None if inputs.record and inputs.record.first_per_query else trainer.progress.scores.get(0)
         self.context = RunContext(
-            self.data, whitening.reader, trainer.objective, trainer.accelerator, trainer.layout, batch_size
+            self.data,
+            whitening.reader,
+            trainer.objective,
+            trainer.accelerator,
+            trainer.layout,
+            batch_size,
+            earlier_scores,
         )
         # As hexadecimal text, because checkpoints keep it for the paired tests of a resumed run.
         self.first_per_query = dict(inputs.record.first_per_query) if inputs.record else {}

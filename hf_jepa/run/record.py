@@ -13,6 +13,8 @@ from ..recipe.schema import LENGTH_KEYS, Recipe, text_keys
 from ..training.checkpoints.files import Checkpoint
 from ..training.settings import FREE_ON_RESUME
 
+# Version 2 reads more label tables, and leaves out masks and repeated files.
+DATA_VERSION = 2
 BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 MACHINE_KEYS = ("num_threads", "dataloader_num_workers")
 # Every other key, also one that is added later, must stay as it was.
@@ -22,7 +24,7 @@ MAY_CHANGE = {
     *FREE_ON_RESUME,
     *("num_threads", "resume_from_checkpoint", "mirror_url", "dry_run"),
     *("data.max_unreadable", "data.cache_dir", "data.temporary_cache", "objective.latent_cache"),
-    *("data.train", "data.eval", "data.root"),  # They may move. Their contents are compared.
+    *("data.train", "data.eval", "data.root", "data.label_column"),  # They may move. Their contents are compared.
 }
 NO_REMOTE_PLACES = {"mirror_url": None, "push_to_hub": False, "hub_strategy": "end", "hub_overwrite": False}
 
@@ -37,6 +39,7 @@ class RunRecord:
     parent: dict[str, Any] | None = None  # the parent's `Lineage`, so that a resume does not need the parent
     files: dict[str, str] = field(default_factory=dict)  # the objective's `kept_files`, for the same reason
     first_per_query: dict[str, str] = field(default_factory=dict)  # the monitor's results at step 0
+    data_version: int = 1  # the `DATA_VERSION` under which the fingerprints were taken
 
     @classmethod
     def of(
@@ -45,7 +48,16 @@ class RunRecord:
         """Record a run. `asked` are the user's own settings: defaults that depend on the machine are not recorded."""
         settings = {key: value for key, value in recipe.flat().items() if key in asked or key not in MACHINE_KEYS}
         parent, files = asdict(lineage) if lineage else None, recipe.objective.kept_files()
-        return cls(settings, _length(asked), global_batch, data.size, data.fingerprints, parent, files)
+        return cls(
+            settings,
+            _length(asked),
+            global_batch,
+            data.size,
+            data.fingerprints,
+            parent,
+            files,
+            data_version=DATA_VERSION,
+        )
 
     @property
     def lineage(self) -> Lineage | None:
@@ -79,9 +91,17 @@ class RunRecord:
         machine = {key: self.settings[key] for key in MACHINE_KEYS if key in self.settings}
         return Recipe.from_layers(saved, kept, fixed), machine | kept | (_length(given) or self.asked_length)
 
-    def check_data(self, data: RunData) -> None:
+    def check_data(self, data: RunData, recipe: Recipe) -> None:
         for key, fingerprint in data.fingerprints.items():
-            if fingerprint != self.fingerprints[key]:
+            if fingerprint == self.fingerprints[key]:
+                continue
+            if self.data_version < DATA_VERSION and recipe.flat()[key] == self.settings.get(key):
+                say(
+                    f"Warning: {key} does not read as it did when the run began. Unless its files have changed, that "
+                    "is because this release finds labels, splits, masks and repeated files that the earlier one "
+                    "missed. The run goes on with the data as it is read now."
+                )
+            else:
                 counts = (
                     f" ({self.images:,} images then, {data.size:,} now)"
                     if self.images and data.size and self.images != data.size

@@ -84,7 +84,7 @@ def test_eval_takes_a_column_that_only_its_test_list_has(finished_run, photos, t
 
 def test_labelled_evaluation_images_serve_as_their_own_neighbours(pics, tmp_path):
     data = opened(pics, eval=write_files(tmp_path / "other", FILES))
-    assert (data.size, data.scored) == (30, (data.eval, None))
+    assert (data.size, data.train.labels, len(class_names(data.eval))) == (30, None, 2)
 
 
 @pytest.mark.parametrize("kind", WRITERS)
@@ -317,3 +317,12 @@ def test_a_streamed_array_keeps_its_dtype():
     ):
         rows = datasets.Dataset.from_dict({"image": [[[[200] * 3] * 2] * 2]}, datasets.Features(image=feature))
         assert opened("unused", rows.to_iterable_dataset()).train.fetch(0).dtype == "uint8"
+
+
+def test_a_run_is_scored_on_labelled_images_that_it_does_not_train_on(pics, photos, tmp_path):
+    assert "knn" in json.loads((train_tiny(pics, tmp_path / "run", {"data.eval": photos}) / "results.json").read_text())
+
+
+def test_eval_does_not_fit_to_its_test_files(finished_run, photos, tmp_path):
+    (tmp_path / "a.csv").write_text(f"path,label\n{photos}/cat/0.png,cat\n{photos}/dog/0.png,dog\n")
+    assert evaluate(finished_run, photos, tmp_path / "a.csv", probes=["knn"])["train_images"] == 18

@@ -10,6 +10,7 @@ from accelerate.utils import gather_object
 from torch import Tensor
 
 from ...common.errors import JepaError, UsageError
+from ...data.classes import class_names
 from ...data.formats import UnreadableImage
 from ...data.image_set import UNLABELLED, ImageSet, Item
 from ...data.reading import ImageReader
@@ -17,7 +18,7 @@ from ...data.rng import Purpose, generator
 from ...data.unreadable import UnreadableFiles
 from ..evaluator import Subject
 from .labelled_features import MAX_CROSS_VALIDATED, LabelledFeatures, class_numbers
-from .subset_size import classes_in, classes_to_score, only_classes, probe_seconds, subset_sizes
+from .subset_size import classes_to_score, only_classes, probe_seconds, subset_sizes
 
 QUERY_SHARE = 0.2  # of the labelled training images, when there are no others to classify
 UNLABELLED_IMAGES = 256
@@ -33,14 +34,21 @@ class EvalSubset:
     If there are few labels and none is held out, every item is a query, and the probes are cross-validated.
     """
 
-    def __init__(self, train: ImageSet, held_out: ImageSet | None, reader: ImageReader, batch_size: int) -> None:
+    def __init__(
+        self,
+        train: ImageSet,
+        held_out: ImageSet | None,
+        reader: ImageReader,
+        batch_size: int,
+        may_cross_validate: bool = True,
+    ) -> None:
         self.reader, self.batch_size = reader, batch_size
-        self.has_only_held_out_labels = len(classes_in(train)) < 2 <= len(classes_in(held_out))
+        self.has_only_held_out_labels = len(class_names(train)) < 2 <= len(class_names(held_out))
         if held_out and self.has_only_held_out_labels:
             train, held_out = held_out, None
-        self.has_labels = len(classes_in(train)) > 1
+        self.has_labels = len(class_names(train)) > 1
         bank_size, query_size = subset_sizes(reader)
-        self.all_classes, self.classes = len(classes_in(train)), classes_to_score(train, bank_size)
+        self.all_classes, self.classes = len(class_names(train)), classes_to_score(train, bank_size)
         if len(self.classes) < self.all_classes:
             train, held_out = only_classes(train, self.classes), held_out and only_classes(held_out, self.classes)
 
@@ -53,7 +61,7 @@ class EvalSubset:
         self.items = bank + queries
         self.views = (bank_views, query_views)
         self.has_held_out = bool(given)
-        is_few = len(bank) <= min(query_size, bank_size, MAX_CROSS_VALIDATED)
+        is_few = may_cross_validate and len(bank) <= min(query_size, bank_size, MAX_CROSS_VALIDATED)
         self.is_cross_validated = self.has_labels and not given and is_few
         if given or self.is_cross_validated:
             self.queries = len(queries if given else bank)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...data.classes import class_names
 from ...data.image_set import UNLABELLED, ImageSet, Subset
 from ...data.reading import ImageReader
 from ...data.rng import Purpose, generator
@@ -44,15 +45,9 @@ def affordable_bank_size(train: ImageSet, bank_size: int, seconds: float) -> int
     return bank_size
 
 
-def classes_in(images: ImageSet | None) -> list[str]:
-    """The names of the classes that have a sample."""
-    labels = images.labels if images else None
-    return [labels.names[number] for number in np.setdiff1d(labels.ids, UNLABELLED)] if labels else []
-
-
 def classes_to_score(train: ImageSet, bank_size: int) -> list[str]:
     """All classes, or a seeded choice of them if the bank would hold too few samples of each to vote."""
-    names = classes_in(train)
+    names = sorted(class_names(train))
     chosen = generator(0, Purpose.SUBSET).permutation(len(names))[: max(MIN_CLASSES, bank_size // MIN_PER_CLASS)]
     return [names[number] for number in sorted(chosen)]
 
