@@ -238,5 +238,8 @@ def _first_images(split: Split) -> ImageSet:
 
 def _class_names(split: Split, role: str) -> set[str]:
     if not (names := class_names(_first_images(split))):
-        raise UsageError(f"The {role} images have no labels. Put them in class folders, or pass --data.label_column.")
+        raise UsageError(
+            f"The {role} images have no labels. Put them in class folders, pass --data.label_column, or give a table "
+            "of paths and labels as --train."
+        )
     return names

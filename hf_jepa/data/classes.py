@@ -16,7 +16,7 @@ WITHOUT_LABELS = (
     f"Pretraining needs labels only for its scores, so --data.label_column {NO_LABELS} goes on without them."
 )
 INTEGER = re.compile(r"[-+]?\d{1,18}")
-FRACTION = re.compile(r"\D?[-+]?(\d[\d,. ]*)?[.,]\d+([eE][-+]?\d+)? ?\D{0,4}")  # perhaps with a unit
+FRACTION = re.compile(r"[$€£¥~<>]?[-+]?(\d[\d,. ]*)?[.,]\d+([eE][-+]?\d+)? ?\D{0,4}")  # perhaps with a unit
 INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\0\u200b]")  # a terminal's colours, padding, and zero-width spaces
 MISSING_VALUES = ("na", "n/a", "#n/a", "nan", "null", "?")
 NUMERIC_SHARE = 0.9  # The rest may be "n/a" and the like.
@@ -30,20 +30,23 @@ def check_classes(sets: Iterable[ImageSet], place: str, advice: str = "", are_wh
 
     `are_whole` says that there are no other samples, so a label that is not repeated here is not repeated at all.
     """
-    counts = _label_counts(sets)
+    if problem := why_no_classes(_label_counts(sets), place, are_whole):
+        raise UsageError(f"{problem}, or name another column with --data.label_column. {advice}".strip())
+
+
+def why_no_classes(counts: Counter[str], place: str, are_whole: bool = True) -> str | None:
+    """Say what is wrong with labels that occur so often, and how to mend it. None if they are classes."""
     if example := _several_labels(counts):
-        problem = (
+        return (
             f"{place} gives some samples several labels, such as {example.replace(SEVERAL, ';')[:60]!r}. "
             "Only one class for each is supported. Keep one"
         )
-    elif _are_measurements(counts, are_whole):
-        problem = (
+    if _are_measurements(counts, are_whole):
+        return (
             f"The labels in {place} look like measurements: {counts.total():,} of them have {len(counts):,} values, "
             f"such as {next(iter(counts))[:30]}. Only classes are supported. Group them into a few ranges"
         )
-    else:
-        return
-    raise UsageError(f"{problem}, or name another column with --data.label_column. {advice}".strip())
+    return None
 
 
 def spelling_notes(sets: Iterable[ImageSet]) -> list[str]:
@@ -83,6 +86,8 @@ def _several_labels(names: Collection[str]) -> str | None:
         return explicit
     for separator in (";", "|", ",", "+", "/", " "):
         parts = {name: [part.strip().casefold() for part in name.split(separator) if part.strip()] for name in names}
+        if separator in "+/" and any(len(set(each)) < len(each) for each in parts.values()):
+            continue  # No tag comes twice, as a part of the grade 3+3 or the genotype WT/WT does.
         uses = Counter(part for each in parts.values() for part in set(each))
         compounds = {name: each for name, each in parts.items() if len(each) > 1}
         # In "apple, healthy" and "grape, healthy" each part keeps its place. A tag stands alone too, or moves.

@@ -36,7 +36,8 @@ def check_inputs(glimpses: Sequence[Glimpse], settings: DataSettings, is_all_dat
     values = np.concatenate([glimpse.values for glimpse in glimpses])
     has_floats = not settings.intensity_window and not all(has_own_range(each.stored.dtype) for each in glimpses)
     if has_floats:
-        _check_for_marker(glimpses, values)
+        for channel in values.T:  # Each is normalised by itself, so a constant band is no marker.
+            _check_for_marker(glimpses, channel)
         _check_one_scale(glimpses)
     may_be_normalised = has_floats and settings.train == [FROM_PYTHON] and abs(values).max() < LARGEST_NORMALISED
     if settings.is_set("image_mean") or settings.is_set("image_std"):

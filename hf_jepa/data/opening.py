@@ -85,7 +85,8 @@ def open_data(
         if eval_source and evaluation and not supervised:
             heads, evaluation = labelled_by(eval_source, evaluation, heads, settings, notes)
             is_test &= evaluation is not None
-    heads = without_held_out(heads, splits, sources, evaluation, notes)
+    is_scored = evaluation and (evaluation.labels or has_captions(evaluation))
+    heads = without_held_out(heads, splits, sources, evaluation if is_scored else None, notes)
     if supervised:
         heads = [_labelled(*each) if len(each[0]) else each[0] for each in zip(heads, splits, sources, strict=True)]
     for head, source in zip(heads, sources, strict=True) if settings.reads_captions else ():

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 
 SIGNIFICANCE = 0.05
+# Cross-validated queries vote for each other, so the test's p is too small. This bar keeps false claims under 5%.
+CROSS_VALIDATED_SIGNIFICANCE = 0.01
 # With fewer, leaving a query out of its class tips the neighbours' vote, and luck looks like a difference.
 MIN_QUERIES = 30
 NOTABLE_GAP = 0.05  # A larger gap that the test cannot confirm is not called level.
@@ -33,7 +35,13 @@ class Comparison(NamedTuple):
         return f"{self.standing}{' with' * (self.standing is Standing.LEVEL)} {baseline}"
 
 
-def compare(score: float, other: float, per_query: np.ndarray, others_per_query: np.ndarray | None) -> Comparison:
+def compare(
+    score: float,
+    other: float,
+    per_query: np.ndarray,
+    others_per_query: np.ndarray | None,
+    is_cross_validated: bool = False,
+) -> Comparison:
     """Compare two mean scores by the queries on which they differ. For accuracies this is McNemar's exact test.
 
     If the other's result for each query is not known, the two are taken to differ on as many as they could.
@@ -46,7 +54,8 @@ def compare(score: float, other: float, per_query: np.ndarray, others_per_query:
     p_value = sign_test(wins, losses)
     if queries < MIN_QUERIES:
         return Comparison(Standing.UNKNOWN, p_value)
-    if p_value < SIGNIFICANCE and (wins - losses) * (score - other) > 0:
+    significance = CROSS_VALIDATED_SIGNIFICANCE if is_cross_validated else SIGNIFICANCE
+    if p_value < significance and (wins - losses) * (score - other) > 0:
         return Comparison(Standing.ABOVE if wins > losses else Standing.BELOW, p_value)
     return Comparison(Standing.UNKNOWN if abs(score - other) > NOTABLE_GAP else Standing.LEVEL, p_value)
 

@@ -47,16 +47,25 @@ class Judgement:
     latest: Scores
     first_per_query: PerQuery
     per_query: PerQuery
+    is_cross_validated: bool = False
     verdict: str = ""
     warnings: list[str] = field(default_factory=list)
 
     def against_first(self, name: str) -> Comparison:
         """Compare the latest score of this name with that at step 0."""
-        return compare(self.latest[name], self.first[name], self.per_query[name], self.first_per_query.get(name))
+        return compare(
+            self.latest[name],
+            self.first[name],
+            self.per_query[name],
+            self.first_per_query.get(name),
+            self.is_cross_validated,
+        )
 
     def against(self, name: str, other: str) -> Comparison:
         """Compare two of the latest scores, such as `knn` and `knn_pixels`."""
-        return compare(self.latest[name], self.latest[other], self.per_query[name], self.per_query[other])
+        return compare(
+            self.latest[name], self.latest[other], self.per_query[name], self.per_query[other], self.is_cross_validated
+        )
 
 
 class Evaluator(ABC):
@@ -70,6 +79,9 @@ class Evaluator(ABC):
 
     headlines: tuple[str, ...] = ()
     """Scores that choose a run's best step instead of the probes. The first one that was measured is used."""
+
+    is_cross_validated = False
+    """Whether its queries are scored against each other, which calls for a stricter paired test."""
 
     @abstractmethod
     def measure(self, subject: Subject) -> Measurement: ...
@@ -92,7 +104,9 @@ class Evaluator(ABC):
         results["comparisons"] = {baseline: {} for baseline in measured}
         for baseline, theirs in measured.items():
             for name, per_query in ours.per_query.items():
-                test = compare(ours.scores[name], theirs.scores[name], per_query, theirs.per_query[name])
+                test = compare(
+                    ours.scores[name], theirs.scores[name], per_query, theirs.per_query[name], self.is_cross_validated
+                )
                 results["comparisons"][baseline][name] = test.to_json()
         return results
 

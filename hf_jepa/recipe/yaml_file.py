@@ -47,8 +47,11 @@ def read_recipe_file(path: Path) -> dict[str, Any]:
     return settings
 
 
-def recipe_text(recipe: Recipe) -> str:
-    return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+def recipe_text(recipe: Recipe | dict[str, Any]) -> str:
+    """A whole recipe as YAML, or some settings by dotted key."""
+    return yaml.safe_dump(
+        recipe if isinstance(recipe, dict) else recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True
+    )
 
 
 def _read(path: Path) -> str:

@@ -121,6 +121,7 @@ class Monitor:
             name: np.frombuffer(bytes.fromhex(text), np.uint8) for name, text in self.first_per_query.items()
         }
         judgement = Judgement(progress.step, progress.scores.get(0, latest), latest, first_per_query, self.per_query)
+        judgement.is_cross_validated = any(evaluator.is_cross_validated for evaluator in self.evaluators)
         scores = {"encoder": latest, **self._baselines(judgement.first)}
         for evaluator in self.evaluators:
             evaluator.judge(judgement)

@@ -95,18 +95,19 @@ class RunRecord:
         for key, fingerprint in data.fingerprints.items():
             if fingerprint == self.fingerprints[key]:
                 continue
+            counts = (
+                f" ({self.images:,} images then, {data.size:,} now)"
+                if self.images and data.size and self.images != data.size
+                else ""
+            )
             if self.data_version < DATA_VERSION and recipe.flat()[key] == self.settings.get(key):
                 say(
-                    f"Warning: {key} does not read as it did when the run began. Unless its files have changed, that "
-                    "is because this release finds labels, splits, masks and repeated files that the earlier one "
-                    "missed. The run goes on with the data as it is read now."
+                    f"Warning: {key} does not read as it did when the run began{counts}. Unless its files have "
+                    "changed, that is because this release finds labels, splits, masks and repeated files that the "
+                    "earlier one missed. The run goes on with the data as it is read now, so its scores may not "
+                    "compare with those of step 0."
                 )
             else:
-                counts = (
-                    f" ({self.images:,} images then, {data.size:,} now)"
-                    if self.images and data.size and self.images != data.size
-                    else ""
-                )
                 raise UsageError(
                     f"Cannot resume: {key} does not hold the files and labels that the run began with{counts}. "
                     "Restore them, or start a new run."

@@ -106,8 +106,9 @@ def restarted(folder: Path, given: dict[str, Any], brings_data: bool) -> tuple[R
         return None
     saved = Recipe.from_layers(read_recipe_file(folder / RECIPE_FILE)).flat(only_given=True)
     changed = changed_keys(given, saved)
-    if changed and (brings_data or "data.train" in given):
-        say(f"These settings differ from those in {folder / RECIPE_FILE}, which is kept as {PREVIOUS_RECIPE_FILE}.")
+    # The recipe's sizes and statistics were fitted to its data, and no fingerprint is there yet to check other data.
+    if brings_data or ("data.train" in given and (changed or given["data.train"] != saved.get("data.train"))):
+        say(f"Starting afresh with these settings. The earlier {RECIPE_FILE} is kept as {PREVIOUS_RECIPE_FILE}.")
         return None
     refuse_changes(changed, given, saved)
     say(f"Going on with the settings in {folder / RECIPE_FILE}.")

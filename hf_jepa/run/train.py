@@ -81,7 +81,7 @@ def train_since(
 
 
 class _Run:
-    def __init__(self, recipe: Recipe, cleanup: ExitStack, brings_data: bool) -> None:
+    def __init__(self, recipe: Recipe, cleanup: ExitStack, brings_data: bool = False, is_trial: bool = False) -> None:
         """Find the output folder and any checkpoint, and merge the checkpoint's settings into the recipe."""
         self.recipe, self.cleanup = recipe, cleanup
         self.asked = recipe.flat(only_given=True)
@@ -102,7 +102,7 @@ class _Run:
                 self.checkpoint.progress["counters"]["run_id"] = on_main_process(lambda: Progress().run_id)
             self.recipe, self.asked = self.record.continued(self.asked, self.state.num_processes, is_fork)
             say(f"Resuming from {found}.")
-        elif recipe.resume_from_checkpoint:
+        elif recipe.resume_from_checkpoint and not is_trial:
             restart = on_main_process(lambda: restarted(self.folder, self.asked, brings_data))
             self.recipe, self.asked = restart or (recipe, self.asked)
             self.starts_afresh = restart is None
@@ -116,13 +116,15 @@ class _Run:
         """Pretrain an encoder by a run of its own in a subfolder, which is resumed when this one is."""
         recipe, folder = self.recipe, self.folder / PARENT_FOLDER
         with ExitStack() as cleanup:  # A trial build finds mistakes in the settings before the long pretraining.
-            trial = _Run(recipe.model_copy(deep=True, update={"dry_run": True}), cleanup, brings_data=True)
+            trial = _Run(recipe.model_copy(deep=True, update={"dry_run": True}), cleanup, is_trial=True)
             trial.build(dataset, eval_dataset, started)
-        recipe.data.train, recipe.data.eval = trial.recipe.data.train, trial.recipe.data.eval  # if from Python
+        places = {key: trial.recipe.flat()[key] for key in ("data.train", "data.eval")}  # They may be from Python.
         del trial
         say(f"No model.init_from is named, so an encoder is pretrained first, in {folder}.")
         pretraining = parent_recipe(recipe, self.asked, folder)
-        on_main_process(self._open_folder)  # so that a resume finds this run's settings
+        # For a resume. Only what was given is saved, as a default that is written down would override a rule.
+        given = {key: value for key, value in (self.asked | places).items() if key != "resume_from_checkpoint"}
+        on_main_process(lambda: self._open_folder(given))
         try:
             train(pretraining, dataset=dataset, eval_dataset=eval_dataset)
         except Interrupted as stop:
@@ -231,7 +233,7 @@ class _Run:
     def _hub_options(self) -> dict[str, bool]:
         return {"private": self.recipe.hub_private_repo, "overwrite": self.recipe.hub_overwrite}
 
-    def _open_folder(self) -> None:
+    def _open_folder(self, settings: dict[str, Any] | None = None) -> None:
         if not self.lock.is_held:
             self.lock.acquire()
             if self.record is None:
@@ -242,4 +244,4 @@ class _Run:
             path.replace(path.with_name(PREVIOUS_RECIPE_FILE))
         self.starts_afresh = False
         with atomic_file(path) as partial:
-            partial.write_text(recipe_text(self.recipe), encoding="utf-8")
+            partial.write_text(recipe_text(settings or self.recipe), encoding="utf-8")

@@ -11,7 +11,7 @@ from hf_jepa.data.classes import class_names
 from hf_jepa.data.opening import open_data
 from hf_jepa.data.settings import DataSettings
 from tests.data.makers import FILES, opened, write_files, write_tar
-from tests.helpers import run_command, tiny_flags
+from tests.helpers import run_command, tiny_flags, write_pictures
 
 IMAGE = FILES["cat/0.png"]
 TAGS = ["Forest;road", "Forest", "road;water", "water"]
@@ -24,7 +24,7 @@ def listed(root, labels, name="a.csv"):
 
 
 def in_folder(root, labels):
-    return listed(write_files(root, {f"{n}.png": IMAGE for n in range(len(labels))}), labels, "metadata.csv").parent
+    return listed(write_pictures(root, [f"{n}.png" for n in range(len(labels))]), labels, "metadata.csv").parent
 
 
 def in_shard(root, labels):
@@ -91,6 +91,9 @@ def test_a_row_for_each_label_is_several_labels_too(name, tmp_path):
         ["apple, healthy", "apple, scab", "grape, healthy", "grape, scab"],
         ["helmet", "no helmet", "vest", "no vest"],
         ["hot dog", "hot pot", "dog", "pot", "T-shirt/top"],
+        ["3+3", "3+4", "4+3", "4+4"],
+        ["WT/WT", "WT/KO", "KO/KO"],
+        [f"C{number}.0" for number in range(30)],
         [1.5, 2, 2.5, 3, 3.5, 4] * 5,
         list(range(1000)),
         list(range(5000, 12000, 7)) * 2,
@@ -120,3 +123,23 @@ def test_each_command_does_what_it_can(finished_run, tmp_path):
         open_data(DataSettings(train=str(root)), supervised=True)
     assert run_command("train", *tiny_flags(root, tmp_path / "run", {"data.label_column": "off"})).returncode == 0
     assert "knn" not in json.loads((tmp_path / "run/results.json").read_text())
+
+
+def test_a_stray_table_of_numbers_does_not_stop_pretraining(tmp_path):
+    sizes = "".join(f"{number}.png {value:.2f}\n" for number, value in enumerate(MEASURED))
+    data = opened(
+        write_files(tmp_path, {f"{number}.png": IMAGE for number in range(108)} | {"sizes.txt": sizes.encode()})
+    )
+    assert (data.size, data.train.labels) == (108, None) and "sizes.txt are not used" in data.notes[0]
+
+
+def test_with_labels_off_an_unrelated_metadata_file_is_only_noted(tmp_path):
+    root = write_files(tmp_path, FILES | {"metadata.csv": b"camera,site\nA,north\n"})
+    assert "metadata.csv is not used" in opened(root, label_column="off").notes[0]
+
+
+def test_a_list_with_no_labels_takes_nothing_from_training(tmp_path):
+    root = write_files(
+        tmp_path, {f"pics/{number}.png": IMAGE for number in range(5)} | {"a.csv": b"path,defect\npics/0.png,dent\n"}
+    )
+    assert opened(root / "pics", eval=root / "a.csv").size == 5

@@ -59,6 +59,19 @@ def test_a_class_may_be_called_mask(make, folders, tmp_path):
     assert (data.size, data.train.labels.names, data.notes) == (len(files), sorted(folders), [])
 
 
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        ("product_photos/{}.png", "shipping_labels/{}.png"),
+        ("photos/{}.png", "labels/{}.png"),
+        ("{}.png", "{}_mask.png"),
+    ],
+)
+def test_colour_photographs_with_such_names_are_kept(patterns, tmp_path):
+    data = opened(write_files(tmp_path, photos_at(patterns[0]) | photos_at(patterns[1])))
+    assert (data.size, data.notes) == (6, [])
+
+
 def test_the_plan_says_so(tmp_path):
     root = write_files(tmp_path / "data", photos_at("images/{}.png") | masks_at("masks/{}.png"))
     plan = run_command("train", *tiny_flags(root, tmp_path / "run"), "--dry_run").stdout

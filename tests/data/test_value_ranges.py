@@ -152,3 +152,9 @@ def test_bad_input_is_named_before_any_step(tmp_path):
     result = run_command("train", *tiny_flags(data, tmp_path / "run"))
     assert result.returncode == 2 and "are alike" in result.stderr and not (tmp_path / "run").exists()
     assert "learning_rate" not in result.stdout + result.stderr
+
+
+def test_a_constant_band_is_no_marker():
+    bands = torch.cat([UNIT / 1000, torch.full_like(UNIT[:, :1], 500)], dim=1)
+    data = open_data(settings := DataSettings(), list(bands))
+    assert survey(data.train, data.size, settings, UnreadableFiles(0)).mean[3] == 500

@@ -14,6 +14,8 @@ from hf_jepa.data.sources.sample import ArrayImages
 from hf_jepa.evaluation.comparison import Standing, compare, sign_test
 from hf_jepa.evaluation.evaluator import Judgement
 from hf_jepa.evaluation.features.eval_subset import EvalSubset
+from hf_jepa.evaluation.features.labelled_features import LabelledFeatures
+from hf_jepa.evaluation.probes.knn import KnnProbe
 from hf_jepa.evaluation.probes.verdict import probe_verdict, regression_warnings
 from hf_jepa.run.budget import StepTiming
 from tests.helpers import TINY, run_command, train_tiny, write_pictures
@@ -57,6 +59,16 @@ def test_few_queries_are_neither_above_nor_level():
     assert standing(hits(53, 60), hits(18, 60)) is Standing.ABOVE
 
 
+def test_equally_good_features_are_seldom_told_apart_by_leave_one_out():
+    random, labels, claims = np.random.default_rng(0), np.arange(60) % 2, 0
+    for _ in range(600):
+        a, b = (
+            KnnProbe().cross_predict(LabelledFeatures.of(random.normal(size=(60, 96)), labels)) == labels for _ in "ab"
+        )
+        claims += compare(a.mean(), b.mean(), a, b, True).standing in (Standing.ABOVE, Standing.BELOW)
+    assert claims < 0.05 * 600
+
+
 def judged(knn, linear=800):
     first = {"knn": hits(800), "linear": hits(800)}
     latest = {"knn": hits(knn, start=100), "linear": hits(linear, start=100), "knn_pixels": hits(800)}
@@ -76,7 +88,7 @@ def test_only_a_fall_beyond_chance_is_a_regression():
 def test_ten_pictures_of_noise_prove_nothing(seed, tmp_path):
     results = run(tmp_path, tinted(10, tint=0), seed=seed)
     assert results["verdict"].startswith("Too few labels to tell") and results["test_images"] == 10
-    assert "too few labels to tell it from raw pixels" in results["verdict"]
+    assert "and raw pixels get" in results["verdict"]
 
 
 def test_sixty_labels_are_sixty_queries_in_a_run_and_in_eval(tmp_path):

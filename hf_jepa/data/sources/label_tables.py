@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ...common.errors import UsageError
-from ..classes import class_names
+from ..classes import class_names, why_no_classes
 from ..image_set import SEVERAL, ImageSet, Joined, Labels, Subset
 from ..settings import DataSettings
 from .columns import NoColumns
@@ -105,13 +105,21 @@ class LabelledFiles:
         """Read a table. One that cannot be used is noted, or refused if it is a metadata file."""
         try:
             rows = read_list(self.root / name, self.settings, self.read(name))
-            return self._matched(name, rows, named_split)
+            return self._with_classes_only(self._matched(name, rows, named_split))
         except (UsageError, OSError) as error:
-            if is_metadata(name):
+            if is_metadata(name) and not self.settings.ignores_labels:
                 raise error if isinstance(error, UsageError) else UsageError(f"Cannot read {name}: {error}") from None
             if named_split or _sounds_like_labels(name) or not name.lower().endswith(".txt"):
                 self.notes.append(f"{name} is not used. {error}")
             return None
+
+    def _with_classes_only(self, table: _Table) -> _Table:
+        """Drop the labels of a table that was merely found, such as one of sizes or boxes, if they are no classes."""
+        is_meant = is_metadata(table.name) or self.settings.named_label_column or "label" in table.name.lower()
+        if not is_meant and (problem := why_no_classes(Counter(table.labels.values()), table.name)):
+            self.notes.append(f"The labels in {table.name} are not used. {problem}.")
+            table.labels = {}
+        return table
 
     def _matched(self, name: str, rows: ListedFiles, named_split: str | None) -> _Table:
         cells, unmatched = rows.images.files, []

@@ -17,6 +17,7 @@ IMAGE_WORD = r"images?|imgs?|photos?|pictures?|pics|rgb|inputs?"
 MASK_NAME = re.compile(
     rf"(?i)(?:(?P<before>.+)[ _.-])?(?:{MASK_WORD})(?(before)(?:[ _-]?\d)?)|(?:{MASK_WORD})[ _.-](?P<after>.+)"
 )
+PLAINLY_MASKS = r"(?i)masks?|segmentations?|gt|ground[ _-]?truths?"  # beside `images/`, whatever they look like
 NEGATION = r"no|non|not|without"
 MAX_FOLDERS_BESIDE = 20  # More are classes or cases.
 FILES_LOOKED_AT = 5
@@ -38,18 +39,25 @@ def find_masks(names: Sequence[str], fetch: Fetch) -> set[str]:
     for name in filter(has_image_suffix, names):
         by_folder.setdefault(name.rpartition("/")[0], []).append(name)
     masks: set[str] = set()
+    likely: dict[str, list[str]] = {}  # masks unless they are colour photographs; keyed as `suspects` is
     suspects: dict[str, list[str]] = {}  # by the name of their folder of masks, or "" if only their own names tell
     subfolders = _subfolders(by_folder)
     for folder, files in by_folder.items():
         may_be_named = re.search(MASK_WORD, " ".join(files).lower())  # One search spares most folders the rest.
         named = {file: image for file in files if (image := image_of_mask(file))} if may_be_named else {}
         stems = {_image_stem(file) for file in files if file not in named} if named else set()
-        masks |= {file for file, image in named.items() if image in stems}
+        beside_their_images = {file for file, image in named.items() if image in stems}
+        likely.setdefault("", []).extend(sorted(beside_their_images))
         if (place := mask_folder(folder)) and _is_beside_images(place, subfolders):
-            masks.update(files)
-        elif doubtful := [file for file in (files if place else named) if file not in masks]:
+            name = place.rpartition("/")[2]
+            if re.fullmatch(PLAINLY_MASKS, name):
+                masks.update(files)
+            else:
+                likely.setdefault(name, []).extend(files)
+        elif doubtful := [file for file in (files if place else named) if file not in beside_their_images]:
             suspects.setdefault(place.rpartition("/")[2], []).extend(doubtful)
 
+    masks |= {file for files in likely.values() if _look_like_masks(files, fetch, or_grey=True) for file in files}
     alike = {file for files in suspects.values() if _look_like_masks(files, fetch) for file in files}
     images = [file for files in by_folder.values() for file in files if file not in alike and file not in masks]
     # Among drawings or flat colours, having few colours shows nothing.
@@ -105,17 +113,19 @@ def _is_beside_images(place: str, subfolders: dict[str, set[str]]) -> bool:
     return bool(others) and all(_has_word(name, IMAGE_WORD) and not _has_word(name, MASK_WORD) for name in others)
 
 
-def _look_like_masks(files: list[str], fetch: Fetch) -> bool:
+def _look_like_masks(files: list[str], fetch: Fetch, or_grey: bool = False) -> bool:
+    """Whether most of a few `files` have few colours. `or_grey` also admits masks with soft edges."""
     looked_at = files[:: max(1, len(files) // FILES_LOOKED_AT)][:FILES_LOOKED_AT]
-    return sum(_has_few_colours(file, fetch) for file in looked_at) > len(looked_at) / 2
+    return sum(_has_few_colours(file, fetch, or_grey) for file in looked_at) > len(looked_at) / 2
 
 
-def _has_few_colours(name: str, fetch: Fetch) -> bool:
+def _has_few_colours(name: str, fetch: Fetch, or_grey: bool) -> bool:
     with suppress(Exception):  # An unreadable file is reported when it is read as data.
         stored = fetch(name)
         with Image.open(io.BytesIO(stored) if isinstance(stored, bytes) else stored) as image:
             if image.width * image.height <= MAX_PIXELS_LOOKED_AT:
                 pixels = np.asarray(image.resize((SIDE_LOOKED_AT, SIDE_LOOKED_AT), Image.Resampling.NEAREST))
-                _, counts = np.unique(pixels.reshape(SIDE_LOOKED_AT**2, -1), axis=0, return_counts=True)
-                return bool(np.sort(counts)[-MASK_COLOURS:].sum() >= MASK_COVER * counts.sum())
+                colours, counts = np.unique(pixels.reshape(SIDE_LOOKED_AT**2, -1), axis=0, return_counts=True)
+                is_grey = (colours[:, :3] == colours[:, :1]).all()
+                return bool((or_grey and is_grey) or np.sort(counts)[-MASK_COLOURS:].sum() >= MASK_COVER * counts.sum())
     return False

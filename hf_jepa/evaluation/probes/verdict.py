@@ -34,8 +34,11 @@ def regression_warnings(judgement: Judgement) -> list[str]:
 def probe_verdict(judgement: Judgement) -> str:
     knn, start, pixels = judgement.latest["knn"], judgement.first["knn"], judgement.latest["knn_pixels"]
     trend = UNHEALTHY if judgement.warnings else _trend(judgement)
-    standing = judgement.against("knn", "knn_pixels").against("raw pixels")
-    return f"{trend}: kNN accuracy is {knn:.1%}, from {start:.1%} at step 0, and {standing} ({pixels:.1%})."
+    test = judgement.against("knn", "knn_pixels")
+    standing = f"{test.against('raw pixels')} ({pixels:.1%})"
+    if test.standing is Standing.UNKNOWN and trend == TRENDS[Standing.UNKNOWN]:
+        standing = f"raw pixels get {pixels:.1%}"
+    return f"{trend}: kNN accuracy is {knn:.1%}, from {start:.1%} at step 0, and {standing}."
 
 
 def classifier_verdict(judgement: Judgement) -> str:

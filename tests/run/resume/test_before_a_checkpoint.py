@@ -4,7 +4,15 @@ import pytest
 
 from hf_jepa import Trainer
 from hf_jepa.recipe.yaml_file import read_recipe_file
-from tests.helpers import TINY_SLOTS, assert_same_run, checkpoint_steps, run_command, tiny_flags, train_tiny
+from tests.helpers import (
+    TINY_SLOTS,
+    assert_same_run,
+    checkpoint_steps,
+    run_command,
+    tiny_flags,
+    train_tiny,
+    write_pictures,
+)
 
 AUTO = ["--resume_from_checkpoint", "auto"]
 
@@ -31,13 +39,14 @@ def test_the_bare_command_goes_on_with_the_folders_recipe(killed, finished_run):
     assert_same_run(finished_run, folder)
 
 
-def test_so_it_does_while_a_parent_is_pretrained(killed, photos):
-    folder = killed(TINY_SLOTS | {"objective.encoder_steps": 2})
+def test_so_it_does_while_a_parent_is_pretrained(killed, photos, tmp_path):
+    folder = killed(settings := TINY_SLOTS | {"objective.encoder_steps": 2})
     done = run_command("train", "--output_dir", folder, *AUTO)
     assert done.returncode == 0, done.stderr
     saved = read_recipe_file(folder / "recipe.yaml")
     assert (saved["objective.name"], saved["data.train"]) == ("slots", str(photos))
     assert checkpoint_steps(folder / "encoder")[-1] == 2
+    assert_same_run(train_tiny(photos, tmp_path / "unbroken", settings), folder)
 
 
 def test_one_changed_setting_is_refused(killed):
@@ -50,3 +59,10 @@ def test_a_whole_new_command_starts_afresh_and_keeps_the_old_recipe(killed, phot
     train_tiny(photos, folder, {"seed": 5, "resume_from_checkpoint": "auto"})
     assert (folder / "recipe.previous.yaml").read_text() == before
     assert read_recipe_file(folder / "recipe.yaml")["seed"] == "5"
+
+
+def test_other_data_does_not_inherit_the_old_datas_statistics(killed, tmp_path):
+    before = read_recipe_file((folder := killed()) / "recipe.yaml")
+    train_tiny(write_pictures(tmp_path / "other", ["a.png", "b.png"]), folder, {"resume_from_checkpoint": "auto"})
+    assert read_recipe_file(folder / "recipe.previous.yaml") == before
+    assert read_recipe_file(folder / "recipe.yaml")["data.image_mean"] != before["data.image_mean"]
