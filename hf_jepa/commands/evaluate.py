@@ -15,9 +15,9 @@ from ..backbones.video_encoder import VideoEncoder, VideoViews
 from ..common.console import say
 from ..common.errors import UsageError
 from ..data.captions import has_captions
-from ..data.classes import class_names
+from ..data.classes import class_names, labelled_rows
 from ..data.holdout import check_grouping, divided, held_out_rows
-from ..data.image_set import UNLABELLED, ImageSet
+from ..data.image_set import ImageSet
 from ..data.opening import find_split
 from ..data.overlap import shared_rows, without_rows
 from ..data.prompts import checked_prompts
@@ -227,9 +227,9 @@ def _train_and_test(train: Any, test: Any, settings: DataSettings) -> list[Split
 
 
 def _has_few_labels(split: Split) -> bool:
-    if not isinstance(split, ImageSet) or split.labels is None or len(class_names(split)) < 2:
-        return False
-    return (split.labels.ids != UNLABELLED).sum() <= MAX_CROSS_VALIDATED
+    return (
+        isinstance(split, ImageSet) and len(class_names(split)) > 1 and len(labelled_rows(split)) <= MAX_CROSS_VALIDATED
+    )
 
 
 def _first_images(split: Split) -> ImageSet:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..common.atomic import atomic_file, cleanup_on_sigterm
 from ..common.errors import JepaError
-from ..training.faults import DISK_FULL
+from ..training.faults import disk_full_cause
 
 
 @contextmanager
@@ -20,7 +20,7 @@ def writing_to(place: Path | str, advice: str = "choose another place") -> Itera
     except JepaError:
         raise
     except Exception as error:  # pyarrow and safetensors wrap the system's errors in their own.
-        if not (cause := next((words for words in DISK_FULL if words in str(error)), None)):
+        if not (cause := disk_full_cause(error)):
             raise
         raise JepaError(
             f"The disk is full: writing to {place} failed ({cause}). Free some space, or {advice}."

@@ -71,6 +71,10 @@ def class_names(images: ImageSet | None) -> set[str]:
     return {labels.names[label] for label in np.unique(labels.ids) if label != UNLABELLED} if labels else set()
 
 
+def labelled_rows(images: ImageSet) -> np.ndarray:
+    return np.flatnonzero(images.labels.ids != UNLABELLED if images.labels else ())
+
+
 def _label_counts(sets: Iterable[ImageSet]) -> Counter[str]:
     counts = Counter[str]()
     for labels in (images.labels for images in sets):

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..common.errors import HoldsVideos, UsageError, first_line
 from .captions import check_captioned, has_captions
-from .classes import WITHOUT_LABELS, check_classes, spelling_notes
+from .classes import WITHOUT_LABELS, check_classes, labelled_rows, spelling_notes
 from .evaluation_labels import labelled_by
 from .holdout import check_grouping, divided, held_out_rows
 from .image_set import UNLABELLED, ImageSet, Joined, Subset
@@ -94,7 +94,7 @@ def open_data(
     train = whole = Joined.of(list(zip(names, heads, strict=True)))
 
     needs_scores = supervised or settings.reads_captions
-    if needs_scores and evaluation is not None and not (len(_labelled_rows(evaluation)) or has_captions(evaluation)):
+    if needs_scores and evaluation is not None and not (len(labelled_rows(evaluation)) or has_captions(evaluation)):
         if settings.eval or settings.eval_split or eval_dataset is not None:
             lacking = "no labels" if supervised else "neither captions nor labels"
             raise UsageError(
@@ -174,12 +174,8 @@ def _why(source: Source | None) -> str:
     return "".join(f" {note}" for note in dict.fromkeys(source.notes if source else ()))
 
 
-def _labelled_rows(images: ImageSet) -> np.ndarray:
-    return np.flatnonzero(images.labels.ids != UNLABELLED if images.labels else ())
-
-
 def _labelled(images: ImageSet, split: Split, source: Source) -> ImageSet:
-    if not len(rows := _labelled_rows(images)):
+    if not len(rows := labelled_rows(images)):
         if source.skipped[VIDEOS]:
             raise HoldsVideos(f"{source.location} has no labelled images. For its videos, pass --data.media video.")
         raise UsageError(

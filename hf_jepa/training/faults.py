@@ -29,11 +29,16 @@ def explained_faults(settings: TrainingSettings) -> Iterator[None]:
         raise
 
 
+def disk_full_cause(error: Exception) -> str | None:
+    """The system's words for a full disk or quota, if `error` has them."""
+    return next((words for words in DISK_FULL if words in str(error)), None)
+
+
 def _explain(error: Exception, settings: TrainingSettings) -> str | None:
     text = str(error)
     if any(words in text for words in WORKER_TROUBLE):
         return f"A loader worker failed ({first_line(error)}). If memory ran out, lower --dataloader_num_workers."
-    if cause := next((words for words in DISK_FULL if words in text), None):
+    if cause := disk_full_cause(error):
         return (
             f"The disk is full: writing to {settings.output_dir} failed ({cause}). "
             "Free some space, lower --save_total_limit, or move the run and change --output_dir."

@@ -10,9 +10,9 @@ from accelerate.utils import gather_object
 from torch import Tensor
 
 from ...common.errors import JepaError, UsageError
-from ...data.classes import class_names
+from ...data.classes import class_names, labelled_rows
 from ...data.formats import UnreadableImage
-from ...data.image_set import UNLABELLED, ImageSet, Item
+from ...data.image_set import ImageSet, Item
 from ...data.reading import ImageReader
 from ...data.rng import Purpose, generator
 from ...data.unreadable import UnreadableFiles
@@ -46,9 +46,9 @@ class EvalSubset:
         self.has_only_held_out_labels = len(class_names(train)) < 2 <= len(class_names(held_out))
         if held_out and self.has_only_held_out_labels:
             train, held_out = held_out, None
-        self.has_labels = len(class_names(train)) > 1
         bank_size, query_size = subset_sizes(reader)
         self.all_classes, self.classes = len(class_names(train)), classes_to_score(train, bank_size)
+        self.has_labels = self.all_classes > 1
         if len(self.classes) < self.all_classes:
             train, held_out = only_classes(train, self.classes), held_out and only_classes(held_out, self.classes)
 
@@ -159,7 +159,5 @@ def read_views(items: list[Item], reader: ImageReader) -> tuple[list[Item], list
 
 def sample_items(images: ImageSet, most: int, labelled: bool) -> list[Item]:
     """Sample up to `most` items, independently of the run's seed, so that the scores of runs can be compared."""
-    rows = np.arange(len(images))
-    if labelled:
-        rows = rows[images.labels.ids != UNLABELLED] if images.labels else rows[:0]
+    rows = labelled_rows(images) if labelled else np.arange(len(images))
     return [images.item(int(row)) for row in generator(0, Purpose.SUBSET).permutation(rows)[:most]]

@@ -84,8 +84,7 @@ def class_numbers(labels: Iterable[str | None], classes: Sequence[str | None]) -
 
 def stratified_mask(labels: np.ndarray, amount: float, at_least: int = 1) -> np.ndarray:
     """Return a seeded mask that selects `amount` rows of each class, or that fraction if `amount` is below 1."""
-    order = generator(0, Purpose.SUBSET).permutation(len(labels))
-    order = order[np.argsort(labels[order], kind="stable")]
+    order = _shuffled_by_class(labels)
     mask = np.zeros(len(labels), dtype=bool)
     for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
         mask[members[: max(at_least, int(amount) if amount >= 1 else math.floor(amount * len(members) + 0.5))]] = True
@@ -99,9 +98,7 @@ def for_validation(labels: np.ndarray) -> np.ndarray:
 
 def stratified_folds(labels: np.ndarray) -> np.ndarray:
     """Give each row the number of its fold, so that every fold has its share of each class."""
-    order = generator(0, Purpose.SUBSET).permutation(len(labels))
-    order = order[np.argsort(labels[order], kind="stable")]
-    return np.argsort(order) % FOLDS
+    return np.argsort(_shuffled_by_class(labels)) % FOLDS
 
 
 def count_repeats(train: LabelledFeatures, test: LabelledFeatures | None) -> int:
@@ -110,3 +107,9 @@ def count_repeats(train: LabelledFeatures, test: LabelledFeatures | None) -> int
     if test is None:
         return len(train) - len(seen)
     return sum(hash(test.features[row].tobytes()) in seen for row in test.chosen)
+
+
+def _shuffled_by_class(labels: np.ndarray) -> np.ndarray:
+    """All rows, sorted by class, and in a seeded order within each."""
+    order = generator(0, Purpose.SUBSET).permutation(len(labels))
+    return order[np.argsort(labels[order], kind="stable")]

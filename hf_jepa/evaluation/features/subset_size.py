@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...data.classes import class_names
-from ...data.image_set import UNLABELLED, ImageSet, Subset
+from ...data.classes import class_names, labelled_rows
+from ...data.image_set import ImageSet, Subset
 from ...data.reading import ImageReader
 from ...data.rng import Purpose, generator
 from ...data.video.reading import ClipReader
@@ -37,7 +37,7 @@ def probe_seconds(samples: int, classes: int, is_cross_validated: bool = False) 
 
 def affordable_bank_size(train: ImageSet, bank_size: int, seconds: float) -> int:
     """Halve `bank_size` until the probes can be fitted in about `seconds`, or no further halving makes sense."""
-    labelled = int((train.labels.ids != UNLABELLED).sum()) if train.labels else 0
+    labelled = len(labelled_rows(train))
     while bank_size > MIN_BANK_SIZE:
         if probe_seconds(min(bank_size, labelled), len(classes_to_score(train, bank_size))) <= seconds:
             break
