@@ -125,3 +125,14 @@ def assert_same_run(first, second, tolerance=0.0):
 
 def checkpoint_steps(folder):
     return sorted(int(path.name.split("-")[1]) for path in folder.glob("checkpoint-*") if "." not in path.name)
+
+
+def write_stripes(root, per_class=30):
+    """Noisy pictures of three classes, which differ in their colour and in which half of them is brighter."""
+    random = np.random.default_rng(0)
+    for number in range(3 * per_class):
+        pixels = random.integers(0, 128, (16, 16, 3))
+        pixels[8 * (number % 3 == 1) :][:8, :, number % 3] += random.integers(20, 127)
+        (root / "abc"[number % 3]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.astype(np.uint8)).save(root / "abc"[number % 3] / f"{number}.png")
+    return root

@@ -15,6 +15,7 @@ from ..data.survey import Survey
 from .settings import ModelSettings
 
 JOINED_LAYERS = 4  # the number of layers that the pooling `last4` concatenates
+NO_CLASS_TOKEN = "This model has no class token. Use --pooling mean."
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,14 +30,32 @@ class Backbone:
 
     is_video: ClassVar[bool] = False
 
+    @property
+    def own_pooling(self) -> str:
+        """The pooling that gives the vector which the model's makers trained to stand for a whole image."""
+        return "mean" if getattr(getattr(self.model, "embeddings", None), "cls_token", None) is None else "cls"
+
     def features(self, pixel_values: Tensor, pooling: str = "mean") -> Tensor:
-        """Return pooled features (batch, width), or for the pooling `dense` a grid (batch, rows, columns, width)."""
+        """Return pooled features (batch, width), or for the pooling `dense` a grid (batch, rows, columns, width).
+
+        Poolings that are joined, as in "cls+dense", share one pass, and give their vectors as (batch, count, width).
+        """
         output = self.model(pixel_values=pixel_values, **self._options(pixel_values, pooling))
+        parts = [self._pooled(output, pixel_values, name) for name in pooling.split("+")]
+        if len(parts) == 1:
+            return parts[0]
+        return torch.cat([part.reshape(len(part), -1, part.shape[-1]) for part in parts], dim=1)
+
+    def _pooled(self, output: Any, pixel_values: Tensor, pooling: str) -> Tensor:
         states = output.last_hidden_state
         grid = self._grid(states, pixel_values)
+        if pooling == "pooler":
+            if self.own_pooling != "pooler":
+                raise UsageError("The pooling `pooler` is for CLIP and SigLIP. Use --pooling cls or mean.")
+            return output.pooler_output
         if pooling == "cls":
             if states[0].numel() == grid[0].numel():
-                raise UsageError("This model has no class token. Use --pooling mean.")
+                raise UsageError(NO_CLASS_TOKEN)
             return states[:, 0]
         if pooling == "last4":
             # The last of them is `last_hidden_state`, and the others are normalised like it.
@@ -79,6 +98,12 @@ class MaskedAutoencoder(Backbone):
         cells = pixel_values[0, 0].numel() // self.model.config.patch_size**2
         order = torch.arange(cells, device=pixel_values.device).expand(len(pixel_values), -1)
         return super()._options(pixel_values, pooling) | {"noise": order}
+
+
+class VisionTower(Backbone):
+    """Wraps the vision half of a stock CLIP or SigLIP, whose text half was trained against its `pooler_output`."""
+
+    own_pooling = "pooler"
 
 
 class Output(NamedTuple):
@@ -142,6 +167,21 @@ class TrainableBackbone(Backbone, ABC):
     def as_settings(self, data: DataSettings) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the required and the default `model.*` values for a run on `data` that starts from this encoder."""
 
+    def frozen_stages(self, model: ModelSettings) -> list[nn.Module]:
+        """The stages below `model.trainable_layers`. The stem is among them only for images of three channels.
+
+        With other bands it has new weights, which must learn.
+        """
+        if model.trainable_layers == "all":
+            return []
+        blocks = self.blocks()
+        trained = model.trainable_layers * len(blocks) // model.num_hidden_layers
+        return self.stages()[: self.model.config.num_channels == 3] + blocks[: len(blocks) - trained]
+
+    def blocks(self) -> list[nn.Module]:
+        """The stages between the stem and what follows the last block."""
+        return self.stages()[1:-1]
+
     def encode(self, pixel_values: Tensor, keep: Tensor | None = None) -> Output:
         """Compute pooled features for training. With `can_drop_tokens`, `keep` (batch, kept) lists the cells to use.
 
@@ -157,14 +197,27 @@ class TrainableBackbone(Backbone, ABC):
         """Take the weights of the encoder `parent`, which may have been trained at another resolution."""
         self.model.load_state_dict(parent.state_dict())
 
+    def with_bands(self, bands: int, starts_with_rgb: bool) -> Any:
+        """Copy an RGB encoder for images of `bands` channels. At first it sees only their RGB, or else their mean."""
+        raise UsageError(f"This model takes RGB images, and these have {bands} channels. Choose three: --data.bands.")
+
+    def at_size(self, image_size: int) -> Any:
+        """The encoder, or a copy of it, as it must be saved for a class that takes only one resolution."""
+        return self.model
+
+    @property
+    def leading_tokens(self) -> int:
+        """The number of tokens that come before the patches in the `last_hidden_state` of its export."""
+        return 0
+
     def output_biases(self) -> list[nn.Parameter]:
         """The parameters that only add a constant to every feature."""
         return []
 
     def end_layers(self) -> dict[str, nn.Module]:
-        """The first and the last block, whose gradient norms are logged."""
-        blocks = self.stages()[1:-1]
-        return {"first_layer": blocks[0], "last_layer": blocks[-1]}
+        """The first and the last trained block, whose gradient norms are logged."""
+        blocks = [block for block in self.blocks() if any(weight.requires_grad for weight in block.parameters())]
+        return {"first_layer": blocks[0], "last_layer": blocks[-1]} if blocks else {}
 
     def validation_metrics(self, outputs: Any) -> dict[str, float]:
         """Compute the encoder's own metrics on held-out samples. `outputs` is `HeldOut.outputs`."""

@@ -1,57 +1,21 @@
-"""The kinds of saved model that hold a ViT beside other networks: CLIP, dual encoders, slot tokenizers and priors."""
+"""The kinds of saved model that hold a ViT beside other networks of ours: dual encoders, slot tokenizers and priors."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoModel, AutoVideoProcessor, CLIPConfig, CLIPTextModel
-from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+from transformers import AutoConfig, AutoModel, AutoVideoProcessor
 
 from ..data.settings import DataSettings, Media
 from ..hub import usage
 from ..hub.card import CardIntro
-from ..models import layouts
+from ..hub.usage import Readout
 from ..models.dual_encoder import JepaDualEncoder
-from ..models.encoder import JepaEncoder, JepaEncoderConfig
 from ..models.slot_tokenizer import JepaSlotTokenizer
 from ..models.video_encoder import JepaVideoEncoderConfig
 from .loading import load_model
 from .model_kind import Alignment, Config, ModelKind, ParentModels
-from .weights import load_strictly, read_weights
-
-VISION_TOWER, TEXT_TOWER = "vision_model.", "text_model."
-CLIP_KEYS = (
-    *("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"),
-    *("hidden_act", "layer_norm_eps", "image_size", "patch_size", "num_channels"),
-)
-
-
-class ClipKind(ModelKind):
-    can_be_parent = has_text_tower = True
-
-    def text_config(self, name: str, config: Config) -> Any:
-        return super().text_config(name, config).text_config
-
-    def load_text_model(self, name: str, config: Config) -> Any:
-        return load_model(CLIPTextModel, name)
-
-    def load_parent(self, folder: Path, config: Config, name: str) -> ParentModels:
-        vision = CLIPConfig(**config).vision_config
-        if vision.hidden_act not in ("gelu", "quick_gelu"):
-            raise ValueError(f"hf_jepa's models have no blocks with hidden_act={vision.hidden_act!r}.")
-        values = {key: getattr(vision, key) for key in CLIP_KEYS}
-        own_config = JepaEncoderConfig(**values, class_token=True, clip_embeddings=True, learned_positions=True)
-        stored = read_weights(folder)
-        tower = {key.removeprefix(VISION_TOWER): value for key, value in stored.items() if key.startswith(VISION_TOWER)}
-        tower.pop("embeddings.position_ids", None)  # in older files
-        for key in tower.keys() & {"embeddings.class_embedding", "embeddings.position_embedding.weight"}:
-            tower[key] = tower[key].view(1, -1, own_config.hidden_size)
-        joins = {key: stored[key].float() for key in ("visual_projection.weight", "text_projection.weight")}
-        return ParentModels(
-            encoder=load_strictly(JepaEncoder, own_config, layouts.CLIP, tower, name),
-            alignment=Alignment(joins | {"logit_scale": stored["logit_scale"].float().view(1)}),
-            processor={"image_mean": OPENAI_CLIP_MEAN, "image_std": OPENAI_CLIP_STD},
-        )
+from .two_towers import TEXT_TOWER, VISION_TOWER
 
 
 class _OwnComposite(ModelKind):
@@ -97,7 +61,7 @@ class DualKind(_OwnComposite):
         subject = "A vision transformer and a text encoder"
         return CardIntro(f"{media}-text encoder", subject, "trained on captions", task, ("contrastive-learning",))
 
-    def usage(self, model: str, data: DataSettings, image_size: int, is_classifier: bool = False) -> str:
+    def usage(self, model: str, data: DataSettings, readout: Readout, is_classifier: bool = False) -> str:
         return usage.dual_usage(model, data.is_video)
 
 
@@ -111,7 +75,7 @@ class SlotsKind(_OwnComposite):
     def card_intro(self, media: Media, is_classifier: bool, is_self_supervised: bool) -> CardIntro:
         return CardIntro("image tokenizer", "A tokenizer and decoder", "trained on a frozen encoder", "image-to-image")
 
-    def usage(self, model: str, data: DataSettings, image_size: int, is_classifier: bool = False) -> str:
+    def usage(self, model: str, data: DataSettings, readout: Readout, is_classifier: bool = False) -> str:
         return usage.SLOTS.format(model=model)
 
 
@@ -121,5 +85,5 @@ class PriorKind(_OwnComposite):
     def card_intro(self, media: Media, is_classifier: bool, is_self_supervised: bool) -> CardIntro:
         return CardIntro("image generator", "A prior and its tokenizer", "trained", "unconditional-image-generation")
 
-    def usage(self, model: str, data: DataSettings, image_size: int, is_classifier: bool = False) -> str:
+    def usage(self, model: str, data: DataSettings, readout: Readout, is_classifier: bool = False) -> str:
         return usage.PRIOR.format(model=model)

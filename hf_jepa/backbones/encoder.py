@@ -12,6 +12,7 @@ from transformers.image_utils import SizeDict
 
 from ..common.errors import UsageError, first_line
 from ..data.reading import ImageReader, TrainedReader
+from ..data.resizing import Resizing
 from ..data.settings import DataSettings
 from ..data.transforms import Normalize, evaluation_view, without_far_ends
 from .backbone import Backbone
@@ -34,7 +35,7 @@ class Preprocessor:
     def view(self, image: Tensor) -> Tensor:
         """The image resized and cropped, but not yet normalised."""
         if self.processor is None:
-            return evaluation_view(image, self.reader.image_size)
+            return evaluation_view(image, self.reader.image_size, self.reader.settings.resizing)
         options = {"do_rescale": False, "do_normalize": False}
         return self._process(image, **options)
 
@@ -65,12 +66,14 @@ class Encoder:
         recorded = {
             "num_channels": len(processor.image_mean),
             "high_precision": getattr(processor, "high_precision", False),
-            "intensity_window": getattr(processor, "intensity_window", None),
+            "intensity_window": settings.intensity_window or getattr(processor, "intensity_window", None),
+            "bands": settings.bands or getattr(processor, "bands", []),
             "native_crop": not processor.do_resize,
             "image_mean": list(processor.image_mean),
             "image_std": list(processor.image_std),
         }
         reader = TrainedReader(settings.model_copy(update=recorded), image_size or processor.crop_size["height"])
+        reader.settings.resize_like(Resizing.of(processor.to_dict()))
         return cls(backbone, Preprocessor(reader), dual)
 
     @classmethod

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from PIL.Image import Resampling
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import BitImageProcessor, VJEPA2VideoProcessor
@@ -19,12 +18,15 @@ from ..hub.files import (
     JOINT_PROCESSOR_FILE,
     OBJECTIVE_KEY,
     POOLED_CODE,
+    POOLING_KEY,
     RUN_ID_KEY,
     VERSION_KEY,
     WEIGHTS_FILE,
 )
-from .kinds import exported_kind
+from ..hub.usage import Readout
+from .kinds import exported_kind, trained_backbone
 from .loading import quietly
+from .remainder import REMAINDER
 
 ENTRY_TEXT = """\
 # The code of this model. Every file is named here, because transformers 4 would fail on others before this check.
@@ -40,14 +42,23 @@ VIDEO_TEXT_PROCESSOR = {
 
 
 def export_models(
-    by_subfolder: Mapping[str, Any], folder: Path, run_id: str, objective: str, is_trained: bool = True
+    by_subfolder: Mapping[str, Any],
+    folder: Path,
+    run_id: str,
+    objective: str,
+    is_trained: bool = True,
+    readout: Readout | None = None,
 ) -> None:
     """Save a run's models to `folder`: the main one as a stock class if one fits, the others as our own types."""
-    others = dict(by_subfolder)
-    model = others.pop("")
-    kind = exported_kind(model)
-    config, tensors = kind.export(model, others, is_trained)
+    others, kind = dict(by_subfolder), exported_kind(by_subfolder)
+    model, remainder = others.pop(""), others.pop(REMAINDER, None)
+    pooling = readout.pooling if readout else "mean"
+    if readout and model is model.base_model and not kind.takes_any_size:
+        model = trained_backbone(model).at_size(readout.image_size)
+    config, tensors = kind.export_like_parent(model, remainder) if remainder else kind.export(model, others, is_trained)
     config.update({RUN_ID_KEY: run_id, OBJECTIVE_KEY: objective, VERSION_KEY: __version__})
+    if pooling != "mean" or hasattr(config, POOLING_KEY):
+        config.update({POOLING_KEY: pooling})
     folder.mkdir(parents=True, exist_ok=True)
     if classes := kind.auto_classes(model):
         module = _export_code(kind.files, folder)
@@ -71,8 +82,8 @@ def export_processor(folder: Path, image_size: int, data: DataSettings) -> None:
     # Bit's processor rather than ViT's, which cannot resize the short side and crop in transformers 4.
     BitImageProcessor(
         **shared,
-        size={"shortest_edge": image_size},
-        resample=Resampling.BICUBIC,
+        **data.resizing.processor_settings(image_size),
+        **({"bands": data.bands} if data.bands else {}),
         do_resize=not data.native_crop,
         do_convert_rgb=data.num_channels == 3,
         high_precision=data.high_precision,

@@ -1,30 +1,58 @@
 """The registries of models: the architectures that a run can build, and the kinds of saved model."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from ..hub.files import DUAL_FILES, GENERATIVE_CODE, MODEL_CODE
-from ..models.layouts import DINOV2, VJEPA2_ENCODER
-from .backbone import Backbone, MaskedAutoencoder, TrainableBackbone
-from .composites import ClipKind, DualKind, PriorKind, SlotsKind
+from ..models import layouts
+from ..models.layouts import VJEPA2_ENCODER
+from .backbone import Backbone, MaskedAutoencoder, TrainableBackbone, VisionTower
+from .composites import DualKind, PriorKind, SlotsKind
 from .model_kind import ModelKind
+from .remainder import REMAINDER
+from .two_towers import VISION_TOWER, ClipKind, TwoTowerKind
 from .vit.backbone import VideoVit, Vit
 from .vit.kinds import VideoVitKind, VitKind
+from .vit.stock_formats import PARTS
 
-ARCHITECTURES: dict[str, type[TrainableBackbone]] = {"jepa": Vit, "vit": Vit, "dinov2": Vit, "clip": Vit}
+ARCHITECTURES: dict[str, type[TrainableBackbone]] = dict.fromkeys(PARTS, Vit)
 """The backbone class for each value of `model.architecture`."""
 
+_DINOV2: dict[str, Any] = {"takes_any_size": True, "layout": layouts.DINOV2, "gated_layout": layouts.GATED_DINOV2}
+_TOWER: dict[str, Any] = {"backbone": VisionTower, "layout": layouts.CLIP, "prefix": VISION_TOWER}
+_CLIP_VISION = VitKind("CLIPVisionModel", model_type="clip_vision_model", **_TOWER)
+_SIGLIP_VISION = VitKind("SiglipVisionModel", model_type="siglip_vision_model", **_TOWER)
+_OWN_IMAGE = VitKind(
+    "JepaEncoder",
+    "JepaForImageClassification",
+    Vit,
+    MODEL_CODE,
+    model_type="jepa_encoder",
+    prefix="ijepa.",
+    loads_as_ours=True,
+)
 _VITS = (
-    VitKind("IJepaModel", "IJepaForImageClassification", model_type="ijepa", prefix="ijepa."),
-    VitKind("ViTModel", "ViTForImageClassification", model_type="vit", prefix="vit.", has_class_token=True),
+    VitKind("IJepaModel", "IJepaForImageClassification", model_type="ijepa", prefix="ijepa.", loads_as_ours=True),
+    VitKind("ViTModel", "ViTForImageClassification", model_type="vit", prefix="vit."),
+    VitKind("Dinov2Model", "Dinov2ForImageClassification", model_type="dinov2", prefix="dinov2.", **_DINOV2),
     VitKind(
-        "Dinov2Model",
-        "Dinov2ForImageClassification",
-        model_type="dinov2",
-        prefix="dinov2.",
-        layout=DINOV2,
-        has_class_token=True,
+        "Dinov2WithRegistersModel",
+        "Dinov2WithRegistersForImageClassification",
+        model_type="dinov2_with_registers",
+        prefix="dinov2_with_registers.",
+        **_DINOV2,
     ),
-    VitKind("JepaEncoder", "JepaForImageClassification", Vit, MODEL_CODE, model_type="jepa_encoder", prefix="ijepa."),
+    VitKind(
+        "DINOv3ViTModel",
+        model_type="dinov3_vit",
+        prefix="model.",
+        layout=layouts.DINOV3,
+        gated_layout=layouts.GATED_DINOV3,
+        takes_any_size=True,
+    ),
+    _CLIP_VISION,
+    _SIGLIP_VISION,
+    _OWN_IMAGE,
     VideoVitKind(
         "VJEPA2Model", "VJEPA2ForVideoClassification", model_type="vjepa2", prefix="vjepa2.", layout=VJEPA2_ENCODER
     ),
@@ -41,7 +69,8 @@ _VITS = (
 KINDS: dict[str, ModelKind] = {
     **{kind.model_type: kind for kind in _VITS},
     "vit_mae": ModelKind(backbone=MaskedAutoencoder),
-    "clip": ClipKind("CLIPModel"),
+    "clip": ClipKind("CLIPModel", vision=_CLIP_VISION),
+    "siglip": TwoTowerKind("SiglipModel", vision=_SIGLIP_VISION),
     "jepa_dual_encoder": DualKind("JepaDualEncoder", files=(*MODEL_CODE, *DUAL_FILES)),
     "jepa_slot_tokenizer": SlotsKind("JepaSlotTokenizer", files=(*MODEL_CODE, *GENERATIVE_CODE)),
     "jepa_slot_prior": PriorKind("JepaSlotPrior", files=(*MODEL_CODE, *GENERATIVE_CODE)),
@@ -53,9 +82,14 @@ def kind_of(model_type: object) -> ModelKind:
     return KINDS.get(str(model_type), ModelKind())
 
 
-def exported_kind(model: Any) -> ModelKind:
-    """Return the `ModelKind` under which a trained model is saved."""
-    return kind_of(kind_of(model.config.model_type).exported_type(model.config))
+def exported_kind(models: Mapping[str, Any]) -> ModelKind:
+    """Return the `ModelKind` under which an objective's exports are saved."""
+    if REMAINDER in models:
+        return kind_of(models[REMAINDER].config["stock"]["model_type"])
+    model = models[""]
+    own = kind_of(model.config.model_type)
+    stock = kind_of(own.exported_type(model.config))
+    return stock if model is model.base_model or stock.classifier_class else own
 
 
 def backbone_of(encoder: Any, is_resized: bool = False) -> Backbone:

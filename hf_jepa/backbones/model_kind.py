@@ -12,10 +12,11 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModel
 from ..data.settings import DataSettings, Media
 from ..hub.card import CardIntro
 from ..hub.files import RUN_ID_KEY
-from ..hub.usage import encoder_usage
+from ..hub.usage import Readout, encoder_usage
 from ..models.dual_encoder import text_model_class
 from .backbone import Backbone, TrainableBackbone
 from .loading import from_pretrained, load_model
+from .remainder import Remainder
 
 Config = dict[str, Any]  # the contents of a config.json
 
@@ -36,6 +37,7 @@ class ParentModels:
     predictor: Any = None
     alignment: Alignment | None = None  # if it has a text tower
     tokenizer: Any = None  # the whole model, if it is a slot tokenizer
+    remainder: Remainder | None = None  # the rest of a stock model
     processor: dict[str, Any] = field(default_factory=dict)  # the settings of its image or video processor
     left_out: list[str] = field(default_factory=list)  # the names of its unused parts, for the printed plan
 
@@ -48,6 +50,7 @@ class ModelKind:
     classifier_class: str = ""
     backbone: type[Backbone] = Backbone  # the wrapper for the loaded encoder
     files: tuple[str, ...] = ()  # extra files in an export of this kind, such as its remote code
+    takes_any_size: bool = False  # whether its class fits its positions to each input unasked
 
     has_text_tower: ClassVar[bool] = False
     aligns_text: ClassVar[bool] = False  # It embeds pixels and sentences in one space.
@@ -101,6 +104,10 @@ class ModelKind:
         config.update({"architectures": [type(model).__name__], "dtype": "float32"})
         return config, model.state_dict()
 
+    def export_like_parent(self, encoder: Any, remainder: Remainder) -> tuple[Any, dict[str, Tensor]]:
+        """Return the config and weights of the parent of this `remainder`, with `encoder` in place of its own."""
+        raise NotImplementedError
+
     def auto_classes(self, model: Any) -> Mapping[str, str]:
         """Return the export's `auto_map`: the name of the remote-code class that each `Auto` class loads."""
         return {"AutoConfig": f"{self.model_class}Config", "AutoModel": self.model_class} if self.files else {}
@@ -115,6 +122,6 @@ class ModelKind:
         tags = ("jepa", "self-supervised-learning")
         return CardIntro(f"{media} encoder", self.subject, "pretrained without labels", task, tags)
 
-    def usage(self, model: str, data: DataSettings, image_size: int, is_classifier: bool = False) -> str:
+    def usage(self, model: str, data: DataSettings, readout: Readout, is_classifier: bool = False) -> str:
         """Python code that uses an export. `model` is its name as a string literal."""
-        return encoder_usage(model, data, image_size, is_classifier, has_remote_code=bool(self.files))
+        return encoder_usage(model, data, readout, is_classifier, has_remote_code=bool(self.files))

@@ -1,11 +1,13 @@
 """The parent of a run: the pretrained model that it starts from, usually named by `model.init_from`."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..common.errors import UsageError, first_line
 from ..common.settings import Settings
+from ..data.resizing import Resizing
 from ..hub.files import JOINT_PROCESSOR_FILE, OBJECTIVE_KEY, PROCESSOR_FILE, VIDEO_PROCESSOR_FILE
 from ..hub.lineage import Lineage
 from .backbone import TrainableBackbone
@@ -28,8 +30,8 @@ class Parent(ParentModels):
         if not kind.can_be_parent:
             what = f"of the model type {config['model_type']}" if "model_type" in config else "a timm model"
             raise UsageError(
-                f"A run cannot start from {name}, which is {what}. It can start from I-JEPA, V-JEPA 2, ViT, DINOv2 and "
-                "CLIP models in the format of transformers, and from our exports other than a prior."
+                f"A run cannot start from {name}, which is {what}. It can start from I-JEPA, V-JEPA 2, ViT, DINOv2, "
+                "DINOv3, CLIP and SigLIP models in the format of transformers, and from our exports other than a prior."
             )
         try:
             kind.check_parent(config)
@@ -38,7 +40,11 @@ class Parent(ParentModels):
             raise
         except (ValueError, TypeError, KeyError, RuntimeError, ArithmeticError) as error:
             raise UsageError(f"Cannot start from {name}, because of its config: {first_line(error)}") from error
-        processor = models.processor | _processor_settings(folder, kind.media(config) == "video", name)
+        is_video = kind.media(config) == "video"
+        processor = models.processor | _processor_settings(folder, is_video, name)
+        if not is_video:
+            with suppress(UsageError):  # It has no processor. A file leaves out what is its class's default.
+                processor |= SavedModel(str(folder), config, None).processor.to_dict()
         lineage = Lineage.read(folder, kind.model_class, saved.hub_id)
         parts: dict[str, Any] = vars(models) | {"processor": processor}
         return cls(**parts, name=name, lineage=lineage, objective=config.get(OBJECTIVE_KEY))
@@ -46,6 +52,17 @@ class Parent(ParentModels):
     @property
     def backbone(self) -> TrainableBackbone:
         return trained_backbone(self.encoder)
+
+    @property
+    def image_size(self) -> int:
+        """The resolution that its processor gives. DINOv2's table is for 518 px, and its processor crops 224."""
+        size = self.processor.get("crop_size" if self.processor.get("do_center_crop") else "size")
+        side = size.get("height") if isinstance(size, dict) else size
+        return side if isinstance(side, int) and side % self.backbone.stride == 0 else self.encoder.config.image_size
+
+    @property
+    def resizing(self) -> Resizing:
+        return Resizing.of(self.processor)
 
     def impose(self, settings: Settings, section: str, values: dict[str, Any]) -> None:
         """Set the `values` that the parent's weights require, and raise if the user gave different ones."""

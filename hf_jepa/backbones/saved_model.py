@@ -1,5 +1,6 @@
 """Finding and loading a saved model by its name, which is a folder or a Hub id."""
 
+import copy
 import os
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,12 +14,14 @@ from transformers.utils import is_timm_config_dict
 
 from ..common.errors import UsageError, first_line
 from ..common.fast_linear import use_fast_linears
+from ..common.settings import AUTO
 from ..data.settings import DataSettings
 from ..hub.client import HUB_ERRORS, hub_timeout, with_retries
 from ..hub.files import (
     CARD_FILE,
     CONFIG_FILE,
     JOINT_PROCESSOR_FILE,
+    POOLING_KEY,
     PREDICTOR_FOLDER,
     PROCESSOR_FILE,
     VIDEO_PROCESSOR_FILE,
@@ -62,6 +65,11 @@ class SavedModel:
     def kind(self) -> ModelKind:
         return kind_of(self.config.get("model_type"))
 
+    @property
+    def identity(self) -> str | Path:
+        """What two names of one model have in common."""
+        return self.hub_id or Path(self.name).resolve()
+
     def expect_its_data(self, settings: DataSettings, video_views: VideoViews) -> None:
         """Set the data to be images or videos, whichever the model takes. Call this before the data is opened."""
         settings.expect(self.kind.media(self.config), self.name)
@@ -79,10 +87,10 @@ class SavedModel:
             )
 
     def pooling(self, asked: str | None) -> str:
-        """The pooling that was asked for, or else the model's default."""
+        """The pooling that was asked for. For "auto" or None, it is the one that the export records, else the mean."""
         if asked == "aligned":
             self.check_aligns_text("The pooling `aligned` needs")
-        return asked or ("aligned" if self.kind.aligns_text else "mean")
+        return self.config.get(POOLING_KEY, "mean") if asked in (None, AUTO) else str(asked)
 
     @cached_property
     def processor(self) -> Any:
@@ -119,7 +127,7 @@ class SavedModel:
         self, model: Any, settings: DataSettings, image_size: int | None = None, video_views: VideoViews | None = None
     ) -> Encoder:
         """Return the vision encoder and preprocessing of a `model` that `load` has already returned."""
-        kind, processor = self.kind, self.processor
+        kind, processor = self.kind, copy.deepcopy(self.processor)  # Its size may be changed.
         backbone = backbone_of(kind.encoder_in(model), is_resized=image_size is not None)
         backbone.check_image_size(image_size)
         dual = model if kind.aligns_text else None

@@ -1,6 +1,8 @@
 """The `model.*` settings: the shape of the encoder that every objective trains."""
 
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+
+from pydantic import BeforeValidator
 
 from ..common.errors import UsageError
 from ..common.settings import auto, setting
@@ -10,7 +12,7 @@ if TYPE_CHECKING:
     from .backbone import TrainableBackbone
 
 SizeName = Literal["nano", "micro", "tiny", "small", "base", "large", "huge", "giant"]
-Architecture = Literal["jepa", "vit", "dinov2", "clip"]
+Architecture = Literal["jepa", "vit", "dinov2", "clip", "dinov3", "siglip"]
 VIDEO_KEYS = ("num_frames", "tubelet_size", "positions", "factorized")
 IMAGE_KEYS = ("whiten_patches", "whiten_features")
 MAX_WHITENED_VALUES = 2048  # per patch; the cost of whitening grows with the cube of this
@@ -35,11 +37,20 @@ SIZES = {
 }
 
 
+def _count_or_all(given: Any) -> Any:
+    if not (given == "all" or (str(given).isascii() and str(given).isdigit())):
+        raise ValueError(f"give a number of blocks, or `all`, not {given!r:.60}")
+    return given
+
+
 class ModelSettings(MixerSettings):
     init_from: str | None = setting(
         None,
-        "Pretrained I-JEPA, V-JEPA 2, ViT, DINOv2 or CLIP model to start from: a folder or a Hub id.",
+        "Pretrained I-JEPA, V-JEPA 2, ViT, DINOv2, DINOv3, CLIP or SigLIP model to start from: a folder or a Hub id.",
         min_length=1,
+    )
+    trainable_layers: Annotated[int | Literal["all"], BeforeValidator(_count_or_all)] = auto(
+        "all", "Number of a pretrained encoder's blocks to train, counted from the top, or `all` for every weight."
     )
     size: SizeName = auto(
         "base", "Size preset of the encoder, which sets its width, number of layers and number of heads."
@@ -64,9 +75,12 @@ class ModelSettings(MixerSettings):
     architecture: Architecture = auto(
         "jepa",
         "Variant of the vision transformer. `jepa` has no class token. `vit` has one, `dinov2` also has layer "
-        "scale, and `clip` has a class token and a LayerNorm before the first block.",
+        "scale, and `dinov3` rotary positions too. `clip` has a class token and a LayerNorm before the first block, "
+        "and `siglip` an attention pool.",
     )
-    hidden_act: Literal["gelu", "quick_gelu"] = auto(
+    num_register_tokens: int = auto(0, "Number of register tokens that follow the class token.", ge=0, le=1024)
+    gated_mlp: bool = auto(False, "Gate the encoder's MLPs. With `model.hidden_act` silu, that is SwiGLU.")
+    hidden_act: Literal["gelu", "quick_gelu", "gelu_pytorch_tanh", "silu"] = auto(
         "gelu", "Activation function of the encoder's MLPs. OpenAI's CLIP uses `quick_gelu`."
     )
     layer_norm_eps: float = auto(1e-6, "Epsilon of the encoder's LayerNorms.", gt=0)
@@ -113,8 +127,13 @@ class ModelSettings(MixerSettings):
     def grid_size(self) -> int:
         return self.image_size // self.patch_size
 
+    @property
+    def can_whiten(self) -> bool:
+        """Whether whitening can be folded into the weights. Rotary positions and an attention pool rule that out."""
+        return self.backbone.can_whiten and self.architecture not in ("dinov3", "siglip")
+
     def can_whiten_patches(self, channels: int) -> bool:
-        return self.backbone.can_whiten and not self.init_from and channels * self.patch_size**2 <= MAX_WHITENED_VALUES
+        return self.can_whiten and not self.init_from and channels * self.patch_size**2 <= MAX_WHITENED_VALUES
 
 
 def nearest_divisor(number: int, wanted: float) -> int:

@@ -75,6 +75,7 @@ def run_evaluate(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
 
     path = writable(arguments.json) if arguments.json else None
     options |= {name: getattr(arguments, name) for name in ("probes", "shots", "prompts")}
+    options["baselines"] = [] if arguments.baseline_models == ["none"] else arguments.baseline_models
     report_scores(evaluate(arguments.model, arguments.train, arguments.test, **options), path)
     return 0
 

@@ -52,14 +52,14 @@ def _model_parser(commands: Any, name: str, text: str, data_flags: tuple[str, ..
         parser.add_argument(
             "--pooling",
             choices=[pooling for pooling in POOLINGS if name == "embed" or pooling != "dense"],
-            default=None if name == "embed" else "mean",
+            default="auto",
             help="How patch tokens become features: their mean, the means of the last four layers (last4), "
-            "the class token (cls), or a dual encoder's text-aligned embedding (aligned)."
-            + (
-                " dense keeps every patch. Default: aligned for a dual encoder, otherwise mean."
-                if name == "embed"
-                else " Default: mean."
-            ),
+            "the class token (cls), CLIP's or SigLIP's own vector (pooler), or a dual encoder's text-aligned "
+            "embedding (aligned)."
+            + " dense keeps every patch." * (name == "embed")
+            + " Default: auto, which is "
+            + "aligned for a dual encoder, otherwise " * (name == "embed")
+            + "the pooling that the model's export records, or else mean.",
         )
         parser.add_argument(
             "--batch_size", type=int, metavar="N", help="Batch size. Default: 64, or fewer for large video clips."
@@ -155,6 +155,14 @@ def build_parser() -> argparse.ArgumentParser:
         default=(),
         metavar="N",
         help="Also fit the probes on few labels: a percentage of each class (1%%, 10%%), or N samples per class.",
+    )
+    score.add_argument(
+        "--baselines",
+        dest="baseline_models",  # Otherwise it would be taken for the recipe's key.
+        nargs="+",
+        metavar="MODEL",
+        help="Other image encoders to score on the same samples, each at its best pooling, centring and resolution. "
+        "The model's parent joins them. Default: only the parent of an adapted model; `none` leaves that out too.",
     )
     score.add_argument("--json", metavar="FILE", help="Write the scores to this JSON file.")
     score.set_defaults(run=run_evaluate)

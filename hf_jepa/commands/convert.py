@@ -16,6 +16,7 @@ from ..common.atomic import move_files, staging_folder
 from ..common.errors import UsageError
 from ..data.settings import DataSettings
 from ..hub.files import CARD_FILE, MODEL_PLACEHOLDER
+from ..hub.usage import Readout
 from ..models import layouts
 from ..models.encoder import JepaEncoder, JepaEncoderConfig
 from ..models.predictor import JepaPredictor, JepaPredictorConfig
@@ -59,7 +60,7 @@ def convert(checkpoint: Path, out: Path, encoder_name: str, heads: int | None, l
     statistics = {name: REFERENCE_BEHAVIOUR[f"data.{name}"] for name in ("image_mean", "image_std")}
     data = DataSettings.model_validate(statistics)
     metadata = ModelCardData(library_name="transformers", pipeline_tag="image-feature-extraction", license=licence)
-    usage = exported_kind(models[""]).usage(MODEL_PLACEHOLDER, data, config.image_size)
+    usage = exported_kind(models).usage(MODEL_PLACEHOLDER, data, Readout(config.image_size))
 
     writable(out / CARD_FILE)
     with writing_to(out), staging_folder(out) as staging:

@@ -58,7 +58,8 @@ def embed(
 
     `data` is anything that `data.train` or `train(dataset=...)` takes. `data_options` are `data.*` keys.
     A video's row is the mean over `clips` x `crops` views; with `window_step` it has a row every so many seconds.
-    By default `pooling` is the mean patch token, or for a dual encoder the unit vector that is aligned with text.
+    By default `pooling` is the one that the model's export records, or else the mean patch token. For a dual encoder
+    it is the unit vector that is aligned with text.
     """
     if pooling not in (*POOLINGS, None):
         raise UsageError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}.")
@@ -68,7 +69,7 @@ def embed(
     video_views = VideoViews(clips, crops, num_frames)
     saved = SavedModel.find(model)
     saved.expect_its_data(settings, video_views)
-    pooled_by = saved.pooling(pooling)
+    pooled_by = saved.pooling("aligned" if saved.kind.aligns_text and pooling in (None, "auto") else pooling)
     settings.expect_captions(False, "`embed` of DATA")
     if window_step is not None and not (settings.is_video and clips == 1 and 0 < window_step < math.inf):
         raise UsageError("window_step needs a video model, a time above 0, and no clips.")

@@ -1,8 +1,9 @@
-"""`hf-jepa eval`: fits probes on an encoder's features and on two baselines, an untrained encoder and raw pixels."""
+"""`hf-jepa eval`: fits probes on an encoder's features, an untrained encoder's, raw pixels and other models'."""
 
 import re
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,10 @@ from ..data.overlap import shared_rows, without_rows
 from ..data.prompts import checked_prompts
 from ..data.settings import DataSettings
 from ..data.sources.source import Split
+from ..evaluation.advice import recommendation
+from ..evaluation.baselines import cost_of
 from ..evaluation.comparison import Comparison, Standing
-from ..evaluation.evaluator import Subject
+from ..evaluation.evaluator import Stopwatch, Subject
 from ..evaluation.features.extraction import Extractor
 from ..evaluation.features.labelled_features import MAX_CROSS_VALIDATED
 from ..evaluation.features.pixels import pixel_baseline, view_side
@@ -36,6 +39,7 @@ from ..evaluation.report.tables import score_table
 from ..evaluation.text.evaluator import TextScores
 from ..evaluation.text.table import text_table
 from ..evaluation.text.tasks import Candidates, check_pairs
+from .baselines import baselines_of
 from .options import EVAL_FLAGS, POOLINGS
 from .output import write_json, writing_to
 from .shared import data_settings, open_source, start
@@ -49,13 +53,14 @@ def evaluate(
     probes: Sequence[str] = DEFAULT_PROBES,
     shots: Sequence[str | int] | str | int = (),
     prompts: Sequence[str] | str = (),
-    pooling: str = "mean",
+    pooling: str = "auto",
     image_size: int | None = None,
     clips: int = 1,
     crops: int = 1,
     num_frames: int | None = None,
     batch_size: int | None = None,
     num_workers: int | None = None,
+    baselines: Sequence[Place] | Place | None = None,
     **data_options: Any,
 ) -> dict[str, Any]:
     """Measure an encoder's accuracy with probes, and compare it with an untrained encoder and with raw pixels.
@@ -67,20 +72,24 @@ def evaluate(
     `comparisons` has a paired test against each baseline. `shots` are like "1%", or 5 for five samples per class.
     Each video is evaluated on `clips` x `crops` views.
 
+    `baselines` are other image encoders, which are scored under `baselines.models` together with the model's parent.
+    By default only an adapted model's parent is, and with an empty list none. `recommendation` says which to use.
+
     With no `train`, a dual encoder is evaluated on `test` by retrieval (`map`, `ndcg`, recall) and by `zero_shot`
     classification, for which `prompts` are templates with {} for the class name.
     """
     if not probes or not set(probes) <= set(PROBES):
         raise UsageError(f"probes must be a list of some of {', '.join(PROBES)}, not {probes!r}.")
     if pooling not in set(POOLINGS) - {"dense"}:
-        raise UsageError(f"pooling must be mean, last4, cls or aligned, not {pooling!r}.")
+        raise UsageError(f"pooling must be auto, mean, last4, cls, pooler or aligned, not {pooling!r}.")
     amounts = {str(shot): _amount(str(shot)) for shot in ([shots] if isinstance(shots, str | int) else shots)}
     settings = data_settings(data_options, EVAL_FLAGS)
     device, workers = start(batch_size, num_workers)
     video_views = VideoViews(clips, crops, num_frames)
     saved = SavedModel.find(model)
     saved.expect_its_data(settings, video_views)
-    saved.pooling(pooling)
+    pooling = saved.pooling(pooling)
+    others = baselines_of(saved, baselines, can_score=train is not None)
     settings.expect_captions(train is None, "a probe")
     if train is None:
         saved.check_aligns_text("Probes need --train. Scoring without it needs")
@@ -106,7 +115,9 @@ def evaluate(
     encoder = saved.load_encoder(settings, device, image_size, video_views)
     pixels = pixel_baseline(view_side(_first_images(splits[0]), encoder.prepare.reader))
     subjects = [*_subjects(encoder), pixels]
-    extract = Extractor(encoder.prepare.reader, subjects, pooling, batch_size or encoder.batch_size, workers)
+    others = [other.loaded(encoder.prepare.reader.settings, encoder.image_size, device) for other in others]
+    every_subject = [*subjects, *(subject for other in others for subject in other.encoders)]
+    extract = Extractor(encoder.prepare.reader, every_subject, pooling, batch_size or encoder.batch_size, workers)
     with (
         writing_to(tempfile.gettempdir(), "set TMPDIR to another folder"),
         tempfile.TemporaryDirectory(prefix="hf-jepa-") as scratch,
@@ -119,16 +130,20 @@ def evaluate(
         evaluator = Probes(StoredSplits(fitted, scored, views), chosen, pixels)
         if evaluator.repeats:
             say(f"Warning: {evaluator.repeats:,} test images are also training images, which flatters the scores.")
-        results = evaluator.compare(subjects)
+        results = evaluator.compare_with(subjects, others)
         if amounts:
             results["low_shot"] = {
-                name: evaluator.compare_with_few_labels(subjects, amount) for name, amount in amounts.items()
+                name: evaluator.compare_with_few_labels(subjects, amount, others) for name, amount in amounts.items()
             }
-    return results | {"image_size": encoder.image_size}
+    results["image_size"] = encoder.image_size
+    if others:
+        results |= cost_of(subjects[0], encoder.backbone.model)
+        results["recommendation"] = recommendation(results)
+    return results
 
 
 def _subjects(encoder: Encoder) -> list[Subject]:
-    return [Subject.of(encoder), Subject.of(encoder.untrained(), "untrained")]
+    return [replace(Subject.of(encoder), encode=Stopwatch(encoder)), Subject.of(encoder.untrained(), "untrained")]
 
 
 def report_scores(results: dict[str, Any], path: Path | None) -> None:
@@ -139,6 +154,8 @@ def report_scores(results: dict[str, Any], path: Path | None) -> None:
     else:
         _say_probes(results)
     _say_comparisons(results)
+    if "recommendation" in results:
+        say(f"\n{results['recommendation']['text']}")
     if path:
         write_json(path, results)
 
@@ -158,7 +175,8 @@ def _say_comparisons(results: dict[str, Any]) -> None:
     titles = {"untrained": "the untrained encoder", "pixels": "raw pixels"}
     say("\nBy a paired test on the same samples:")
     for name in results["comparisons"]["untrained"]:
-        tests = {titles[baseline]: own[name] for baseline, own in results["comparisons"].items()}
+        tests = {titles[baseline]: own[name] for baseline, own in results["comparisons"].items() if baseline in titles}
+        tests |= {model: own[name] for model, own in results["comparisons"].get("models", {}).items()}
         words = [
             f"{Comparison(Standing(test['standing']), test['p_value']).against(title)} (p = {test['p_value']:.2g})"
             for title, test in tests.items()

@@ -2,7 +2,7 @@
 
 from ..data.settings import CAPTION_KEYS, VIDEO_KEYS
 
-POOLINGS = ("mean", "last4", "dense", "cls", "aligned")
+POOLINGS = ("mean", "last4", "dense", "cls", "aligned", "pooler", "auto")
 
 _READING_KEYS = (
     "split",
@@ -21,6 +21,7 @@ _READING_KEYS = (
 READING_FLAGS = tuple(f"data.{key}" for key in _READING_KEYS)
 IMAGE_READING_FLAGS = tuple(f"data.{key}" for key in _READING_KEYS if key not in VIDEO_KEYS)
 SHOW_FLAGS = ("data.frame_rate", "data.frame_stride", "data.folder_frame_rate")
-EMBED_FLAGS = (*READING_FLAGS, "data.caption_column")
+_BAND_FLAGS = ("data.bands", "data.intensity_window")
+EMBED_FLAGS = (*READING_FLAGS, *_BAND_FLAGS, "data.caption_column")
 _SCORING_KEYS = ("eval_split", "holdout", "holdout_seed", "group_column", *CAPTION_KEYS)
-EVAL_FLAGS = (*READING_FLAGS, *(f"data.{key}" for key in _SCORING_KEYS))
+EVAL_FLAGS = (*READING_FLAGS, *_BAND_FLAGS, *(f"data.{key}" for key in _SCORING_KEYS))

@@ -41,7 +41,8 @@ class Machine:
             all_memory = _host_memory() + card.total_memory
             return cls("cuda", card.name, cores, card.total_memory, processes, fast_bf16, neighbours, all_memory)
         memory = psutil.virtual_memory().total // neighbours
-        return cls(device.type, device.type.upper(), cores, memory, processes, False, neighbours, _host_memory())
+        fast_bf16 = device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+        return cls(device.type, device.type.upper(), cores, memory, processes, fast_bf16, neighbours, _host_memory())
 
 
 def _host_memory() -> int:

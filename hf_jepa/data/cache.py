@@ -25,12 +25,18 @@ from .formats import UnreadableImage
 from .image_set import ImageSet, Item
 from .loading import load_in_workers
 from .reading import CENTRE, ImageReader, as_unreadable
+from .settings import DataSettings
 from .streams import Fetched
 
 VERSION = 2  # Raise it when the same file would be read as other pixels, and say which in `cache_versions.py`.
 DECIDING_KEYS = {"shrink_to", "num_channels", "high_precision", "intensity_window", "max_pixels"}
 LEAST_FREE_BYTES = 2 * 10**9
 IMAGES_AT_ONCE = 8
+
+
+def deciding_settings(settings: DataSettings, *more_keys: str) -> dict[str, Any]:
+    """The settings that decide an image's pixels. `bands` counts only if it is given, so older entries stay valid."""
+    return settings.model_dump(include={*DECIDING_KEYS, *more_keys, *settings.changed(["bands"])})
 
 
 @dataclass(frozen=True)
@@ -107,7 +113,7 @@ class CachedReader(ImageReader):
         return image
 
     def _entry(self, stored: Any, version: int) -> Path:
-        digest = hashlib.sha256(ascii([version, self.settings.model_dump(include=DECIDING_KEYS)]).encode())
+        digest = hashlib.sha256(ascii([version, deciding_settings(self.settings)]).encode())
         digest.update(_stamp(stored))
         name = digest.hexdigest()
         return self.folder / name[:2] / f"{name[2:32]}.npy"

@@ -54,7 +54,7 @@ class ImageReader:
 
     def read_view(self, item: Item) -> Tensor:
         """Read the centre crop used for evaluation. It is a copy, so that the whole image can be freed."""
-        return evaluation_view(self.read(item), self.image_size).clone()
+        return evaluation_view(self.read(item), self.image_size, self.settings.resizing).clone()
 
     def stored_pixels(self, item: Item, least_side: int = 0) -> np.ndarray:
         """Decode `item` to (height, width, channels), in the file's own values and dtype."""
@@ -92,7 +92,11 @@ class ImageReader:
         settings = self.settings
         channels = settings.num_channels if settings.is_set("num_channels") else None
         with as_unreadable(), _no_pillow_limit():
-            return decode(stored, settings.max_pixels, channels, least_side)
+            # With bands, the highest says whether a fourth channel is one of them, and not alpha.
+            pixels = decode(stored, settings.max_pixels, max(settings.bands, default=channels), least_side)
+        if max(settings.bands, default=0) > pixels.shape[-1]:
+            raise UnreadableImage(f"{pixels.shape[-1]} channels, where data.bands names channel {max(settings.bands)}")
+        return pixels[..., [band - 1 for band in settings.bands]] if settings.bands else pixels
 
 
 @dataclass(frozen=True)

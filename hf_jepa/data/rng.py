@@ -23,6 +23,7 @@ class Purpose(IntEnum):
     DIRECTIONS = 11
     MIXUP = 12
     SAMPLING = 13
+    VIEWS = 14
 
 
 def generator(seed: int, purpose: Purpose, *keys: int) -> np.random.Generator:

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, PositiveFloat, PositiveInt, model_validator
 
 from ..common.errors import UsageError
 from ..common.settings import Settings, auto, listed, setting
+from .resizing import PLAIN_RESIZING, Resizing
 
 SAMPLE = "sample:fashion-mnist"
 VIDEO_SAMPLE = "sample:moving-fashion"
@@ -19,7 +20,7 @@ Media = Literal["image", "video"]
 FRAME_SAMPLING_KEYS = ("frame_rate", "frame_stride", "spread_frames")  # the ways to choose a clip's frames
 VIDEO_KEYS = (*FRAME_SAMPLING_KEYS, "frame_folders", "folder_frame_rate", "chunk_seconds")
 CAPTION_KEYS = ("caption_column", "verb_column", "noun_column", "relevance", "sentences")
-IMAGE_KEYS = ("num_channels", "high_precision", "native_crop", "cache_dir", "temporary_cache")
+IMAGE_KEYS = ("num_channels", "bands", "high_precision", "native_crop", "cache_dir", "temporary_cache")
 RECORDED_VIDEO_KEYS = (*FRAME_SAMPLING_KEYS, "folder_frame_rate", "intensity_window")  # in an export
 
 
@@ -109,6 +110,11 @@ class DataSettings(Settings):
     )
 
     num_channels: int = auto(3, "Number of input channels of the model. Greyscale images count as 3.", ge=1)
+    bands: Annotated[list[PositiveInt], BeforeValidator(listed)] = setting(
+        [],
+        "The channels to read from each file, counted from 1. A pretrained RGB model takes the first three as red, "
+        "green and blue. Default: all, in their stored order.",
+    )
     high_precision: bool = auto(False, "Keep pixels as floats, not as 8-bit integers.")
     intensity_window: tuple[float, float] | None = setting(
         None,
@@ -144,6 +150,7 @@ class DataSettings(Settings):
     )
     knn_query_size: int = setting(1000, "Maximum number of images that the kNN evaluation classifies.", ge=1)
 
+    _resizing: Resizing = PLAIN_RESIZING
     _reads_captions: bool = False
     _needs_classes: bool = True
 
@@ -155,6 +162,10 @@ class DataSettings(Settings):
             raise ValueError("holdout makes an evaluation set, so it cannot go with eval or eval_split")
         if self.intensity_window and self.intensity_window[0] >= self.intensity_window[1]:
             raise ValueError("intensity_window needs two different numbers, the smaller first")
+        if len(set(self.bands)) < len(self.bands):
+            raise ValueError("bands names a channel twice")
+        if self.bands and self.is_set("num_channels") and len(self.bands) not in (1, self.num_channels):
+            raise ValueError(f"bands names {len(self.bands)} channels, and num_channels is {self.num_channels}")
         if self.native_crop and (self.cache_dir or self.temporary_cache):
             raise ValueError("native_crop keeps images at their size, so it cannot go with a cache")
         if len(paces := [key for key in FRAME_SAMPLING_KEYS if getattr(self, key)]) > 1:
@@ -206,6 +217,14 @@ class DataSettings(Settings):
             recorded = {key: value for key, value in recorded.items() if key not in FRAME_SAMPLING_KEYS}
         self.fill(**{key: tuple(value) if isinstance(value, list) else value for key, value in recorded.items()})
 
+    def resize_like(self, resizing: Resizing) -> None:
+        """Take a model's rule for resizing the images that are scored. Images that keep their size need none."""
+        self._resizing = PLAIN_RESIZING if self.native_crop or self.is_video else resizing
+
+    @property
+    def resizing(self) -> Resizing:
+        return self._resizing
+
     @property
     def reads_captions(self) -> bool:
         return self._reads_captions
@@ -236,6 +255,11 @@ class DataSettings(Settings):
         return f"{self.media}s"
 
     @property
+    def starts_with_rgb(self) -> bool:
+        """Whether the first three channels are taken for red, green and blue. Of more, only `bands` can say so."""
+        return self.num_channels == 3 or len(self.bands) > 3
+
+    @property
     def is_plain_rgb(self) -> bool:
         """Whether stock image processors and colour adjustments apply."""
-        return self.num_channels == 3 and not self.high_precision and self.intensity_window is None
+        return self.num_channels == 3 and not (self.high_precision or self.intensity_window or self.bands)

@@ -1,6 +1,7 @@
 """Image sizes and pixel statistics, estimated from a few images in order to check them and choose "auto" settings."""
 
 import statistics
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from .formats import UnreadableImage
 from .image_set import ImageSet
 from .input_checks import Glimpse, check_inputs
+from .reading import ImageReader
 from .rng import Purpose, generator
 from .settings import DataSettings
 from .unreadable import UnreadableFiles
@@ -87,6 +89,19 @@ def survey(images: ImageSet, size: int | None, settings: DataSettings, unreadabl
     std = torch.where(std > 1e-6 * mean.abs() + 1e-30, std, 1.0)  # a constant channel
     seconds, rate = map(statistics.median_low, zip(*timings or [(0.0, 0.0)], strict=True))
     return Survey(size, statistics.median_low(sides), _rounded(mean), _rounded(std), seconds, rate, len(images))
+
+
+def peek_at_channels(images: ImageSet, settings: DataSettings) -> tuple[int, bool]:
+    """How many channels an RGB model would find in most images, and whether they hold more than 8 bits."""
+    reader = ImageReader(
+        settings if settings.is_set("num_channels") else settings.model_copy(update={"num_channels": 3})
+    )
+    found = []
+    for index in generator(0, Purpose.SUBSET).choice(len(images), min(len(images), MIN_IMAGES), replace=False):
+        with suppress(UnreadableImage):  # The survey reports it.
+            pixels = reader.stored_pixels(images.item(int(index)), PIXELS_A_SIDE)
+            found.append((3 if pixels.shape[-1] == 1 else pixels.shape[-1], needs_high_precision(pixels)))
+    return statistics.mode(found or [(3, False)])
 
 
 def _rounded(values: torch.Tensor) -> list[float]:

@@ -12,6 +12,7 @@ from torchvision.transforms.v2 import functional as TF
 
 from . import colours
 from .augmentation_settings import AugmentationSettings
+from .resizing import PLAIN_RESIZING, Resizing
 from .rng import Draws
 
 CROP_ASPECT = (3 / 4, 4 / 3)
@@ -20,12 +21,15 @@ STRIP_ASPECT = 64  # An image that is more times longer than wide is a strip.
 KEPT_ASPECT = 8  # leaves the resizing filter all the neighbours of the central square
 
 
-def evaluation_view(image: Tensor, size: int) -> Tensor:
-    """Resize the short side to `size` and crop the centre, as the exported processor does."""
+def evaluation_view(image: Tensor, size: int, resizing: Resizing = PLAIN_RESIZING) -> Tensor:
+    """Resize an image and crop its central `size` x `size` pixels, as the exported processor does."""
     if image.ndim == 4:
         return clip_views(image, size, 1)[0]
-    if min(image.shape[-2:]) != size:
-        image = TF.resize(without_far_ends(image, size), [size], InterpolationMode.BICUBIC)
+    side, mode = resizing.side_for(size), InterpolationMode(resizing.interpolation)
+    if resizing.squashes:
+        image = TF.resize(image, [side, side], mode)
+    elif min(image.shape[-2:]) != side:
+        image = TF.resize(without_far_ends(image, side), [side], mode)
     top, left = (image.shape[-2] - size) // 2, (image.shape[-1] - size) // 2
     return image[..., top : top + size, left : left + size]
 

@@ -9,10 +9,20 @@ from .report.galleries import Pictures
 from .run_context import RunContext
 
 
-def encoder_evaluators(run: RunContext, trains_on_labels: bool, is_classifier: bool) -> list[Evaluator]:
+def encoder_evaluators(
+    run: RunContext, trains_on_labels: bool, is_classifier: bool, always_cross_validates: bool = False
+) -> list[Evaluator]:
     """Build an encoder run's evaluators. They share one subset of the data, and the first one's features of it."""
     # A run from an earlier release stays comparable with its step 0: it gets no cross-validation and no new probes.
-    subset = EvalSubset(run.data.train, run.data.eval, run.reader, run.batch_size, run.earlier_scores is None)
+    subset = EvalSubset(
+        run.data.train,
+        run.data.eval,
+        run.reader,
+        run.batch_size,
+        run.earlier_scores is None,
+        always_cross_validates,
+        run.pooling,
+    )
     run.unreadable |= subset.unreadable
     run.unreadable_held_out |= subset.unreadable_held_out
     evaluators: list[Evaluator] = [Health(subset, run.objective.targets_of)]

@@ -1,5 +1,7 @@
 """The interface between a model and the evaluators that score it, both in a run and in `hf-jepa eval`."""
 
+import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -30,6 +32,25 @@ class Subject:
     @classmethod
     def of(cls, encoder: Encoder, name: str = "encoder") -> "Subject":
         return cls(name, encoder, encoder.dual, encoder.prepare)
+
+
+@dataclass
+class Stopwatch:
+    """Wraps a `Subject.encode`, and keeps the time for each image in its fastest batch."""
+
+    encode: Callable[[Tensor, str], Tensor]
+    seconds: float = math.inf
+
+    def __call__(self, images: Tensor, pooling: str) -> Tensor:
+        started = time.perf_counter()
+        features = self.encode(images, pooling)
+        features.flatten()[:1].cpu()  # which waits for a GPU
+        self.seconds = min(self.seconds, (time.perf_counter() - started) / len(images))
+        return features
+
+    @property
+    def milliseconds(self) -> float:
+        return float(f"{1000 * self.seconds:.3g}")
 
 
 class Measurement(NamedTuple):
@@ -99,7 +120,10 @@ class Evaluator(ABC):
 
     def compare(self, subjects: Iterable[Subject]) -> dict[str, Any]:
         """Measure a model and its baselines. Return their results, with a paired test against each baseline."""
-        measured = {subject.name: self.measure(subject) for subject in subjects}
+        return self.compare_measured({subject.name: self.measure(subject) for subject in subjects})
+
+    def compare_measured(self, by_subject: Mapping[str, Measurement]) -> dict[str, Any]:
+        measured = dict(by_subject)
         results, ours = self.results({name: each.scores for name, each in measured.items()}), measured.pop("encoder")
         results["comparisons"] = {baseline: {} for baseline in measured}
         for baseline, theirs in measured.items():

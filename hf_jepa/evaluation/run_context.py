@@ -17,7 +17,7 @@ from ..data.reading import ImageReader
 from ..data.transforms import Normalize
 from ..training.objective import Objective
 from ..training.progress import Scores
-from .evaluator import Subject
+from .evaluator import Stopwatch, Subject
 
 
 @dataclass
@@ -29,6 +29,7 @@ class RunContext:
     layout: BatchLayout  # of the training batches
     batch_size: int  # for evaluation
     earlier_scores: Scores | None = None  # a resumed run's at step 0, if it has no result for each query
+    pooling: str = "mean"  # of the features that are scored
 
     # Evaluators note here what was wrong with the samples that they read, and the run reports it.
     unreadable: dict[str, str] = field(default_factory=dict)
@@ -42,7 +43,7 @@ class RunContext:
         def encode(views: Tensor, pooling: str) -> Tensor:
             return self.on_views(lambda pixel_values: features_of(model, backbone, pixel_values, pooling))(views)
 
-        return Subject(name, encode, model)
+        return Subject(name, Stopwatch(encode), model)
 
     def on_views(self, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         """Adapt a function of normalised pixels to plain views. It runs on the device, in the run's precision."""

@@ -56,6 +56,7 @@ class CardIntro(NamedTuple):
     trained: str  # such as "trained on labels"
     task: str  # its pipeline tag
     tags: tuple[str, ...] = ()
+    caveat: str = ""  # a sentence about what the model cannot do
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class ModelCard:
             parent=(f" {self.lineage.sentence(self.parent_is_frozen)}" if self.lineage else "") + self._text_tower(),
             parent_terms=f" {self.lineage.terms()}" if self.lineage else "",
             parameters=self.parameters,
-            summary=self.summary,
+            summary=f"{self.summary} {card_intro.caveat}".strip(),
             usage=self.usage,
             steps=self.results["steps"],
             images=f"{self.images:,} {self.media}s" if self.images else f"a stream of {self.media}s",
@@ -137,6 +138,8 @@ class ModelCard:
             scores = [self.results["verdict"], self.alignment_table, *(scores if protocols else [])]
         if "accuracy" in self.results:
             scores.insert(0, f"{self.results['verdict']} Probes on the encoder's features:")
+        elif not self.alignment_table and self.results.keys() & {"recommendation", "risk"}:
+            scores.insert(0, self.results["verdict"])
         return "\n\n".join(scores + warnings)
 
     def _eval_results(self) -> list[EvalResult]:

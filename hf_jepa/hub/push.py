@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import tempfile
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -21,9 +22,11 @@ from .files import (
     MODEL_PLACEHOLDER,
     OPTIONAL_FILES,
     PUBLISHED_FILES,
+    RESULTS_FILE,
     RUN_ID_KEY,
     WEIGHTS_FILE,
 )
+from .privacy import without_local_names
 from .settings import check_repo_id
 
 
@@ -90,6 +93,11 @@ def _changes(
     if CARD_FILE in contents:
         card = (folder / CARD_FILE).read_bytes()
         contents[CARD_FILE] = card.replace(MODEL_PLACEHOLDER.encode(), json.dumps(repo_id).encode())
+    if RESULTS_FILE in contents:
+        with suppress(ValueError, AttributeError, KeyError):  # The user has made it into something else.
+            results = json.loads((folder / RESULTS_FILE).read_bytes())
+            if (public := without_local_names(results)) != results:
+                contents[RESULTS_FILE] = (json.dumps(public, indent=2) + "\n").encode()
     # What is left of a replaced model, such as its predictor, would pass for a part of this one.
     there = api.list_repo_files(repo_id) if overwrite else []
     stale = [CommitOperationDelete(name) for name in PUBLISHED_FILES if name in there and name not in contents]

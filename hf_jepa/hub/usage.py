@@ -1,6 +1,30 @@
 """The code that shows how to use a model, for its card and for the end of its run."""
 
+from typing import NamedTuple
+
 from ..data.settings import DataSettings
+
+
+class Readout(NamedTuple):
+    """How the features that were scored are read from an export."""
+
+    image_size: int
+    pooling: str = "mean"
+    leading_tokens: int = 0  # the class token and registers, which come before the patches
+
+    @property
+    def from_tokens(self) -> str:
+        """Python that takes the first image's features from a `last_hidden_state`."""
+        if self.pooling == "cls":
+            return "[0, 0]"
+        return f"[0, {self.leading_tokens}:].mean(dim=0)" if self.leading_tokens else "[0].mean(dim=0)"
+
+    @property
+    def from_output(self) -> str:
+        return ".pooler_output[0]" if self.pooling == "pooler" else f".last_hidden_state{self.from_tokens}"
+
+
+POOLING_WORDS = {"mean": "the mean of the patches", "cls": "the class token", "pooler": "the pooled output"}
 
 STOCK = """\
 from transformers import AutoModel, pipeline
@@ -15,10 +39,28 @@ CLASS_TOKEN = """\
 from transformers import AutoModel, pipeline
 
 name = {model}
-encoder = AutoModel.from_pretrained(name)  # last_hidden_state: the class token, then one vector for each patch
+encoder = AutoModel.from_pretrained(name)  # last_hidden_state: {leading}, then one vector for each patch
 
 embed = pipeline("image-feature-extraction", model=name)
-vector = embed("photo.jpg", return_tensors=True)[0, 1:].mean(dim=0)  # Only the patches had a loss."""
+vector = embed("photo.jpg", return_tensors=True){features}  # {words}"""
+
+OWN_CLASS_TOKEN = """\
+from transformers import AutoImageProcessor, AutoModel
+
+name = {model}
+encoder = AutoModel.from_pretrained(name{trust})
+processor = AutoImageProcessor.from_pretrained(name)
+
+vector = encoder(**processor("photo.jpg", return_tensors="pt")).class_token[0]"""
+
+TOWER = """\
+from transformers import AutoImageProcessor, AutoModel
+
+name = {model}
+encoder = AutoModel.from_pretrained(name){tower}
+processor = AutoImageProcessor.from_pretrained(name)
+
+vector = encoder(**processor("photo.jpg", return_tensors="pt")){features}  # {words}"""
 
 VIDEO = """\
 from transformers import AutoModel, AutoVideoProcessor, pipeline
@@ -74,12 +116,12 @@ import torch
 from torchvision.transforms.v2 import functional as F
 from transformers import {auto_class}
 
-model = {auto_class}.from_pretrained({model}{trust})
+model = {auto_class}.from_pretrained({model}{trust}){tower}
 
 
 def {verb}(array):
     \"\"\"For an array of (height, width) or (height, width, channels), in the file's own values.\"\"\"
-    image = torch.from_numpy(np.atleast_3d(array).astype("float32")).permute(2, 0, 1)
+    image = torch.from_numpy(np.atleast_3d(array).astype("float32")).permute(2, 0, 1){bands}
     {scale}
     image = image.nan_to_num(0, 0, 0).expand({channels}, -1, -1){resize}
     top, left = ((side - {size}) // 2 for side in image.shape[1:])
@@ -92,7 +134,7 @@ def {verb}(array):
 
 WHOLE_RANGE = 'image /= np.iinfo(array.dtype).max if array.dtype.kind in "ui" and array.itemsize <= 2 else 1'
 WINDOW = "image = ((image - {0}) / ({1} - {0})).clamp(0, 1)"
-RESIZE = "\n    image = F.resize(image, [{0}], F.InterpolationMode.BICUBIC)"
+RESIZE = "\n    image = F.resize(image, {0}, F.InterpolationMode.{1})"
 
 
 def dual_usage(model: str, is_video: bool) -> str:
@@ -107,29 +149,50 @@ def dual_usage(model: str, is_video: bool) -> str:
 def encoder_usage(
     model: str,
     data: DataSettings,
-    image_size: int,
-    is_classifier: bool,
-    has_remote_code: bool,
-    has_class_token: bool = False,
+    readout: Readout,
+    is_classifier: bool = False,
+    has_remote_code: bool = False,
+    *,
+    pools_itself: bool = False,
+    tower: str = "",
 ) -> str:
-    shared = {"model": model, "trust": ", trust_remote_code=True" * has_remote_code}
+    """Return example code for an encoder or a classifier.
+
+    A model that `pools_itself` has remote code whose `pooler_output` is the mean. `tower` leads to a model's encoder.
+    """
+    shared = {"model": model, "trust": ", trust_remote_code=True" * has_remote_code, "tower": tower}
     if is_classifier and (data.is_video or data.is_plain_rgb):
         first = "import hf_jepa  # has the pipeline choose and decode frames as in training\n" * data.is_video
         file = "clip.mp4" if data.is_video else "photo.jpg"
         return CLASSIFIER.format(**shared, first=first, media=data.media, file=file)
-    if data.is_video or data.is_plain_rgb:
-        return (VIDEO if data.is_video else CLASS_TOKEN if has_class_token else STOCK).format(**shared)
-    features = f"model(image[None]).last_hidden_state[0{', 1:' * has_class_token}].mean(dim=0)"
+    if data.is_video:
+        return VIDEO.format(**shared)
+    if not data.is_plain_rgb:
+        return _own_pixels_usage(shared, data, readout, is_classifier)
+    if pools_itself:
+        return STOCK.format(**shared) if readout.pooling == "mean" else OWN_CLASS_TOKEN.format(**shared)
+    words = POOLING_WORDS[readout.pooling]
+    if tower or readout.pooling == "pooler" or not readout.leading_tokens:
+        return TOWER.format(**shared, features=readout.from_output, words=words)
+    leading = "the class token" + " and registers" * (readout.leading_tokens > 1)
+    return CLASS_TOKEN.format(**shared, leading=leading, features=readout.from_tokens, words=words)
+
+
+def _own_pixels_usage(shared: dict[str, str], data: DataSettings, readout: Readout, is_classifier: bool) -> str:
+    label = "model.config.id2label[int(model(image[None]).logits.argmax())]"
+    resizing = data.resizing
+    sides = [resizing.side_for(readout.image_size)] * (1 + resizing.squashes)
     return OWN_PIXELS.format(
         **shared,
         auto_class="AutoModelForImageClassification" if is_classifier else "AutoModel",
         verb="classify" if is_classifier else "embed",
         result="label" if is_classifier else "vector",
-        answer="model.config.id2label[int(model(image[None]).logits.argmax())]" if is_classifier else features,
+        answer=label if is_classifier else f"model(image[None]){readout.from_output}",
+        bands=f"[{[band - 1 for band in data.bands]}]" if data.bands else "",
         scale=WINDOW.format(*data.intensity_window) if data.intensity_window else WHOLE_RANGE,
         channels=data.num_channels,
-        resize="" if data.native_crop else RESIZE.format(image_size),
-        size=image_size,
+        resize="" if data.native_crop else RESIZE.format(sides, resizing.interpolation.upper()),
+        size=readout.image_size,
         mean=data.image_mean,
         std=data.image_std,
     )

@@ -15,9 +15,12 @@ class Attention(Mixer):
         self.num_heads = config.num_attention_heads
         self.qkv_proj = nn.Linear(config.hidden_size, 3 * config.hidden_size)
         self.o_proj = nn.Linear(config.hidden_size, config.hidden_size)
+        self.lacks_key_bias = getattr(config, "rotary_positions", False)
 
     def forward(self, tokens: Tensor, arrangement: Arrangement, first_row: int = 0) -> Mixed:
         query, key, value = split_heads(self.qkv_proj(tokens), 3, self.num_heads)
+        if self.lacks_key_bias:  # DINOv3 has none. Rotated, it would no longer cancel in the softmax.
+            key = key - self.qkv_proj.bias.view(3, self.num_heads, 1, -1)[1].to(key.dtype)
         if (rotation := arrangement.rotation) is not None:
             query, key = rotation.apply(query), rotation.apply(key)
         mixed = F.scaled_dot_product_attention(query[:, :, first_row:] if first_row else query, key, value)

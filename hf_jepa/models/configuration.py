@@ -12,7 +12,8 @@ class TransformerConfig(PreTrainedConfig):
     num_hidden_layers: int = 12
     num_attention_heads: int = 12
     intermediate_size: int = 3072
-    hidden_act: str = "gelu"  # or "quick_gelu"
+    hidden_act: str = "gelu"  # or "quick_gelu", "gelu_pytorch_tanh" or "silu"
+    gated_mlp: bool = False  # The activation gates a second projection. With "silu", that is SwiGLU.
     layer_norm_eps: float = 1e-6
     initializer_range: float = 0.02
     scale_init_by_depth: bool = False  # Block l's two output matrices start sqrt(2 l) times smaller.
@@ -65,11 +66,13 @@ class TransformerConfig(PreTrainedConfig):
     @property
     def is_stock(self) -> bool:
         """Whether a built-in class of transformers can represent this model."""
-        return self.only_attends and self.hidden_act == "gelu" and not (self.pre_logits or self.clip_embeddings)
+        has_other_parts = self.pre_logits or self.clip_embeddings or self.gated_mlp
+        return self.only_attends and self.hidden_act == "gelu" and not has_other_parts
 
 
-def check_plain_blocks(stock_config: dict[str, Any]) -> None:
-    wanted = {"hidden_act": "gelu", "qkv_bias": True, "use_swiglu_ffn": False}
+def check_plain_blocks(stock_config: dict[str, Any], **others_wanted: Any) -> None:
+    """Refuse a stock config that has a value for which our blocks have no option."""
+    wanted = {"hidden_act": "gelu", "qkv_bias": True, **others_wanted}
     if others := [
         f"{key}={stock_config[key]!r}" for key in wanted if stock_config.get(key, wanted[key]) != wanted[key]
     ]:

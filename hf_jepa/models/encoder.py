@@ -9,9 +9,9 @@ from transformers import initialization as init
 
 from .configuration import TransformerConfig, check_plain_blocks
 from .layouts import VIT
-from .mixer import take_tokens
-from .positions import resize_table, sincos_table
-from .transformer import EncoderOutput, Transformer
+from .mixer import Arrangement, take_tokens
+from .positions import resize_table, rotation_2d, sincos_table
+from .transformer import EncoderOutput, Mlp, Transformer
 
 
 class JepaEncoderConfig(TransformerConfig):
@@ -25,11 +25,19 @@ class JepaEncoderConfig(TransformerConfig):
     patch_initializer_range: float = 0.02
     whiten_patches: bool = False  # A fixed matrix comes before the projection. A stock export has their product.
     learned_positions: bool = False
-    class_token: bool = False  # in a model that began as a ViT, DINOv2 or CLIP
+    class_token: bool = False  # in a model that began as a ViT, DINO or CLIP
+    num_register_tokens: int = 0  # They follow the class token.
+    rotary_positions: bool = False  # As in DINOv3: no position table, and no bias on the keys.
+    attention_pool: bool = False  # SigLIP's head, which it has in place of a class token
 
     @property
     def grid_size(self) -> int:
         return self.image_size // self.patch_size
+
+    @property
+    def leading_tokens(self) -> int:
+        """The number of tokens that come before the patches."""
+        return self.class_token + self.num_register_tokens
 
     @classmethod
     def get_config_dict(cls, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -42,7 +50,7 @@ class JepaEncoderConfig(TransformerConfig):
 
 
 class Embeddings(nn.Module):
-    position_embeddings: Tensor
+    position_embeddings: Tensor | None
     whitener: Tensor | None
 
     def __init__(self, config: JepaEncoderConfig) -> None:
@@ -54,9 +62,11 @@ class Embeddings(nn.Module):
         )
         self.pre_norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps) if config.clip_embeddings else None
         self.cls_token = nn.Parameter(torch.empty(1, 1, config.hidden_size)) if config.class_token else None
+        registers = torch.empty(1, config.num_register_tokens, config.hidden_size)
+        self.register_tokens = nn.Parameter(registers) if config.num_register_tokens else None
         rows = config.class_token + config.grid_size**2
         kind = nn.Parameter if config.learned_positions else nn.Buffer
-        self.position_embeddings = kind(torch.empty(1, rows, config.hidden_size))
+        self.position_embeddings = None if config.rotary_positions else kind(torch.empty(1, rows, config.hidden_size))
         values = config.num_channels * self.patch_size**2
         self.register_buffer("whitener", torch.empty(values, values) if config.whiten_patches else None)
 
@@ -70,18 +80,40 @@ class Embeddings(nn.Module):
         weight = self.projection.weight.flatten(1)
         return weight if self.whitener is None else weight @ self.whitener
 
+    def table(self, rows: int, columns: int) -> Tensor | None:
+        """The position table for a grid of this size. As in the stock classes, only registers bring antialiasing."""
+        stored = self.position_embeddings
+        return None if stored is None else resize_table(stored, rows, columns, self.register_tokens is not None)
+
     def forward(self, pixel_values: Tensor, keep: Tensor | None) -> Tensor:
-        grid = self.patches_of(pixel_values)
-        table = resize_table(self.position_embeddings, *grid.shape[1:3])
-        patches = grid.flatten(1, 2)
-        positions = table[:, -patches.shape[1] :]
-        if keep is not None:
-            patches, positions = take_tokens(patches, keep), positions[0, keep]
-        weight = self.matrix()
-        tokens = F.linear(patches.to(weight.dtype), weight, self.projection.bias) + positions
+        grid, weight = self.patches_of(pixel_values), self.matrix()
+        table, patches = self.table(*grid.shape[1:3]), grid.flatten(1, 2)
+        kept = patches if keep is None else take_tokens(patches, keep)
+        tokens = F.linear(kept.to(weight.dtype), weight, self.projection.bias)
+        if table is not None:
+            positions = table[:, -patches.shape[1] :]
+            tokens = tokens + (positions if keep is None else positions[0, keep])
         if self.cls_token is not None:
-            tokens = torch.cat([(self.cls_token + table[:, :1]).expand(len(tokens), -1, -1), tokens], dim=1)
+            leading = [self.cls_token if table is None else self.cls_token + table[:, :1], self.register_tokens]
+            tokens = torch.cat([*(each.expand(len(tokens), -1, -1) for each in leading if each is not None), tokens], 1)
         return self.pre_norm(tokens) if self.pre_norm else tokens
+
+
+class AttentionPool(nn.Module):
+    """SigLIP's head, in which one learned query reads all patches. It is frozen, since most losses never reach it."""
+
+    def __init__(self, config: JepaEncoderConfig) -> None:
+        super().__init__()
+        self.probe = nn.Parameter(torch.empty(1, 1, config.hidden_size))
+        self.attention = nn.MultiheadAttention(config.hidden_size, config.num_attention_heads, batch_first=True)
+        self.layernorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
+        self.mlp = Mlp(config)
+        self.requires_grad_(False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """Pool `tokens` (batch, count, width) to (batch, width)."""
+        read = self.attention(self.probe.expand(len(tokens), -1, -1), tokens, tokens, need_weights=False)[0][:, 0]
+        return read + self.mlp(self.layernorm(read))
 
 
 class JepaEncoder(Transformer):
@@ -97,6 +129,7 @@ class JepaEncoder(Transformer):
         super().__init__(config)
         self.embeddings = Embeddings(config)
         self.add_layers()
+        self.head = AttentionPool(config) if config.attention_pool else None
         self.post_init()
 
     @torch.no_grad()
@@ -107,15 +140,25 @@ class JepaEncoder(Transformer):
             if module.bias is not None:
                 init.zeros_(module.bias)
         elif isinstance(module, Embeddings):
-            if self.config.learned_positions:
-                init.normal_(module.position_embeddings, std=self.config.hidden_size**-0.5)
-            else:
-                table = sincos_table(self.config.grid_size, self.config.hidden_size)
-                init.copy_(module.position_embeddings, F.pad(table, (0, 0, int(self.config.class_token), 0)))
-            if module.cls_token is not None:  # At zero, a LayerNorm would magnify its gradient a thousandfold.
-                init.normal_(module.cls_token, std=self.config.hidden_size**-0.5)
-            if module.whitener is not None:
-                init.eye_(module.whitener)
+            self._init_embeddings(module)
+        elif isinstance(module, AttentionPool):
+            init.normal_(module.probe, std=self.config.hidden_size**-0.5)
+        elif isinstance(module, nn.MultiheadAttention):
+            init.normal_(module.in_proj_weight, std=self.config.initializer_range)
+            init.zeros_(module.in_proj_bias)
+
+    def _init_embeddings(self, module: Embeddings) -> None:
+        config = self.config
+        if module.position_embeddings is not None and config.learned_positions:
+            init.normal_(module.position_embeddings, std=config.hidden_size**-0.5)
+        elif module.position_embeddings is not None:
+            table = sincos_table(config.grid_size, config.hidden_size)
+            init.copy_(module.position_embeddings, F.pad(table, (0, 0, int(config.class_token), 0)))
+        for tokens in (module.cls_token, module.register_tokens):
+            if tokens is not None:  # At zero, a LayerNorm would magnify their gradient a thousandfold.
+                init.normal_(tokens, std=config.hidden_size**-0.5)
+        if module.whitener is not None:
+            init.eye_(module.whitener)
 
     def forward(
         self,
@@ -127,10 +170,18 @@ class JepaEncoder(Transformer):
         """Encode `pixel_values` (batch, channels, height, width), or only the patches `keep` (batch, kept)."""
         rows, columns = (side // self.config.patch_size for side in pixel_values.shape[-2:])
         cells = torch.arange(rows * columns, device=pixel_values.device).unsqueeze(0) if keep is None else keep
-        arrangement = self.arrangement_of(cells, (1, rows, columns))._replace(wants_inner_losses=output_inner_losses)
+        every_token = F.pad(cells, (self.config.leading_tokens, 0), value=-1)
+        arrangement = self.arrange(every_token, rows, columns)._replace(wants_inner_losses=output_inner_losses)
         embedded = self.embeddings(pixel_values, keep)
         layers = self.through_blocks(embedded, arrangement)
         return self.encoder_output(embedded, layers, cells.shape[1], output_hidden_states)
+
+    def arrange(self, cells: Tensor, rows: int, columns: int) -> Arrangement:
+        """The `Arrangement` of tokens at `cells` (batch or 1, count), where -1 stands for a token that is no patch."""
+        config = self.config
+        if not config.rotary_positions:
+            return self.arrangement_of(cells, (1, rows, columns))
+        return Arrangement(rotation_2d(cells, rows, columns, config.hidden_size // config.num_attention_heads))
 
 
 VIT.register(JepaEncoder)

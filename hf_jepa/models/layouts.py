@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,24 +18,31 @@ class Layout:
     layers: str
     block: Mapping[str, str]
     qkv: tuple[str, ...]  # the modules that make up `attention.qkv_proj`
+    gated: tuple[str, ...] = ()  # the modules that make up a gated `mlp.fc1`, if it is not stored as one
+    squeezed: tuple[str, ...] = ()  # our tensors that are stored without their axes of length one
+    absent: tuple[str, ...] = ()  # the endings of stored names that are left out, and count as zeros
 
     def stored_names(self, name: str) -> list[str]:
         if not (in_block := re.fullmatch(r"layers\.(\d+)\.(.+)", name)):
             return [_renamed(name, self.outer)]
         number, inner = in_block.groups()
-        if inner.startswith("attention.qkv_proj."):
-            return [f"{self.layers}.{number}.{part}.{inner.rpartition('.')[2]}" for part in self.qkv]
+        module, _, kind = inner.rpartition(".")
+        if parts := {"attention.qkv_proj": self.qkv, "mlp.fc1": self.gated}.get(module):
+            return [f"{self.layers}.{number}.{part}.{kind}" for part in parts]
         return [f"{self.layers}.{number}.{_renamed(inner, self.block)}"]
 
     def to_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         stored: dict[str, Tensor] = {}
         for name, tensor in tensors.items():
             names = self.stored_names(name)
-            stored |= zip(names, tensor.chunk(len(names)), strict=True)
-        return stored
+            stored |= zip(names, (tensor.squeeze() if name in self.squeezed else tensor).chunk(len(names)), strict=True)
+        return {name: tensor for name, tensor in stored.items() if not name.endswith(self.absent)}
 
     def from_stored(self, name: str, stored: Mapping[str, Tensor]) -> Tensor:
-        parts = [stored[each] for each in self.stored_names(name)]
+        names = self.stored_names(name)
+        parts = [torch.zeros_like(stored[names[0]]) if each.endswith(self.absent) else stored[each] for each in names]
+        if name in self.squeezed:
+            return parts[0].view(1, -1, parts[0].shape[-1])
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def register(self, model_class: type) -> None:
@@ -58,6 +65,7 @@ def _renamed(name: str, names: Mapping[str, str]) -> str:
 
 _PARTS = ("query", "key", "value")
 _NORMS = {"layernorm_before": "norm1", "layernorm_after": "norm2"}
+_SCALES = {"attention_scale": "layer_scale1.lambda1", "mlp_scale": "layer_scale2.lambda1"}
 _PATCHES = {"embeddings.projection": "embeddings.patch_embeddings.projection"}
 
 OWN = Layout({}, "layers", {}, ("attention.qkv_proj",))
@@ -68,17 +76,16 @@ VIT = Layout(  # also I-JEPA's
     {"attention.o_proj": "attention.output.dense", "mlp.fc1": "intermediate.dense", "mlp.fc2": "output.dense"},
     tuple(f"attention.attention.{part}" for part in _PARTS),
 )
-DINOV2 = Layout(
-    _PATCHES,
-    "encoder.layer",
-    _NORMS
-    | {
-        "attention.o_proj": "attention.output.dense",
-        "attention_scale": "layer_scale1.lambda1",
-        "mlp_scale": "layer_scale2.lambda1",
-    },
-    VIT.qkv,
+DINOV2 = Layout(_PATCHES, "encoder.layer", _NORMS | _SCALES | {"attention.o_proj": "attention.output.dense"}, VIT.qkv)
+GATED_DINOV2 = replace(DINOV2, block={**DINOV2.block, "mlp.fc1": "mlp.weights_in", "mlp.fc2": "mlp.weights_out"})
+DINOV3 = Layout(
+    {"embeddings.projection": "embeddings.patch_embeddings", "layernorm": "norm"},
+    "layer",
+    _NORMS | _SCALES | {"mlp.fc1": "mlp.up_proj", "mlp.fc2": "mlp.down_proj"},
+    tuple(f"attention.{part}_proj" for part in "qkv"),
+    absent=("attention.k_proj.bias",),
 )
+GATED_DINOV3 = replace(DINOV3, gated=("mlp.gate_proj", "mlp.up_proj"))
 CLIP = Layout(
     {
         "embeddings.projection": "embeddings.patch_embedding",
@@ -90,7 +97,8 @@ CLIP = Layout(
     "encoder.layers",
     {"layernorm_before": "layer_norm1", "layernorm_after": "layer_norm2", "attention.o_proj": "self_attn.out_proj"},
     tuple(f"self_attn.{part}_proj" for part in "qkv"),
-)
+    squeezed=("embeddings.cls_token", "embeddings.position_embeddings"),
+)  # also SigLIP's
 VJEPA2_ENCODER = Layout(
     {"embeddings.projection": "encoder.embeddings.patch_embeddings.proj", "layernorm": "encoder.layernorm"},
     "encoder.layer",

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 Grid = tuple[int, int, int]  # time steps, rows, columns
+ROTARY_BASE_2D = 100.0
 
 
 def sincos_table(side: int, width: int) -> Tensor:
@@ -22,13 +23,13 @@ def sincos_table_3d(grid: Grid, width: int) -> Tensor:
     return torch.cat([_sincos(axis, 2 * math.ceil(width / 6)) for axis in axes], dim=1)[None, :, :width]
 
 
-def resize_table(table: Tensor, rows: int, columns: int) -> Tensor:
+def resize_table(table: Tensor, rows: int, columns: int, antialias: bool = False) -> Tensor:
     """Interpolate a position table to another grid, as the stock image models do. A class token's row stays first."""
     side = math.isqrt(table.shape[1])
     if (rows, columns) == (side, side):
         return table
     grid = table[:, -side * side :].unflatten(1, (side, side)).permute(0, 3, 1, 2)
-    resized = F.interpolate(grid, size=(rows, columns), mode="bicubic").flatten(2).transpose(1, 2)
+    resized = F.interpolate(grid, size=(rows, columns), mode="bicubic", antialias=antialias).flatten(2).transpose(1, 2)
     return torch.cat([table[:, : -side * side], resized], dim=1)
 
 
@@ -74,8 +75,20 @@ def rotation_3d(coordinates: Tensor, head_width: int, paired: bool) -> Rotation:
     return Rotation(angles.cos(), angles.sin() * signs, pairs_neighbours=True)
 
 
+def rotation_2d(cells: Tensor, rows: int, columns: int, head_width: int) -> Rotation:
+    """DINOv3's rotary positions for `cells` (batch or 1, tokens). A negative cell, for no patch, is not rotated."""
+    centres = torch.stack([(cells // columns + 0.5) / rows, (cells % columns + 0.5) / columns], dim=-1)
+    turns = (2 * centres - 1) * (cells >= 0).unsqueeze(-1)
+    frequencies = ROTARY_BASE_2D ** -(torch.arange(head_width // 4, device=cells.device) / (head_width // 4))
+    return _half_rotation((2 * math.pi * turns.unsqueeze(-1) * frequencies).flatten(-2).unsqueeze(1))
+
+
 def rotation_in_time(steps: int, head_width: int, device: torch.device) -> Rotation:
-    angles = (torch.arange(steps, device=device).unsqueeze(1) * _frequencies(head_width // 2, device))[None, None]
+    angles = torch.arange(steps, device=device).unsqueeze(1) * _frequencies(head_width // 2, device)
+    return _half_rotation(angles[None, None])
+
+
+def _half_rotation(angles: Tensor) -> Rotation:
     return Rotation(angles.cos().tile(2), torch.cat([-angles.sin(), angles.sin()], dim=-1), pairs_neighbours=False)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,12 @@ from .s5 import S5, Fusion, StateSpace
 from .scan_orders import scan_ranks
 
 MIXERS = {"attention": Attention, "s5": S5, "linear": LinearAttention, "mttt": Mttt}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "quick_gelu": lambda hidden: hidden * torch.sigmoid(1.702 * hidden),
+    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
 
 
 @dataclass
@@ -37,13 +44,16 @@ class EncoderOutput(BaseModelOutputWithPooling):
 class Mlp(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.fc1 = nn.Linear(config.hidden_size, config.intermediate_size)
+        self.fc1 = nn.Linear(config.hidden_size, config.intermediate_size * (2 if config.gated_mlp else 1))
         self.fc2 = nn.Linear(config.intermediate_size, config.hidden_size)
-        self.is_quick = config.hidden_act == "quick_gelu"
+        self.activation, self.is_gated = config.hidden_act, config.gated_mlp
 
     def forward(self, tokens: Tensor) -> Tensor:
-        hidden = self.fc1(tokens)
-        return self.fc2(hidden * torch.sigmoid(1.702 * hidden) if self.is_quick else F.gelu(hidden))
+        hidden, activate = self.fc1(tokens), ACTIVATIONS[self.activation]
+        if self.is_gated:
+            gate, values = hidden.chunk(2, dim=-1)
+            return self.fc2(activate(gate) * values)
+        return self.fc2(activate(hidden))
 
 
 class Block(GradientCheckpointingLayer):
@@ -138,7 +148,7 @@ class Transformer(PreTrainedModel):
     def encoder_output(
         self, embedded: Tensor, layers: Iterable[Mixed], patches: int, output_hidden_states: bool | None
     ) -> EncoderOutput:
-        """Build the `EncoderOutput` from each layer's output. All but the last `patches` tokens are class tokens."""
+        """Build the `EncoderOutput` from each layer's output. A class token and registers come before the `patches`."""
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
         tokens, hidden_states, inner_losses = embedded, [embedded[:, -patches:]], {}

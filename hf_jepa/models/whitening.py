@@ -88,8 +88,9 @@ def _rotate(encoder: Any, rotation: Tensor) -> None:
         if scale is not None:
             scale.fill_(1)
 
-    write(encoder.embeddings.projection)
-    for table in (encoder.embeddings.position_embeddings, encoder.embeddings.cls_token):
+    embeddings = encoder.embeddings
+    write(embeddings.projection)
+    for table in (embeddings.position_embeddings, embeddings.cls_token, embeddings.register_tokens):
         if table is not None:
             table.copy_(table @ rotation.T)
     for block in encoder.layers:

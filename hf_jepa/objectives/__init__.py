@@ -1,7 +1,8 @@
 """The training methods, by `objective.name`. Only their settings are imported here, which needs no torch."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+from .adapt import AdaptSettings
 from .classify import ClassifySettings
 from .contrastive import ContrastiveSettings
 from .ijepa import IJepaSettings
@@ -19,19 +20,20 @@ OBJECTIVES: dict[str, type[ObjectiveSettings]] = {
     "contrastive": ContrastiveSettings,
     "slots": SlotsSettings,
     "prior": PriorSettings,
+    "adapt": AdaptSettings,
 }
 
 
-def unnamed_objective(keys: Collection[str], has_other_parent: bool = False) -> str:
-    """Choose the objective for a run that names none.
-
-    LeJEPA learns fastest. I-JEPA is taken for `keys` that only it has, or for a parent that LeJEPA did not train.
-    """
-    lejepa, ijepa = (OBJECTIVES[name].model_fields.keys() >= set(keys) for name in ("lejepa", "ijepa"))
-    return "ijepa" if ijepa and (has_other_parent or not lejepa) else "lejepa"
+def unnamed_objective(keys: Collection[str], candidates: Sequence[str] = ("lejepa", "ijepa", "adapt")) -> str:
+    """Choose the objective for a run that names none: the first of `candidates` that has all the given `keys`."""
+    return next((name for name in candidates if OBJECTIVES[name].model_fields.keys() >= set(keys)), "lejepa")
 
 
 def objective_after(parents_objective: str | None, given: ObjectiveSettings) -> ObjectiveSettings:
-    """The settings of a run that names no objective, and starts from a model that `parents_objective` trained."""
+    """The settings of a run that names no objective, and starts from a model that `parents_objective` trained.
+
+    A download is adapted. What hf_jepa pretrained goes on with LeJEPA if that trained it, and otherwise with I-JEPA.
+    """
     values = {key: value for key, value in given if given.is_set(key)}
-    return OBJECTIVES[unnamed_objective(values, parents_objective != "lejepa")](**values)
+    first = "adapt" if parents_objective in (None, "adapt") else "lejepa" if parents_objective == "lejepa" else "ijepa"
+    return OBJECTIVES[unnamed_objective(values, (first, "ijepa", "lejepa", "adapt"))](**values)

@@ -12,8 +12,10 @@ from ..training.settings import TrainingSettings
 if TYPE_CHECKING:
     from ..backbones.parent import Parent
     from ..data.image_set import ImageSet
+    from ..data.opening import RunData
     from ..data.reading import ImageReader
     from ..evaluation.evaluator import Evaluator
+    from ..evaluation.parent_trial import ParentTrial
     from ..evaluation.run_context import RunContext
     from ..training.objective import Objective
 
@@ -28,14 +30,28 @@ class Budget(NamedTuple):
     is_long: bool  # whether the run is long by the standards of a CPU
     is_smoke_test: bool  # whether it only tests the set-up, with too few steps to learn from
 
+    minutes: float | None = None  # the time limit
+    samples: float | None = None  # the length, if it is given in steps or epochs
+    short_side: int = 0  # of the images
+    memory: int = 0  # bytes on the device
+    fixed_images: int = 0  # how many images a subset can be chosen from: none of a stream or of weighted sources
+    parent: "ParentTrial | None" = None  # for a new run of a method that `fits_to_parent`
+
 
 class FeatureCache(Protocol):
     @property
     def reader(self) -> "ImageReader":
         """The reader that returns an image's cached features, once `fill` has run."""
 
-    def fill(self, model: Any, images: "ImageSet", workers: int) -> None:
-        """Fill the cache using the main exported `model`. Every process calls this, after a resume loads weights."""
+    @property
+    def subset(self) -> "ImageSet | None":
+        """The images to train on, if not all."""
+
+    def fill(self, model: Any, images: "ImageSet", workers: int) -> float:
+        """Fill the cache using the main exported `model`. Every process calls this, after a resume loads weights.
+
+        Returns the seconds of work that a dry run left out.
+        """
 
 
 class ObjectiveSettings(Settings):
@@ -49,10 +65,13 @@ class ObjectiveSettings(Settings):
     needs_captions: ClassVar[bool] = False
     trains_encoder: ClassVar[bool] = True
     keeps_predictor: ClassVar[bool] = False  # whether it uses the predictor of the model that it starts from
+    fits_to_parent: ClassVar[bool] = False  # whether its rules, the resolution's too, need a trial of the parent
     summary: ClassVar[str]  # a paragraph of Markdown for the model card
     cpu_grid: ClassVar[int] = 4  # patches along a side
     cpu_batch: ClassVar[int] = 64
     cpu_steps: ClassVar[int] = 2800  # if no length is given
+    cpu_minutes: ClassVar[float | None] = None  # a time limit, if no length is given
+    gains_from_cpu_bf16: ClassVar[bool] = False  # whether its matrices are large enough to repay the casts
 
     _classes: list[str] = []
     _files: dict[str, str] = {}
@@ -74,6 +93,20 @@ class ObjectiveSettings(Settings):
     def freezes_encoder(self) -> bool:
         """Whether the encoder's blocks get no gradients, and so need no optimiser state."""
         return not self.trains_encoder
+
+    @property
+    def feature_pooling(self) -> str:
+        """The pooling that gives the features which are scored, and which the export records."""
+        return "mean"
+
+    @property
+    def guards_parent(self) -> bool:
+        """Whether the run exports its `parent_encoder` instead, if that scores higher."""
+        return False
+
+    def parent_encoder(self, objective: "Objective", trained: Any) -> Any:
+        """Rebuild the parent from the `trained` encoder, for a method that `guards_parent`."""
+        raise NotImplementedError
 
     def tokens_per_sample(self, model: ModelSettings) -> int:
         """Count a sample's tokens that need gradients, to estimate memory. Twice the patches covers a predictor."""
@@ -140,7 +173,7 @@ class ObjectiveSettings(Settings):
         return objective
 
     def feature_cache(
-        self, objective: "Objective", reader: "ImageReader", is_stream: bool, dry_run: bool
+        self, objective: "Objective", reader: "ImageReader", data: "RunData", training: TrainingSettings
     ) -> FeatureCache | None:
         """Return a cache of a frozen network's outputs, if the method trains on those instead of on pixels."""
         return None

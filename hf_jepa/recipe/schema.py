@@ -1,14 +1,14 @@
 """`Recipe`, the schema of all the settings of a run."""
 
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
-from pydantic import Field, SerializeAsAny, ValidationError, field_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, field_validator
 from pydantic.fields import FieldInfo
 
 from ..backbones.settings import ModelSettings
 from ..common.errors import UsageError, did_you_mean
-from ..common.settings import Settings, auto, setting
+from ..common.settings import Settings, auto, listed, setting
 from ..data.settings import FRAME_SAMPLING_KEYS, VIDEO_KEYS, DataSettings, Media
 from ..hub.settings import HubSettings
 from ..objectives import OBJECTIVES, unnamed_objective
@@ -39,6 +39,9 @@ class Recipe(HubSettings, TrainingSettings):
     )
     mirror_url: str | None = setting(
         None, "Remote location that checkpoints are also copied to: `s3://...`, `gs://...` or any fsspec URL."
+    )
+    baselines: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(listed)] = setting(
+        [], "Other image encoders to score beside the run, as folders or Hub ids. The parent always is."
     )
     num_threads: int = auto(1, "Number of CPU threads for each training process.", ge=1)
     dry_run: bool = setting(

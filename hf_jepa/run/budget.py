@@ -8,9 +8,11 @@ from accelerate.utils import broadcast_object_list
 
 from ..common.errors import UsageError
 from ..common.machine import Machine
+from ..data.classes import class_names
 from ..data.opening import RunData
 from ..data.reading import ImageReader
 from ..evaluation.features.subset_size import affordable_bank_size, subset_sizes
+from ..evaluation.parent_trial import ParentTrial
 from ..recipe.schema import Recipe
 from ..training.trainer import Trainer
 from .plan import AUTO_EVALUATIONS
@@ -20,6 +22,9 @@ TIMING_SHARE = 0.04
 SAFETY_SHARE = 0.05
 SHORTEST_TIMING, LONGEST_TIMING = 1.0, 60.0
 SCORING_SHARE = 0.1  # of `max_minutes`, for fitting the probes to raw pixels
+# Of `max_minutes`, for encoding the scored images with a pretrained model: with labels, if nothing is trained, without
+ENCODING_SHARE, IDLE_SHARE, HEALTH_SHARE = 0.2, 0.6, 0.02
+MIN_SCORED_IMAGES = 64
 EXPORT_SECONDS = 2.0
 REPORT_SECONDS = 0.3
 
@@ -45,7 +50,7 @@ class StepTiming:
         """How many steps fit into what is left of `max_minutes`. Every process must call this."""
         if recipe.max_minutes is None:
             return None
-        evaluations = 2 if recipe.is_set("eval_steps") else 1 + AUTO_EVALUATIONS
+        evaluations = 1 if recipe.is_set("eval_steps") else AUTO_EVALUATIONS  # The one at step 0 is done.
         evaluations += bool(recipe.model.init_from)  # of the untrained baseline
         step_seconds = self.step_seconds + (self.evaluation_seconds / recipe.eval_steps if recipe.eval_steps else 0)
         overhead = time.monotonic() - started + evaluations * self.evaluation_seconds + EXPORT_SECONDS
@@ -58,8 +63,26 @@ class StepTiming:
         return steps
 
 
-def fit_scoring_to_budget(recipe: Recipe, data: RunData, reader: ImageReader, machine: Machine) -> None:
-    """Score on fewer samples where many classes would make the probes use up a CPU's `max_minutes`."""
+def _fit_to_parent(recipe: Recipe, data: RunData, parent: ParentTrial, seconds: float) -> None:
+    model, settings = recipe.model, recipe.data
+    has_labels = max(len(class_names(data.train)), len(class_names(data.eval))) > 1
+    sizes = [model.image_size] * 2  # at the start and at the end
+    if has_labels:  # and the untrained encoder, and each baseline at up to two resolutions
+        sizes += [model.image_size, *[*{model.image_size, parent.image_size}] * (1 + len(recipe.baselines))]
+    passes = sum((size // model.patch_size) ** 2 + 1 for size in sizes) * model.num_hidden_layers
+    share = (IDLE_SHARE if recipe.max_steps == 0 else ENCODING_SHARE) if has_labels else HEALTH_SHARE
+    images = max(MIN_SCORED_IMAGES, share * seconds * parent.passes_per_second / passes)
+    if images < settings.knn_bank_size + settings.knn_query_size:
+        half = int(float(f"{images / (1 + has_labels):.2g}"))
+        settings.knn_bank_size, settings.knn_query_size = half, min(half, settings.knn_query_size)
+
+
+def fit_scoring_to_budget(
+    recipe: Recipe, data: RunData, reader: ImageReader, machine: Machine, parent: ParentTrial | None = None
+) -> None:
+    """Score on fewer samples where a large `parent`, or the probes on many classes, would use up `max_minutes`."""
+    if parent and recipe.max_minutes and not recipe.data.changed(["knn_bank_size", "knn_query_size"]):
+        _fit_to_parent(recipe, data, parent, 60 * recipe.max_minutes)
     # A stream's first samples have already been chosen by these sizes.
     if recipe.max_minutes is None or machine.device == "cuda" or data.size is None:
         return

@@ -1,20 +1,29 @@
 """Opening what a run learns from: its data, and the model that it starts from."""
 
+import math
 from typing import Any
 
+import torch
 from accelerate import PartialState
 
 from ..backbones.parent import Parent
 from ..common.console import say
 from ..common.errors import HoldsVideos
+from ..common.fast_linear import use_fast_linears
+from ..common.machine import Machine, asked_threads, keep_freed_memory
 from ..data.captions import without_captions
 from ..data.opening import RunData, open_data
+from ..data.resizing import Resizing
 from ..data.settings import FROM_PYTHON
 from ..data.survey import Survey, survey
 from ..data.unreadable import UnreadableFiles
+from ..evaluation.parent_trial import ParentTrial
 from ..recipe.schema import Recipe
+from ..training.processes import on_main_process
 from .parent import describe_start, inherit_settings
 from .record import RunRecord
+
+TRIAL_SHARE = 0.02  # of `max_minutes`
 
 
 class RunInputs:
@@ -28,6 +37,7 @@ class RunInputs:
         self.dataset, self.eval_dataset, self.record = dataset, eval_dataset, record
         self.lineage = record.lineage if record else None
         self.parent: Parent | None = None
+        self.trial: ParentTrial | None = None
         self.start = ""  # the plan's line about the parent
 
     def open_data(self, recipe: Recipe) -> None:
@@ -46,10 +56,11 @@ class RunInputs:
     def open_parent(self, recipe: Recipe) -> None:
         if self.record:  # It has all that a resumed run needs of its parent.
             recipe.objective.restore_files(self.record.files)
+            recipe.data.resize_like(Resizing(*self.record.resizing))
         elif name := recipe.objective.parent_name(recipe.model):
             with PartialState().local_main_process_first():
                 parent = Parent.open(name)
-            self.parent = inherit_settings(recipe, parent)
+            self.parent = inherit_settings(recipe, parent, self.data.train)
             self.lineage, self.start = parent.lineage, describe_start(recipe, self.parent)
             if recipe.hub_license != parent.lineage.licence or len(parent.lineage.licences) > 1:
                 for licence in parent.lineage.licences:
@@ -61,6 +72,23 @@ class RunInputs:
         found = survey(self.data.train, self.data.size, recipe.data, self.unreadable)
         self._unreadable_in_survey = dict(self.unreadable.reasons)
         return found
+
+    def try_parent(self, recipe: Recipe, machine: Machine) -> ParentTrial | None:
+        if self.parent is None or not recipe.objective.fits_to_parent:
+            return None
+        torch.set_num_threads(recipe.num_threads if recipe.is_set("num_threads") else asked_threads() or machine.cores)
+        keep_freed_memory()
+        if machine.device == "cpu":
+            use_fast_linears(self.parent.encoder)
+        seconds = TRIAL_SHARE * 60 * (recipe.max_minutes or math.inf)
+        arguments = (self.parent, self.data.train, recipe.data, PartialState().device, machine.processes, seconds)
+        with recipe.autocast(PartialState().device):
+            self.trial = on_main_process(lambda: ParentTrial.run(*arguments))
+        return self.trial
+
+    def inherit_resizing(self, recipe: Recipe) -> None:
+        if self.parent and recipe.objective.trains_encoder and recipe.model.image_size == self.parent.image_size:
+            recipe.data.resize_like(self.parent.resizing)
 
     def take_parent(self) -> Parent | None:
         """Return the parent and drop the reference to it, because it is as large as the model."""

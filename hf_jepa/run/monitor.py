@@ -9,16 +9,21 @@ from typing import Any
 import numpy as np
 
 from ..backbones.encoder import untrained_copy
+from ..backbones.kinds import trained_backbone
 from ..backbones.whitening import WhiteningSample
 from ..common.console import say
 from ..common.errors import JepaError, UsageError
 from ..data.unreadable import UnreadableFiles
+from ..evaluation.baselines import cost_of
 from ..evaluation.evaluator import Judgement, Measurement, PerQuery, merged
 from ..evaluation.features.eval_subset import FeaturesNotFinite
 from ..evaluation.health import COLLAPSED
-from ..evaluation.report.page import Gallery, write_report
+from ..evaluation.probes.evaluator import RunProbes
+from ..evaluation.report.page import Cell, Gallery, write_report
+from ..evaluation.report.tables import baseline_methods, score_rows
 from ..evaluation.run_context import RunContext
 from ..hub.files import RESULTS_FILE
+from ..hub.usage import Readout
 from ..recipe.schema import Recipe
 from ..training.contract import RESERVED_METRICS
 from ..training.processes import on_main_process
@@ -26,9 +31,10 @@ from ..training.progress import Scores
 from ..training.reporting import METRICS_FILE
 from ..training.sharding import whole_model
 from ..training.trainer import Trainer
+from .baselines import BetterParent, find_run_baselines, score_baselines, unscored_seconds, with_baselines
 from .folder import BEST_FOLDER
 from .inputs import RunInputs
-from .publish import write_export
+from .publish import Export, write_export
 
 TOKENS_AT_ONCE = 8192
 SELECTION = "selection_score"  # by which the best step is chosen
@@ -56,11 +62,17 @@ class Monitor:
             trainer.layout,
             batch_size,
             earlier_scores,
+            recipe.objective.feature_pooling,
         )
         # As hexadecimal text, because checkpoints keep it for the paired tests of a resumed run.
         self.first_per_query = dict(inputs.record.first_per_query) if inputs.record else {}
         self.per_query: PerQuery = {}
         self.evaluators = recipe.objective.evaluators(self.context)
+        self.probes = next((each for each in self.evaluators if isinstance(each, RunProbes)), None)
+        self.baseline_scores = list(inputs.record.baselines) if inputs.record else []
+        self.baselines = [] if inputs.record else find_run_baselines(recipe, self.probes)
+        self.cost: dict[str, float] = {}
+        self._rehearsed: tuple[dict[str, Any], Measurement] | None = None
 
         inputs.add_unreadable(self.context.unreadable)
         if held_out := self.context.unreadable_held_out:
@@ -73,6 +85,16 @@ class Monitor:
         """Describe what the run is scored on, or return "" if nothing."""
         return "; ".join(filter(None, (evaluator.describe() for evaluator in reversed(self.evaluators))))
 
+    def score_baselines(self) -> float:
+        """Score the other models, once for the run. A dry run only returns the seconds that this would take."""
+        if not (self.baselines and self.probes):
+            return 0.0
+        arguments = (self.baselines, self.recipe, self.probes, self.trainer.accelerator.device)
+        if self.recipe.dry_run:
+            return unscored_seconds(*arguments)
+        self.baseline_scores = score_baselines(*arguments)
+        return 0.0
+
     def models(self) -> dict[str, Any]:
         """The models to export, by subfolder."""
         models = self.trainer.objective.exports()
@@ -82,13 +104,19 @@ class Monitor:
             return {"": self._as_exported(models[""])}
         return models
 
-    def measure(self, model: Any = None) -> Measurement:
-        """Run the evaluators on `model`, by default the main export. Nothing is printed or written."""
-        subject = self.context.subject(model or self.models()[""])
+    def rehearse(self) -> None:
+        """Measure step 0 ahead of training, so that the time which an evaluation takes is known."""
+        self.trainer.objective.eval()
+        self._rehearsed = (models := self.models()), self.measure(models[""])
+
+    def measure(self, model: Any) -> Measurement:
+        """Run the evaluators on `model`. Nothing is printed or written."""
+        subject = self.context.subject(model)
         try:
             parts = [evaluator.measure(subject) for evaluator in self.evaluators]
         except FeaturesNotFinite as error:
             raise JepaError(DIVERGED) if self.trainer.progress.step else UsageError(BAD_START) from error
+        self.cost = self.cost or (cost_of(subject, model) if self.baseline_scores else {})
         scores = {name: score for part in parts for name, score in part.scores.items()}
         headlines = (name for evaluator in self.evaluators for name in evaluator.headlines if name in scores)
         if headline := next(headlines, None):  # Probes ignore a head, and a test split must not pick the best step.
@@ -100,8 +128,8 @@ class Monitor:
 
     def evaluate(self) -> Scores:
         """Measure the run, print its scores, keep its best step and redraw its report."""
-        models = self.models()
-        scores, draw, self.per_query = self.measure(models[""])
+        models, (scores, draw, self.per_query) = self._rehearsed or ((now := self.models()), self.measure(now[""]))
+        self._rehearsed = None
         if self.trainer.progress.step == 0:
             self.first_per_query.update({name: each.tobytes().hex() for name, each in self.per_query.items()})
         results = self.results(scores)
@@ -109,25 +137,55 @@ class Monitor:
         say(f"Step {results['steps']}: " + ", ".join(f"{name} {scores[name]:.3g}" for name in shown))
         for warning in results["warnings"]:
             say(f"Warning: {warning}")
-        on_main_process(lambda: self._keep_if_best(models, results))
-        on_main_process(lambda: self._write_report(scores, results, draw()))
+        if not (self.recipe.objective.guards_parent and BetterParent.find(self.baseline_scores, scores)):
+            on_main_process(lambda: self._keep_if_best(models, results))
+        final = self.results(scores, self._better_parent(scores))
+        on_main_process(lambda: self._write_report(scores, final, draw()))
         return scores
 
-    def results(self, latest: Scores | None = None) -> dict[str, Any]:
-        """Build the contents of `results.json`, as of the latest evaluation."""
-        progress = self.trainer.progress
-        latest = latest or progress.scores[progress.step]
+    def outcome(self) -> tuple[Export, dict[str, Any]]:
+        """What a finished run saves, with its results: the model, or a guarded parent that scores higher."""
+        latest, export = self.trainer.progress.scores[self.trainer.progress.step], self._export(self.models())
+        if better := self._better_parent(latest):
+            export = better.export(
+                export, self.recipe.objective.parent_encoder(self.trainer.objective, export.models[""])
+            )
+        return export, self.results(latest, better)
+
+    def _export(self, models: dict[str, Any]) -> Export:
+        leading_tokens = trained_backbone(models[""]).leading_tokens
+        return Export(
+            models, Readout(self.recipe.model.image_size, self.context.pooling, leading_tokens), self.recipe.data
+        )
+
+    def _better_parent(self, latest: Scores) -> BetterParent | None:
+        is_over = self.trainer.progress.step == self.recipe.max_steps
+        return (
+            BetterParent.find(self.baseline_scores, latest) if is_over and self.recipe.objective.guards_parent else None
+        )
+
+    def results(self, latest: Scores, better: BetterParent | None = None) -> dict[str, Any]:
+        """Build the contents of `results.json`, for the model with the `latest` scores or for its `better` parent."""
+        progress, trained = self.trainer.progress, latest
+        first, per_query = progress.scores.get(0, latest), self.per_query
+        if better:
+            latest = latest | better.variant.scores
+            per_query = {**per_query, **{probe: better.variant.per_query(probe) for probe in better.variant.hits}}
         first_per_query = {
             name: np.frombuffer(bytes.fromhex(text), np.uint8) for name, text in self.first_per_query.items()
         }
-        judgement = Judgement(progress.step, progress.scores.get(0, latest), latest, first_per_query, self.per_query)
+        judgement = Judgement(progress.step, first, latest, first_per_query, per_query)
         judgement.is_cross_validated = any(evaluator.is_cross_validated for evaluator in self.evaluators)
-        scores = {"encoder": latest, **self._baselines(judgement.first)}
+        scores = {
+            "encoder": latest,
+            **self._baselines(first),
+            **({"adapted": trained} if better and progress.step else {}),
+        }
         for evaluator in self.evaluators:
             evaluator.judge(judgement)
         claimed = (SELECTION, *(prefix for evaluator in self.evaluators for prefix in evaluator.prefixes))
         health = {name: score for name, score in latest.items() if not name.startswith(claimed)}
-        return {
+        results = {
             "steps": progress.step,
             **reduce(merged, (evaluator.results(scores) for evaluator in self.evaluators)),
             **self._comparisons(judgement, "start" if "start" in scores else "untrained"),
@@ -138,6 +196,11 @@ class Monitor:
             "skipped_steps": progress.skipped_steps,
             "unreadable_images": len(self.trainer.data.unreadable.reasons),
         }
+        if not self.baseline_scores:
+            return results
+        results = better.describe(results | self.cost, self.context.pooling) if better else results | self.cost
+        is_the_parent = bool(better) or (self.recipe.objective.guards_parent and not progress.step)
+        return with_baselines(results, self.baseline_scores, Measurement(latest, per_query=per_query), is_the_parent)
 
     def _comparisons(self, judgement: Judgement, first: str) -> dict[str, Any]:
         """The paired tests against step 0, whose baseline is named `first`, and against raw pixels."""
@@ -171,7 +234,9 @@ class Monitor:
         if _is_best(results, best := self.folder / BEST_FOLDER):
             if not self.data.eval_is_test:
                 results = results | {"warnings": [*results["warnings"], CHOSEN_BY_THESE_SCORES]}
-            write_export(best, models, self.recipe, self.data, results, self.trainer.progress.run_id, self.lineage)
+            write_export(
+                best, self._export(models), self.recipe, self.data, results, self.trainer.progress.run_id, self.lineage
+            )
 
     def _write_report(self, scores: Scores, results: dict[str, Any], galleries: Sequence[Gallery]) -> None:
         lines = [json.loads(line) for line in (self.folder / METRICS_FILE).read_bytes().splitlines()]
@@ -185,6 +250,10 @@ class Monitor:
             "warnings": results["warnings"],
             "notes": [f"{self.trainer.objective.describe()}.", *[f"Scores: {scoring}."] * bool(scoring)],
         }
+        if "recommendation" in results:
+            table = [[Cell(text.replace("`", "")) for text in row] for row in score_rows(results)]
+            explanation = f"In brackets are 95% intervals. {baseline_methods(results)}".replace("`", "")
+            galleries = [Gallery("Beside other models", explanation, table=table), *galleries]
         write_report(
             self.folder, [*lines, {"step": results["steps"], **scores}], self.recipe.max_steps, galleries, text
         )

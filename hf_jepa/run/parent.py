@@ -6,6 +6,9 @@ from typing import Any
 
 from ..backbones.parent import Parent
 from ..common.errors import UsageError
+from ..common.settings import listed
+from ..data.image_set import ImageSet
+from ..data.survey import peek_at_channels
 from ..objectives import objective_after
 from ..recipe.schema import Recipe
 
@@ -17,8 +20,8 @@ SHARED_WITH_PARENT = (  # prefixes of the keys that a parent's pretraining run s
 )
 
 
-def inherit_settings(recipe: Recipe, parent: Parent) -> Parent:
-    """Fill in the settings that `parent` decides, and return it without the parts that the run cannot use."""
+def inherit_settings(recipe: Recipe, parent: Parent, images: ImageSet) -> Parent:
+    """Fill in the settings that `parent` decides, and return it as the run can use it on `images`."""
     model, config = recipe.model, parent.encoder.config
     if parent.backbone.is_video and not recipe.data.is_video:
         advice = "--objective.name vjepa" if recipe.objective.media else "--data.media video"
@@ -40,38 +43,48 @@ def inherit_settings(recipe: Recipe, parent: Parent) -> Parent:
 
     fixed, defaults = parent.backbone.as_settings(recipe.data)
     parent.impose(model, "model.", fixed)
-    # DINOv2's table is for 518 px, and its processor crops 224.
-    crop = parent.processor.get("crop_size") if parent.processor.get("do_center_crop") else None
-    side = crop.get("height") if isinstance(crop, dict) else crop
-    if isinstance(side, int) and side % parent.backbone.stride == 0:
-        model.fill(image_size=side)
-    model.fill(**defaults)
+    if not recipe.objective.fits_to_parent:
+        model.fill(image_size=parent.image_size)
+    model.fill(**{key: value for key, value in defaults.items() if key != "image_size"})
 
-    _inherit_pixels(recipe, parent)
+    parent = _inherit_pixels(recipe, parent, images)
     recipe.objective.inherit(parent)
     if recipe.hub_license == "unknown":
         recipe.hub_license = parent.lineage.licence
     return parent
 
 
-def _inherit_pixels(recipe: Recipe, parent: Parent) -> None:
-    data, processor = recipe.data, parent.processor
-    parent.impose(data, "data.", {"num_channels": parent.encoder.config.num_channels})
+def _inherit_pixels(recipe: Recipe, parent: Parent, images: ImageSet) -> Parent:
+    """Read pixels as the parent does. An RGB parent is given a stem for any other bands, with their own statistics."""
+    data, processor, channels = recipe.data, parent.processor, parent.encoder.config.num_channels
+    if not data.is_video:
+        data.fill(bands=processor.get("bands", []))
+    if channels == 3 and not data.is_video:
+        found, is_deep = peek_at_channels(images, data)
+        data.fill(num_channels=found)
+        if data.num_channels != 3:
+            return replace(parent, encoder=parent.backbone.with_bands(data.num_channels, data.starts_with_rgb))
+        is_new_scale = is_deep and not (data.intensity_window or processor.get("high_precision"))
+        if data.bands != processor.get("bands", []) or (is_new_scale and recipe.objective.fits_to_parent):
+            return parent
+    parent.impose(data, "data.", {"num_channels": channels})
     if processor.get("do_normalize") is False:
         data.fill(image_mean=[0.0], image_std=[1.0])
     for key in ("image_mean", "image_std"):
         if values := processor.get(key):
-            data.fill(**{key: values if isinstance(values, list) else [values]})
+            data.fill(**{key: list(listed(values))})
     if data.is_video:
         data.read_videos_like(processor)
     elif window := processor.get("intensity_window"):
         data.fill(intensity_window=tuple(window))
+    return parent
 
 
 def describe_start(recipe: Recipe, parent: Parent) -> str:
     """The plan's line about the parent."""
     head = recipe.objective.describe_start(parent)
-    left_out = f"; left out: {', '.join(parent.left_out)}" if parent.left_out else ""
+    unused = [] if recipe.objective.fits_to_parent else parent.left_out  # Its export has all that `AutoModel` loads.
+    left_out = f"; left out: {', '.join(unused)}" if unused else ""
     return f"{parent.name}, {head}{left_out}; licence: {parent.lineage.licence}"
 
 

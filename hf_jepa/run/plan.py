@@ -10,6 +10,7 @@ from ..common.errors import UsageError
 from ..common.machine import Machine, asked_precision, asked_threads
 from ..data.settings import DataSettings
 from ..data.survey import Survey
+from ..evaluation.parent_trial import ParentTrial
 from ..objectives.settings import Budget
 from ..recipe.schema import Recipe
 from .capacity import check_capacity
@@ -36,6 +37,10 @@ class Inputs(Protocol):
 
     def survey(self, recipe: Recipe) -> Survey: ...
 
+    def try_parent(self, recipe: Recipe, machine: Machine) -> ParentTrial | None: ...
+
+    def inherit_resizing(self, recipe: Recipe) -> None: ...
+
 
 @dataclass(frozen=True)
 class KnownData:
@@ -50,6 +55,10 @@ class KnownData:
     def survey(self, recipe: Recipe) -> Survey:
         return self.known
 
+    def try_parent(self, recipe: Recipe, machine: Machine) -> None: ...
+
+    def inherit_resizing(self, recipe: Recipe) -> None: ...
+
 
 def resolve(recipe: Recipe, inputs: Inputs, machine: Machine) -> Survey:
     """Decide the "auto" values, in this order. The user's values come first, and no step overrides an earlier one.
@@ -60,14 +69,18 @@ def resolve(recipe: Recipe, inputs: Inputs, machine: Machine) -> Survey:
     inputs.open_parent(recipe)  # the objective if none is named, the encoder's shape, how pixels are read
     survey = inputs.survey(recipe)  # channels and bit depth
     check_capacity(recipe, survey, machine)  # the given sizes, as even planning with an absurd one takes long
-    recipe.objective.prefer(recipe, recipe.model, _budget(recipe, survey, machine))  # optimiser, size, whitening
     _resolve_pixels(recipe, survey)  # mean and standard deviation
+    if not (_has_gpu(machine) or recipe.is_set("max_steps") or recipe.num_train_epochs or recipe.max_minutes):
+        recipe.max_minutes = recipe.objective.cpu_minutes
+    _resolve_precision(recipe, machine)
+    budget = _budget(recipe, survey, machine)._replace(parent=inputs.try_parent(recipe, machine))
+    recipe.objective.prefer(recipe, recipe.model, budget)  # optimiser, size, whitening; how to adapt a parent
     _resolve_encoder(recipe, survey, machine)  # frames, resolution, patches, width and depth
+    inputs.inherit_resizing(recipe)  # at the parent's resolution, its resize and crop
     _resolve_clips(recipe.data, recipe.model.num_frames, survey)  # frame rate
     recipe.objective.resolve(recipe.model, recipe.data)  # views, masks, heads, and the size that images shrink to
     recipe.model.fill(whiten_patches=False, whiten_features=False)
     _resolve_cache(recipe, survey)
-    _resolve_precision(recipe, machine)
     _resolve_batch(recipe, survey, machine)  # batch size and accumulation
     _resolve_cores(recipe, survey, machine)  # loader workers, threads, and the readers of a stream
     _resolve_optimizer(recipe, machine)  # learning rate and weight decay
@@ -112,16 +125,27 @@ def _has_gpu(machine: Machine) -> bool:
 
 def _budget(recipe: Recipe, survey: Survey, machine: Machine) -> Budget:
     steps = recipe.max_steps if recipe.is_set("max_steps") else None
-    shares = []  # each length that is given, as a fraction of a long run
+    samples: float | None = None
     if steps is not None:
         batch = global_batch(recipe, machine) if recipe.is_set("per_device_train_batch_size") else None
-        shares.append(steps * (batch or recipe.objective.cpu_batch) / LONG_RUN_SAMPLES)
+        samples = steps * (batch or recipe.objective.cpu_batch)
     elif recipe.num_train_epochs and survey.images:
-        shares.append(recipe.num_train_epochs * survey.images / LONG_RUN_SAMPLES)
+        samples = recipe.num_train_epochs * survey.images
+    shares = [] if samples is None else [samples / LONG_RUN_SAMPLES]  # each given length, as a fraction of a long run
     if recipe.max_minutes:
         shares.append(recipe.max_minutes * min(machine.cores, 8) * machine.processes / LONG_RUN_CORE_MINUTES)
     is_smoke_test = steps is not None and steps < SHORTEST_REAL_RUN
-    return Budget(_has_gpu(machine), survey.images or survey.num_available, min(shares, default=0) >= 1, is_smoke_test)
+    return Budget(
+        _has_gpu(machine),
+        survey.images or survey.num_available,
+        min(shares, default=0) >= 1,
+        is_smoke_test,
+        recipe.max_minutes,
+        samples,
+        survey.short_side,
+        machine.memory,
+        fixed_images=0 if recipe.data.weights else survey.images or 0,
+    )
 
 
 def _resolve_optimizer(recipe: Recipe, machine: Machine) -> None:
@@ -155,9 +179,16 @@ def _resolve_encoder(recipe: Recipe, survey: Survey, machine: Machine) -> None:
                 f"model.{ignored[0]} is for video, which needs --objective.name vjepa or --data.media video."
             )
         model.fill(num_frames=1, tubelet_size=1, positions="image", factorized=False, scale_init_by_depth=False)
-    if not model.backbone.can_whiten and (asked := model.changed(IMAGE_KEYS)):
+    if not model.can_whiten and (asked := model.changed(IMAGE_KEYS)):
         raise UsageError(f"model.{asked[0]} cannot go with model.architecture {model.architecture}. Turn it off.")
     model.backbone.resolve(model, recipe.data, survey, _has_gpu(machine), recipe.objective.cpu_grid)
+    model.fill(trainable_layers="all")
+    if (layers := model.trainable_layers) == "all":
+        return
+    if not model.init_from or recipe.objective.freezes_encoder:
+        raise UsageError("model.trainable_layers needs a model.init_from whose encoder is trained. Leave it out.")
+    if layers > model.num_hidden_layers:
+        raise UsageError(f"model.trainable_layers is {layers}, and {model.init_from} has {model.num_hidden_layers}.")
 
 
 def _resolve_clips(data: DataSettings, num_frames: int, survey: Survey) -> None:
@@ -185,6 +216,8 @@ def _resolve_precision(recipe: Recipe, machine: Machine) -> None:
         precision = asked_precision()
         if precision is None and _has_gpu(machine):
             precision = "bf16" if machine.fast_bf16 else "fp16"
+        elif precision is None and machine.fast_bf16 and recipe.max_minutes and recipe.objective.gains_from_cpu_bf16:
+            precision = "bf16"
         recipe.fill(bf16=precision == "bf16", fp16=precision == "fp16")
     recipe.fill(bf16=False, fp16=False)
 

@@ -1,28 +1,48 @@
 """Writing a run's export: the model, its processor, its model card and `results.json`."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from ..backbones.export import export_models, export_processor, export_tokenizer
 from ..backbones.kinds import exported_kind
+from ..backbones.model_kind import ModelKind
 from ..common.atomic import move_files, staging_folder
 from ..data.opening import RunData
+from ..data.settings import DataSettings
 from ..evaluation.report.tables import score_table
 from ..evaluation.text.table import text_table
 from ..hub.card import ModelCard
 from ..hub.files import CARD_FILE, MODEL_PLACEHOLDER, RESULTS_FILE
 from ..hub.lineage import Lineage
+from ..hub.privacy import without_local_names
+from ..hub.usage import Readout
 from ..recipe.schema import Recipe
 
 PREVIOUS_CARD_FILE = "README.previous.md"
 
 
+@dataclass(frozen=True)
+class Export:
+    """What a run saves: its models by subfolder, how their features are read, and how their pixels are."""
+
+    models: dict[str, Any]
+    readout: Readout
+    data: DataSettings
+
+    @property
+    def kind(self) -> ModelKind:
+        return exported_kind(self.models)
+
+    def usage(self, name: str, is_classifier: bool) -> str:
+        """Python code that uses the export. `name` is its place as a string literal."""
+        return self.kind.usage(name, self.data, self.readout, is_classifier)
+
+
 def write_export(
     folder: Path,
-    models: dict[str, nn.Module],
+    export: Export,
     recipe: Recipe,
     data: RunData,
     results: dict[str, Any],
@@ -31,11 +51,12 @@ def write_export(
 ) -> None:
     """Write the model, its card and its results to `folder`. Each file appears atomically, and `results.json` last."""
     with staging_folder(folder / ".export") as staging:
-        kind, is_classifier = exported_kind(models[""]), recipe.objective.is_classifier
-        export_models(models, staging, run_id, recipe.objective.name, is_trained=results["steps"] > 0)
-        export_processor(staging, recipe.model.image_size, recipe.data)
+        models, kind, is_classifier = export.models, export.kind, recipe.objective.is_classifier
+        export_models(models, staging, run_id, recipe.objective.name, results["steps"] > 0, export.readout)
+        export_processor(staging, export.readout.image_size, export.data)
         if tokenizer_files := recipe.objective.tokenizer_files():
             export_tokenizer(staging, tokenizer_files, recipe.data.is_video)
+        public = without_local_names(results)
         card = ModelCard(
             method=recipe.objective.title,
             media=recipe.data.media,
@@ -43,12 +64,12 @@ def write_export(
             stock_class=None if kind.files else kind.classifier_class if is_classifier else kind.model_class,
             summary=recipe.objective.summary,
             parameters=sum(parameter.numel() for parameter in models[""].parameters()),
-            usage=kind.usage(MODEL_PLACEHOLDER, recipe.data, recipe.model.image_size, is_classifier),
+            usage=export.usage(MODEL_PLACEHOLDER, is_classifier),
             data=[source.public_name for source in data.sources],
             dataset_ids=[source.hub_id for source in data.sources if source.hub_id],
             images=data.size,
-            results=results,
-            score_table=score_table(results) if "protocols" in results else "",
+            results=public,
+            score_table=score_table(public) if "protocols" in results else "",
             scored_on_id=data.sources[0].hub_id if len(data.sources) == 1 and not recipe.data.eval else None,
             settings=recipe.public_settings(),
             licence=recipe.hub_license,

@@ -1,12 +1,14 @@
 """What a checkpoint records of its run, and how the recipe of a resumed run is rebuilt from that."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ..common.console import say
 from ..common.errors import UsageError
 from ..data.opening import RunData
+from ..evaluation.baselines import BaselineScores
 from ..hub.lineage import Lineage
 from ..hub.settings import HubSettings
 from ..recipe.schema import LENGTH_KEYS, Recipe, text_keys
@@ -23,9 +25,10 @@ MAY_CHANGE = {
     *LENGTH_KEYS,
     *FREE_ON_RESUME,
     *("num_threads", "resume_from_checkpoint", "mirror_url", "dry_run"),
-    *("data.max_unreadable", "data.cache_dir", "data.temporary_cache", "objective.latent_cache"),
+    *("data.max_unreadable", "data.cache_dir", "data.temporary_cache", "objective.latent_cache", "objective.cache_gb"),
     *("data.train", "data.eval", "data.root", "data.label_column"),  # They may move. Their contents are compared.
 }
+BASELINE_NAMES = "baseline_names"  # among the private settings, since they may be local paths
 NO_REMOTE_PLACES = {"mirror_url": None, "push_to_hub": False, "hub_strategy": "end", "hub_overwrite": False}
 
 
@@ -40,6 +43,8 @@ class RunRecord:
     files: dict[str, str] = field(default_factory=dict)  # the objective's `kept_files`, for the same reason
     first_per_query: dict[str, str] = field(default_factory=dict)  # the monitor's results at step 0
     data_version: int = 1  # the `DATA_VERSION` under which the fingerprints were taken
+    resizing: Sequence[Any] = ()  # the fields of the `Resizing` that the run took from its parent
+    baselines: Sequence[BaselineScores] = ()  # so that a resume needs none of those models
 
     @classmethod
     def of(
@@ -57,6 +62,7 @@ class RunRecord:
             parent,
             files,
             data_version=DATA_VERSION,
+            resizing=list(recipe.data.resizing),
         )
 
     @property
@@ -67,13 +73,24 @@ class RunRecord:
     def from_checkpoint(cls, checkpoint: Checkpoint) -> "RunRecord":
         if "settings" not in checkpoint.run:
             raise UsageError("This checkpoint has no recipe, because a `Trainer` wrote it. Resume it with one.")
-        return cls(**{**checkpoint.run, "settings": checkpoint.run["settings"] | checkpoint.private})
+        private = dict(checkpoint.private)
+        stored = checkpoint.run.get("baselines", ())
+        names = private.pop(BASELINE_NAMES, ()) or [f"baseline {number}" for number in range(1, len(stored) + 1)]
+        baselines = [
+            BaselineScores.from_json(each)._replace(name=name) for each, name in zip(stored, names, strict=True)
+        ]
+        return cls(**{**checkpoint.run, "settings": checkpoint.run["settings"] | private, "baselines": baselines})
 
     def public_and_private(self) -> tuple[dict[str, Any], dict[str, Any]]:
         free_text = text_keys()
         private = {key: value for key, value in self.settings.items() if key in free_text}
         public = {key: value for key, value in self.settings.items() if key not in private}
-        return {**asdict(self), "settings": public}, private
+        private |= {BASELINE_NAMES: [scores.name for scores in self.baselines]} if self.baselines else {}
+        return {
+            **asdict(self),
+            "settings": public,
+            "baselines": [each._replace(name="") for each in self.baselines],
+        }, private
 
     def continued(self, given: dict[str, Any], processes: int, is_fork: bool) -> tuple[Recipe, dict[str, Any]]:
         """Return the recorded recipe with the user's changes applied, and the settings that now count as the user's.

@@ -1,15 +1,15 @@
 """What a run tells its user before and after training."""
 
 import json
+import shlex
 from typing import Any
 
 from tqdm import tqdm
 
 from ..backbones.kinds import trained_backbone
-from ..backbones.model_kind import ModelKind
 from ..common.machine import Machine
 from ..data.opening import RunData
-from ..data.settings import DataSettings
+from ..data.settings import FROM_PYTHON, DataSettings
 from ..data.sources.splits import looks_held_out
 from ..data.video.reading import ClipReader
 from ..evaluation.report.page import REPORT_FILE
@@ -18,9 +18,12 @@ from ..evaluation.text.table import text_table
 from ..recipe.schema import Recipe
 from ..training.loader_state import UNREADABLE_FILE
 from ..training.trainer import Trainer
+from .publish import Export
 
 MIN_COMPARED = 8
 NAMED_CLASSES = 3
+DOWNLOAD = "facebook/dinov2-small"
+SOURCE_KEYS = ("split", "eval_split", "config", "revision", "image_column", "label_column", "root", "holdout")
 OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "lamb": "LAMB", "muon": "Muon"}
 
 
@@ -39,7 +42,8 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer,
     noun = recipe.data.noun
     other_splits = [f"{name} ({size:,})" if size else name for name, size in data.other_splits.items()]
     skipped = {**data.skipped, f"unreadable {noun}, so far": len(trainer.data.unreadable.reasons)}
-    epochs = f", {recipe.max_steps * layout.global_batch / data.size:,.1f} epochs" if data.size else ""
+    size = trainer.data.size
+    epochs = f", {recipe.max_steps * layout.global_batch / size:,.1f} epochs" if size else ""
     parallel = f"{layout.processes} x " if layout.processes > 1 else ""
     engine = ", FSDP2" if trainer.accelerator.is_fsdp2 else ", DDP" if parallel else ""
     lack = "no labels are in use" if data.notes or recipe.data.ignores_labels else "the data has no labels"
@@ -90,6 +94,8 @@ def _pixels(data: DataSettings) -> str:
         if data.is_plain_rgb
         else [f"{data.num_channels} channels, as {'floats' if data.high_precision else 'bytes'}"]
     )
+    if data.bands:
+        notes.append(f"bands {', '.join(map(str, data.bands))}")
     if data.intensity_window:
         notes.append("windowed from {:g} to {:g}".format(*data.intensity_window))
     return "; ".join(notes + ["cropped at native resolution"] * data.native_crop)
@@ -102,7 +108,7 @@ def dry_run_text(step_seconds: float, total_seconds: float, memory: int) -> str:
     )
 
 
-def closing_text(results: dict[str, Any], recipe: Recipe, kind: ModelKind) -> str:
+def closing_text(results: dict[str, Any], recipe: Recipe, export: Export) -> str:
     lines = [results["verdict"]]
     lines += [f"{text_table(results)}\n"] if "text_protocols" in results else []
     lines += [score_table(results)] if "protocols" in results else []
@@ -113,7 +119,20 @@ def closing_text(results: dict[str, Any], recipe: Recipe, kind: ModelKind) -> st
         lines.append(f"Unreadable {recipe.data.noun} skipped: {count:,}. They are named in {UNREADABLE_FILE}.")
     folder = recipe.output_dir
     literal = json.dumps(folder, ensure_ascii=False)
-    usage = kind.usage(literal, recipe.data, recipe.model.image_size, recipe.objective.is_classifier)
-    return "\n".join(
-        [*lines, f"Saved the model in {folder}, with curves and pictures in {REPORT_FILE}. To use it:", "", usage, ""]
-    )
+    usage = export.usage(literal, recipe.objective.is_classifier)
+    lines += [f"Saved the model in {folder}, with curves and pictures in {REPORT_FILE}. To use it:", "", usage, ""]
+    if recipe.objective.is_self_supervised and not (recipe.data.is_video or "recommendation" in results):
+        lines += [*_how_to_compare(recipe, "protocols" in results), ""]
+    return "\n".join(lines)
+
+
+def _how_to_compare(recipe: Recipe, has_labels: bool) -> list[str]:
+    """The command that compares the model with a download, or with its parent."""
+    data, parent = recipe.data, recipe.model.init_from
+    is_reusable = has_labels and FROM_PYTHON not in (*data.train, data.eval)
+    command = ["hf-jepa", "eval", recipe.output_dir, "--train", data.train[0] if is_reusable else "LABELLED_IMAGES"]
+    if is_reusable:
+        command += ["--test", data.eval] if data.eval else []
+        command += [word for key in data.changed(SOURCE_KEYS) for word in (f"--data.{key}", str(getattr(data, key)))]
+    command += ["--baselines", *(recipe.baselines or [parent or DOWNLOAD])]
+    return [f"To compare it with {'its parent' if parent else 'a free download'}:", "", shlex.join(command)]

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..backbones.kinds import exported_kind
 from ..backbones.parent import Parent
 from ..backbones.whitening import WhiteningSample
 from ..common.atomic import atomic_file, cleanup_on_sigterm
@@ -17,10 +17,13 @@ from ..common.errors import UsageError
 from ..common.machine import Machine, keep_freed_memory, peak_memory
 from ..data.loading import TrainingData
 from ..data.reading import ImageReader
+from ..data.samplers import ShuffledSampler
 from ..data.video.reading import reader_for
 from ..hub.push import check_licence, claim_repository, push
 from ..objectives.custom import CustomSettings
 from ..objectives.custom.parts import Parts
+from ..objectives.settings import FeatureCache
+from ..objectives.shared.parent_weights import freeze_lower_stages
 from ..recipe.schema import Recipe
 from ..recipe.yaml_file import RECIPE_FILE, recipe_text
 from ..training.checkpoints import files
@@ -147,30 +150,30 @@ class _Run:
         whitening = WhiteningSample(data.train, reader, recipe.model.hidden_size)
         if recipe.model.whiten_patches and not self.checkpoint:
             whitening.whiten_patches(objective)
-        features = recipe.objective.feature_cache(objective, reader, data.size is None, recipe.dry_run)
-        self.trainer = self._build_trainer(objective, features.reader if features else reader)
-        fit_scoring_to_budget(recipe, data, reader, self.machine)
+        features = recipe.objective.feature_cache(objective, reader, data, recipe)
+        self.trainer = self._build_trainer(objective, reader, features)
+        fit_scoring_to_budget(recipe, data, reader, self.machine, inputs.trial)
         fill_cache(reader, data, recipe, self.machine, started)
         self.monitor = Monitor(recipe, inputs, self.trainer, whitening)
         if not recipe.dry_run:
             on_main_process(self._claim_remote_places)
+        self.skipped_seconds = self.monitor.score_baselines()  # the work that a dry run leaves out
         if features:
-            features.fill(self.monitor.models()[""], data.train, recipe.dataloader_num_workers)
+            self.skipped_seconds += features.fill(self.monitor.models()[""], data.train, recipe.dataloader_num_workers)
 
     def fix_length(self, started: float) -> StepTiming | None:
         """Settle `max_steps` and print the plan. Returns the measured timing, if steps were timed."""
         recipe = self.recipe
-        timed = recipe.max_minutes is not None or recipe.dry_run
-        timing = StepTiming.measure(self.trainer, self.monitor.measure, recipe.max_minutes) if timed else None
-        plan.resolve_length(
-            recipe, self.survey, self.machine, timing.affordable_steps(recipe, started) if timing else None
-        )
+        timed = (recipe.max_minutes is not None and recipe.max_steps > 0) or recipe.dry_run
+        timing = StepTiming.measure(self.trainer, self.monitor.rehearse, recipe.max_minutes) if timed else None
+        steps = timing.affordable_steps(recipe, started - self.skipped_seconds) if timing and recipe.max_steps else None
+        plan.resolve_length(recipe, self.survey, self.machine, steps)
         scoring = self.monitor.describe()
         say(summary.plan_text(recipe, self.inputs.data, self.machine, self.trainer, scoring, self.inputs.start))
         return timing
 
     def report_dry_run(self, timing: StepTiming) -> dict[str, Any]:
-        seconds, memory = timing.duration(self.recipe), peak_memory(self.state.device)
+        seconds, memory = timing.duration(self.recipe) + self.skipped_seconds, peak_memory(self.state.device)
         say(summary.dry_run_text(timing.step_seconds, seconds, memory))
         if self.lacks_a_parent():
             say("That leaves out the pretraining of an encoder, which comes first as no model.init_from is named.")
@@ -181,13 +184,12 @@ class _Run:
         on_main_process(self._open_folder)
         trainer.train()
 
-        results, models = self.monitor.results(), self.monitor.models()
+        export, results = self.monitor.outcome()
         if self.state.is_main_process:
             write_export(
-                self.folder, models, recipe, self.inputs.data, results, trainer.progress.run_id, self.inputs.lineage
+                self.folder, export, recipe, self.inputs.data, results, trainer.progress.run_id, self.inputs.lineage
             )
-            kind = exported_kind(models[""])
-            say(summary.closing_text(results, recipe, kind))
+            say(summary.closing_text(results, recipe, export))
             if recipe.push_to_hub:
                 say(f"Pushed to {push(self.folder, str(recipe.hub_model_id), **self._hub_options())}")
         return {**results, "output_dir": recipe.output_dir}
@@ -195,13 +197,17 @@ class _Run:
     def _build_objective(self, parent: Parent | None) -> Objective:
         settings, model, data = self.recipe.objective, self.recipe.model, self.recipe.data
         torch.manual_seed(self.recipe.seed)
-        return settings.build_on(parent, model, data) if parent else settings.build(model, data)
+        objective = settings.build_on(parent, model, data) if parent else settings.build(model, data)
+        freeze_lower_stages(objective, model)
+        return objective
 
-    def _build_trainer(self, objective: Objective, reader: ImageReader) -> Trainer:
+    def _build_trainer(self, objective: Objective, reader: ImageReader, features: FeatureCache | None) -> Trainer:
         recipe, data = self.recipe, self.inputs.data
+        subset, reader = (features.subset, features.reader) if features else (None, reader)
+        sampler, size = (ShuffledSampler(subset), len(subset)) if subset else (data.sampler, data.size)
         checkpoint, self.checkpoint = self.checkpoint, None  # Drop it: it is several times the model's size.
         setup = Setup(
-            TrainingData(data.sampler, data.size, reader, self.inputs.unreadable, recipe.objective.needs_labels),
+            TrainingData(sampler, size, reader, self.inputs.unreadable, recipe.objective.needs_labels),
             CheckpointStore(recipe, self._describe_run),
             None if recipe.dry_run else checkpoint,
         )
@@ -210,7 +216,7 @@ class _Run:
     def _describe_run(self) -> RunInfo:
         batch = self.trainer.layout.global_batch
         record = RunRecord.of(self.recipe, self.asked, batch, self.inputs.data, self.inputs.lineage)
-        public, private = record.public_and_private()
+        public, private = replace(record, baselines=self.monitor.baseline_scores).public_and_private()
         public["first_per_query"] = self.monitor.first_per_query  # not a copy, since step 0 is yet to be scored
         return RunInfo(public, private, mirrors_of(self.recipe))
 

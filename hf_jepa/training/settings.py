@@ -1,10 +1,13 @@
 """The settings of the trainer. Those that `TrainingArguments` also has mean the same here."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
 from ..common.settings import Settings, auto, setting
+
+if TYPE_CHECKING:
+    import torch
 
 FREE_ON_RESUME = {  # The length may only grow, and the global batch must stay.
     *("output_dir", "max_steps", "per_device_train_batch_size", "gradient_accumulation_steps"),
@@ -111,3 +114,9 @@ class TrainingSettings(Settings):
     @property
     def mixed_precision(self) -> str:
         return "bf16" if self.bf16 else "fp16" if self.fp16 else "no"
+
+    def autocast(self, device: "torch.device") -> "torch.autocast":
+        """The run's mixed precision, for work outside the trainer."""
+        import torch
+
+        return torch.autocast(device.type, torch.float16 if self.fp16 else torch.bfloat16, self.bf16 or self.fp16)

@@ -25,7 +25,7 @@ from .faults import explained_faults
 from .interruption import Interrupted, StopRequests
 from .loader_state import count_unreadable, gather_bookmarks, report_unreadable
 from .objective import Clock, Objective, recompute_activations
-from .optim.ema import CastWeights, update_ema
+from .optim.ema import CastWeights, share_frozen_weights, update_ema
 from .optim.optimizer import build_optimizer, gradient_norms, set_rates, step_if
 from .optim.schedules import Rates, rates_at
 from .processes import max_over_processes, on_main_process
@@ -72,6 +72,8 @@ class Trainer:
         optimizer = build_optimizer(self.groups, settings, self.accelerator.device)
         self.model, self.optimizer = self.accelerator.prepare(objective, optimizer)
         self.trained = {name: weight for name, weight in objective.named_parameters() if weight.requires_grad}
+        for pair in objective.ema_pairs():
+            share_frozen_weights(*pair)
         self.cast_averages = CastWeights.for_run([average for _, average in objective.ema_pairs()], self.accelerator)
 
         self.progress = Progress()

@@ -23,7 +23,7 @@ CLASSIFY = {"objective.name": "classify"}
 def train_and_keep(monkeypatch, tmp_path):
     """Also gives the model that was exported, as it was in memory."""
     models, write = [], run.write_export
-    monkeypatch.setattr(run, "write_export", lambda *given: (models.append(given[1][""]), write(*given)))
+    monkeypatch.setattr(run, "write_export", lambda *given: (models.append(given[1].models[""]), write(*given)))
     return lambda data, settings: (train_tiny(data, tmp_path / "run", settings), models[-1].eval())
 
 
@@ -129,7 +129,7 @@ def test_the_predictor_s_mixers(photos, tmp_path, choice, wanted):
         ({"model.mixer": "s5", "model.mixer_pattern": "3:1"}, "leaves no attention in 2 layers"),
         ({"model.mixer": ["s5"] * 3}, "names 3 layers"),
         ({"model.mixer": "mttt", "model.mttt_sgd": True}, "one inner step"),
-        ({"model.mixer": "s5", "model.architecture": "vit"}, "class token"),
+        ({"model.mixer": "s5", "model.architecture": "vit"}, "vit needs model.mixer attention"),
         ({"model.mixer": "s5", "model.whiten_features": True}, "needs attention"),
     ],
 )

@@ -105,7 +105,8 @@ def check_without_running(words):
             Recipe.from_layers(read_recipe_file(arguments.config), given_settings(arguments, []))
     else:
         module = ROOT / words[2].replace(".", "/")
-        assert all(f'"{flag}"' in module.with_suffix(".py").read_text() for flag in words if flag.startswith("--"))
+        source = (module / "__main__.py" if module.is_dir() else module.with_suffix(".py")).read_text()
+        assert all(f'"{flag}"' in source for flag in words if flag.startswith("--"))
 
 
 def run_line(line):

@@ -34,7 +34,7 @@ def test_a_run_and_eval_agree_on_the_probes(splits, tmp_path, monkeypatch):
     # Their one difference: `eval` searches for the linear probe's penalty, and fits it for longer.
     monkeypatch.setattr(linear, "STRENGTHS", (linear.DEFAULT_STRENGTH,))
     monkeypatch.setattr(linear, "QUICK_ITERATIONS", linear.ITERATIONS)
-    calls = count_calls(monkeypatch, Probes, "measure")
+    calls = count_calls(monkeypatch, Probes, "score")
     run = json.loads((train_tiny(splits, tmp_path, LEARNING) / "results.json").read_text())
     in_the_run = len(calls)
     command = evaluate(tmp_path, splits)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from hf_jepa.objectives import OBJECTIVES
+from tests.backbones.makers import save_parent
 from tests.helpers import TINY_PRIOR, TINY_SLOTS, tiny_flags, train_tiny
 
 # For each objective: options that must not depend on how the batch is split, then those that may.
@@ -109,6 +110,21 @@ SETTINGS = {
             "bf16": True,
         },
     ),
+    "adapt": (
+        {
+            "model.trainable_layers": 1,
+            "objective.patch_dropout": 0.5,
+            "objective.keep_parent_if_better": False,
+            "adam_epsilon": 1e-6,
+            "max_grad_norm": 0.05,
+        },
+        {
+            "model.drop_path_rate": 0.2,
+            "objective.color_distortion": 0.5,
+            "gradient_checkpointing": True,
+            "bf16": True,
+        },
+    ),
 }
 COMPARE_SAMPLES = {"lejepa", "contrastive"}  # For these, accumulation is not a larger batch.
 
@@ -132,16 +148,25 @@ class Case:
         return train_tiny(self.data, out, self.settings | (more or {}))
 
 
+@pytest.fixture(scope="session")
+def stock_parent(tmp_path_factory):
+    save_parent(folder := tmp_path_factory.mktemp("parent"), "dinov2_with_registers")
+    return folder
+
+
 @pytest.fixture(scope="session", params=OBJECTIVES)
-def case(request, photos, videos, captioned_videos, text_model, finished_run, slots_run):
+def case(request, photos, videos, captioned_videos, text_model, finished_run, slots_run, stock_parent):
     settings, every_option = SETTINGS[request.param]
     common = {"objective.name": request.param, "max_steps": 6, "save_steps": 3, "eval_steps": 3}
     data = videos if OBJECTIVES[request.param].media == "video" else photos
     if OBJECTIVES[request.param].needs_captions:
         data, common = captioned_videos, common | {"objective.text_model": text_model}
-    common |= {"slots": {"model.init_from": finished_run}, "prior": {"objective.tokenizer": slots_run}}.get(
-        request.param, {}
-    )
+    parents = {
+        "slots": {"model.init_from": finished_run},
+        "prior": {"objective.tokenizer": slots_run},
+        "adapt": {"model.init_from": stock_parent},
+    }
+    common |= parents.get(request.param, {})
     return Case(data, common | settings, every_option, request.param in COMPARE_SAMPLES)
 
 

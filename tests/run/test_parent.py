@@ -153,7 +153,7 @@ def test_the_parent_is_not_called_untrained(photos, tmp_path):
     save_parent(tmp_path / "parent", "vit")
     out = train_tiny(photos, tmp_path / "out", starting_from(tmp_path / "parent"))
     results = json.loads((out / "results.json").read_text())
-    assert list(results["baselines"]) == ["start", "untrained", "pixels"]
+    assert list(results["baselines"]) == ["start", "untrained", "pixels", "models"]
     assert results["baselines"]["start"]["linear"] == results["linear"]
 
 
@@ -192,12 +192,18 @@ def test_every_fault_in_the_weights_is_listed(prefix, videos, tmp_path, capsys):
         ("ijepa", {}, {"model.size": "huge"}, "model.size is huge"),
         ("vjepa2", {}, {}, "--objective.name vjepa"),
         ("vjepa2", {}, VIDEO | {"objective.predictor_num_hidden_layers": 5}, "predictor_num_hidden_layers is 5"),
-        ("dinov2", {"use_swiglu_ffn": True}, {}, "use_swiglu_ffn=True"),
+        ("dinov2", {"qkv_bias": False}, {}, "qkv_bias=False"),
+        ("dinov3_vit", {"key_bias": True}, {}, "key_bias=True"),
+        ("dinov3_vit", {}, VIDEO, "images only"),
+        ("dinov2", {}, {"model.trainable_layers": 3}, "has 2"),
+        ("dinov2", {}, {"model.trainable_layers": "some"}, "a number of blocks, or `all`"),
     ],
 )
-def test_what_cannot_fit_is_refused(kind, changes, settings, message, photos, tmp_path, capsys):
+def test_what_cannot_fit_is_refused(kind, changes, settings, message, photos, videos, tmp_path, capsys):
     save_parent(tmp_path / "parent", kind, **changes)
-    assert message in refusal(photos, tmp_path, starting_from(tmp_path / "parent", settings), capsys)
+    assert message in refusal(
+        videos if message == "images only" else photos, tmp_path, starting_from(tmp_path / "parent", settings), capsys
+    )
 
 
 def test_a_resume_needs_no_parent_and_the_card_keeps_its_licence(photos, tmp_path):

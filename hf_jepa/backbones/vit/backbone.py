@@ -1,5 +1,6 @@
 """Our vision transformer as a backbone."""
 
+import copy
 from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
@@ -15,10 +16,11 @@ from ...models.classifiers import JepaForImageClassification, JepaForVideoClassi
 from ...models.encoder import JepaEncoder, JepaEncoderConfig
 from ...models.positions import resize_table
 from ...models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
-from ..backbone import JOINED_LAYERS, Memory, Output, TrainableBackbone
+from ..backbone import JOINED_LAYERS, NO_CLASS_TOKEN, Memory, Output, TrainableBackbone
 from ..mixer_settings import MIXER_KEYS
 from ..settings import IMAGE_KEYS, SIZES, VIDEO_KEYS, ModelSettings
 from . import rules
+from .stock_formats import PARTS, architecture_of
 
 FIXED_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "patch_size")
 MAX_INHERITED_FRAMES = 16  # The released models' 64 frames would need a cluster.
@@ -69,7 +71,27 @@ class Vit(TrainableBackbone):
         return self.model.config.patch_size
 
     def stages(self) -> list[nn.Module]:
-        return [self.model.embeddings, *self.model.layers, self.model.layernorm]
+        head = getattr(self.model, "head", None)
+        return [self.model.embeddings, *self.model.layers, self.model.layernorm, *([head] if head else [])]
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.model.layers)
+
+    @property
+    def own_pooling(self) -> str:
+        architecture = architecture_of(self.model.config)
+        return "pooler" if architecture in ("clip", "siglip") else "mean" if architecture == "jepa" else "cls"
+
+    @property
+    def leading_tokens(self) -> int:
+        return getattr(self.model.config, "leading_tokens", 0)
+
+    def _pooled(self, output: Any, pixel_values: Tensor, pooling: str) -> Tensor:
+        if pooling == "pooler" == self.own_pooling:
+            return self.model.head(output.last_hidden_state) if self.model.head else output.class_token
+        if pooling == "cls" and output.class_token is None:
+            raise UsageError(NO_CLASS_TOKEN)
+        return output.class_token if pooling == "cls" else super()._pooled(output, pixel_values, pooling)
 
     def encode(self, pixel_values: Tensor, keep: Tensor | None = None) -> Output:
         output = self.model(pixel_values, keep, output_inner_losses=True)
@@ -96,9 +118,9 @@ class Vit(TrainableBackbone):
         config = self.model.config
         width, depth = config.hidden_size, config.num_hidden_layers
         size = min(SIZES, key=lambda name: (abs(SIZES[name].width - width), abs(SIZES[name].depth - depth)))
-        architecture = "dinov2" if config.layer_scale else "vit" if config.class_token else "jepa"
-        fixed = {key: getattr(config, key) for key in (*FIXED_KEYS, "layer_norm_eps")}
-        fixed |= {"size": size, "architecture": "clip" if config.clip_embeddings else architecture}
+        fixed = {key: getattr(config, key) for key in (*FIXED_KEYS, "layer_norm_eps", "gated_mlp")}
+        fixed |= {"size": size, "architecture": architecture_of(config)}
+        fixed["num_register_tokens"] = getattr(config, "num_register_tokens", 0)
         fixed |= {key: getattr(config, key) for key in MIXER_KEYS} | {"mixer": list(config.mixer)}
         defaults = {"hidden_act": config.hidden_act, "learned_positions": config.clip_embeddings}
         if self.is_video:
@@ -111,6 +133,34 @@ class Vit(TrainableBackbone):
 
     def load_parent(self, parent: Any) -> None:
         load_resized(parent, self.model)
+
+    def with_bands(self, bands: int, starts_with_rgb: bool) -> Any:
+        rgb = self.model.embeddings.projection.weight  # (width, 3, patch, patch)
+        grey = rgb.sum(dim=1, keepdim=True).expand(-1, bands, -1, -1) / bands
+        weight = F.pad(rgb, (0, 0, 0, 0, 0, bands - 3)) if starts_with_rgb else grey
+        return self._copy({"num_channels": bands}, {"embeddings.projection.weight": weight.detach().contiguous()})
+
+    def at_size(self, image_size: int) -> Any:
+        if image_size == self.model.config.image_size:
+            return self.model
+        table = self.model.embeddings.table(image_size // self.stride, image_size // self.stride)
+        resized = {} if table is None else {"embeddings.position_embeddings": table.detach()}
+        return self._copy({"image_size": image_size}, resized)
+
+    def shifted(self, offset: Tensor, pooling: str) -> Any:
+        """Copy the encoder, with `offset` (width,) added to the features that `pooling` gives."""
+        name = "head.mlp.fc2.bias" if pooling == "pooler" and self.model.head else "layernorm.bias"
+        bias = self.model.get_parameter(name).detach()
+        return self._copy({}, {name: bias + offset.to(bias.device)})
+
+    def _copy(self, config_changes: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
+        """An encoder that shares all tensors with this one, except `tensors`."""
+        config = copy.deepcopy(self.model.config)
+        config.update(config_changes)
+        with torch.device("meta"):
+            twin = type(self.model)(config).eval()
+        twin.load_state_dict(self.model.state_dict() | tensors, assign=True)
+        return twin
 
     def describe(self, model: ModelSettings) -> dict[str, str]:
         config, shape = self.model.config, f"{super().describe(model)['Encoder']} in patches of {self.stride}"
@@ -129,7 +179,7 @@ class VideoVit(Vit):
 
     def features(self, pixel_values: Tensor, pooling: str = "mean") -> Tensor:
         """Return pooled features (batch, width), or for `dense` a grid (batch, time steps, rows, columns, width)."""
-        if pooling == "cls":
+        if pooling in ("cls", "pooler"):
             raise UsageError("No class token is read from a video model. Use --pooling mean.")
         output = self.model(pixel_values, output_hidden_states=pooling == "last4")
         if pooling == "last4":
@@ -151,14 +201,13 @@ def vit_config(model: ModelSettings, data: DataSettings) -> Any:
         "init_from",
         "size",
         "architecture",
-        *(IMAGE_KEYS if data.is_video else ("whiten_features", *VIDEO_KEYS)),
+        "trainable_layers",
+        *((*IMAGE_KEYS, "num_register_tokens") if data.is_video else ("whiten_features", *VIDEO_KEYS)),
     )
     return config_class(
         **{key: value for key, value in model if key not in left_out},
         **({} if data.is_video else {"num_channels": len(data.image_mean)}),
-        class_token=model.architecture != "jepa",
-        layer_scale=model.architecture == "dinov2",
-        clip_embeddings=model.architecture == "clip",
+        **dict.fromkeys(PARTS[model.architecture], True),
     )
 
 
@@ -169,6 +218,8 @@ def load_resized(source: Any, model: Any) -> None:
         stored, is_table = tensors.get(name), name.endswith("position_embeddings")
         if is_table and hasattr(source.config, "grid"):
             tensors[name] = source.config.resized(stored, config.grid)
+        elif is_table and isinstance(source, JepaEncoder):
+            tensors[name] = source.embeddings.table(config.grid_size, config.grid_size)
         elif is_table:
             tensors[name] = resize_table(tensors[name], config.grid_size, config.grid_size)
         elif name.endswith("time_embeddings"):

@@ -1,4 +1,4 @@
-"""The kinds of saved model that hold one ViT: I-JEPA, ViT, DINOv2, V-JEPA 2, and our own two."""
+"""The kinds of saved model that hold one ViT: I-JEPA, ViT, DINO, a vision tower, V-JEPA 2, and our own two."""
 
 import copy
 from collections.abc import Mapping
@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import AutoVideoProcessor, VJEPA2VideoProcessor
+from transformers import AutoConfig, AutoVideoProcessor, VJEPA2VideoProcessor
 
 from ...common.errors import UsageError
 from ...data.settings import DataSettings, Media
 from ...hub.files import CONFIG_FILE, PREDICTOR_FOLDER
-from ...hub.usage import encoder_usage
+from ...hub.usage import Readout, encoder_usage
 from ...models import layouts
 from ...models.encoder import JepaEncoder, JepaEncoderConfig
 from ...models.predictor import JepaPredictor, JepaPredictorConfig
@@ -20,11 +20,14 @@ from ...models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
 from ...models.video_predictor import JepaVideoPredictor, JepaVideoPredictorConfig
 from ..loading import from_pretrained, read_json
 from ..model_kind import Config, ModelKind, ParentModels
+from ..remainder import Remainder
 from ..weights import load_strictly, read_weights
-from .stock_formats import PLACEHOLDER_KEY, own_encoder, own_predictor_config, picked, stock_config
+from .stock_formats import PLACEHOLDER_KEY, own_encoder, own_predictor_config, picked, stock_config, stock_type
 
 # Parts of stock models that lie outside the encoder. They are named in the plan, and are no error.
 HEADS = ("pooler", "classifier", "pre_logits", "embeddings.mask_token")
+KEPT_HEADS = ("pooler", "embeddings.mask_token")  # those that `AutoModel` loads
+HEAD_KEYS = ("id2label", "label2id", "problem_type", "auto_map")  # in a config, about parts that are not kept
 MASK_TOKENS = "predictor.embeddings.mask_tokens"
 PREDICTORS = {
     JepaPredictorConfig.model_type: (JepaPredictor, JepaPredictorConfig),
@@ -38,14 +41,15 @@ class VitKind(ModelKind):
 
     model_type: str
     layout: layouts.Layout = field(default_factory=lambda: layouts.VIT)  # the stored names of the encoder's weights
-    prefix: str  # the prefix of those names in a classifier
-    has_class_token: bool = False
+    gated_layout: layouts.Layout | None = None  # the same, for a model with gated MLPs, if they differ
+    prefix: str  # the prefix of those names in a classifier, or beside a text tower
+    loads_as_ours: bool = False  # whether `JepaEncoder.from_pretrained` takes it
 
     can_be_parent = True
     subject = "A vision transformer"
 
     def load(self, name: str, config: Config) -> Any:
-        if self.is_our_export(config) and not self.has_class_token:
+        if self.is_our_export(config) and self.loads_as_ours:
             return from_pretrained(JepaEncoder, name)
         return super().load(name, config)
 
@@ -53,18 +57,33 @@ class VitKind(ModelKind):
         own_encoder(config)
 
     def load_parent(self, folder: Path, config: Config, name: str) -> ParentModels:
-        encoder_class, own_config = own_encoder(config)
         tensors = {key.removeprefix(self.prefix): value for key, value in read_weights(folder).items()}
-        left_out = [head for head in HEADS if _take(tensors, head)]
         inside = _take(tensors, "predictor") if self.model_type == "vjepa2" else {}
-        encoder = load_strictly(encoder_class, own_config, self.layout, tensors, name)
-        predictor = _predictor(folder, config, own_config, inside, f"the predictor of {name}")
-        return ParentModels(encoder=encoder, predictor=predictor, left_out=left_out)
+        encoder, heads = self.take_encoder(tensors, config, name)
+        predictor = _predictor(folder, config, encoder.config, inside, f"the predictor of {name}")
+        kept = {key: value for head in KEPT_HEADS for key, value in heads.get(head, {}).items()}
+        remainder = None if self.files else Remainder.of(config, kept)
+        return ParentModels(encoder=encoder, predictor=predictor, remainder=remainder, left_out=list(heads))
+
+    def take_encoder(self, stored: dict[str, Tensor], config: Config, name: str) -> tuple[Any, dict[str, Any]]:
+        """Load `stored` into our own encoder class. Returns it, and the tensors of each part that lies outside it."""
+        encoder_class, own_config = own_encoder(config)
+        tensors = {key.removeprefix(self.prefix): value for key, value in stored.items() if value.numel()}
+        tensors.pop("embeddings.position_ids", None)  # in older files
+        heads = {head: taken for head in HEADS if (taken := _take(tensors, head))}
+        return load_strictly(encoder_class, own_config, self._layout(own_config), tensors, name), heads
+
+    def _layout(self, config: Any) -> layouts.Layout:
+        return (config.gated_mlp and self.gated_layout) or self.layout
 
     def exported_type(self, config: Any) -> str:
-        if not config.is_stock:
-            return config.model_type
-        return "dinov2" if config.layer_scale else "vit" if config.class_token else "ijepa"
+        return stock_type(config) or config.model_type
+
+    def export_like_parent(self, encoder: Any, remainder: Remainder) -> tuple[Any, dict[str, Tensor]]:
+        stock = {key: value for key, value in remainder.config["stock"].items() if key not in HEAD_KEYS}
+        config = AutoConfig.for_model(**stock | picked(encoder.config, "image_size", "num_channels"))
+        config.update({"architectures": [self.model_class], "dtype": "float32"})
+        return config, self.export(encoder, {}, True)[1] | remainder.tensors()
 
     def export(self, model: Any, others: dict[str, Any], is_trained: bool) -> tuple[Any, dict[str, Tensor]]:
         encoder = model.base_model
@@ -72,7 +91,7 @@ class VitKind(ModelKind):
         if own.pop("embeddings.whitener", None) is not None:
             embeddings = encoder.embeddings
             own["embeddings.projection.weight"] = embeddings.matrix().view_as(embeddings.projection.weight)
-        tensors = self.layout.to_stored(own)
+        tensors = self._layout(encoder.config).to_stored(own)
         if self.model_type == model.config.model_type:
             config = copy.deepcopy(model.config)
             config.update({"whiten_patches": False} if isinstance(config, JepaEncoderConfig) else {})
@@ -106,8 +125,8 @@ class VitKind(ModelKind):
             return {"AutoModel": "PooledIJepaModel"} if self.model_type == "ijepa" else super().auto_classes(model)
         return {**super().auto_classes(model), name.replace("Jepa", "AutoModel"): name} if self.files else {}
 
-    def usage(self, model: str, data: DataSettings, image_size: int, is_classifier: bool = False) -> str:
-        return encoder_usage(model, data, image_size, is_classifier, bool(self.files), self.has_class_token)
+    def usage(self, model: str, data: DataSettings, readout: Readout, is_classifier: bool = False) -> str:
+        return encoder_usage(model, data, readout, is_classifier, bool(self.files), pools_itself=self.loads_as_ours)
 
 
 class VideoVitKind(VitKind):

@@ -38,6 +38,7 @@ def resolve_shape(model: ModelSettings, survey: Survey, has_gpu: bool, cpu_grid:
     images, channels = survey.images or math.inf, len(survey.mean)
     gpu_size = "tiny" if images < 20_000 else "small" if images < 500_000 else "base"
     model.fill(size=gpu_size if has_gpu else "micro", architecture="jepa", layer_norm_eps=1e-6, hidden_act="gelu")
+    model.fill(num_register_tokens=0, gated_mlp=False)
     size = SIZES[model.size]
     model.fill(hidden_size=size.width, num_hidden_layers=size.depth)
     model.fill(
@@ -67,7 +68,13 @@ def _check(model: ModelSettings, channels: int) -> None:
     if model.mttt_sgd and model.mttt_steps > model.cells:
         raise UsageError(f"model.mttt_sgd cannot share {model.cells} tokens among {model.mttt_steps} inner steps.")
     if not model.only_attends and model.architecture != "jepa":
-        raise UsageError(f"The class token of model.architecture {model.architecture} needs model.mixer attention.")
+        raise UsageError(f"model.architecture {model.architecture} needs model.mixer attention.")
+    if model.num_register_tokens and model.architecture in ("jepa", "siglip"):
+        raise UsageError(f"model.num_register_tokens needs a class token, and {model.architecture} has none.")
+    if model.architecture == "dinov3" and (
+        model.learned_positions or model.hidden_size // model.num_attention_heads % 4
+    ):
+        raise UsageError("model.architecture dinov3 has no positions to learn, and needs heads of 4, 8, ... channels.")
     if model.whiten_features and not model.only_attends:
         raise UsageError("model.whiten_features needs attention in every layer. Turn it off.")
 
@@ -75,6 +82,8 @@ def _check(model: ModelSettings, channels: int) -> None:
 def _check_video(model: ModelSettings) -> None:
     if asked := model.changed(IMAGE_KEYS):
         raise UsageError(f"model.{asked[0]} is for images only.")
+    if model.architecture in ("dinov3", "siglip") or model.num_register_tokens:
+        raise UsageError("A model with registers, a DINOv3 or a SigLIP can be trained on images only.")
     if model.num_frames % model.tubelet_size:
         raise UsageError(
             f"model.tubelet_size {model.tubelet_size} must divide model.num_frames {model.num_frames}. "

@@ -16,12 +16,14 @@ from ...data.image_set import ImageSet, Item
 from ...data.reading import ImageReader
 from ...data.rng import Purpose, generator
 from ...data.unreadable import UnreadableFiles
+from ...hub.usage import POOLING_WORDS
 from ..evaluator import Subject
 from .labelled_features import MAX_CROSS_VALIDATED, LabelledFeatures, class_numbers
 from .subset_size import classes_to_score, only_classes, probe_seconds, subset_sizes
 
 QUERY_SHARE = 0.2  # of the labelled training images, when there are no others to classify
 UNLABELLED_IMAGES = 256
+IMAGES_AT_ONCE = 16
 
 
 class FeaturesNotFinite(JepaError):
@@ -41,8 +43,10 @@ class EvalSubset:
         reader: ImageReader,
         batch_size: int,
         may_cross_validate: bool = True,
+        always_cross_validates: bool = False,  # also where the sizes of the bank and the queries made the labels few
+        pooling: str = "mean",
     ) -> None:
-        self.reader, self.batch_size = reader, batch_size
+        self.reader, self.batch_size, self.pooling = reader, batch_size, pooling
         self.has_only_held_out_labels = len(class_names(train)) < 2 <= len(class_names(held_out))
         if held_out and self.has_only_held_out_labels:
             train, held_out = held_out, None
@@ -61,7 +65,8 @@ class EvalSubset:
         self.items = bank + queries
         self.views = (bank_views, query_views)
         self.has_held_out = bool(given)
-        is_few = may_cross_validate and len(bank) <= min(query_size, bank_size, MAX_CROSS_VALIDATED)
+        most = min(MAX_CROSS_VALIDATED, len(bank) if always_cross_validates else min(query_size, bank_size))
+        is_few = may_cross_validate and len(bank) <= most
         self.is_cross_validated = self.has_labels and not given and is_few
         if given or self.is_cross_validated:
             self.queries = len(queries if given else bank)
@@ -72,7 +77,8 @@ class EvalSubset:
             raise failures.error(f"Too few {reader.settings.noun} can be read to measure the run on")
 
         labels = [item.label for item in self.items]
-        self.labels = class_numbers(labels, list(dict.fromkeys(labels[: self.sizes[0]])))
+        self.class_names = list(dict.fromkeys(labels[: self.sizes[0]]))
+        self.labels = class_numbers(labels, self.class_names)
         if self.has_held_out and (self.labels[-self.queries :] < 0).all():
             raise UsageError(
                 f"The evaluation images share no class with the training images: they have {labels[-1]!r} "
@@ -96,21 +102,36 @@ class EvalSubset:
         return probe_seconds(self.sizes[0], len(self.classes), self.is_cross_validated)
 
     def features(self, subject: Subject) -> Tensor:
-        """Return the mean-pooled features of each item. They are cached, so each subject runs only once."""
+        """Return the pooled features of each item. They are cached, so each subject runs only once."""
         if subject not in self._features:
             self._features[subject] = map_views(
-                lambda views: subject.encode(views, "mean"), self.views, self.batch_size
+                lambda views: subject.encode(views, self.pooling), self.views, self.batch_size
             )
         return self._features[subject]
+
+    def extract(self, subject: Subject, image_size: int) -> None:
+        """Compute the `features` of a subject that prepares each image itself, for a model of `image_size`."""
+        settings = self.reader.settings
+        reader = ImageReader(
+            settings.model_copy(update={"shrink_to": settings.shrink_to and 2 * image_size}), self.reader.image_size
+        )
+        with PartialState().split_between_processes(self.items) as items:
+            parts = [items[start : start + IMAGES_AT_ONCE] for start in range(0, len(items), IMAGES_AT_ONCE)]
+            batches = (torch.stack([subject.prepare(reader.read(item)) for item in part]) for part in parts)
+            own = [subject.encode(batch, self.pooling).float().cpu().numpy() for batch in batches]
+        self._features[subject] = torch.from_numpy(np.concatenate(gather_object(own)))
 
     def map_tokens(self, subject: Subject, function: Callable[[Tensor], Tensor]) -> Tensor:
         """Apply `function`, from tokens (batch, cells, width) to (batch, width), to all items, and cache `features`."""
 
-        def with_mean(views: Tensor) -> Tensor:
+        def with_pooled(views: Tensor) -> Tensor:
+            if self.pooling != "mean":
+                both = subject.encode(views, f"{self.pooling}+dense")
+                return torch.cat([both[:, 0], function(both[:, 1:])], dim=1)
             tokens = subject.encode(views, "dense").flatten(1, -2)
             return torch.cat([tokens.mean(1), function(tokens)], dim=1)
 
-        self._features[subject], rows = map_views(with_mean, self.views, self.batch_size).chunk(2, dim=1)
+        self._features[subject], rows = map_views(with_pooled, self.views, self.batch_size).chunk(2, dim=1)
         if not self._features[subject].isfinite().all():
             raise FeaturesNotFinite
         return rows
@@ -131,7 +152,7 @@ class EvalSubset:
         return (rows, None) if self.is_cross_validated else (rows.take(~is_query), rows.take(is_query))
 
     def protocol(self, method: str, is_pooled: bool) -> str:
-        return f"{self.describe()}; mean token; {method}"
+        return f"{self.describe()}; {POOLING_WORDS[self.pooling]}; {method}"
 
 
 @torch.no_grad()

@@ -41,6 +41,7 @@ class LabelledFeatures:
     chosen: np.ndarray  # the indices of the selected rows
     device: torch.device
     token_source: TokenSource | None = None
+    center: Tensor | None = None  # (width,), subtracted from each row as it is read
 
     @classmethod
     def of(
@@ -66,10 +67,17 @@ class LabelledFeatures:
     def take(self, rows: np.ndarray) -> "LabelledFeatures":
         return replace(self, chosen=self.chosen[rows])
 
+    def columns(self, columns: slice, center: Tensor | None = None) -> "LabelledFeatures":
+        return replace(self, features=self.features[:, columns], center=center)
+
+    def mean(self) -> Tensor:
+        return torch.stack([features.sum(dim=0) for features, _ in self.chunks()]).sum(dim=0) / len(self)
+
     def chunks(self, size: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         for start in range(0, len(self), size or CHUNK_ROWS):
             rows = self.chosen[start : start + (size or CHUNK_ROWS)]
             features = torch.as_tensor(self.features[rows], dtype=torch.float32, device=self.device)
+            features = features if self.center is None else features - self.center
             yield features, torch.as_tensor(self.all_labels[rows], dtype=torch.int64, device=self.device)
 
     def accuracy(self, predictions: Tensor) -> float:

@@ -1,22 +1,34 @@
 """The evaluator that fits probes to a subject's features."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
 from ...common.console import say
 from ...training.progress import Scores
-from ..evaluator import NOT_HELD_OUT, Evaluator, Judgement, Measurement, Subject
+from ..baselines import Baseline, Splits
+from ..evaluator import NOT_HELD_OUT, Evaluator, Judgement, Measurement, Subject, merged
 from ..features.eval_subset import EvalSubset
-from ..features.labelled_features import LabelledFeatures, count_repeats, for_validation, stratified_mask
+from ..features.labelled_features import (
+    MAX_CROSS_VALIDATED,
+    LabelledFeatures,
+    count_repeats,
+    for_validation,
+    stratified_mask,
+)
 from ..features.pixels import pixel_baseline
+from ..report.confusion import confusion_matrix
+from ..report.page import Gallery
 from ..report.tables import scores_with_intervals
 from . import DEFAULT_PROBES
+from .knn import KnnProbe
 from .probe import Probe, probes_named
 from .verdict import probe_verdict, regression_warnings
 
 SECONDS_IN_SILENCE = 5
+VALIDATION = "selection_"  # before a probe's name: its score on training samples, where the queries are a test split
 
 
 class ProbeData(Protocol):
@@ -45,9 +57,17 @@ class Probes(Evaluator):
     def measure(self, subject: Subject) -> Measurement:
         return self.score(subject, *self.data.train_and_test(subject))
 
-    def score(self, subject: Subject, train: LabelledFeatures, test: LabelledFeatures | None) -> Measurement:
+    def measure_variant(self, subject: Subject, splits: Splits, is_centered: bool) -> Measurement:
+        """Score one way of taking a baseline's features. If they are centred, skip the probes that ignore that."""
+        return self.score(subject, *splits, is_centered)
+
+    def score(
+        self, subject: Subject, train: LabelledFeatures, test: LabelledFeatures | None, is_centered: bool = False
+    ) -> Measurement:
         hits = {}
         for name, probe in self.probes.items():
+            if is_centered and (probe.ignores_centering or not probe.is_pooled):
+                continue
             if not probe.quick:
                 say(f"Fitting the {name} probe ({subject.name}, {len(train):,} images)")
             hits[name] = (
@@ -72,14 +92,30 @@ class Probes(Evaluator):
             | counts
         )
 
-    def compare_with_few_labels(self, subjects: list[Subject], per_class: float) -> dict[str, Any]:
+    def compare_with(self, subjects: list[Subject], baselines: Sequence[Baseline]) -> dict[str, Any]:
+        """Like `compare`, with other models too. The first of `subjects` is ours."""
+        measured = {subject.name: self.measure(subject) for subject in subjects}
+        results = self.compare_measured(measured)
+        for baseline in baselines:
+            scores = baseline.score(self.data.train_and_test, self.measure_variant)
+            results = merged(results, scores.results(list(self.probes), measured["encoder"], self.is_cross_validated))
+        return results
+
+    def compare_with_few_labels(
+        self, subjects: list[Subject], per_class: float, baselines: Sequence[Baseline] = ()
+    ) -> dict[str, Any]:
         """Like `compare`, with only `per_class` training samples of each class, or that fraction if it is below 1."""
-        scores = {}
-        for subject in subjects:
+
+        def few(subject: Subject) -> Splits:
             train, test = self.data.train_and_test(subject)
-            train = train.take(np.flatnonzero(stratified_mask(train.labels, per_class)))
-            scores[subject.name] = self.score(subject, train, test).scores
-        return scores_with_intervals(scores, self.data.sizes[1]) | {"train_images": len(train)}
+            return train.take(np.flatnonzero(stratified_mask(train.labels, per_class))), test
+
+        measured = {subject.name: self.score(subject, *few(subject)) for subject in subjects}
+        results = scores_with_intervals({name: each.scores for name, each in measured.items()}, self.data.sizes[1])
+        for baseline in baselines:
+            scores = baseline.score(few, self.measure_variant)
+            results = merged(results, scores.results(list(self.probes), measured["encoder"], False))
+        return results | {"train_images": len(few(subjects[0])[0])}
 
 
 class RunProbes(Probes):
@@ -91,32 +127,41 @@ class RunProbes(Probes):
         pixels = pixel_baseline(subset.reader.image_size)
         super().__init__(subset, probes_named(DEFAULT_PROBES, quick=True), pixels)
         self.queries_are_test = queries_are_test and (subset.has_held_out or subset.has_only_held_out_labels)
+        self.prefixes += (VALIDATION,)
         self.trains_on_labels, self.is_classifier = trains_on_labels, is_classifier
         if subset.probe_seconds() > SECONDS_IN_SILENCE:
             say(f"Fitting the probes to the raw pixels of {subset.describe()}.")
-        self.pixel_scores, _, self.pixel_hits = super().measure(pixels)
+        self.pixel_scores, _, self.pixel_hits = self.score(pixels, *subset.train_and_test(pixels))
 
     def describe(self) -> str:
         return f"{'accuracy, ' * self.is_classifier}kNN and a linear probe, on {self.data.describe()}"
 
     def measure(self, subject: Subject) -> Measurement:
-        scores, _, hits = super().measure(subject)
+        splits = self.data.train_and_test(subject)
+        scores, _, hits = self.measure_variant(subject, splits, False)
+        choosing = [scores[name] for name in scores if name.startswith(VALIDATION) == self.queries_are_test]
         return Measurement(
             scores
             | {f"{name}_pixels": score for name, score in self.pixel_scores.items()}
-            | self._selection(subject, scores),
-            per_query={**hits, **{f"{name}_pixels": each for name, each in self.pixel_hits.items()}},
+            | ({"selection_score": sum(choosing) / len(choosing)} if choosing else {}),
+            partial(self._draw, *splits),
+            {**hits, **{f"{name}_pixels": each for name, each in self.pixel_hits.items()}},
         )
 
-    def _selection(self, subject: Subject, scores: Scores) -> Scores:
-        """Score the step for the choice of the best one. A test split has no say, or its own score would be spoiled."""
-        if self.queries_are_test:
-            if self.data.has_only_held_out_labels:
-                return {}
-            bank, _ = self.data.train_and_test(subject)
-            held_out = for_validation(bank.labels)
-            scores = self.score(subject, bank.take(~held_out), bank.take(held_out) if held_out.any() else bank).scores
-        return {"selection_score": sum(scores.values()) / len(scores)}
+    def measure_variant(self, subject: Subject, splits: Splits, is_centered: bool) -> Measurement:
+        """If the queries are a test split, also score the bank alone: choosing by the test would spoil its score."""
+        measured, bank = self.score(subject, *splits, is_centered), splits[0]
+        if not self.queries_are_test or self.data.has_only_held_out_labels:
+            return measured
+        held_out = for_validation(bank.labels)
+        is_few = 1 < len(bank) <= MAX_CROSS_VALIDATED
+        parts = (bank, None) if is_few else (bank.take(~held_out), bank.take(held_out) if held_out.any() else bank)
+        validated = self.score(subject, parts[0], parts[1], is_centered).scores
+        return measured._replace(scores=measured.scores | {VALIDATION + name: each for name, each in validated.items()})
+
+    def _draw(self, train: LabelledFeatures, test: LabelledFeatures | None) -> list[Gallery]:
+        predicted = KnnProbe().cross_predict(train) if test is None else KnnProbe().predict(train, test)
+        return [confusion_matrix((test or train).labels, predicted, self.data.class_names)]
 
     def results(self, scores: Mapping[str, Scores]) -> dict[str, Any]:
         return super().results({**scores, "pixels": self.pixel_scores}) | {"image_size": self.data.reader.image_size}

@@ -19,6 +19,8 @@ MAX_CACHED_VALUES = 250_000_000
 
 
 class LinearProbe(Probe):
+    ignores_centering = True
+
     def protocol(self) -> str:
         fixed, chosen = f"with C = {DEFAULT_STRENGTH:g}", "the L2 penalty chosen on a fifth of the training images"
         return f"logistic regression on standardised features, by L-BFGS, {fixed if self.quick else chosen}"

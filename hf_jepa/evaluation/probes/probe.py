@@ -17,6 +17,7 @@ class Probe(ABC):
     quick: bool = False  # Skip any hyperparameter search, because a run evaluates often.
 
     is_pooled: ClassVar[bool] = True  # Otherwise it reads `token_source`, which a stream cannot give.
+    ignores_centering: ClassVar[bool] = False  # whether a constant added to the features leaves its score the same
     cross_validation: ClassVar[str] = f"{FOLDS}-fold cross-validation"  # what `cross_predict` does, in words
 
     @abstractmethod

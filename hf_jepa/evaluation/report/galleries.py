@@ -67,7 +67,7 @@ class Pictures(Evaluator):
 
     def _tile(self, item: Item) -> Tile:
         view = self._view(item)
-        caption = next(iter(item.captions), item.label or item.name)
+        caption = next(iter(item.captions), item.label or "")
         return Tile(to_picture(torch.zeros(3, 1, 1) if view is None else view), caption, item.name)
 
     def _masked_tiles(self, items: list[Item]) -> list[Tile]:

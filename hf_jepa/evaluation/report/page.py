@@ -44,7 +44,7 @@ CHARTS = {
 class Tile(NamedTuple):
     picture: Image.Image
     caption: str = ""
-    name: str = ""  # shown on hover
+    name: str = ""  # the image's file or row
 
     @property
     def data_url(self) -> str:
@@ -54,10 +54,16 @@ class Tile(NamedTuple):
         return f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
+class Cell(NamedTuple):
+    text: str
+    shade: float = 0.0  # from 0 to 1
+
+
 class Gallery(NamedTuple):
     title: str
     explanation: str
-    rows: Sequence[Sequence[Tile]]
+    rows: Sequence[Sequence[Tile]] = ()
+    table: Sequence[Sequence[Cell]] = ()  # Its first row and column are headings.
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from ..advice import describe_method
 from ..intervals import wilson_interval
 
 SUBJECT_TITLES = {
     "encoder": "This encoder",
+    "adapted": "Adapted, and not kept",
     "start": "Starting weights",
     "untrained": "Untrained encoder",
     "pixels": "Raw pixels",
@@ -22,23 +24,36 @@ def scores_with_intervals(scores: dict[str, dict[str, float]], test_images: int)
 
 
 def score_table(results: dict[str, Any]) -> str:
-    """The probes' accuracies as a Markdown table, with 95% intervals."""
-    probes = list(results["baselines"]["pixels"])
-    rows = [["Features", *probes]]
-    for subject, title in SUBJECT_TITLES.items():
-        if subject != "encoder" and subject not in results["baselines"]:
-            continue
-        scores, intervals = (each["baselines"].get(subject, each) for each in (results, results["intervals"]))
-        rows.append(
-            [
-                title,
-                *(
-                    f"{scores[probe]:.1%} ({100 * intervals[probe][0]:.1f} to {100 * intervals[probe][1]:.1f})"
-                    for probe in probes
-                ),
-            ]
-        )
-    return markdown_table(rows)
+    """The probes' accuracies as a Markdown table, with 95% intervals, and how any other model was read."""
+    rows = [[cell.replace("|", "\\|") for cell in row] for row in score_rows(results)]
+    return "\n\n".join(filter(None, [markdown_table(rows), baseline_methods(results)]))
+
+
+def score_rows(results: dict[str, Any]) -> list[list[str]]:
+    """The cells of the table of scores. Beside other models, it also has each one's size and speed."""
+    baselines, intervals = results["baselines"], results["intervals"]["baselines"]
+    probes, models = list(baselines["pixels"]), baselines.get("models", {})
+    has_costs = bool(models) and "parameters" in results
+    subjects = [(SUBJECT_TITLES["encoder"], results, results["intervals"])]
+    for name, own in models.items():
+        subjects.append((f"`{name}`" + " (parent)" * own["is_parent"], own, intervals["models"][name]))
+    subjects += [(title, baselines[key], intervals[key]) for key, title in SUBJECT_TITLES.items() if key in baselines]
+    rows = [["Features", *probes, *["Parameters", "ms per image"] * has_costs]]
+    for title, own, bounds in subjects:
+        scores = [f"{own[each]:.1%} ({100 * bounds[each][0]:.1f} to {100 * bounds[each][1]:.1f})" for each in probes]
+        costs = [f"{own['parameters']:,}", f"{own['milliseconds']:g}"] if "parameters" in own else ["", ""]
+        rows.append([title, *scores, *costs * has_costs])
+    return rows
+
+
+def baseline_methods(results: dict[str, Any]) -> str:
+    """Say which pooling, centring and resolution gave each other model its best scores."""
+    return "\n".join(
+        f"`{name}` is at its best: "
+        + "; ".join(f"{probe} with {describe_method(method)}" for probe, method in own["methods"].items())
+        + "."
+        for name, own in results["baselines"].get("models", {}).items()
+    )
 
 
 def markdown_table(rows: list[list[str]]) -> str:

@@ -14,7 +14,8 @@ SKIPPED = tuple(f"skipped_queries_{direction}" for direction in DIRECTIONS)
 
 def text_table(results: dict[str, Any]) -> str:
     """The scores as a Markdown table, followed by what they were measured on."""
-    subjects = {"encoder": results} | {name: own for name, own in results["baselines"].items() if name != "pixels"}
+    baselines = {name: results["baselines"][name] for name in ("start", "untrained") if name in results["baselines"]}
+    subjects = {"encoder": results} | baselines
     rows = [["Score", *(SUBJECT_TITLES[subject] for subject in subjects)]]
     rows += [
         [title, *(f"{own[key]:.1%}" for own in subjects.values())] for key, title in NAMES.items() if key in results

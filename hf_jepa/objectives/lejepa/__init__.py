@@ -65,7 +65,7 @@ class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, S
     def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
         training.fill(optim="adamw" if model.init_from else "muon")
         has_enough = budget.images is None or budget.images >= MIN_IMAGES_TO_WHITEN
-        can_whiten = model.backbone.can_whiten and model.only_attends
+        can_whiten = model.can_whiten and model.only_attends and model.trainable_layers == "all"
         model.fill(whiten_features=self._may_whiten and can_whiten and has_enough and not budget.is_smoke_test)
         has_a_shape = model.is_set("hidden_size") or model.mixer_pattern or len(model.mixer) > 1
         if not (budget.has_gpu or budget.is_long or has_a_shape):

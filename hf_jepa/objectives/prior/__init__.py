@@ -11,11 +11,13 @@ from ...common.errors import UsageError
 from ...common.settings import auto, setting
 from ...data.augmentation_settings import SMALLEST_SHRUNK_SIDE
 from ...data.settings import DataSettings
+from ...training.settings import TrainingSettings
 from ..settings import FeatureCache
 from ..shared.generator_settings import GeneratorSettings
 
 if TYPE_CHECKING:
     from ...backbones.parent import Parent
+    from ...data.opening import RunData
     from ...data.reading import ImageReader
     from ...evaluation.evaluator import Evaluator
     from ...evaluation.run_context import RunContext
@@ -153,11 +155,12 @@ class PriorSettings(GeneratorSettings):
         return Prior(self, config)
 
     def feature_cache(
-        self, objective: "Objective", reader: "ImageReader", is_stream: bool, dry_run: bool
+        self, objective: "Objective", reader: "ImageReader", data: "RunData", training: TrainingSettings
     ) -> FeatureCache | None:
         from ...common.console import say
 
-        if self.latent_cache and is_stream:
+        dry_run = getattr(training, "dry_run", False)
+        if self.latent_cache and data.size is None:
             raise UsageError("objective.latent_cache cannot go with a stream. Leave it out.")
         if self.latent_cache and dry_run:
             say("The latent cache is not built in a dry run, so steps are timed without it.")

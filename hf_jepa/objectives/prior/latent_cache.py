@@ -18,7 +18,7 @@ from torch.utils.data import Dataset
 from ...common.atomic import atomic_file
 from ...common.console import progress_bar
 from ...common.errors import UsageError
-from ...data.cache import DECIDING_KEYS, identity_of
+from ...data.cache import deciding_settings, identity_of
 from ...data.formats import UnreadableImage
 from ...data.image_set import ImageSet, Item
 from ...data.loading import load_in_workers
@@ -55,15 +55,17 @@ class LatentReader(ImageReader):
 class LatentCache:
     """Caches slots on disk. Files are named by a hash of their inputs and written atomically, so none is ever stale."""
 
+    subset = None
+
     def __init__(self, folder: Path, views: range, slot_shape: tuple[int, ...], images: ImageReader) -> None:
         self.folder, self.views, self.image_reader = folder, views, images
         self.row_shape = (len(views), *slot_shape)
         self.reader = LatentReader(images.settings, images.image_size)
 
-    def fill(self, model: Any, images: ImageSet, workers: int) -> None:
+    def fill(self, model: Any, images: ImageSet, workers: int) -> float:
         """Write the missing cache files, sharing the work among the processes. Every process must call this."""
         self.tokenizer, reader = model.tokenizer, self.image_reader
-        deciding = reader.settings.model_dump(include={*DECIDING_KEYS, "native_crop", "image_mean", "image_std"})
+        deciding = deciding_settings(reader.settings, "native_crop", "image_mean", "image_std")
         self.key = hashlib.sha256(ascii([VERSION, self.views, self.row_shape, reader.image_size, deciding]).encode())
         for tensor in self.tokenizer.state_dict().values():
             self.key.update(tensor.cpu().contiguous().numpy().tobytes())
@@ -88,6 +90,7 @@ class LatentCache:
         self.reader.files.extend(files)
         self.reader.rows.update((item.name, row) for row, item in enumerate(images.items()))
         self.reader.built.extend(gather_object(missing))
+        return 0.0
 
     def _file(self, images: ImageSet, rows: range) -> Path:
         digest = self.key.copy()

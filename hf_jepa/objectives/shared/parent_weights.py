@@ -20,6 +20,14 @@ def load_weights(objective: Objective, parent: Parent) -> None:
         load_resized(parent.predictor, predictor)
 
 
+def freeze_lower_stages(objective: Objective, model: ModelSettings) -> None:
+    """Apply `model.trainable_layers` to the objective's encoder, or to the trained one if it exports an average."""
+    exported = objective.exports()[""]
+    trained = next((each for each, average in objective.ema_pairs() if average is exported), exported)
+    for stage in trained_backbone(trained).frozen_stages(model):
+        stage.requires_grad_(False)
+
+
 def undo_whitening(parent: Parent, model: ModelSettings) -> None:
     """Remove a LeJEPA parent's feature whitening if this run does its own, because it would hide a collapse."""
     if model.whiten_features and parent.objective == "lejepa":

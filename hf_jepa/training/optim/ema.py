@@ -21,8 +21,17 @@ def frozen_copy(model: Model) -> Model:
 @torch.no_grad()
 def update_ema(model: nn.Module, average: nn.Module, share: Tensor) -> None:
     """Move `average` towards `model` by `share`, which is 1 - momentum as a tensor on the device."""
-    old, new = ([local_shard(weight) for weight in each.parameters()] for each in (average, model))
-    torch._foreach_lerp_(old, new, [share] * len(old))
+    pairs = [pair for pair in zip(average.parameters(), model.parameters(), strict=True) if pair[1].requires_grad]
+    if pairs:
+        old, new = ([local_shard(weight) for weight in each] for each in zip(*pairs, strict=True))
+        torch._foreach_lerp_(old, new, [share] * len(old))
+
+
+def share_frozen_weights(model: nn.Module, average: nn.Module) -> None:
+    """Free the average's copies of the weights that never change."""
+    for weight, copied in zip(model.parameters(), average.parameters(), strict=True):
+        if not weight.requires_grad and type(weight.data) is Tensor and torch.equal(weight, copied):
+            copied.data = weight.data
 
 
 class CastWeights:

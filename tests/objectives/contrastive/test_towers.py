@@ -59,7 +59,7 @@ def test_the_published_start(clip, captioned_videos, tmp_path):
     ours = AutoModel.from_pretrained(train_tiny(captioned_videos, tmp_path, starting_from(folder, settings)))
     assert ours.logit_scale.exp().item() == pytest.approx(14.2857, abs=1e-4)
     assert ours.visual_projection.weight.std().item() == pytest.approx(16**-0.5, rel=0.05)
-    assert not ours.vision_model.layers[0].mlp.is_quick
+    assert ours.vision_model.layers[0].mlp.activation == "gelu"
     torch.testing.assert_close(ours.text_model.state_dict(), stock.text_model.state_dict(), atol=1e-5, rtol=0)
 
 

@@ -1,0 +1,46 @@
+"""The answer to "is it better than the download?": which model to use, and what to try next."""
+
+import shlex
+from typing import Any
+
+from ..hub.usage import POOLING_WORDS
+from .comparison import Standing
+
+FINE_TUNE = "fine-tune it on the labels, with --objective.name classify"
+
+
+def recommendation(results: dict[str, Any], is_the_parent: bool = False) -> dict[str, Any]:
+    """Compare the model with its best baseline, by the first probe. `model` is None where ours is the one to use.
+
+    `is_the_parent` says that the model is its parent's weights, because nothing better was found.
+    """
+    probe, models = next(iter(results["protocols"])), results["baselines"]["models"]
+    name = max(models, key=lambda each: models[each][probe])
+    theirs, standing = models[name], Standing(results["comparisons"]["models"][name][probe]["standing"])
+    scores = f"{probe.replace('knn', 'kNN')} accuracy is {results[probe]:.1%} against {theirs[probe]:.1%}"
+    adapt = f"adapt it: hf-jepa train --model.init_from {shlex.quote(name)}, with your --data.train"
+    if is_the_parent and (theirs["is_parent"] or theirs[probe] <= results[probe]):
+        [parent] = (each for each in models if models[each]["is_parent"])
+        return {"model": parent, "text": f"Use `{parent}`, which is what this export holds. Next, {FINE_TUNE}."}
+    if standing is Standing.ABOVE:
+        text = f"Use this encoder: it is above `{name}` at its best ({scores}). Next, train for longer, or {FINE_TUNE}."
+        return {"model": None, "text": text}
+    use, after = f"`{name}` ({describe_method(theirs['methods'][probe])})", FINE_TUNE if theirs["is_parent"] else adapt
+    if standing is Standing.BELOW:
+        return {"model": name, "text": f"Use {use}: this encoder is below it ({scores}). Next, {after}."}
+    if standing is Standing.UNKNOWN:
+        is_ours, why = results[probe] > theirs[probe], f"there are too few labels to tell them apart ({scores})"
+        after = "label more images"
+    else:  # By size and not by the measured time, so that the same scores give the same advice.
+        cost = results["parameters"] * results["image_size"] ** 2
+        is_ours = (cost, -results[probe]) <= (
+            theirs["parameters"] * theirs["methods"][probe]["image_size"] ** 2,
+            -theirs[probe],
+        )
+        why = f"the two are level ({scores}), and it costs no more to run"
+    choice = f"this encoder rather than `{name}`" if is_ours else f"{use} rather than this encoder"
+    return {"model": None if is_ours else name, "text": f"Use {choice}: {why}. Next, {after}."}
+
+
+def describe_method(method: dict[str, Any]) -> str:
+    return f"{POOLING_WORDS[method['pooling']]}{', centred,' * method['is_centered']} at {method['image_size']} px"

@@ -1,0 +1,188 @@
+"""Scoring other pretrained models beside ours, each at its best pooling, centring and resolution."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..backbones.encoder import Encoder, Preprocessor
+from ..backbones.saved_model import SavedModel
+from ..common.errors import UsageError
+from ..data.resizing import Resizing
+from ..data.settings import DataSettings
+from ..data.transforms import Normalize
+from .comparison import compare
+from .evaluator import Measurement, Stopwatch, Subject
+from .features.labelled_features import LabelledFeatures
+from .intervals import wilson_interval
+
+READING_KEYS = ("num_channels", "bands", "high_precision", "intensity_window")
+
+Splits = tuple[LabelledFeatures, LabelledFeatures | None]
+
+
+class Variant(NamedTuple):
+    """One way of taking features from a baseline, with its results. It is plain JSON, because checkpoints keep it."""
+
+    image_size: int
+    resizing: Sequence[Any]  # the fields of a `Resizing`
+    pooling: str
+    center: list[float] | None  # what is subtracted from the features
+    milliseconds: float
+    scores: dict[str, float]
+    hits: dict[str, str]  # by probe: a byte for each query, as hexadecimal text
+
+    def per_query(self, probe: str) -> np.ndarray:
+        return np.frombuffer(bytes.fromhex(self.hits[probe]), np.uint8)
+
+    def method(self) -> dict[str, Any]:
+        return {"image_size": self.image_size, "pooling": self.pooling, "is_centered": self.center is not None}
+
+
+class BaselineScores(NamedTuple):
+    name: str
+    is_local: bool  # Its name is then a path, which must not be published.
+    is_parent: bool
+    parameters: int
+    variants: list[Variant]
+
+    @classmethod
+    def from_json(cls, stored: Sequence[Any]) -> "BaselineScores":
+        *facts, variants = stored
+        return cls._make([*facts, [Variant._make(variant) for variant in variants]])
+
+    def best(self, score: str) -> Variant:
+        """The variant with the highest `score`. Among equals it has the best other scores, and then comes first."""
+        scored = (variant for variant in self.variants if score in variant.scores)
+        return max(scored, key=lambda variant: (variant.scores[score], sum(variant.scores.values())))
+
+    def results(self, probes: Sequence[str], ours: Measurement, is_cross_validated: bool) -> dict[str, Any]:
+        """This baseline's part of the results. Each probe takes its best variant, which can only favour it."""
+        best = {probe: self.best(probe) for probe in probes}
+        scores = {probe: best[probe].scores[probe] for probe in probes}
+        facts = {"parameters": self.parameters, "milliseconds": best[probes[0]].milliseconds}
+        facts |= {"is_parent": self.is_parent, "is_local": self.is_local}
+        parts: dict[str, Any] = {"intervals": {}, "comparisons": {}}
+        for probe in probes:
+            hits = best[probe].per_query(probe)
+            parts["intervals"][probe] = wilson_interval(scores[probe], len(hits))
+            test = compare(ours.scores[probe], scores[probe], ours.per_query[probe], hits, is_cross_validated)
+            parts["comparisons"][probe] = test.to_json()
+        entry = scores | facts | {"methods": {probe: best[probe].method() for probe in probes}}
+        return {
+            "baselines": {"models": {self.name: entry}},
+            "intervals": {"baselines": {"models": {self.name: parts["intervals"]}}},
+            "comparisons": {"models": {self.name: parts["comparisons"]}},
+        }
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """A frozen image encoder that is scored on our model's samples: at its own resolution, and at ours if lower."""
+
+    saved: SavedModel
+    is_parent: bool
+    encoders: dict[Subject, Encoder] = field(default_factory=dict)
+
+    @classmethod
+    def find(cls, name: str, is_parent: bool = False) -> "Baseline":
+        """Read only the model's config, so that a mistake shows before any long work."""
+        saved = SavedModel.find(name)
+        if saved.kind.media(saved.config) != "image":
+            raise UsageError(f"Baselines are image models, and {name} takes videos.")
+        return cls(saved, is_parent)
+
+    def loaded(self, data: DataSettings, image_size: int, device: torch.device) -> "Baseline":
+        """Load it to take images as `data` reads them. `image_size` is that of our model."""
+        own = self.saved.load_encoder(DataSettings(), device)
+        encoders, patch = [own], getattr(own.backbone.model.config, "patch_size", None)
+        if isinstance(patch, int) and patch < image_size < own.image_size and image_size % patch == 0:
+            encoders.append(self.saved.encoder_in(own.dual or own.backbone.model, DataSettings(), image_size))
+        return replace(self, encoders={self._subject(encoder, data): encoder for encoder in encoders})
+
+    def _subject(self, encoder: Encoder, data: DataSettings) -> Subject:
+        theirs, prepare = encoder.prepare.reader.settings, encoder.prepare
+        if any(getattr(theirs, key) != getattr(data, key) for key in READING_KEYS):
+            if not theirs.is_plain_rgb:
+                raise UsageError(f"The baseline {self.saved.name} reads other bands or values than this model does.")
+            return self._timed(encoder, partial(_as_rgb, encoder.prepare, data))
+        return self._timed(encoder, prepare)
+
+    def _timed(self, encoder: Encoder, prepare: Callable[[Tensor], Tensor]) -> Subject:
+        def encode(pixel_values: Tensor, pooling: str) -> Tensor:
+            if pooling == "tokens":
+                return encoder(pixel_values, pooling)
+            return encoder(pixel_values, "+".join(_poolings(encoder))).flatten(1)
+
+        return Subject(self.saved.name, Stopwatch(encode), prepare=prepare)
+
+    def score(
+        self, features_of: Callable[[Subject], Splits], measure: Callable[[Subject, Splits, bool], Measurement]
+    ) -> BaselineScores:
+        """Score every variant. `measure` is told whether a variant only shifts the features of the one before it."""
+        variants: list[Variant] = []
+        for subject, encoder in self.encoders.items():
+            assert isinstance(subject.encode, Stopwatch)
+            for pooling, center, splits in _variants(features_of(subject), _poolings(encoder)):
+                found = measure(subject, splits, center is not None)
+                scores, hits = (
+                    dict(found.scores),
+                    {name: each.tobytes().hex() for name, each in found.per_query.items()},
+                )
+                if center is not None:  # A probe that standardises its features scores the same.
+                    scores, hits = variants[-1].scores | scores, variants[-1].hits | hits
+                size, speed = encoder.image_size, subject.encode.milliseconds
+                variants.append(Variant(size, _resizing(encoder.prepare), pooling, center, speed, scores, hits))
+        parameters = count_parameters(encoder.backbone.model)
+        return BaselineScores(self.saved.name, self.saved.hub_id is None, self.is_parent, parameters, variants)
+
+
+def find_baselines(names: Sequence[str], parent: str | None) -> list[Baseline]:
+    """Find the parent and the named models, and each only once."""
+    found = [*([Baseline.find(parent, is_parent=True)] if parent else []), *map(Baseline.find, names)]
+    unique: dict[Any, Baseline] = {}
+    for baseline in found:
+        unique.setdefault(baseline.saved.identity, baseline)
+    return list(unique.values())
+
+
+def cost_of(subject: Subject, encoder: Any) -> dict[str, float]:
+    """The size and speed of our model, whose `subject` has been timed by a `Stopwatch`."""
+    assert isinstance(subject.encode, Stopwatch)
+    return {"parameters": count_parameters(encoder), "milliseconds": subject.encode.milliseconds}
+
+
+def count_parameters(model: Any) -> int:
+    """Count an encoder's weights as they are saved, with a position table whether it learns or not."""
+    return sum(tensor.numel() for tensor in model.base_model.state_dict().values())
+
+
+def _poolings(encoder: Encoder) -> list[str]:
+    return list(dict.fromkeys([encoder.backbone.own_pooling, "mean"]))
+
+
+def _variants(splits: Splits, poolings: Sequence[str]) -> Iterator[tuple[str, list[float] | None, Splits]]:
+    """Yield each pooling's columns, first as they are and then less the mean of the training rows."""
+    train, test = splits
+    width = train.features.shape[1] // len(poolings)
+    for number, pooling in enumerate(poolings):
+        columns = slice(number * width, (number + 1) * width)
+        center = train.columns(columns).mean()
+        for each in (None, center):
+            changed = train.columns(columns, each), test.columns(columns, each) if test else None
+            yield pooling, None if each is None else each.tolist(), changed
+
+
+def _resizing(prepare: Preprocessor) -> Resizing:
+    stock: Mapping[str, Any] | None = prepare.processor and prepare.processor.to_dict()
+    return Resizing.of(stock) if stock else prepare.reader.settings.resizing
+
+
+def _as_rgb(prepare: Preprocessor, data: DataSettings, image: Tensor) -> Tensor:
+    """Show an RGB model the standardised bands that a run's parent starts with: red, green and blue, or else grey."""
+    bands = Normalize(data.image_mean, data.image_std)(image)
+    return prepare.view(bands[:3] if data.starts_with_rgb else bands.mean(dim=0).expand(3, -1, -1))

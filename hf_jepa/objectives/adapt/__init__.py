@@ -1,0 +1,141 @@
+"""Adapting a pretrained encoder: its last blocks learn to predict what all views of an image have in common.
+
+This file has its `objective.*` settings, and imports no torch.
+"""
+
+import json
+from typing import TYPE_CHECKING, Any, Literal, cast
+
+from ...backbones.settings import ModelSettings
+from ...common.errors import UsageError
+from ...common.settings import auto, setting
+from ...data.augmentation_settings import AugmentationSettings
+from ...data.settings import DataSettings
+from ...training.settings import TrainingSettings
+from ..settings import Budget, FeatureCache, PatchDropoutSettings
+from . import rules
+
+if TYPE_CHECKING:
+    from ...backbones.parent import Parent
+    from ...data.opening import RunData
+    from ...data.reading import ImageReader
+    from ...evaluation.evaluator import Evaluator
+    from ...evaluation.run_context import RunContext
+    from ...training.objective import Objective
+    from .objective import Adapt
+
+PARENT_FILE, SPREAD_FILE = "parent.json", "spread.json"  # among the files that checkpoints keep
+
+
+class AdaptSettings(AugmentationSettings, PatchDropoutSettings):
+    title = "Adapted"
+    summary = (
+        "Its last blocks were trained to predict, from a part of one view of an image, the features that all views "
+        "of it share. Those were read from several depths of the frozen parent."
+    )
+    is_self_supervised = fits_to_parent = gains_from_cpu_bf16 = True
+    cpu_minutes = 20.0
+
+    name: Literal["adapt"] = setting("adapt", "The training method.")
+    num_views: int = auto(4, "Number of random views of each image, whose shared features are the target.", ge=2, le=64)
+    num_images: int = auto(
+        0, "Number of images to train on, each with fixed views. 0 takes all images, with new views each time.", ge=0
+    )
+    cache_gb: float = auto(
+        0.0,
+        "Most memory, in GB for each process, for the frozen blocks' output on the fixed views. 0 computes it again "
+        "at each step.",
+        ge=0,
+    )
+    pooling: Literal["cls", "mean", "pooler"] = auto(
+        "cls", "The vector that is trained: the class token, the mean patch, or CLIP's or SigLIP's own."
+    )
+    anchor_weight: float = auto(0.0, "Weight of the loss that keeps the patch features like the parent's.", ge=0)
+    keep_parent_if_better: bool = auto(
+        True, "Export the parent, at its best pooling, if labels show that it scores above the adapted model."
+    )
+
+    @property
+    def feature_pooling(self) -> str:
+        return self.pooling
+
+    @property
+    def guards_parent(self) -> bool:
+        return self.keep_parent_if_better
+
+    @property
+    def trained_views(self) -> int:
+        """How many of an image's views one step trains on. New views cost a pass each, so all of them are used."""
+        return 1 if self.num_images else self.num_views
+
+    def inherit(self, parent: "Parent") -> None:
+        own = parent.backbone.own_pooling
+        self.fill(pooling=own)
+        if self.pooling not in (own, "mean"):
+            raise UsageError(f"objective.pooling is {self.pooling}, which {parent.name} lacks. Try {own}.")
+        remainder = parent.remainder.config if parent.remainder else None
+        kept = {"table_size": parent.encoder.config.image_size, "remainder": remainder}
+        self._files = self._files | {PARENT_FILE: json.dumps(kept)}
+
+    def describe_start(self, parent: "Parent") -> str:
+        return "adapted"
+
+    def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
+        if not model.init_from:
+            raise UsageError(
+                "Adapting needs a pretrained encoder. Name one, such as --model.init_from facebook/dinov2-small."
+            )
+        if budget.parent:  # A resumed run has every value already.
+            self._files = self._files | {SPREAD_FILE: json.dumps(budget.parent.spread._asdict())}
+            rules.fit_to_budget(self, training, model, budget)
+
+    def resolve(self, model: ModelSettings, data: DataSettings) -> None:
+        self.fill(crop_scale=(0.5, 1.0), horizontal_flip=True, patch_dropout=rules.patch_dropout(model, data))
+        self.fill(anchor_weight=rules.ANCHOR_WEIGHT if self.reads_class_token(model) else 0.0)
+        self.resolve_views(model.image_size, data)
+        if self.num_images and self.cache_gb:  # Each image is decoded once.
+            data.fill(temporary_cache=False)
+        if self.num_images and (data.streaming or data.weights):
+            raise UsageError("objective.num_images cannot choose from a stream or from weighted sources. Set it to 0.")
+        if 0 < self.cache_gb < (needed := self.num_images * self.num_views * rules.view_gb(model, data.num_channels)):
+            raise UsageError(
+                f"The views of objective.num_images {self.num_images:,} take {needed:.3g} GB, and objective.cache_gb "
+                f"is {self.cache_gb:g}. Lower the first, or raise the second."
+            )
+        if model.whiten_features or not model.only_attends:
+            raise UsageError("Adapting needs attention in every layer, and whitens its targets itself. Try lejepa.")
+
+    def reads_class_token(self, model: ModelSettings) -> bool:
+        return self.pooling != "mean" and model.architecture != "siglip"
+
+    def kept_patches(self, model: ModelSettings) -> int:
+        return max(1, round((1 - self.patch_dropout) * model.cells))
+
+    def tokens_per_sample(self, model: ModelSettings) -> int:
+        return self.trained_views * self.kept_patches(model)
+
+    def build(self, model: ModelSettings, data: DataSettings) -> "Adapt":
+        from .objective import Adapt
+
+        return Adapt(self, model, data, **json.loads(self._files.get(PARENT_FILE, "{}")))
+
+    def take_weights(self, objective: "Objective", parent: "Parent") -> None:
+        cast(Any, objective).start_from(parent.remainder)
+
+    def feature_cache(
+        self, objective: "Objective", reader: "ImageReader", data: "RunData", training: TrainingSettings
+    ) -> FeatureCache | None:
+        from .views import ViewStore
+
+        return ViewStore(cast(Any, objective), reader, data.train, training)
+
+    def parent_encoder(self, objective: "Objective", trained: Any) -> Any:
+        return cast(Any, objective).parent_encoder(trained)
+
+    def evaluators(self, run: "RunContext") -> "list[Evaluator]":
+        from ...evaluation.encoder_evaluators import encoder_evaluators
+        from ...evaluation.parent_trial import Spread
+        from .risk import Risk
+
+        evaluators = encoder_evaluators(run, trains_on_labels=False, is_classifier=False, always_cross_validates=True)
+        return [*evaluators, Risk(Spread(**json.loads(self._files[SPREAD_FILE])))]

@@ -1,0 +1,102 @@
+"""The rules that fit an adapting run to its time, its machine and its images. `docs/adapting.md` states them.
+
+Work is counted in passes: one token through one block, forwards.
+"""
+
+import math
+from typing import TYPE_CHECKING
+
+from ...backbones.settings import ModelSettings
+from ...data.settings import DataSettings
+from ...training.settings import TrainingSettings
+from ..settings import Budget
+
+if TYPE_CHECKING:
+    from . import AdaptSettings
+
+LEARNING_RATE = 5e-4  # at a width of 384
+ANCHOR_WEIGHT = 0.5
+BATCH_SIZE = 64
+MIN_GRID = 8  # patches along a side; with fewer, a pretrained ViT is far from what it knows
+MIN_VIEWS, MAX_VIEWS = 4, 16
+MIN_IMAGES, WANTED_IMAGES = 64, 1000  # The resolution gives way until the second number fit in the time.
+VIEWS_SHARE = 0.4  # of `max_minutes`, for the frozen blocks' pass over the fixed views
+USES_OF_A_VIEW = 4  # when the length is given in steps
+MAX_USES_OF_A_VIEW, MIN_STEPS = 30, 400
+MAX_CACHE_GB, CACHE_SHARE = 8.0, 0.25  # the share is of the device's memory
+TRAINED_SHARE = 1 / 3  # of the blocks
+BYTES_PER_VALUE = 2
+
+
+def fit_to_budget(settings: "AdaptSettings", training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
+    assert budget.parent is not None
+    settings.fill(keep_parent_if_better=budget.samples != 0)
+    if budget.samples == 0:
+        model.fill(image_size=budget.parent.image_size)
+    is_told_to_train = budget.samples is not None or model.is_set("trainable_layers")
+    if budget.parent.spread.is_risky and not is_told_to_train:
+        model.fill(image_size=budget.parent.image_size, trainable_layers=0)
+        training.fill(max_steps=0)
+
+    passes = 60 * (budget.minutes or math.inf) * budget.parent.passes_per_second
+    model.fill(trainable_layers=max(1, round(TRAINED_SHARE * model.num_hidden_layers)))
+    model.fill(image_size=_image_size(model, budget, VIEWS_SHARE * passes))
+    _choose_views(settings, model, budget, VIEWS_SHARE * passes / _passes_per_view(model, model.image_size))
+
+    training.fill(optim="adamw")
+    if training.optim == "adamw" and training.base_learning_rate is None:
+        training.fill(learning_rate=float(f"{LEARNING_RATE * min(1, 384 / model.hidden_size):.2g}"))
+    if budget.samples is None and settings.num_images:
+        batch = training.per_device_train_batch_size if training.is_set("per_device_train_batch_size") else BATCH_SIZE
+        uses = MAX_USES_OF_A_VIEW * settings.num_images * settings.num_views
+        training.fill(max_steps=max(MIN_STEPS, math.ceil(uses / batch)))
+    if not budget.has_gpu:  # An evaluation takes as long as a hundred steps.
+        training.fill(eval_steps=0)
+
+
+def patch_dropout(model: ModelSettings, data: DataSettings) -> float:
+    """Keep two patches for each row of the grid. Dropping them before a stem that learns loses more, so keep half."""
+    learns_stem = model.trainable_layers == "all" or data.num_channels != 3
+    return 0.5 if learns_stem else round(1 - min(1, max(16, 2 * model.grid_size) / model.cells), 3)
+
+
+def view_gb(model: ModelSettings, channels: int) -> float:
+    """The memory for one stored view: its tokens, or its pixels if the stem is trained."""
+    tokens = (model.cells + 1 + model.num_register_tokens) * model.hidden_size
+    learns_stem = model.trainable_layers == "all" or channels != 3
+    return BYTES_PER_VALUE * (channels * model.image_size**2 if learns_stem else tokens) / 1e9
+
+
+def _passes_per_view(model: ModelSettings, image_size: int) -> int:
+    return ((image_size // model.patch_size) ** 2 + 1) * model.num_hidden_layers
+
+
+def _image_size(model: ModelSettings, budget: Budget, passes: float) -> int:
+    """The images' own size, between `MIN_GRID` patches and the parent's size, and lower if the time is short."""
+    assert budget.parent is not None
+    largest = budget.parent.image_size // model.patch_size
+    smallest = min(MIN_GRID, largest)
+    views = MIN_VIEWS * min(WANTED_IMAGES, budget.images or math.inf)
+    sizes = [grid * model.patch_size for grid in range(smallest, largest + 1)]
+    fitting = [size for size in sizes if size < budget.short_side + model.patch_size]
+    return max((size for size in fitting if views * _passes_per_view(model, size) <= passes), default=sizes[0])
+
+
+def _choose_views(settings: "AdaptSettings", model: ModelSettings, budget: Budget, affordable: float) -> None:
+    """Choose how many images get fixed views, and how many each. `affordable` is the number that the time allows."""
+    assert budget.parent is not None
+    settings.fill(cache_gb=round(min(MAX_CACHE_GB, CACHE_SHARE * budget.memory / 1e9), 1))
+    if budget.samples is not None:
+        affordable = min(affordable, max(budget.samples / USES_OF_A_VIEW, MIN_VIEWS * MIN_IMAGES))
+    fitting = (settings.cache_gb or math.inf) / view_gb(model, budget.parent.channels)
+    images, views = budget.fixed_images, min(affordable, fitting)
+    if not images or not settings.cache_gb or (budget.has_gpu and fitting < MIN_VIEWS * images):
+        settings.fill(num_images=0)
+    chosen = min(settings.num_images, images) if settings.is_set("num_images") else images
+    settings.fill(num_views=int(min(max(views / chosen, MIN_VIEWS), MAX_VIEWS)) if chosen else MIN_VIEWS)
+    # Rounded, so that a little noise in the timing seldom changes the run.
+    enough = max(MIN_IMAGES, float(f"{min(affordable / settings.num_views, images):.2g}"))
+    every = affordable >= images * settings.num_views
+    settings.fill(num_images=max(1, int(min(images if every else enough, images, fitting / settings.num_views))))
+    if images:
+        settings.num_images = min(settings.num_images, images)

@@ -1,0 +1,104 @@
+"""A run's baseline models, and the promise that adapting never exports a model that scored below its parent."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..backbones.vit.backbone import Vit
+from ..common.console import say
+from ..common.errors import UsageError
+from ..data.resizing import Resizing
+from ..evaluation.advice import describe_method, recommendation
+from ..evaluation.baselines import Baseline, BaselineScores, Variant, find_baselines
+from ..evaluation.evaluator import Measurement, merged
+from ..evaluation.probes.evaluator import VALIDATION, RunProbes
+from ..hub.usage import POOLING_WORDS, Readout
+from ..recipe.schema import Recipe
+from ..training.progress import Scores
+from .publish import Export
+
+
+def find_run_baselines(recipe: Recipe, probes: RunProbes | None) -> list[Baseline]:
+    """Find the models in `baselines`, and the parent, if the run has labels to score them by."""
+    if recipe.baselines and (recipe.data.is_video or not recipe.objective.trains_encoder):
+        raise UsageError("baselines are scored beside an image encoder, and this run trains none. Leave them out.")
+    found = find_baselines(recipe.baselines, recipe.model.init_from if probes and not recipe.data.is_video else None)
+    if recipe.baselines and probes is None:
+        say("Warning: the data has no labels, so the baselines cannot be scored. Give a labelled --data.eval.")
+    return found if probes else []
+
+
+def score_baselines(
+    baselines: list[Baseline], recipe: Recipe, probes: RunProbes, device: torch.device
+) -> list[BaselineScores]:
+    """Score each baseline on the run's fixed samples. Only one is in memory at a time."""
+    scored = []
+    for baseline in baselines:
+        say(f"Scoring {baseline.saved.name} on {len(probes.data.items):,} images.")
+        loaded = baseline.loaded(recipe.data, recipe.model.image_size, device)
+        for subject, encoder in loaded.encoders.items():
+            with recipe.autocast(device):  # as our model is, so that their times compare
+                probes.data.extract(subject, encoder.image_size)
+        scored.append(loaded.score(probes.data.train_and_test, probes.measure_variant))
+    return scored
+
+
+def unscored_seconds(baselines: list[Baseline], recipe: Recipe, probes: RunProbes, device: torch.device) -> float:
+    """Estimate from a few images how long `score_baselines` would take."""
+    seconds = 0.0
+    for baseline in baselines:
+        for subject in baseline.loaded(recipe.data, recipe.model.image_size, device).encoders:
+            with recipe.autocast(device):
+                subject.encode(torch.stack([subject.prepare(view) for view in probes.data.views[0][:4]]), "mean")
+            seconds += subject.encode.seconds * sum(map(len, probes.data.views))  # type: ignore[attr-defined]
+    return seconds
+
+
+def with_baselines(
+    results: dict[str, Any], baselines: list[BaselineScores], ours: Measurement, is_the_parent: bool
+) -> dict[str, Any]:
+    """Add the baselines to a run's results, and end its verdict with the model to use."""
+    for baseline in baselines:
+        results = merged(results, baseline.results(list(results["protocols"]), ours, results["is_cross_validated"]))
+    advice = recommendation(results, is_the_parent)
+    return results | {"recommendation": advice, "verdict": f"{results['verdict']} {advice['text']}"}
+
+
+@dataclass(frozen=True)
+class BetterParent:
+    """The variant of the parent that is exported in place of a model that scored below it."""
+
+    variant: Variant
+
+    @classmethod
+    def find(cls, baselines: list[BaselineScores], ours: Scores) -> "BetterParent | None":
+        """The parent wins by a higher kNN accuracy, or a higher mean of both probes. A test split has no say."""
+        parent = next((baseline for baseline in baselines if baseline.is_parent), None)
+        knn, linear = (VALIDATION + probe if VALIDATION + probe in ours else probe for probe in ("knn", "linear"))
+        if parent is None:
+            return None
+        theirs = (best := parent.best(knn)).scores
+        return cls(best) if theirs[knn] > ours[knn] or theirs[knn] + theirs[linear] > ours[knn] + ours[linear] else None
+
+    def describe(self, results: dict[str, Any], run_pooling: str) -> dict[str, Any]:
+        """Make `results`, which already hold this variant's scores, say that they are the parent's."""
+        variant, kept = self.variant, f"the parent, with {describe_method(self.variant.method())}"
+        verdict = f"{results['verdict']} The export is {kept}."
+        if adapted := results["baselines"].get("adapted"):
+            scores = f"kNN accuracy {adapted['knn']:.1%} against {results['knn']:.1%}"
+            scores += f", linear {adapted['linear']:.1%} against {results['linear']:.1%}"
+            verdict = f"Adapting did not beat the parent ({scores}), so the export is {kept}."
+        words = POOLING_WORDS[run_pooling], POOLING_WORDS[variant.pooling]
+        protocols = {probe: text.replace(*words) for probe, text in results["protocols"].items()}
+        changes = {"verdict": verdict, "protocols": protocols, "is_the_parent": True}
+        changes |= {"image_size": variant.image_size, "milliseconds": variant.milliseconds}
+        return {key: value for key, value in results.items() if key not in ("health", "selection_score")} | changes
+
+    def export(self, trained: Export, parent_encoder: Any) -> Export:
+        variant, data = self.variant, trained.data.model_copy(deep=True)
+        if variant.center is not None:
+            parent_encoder = Vit(parent_encoder).shifted(-torch.tensor(variant.center), variant.pooling)
+        data.resize_like(Resizing(*variant.resizing))
+        readout = Readout(variant.image_size, variant.pooling, trained.readout.leading_tokens)
+        return Export(trained.models | {"": parent_encoder}, readout, data)
