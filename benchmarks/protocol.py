@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import datasets
 from hf_jepa import Recipe, evaluate, train
 
 BANK, QUERIES = 10_000, 5_000
+TRAIN = ("hf_jepa", "train")
 
 
 @dataclass(frozen=True)
@@ -23,26 +24,32 @@ class Protocol:
     queries: datasets.Dataset
 
     @classmethod
-    def prepare(cls, tables: Path, folder: Path, on_test: bool, most_images: int | None = None) -> "Protocol":
-        """`tables` has `train.parquet` and `test.parquet`. Unless `on_test`, the queries are training images."""
+    def prepare(
+        cls, tables: Path, folder: Path, on_test: bool, most_images: int | None = None, count: int = QUERIES
+    ) -> "Protocol":
+        """`tables` has `train.parquet` and `test.parquet`. Unless `on_test`, the `count` queries are training images."""
         known = datasets.Dataset.from_parquet(str(tables / "train.parquet"))
         if on_test:
-            queries = datasets.Dataset.from_parquet(str(tables / "test.parquet")).take(QUERIES)
+            queries = datasets.Dataset.from_parquet(str(tables / "test.parquet")).take(count)
         else:
-            known, queries = known.take(len(known) - QUERIES), known.skip(len(known) - QUERIES)
-        [column] = set(known.column_names) - {"label"}
-        folder.mkdir()
-        for number, image in enumerate(known.data[column].to_pylist()[: min(len(known), most_images or len(known))]):
+            known, queries = known.take(len(known) - count), known.skip(len(known) - count)
+        return cls(folder, known, queries).first(most_images or len(known), folder)
+
+    def first(self, count: int, folder: Path) -> "Protocol":
+        """Write the first `count` training images to `folder`, and pretrain on those."""
+        [column] = set(self.labelled.column_names) - {"label"}
+        folder.mkdir(parents=True)
+        for number, image in enumerate(self.labelled.data[column].to_pylist()[: min(count, len(self.labelled))]):
             suffix = "png" if image["bytes"].startswith(b"\x89PNG") else "jpg"
             (folder / f"{number:06}.{suffix}").write_bytes(image["bytes"])
-        return cls(folder, known, queries)
+        return replace(self, folder=folder)
 
-    def pretrain(self, out: Path, settings: dict[str, Any]) -> dict[str, Any]:
-        """In a process of its own, so that its start-up counts."""
+    def pretrain(self, out: Path, settings: dict[str, Any], module: Sequence[str] = TRAIN) -> dict[str, Any]:
+        """Run `python -m` with `module` in a process of its own, so that its start-up counts."""
         settings = {"data.train": self.folder, "output_dir": out, "disable_tqdm": True, **settings}
         words = [word for key, value in settings.items() for word in (f"--{key}", str(value))]
         started = time.monotonic()
-        subprocess.run([sys.executable, "-m", "hf_jepa", "train", *words], stdout=sys.stderr, check=True)
+        subprocess.run([sys.executable, "-m", *module, *words], stdout=sys.stderr, check=True)
         results = json.loads((out / "results.json").read_text())
         return {
             "seconds": round(time.monotonic() - started),

@@ -1,0 +1,1 @@
+"""Adapting a downloaded encoder, beside that download as it is."""
