@@ -27,7 +27,7 @@ class Protocol:
     def prepare(
         cls, tables: Path, folder: Path, on_test: bool, most_images: int | None = None, count: int = QUERIES
     ) -> "Protocol":
-        """`tables` has `train.parquet` and `test.parquet`. Unless `on_test`, the `count` queries are training images."""
+        """`tables` has `train.parquet` and `test.parquet`. Unless `on_test`, the queries are training images."""
         known = datasets.Dataset.from_parquet(str(tables / "train.parquet"))
         if on_test:
             queries = datasets.Dataset.from_parquet(str(tables / "test.parquet")).take(count)

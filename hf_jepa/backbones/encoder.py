@@ -63,10 +63,11 @@ class Encoder:
         cls, backbone: Backbone, dual: Any, processor: Any, settings: DataSettings, image_size: int | None
     ) -> "Encoder":
         """Wrap an hf_jepa export, so that images are read and normalised as they were in its training."""
+        window = settings.intensity_window or getattr(processor, "intensity_window", None)
         recorded = {
             "num_channels": len(processor.image_mean),
             "high_precision": getattr(processor, "high_precision", False),
-            "intensity_window": settings.intensity_window or getattr(processor, "intensity_window", None),
+            "intensity_window": window and tuple(window),
             "bands": settings.bands or getattr(processor, "bands", []),
             "native_crop": not processor.do_resize,
             "image_mean": list(processor.image_mean),

@@ -128,6 +128,11 @@ class ModelSettings(MixerSettings):
         return self.image_size // self.patch_size
 
     @property
+    def exports_normed_patches(self) -> bool:
+        """Whether the last norm reaches the patches of a stock export. CLIP applies it only to its class token."""
+        return self.architecture != "clip"
+
+    @property
     def can_whiten(self) -> bool:
         """Whether whitening can be folded into the weights. Rotary positions and an attention pool rule that out."""
         return self.backbone.can_whiten and self.architecture not in ("dinov3", "siglip")

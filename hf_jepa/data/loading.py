@@ -75,6 +75,7 @@ class TrainingData:
     unreadable: UnreadableFiles
     with_labels: bool = True  # A method that is evaluated on its training samples must not see their labels.
     newly_unreadable: dict[str, str] = field(default_factory=dict)  # found by this process, and not yet counted
+    source_size: int | None = None  # of the images that `unreadable` is about, if an epoch has only some of them
 
     def batches(
         self,

@@ -19,8 +19,8 @@ def recommendation(results: dict[str, Any], is_the_parent: bool = False) -> dict
     theirs, standing = models[name], Standing(results["comparisons"]["models"][name][probe]["standing"])
     scores = f"{probe.replace('knn', 'kNN')} accuracy is {results[probe]:.1%} against {theirs[probe]:.1%}"
     adapt = f"adapt it: hf-jepa train --model.init_from {shlex.quote(name)}, with your --data.train"
-    if is_the_parent and (theirs["is_parent"] or theirs[probe] <= results[probe]):
-        [parent] = (each for each in models if models[each]["is_parent"])
+    parent = next((each for each in models if models[each]["is_parent"]), None)
+    if is_the_parent and parent and (theirs["is_parent"] or theirs[probe] <= results[probe]):
         return {"model": parent, "text": f"Use `{parent}`, which is what this export holds. Next, {FINE_TUNE}."}
     if standing is Standing.ABOVE:
         text = f"Use this encoder: it is above `{name}` at its best ({scores}). Next, train for longer, or {FINE_TUNE}."

@@ -21,6 +21,7 @@ from .features.labelled_features import LabelledFeatures
 from .intervals import wilson_interval
 
 READING_KEYS = ("num_channels", "bands", "high_precision", "intensity_window")
+STATISTICS = ("image_mean", "image_std")
 
 Splits = tuple[LabelledFeatures, LabelledFeatures | None]
 
@@ -35,12 +36,19 @@ class Variant(NamedTuple):
     milliseconds: float
     scores: dict[str, float]
     hits: dict[str, str]  # by probe: a byte for each query, as hexadecimal text
+    sees_our_pixels: bool = True  # whether our model's preprocessing would give it the same, but for the resizing
 
     def per_query(self, probe: str) -> np.ndarray:
         return np.frombuffer(bytes.fromhex(self.hits[probe]), np.uint8)
 
     def method(self) -> dict[str, Any]:
         return {"image_size": self.image_size, "pooling": self.pooling, "is_centered": self.center is not None}
+
+
+def best_variant(variants: Sequence[Variant], score: str) -> Variant:
+    """The variant with the highest `score`. Among equals it has the best other scores, and then comes first."""
+    scored = (variant for variant in variants if score in variant.scores)
+    return max(scored, key=lambda variant: (variant.scores[score], sum(variant.scores.values())))
 
 
 class BaselineScores(NamedTuple):
@@ -56,9 +64,7 @@ class BaselineScores(NamedTuple):
         return cls._make([*facts, [Variant._make(variant) for variant in variants]])
 
     def best(self, score: str) -> Variant:
-        """The variant with the highest `score`. Among equals it has the best other scores, and then comes first."""
-        scored = (variant for variant in self.variants if score in variant.scores)
-        return max(scored, key=lambda variant: (variant.scores[score], sum(variant.scores.values())))
+        return best_variant(self.variants, score)
 
     def results(self, probes: Sequence[str], ours: Measurement, is_cross_validated: bool) -> dict[str, Any]:
         """This baseline's part of the results. Each probe takes its best variant, which can only favour it."""
@@ -87,6 +93,7 @@ class Baseline:
     saved: SavedModel
     is_parent: bool
     encoders: dict[Subject, Encoder] = field(default_factory=dict)
+    sees_our_pixels: bool = True
 
     @classmethod
     def find(cls, name: str, is_parent: bool = False) -> "Baseline":
@@ -102,15 +109,22 @@ class Baseline:
         encoders, patch = [own], getattr(own.backbone.model.config, "patch_size", None)
         if isinstance(patch, int) and patch < image_size < own.image_size and image_size % patch == 0:
             encoders.append(self.saved.encoder_in(own.dual or own.backbone.model, DataSettings(), image_size))
-        return replace(self, encoders={self._subject(encoder, data): encoder for encoder in encoders})
+        borrows = self._borrows_statistics(own, data)
+        subjects = {
+            self._timed(each, partial(_as_rgb, each.prepare, data) if borrows else each.prepare): each
+            for each in encoders
+        }
+        is_alike = borrows or _statistics(own.prepare) == (list(data.image_mean), list(data.image_std))
+        return replace(self, encoders=subjects, sees_our_pixels=is_alike and not data.native_crop)
 
-    def _subject(self, encoder: Encoder, data: DataSettings) -> Subject:
-        theirs, prepare = encoder.prepare.reader.settings, encoder.prepare
-        if any(getattr(theirs, key) != getattr(data, key) for key in READING_KEYS):
-            if not theirs.is_plain_rgb:
-                raise UsageError(f"The baseline {self.saved.name} reads other bands or values than this model does.")
-            return self._timed(encoder, partial(_as_rgb, encoder.prepare, data))
-        return self._timed(encoder, prepare)
+    def _borrows_statistics(self, encoder: Encoder, data: DataSettings) -> bool:
+        """Whether the images are not what its own preprocessing takes, so that `data` must standardise them."""
+        theirs = encoder.prepare.reader.settings
+        if all(getattr(theirs, key) == getattr(data, key) for key in READING_KEYS):
+            return False
+        if not theirs.is_plain_rgb:
+            raise UsageError(f"The baseline {self.saved.name} reads other bands or values than this model does.")
+        return data.num_channels != 3 or data.high_precision
 
     def _timed(self, encoder: Encoder, prepare: Callable[[Tensor], Tensor]) -> Subject:
         def encode(pixel_values: Tensor, pooling: str) -> Tensor:
@@ -136,7 +150,8 @@ class Baseline:
                 if center is not None:  # A probe that standardises its features scores the same.
                     scores, hits = variants[-1].scores | scores, variants[-1].hits | hits
                 size, speed = encoder.image_size, subject.encode.milliseconds
-                variants.append(Variant(size, _resizing(encoder.prepare), pooling, center, speed, scores, hits))
+                resizing = _resizing(encoder.prepare)
+                variants.append(Variant(size, resizing, pooling, center, speed, scores, hits, self.sees_our_pixels))
         parameters = count_parameters(encoder.backbone.model)
         return BaselineScores(self.saved.name, self.saved.hub_id is None, self.is_parent, parameters, variants)
 
@@ -180,6 +195,16 @@ def _variants(splits: Splits, poolings: Sequence[str]) -> Iterator[tuple[str, li
 def _resizing(prepare: Preprocessor) -> Resizing:
     stock: Mapping[str, Any] | None = prepare.processor and prepare.processor.to_dict()
     return Resizing.of(stock) if stock else prepare.reader.settings.resizing
+
+
+def _statistics(prepare: Preprocessor) -> tuple[list[float], ...]:
+    """The means and standard deviations that pixels are normalised with."""
+    source = prepare.processor or prepare.reader.settings
+    if not getattr(source, "do_normalize", True):
+        return [0.0] * 3, [1.0] * 3
+    return tuple(
+        np.resize(getattr(source, key, 0.0), prepare.reader.settings.num_channels).tolist() for key in STATISTICS
+    )
 
 
 def _as_rgb(prepare: Preprocessor, data: DataSettings, image: Tensor) -> Tensor:

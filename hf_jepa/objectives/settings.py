@@ -32,6 +32,7 @@ class Budget(NamedTuple):
 
     minutes: float | None = None  # the time limit
     samples: float | None = None  # the length, if it is given in steps or epochs
+    batch: int = 1  # the global batch size that is given or aimed at
     short_side: int = 0  # of the images
     memory: int = 0  # bytes on the device
     fixed_images: int = 0  # how many images a subset can be chosen from: none of a stream or of weighted sources

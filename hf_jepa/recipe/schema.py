@@ -41,7 +41,7 @@ class Recipe(HubSettings, TrainingSettings):
         None, "Remote location that checkpoints are also copied to: `s3://...`, `gs://...` or any fsspec URL."
     )
     baselines: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(listed)] = setting(
-        [], "Other image encoders to score beside the run, as folders or Hub ids. The parent always is."
+        [], "Other image encoders to score beside the run, as folders or Hub ids. The parent joins them."
     )
     num_threads: int = auto(1, "Number of CPU threads for each training process.", ge=1)
     dry_run: bool = setting(

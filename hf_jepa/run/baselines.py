@@ -1,5 +1,6 @@
 """A run's baseline models, and the promise that adapting never exports a model that scored below its parent."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from ..common.console import say
 from ..common.errors import UsageError
 from ..data.resizing import Resizing
 from ..evaluation.advice import describe_method, recommendation
-from ..evaluation.baselines import Baseline, BaselineScores, Variant, find_baselines
+from ..evaluation.baselines import Baseline, BaselineScores, Variant, best_variant, find_baselines
 from ..evaluation.evaluator import Measurement, merged
 from ..evaluation.probes.evaluator import VALIDATION, RunProbes
 from ..hub.usage import POOLING_WORDS, Readout
@@ -20,10 +21,11 @@ from .publish import Export
 
 
 def find_run_baselines(recipe: Recipe, probes: RunProbes | None) -> list[Baseline]:
-    """Find the models in `baselines`, and the parent, if the run has labels to score them by."""
+    """Find the models in `baselines`, if the run has labels. The parent joins them, and always if it is adapted."""
     if recipe.baselines and (recipe.data.is_video or not recipe.objective.trains_encoder):
         raise UsageError("baselines are scored beside an image encoder, and this run trains none. Leave them out.")
-    found = find_baselines(recipe.baselines, recipe.model.init_from if probes and not recipe.data.is_video else None)
+    wants_parent = probes and (recipe.baselines or recipe.objective.fits_to_parent)
+    found = find_baselines(recipe.baselines, recipe.model.init_from if wants_parent else None)
     if recipe.baselines and probes is None:
         say("Warning: the data has no labels, so the baselines cannot be scored. Give a labelled --data.eval.")
     return found if probes else []
@@ -34,9 +36,8 @@ def score_baselines(
 ) -> list[BaselineScores]:
     """Score each baseline on the run's fixed samples. Only one is in memory at a time."""
     scored = []
-    for baseline in baselines:
-        say(f"Scoring {baseline.saved.name} on {len(probes.data.items):,} images.")
-        loaded = baseline.loaded(recipe.data, recipe.model.image_size, device)
+    for loaded in _loaded(baselines, recipe, device):
+        say(f"Scoring {loaded.saved.name} on {len(probes.data.items):,} images.")
         for subject, encoder in loaded.encoders.items():
             with recipe.autocast(device):  # as our model is, so that their times compare
                 probes.data.extract(subject, encoder.image_size)
@@ -47,12 +48,30 @@ def score_baselines(
 def unscored_seconds(baselines: list[Baseline], recipe: Recipe, probes: RunProbes, device: torch.device) -> float:
     """Estimate from a few images how long `score_baselines` would take."""
     seconds = 0.0
-    for baseline in baselines:
-        for subject in baseline.loaded(recipe.data, recipe.model.image_size, device).encoders:
+    for loaded in _loaded(baselines, recipe, device):
+        for subject in loaded.encoders:
             with recipe.autocast(device):
                 subject.encode(torch.stack([subject.prepare(view) for view in probes.data.views[0][:4]]), "mean")
             seconds += subject.encode.seconds * sum(map(len, probes.data.views))  # type: ignore[attr-defined]
     return seconds
+
+
+def check_scoring_time(seconds: float, recipe: Recipe) -> None:
+    if recipe.max_minutes and seconds > 60 * recipe.max_minutes:
+        raise UsageError(
+            f"Scoring the baselines would take about {seconds / 60:.2g} minutes, and max_minutes is "
+            f"{recipe.max_minutes:g}. Allow more time, lower --data.knn_bank_size, or use `hf-jepa eval` later."
+        )
+
+
+def _loaded(baselines: list[Baseline], recipe: Recipe, device: torch.device) -> Iterator[Baseline]:
+    for baseline in baselines:
+        try:
+            yield baseline.loaded(recipe.data, recipe.model.image_size, device)
+        except UsageError as error:
+            if not baseline.is_parent:
+                raise
+            say(f"Warning: the parent is scored only as step 0. {error}")
 
 
 def with_baselines(
@@ -71,14 +90,22 @@ class BetterParent:
 
     variant: Variant
 
+    @staticmethod
+    def candidates(baselines: list[BaselineScores], recipe: Recipe) -> list[Variant]:
+        """The variants of the parent that an export could reproduce."""
+        return [
+            variant
+            for baseline in baselines
+            for variant in baseline.variants
+            if baseline.is_parent and variant.sees_our_pixels
+            if variant.center is None or variant.pooling != "mean" or recipe.model.exports_normed_patches
+        ]
+
     @classmethod
-    def find(cls, baselines: list[BaselineScores], ours: Scores) -> "BetterParent | None":
+    def find(cls, variants: list[Variant], ours: Scores) -> "BetterParent | None":
         """The parent wins by a higher kNN accuracy, or a higher mean of both probes. A test split has no say."""
-        parent = next((baseline for baseline in baselines if baseline.is_parent), None)
         knn, linear = (VALIDATION + probe if VALIDATION + probe in ours else probe for probe in ("knn", "linear"))
-        if parent is None:
-            return None
-        theirs = (best := parent.best(knn)).scores
+        theirs = (best := best_variant(variants, knn)).scores
         return cls(best) if theirs[knn] > ours[knn] or theirs[knn] + theirs[linear] > ours[knn] + ours[linear] else None
 
     def describe(self, results: dict[str, Any], run_pooling: str) -> dict[str, Any]:
@@ -92,7 +119,8 @@ class BetterParent:
         words = POOLING_WORDS[run_pooling], POOLING_WORDS[variant.pooling]
         protocols = {probe: text.replace(*words) for probe, text in results["protocols"].items()}
         changes = {"verdict": verdict, "protocols": protocols, "is_the_parent": True}
-        changes |= {"image_size": variant.image_size, "milliseconds": variant.milliseconds}
+        changes |= {"image_size": variant.image_size}
+        changes |= {"milliseconds": variant.milliseconds} if "milliseconds" in results else {}
         return {key: value for key, value in results.items() if key not in ("health", "selection_score")} | changes
 
     def export(self, trained: Export, parent_encoder: Any) -> Export:

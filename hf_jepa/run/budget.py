@@ -63,26 +63,28 @@ class StepTiming:
         return steps
 
 
-def _fit_to_parent(recipe: Recipe, data: RunData, parent: ParentTrial, seconds: float) -> None:
-    model, settings = recipe.model, recipe.data
+def fit_scoring_to_parent(recipe: Recipe, data: RunData, parent: ParentTrial) -> bool:
+    """Score on fewer samples where encoding them would use up `max_minutes`. Returns whether it did so."""
+    model, settings, seconds = recipe.model, recipe.data, 60 * (recipe.max_minutes or 0)
     has_labels = max(len(class_names(data.train)), len(class_names(data.eval))) > 1
+    # Without labels few are scored anyway, and a stream's first samples, which these sizes set, have other uses.
+    if not seconds or settings.changed(["knn_bank_size", "knn_query_size"]) or not (has_labels or data.size):
+        return False
     sizes = [model.image_size] * 2  # at the start and at the end
     if has_labels:  # and the untrained encoder, and each baseline at up to two resolutions
         sizes += [model.image_size, *[*{model.image_size, parent.image_size}] * (1 + len(recipe.baselines))]
     passes = sum((size // model.patch_size) ** 2 + 1 for size in sizes) * model.num_hidden_layers
     share = (IDLE_SHARE if recipe.max_steps == 0 else ENCODING_SHARE) if has_labels else HEALTH_SHARE
     images = max(MIN_SCORED_IMAGES, share * seconds * parent.passes_per_second / passes)
-    if images < settings.knn_bank_size + settings.knn_query_size:
-        half = int(float(f"{images / (1 + has_labels):.2g}"))
-        settings.knn_bank_size, settings.knn_query_size = half, min(half, settings.knn_query_size)
+    if images >= settings.knn_bank_size + settings.knn_query_size:
+        return False
+    half = int(float(f"{images / (1 + has_labels):.2g}"))
+    settings.knn_bank_size, settings.knn_query_size = half, min(half, settings.knn_query_size)
+    return True
 
 
-def fit_scoring_to_budget(
-    recipe: Recipe, data: RunData, reader: ImageReader, machine: Machine, parent: ParentTrial | None = None
-) -> None:
-    """Score on fewer samples where a large `parent`, or the probes on many classes, would use up `max_minutes`."""
-    if parent and recipe.max_minutes and not recipe.data.changed(["knn_bank_size", "knn_query_size"]):
-        _fit_to_parent(recipe, data, parent, 60 * recipe.max_minutes)
+def fit_scoring_to_budget(recipe: Recipe, data: RunData, reader: ImageReader, machine: Machine) -> None:
+    """Score on fewer samples where the probes on many classes would use up `max_minutes`."""
     # A stream's first samples have already been chosen by these sizes.
     if recipe.max_minutes is None or machine.device == "cuda" or data.size is None:
         return

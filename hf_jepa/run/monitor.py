@@ -14,11 +14,11 @@ from ..backbones.whitening import WhiteningSample
 from ..common.console import say
 from ..common.errors import JepaError, UsageError
 from ..data.unreadable import UnreadableFiles
-from ..evaluation.baselines import cost_of
+from ..evaluation.baselines import Variant, cost_of
 from ..evaluation.evaluator import Judgement, Measurement, PerQuery, merged
 from ..evaluation.features.eval_subset import FeaturesNotFinite
 from ..evaluation.health import COLLAPSED
-from ..evaluation.probes.evaluator import RunProbes
+from ..evaluation.probes.evaluator import VALIDATION, RunProbes
 from ..evaluation.report.page import Cell, Gallery, write_report
 from ..evaluation.report.tables import baseline_methods, score_rows
 from ..evaluation.run_context import RunContext
@@ -31,7 +31,14 @@ from ..training.progress import Scores
 from ..training.reporting import METRICS_FILE
 from ..training.sharding import whole_model
 from ..training.trainer import Trainer
-from .baselines import BetterParent, find_run_baselines, score_baselines, unscored_seconds, with_baselines
+from .baselines import (
+    BetterParent,
+    check_scoring_time,
+    find_run_baselines,
+    score_baselines,
+    unscored_seconds,
+    with_baselines,
+)
 from .folder import BEST_FOLDER
 from .inputs import RunInputs
 from .publish import Export, write_export
@@ -92,6 +99,8 @@ class Monitor:
         arguments = (self.baselines, self.recipe, self.probes, self.trainer.accelerator.device)
         if self.recipe.dry_run:
             return unscored_seconds(*arguments)
+        if self.recipe.baselines and self.recipe.max_minutes:
+            check_scoring_time(on_main_process(lambda: unscored_seconds(*arguments)), self.recipe)
         self.baseline_scores = score_baselines(*arguments)
         return 0.0
 
@@ -137,7 +146,7 @@ class Monitor:
         say(f"Step {results['steps']}: " + ", ".join(f"{name} {scores[name]:.3g}" for name in shown))
         for warning in results["warnings"]:
             say(f"Warning: {warning}")
-        if not (self.recipe.objective.guards_parent and BetterParent.find(self.baseline_scores, scores)):
+        if not self._parent_above(scores):
             on_main_process(lambda: self._keep_if_best(models, results))
         final = self.results(scores, self._better_parent(scores))
         on_main_process(lambda: self._write_report(scores, final, draw()))
@@ -159,10 +168,17 @@ class Monitor:
         )
 
     def _better_parent(self, latest: Scores) -> BetterParent | None:
-        is_over = self.trainer.progress.step == self.recipe.max_steps
-        return (
-            BetterParent.find(self.baseline_scores, latest) if is_over and self.recipe.objective.guards_parent else None
-        )
+        return self._parent_above(latest) if self.trainer.progress.step == self.recipe.max_steps else None
+
+    def _parent_above(self, latest: Scores) -> BetterParent | None:
+        """A guarded parent's best variant, if it scores higher. Step 0 is one of them."""
+        if not (self.probes and self.recipe.objective.guards_parent):
+            return None
+        first, recipe = self.trainer.progress.scores.get(0, latest), self.recipe
+        scores = {name: first[name] for name in first if name.removeprefix(VALIDATION) in self.probes.probes}
+        method = (recipe.model.image_size, recipe.data.resizing, self.context.pooling, None)
+        start = Variant(*method, self.cost.get("milliseconds", 0.0), scores, self.first_per_query)
+        return BetterParent.find([*BetterParent.candidates(self.baseline_scores, recipe), start], latest)
 
     def results(self, latest: Scores, better: BetterParent | None = None) -> dict[str, Any]:
         """Build the contents of `results.json`, for the model with the `latest` scores or for its `better` parent."""
@@ -196,9 +212,9 @@ class Monitor:
             "skipped_steps": progress.skipped_steps,
             "unreadable_images": len(self.trainer.data.unreadable.reasons),
         }
+        results = better.describe(results | self.cost, self.context.pooling) if better else results | self.cost
         if not self.baseline_scores:
             return results
-        results = better.describe(results | self.cost, self.context.pooling) if better else results | self.cost
         is_the_parent = bool(better) or (self.recipe.objective.guards_parent and not progress.step)
         return with_baselines(results, self.baseline_scores, Measurement(latest, per_query=per_query), is_the_parent)
 

@@ -123,11 +123,15 @@ def _has_gpu(machine: Machine) -> bool:
     return machine.device == "cuda"
 
 
+def _wanted_batch(recipe: Recipe, machine: Machine) -> int:
+    return GPU_BATCH if _has_gpu(machine) else recipe.objective.cpu_batch
+
+
 def _budget(recipe: Recipe, survey: Survey, machine: Machine) -> Budget:
     steps = recipe.max_steps if recipe.is_set("max_steps") else None
     samples: float | None = None
+    batch = global_batch(recipe, machine) if recipe.is_set("per_device_train_batch_size") else None
     if steps is not None:
-        batch = global_batch(recipe, machine) if recipe.is_set("per_device_train_batch_size") else None
         samples = steps * (batch or recipe.objective.cpu_batch)
     elif recipe.num_train_epochs and survey.images:
         samples = recipe.num_train_epochs * survey.images
@@ -142,6 +146,7 @@ def _budget(recipe: Recipe, survey: Survey, machine: Machine) -> Budget:
         is_smoke_test,
         recipe.max_minutes,
         samples,
+        batch or _wanted_batch(recipe, machine),
         survey.short_side,
         machine.memory,
         fixed_images=0 if recipe.data.weights else survey.images or 0,
@@ -227,7 +232,7 @@ def _resolve_batch(recipe: Recipe, survey: Survey, machine: Machine) -> None:
     if "ACCELERATE_GRADIENT_ACCUMULATION_STEPS" in os.environ:
         recipe.fill(gradient_accumulation_steps=int(os.environ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"]))
     if not recipe.is_set("per_device_train_batch_size"):
-        wanted = min(GPU_BATCH if _has_gpu(machine) else recipe.objective.cpu_batch, survey.images or math.inf)
+        wanted = min(_wanted_batch(recipe, machine), survey.images or math.inf)
         share = _power_of_two_below(max(wanted / machine.processes, min(wanted, 32)))
         batch = min(share, _power_of_two_below(_samples_that_fit(recipe, machine)))
         passes = 1 if recipe.objective.compares_samples else share // batch

@@ -21,6 +21,7 @@ from ..hub.usage import Readout
 from ..recipe.schema import Recipe
 
 PREVIOUS_CARD_FILE = "README.previous.md"
+NOT_ADAPTED = "No training was kept: these are its parent's weights, at most with their output centred."
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,14 @@ def write_export(
         export_processor(staging, export.readout.image_size, export.data)
         if tokenizer_files := recipe.objective.tokenizer_files():
             export_tokenizer(staging, tokenizer_files, recipe.data.is_video)
+        is_the_parent = results.get("is_the_parent") or (recipe.objective.fits_to_parent and not results["steps"])
         public = without_local_names(results)
         card = ModelCard(
             method=recipe.objective.title,
             media=recipe.data.media,
             card_intro=kind.card_intro(recipe.data.media, is_classifier, recipe.objective.is_self_supervised),
             stock_class=None if kind.files else kind.classifier_class if is_classifier else kind.model_class,
-            summary=recipe.objective.summary,
+            summary=NOT_ADAPTED if is_the_parent else recipe.objective.summary,
             parameters=sum(parameter.numel() for parameter in models[""].parameters()),
             usage=export.usage(MODEL_PLACEHOLDER, is_classifier),
             data=[source.public_name for source in data.sources],

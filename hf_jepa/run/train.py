@@ -37,7 +37,7 @@ from ..training.progress import Progress
 from ..training.setup import Setup
 from ..training.trainer import Trainer
 from . import plan, summary
-from .budget import StepTiming, fit_scoring_to_budget
+from .budget import StepTiming, fit_scoring_to_budget, fit_scoring_to_parent
 from .cache import fill_cache, with_cache
 from .folder import LOCK_FILE, PREVIOUS_RECIPE_FILE, FolderLock, check_free
 from .inputs import RunInputs
@@ -140,6 +140,9 @@ class _Run:
         recipe = self.recipe
         inputs = self.inputs = RunInputs(dataset, eval_dataset, self.record)
         self.survey = plan.resolve(recipe, inputs, self.machine)
+        scores_fewer = inputs.trial and fit_scoring_to_parent(recipe, inputs.data, inputs.trial)
+        if scores_fewer and (inputs.data.size is None or recipe.data.eval):
+            inputs.open_data(recipe)  # Those numbers choose a stream's first samples, which a resume must find again.
         data = inputs.data
         torch.set_num_threads(recipe.num_threads)
         keep_freed_memory()
@@ -152,7 +155,7 @@ class _Run:
             whitening.whiten_patches(objective)
         features = recipe.objective.feature_cache(objective, reader, data, recipe)
         self.trainer = self._build_trainer(objective, reader, features)
-        fit_scoring_to_budget(recipe, data, reader, self.machine, inputs.trial)
+        fit_scoring_to_budget(recipe, data, reader, self.machine)
         fill_cache(reader, data, recipe, self.machine, started)
         self.monitor = Monitor(recipe, inputs, self.trainer, whitening)
         if not recipe.dry_run:
@@ -207,7 +210,9 @@ class _Run:
         sampler, size = (ShuffledSampler(subset), len(subset)) if subset else (data.sampler, data.size)
         checkpoint, self.checkpoint = self.checkpoint, None  # Drop it: it is several times the model's size.
         setup = Setup(
-            TrainingData(sampler, size, reader, self.inputs.unreadable, recipe.objective.needs_labels),
+            TrainingData(
+                sampler, size, reader, self.inputs.unreadable, recipe.objective.needs_labels, source_size=data.size
+            ),
             CheckpointStore(recipe, self._describe_run),
             None if recipe.dry_run else checkpoint,
         )

@@ -19,7 +19,7 @@ def count_unreadable(data: TrainingData, samples_seen: int, output_dir: str) -> 
         data.unreadable.reasons |= found
     data.newly_unreadable = {}
     report_unreadable(data, output_dir, already_named=known)
-    data.unreadable.check_so_far(data.size, samples_seen)
+    data.unreadable.check_so_far(data.source_size or data.size, samples_seen)
 
 
 def report_unreadable(data: TrainingData, output_dir: str, already_named: int = 0) -> None:

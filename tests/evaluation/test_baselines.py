@@ -11,7 +11,7 @@ from hf_jepa.evaluation.features.labelled_features import LabelledFeatures
 from hf_jepa.evaluation.probes.knn import KnnProbe
 from hf_jepa.evaluation.report.confusion import confusion_matrix
 from hf_jepa.hub.privacy import without_local_names
-from tests.backbones.makers import adapting, save_parent
+from tests.backbones.makers import adapting, save_parent, starting_from
 from tests.helpers import run_command, tiny_flags, train_tiny, write_pictures, write_stripes
 
 
@@ -96,6 +96,35 @@ def test_a_wrong_baseline_is_refused_before_any_work(adapted, data, tmp_path):
     save_parent(tmp_path / "video", "vjepa2")
     with pytest.raises(UsageError, match="takes videos"):
         evaluate(adapted, data, baselines=[tmp_path / "video"])
+
+
+def test_other_objectives_score_their_parent_only_beside_named_baselines(data, models, tmp_path):
+    window = {"data.intensity_window": "10 200"}
+    parent = train_tiny(data, tmp_path / "parent", window)
+    for number, names in enumerate([[], [str(models / "vit")]]):
+        out = train_tiny(
+            data, tmp_path / str(number), starting_from(parent, {"baselines": names[0] if names else None})
+        )
+        scored = json.loads((out / "results.json").read_text())["baselines"].get("models", {})
+        assert list(scored) == (names and [str(parent), *names])
+
+
+def test_a_model_scores_the_same_as_its_own_baseline_on_chosen_bands(data, models):
+    options = {"probes": ["knn"], "bands": [3, 2, 1], "intensity_window": (0, 200)}
+    entry = evaluate(models / "vit", data, baselines=models / "vit", **options)["baselines"]["models"]
+    scores = []
+    for pooling in ("cls", "mean"):
+        embedded = embed(models / "vit", data, pooling=pooling, bands=[3, 2, 1], intensity_window=(0, 200))
+        labels = np.unique(embedded.labels, return_inverse=True)[1]
+        for features in (embedded.features, embedded.features - embedded.features.mean(axis=0)):
+            scores.append((KnnProbe().cross_predict(LabelledFeatures.of(features, labels)) == labels).mean())
+    assert entry[str(models / "vit")]["knn"] == max(scores)
+
+
+def test_baselines_that_would_use_up_the_time_are_refused_before_they_are_scored(data, models, tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_jepa.run.monitor.unscored_seconds", lambda *_: 700.0)
+    with pytest.raises(UsageError, match="about 12 minutes, and max_minutes is 10"):
+        train_tiny(data, tmp_path, {"baselines": models / "vit", "max_minutes": 10})
 
 
 def test_a_run_with_no_labels_says_that_it_cannot_score_them(models, tmp_path):

@@ -1,16 +1,19 @@
 import json
 import shutil
+import tarfile
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch.nn import functional as F
+from transformers import ViTImageProcessor
 
-from hf_jepa import Recipe, evaluate
+from hf_jepa import Recipe, UsageError, evaluate
 from hf_jepa.backbones.parent import Parent
 from hf_jepa.backbones.vit.backbone import Vit
 from hf_jepa.backbones.vit.stages import Stages
 from hf_jepa.evaluation import parent_trial
+from hf_jepa.evaluation.baselines import Variant
 from hf_jepa.evaluation.parent_trial import Spread
 from hf_jepa.objectives.adapt.targets import SharedFeatures
 from hf_jepa.recipe.yaml_file import read_recipe_file
@@ -112,6 +115,39 @@ def test_unreadable_images_are_named_and_replaced(parent, unlabelled, tmp_path):
     assert "3.png" in (out / "unreadable.txt").read_text() and len(losses(out)) == 4
 
 
+def test_unreadable_images_are_a_share_of_all_and_not_of_the_chosen_few(parent, tmp_path):
+    data = write_pictures(tmp_path / "data", [f"{number}.png" for number in range(40)])
+    for number in range(12):
+        (data / f"{number}.png").write_bytes(b"broken")
+    settings = {"objective.num_images": 20, "data.max_unreadable": 0.4, "max_steps": 8}
+    assert results_of(train_tiny(data, tmp_path / "out", adapting(parent, settings)))["unreadable_images"] == 12
+
+
+def test_a_stream_that_is_scored_on_fewer_samples_to_save_time_can_be_resumed(parent, tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_jepa.run.budget.ENCODING_SHARE", 0)
+    monkeypatch.setattr("hf_jepa.run.budget.MIN_SCORED_IMAGES", 8)
+    with tarfile.open(shard := tmp_path / "shard.tar", "w") as archive:
+        archive.add(write_stripes(tmp_path / "data"), ".")
+    settings = {"data.streaming": True, "data.knn_bank_size": None, "data.knn_query_size": None, "save_steps": 2}
+    whole = train_tiny(shard, tmp_path / "whole", adapting(parent, settings | {"max_minutes": 60}))
+    assert recipe_of(whole).data.knn_bank_size == 4
+    resumed = adapting(None, settings | {"resume_from_checkpoint": whole / "checkpoint-2"})
+    assert_same_run(whole, train_tiny(shard, tmp_path / "resumed", resumed))
+
+
+def test_a_parent_whose_size_is_no_whole_number_of_patches(unlabelled, tmp_path):
+    save_parent(parent := tmp_path / "parent", "siglip_vision_model", image_size=18)
+    ViTImageProcessor(size=18).save_pretrained(parent)
+    out = train_tiny(unlabelled, tmp_path / "out", adapting(parent, {"max_steps": 0}))
+    assert recipe_of(out).model.image_size == 16 and not changed_tensors(parent, out)
+
+
+def test_clip_is_not_adapted_on_patches_that_its_export_would_not_give(unlabelled, tmp_path):
+    save_parent(tmp_path / "clip", "clip")
+    with pytest.raises(UsageError, match="Try pooler"):
+        train_tiny(unlabelled, tmp_path / "out", adapting(tmp_path / "clip", {"objective.pooling": "mean"}))
+
+
 @pytest.mark.parametrize("kind", ["ijepa", "dinov2_with_registers", "dinov3_vit", "siglip_vision_model", "clip"])
 def test_the_last_stages_give_what_the_whole_encoder_does(kind, tmp_path):
     save_parent(tmp_path, kind)
@@ -201,22 +237,34 @@ class TestDoingNoHarm:
         out = train_tiny(unlabelled, tmp_path, adapting(parent))
         assert changed_tensors(parent, out) and "may have harmed it" in results_of(out)["warnings"][0]
 
-    @pytest.mark.parametrize("kind", ["dinov2", "vit", "siglip"])
+    @pytest.mark.parametrize("kind", ["dinov2", "vit", "siglip", "clip"])
     def test_a_model_that_scores_below_its_parent_is_not_exported(self, kind, tmp_path):
         save_parent(parent := tmp_path / "parent", kind)
         data = write_stripes(tmp_path / "data")
         settings = {"objective.keep_parent_if_better": None, "model.image_size": 8, "objective.crop_scale": "0.01 0.02"}
         out = train_tiny(data, tmp_path / "out", adapting(parent, settings | {"learning_rate": 10, "max_steps": 10}))
         results = results_of(out)
-        assert (
-            results["baselines"]["adapted"]["knn"]
-            < results["knn"]
-            == results["baselines"]["models"][str(parent)]["knn"]
-        )
+        parents = results["baselines"]["models"][str(parent)]
+        assert results["baselines"]["adapted"]["knn"] < results["knn"]
+        cannot_be_exported = kind == "clip" and parents["methods"]["knn"]["pooling"] == "mean"
+        assert results["knn"] == parents["knn"] or cannot_be_exported
+        assert "No training was kept" in (out / "README.md").read_text()
         assert results["recommendation"]["model"] == str(parent) and "did not beat the parent" in results["verdict"]
         assert evaluate(out, data, probes=["knn"], baselines=[])["knn"] == results["knn"]
         assert len(changed_tensors(parent, out) - {"embeddings.position_embeddings"}) <= 1  # a bias that centres
         assert not (out / "best").exists()
+
+    @pytest.mark.parametrize("change", [{"data.image_std": 0.02}, {"data.native_crop": True}, "no processor"])
+    def test_a_parent_that_reads_pixels_otherwise_is_kept_as_it_was_at_step_0(self, change, tmp_path):
+        save_parent(parent := tmp_path / "parent", "dinov2")
+        if change == "no processor":
+            change, _ = {}, (parent / "preprocessor_config.json").unlink()
+        data = write_stripes(tmp_path / "data")
+        settings = {"objective.keep_parent_if_better": None, "objective.crop_scale": "0.01 0.02", "learning_rate": 10}
+        out = train_tiny(data, tmp_path / "out", adapting(parent, settings | change | {"max_steps": 10}))
+        results = results_of(out)
+        assert results["is_the_parent"] and not changed_tensors(parent, out)
+        assert results["knn"] == results["baselines"]["start"]["knn"] == evaluate(out, data, baselines=[])["knn"]
 
     @pytest.mark.parametrize(
         ("ours", "is_replaced"),
@@ -230,8 +278,6 @@ class TestDoingNoHarm:
         ],
     )
     def test_the_choice_is_not_made_on_a_test_split(self, ours, is_replaced):
-        from hf_jepa.evaluation.baselines import BaselineScores, Variant
-
         scores = {"knn": 0.8, "linear": 0.8, "selection_knn": 0.5, "selection_linear": 0.5}
-        parent = BaselineScores("parent", True, True, 1, [Variant(16, (), "cls", None, 1.0, scores, {})])
+        parent = Variant(16, (), "cls", None, 1.0, scores, {})
         assert bool(BetterParent.find([parent], ours)) == is_replaced

@@ -76,6 +76,18 @@ def test_new_views_are_drawn_for_a_stream_a_mixture_and_more_than_a_gpu_can_cach
     assert planned(2000, 500, machine=CARD).objective.num_images == 2000
 
 
+def test_the_targets_of_a_stream_are_fitted_within_the_time():
+    recipe = planned(None, 64, {"max_minutes": 3})
+    recipe.objective.num_images = recipe.objective.num_fitted_images
+    assert 0.3 * 180 < seconds_for_views(recipe) < 0.45 * 180
+
+
+def test_a_view_is_used_as_often_on_a_gpu_as_on_a_cpu():
+    for machine, batch in ((LAPTOP, 64), (CARD, 256)):
+        recipe = planned(1000, 64, {"max_minutes": 600}, machine)
+        assert recipe.max_steps * batch / (1000 * recipe.objective.num_views) == pytest.approx(30, abs=0.1)
+
+
 def test_spread_features_are_left_alone_unless_training_is_asked_for():
     alone = planned(9000, 32, {"max_minutes": 10}, spread=SPREAD)
     assert (alone.max_steps, alone.model.image_size) == (0, 224)

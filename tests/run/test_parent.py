@@ -153,7 +153,7 @@ def test_the_parent_is_not_called_untrained(photos, tmp_path):
     save_parent(tmp_path / "parent", "vit")
     out = train_tiny(photos, tmp_path / "out", starting_from(tmp_path / "parent"))
     results = json.loads((out / "results.json").read_text())
-    assert list(results["baselines"]) == ["start", "untrained", "pixels", "models"]
+    assert list(results["baselines"]) == ["start", "untrained", "pixels"]
     assert results["baselines"]["start"]["linear"] == results["linear"]
 
 

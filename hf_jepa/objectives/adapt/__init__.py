@@ -41,6 +41,7 @@ class AdaptSettings(AugmentationSettings, PatchDropoutSettings):
     num_images: int = auto(
         0, "Number of images to train on, each with fixed views. 0 takes all images, with new views each time.", ge=0
     )
+    num_fitted_images: int = auto(1000, "Number of images from which the map to the targets is fitted.", ge=1)
     cache_gb: float = auto(
         0.0,
         "Most memory, in GB for each process, for the frozen blocks' output on the fixed views. 0 computes it again "
@@ -102,6 +103,8 @@ class AdaptSettings(AugmentationSettings, PatchDropoutSettings):
                 f"The views of objective.num_images {self.num_images:,} take {needed:.3g} GB, and objective.cache_gb "
                 f"is {self.cache_gb:g}. Lower the first, or raise the second."
             )
+        if self.pooling == "mean" and not model.exports_normed_patches:
+            raise UsageError("objective.pooling mean cannot adapt CLIP, whose patches skip its last norm. Try pooler.")
         if model.whiten_features or not model.only_attends:
             raise UsageError("Adapting needs attention in every layer, and whitens its targets itself. Try lejepa.")
 

@@ -16,13 +16,13 @@ if TYPE_CHECKING:
 
 LEARNING_RATE = 5e-4  # at a width of 384
 ANCHOR_WEIGHT = 0.5
-BATCH_SIZE = 64
 MIN_GRID = 8  # patches along a side; with fewer, a pretrained ViT is far from what it knows
 MIN_VIEWS, MAX_VIEWS = 4, 16
 MIN_IMAGES, WANTED_IMAGES = 64, 1000  # The resolution gives way until the second number fit in the time.
 VIEWS_SHARE = 0.4  # of `max_minutes`, for the frozen blocks' pass over the fixed views
 USES_OF_A_VIEW = 4  # when the length is given in steps
 MAX_USES_OF_A_VIEW, MIN_STEPS = 30, 400
+MAX_FITTED_VIEWS = 32_768  # More would not make the targets' estimate better.
 MAX_CACHE_GB, CACHE_SHARE = 8.0, 0.25  # the share is of the device's memory
 TRAINED_SHARE = 1 / 3  # of the blocks
 BYTES_PER_VALUE = 2
@@ -47,9 +47,8 @@ def fit_to_budget(settings: "AdaptSettings", training: TrainingSettings, model: 
     if training.optim == "adamw" and training.base_learning_rate is None:
         training.fill(learning_rate=float(f"{LEARNING_RATE * min(1, 384 / model.hidden_size):.2g}"))
     if budget.samples is None and settings.num_images:
-        batch = training.per_device_train_batch_size if training.is_set("per_device_train_batch_size") else BATCH_SIZE
         uses = MAX_USES_OF_A_VIEW * settings.num_images * settings.num_views
-        training.fill(max_steps=max(MIN_STEPS, math.ceil(uses / batch)))
+        training.fill(max_steps=max(MIN_STEPS, math.ceil(uses / budget.batch)))
     if not budget.has_gpu:  # An evaluation takes as long as a hundred steps.
         training.fill(eval_steps=0)
 
@@ -100,3 +99,5 @@ def _choose_views(settings: "AdaptSettings", model: ModelSettings, budget: Budge
     settings.fill(num_images=max(1, int(min(images if every else enough, images, fitting / settings.num_views))))
     if images:
         settings.num_images = min(settings.num_images, images)
+    fitted = settings.num_images or max(MIN_IMAGES, float(f"{affordable / settings.num_views:.2g}"))
+    settings.fill(num_fitted_images=int(min(fitted, MAX_FITTED_VIEWS / settings.num_views)))

@@ -24,7 +24,6 @@ from ...training.processes import on_main_process
 from ...training.settings import TrainingSettings
 from .objective import Adapt, Batches, Stored
 
-MAX_FITTED_VIEWS = 32_768  # More would not make the targets' estimate better.
 TOKENS_AT_ONCE = 2048  # on a CPU, whose caches hold no more; a GPU takes 16 times as many
 DRY_RUN_ROUNDS = 3
 
@@ -69,7 +68,7 @@ class ViewStore:
     def __init__(self, objective: Adapt, reader: ImageReader, images: ImageSet, training: TrainingSettings) -> None:
         settings, self.objective, self.training = objective.settings, objective, training
         order = generator(training.seed, Purpose.VIEWS).permutation(len(images))
-        self.fitted_images = MAX_FITTED_VIEWS // settings.num_views
+        self.fitted_images = settings.num_fitted_images
         self.chosen = Subset(images, order[: settings.num_images or self.fitted_images])
         self.subset = self.chosen if settings.num_images else None
         self.is_cached = bool(settings.num_images and settings.cache_gb and training.max_steps)
