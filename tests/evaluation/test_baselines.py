@@ -123,8 +123,8 @@ def test_a_model_scores_the_same_as_its_own_baseline_on_chosen_bands(data, model
 
 def test_baselines_that_would_use_up_the_time_are_refused_before_they_are_scored(data, models, tmp_path, monkeypatch):
     monkeypatch.setattr("hf_jepa.run.monitor.unscored_seconds", lambda *_: 700.0)
-    with pytest.raises(UsageError, match="about 12 minutes, and max_minutes is 10"):
-        train_tiny(data, tmp_path, {"baselines": models / "vit", "max_minutes": 10})
+    done = run_command("train", *tiny_flags(data, tmp_path, {"baselines": models / "vit", "max_minutes": 10}))
+    assert done.returncode == 2 and "about 12 minutes, and max_minutes is 10" in done.stderr
 
 
 def test_a_run_with_no_labels_says_that_it_cannot_score_them(models, tmp_path):

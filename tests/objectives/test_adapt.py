@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch.nn import functional as F
 from transformers import ViTImageProcessor
 
-from hf_jepa import Recipe, UsageError, evaluate
+from hf_jepa import Recipe, evaluate
 from hf_jepa.backbones.parent import Parent
 from hf_jepa.backbones.vit.backbone import Vit
 from hf_jepa.backbones.vit.stages import Stages
@@ -144,8 +144,9 @@ def test_a_parent_whose_size_is_no_whole_number_of_patches(unlabelled, tmp_path)
 
 def test_clip_is_not_adapted_on_patches_that_its_export_would_not_give(unlabelled, tmp_path):
     save_parent(tmp_path / "clip", "clip")
-    with pytest.raises(UsageError, match="Try pooler"):
-        train_tiny(unlabelled, tmp_path / "out", adapting(tmp_path / "clip", {"objective.pooling": "mean"}))
+    settings = adapting(tmp_path / "clip", {"objective.pooling": "mean"})
+    done = run_command("train", *tiny_flags(unlabelled, tmp_path / "out", settings))
+    assert done.returncode == 2 and "Try pooler" in done.stderr
 
 
 @pytest.mark.parametrize("kind", ["ijepa", "dinov2_with_registers", "dinov3_vit", "siglip_vision_model", "clip"])
@@ -251,7 +252,8 @@ class TestDoingNoHarm:
         assert "No training was kept" in (out / "README.md").read_text()
         assert results["recommendation"]["model"] == str(parent) and "did not beat the parent" in results["verdict"]
         assert evaluate(out, data, probes=["knn"], baselines=[])["knn"] == results["knn"]
-        assert len(changed_tensors(parent, out) - {"embeddings.position_embeddings"}) <= 1  # a bias that centres
+        changed = [name for name in changed_tensors(parent, out) if "position_embedding" not in name]
+        assert len(changed) <= 1  # a bias that centres
         assert not (out / "best").exists()
 
     @pytest.mark.parametrize("change", [{"data.image_std": 0.02}, {"data.native_crop": True}, "no processor"])
