@@ -20,6 +20,7 @@ import psutil
 from benchmarks.adapting import diet
 from benchmarks.adapting.scoring import Scorer, has_bf16
 from benchmarks.protocol import Protocol
+from hf_jepa.common.machine import keep_freed_memory
 
 PARENT = "facebook/dinov2-small"
 BANK = QUERIES = 2000
@@ -39,7 +40,9 @@ CHANGES: dict[str, dict[str, Any]] = {
     "diet": OTHER_METHOD | {"dataloader_num_workers": 0},
     "two_blocks": {"model.trainable_layers": 2},
     "low_rate": {"learning_rate": 1e-4},
+    "112_px": {"model.image_size": 112},
     "168_px": {"model.image_size": 168},
+    "224_px": {"model.image_size": 224},
     "two_views": {"objective.num_views": 2},
     "mean_pooling": {"objective.pooling": "mean"},
     "no_anchor": {"objective.anchor_weight": 0},
@@ -73,6 +76,7 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the runs")
     given = parser.parse_args()
 
+    keep_freed_memory()
     done = [json.loads(line) for line in given.out.read_text().splitlines()] if given.out.exists() else []
     task = {"data": given.tables.resolve().name, "queries": "test" if given.test else "holdout"}
 

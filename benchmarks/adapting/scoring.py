@@ -49,8 +49,8 @@ class Scorer:
             f"{size} px": {"size": {"shortest_edge": size}, "crop_size": {"height": size, "width": size}}
             for size in SIZES
         }
-        ways = {}
-        for view, options in (views | {"its own crop": {}}).items():
+        views["its own crop"], ways = {}, {}
+        for view, options in views.items():
             for pooling, features in self.features(name, **options).items():
                 ways[f"{view}, {pooling}"] = self.probe(features)
                 ways[f"{view}, {pooling}, centred"] = self.probe(self.centred(features), with_linear=False)

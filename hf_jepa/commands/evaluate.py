@@ -225,6 +225,7 @@ def _train_and_test(train: Any, test: Any, settings: DataSettings) -> list[Split
         try:
             scored = find_split(source, *wanted, advice="Give --test, or --data.holdout 0.2.")
         except UsageError:
+            _class_names(fitted, "training")  # A lack of labels is the first thing to mend.
             if settings.eval_split or not _has_few_labels(fitted):
                 raise
             return [fitted]

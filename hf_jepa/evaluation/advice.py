@@ -21,7 +21,8 @@ def recommendation(results: dict[str, Any], is_the_parent: bool = False) -> dict
     adapt = f"adapt it: hf-jepa train --model.init_from {shlex.quote(name)}, with your --data.train"
     parent = next((each for each in models if models[each]["is_parent"]), None)
     if is_the_parent and parent and (theirs["is_parent"] or theirs[probe] <= results[probe]):
-        return {"model": parent, "text": f"Use `{parent}`, which is what this export holds. Next, {FINE_TUNE}."}
+        text = f"Use this encoder, which holds the weights of `{parent}`, read as they scored best. Next, {FINE_TUNE}."
+        return {"model": None, "text": text}
     if standing is Standing.ABOVE:
         text = f"Use this encoder: it is above `{name}` at its best ({scores}). Next, train for longer, or {FINE_TUNE}."
         return {"model": None, "text": text}

@@ -45,7 +45,7 @@ TEMPLATE = """\
 {licence}{parent_terms} The terms of the training data may apply as well.
 """
 
-NO_SCORES = "None: the data had no labels. A falling loss does not show that the features are useful."
+NO_SCORES = "No scores: the data had no labels. A falling loss does not show that the features are useful."
 
 
 class CardIntro(NamedTuple):

@@ -50,6 +50,7 @@ BAD_START = (
     "The encoder's features are not finite before any training, so the cause is the input or the starting weights. "
     "Look for huge values in the images (make them NaN, or pass --data.intensity_window), and check data.image_std."
 )
+NOT_THE_EXPORT = "The curves, the confusion matrix and the pictures are of the run's own model, which was not kept."
 CHOSEN_BY_THESE_SCORES = "This step was chosen by these very scores, so they are a little optimistic."
 
 
@@ -260,11 +261,12 @@ class Monitor:
         shown = RESERVED_METRICS | self.trainer.progress.score_names()
         lines = [{key: line[key] for key in line.keys() & shown} for line in lines]
         name, scoring = self.recipe.run_name or self.folder.resolve().name, self.describe()
+        notes = [f"{self.trainer.objective.describe()}.", *[f"Scores: {scoring}."] * bool(scoring)]
         text = {
             "title": f"{name}: step {results['steps']:,} of {self.recipe.max_steps:,}",
             "verdict": results["verdict"],
             "warnings": results["warnings"],
-            "notes": [f"{self.trainer.objective.describe()}.", *[f"Scores: {scoring}."] * bool(scoring)],
+            "notes": notes + [NOT_THE_EXPORT] * results.get("is_the_parent", False),
         }
         if "recommendation" in results:
             table = [[Cell(text.replace("`", "")) for text in row] for row in score_rows(results)]

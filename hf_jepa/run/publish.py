@@ -21,7 +21,10 @@ from ..hub.usage import Readout
 from ..recipe.schema import Recipe
 
 PREVIOUS_CARD_FILE = "README.previous.md"
-NOT_ADAPTED = "No training was kept: these are its parent's weights, at most with their output centred."
+NOT_ADAPTED = (
+    "No training was kept: these are its parent's weights. Only the centre of its output, its resolution and the bands "
+    "that it takes may differ."
+)
 
 
 @dataclass(frozen=True)
@@ -59,10 +62,13 @@ def write_export(
             export_tokenizer(staging, tokenizer_files, recipe.data.is_video)
         is_the_parent = results.get("is_the_parent") or (recipe.objective.fits_to_parent and not results["steps"])
         public = without_local_names(results)
+        intro = kind.card_intro(recipe.data.media, is_classifier, recipe.objective.is_self_supervised)
+        if recipe.objective.fits_to_parent:  # Others pretrained it.
+            intro = intro._replace(trained="saved" if is_the_parent else "adapted without labels")
         card = ModelCard(
-            method=recipe.objective.title,
+            method="Pretrained" if is_the_parent else recipe.objective.title,
             media=recipe.data.media,
-            card_intro=kind.card_intro(recipe.data.media, is_classifier, recipe.objective.is_self_supervised),
+            card_intro=intro,
             stock_class=None if kind.files else kind.classifier_class if is_classifier else kind.model_class,
             summary=NOT_ADAPTED if is_the_parent else recipe.objective.summary,
             parameters=sum(parameter.numel() for parameter in models[""].parameters()),

@@ -47,6 +47,7 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer,
     parallel = f"{layout.processes} x " if layout.processes > 1 else ""
     engine = ", FSDP2" if trainer.accelerator.is_fsdp2 else ", DDP" if parallel else ""
     lack = "no labels are in use" if data.notes or recipe.data.ignores_labels else "the data has no labels"
+    keeps_parent = recipe.objective.fits_to_parent and not recipe.max_steps
     rows = {
         "Data": _found(recipe, data),
         "Held out": "; ".join(
@@ -62,7 +63,7 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer,
         "Clips": reader.sampler.describe() if isinstance(reader := trainer.data.reader, ClipReader) else "",
         "Start": start,
         **trained_backbone(objective.exports()[""]).describe(model),
-        "Method": objective.describe(),
+        "Method": "None; the parent is kept as it is" if keeps_parent else objective.describe(),
         "Whitened": " and ".join(["patches"] * model.whiten_patches + ["features"] * model.whiten_features),
         "Length": f"{recipe.max_steps:,} steps{epochs}, with {OPTIMIZERS[recipe.optim]}",
         "Batch": batch,

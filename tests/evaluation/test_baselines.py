@@ -133,6 +133,11 @@ def test_a_run_with_no_labels_says_that_it_cannot_score_them(models, tmp_path):
     assert "the baselines cannot be scored" in done.stdout and f"--baselines {models / 'vit'}" in done.stdout
 
 
+def test_eval_on_images_without_labels_says_so(adapted, tmp_path):
+    with pytest.raises(UsageError, match="have no labels"):
+        evaluate(adapted, write_pictures(tmp_path, [f"{number}.png" for number in range(8)]))
+
+
 def test_a_run_from_random_weights_ends_with_the_command_that_compares_it(data, tmp_path):
     done = run_command("train", *tiny_flags(data, tmp_path / "my run"))
     assert done.stdout.rstrip().endswith(

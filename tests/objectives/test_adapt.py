@@ -74,6 +74,14 @@ def test_frozen_tensors_do_not_change_and_have_no_optimiser_state(objective, lay
     assert blocks == set(range(4 - layers, 4)) and not any("embeddings" in name for name in states)
 
 
+def test_the_stem_learns_far_more_slowly_than_the_blocks(parent, unlabelled, tmp_path):
+    out = train_tiny(unlabelled, tmp_path, adapting(parent, {"model.trainable_layers": "all", "learning_rate": 0.01}))
+    before, after = (load_file(folder / "model.safetensors") for folder in (parent, out))
+    names = "embeddings.patch_embeddings.projection.weight", "encoder.layer.0.mlp.fc1.weight"
+    stem, block = ((after[name] - before[name]).abs().mean() for name in names)
+    assert 0 < stem < block / 100
+
+
 def test_an_average_shares_the_frozen_weights(parent, unlabelled, tmp_path, monkeypatch):
     from hf_jepa import Trainer
 
@@ -90,9 +98,9 @@ def test_a_cached_run_equals_an_uncached_one_on_the_same_views(layers, parent, u
     settings = {"model.trainable_layers": layers, "objective.num_images": 12, "objective.num_views": 3, "max_steps": 6}
     settings |= {"objective.patch_dropout": 0.5, "adam_epsilon": 1e-5, "model.drop_path_rate": 0.2}
     cached = train_tiny(unlabelled, tmp_path / "cached", adapting(parent, settings))
-    assert "the frozen blocks' output" in capsys.readouterr().out
+    assert ("the fixed views" if layers == "all" else "the frozen blocks' output") in capsys.readouterr().out
     uncached = train_tiny(unlabelled, tmp_path / "uncached", adapting(parent, settings | {"objective.cache_gb": 0}))
-    assert "the frozen blocks' output" not in capsys.readouterr().out
+    assert "GB in memory" not in capsys.readouterr().out
     assert losses(cached) == pytest.approx(losses(uncached), abs=1e-4) and changed_tensors(parent, cached)
     assert_same_weights(cached, uncached, 1e-4)
 
@@ -249,8 +257,9 @@ class TestDoingNoHarm:
         assert results["baselines"]["adapted"]["knn"] < results["knn"]
         cannot_be_exported = kind == "clip" and parents["methods"]["knn"]["pooling"] == "mean"
         assert results["knn"] == parents["knn"] or cannot_be_exported
-        assert "No training was kept" in (out / "README.md").read_text()
-        assert results["recommendation"]["model"] == str(parent) and "did not beat the parent" in results["verdict"]
+        assert "saved by hf_jepa. No training was kept" in (out / "README.md").read_text()
+        assert "which was not kept" in (out / "report.html").read_text()
+        assert results["recommendation"]["model"] is None and "did not beat the parent" in results["verdict"]
         assert evaluate(out, data, probes=["knn"], baselines=[])["knn"] == results["knn"]
         changed = [name for name in changed_tensors(parent, out) if "position_embedding" not in name]
         assert len(changed) <= 1  # a bias that centres

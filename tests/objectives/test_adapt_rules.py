@@ -49,7 +49,8 @@ def test_the_fixed_views_fit_the_time_and_the_cap(images, side, minutes):
 
 
 def test_small_pictures_are_enlarged_only_as_far_as_the_parent_needs():
-    assert [planned(9000, side, {"max_minutes": 600}).model.image_size for side in (28, 150, 4000)] == [112, 154, 224]
+    assert [planned(9000, side, {"max_minutes": 600}).model.image_size for side in (28, 190, 4000)] == [168, 196, 224]
+    assert planned(9000, 28, {"max_minutes": 3}).model.image_size == 112
 
 
 def test_more_time_buys_images_and_resolution_and_few_images_get_more_views():

@@ -59,16 +59,21 @@ class Probes(Evaluator):
 
     def measure_variant(self, subject: Subject, splits: Splits, is_centered: bool) -> Measurement:
         """Score one way of taking a baseline's features. If they are centred, skip the probes that ignore that."""
-        return self.score(subject, *splits, is_centered)
+        return self.score(subject, *splits, is_centered, quiet=True)
 
     def score(
-        self, subject: Subject, train: LabelledFeatures, test: LabelledFeatures | None, is_centered: bool = False
+        self,
+        subject: Subject,
+        train: LabelledFeatures,
+        test: LabelledFeatures | None,
+        is_centered: bool = False,
+        quiet: bool = False,
     ) -> Measurement:
         hits = {}
         for name, probe in self.probes.items():
             if is_centered and (probe.ignores_centering or not probe.is_pooled):
                 continue
-            if not probe.quick:
+            if not (probe.quick or quiet):
                 say(f"Fitting the {name} probe ({subject.name}, {len(train):,} images)")
             hits[name] = (
                 probe.cross_predict(train) == train.labels
@@ -97,6 +102,7 @@ class Probes(Evaluator):
         measured = {subject.name: self.measure(subject) for subject in subjects}
         results = self.compare_measured(measured)
         for baseline in baselines:
+            say(f"Fitting the probes to {baseline.saved.name}, at each pooling, centring and resolution")
             scores = baseline.score(self.data.train_and_test, self.measure_variant)
             results = merged(results, scores.results(list(self.probes), measured["encoder"], self.is_cross_validated))
         return results

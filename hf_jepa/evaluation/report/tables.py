@@ -12,6 +12,7 @@ SUBJECT_TITLES = {
     "untrained": "Untrained encoder",
     "pixels": "Raw pixels",
 }
+ABOUT_THE_START = "The starting weights are the parent at step 0: with the run's pooling and resolution, not centred."
 
 
 def scores_with_intervals(scores: dict[str, dict[str, float]], test_images: int) -> dict[str, Any]:
@@ -48,12 +49,13 @@ def score_rows(results: dict[str, Any]) -> list[list[str]]:
 
 def baseline_methods(results: dict[str, Any]) -> str:
     """Say which pooling, centring and resolution gave each other model its best scores."""
-    return "\n".join(
+    lines = [
         f"`{name}` is at its best: "
         + "; ".join(f"{probe} with {describe_method(method)}" for probe, method in own["methods"].items())
         + "."
         for name, own in results["baselines"].get("models", {}).items()
-    )
+    ]
+    return "\n".join(lines + [ABOUT_THE_START] * bool(lines and "start" in results["baselines"]))
 
 
 def markdown_table(rows: list[list[str]]) -> str:

@@ -79,7 +79,7 @@ class AdaptSettings(AugmentationSettings, PatchDropoutSettings):
         self._files = self._files | {PARENT_FILE: json.dumps(kept)}
 
     def describe_start(self, parent: "Parent") -> str:
-        return "adapted"
+        return "whose class the export keeps"
 
     def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
         if not model.init_from:

@@ -17,7 +17,7 @@ from ...data.rng import Draws
 from ...data.settings import DataSettings
 from ...data.transforms import Augmentation, Normalize
 from ...models.encoder import JepaEncoder
-from ...training.objective import Clock, Loss, Objective
+from ...training.objective import Clock, Loss, Objective, ParameterGroup
 from ...training.optim.ema import frozen_copy
 from ...training.sharding import whole
 from . import AdaptSettings
@@ -25,6 +25,7 @@ from .targets import SharedFeatures
 
 DEPTHS = (1 / 2, 2 / 3, 5 / 6)  # at which the parent's patches are read, as shares of its blocks
 ANCHOR_PERIOD, ANCHORED_PATCHES = 4, 4  # The anchor looks at every fourth sample, and at this many of its patches.
+STEM_RATE_FACTOR = 0.005  # A change in the stem passes through every frozen block, which cannot follow it.
 STORED = torch.bfloat16
 
 
@@ -158,6 +159,11 @@ class Adapt(Objective):
     def _parent_stages(self) -> list[nn.Module]:
         return [*self.backbone.stages()[: self.first_trained], *self.original]
 
+    def parameter_groups(self) -> list[ParameterGroup]:
+        stem = set(self.backbone.stages()[0].parameters())
+        trained = (weight for weight in self.parameters() if weight.requires_grad)
+        return ParameterGroup.by_factor((weight, STEM_RATE_FACTOR if weight in stem else 1.0) for weight in trained)
+
     def batch_builder(self) -> BatchBuilder:
         return self.batches
 
@@ -177,6 +183,7 @@ class Adapt(Objective):
         settings, model = self.settings, self.batches.model
         blocks = model.trainable_layers
         trained = "every weight" if blocks == "all" else f"the last {blocks} of {model.num_hidden_layers} blocks"
+        trained += " and the first layer" * (blocks != "all" and self.first_trained == 0)
         images = f"fixed views of {settings.num_images:,} images" if settings.num_images else "new views of each image"
         patches = f"{settings.kept_patches(model)} of the {model.cells} patches"
         return f"Adapting {trained}; {settings.num_views} {images}; {patches}"

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 LEARNING_RATE = 5e-4  # at a width of 384
 ANCHOR_WEIGHT = 0.5
 MIN_GRID = 8  # patches along a side; with fewer, a pretrained ViT is far from what it knows
+WANTED_GRID = 12  # Even tiny images gain from being enlarged this far.
 MIN_VIEWS, MAX_VIEWS = 4, 16
 MIN_IMAGES, WANTED_IMAGES = 64, 1000  # The resolution gives way until the second number fit in the time.
 VIEWS_SHARE = 0.4  # of `max_minutes`, for the frozen blocks' pass over the fixed views
@@ -71,13 +72,14 @@ def _passes_per_view(model: ModelSettings, image_size: int) -> int:
 
 
 def _image_size(model: ModelSettings, budget: Budget, passes: float) -> int:
-    """The images' own size, between `MIN_GRID` patches and the parent's size, and lower if the time is short."""
+    """The images' own size, between `WANTED_GRID` patches and the parent's size, and lower if the time is short."""
     assert budget.parent is not None
     largest = budget.parent.image_size // model.patch_size
     smallest = min(MIN_GRID, largest)
     views = MIN_VIEWS * min(WANTED_IMAGES, budget.images or math.inf)
     sizes = [grid * model.patch_size for grid in range(smallest, largest + 1)]
-    fitting = [size for size in sizes if size < budget.short_side + model.patch_size]
+    wanted = max(budget.short_side, WANTED_GRID * model.patch_size)
+    fitting = [size for size in sizes if size < wanted + model.patch_size]
     return max((size for size in fitting if views * _passes_per_view(model, size) <= passes), default=sizes[0])
 
 

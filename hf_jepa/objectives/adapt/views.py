@@ -51,6 +51,7 @@ class RowReader(ImageReader):
 
     rows: dict[str, int] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)
+    holds_pixels: bool = False  # as the cache does if the first stage is trained
     gigabytes: list[float] = field(default_factory=list)  # known once the cache is filled
 
     def read(self, item: Item, where: tuple[float, float] = CENTRE) -> Tensor:
@@ -59,7 +60,8 @@ class RowReader(ImageReader):
         return torch.tensor(self.rows[item.name])
 
     def describe_cache(self) -> str:
-        return f"the frozen blocks' output, {sum(self.gigabytes):.2g} GB in memory"
+        contents = "the fixed views" if self.holds_pixels else "the frozen blocks' output"
+        return f"{contents}, {sum(self.gigabytes):.2g} GB in memory"
 
 
 class ViewStore:
@@ -75,7 +77,7 @@ class ViewStore:
         rows = {item.name: row for row, item in enumerate(self.chosen.items())}
         shared: dict[str, Any] = {"settings": reader.settings, "image_size": reader.image_size, "rows": rows}
         self.views = ViewReader(**shared, images=reader, batches=objective.batches, seed=training.seed)
-        self.rows = RowReader(**shared)
+        self.rows = RowReader(**shared, holds_pixels=objective.first_trained == 0)
         self.reader = self.rows if self.is_cached else self.views if settings.num_images else reader
 
     def fill(self, model: Any, images: ImageSet, workers: int) -> float:
