@@ -58,8 +58,8 @@ class Parent(ParentModels):
         """The resolution that its processor gives. DINOv2's table is for 518 px, and its processor crops 224."""
         size = self.processor.get("crop_size" if self.processor.get("do_center_crop") else "size")
         side = size.get("height") if isinstance(size, dict) else size
-        stride, stored = self.backbone.stride, self.encoder.config.image_size
-        return side if isinstance(side, int) and side % stride == 0 else stored - stored % stride
+        stride, config = self.backbone.stride, self.encoder.config
+        return side if isinstance(side, int) and side % stride == 0 else config.image_size // stride * stride
 
     @property
     def resizing(self) -> Resizing:

@@ -74,8 +74,12 @@ def test_frozen_tensors_do_not_change_and_have_no_optimiser_state(objective, lay
     assert blocks == set(range(4 - layers, 4)) and not any("embeddings" in name for name in states)
 
 
-def test_the_stem_learns_far_more_slowly_than_the_blocks(parent, unlabelled, tmp_path):
-    out = train_tiny(unlabelled, tmp_path, adapting(parent, {"model.trainable_layers": "all", "learning_rate": 0.01}))
+def test_a_stem_of_small_weights_learns_far_more_slowly_than_the_blocks(unlabelled, tmp_path):
+    model = save_parent(parent := tmp_path / "parent", "dinov2")
+    model.embeddings.patch_embeddings.projection.weight.data *= 0.005
+    model.save_pretrained(parent)
+    settings = {"model.trainable_layers": "all", "learning_rate": 0.01}
+    out = train_tiny(unlabelled, tmp_path / "out", adapting(parent, settings))
     before, after = (load_file(folder / "model.safetensors") for folder in (parent, out))
     names = "embeddings.patch_embeddings.projection.weight", "encoder.layer.0.mlp.fc1.weight"
     stem, block = ((after[name] - before[name]).abs().mean() for name in names)

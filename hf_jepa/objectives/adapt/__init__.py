@@ -76,6 +76,7 @@ class AdaptSettings(AugmentationSettings, PatchDropoutSettings):
             raise UsageError(f"objective.pooling is {self.pooling}, which {parent.name} lacks. Try {own}.")
         remainder = parent.remainder.config if parent.remainder else None
         kept = {"table_size": parent.encoder.config.image_size, "remainder": remainder}
+        kept["stem_rate_factor"] = rules.stem_rate_factor(parent.backbone.stages()[0].parameters())
         self._files = self._files | {PARENT_FILE: json.dumps(kept)}
 
     def describe_start(self, parent: "Parent") -> str:

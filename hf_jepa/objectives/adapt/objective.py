@@ -25,7 +25,6 @@ from .targets import SharedFeatures
 
 DEPTHS = (1 / 2, 2 / 3, 5 / 6)  # at which the parent's patches are read, as shares of its blocks
 ANCHOR_PERIOD, ANCHORED_PATCHES = 4, 4  # The anchor looks at every fourth sample, and at this many of its patches.
-STEM_RATE_FACTOR = 0.005  # A change in the stem passes through every frozen block, which cannot follow it.
 STORED = torch.bfloat16
 
 
@@ -70,10 +69,12 @@ class Adapt(Objective):
         data: DataSettings,
         table_size: int | None = None,
         remainder: dict[str, Any] | None = None,
+        stem_rate_factor: float = 1.0,
     ) -> None:
         """The parent's position table keeps its `table_size`, so that the result also works at other resolutions."""
         super().__init__()
         self.settings, self.batches = settings, Batches(settings, model)
+        self.stem_rate_factor = stem_rate_factor
         self.normalize = Normalize(data.image_mean, data.image_std)
         config = vit_config(model, data)
         config.image_size = table_size or model.image_size
@@ -162,7 +163,9 @@ class Adapt(Objective):
     def parameter_groups(self) -> list[ParameterGroup]:
         stem = set(self.backbone.stages()[0].parameters())
         trained = (weight for weight in self.parameters() if weight.requires_grad)
-        return ParameterGroup.by_factor((weight, STEM_RATE_FACTOR if weight in stem else 1.0) for weight in trained)
+        return ParameterGroup.by_factor(
+            (weight, self.stem_rate_factor if weight in stem else 1.0) for weight in trained
+        )
 
     def batch_builder(self) -> BatchBuilder:
         return self.batches

@@ -4,7 +4,8 @@ Work is counted in passes: one token through one block, forwards.
 """
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from ...backbones.settings import ModelSettings
 from ...data.settings import DataSettings
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from . import AdaptSettings
 
 LEARNING_RATE = 5e-4  # at a width of 384
+STEM_RATE_PER_SIZE = 3.5  # The stem's share of that rate is this times its weights' root mean square.
 ANCHOR_WEIGHT = 0.5
 MIN_GRID = 8  # patches along a side; with fewer, a pretrained ViT is far from what it knows
 WANTED_GRID = 12  # Even tiny images gain from being enlarged this far.
@@ -58,6 +60,12 @@ def patch_dropout(model: ModelSettings, data: DataSettings) -> float:
     """Keep two patches for each row of the grid. Dropping them before a stem that learns loses more, so keep half."""
     learns_stem = model.trainable_layers == "all" or data.num_channels != 3
     return 0.5 if learns_stem else round(1 - min(1, max(16, 2 * model.grid_size) / model.cells), 3)
+
+
+def stem_rate_factor(weights: Iterable[Any]) -> float:
+    """Scale a stem's rate to its matrix. DINOv2's is so small that at the blocks' rate a few steps would ruin it."""
+    matrix = max(weights, key=lambda weight: weight.ndim).detach()
+    return min(1.0, float(f"{STEM_RATE_PER_SIZE * matrix.square().mean().sqrt():.2g}"))
 
 
 def view_gb(model: ModelSettings, channels: int) -> float:
