@@ -1,5 +1,6 @@
 """Softmax attention, and linear attention, whose cost is linear in the number of tokens."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -23,8 +24,15 @@ class Attention(Mixer):
             key = key - self.qkv_proj.bias.view(3, self.num_heads, 1, -1)[1].to(key.dtype)
         if (rotation := arrangement.rotation) is not None:
             query, key = rotation.apply(query), rotation.apply(key)
-        mixed = F.scaled_dot_product_attention(query[:, :, first_row:] if first_row else query, key, value)
+        mixed = _attend(query[:, :, first_row:] if first_row else query, key, value)
         return Mixed(self.o_proj(join_heads(mixed)))
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    if not (query.is_cpu and query.requires_grad and value.dtype == torch.bfloat16):
+        return F.scaled_dot_product_attention(query, key, value)
+    with torch.autocast("cpu", enabled=False):  # On short sequences, a CPU's backward pass is twice as fast in fp32.
+        return F.scaled_dot_product_attention(query.float(), key.float(), value.float()).to(value.dtype)
 
 
 class LinearAttention(Mixer):
