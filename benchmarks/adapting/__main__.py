@@ -39,6 +39,7 @@ CHANGES: dict[str, dict[str, Any]] = {
     "lejepa": OTHER_METHOD | {"objective.name": "lejepa"},
     "diet": OTHER_METHOD | {"dataloader_num_workers": 0},
     "two_blocks": {"model.trainable_layers": 2},
+    "four_blocks": {"model.trainable_layers": 4},
     "low_rate": {"learning_rate": 1e-4},
     "112_px": {"model.image_size": 112},
     "168_px": {"model.image_size": 168},
@@ -46,7 +47,7 @@ CHANGES: dict[str, dict[str, Any]] = {
     "two_views": {"objective.num_views": 2},
     "mean_pooling": {"objective.pooling": "mean"},
     "no_anchor": {"objective.anchor_weight": 0},
-    "always": {"model.trainable_layers": 4},  # whatever the risk
+    "always": {"model.trainable_layers": 6},  # whatever the risk
 }
 
 

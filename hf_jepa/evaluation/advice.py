@@ -6,7 +6,7 @@ from typing import Any
 from ..hub.usage import POOLING_WORDS
 from .comparison import Standing
 
-FINE_TUNE = "fine-tune it on the labels, with --objective.name classify"
+FINE_TUNE = "fine-tune it on the labels: hf-jepa train --objective.name classify, with it as --model.init_from"
 
 
 def recommendation(results: dict[str, Any], is_the_parent: bool = False) -> dict[str, Any]:

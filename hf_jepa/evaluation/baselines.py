@@ -16,7 +16,7 @@ from ..data.resizing import Resizing
 from ..data.settings import DataSettings
 from ..data.transforms import Normalize
 from .comparison import compare
-from .evaluator import Measurement, Stopwatch, Subject
+from .evaluator import Measurement, Stopwatch, Subject, per_query_as_text, per_query_from_text
 from .features.labelled_features import LabelledFeatures
 from .intervals import wilson_interval
 
@@ -35,11 +35,8 @@ class Variant(NamedTuple):
     center: list[float] | None  # what is subtracted from the features
     milliseconds: float
     scores: dict[str, float]
-    hits: dict[str, str]  # by probe: a byte for each query, as hexadecimal text
+    hits: dict[str, str]  # from `per_query_as_text`
     sees_our_pixels: bool = True  # whether our model's preprocessing would give it the same, but for the resizing
-
-    def per_query(self, probe: str) -> np.ndarray:
-        return np.frombuffer(bytes.fromhex(self.hits[probe]), np.uint8)
 
     def method(self) -> dict[str, Any]:
         return {"image_size": self.image_size, "pooling": self.pooling, "is_centered": self.center is not None}
@@ -63,18 +60,15 @@ class BaselineScores(NamedTuple):
         *facts, variants = stored
         return cls._make([*facts, [Variant._make(variant) for variant in variants]])
 
-    def best(self, score: str) -> Variant:
-        return best_variant(self.variants, score)
-
     def results(self, probes: Sequence[str], ours: Measurement, is_cross_validated: bool) -> dict[str, Any]:
         """This baseline's part of the results. Each probe takes its best variant, which can only favour it."""
-        best = {probe: self.best(probe) for probe in probes}
+        best = {probe: best_variant(self.variants, probe) for probe in probes}
         scores = {probe: best[probe].scores[probe] for probe in probes}
         facts = {"parameters": self.parameters, "milliseconds": best[probes[0]].milliseconds}
         facts |= {"is_parent": self.is_parent, "is_local": self.is_local}
         parts: dict[str, Any] = {"intervals": {}, "comparisons": {}}
         for probe in probes:
-            hits = best[probe].per_query(probe)
+            hits = per_query_from_text(best[probe].hits)[probe]
             parts["intervals"][probe] = wilson_interval(scores[probe], len(hits))
             test = compare(ours.scores[probe], scores[probe], ours.per_query[probe], hits, is_cross_validated)
             parts["comparisons"][probe] = test.to_json()
@@ -143,10 +137,7 @@ class Baseline:
             assert isinstance(subject.encode, Stopwatch)
             for pooling, center, splits in _variants(features_of(subject), _poolings(encoder)):
                 found = measure(subject, splits, center is not None)
-                scores, hits = (
-                    dict(found.scores),
-                    {name: each.tobytes().hex() for name, each in found.per_query.items()},
-                )
+                scores, hits = dict(found.scores), per_query_as_text(found.per_query)
                 if center is not None:  # A probe that standardises its features scores the same.
                     scores, hits = variants[-1].scores | scores, variants[-1].hits | hits
                 size, speed = encoder.image_size, subject.encode.milliseconds

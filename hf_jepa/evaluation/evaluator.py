@@ -20,6 +20,15 @@ PerQuery = Mapping[str, np.ndarray]  # by a score's name: a byte for each query,
 NOT_HELD_OUT = "The scores are on samples that were trained on. Give --data.eval."
 
 
+def per_query_as_text(per_query: PerQuery) -> dict[str, str]:
+    """Write the results in hexadecimal, so that a checkpoint's JSON can keep them for a resumed run's paired tests."""
+    return {name: each.tobytes().hex() for name, each in per_query.items()}
+
+
+def per_query_from_text(texts: Mapping[str, str]) -> PerQuery:
+    return {name: np.frombuffer(bytes.fromhex(text), np.uint8) for name, text in texts.items()}
+
+
 @dataclass(frozen=True, eq=False)
 class Subject:
     """A model or baseline to evaluate, as a function from images to features."""

@@ -77,7 +77,7 @@ class ModelCard:
     settings: dict[str, Any]
     licence: str
     lineage: Lineage | None
-    parent_is_frozen: bool
+    parent_role: str  # such as "Training went on from"
     text_model_id: str | None
     alignment_table: str  # empty unless it has a text encoder
 
@@ -100,7 +100,7 @@ class ModelCard:
             subject=card_intro.subject,
             trained=card_intro.trained,
             loading=self._loading(),
-            parent=(f" {self.lineage.sentence(self.parent_is_frozen)}" if self.lineage else "") + self._text_tower(),
+            parent=(f" {self.lineage.sentence(self.parent_role)}" if self.lineage else "") + self._text_tower(),
             parent_terms=f" {self.lineage.terms()}" if self.lineage else "",
             parameters=self.parameters,
             summary=f"{self.summary} {card_intro.caveat}".strip(),

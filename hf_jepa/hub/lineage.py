@@ -52,8 +52,8 @@ class Lineage:
         details = self.licence_details if own_licence == self.licence else {}
         return {"base_model": self.hub_id, INHERITED_KEY: self.licences or None, **details}
 
-    def sentence(self, is_frozen: bool = False) -> str:
-        start = "Its frozen part comes from" if is_frozen else "Training went on from"
+    def sentence(self, start: str) -> str:
+        """End the sentence that begins with `start`, by naming the parent."""
         link = f"[`{self.hub_id}`](https://huggingface.co/{self.hub_id})"
         if not self.is_local:
             return f"{start} {link}."

@@ -105,6 +105,15 @@ class ObjectiveSettings(Settings):
         """Whether the run exports its `parent_encoder` instead, if that scores higher."""
         return False
 
+    @property
+    def parent_role(self) -> str:
+        """How the model card begins its sentence about the parent."""
+        return "Training went on from" if self.trains_encoder else "Its frozen part comes from"
+
+    def samples_used(self, available: int | None) -> int | None:
+        """How many of the `available` samples are trained on. A stream has no number."""
+        return available
+
     def parent_encoder(self, objective: "Objective", trained: Any) -> Any:
         """Rebuild the parent from the `trained` encoder, for a method that `guards_parent`."""
         raise NotImplementedError

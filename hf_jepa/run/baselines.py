@@ -1,7 +1,7 @@
 """A run's baseline models, and the promise that adapting never exports a model that scored below its parent."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,11 +13,15 @@ from ..data.resizing import Resizing
 from ..evaluation.advice import describe_method, recommendation
 from ..evaluation.baselines import Baseline, BaselineScores, Variant, best_variant, find_baselines
 from ..evaluation.evaluator import Measurement, merged
+from ..evaluation.features.eval_subset import EvalSubset
 from ..evaluation.probes.evaluator import VALIDATION, RunProbes
+from ..evaluation.run_context import RunContext
 from ..hub.usage import POOLING_WORDS, Readout
 from ..recipe.schema import Recipe
 from ..training.progress import Scores
 from .publish import Export
+
+MIN_IMAGES_TO_CENTER = 32  # The mean of fewer is mostly noise.
 
 
 def find_run_baselines(recipe: Recipe, probes: RunProbes | None) -> list[Baseline]:
@@ -82,6 +86,26 @@ def with_baselines(
         results = merged(results, baseline.results(list(results["protocols"]), ours, results["is_cross_validated"]))
     advice = recommendation(results, is_the_parent)
     return results | {"recommendation": advice, "verdict": f"{results['verdict']} {advice['text']}"}
+
+
+@dataclass(frozen=True)
+class CenteredParent:
+    """The export of a guarded run with no steps and no labels to choose by. Centring usually helps a kNN search."""
+
+    samples: EvalSubset
+
+    @classmethod
+    def find(cls, recipe: Recipe, samples: EvalSubset) -> "CenteredParent | None":
+        is_left_alone = recipe.objective.guards_parent and not recipe.max_steps and not samples.has_labels
+        return cls(samples) if is_left_alone and len(samples.items) >= MIN_IMAGES_TO_CENTER else None
+
+    def describe(self, results: dict[str, Any]) -> dict[str, Any]:
+        centred = f"The export is the parent, with its features centred on {len(self.samples.items):,} of the images."
+        return results | {"verdict": f"{results['verdict']} {centred}"}
+
+    def export(self, parent: Export, context: RunContext) -> Export:
+        center = self.samples.features(context.subject(encoder := parent.models[""])).mean(dim=0)
+        return replace(parent, models=parent.models | {"": Vit(encoder).shifted(-center, parent.readout.pooling)})
 
 
 @dataclass(frozen=True)

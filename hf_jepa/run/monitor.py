@@ -6,8 +6,6 @@ from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..backbones.encoder import untrained_copy
 from ..backbones.kinds import trained_backbone
 from ..backbones.whitening import WhiteningSample
@@ -15,9 +13,9 @@ from ..common.console import say
 from ..common.errors import JepaError, UsageError
 from ..data.unreadable import UnreadableFiles
 from ..evaluation.baselines import Variant, cost_of
-from ..evaluation.evaluator import Judgement, Measurement, PerQuery, merged
+from ..evaluation.evaluator import Judgement, Measurement, PerQuery, merged, per_query_as_text, per_query_from_text
 from ..evaluation.features.eval_subset import FeaturesNotFinite
-from ..evaluation.health import COLLAPSED
+from ..evaluation.health import COLLAPSED, Health
 from ..evaluation.probes.evaluator import VALIDATION, RunProbes
 from ..evaluation.report.page import Cell, Gallery, write_report
 from ..evaluation.report.tables import baseline_methods, score_rows
@@ -33,6 +31,7 @@ from ..training.sharding import whole_model
 from ..training.trainer import Trainer
 from .baselines import (
     BetterParent,
+    CenteredParent,
     check_scoring_time,
     find_run_baselines,
     score_baselines,
@@ -72,13 +71,14 @@ class Monitor:
             earlier_scores,
             recipe.objective.feature_pooling,
         )
-        # As hexadecimal text, because checkpoints keep it for the paired tests of a resumed run.
         self.first_per_query = dict(inputs.record.first_per_query) if inputs.record else {}
         self.per_query: PerQuery = {}
         self.evaluators = recipe.objective.evaluators(self.context)
         self.probes = next((each for each in self.evaluators if isinstance(each, RunProbes)), None)
         self.baseline_scores = list(inputs.record.baselines) if inputs.record else []
         self.baselines = [] if inputs.record else find_run_baselines(recipe, self.probes)
+        health = next((each for each in self.evaluators if isinstance(each, Health)), None)
+        self.centered_parent = CenteredParent.find(recipe, health.subset) if health else None
         self.cost: dict[str, float] = {}
         self._rehearsed: tuple[dict[str, Any], Measurement] | None = None
 
@@ -141,7 +141,7 @@ class Monitor:
         models, (scores, draw, self.per_query) = self._rehearsed or ((now := self.models()), self.measure(now[""]))
         self._rehearsed = None
         if self.trainer.progress.step == 0:
-            self.first_per_query.update({name: each.tobytes().hex() for name, each in self.per_query.items()})
+            self.first_per_query.update(per_query_as_text(self.per_query))
         results = self.results(scores)
         shown = [name for evaluator in reversed(self.evaluators) for name in evaluator.shown if name in scores]
         say(f"Step {results['steps']}: " + ", ".join(f"{name} {scores[name]:.3g}" for name in shown))
@@ -160,6 +160,8 @@ class Monitor:
             export = better.export(
                 export, self.recipe.objective.parent_encoder(self.trainer.objective, export.models[""])
             )
+        elif self.centered_parent:
+            export = self.centered_parent.export(export, self.context)
         return export, self.results(latest, better)
 
     def _export(self, models: dict[str, Any]) -> Export:
@@ -187,11 +189,8 @@ class Monitor:
         first, per_query = progress.scores.get(0, latest), self.per_query
         if better:
             latest = latest | better.variant.scores
-            per_query = {**per_query, **{probe: better.variant.per_query(probe) for probe in better.variant.hits}}
-        first_per_query = {
-            name: np.frombuffer(bytes.fromhex(text), np.uint8) for name, text in self.first_per_query.items()
-        }
-        judgement = Judgement(progress.step, first, latest, first_per_query, per_query)
+            per_query = {**per_query, **per_query_from_text(better.variant.hits)}
+        judgement = Judgement(progress.step, first, latest, per_query_from_text(self.first_per_query), per_query)
         judgement.is_cross_validated = any(evaluator.is_cross_validated for evaluator in self.evaluators)
         scores = {
             "encoder": latest,
@@ -215,7 +214,7 @@ class Monitor:
         }
         results = better.describe(results | self.cost, self.context.pooling) if better else results | self.cost
         if not self.baseline_scores:
-            return results
+            return self.centered_parent.describe(results) if self.centered_parent else results
         is_the_parent = bool(better) or (self.recipe.objective.guards_parent and not progress.step)
         return with_baselines(results, self.baseline_scores, Measurement(latest, per_query=per_query), is_the_parent)
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch.nn import functional as F
 from transformers import ViTImageProcessor
 
-from hf_jepa import Recipe, evaluate
+from hf_jepa import Recipe, embed, evaluate
 from hf_jepa.backbones.parent import Parent
 from hf_jepa.backbones.vit.backbone import Vit
 from hf_jepa.backbones.vit.stages import Stages
@@ -210,7 +210,7 @@ def test_a_download_is_adapted_unless_the_settings_are_another_methods(
     settings, objective, parent, unlabelled, tmp_path
 ):
     recipe = recipe_of(train_tiny(unlabelled, tmp_path, starting_from(parent, {"objective.name": None} | settings)))
-    assert (recipe.objective.name, recipe.model.trainable_layers) == (objective, 1 if objective == "adapt" else "all")
+    assert (recipe.objective.name, recipe.model.trainable_layers) == (objective, 2 if objective == "adapt" else "all")
 
 
 @pytest.mark.parametrize(
@@ -246,6 +246,21 @@ class TestDoingNoHarm:
         assert not changed_tensors(parent, out)
         assert results_of(out)["verdict"].startswith("Not adapted") and "Not adapted" in (out / "README.md").read_text()
 
+    @pytest.mark.parametrize("kind", ["dinov2", "siglip", "clip"])
+    def test_without_labels_a_parent_that_is_left_alone_is_centred(self, kind, risky, tmp_path):
+        save_parent(parent := tmp_path / "parent", kind)
+        data = write_pictures(tmp_path / "data", [f"{number}.png" for number in range(40)])
+        settings = {"objective.keep_parent_if_better": None, "data.knn_bank_size": None, "bf16": False}
+        plain = train_tiny(data, tmp_path / "plain", adapting(parent, settings | {"max_steps": 0}))
+        out = train_tiny(data, tmp_path / "out", adapting(parent, settings | {"max_steps": None, "max_minutes": 10}))
+        before, after = (embed(folder, data).features for folder in (plain, out))
+        assert after == pytest.approx(before - before.mean(axis=0), abs=1e-4) and abs(before.mean(axis=0)).max() > 0.1
+        assert "centred on 40" in results_of(out)["verdict"] and "centred" not in results_of(plain)["verdict"]
+        again = train_tiny(
+            data, tmp_path / "again", adapting(None, settings | {"config": out / "recipe.yaml", "max_steps": None})
+        )
+        assert not changed_tensors(out, again)
+
     def test_they_are_adapted_on_request_with_a_warning(self, risky, parent, unlabelled, tmp_path):
         out = train_tiny(unlabelled, tmp_path, adapting(parent))
         assert changed_tensors(parent, out) and "may have harmed it" in results_of(out)["warnings"][0]
@@ -259,7 +274,8 @@ class TestDoingNoHarm:
         results = results_of(out)
         parents = results["baselines"]["models"][str(parent)]
         assert results["baselines"]["adapted"]["knn"] < results["knn"]
-        cannot_be_exported = kind == "clip" and parents["methods"]["knn"]["pooling"] == "mean"
+        best = parents["methods"]["knn"]
+        cannot_be_exported = kind == "clip" and best["pooling"] == "mean" and best["is_centered"]
         assert results["knn"] == parents["knn"] or cannot_be_exported
         assert "saved by hf_jepa. No training was kept" in (out / "README.md").read_text()
         assert "which was not kept" in (out / "report.html").read_text()

@@ -45,7 +45,7 @@ def test_the_fixed_views_fit_the_time_and_the_cap(images, side, minutes):
     objective = recipe.objective
     assert 0 < objective.num_images <= images and seconds_for_views(recipe) < 0.45 * 60 * minutes
     assert objective.num_images * objective.num_views * view_gb(recipe.model, 3) <= objective.cache_gb == 4
-    assert 112 <= recipe.model.image_size <= 224 and recipe.model.trainable_layers == 4
+    assert 112 <= recipe.model.image_size <= 224 and recipe.model.trainable_layers == 6
 
 
 def test_small_pictures_are_enlarged_only_as_far_as_the_parent_needs():

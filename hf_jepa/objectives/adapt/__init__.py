@@ -75,7 +75,7 @@ class AdaptSettings(AugmentationSettings, PatchDropoutSettings):
         if self.pooling not in (own, "mean"):
             raise UsageError(f"objective.pooling is {self.pooling}, which {parent.name} lacks. Try {own}.")
         remainder = parent.remainder.config if parent.remainder else None
-        kept = {"table_size": parent.encoder.config.image_size, "remainder": remainder}
+        kept = {"table_size": parent.encoder.config.image_size, "remainder": remainder, "depths": rules.DEPTHS}
         kept["stem_rate_factor"] = rules.stem_rate_factor(parent.backbone.stages()[0].parameters())
         self._files = self._files | {PARENT_FILE: json.dumps(kept)}
 
@@ -114,6 +114,9 @@ class AdaptSettings(AugmentationSettings, PatchDropoutSettings):
 
     def kept_patches(self, model: ModelSettings) -> int:
         return max(1, round((1 - self.patch_dropout) * model.cells))
+
+    def samples_used(self, available: int | None) -> int | None:
+        return self.num_images or available
 
     def tokens_per_sample(self, model: ModelSettings) -> int:
         return self.trained_views * self.kept_patches(model)

@@ -1,6 +1,7 @@
 """The networks and the loss of adapting."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,7 +24,6 @@ from ...training.sharding import whole
 from . import AdaptSettings
 from .targets import SharedFeatures
 
-DEPTHS = (1 / 2, 2 / 3, 5 / 6)  # at which the parent's patches are read, as shares of its blocks
 ANCHOR_PERIOD, ANCHORED_PATCHES = 4, 4  # The anchor looks at every fourth sample, and at this many of its patches.
 STORED = torch.bfloat16
 
@@ -70,8 +70,12 @@ class Adapt(Objective):
         table_size: int | None = None,
         remainder: dict[str, Any] | None = None,
         stem_rate_factor: float = 1.0,
+        depths: Sequence[float] = (1 / 2, 2 / 3, 5 / 6),  # for a checkpoint that names none
     ) -> None:
-        """The parent's position table keeps its `table_size`, so that the result also works at other resolutions."""
+        """The parent's position table keeps its `table_size`, so that the result also works at other resolutions.
+
+        The targets are made from its patches at `depths`, which are shares of its blocks.
+        """
         super().__init__()
         self.settings, self.batches = settings, Batches(settings, model)
         self.stem_rate_factor = stem_rate_factor
@@ -88,7 +92,7 @@ class Adapt(Objective):
         self.remainder = Remainder(remainder) if remainder else None
 
         self.depths = sorted(
-            {min(round(share * model.num_hidden_layers), model.num_hidden_layers - 1) for share in DEPTHS}
+            {min(round(share * model.num_hidden_layers), model.num_hidden_layers - 1) for share in depths}
         )
         self.new_bands = data.num_channels if data.num_channels > 3 else 0
         sizes = [config.hidden_size] * len(self.depths) + [2 * self.new_bands] * bool(self.new_bands)

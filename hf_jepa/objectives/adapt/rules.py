@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 LEARNING_RATE = 5e-4  # at a width of 384
 STEM_RATE_PER_SIZE = 3.5  # The stem's share of that rate is this times its weights' root mean square.
 ANCHOR_WEIGHT = 0.5
+DEPTHS = (1 / 6, 1 / 3, 1 / 2, 2 / 3, 5 / 6)  # at which the parent's patches are read, as shares of its blocks
 MIN_GRID = 8  # patches along a side; with fewer, a pretrained ViT is far from what it knows
 WANTED_GRID = 12  # Even tiny images gain from being enlarged this far.
 MIN_VIEWS, MAX_VIEWS = 4, 16
@@ -27,7 +28,7 @@ USES_OF_A_VIEW = 4  # when the length is given in steps
 MAX_USES_OF_A_VIEW, MIN_STEPS = 30, 400
 MAX_FITTED_VIEWS = 32_768  # More would not make the targets' estimate better.
 MAX_CACHE_GB, CACHE_SHARE = 8.0, 0.25  # the share is of the device's memory
-TRAINED_SHARE = 1 / 3  # of the blocks
+TRAINED_SHARE = 1 / 2  # of the blocks
 BYTES_PER_VALUE = 2
 
 

@@ -6,7 +6,6 @@ from torch.nn import functional as F
 
 FLOOR = 0.1  # the share of the mean variance that is added to each, so that directions with only noise stay weak
 IMAGES_FOR_FLOOR = 1000  # With fewer, the estimates are noisier, and the floor rises.
-SHARE_POWER = 0.7  # With 1, what the views happen to change counts too little; with 0, it counts in full.
 TINY = 1e-12  # for images that are all alike
 
 
@@ -57,7 +56,7 @@ class SharedFeatures(nn.Module):
         floor = FLOOR * max(1, IMAGES_FOR_FLOOR / images) ** 0.5 * variances.mean()
         whitener = axes * (variances.clamp(min=0) + floor + TINY).rsqrt()
         shares, directions = torch.linalg.eigh(whitener.T @ (total - of_views) @ whitener)
-        matrix = scale[:, None] * whitener @ (directions * shares.clamp(min=0) ** SHARE_POWER)[:, -width:]
+        matrix = scale[:, None] * whitener @ (directions * shares.clamp(min=0))[:, -width:]
 
         # Any rotation is as good a target, so take the nearest to what the encoder already gives.
         targets, outputs = (F.normalize(each.flatten(0, 1)) for each in (centred @ matrix, centred[..., -width:]))
