@@ -53,7 +53,9 @@ class AdaptSettings(AugmentationSettings, PatchDropoutSettings):
     )
     anchor_weight: float = auto(0.0, "Weight of the loss that keeps the patch features like the parent's.", ge=0)
     keep_parent_if_better: bool = auto(
-        True, "Export the parent, at its best pooling, if labels show that it scores above the adapted model."
+        True,
+        "Export the parent, at its best pooling, if labels show that it scores above the adapted model. With no labels "
+        "and no steps, centre its features.",
     )
 
     @property
