@@ -133,6 +133,11 @@ class ModelSettings(MixerSettings):
         return self.architecture != "clip"
 
     @property
+    def is_vision_tower(self) -> bool:
+        """Whether a stock export also holds a text encoder, whose features are matched with this one's."""
+        return self.architecture in ("clip", "siglip")
+
+    @property
     def can_whiten(self) -> bool:
         """Whether whitening can be folded into the weights. Rotary positions and an attention pool rule that out."""
         return self.backbone.can_whiten and self.architecture not in ("dinov3", "siglip")

@@ -47,7 +47,7 @@ class TwoTowerKind(ModelKind):
 
     def card_intro(self, media: Any, is_classifier: bool, is_self_supervised: bool) -> CardIntro:
         intro = super().card_intro(media, is_classifier, is_self_supervised)
-        return intro._replace(caveat="Its text encoder is the parent's, and no longer fits an adapted vision tower.")
+        return intro._replace(caveat="Its text encoder is the parent's, and fits only an unchanged vision tower.")
 
     def usage(self, model: str, data: DataSettings, readout: Readout, is_classifier: bool = False) -> str:
         return encoder_usage(model, data, readout, tower=".vision_model")

@@ -8,6 +8,7 @@ from .configuration import TransformerConfig
 from .mixer import Arrangement, Mixed, Mixer, XavierLinear, join_heads, split_heads
 
 SMALLEST_NORMALIZER = 1e-6
+SHORT_SEQUENCE = 64  # tokens
 
 
 class Attention(Mixer):
@@ -29,7 +30,7 @@ class Attention(Mixer):
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    if not (query.is_cpu and query.requires_grad and value.dtype == torch.bfloat16):
+    if not (query.is_cpu and query.requires_grad and value.dtype == torch.bfloat16 and key.shape[2] <= SHORT_SEQUENCE):
         return F.scaled_dot_product_attention(query, key, value)
     with torch.autocast("cpu", enabled=False):  # On short sequences, a CPU's backward pass is twice as fast in fp32.
         return F.scaled_dot_product_attention(query.float(), key.float(), value.float()).to(value.dtype)

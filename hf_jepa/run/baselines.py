@@ -90,14 +90,18 @@ def with_baselines(
 
 @dataclass(frozen=True)
 class CenteredParent:
-    """The export of a guarded run with no steps and no labels to choose by. Centring usually helps a kNN search."""
+    """The export of a guarded run with no steps and no labels to choose by.
+
+    Centring usually helps a kNN search. It would spoil the match with a text encoder, so such parents stay as they are.
+    """
 
     samples: EvalSubset
 
     @classmethod
     def find(cls, recipe: Recipe, samples: EvalSubset) -> "CenteredParent | None":
         is_left_alone = recipe.objective.guards_parent and not recipe.max_steps and not samples.has_labels
-        return cls(samples) if is_left_alone and len(samples.items) >= MIN_IMAGES_TO_CENTER else None
+        may_center = len(samples.items) >= MIN_IMAGES_TO_CENTER and not recipe.model.is_vision_tower
+        return cls(samples) if is_left_alone and may_center else None
 
     def describe(self, results: dict[str, Any]) -> dict[str, Any]:
         centred = f"The export is the parent, with its features centred on {len(self.samples.items):,} of the images."

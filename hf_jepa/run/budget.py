@@ -22,8 +22,8 @@ TIMING_SHARE = 0.04
 SAFETY_SHARE = 0.05
 SHORTEST_TIMING, LONGEST_TIMING = 1.0, 60.0
 SCORING_SHARE = 0.1  # of `max_minutes`, for fitting the probes to raw pixels
-# Of `max_minutes`, for encoding the scored images with a pretrained model: with labels, if nothing is trained, without
-ENCODING_SHARE, IDLE_SHARE, HEALTH_SHARE = 0.2, 0.6, 0.02
+# Of `max_minutes`, for encoding the scored images with a pretrained model: if nothing is trained, with labels, without
+IDLE_SHARE, ENCODING_SHARE, HEALTH_SHARE = 0.6, 0.2, 0.02
 MIN_SCORED_IMAGES = 64
 EXPORT_SECONDS = 2.0
 REPORT_SECONDS = 0.3
@@ -74,7 +74,7 @@ def fit_scoring_to_parent(recipe: Recipe, data: RunData, parent: ParentTrial) ->
     if has_labels:  # and the untrained encoder, and each baseline at up to two resolutions
         sizes += [model.image_size, *[*{model.image_size, parent.image_size}] * (1 + len(recipe.baselines))]
     passes = sum((size // model.patch_size) ** 2 + 1 for size in sizes) * model.num_hidden_layers
-    share = (IDLE_SHARE if recipe.max_steps == 0 else ENCODING_SHARE) if has_labels else HEALTH_SHARE
+    share = IDLE_SHARE if recipe.max_steps == 0 else ENCODING_SHARE if has_labels else HEALTH_SHARE
     images = max(MIN_SCORED_IMAGES, share * seconds * parent.passes_per_second / passes)
     if images >= settings.knn_bank_size + settings.knn_query_size:
         return False

@@ -161,6 +161,7 @@ class Monitor:
                 export, self.recipe.objective.parent_encoder(self.trainer.objective, export.models[""])
             )
         elif self.centered_parent:
+            self.trainer.objective.eval()
             export = self.centered_parent.export(export, self.context)
         return export, self.results(latest, better)
 

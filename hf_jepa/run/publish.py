@@ -75,7 +75,7 @@ def write_export(
             usage=export.usage(MODEL_PLACEHOLDER, is_classifier),
             data=[source.public_name for source in data.sources],
             dataset_ids=[source.hub_id for source in data.sources if source.hub_id],
-            images=recipe.objective.samples_used(data.size),
+            images=recipe.objective.samples_used(data.size) if results["steps"] else data.size,
             results=public,
             score_table=score_table(public) if "protocols" in results else "",
             scored_on_id=data.sources[0].hub_id if len(data.sources) == 1 and not recipe.data.eval else None,

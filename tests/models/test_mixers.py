@@ -75,6 +75,17 @@ def test_the_scan_stays_in_fp32_under_autocast():
     assert torch.equal(under_autocast, layer(inputs))
 
 
+@pytest.mark.parametrize("count", [25, 100])
+def test_attention_has_the_same_gradients_under_autocast(count):
+    layer, gradients = mixer("attention").float(), []
+    for enabled in (False, True):
+        with torch.autocast("cpu", torch.bfloat16, enabled=enabled):
+            output = layer(tokens(count).float(), PLAIN)[0]
+        gradients += torch.autograd.grad(output.float().square().sum(), layer.qkv_proj.weight)
+    assert output.dtype == torch.bfloat16
+    assert (gradients[0] - gradients[1]).norm() < 0.03 * gradients[0].norm()
+
+
 def test_the_first_values_of_s5():
     layer = encoder("s5", hidden_size=256).layers[0].attention.scans[0]
     assert layer.log_decay.exp().tolist() == pytest.approx([n + 0.5 for n in range(64)])

@@ -15,6 +15,7 @@ from hf_jepa.backbones.vit.stages import Stages
 from hf_jepa.evaluation import parent_trial
 from hf_jepa.evaluation.baselines import Variant
 from hf_jepa.evaluation.parent_trial import Spread
+from hf_jepa.objectives.adapt import rules
 from hf_jepa.objectives.adapt.targets import SharedFeatures
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from hf_jepa.run.baselines import BetterParent
@@ -118,6 +119,14 @@ def test_the_recipe_repeats_a_run_and_a_resume_needs_no_parent(settings, photos,
     resumed = adapting(None, {"resume_from_checkpoint": whole / "checkpoint-2"})
     assert_same_run(whole, out := train_tiny(photos, tmp_path / "resumed", resumed))
     assert results_of(out)["baselines"] == results_of(whole)["baselines"]
+
+
+def test_a_resume_keeps_the_depths_that_its_run_began_with(parent, unlabelled, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(rules, "DEPTHS", (0.5,))
+        whole = train_tiny(unlabelled, tmp_path / "whole", adapting(parent, {"save_steps": 2}))
+    resumed = adapting(None, {"resume_from_checkpoint": whole / "checkpoint-2"})
+    assert_same_run(whole, train_tiny(unlabelled, tmp_path / "resumed", resumed))
 
 
 def test_unreadable_images_are_named_and_replaced(parent, unlabelled, tmp_path):
@@ -245,17 +254,25 @@ class TestDoingNoHarm:
         out = train_tiny(unlabelled, tmp_path, adapting(parent, {"max_steps": None, "max_minutes": 10}))
         assert not changed_tensors(parent, out)
         assert results_of(out)["verdict"].startswith("Not adapted") and "Not adapted" in (out / "README.md").read_text()
+        assert "--model.trainable_layers 2." in results_of(out)["verdict"]
 
-    @pytest.mark.parametrize("kind", ["dinov2", "siglip", "clip"])
-    def test_without_labels_a_parent_that_is_left_alone_is_centred(self, kind, risky, tmp_path):
+    def test_the_card_of_a_kept_parent_counts_all_the_images(self, parent, tmp_path):
+        data = write_pictures(tmp_path / "data", [f"{number}.png" for number in range(9)])
+        out = train_tiny(data, tmp_path / "out", adapting(parent, {"max_steps": 0, "objective.num_images": 4}))
+        assert "0 steps on 9 images" in (out / "README.md").read_text()
+
+    @pytest.mark.parametrize(("kind", "is_centred"), [("dinov2", True), ("siglip", False), ("clip", False)])
+    def test_a_parent_that_is_left_alone_is_centred_unless_it_matches_text(self, kind, is_centred, risky, tmp_path):
         save_parent(parent := tmp_path / "parent", kind)
         data = write_pictures(tmp_path / "data", [f"{number}.png" for number in range(40)])
         settings = {"objective.keep_parent_if_better": None, "data.knn_bank_size": None, "bf16": False}
         plain = train_tiny(data, tmp_path / "plain", adapting(parent, settings | {"max_steps": 0}))
         out = train_tiny(data, tmp_path / "out", adapting(parent, settings | {"max_steps": None, "max_minutes": 10}))
         before, after = (embed(folder, data).features for folder in (plain, out))
-        assert after == pytest.approx(before - before.mean(axis=0), abs=1e-4) and abs(before.mean(axis=0)).max() > 0.1
-        assert "centred on 40" in results_of(out)["verdict"] and "centred" not in results_of(plain)["verdict"]
+        assert abs(before.mean(axis=0)).max() > 0.1
+        assert after == pytest.approx(before - is_centred * before.mean(axis=0), abs=1e-4)
+        assert ("centred on 40" in results_of(out)["verdict"]) == is_centred
+        assert "centred" not in results_of(plain)["verdict"]
         again = train_tiny(
             data, tmp_path / "again", adapting(None, settings | {"config": out / "recipe.yaml", "max_steps": None})
         )

@@ -147,4 +147,5 @@ class AdaptSettings(AugmentationSettings, PatchDropoutSettings):
         from .risk import Risk
 
         evaluators = encoder_evaluators(run, trains_on_labels=False, is_classifier=False, always_cross_validates=True)
-        return [*evaluators, Risk(Spread(**json.loads(self._files[SPREAD_FILE])))]
+        usual_layers = rules.trained_layers(cast(Any, run.objective).encoder.config.num_hidden_layers)
+        return [*evaluators, Risk(Spread(**json.loads(self._files[SPREAD_FILE])), usual_layers)]

@@ -9,7 +9,7 @@ from ...training.progress import Scores
 
 LEFT_ALONE = (
     "Not adapted: the parent already tells these images apart well ({spread}), as it does ordinary photographs, and "
-    "adapting usually harms those. To adapt anyway, pass --model.trainable_layers 4."
+    "adapting usually harms those. To adapt anyway, pass --model.trainable_layers {layers}."
 )
 MAY_HARM = (
     "The parent already tells these images apart well ({spread}), so adapting may have harmed it. Label a few hundred "
@@ -21,8 +21,9 @@ LIKELY_TO_HELP = "The parent sees these images as much alike ({spread}), which i
 class Risk(Evaluator):
     """Reports how the parent's features were spread over the images before the run."""
 
-    def __init__(self, spread: Spread) -> None:
-        self.spread = spread
+    def __init__(self, spread: Spread, usual_layers: int) -> None:
+        """`usual_layers` is the number of blocks that would be trained if there were no risk."""
+        self.spread, self.usual_layers = spread, usual_layers
 
     def measure(self, subject: Subject) -> Measurement:
         return Measurement({})
@@ -33,7 +34,7 @@ class Risk(Evaluator):
     def judge(self, judgement: Judgement) -> None:
         spread, has_labels = self.spread.describe(), "knn" in judgement.latest
         if self.spread.is_risky and not judgement.step:
-            judgement.verdict = LEFT_ALONE.format(spread=spread)
+            judgement.verdict = LEFT_ALONE.format(spread=spread, layers=self.usual_layers)
         elif self.spread.is_risky and not has_labels:
             judgement.warnings.append(MAY_HARM.format(spread=spread))
         elif judgement.step and not has_labels and not judgement.warnings:

@@ -43,7 +43,7 @@ def fit_to_budget(settings: "AdaptSettings", training: TrainingSettings, model: 
         training.fill(max_steps=0)
 
     passes = 60 * (budget.minutes or math.inf) * budget.parent.passes_per_second
-    model.fill(trainable_layers=max(1, round(TRAINED_SHARE * model.num_hidden_layers)))
+    model.fill(trainable_layers=trained_layers(model.num_hidden_layers))
     model.fill(image_size=_image_size(model, budget, VIEWS_SHARE * passes))
     _choose_views(settings, model, budget, VIEWS_SHARE * passes / _passes_per_view(model, model.image_size))
 
@@ -55,6 +55,10 @@ def fit_to_budget(settings: "AdaptSettings", training: TrainingSettings, model: 
         training.fill(max_steps=max(MIN_STEPS, math.ceil(uses / budget.batch)))
     if not budget.has_gpu:  # An evaluation takes as long as a hundred steps.
         training.fill(eval_steps=0)
+
+
+def trained_layers(depth: int) -> int:
+    return max(1, round(TRAINED_SHARE * depth))
 
 
 def patch_dropout(model: ModelSettings, data: DataSettings) -> float:
