@@ -37,6 +37,7 @@ __all__ = [
     "embed",
     "embed_text",
     "evaluate",
+    "export",
     "generate",
     "train",
 ]
@@ -72,6 +73,7 @@ _MODULES = {
     "embed": "commands.embed",
     "embed_text": "commands.embed_text",
     "evaluate": "commands.evaluate",
+    "export": "commands.export",
     "generate": "commands.generate",
     "train": "run.train",
 }
@@ -80,6 +82,7 @@ if TYPE_CHECKING:
     from .commands.embed import Embeddings, embed
     from .commands.embed_text import embed_text
     from .commands.evaluate import evaluate
+    from .commands.export import export
     from .commands.generate import generate
     from .common.errors import JepaError, UsageError
     from .data.loading import Sample

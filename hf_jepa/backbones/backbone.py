@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ..common.errors import UsageError
 from ..data.settings import DataSettings
@@ -40,13 +41,14 @@ class Backbone:
 
         Poolings that are joined, as in "cls+dense", share one pass, and give their vectors as (batch, count, width).
         """
-        output = self.model(pixel_values=pixel_values, **self._options(pixel_values, pooling))
-        parts = [self._pooled(output, pixel_values, name) for name in pooling.split("+")]
+        output = self.model(pixel_values=pixel_values, **self.options(pixel_values, pooling))
+        parts = [self.pool(output, pixel_values, name) for name in pooling.split("+")]
         if len(parts) == 1:
             return parts[0]
         return torch.cat([part.reshape(len(part), -1, part.shape[-1]) for part in parts], dim=1)
 
-    def _pooled(self, output: Any, pixel_values: Tensor, pooling: str) -> Tensor:
+    def pool(self, output: Any, pixel_values: Tensor, pooling: str) -> Tensor:
+        """Take the features of one pooling from the model's `output` for `pixel_values`."""
         states = output.last_hidden_state
         grid = self._grid(states, pixel_values)
         if pooling == "pooler":
@@ -65,12 +67,17 @@ class Backbone:
             return torch.cat([self._grid(layer, pixel_values).mean((1, 2)) for layer in (*layers, states)], dim=1)
         return grid if pooling == "dense" else grid.mean((1, 2))
 
+    def takes_size(self, image_size: int) -> bool:
+        """Whether the model is known to work at this resolution."""
+        patch = getattr(self.model.config, "patch_size", None)
+        return isinstance(patch, int) and patch < image_size and image_size % patch == 0
+
     def check_image_size(self, image_size: int | None) -> None:
         patch = getattr(self.model.config, "patch_size", 1)
         if image_size is not None and isinstance(patch, int) and (image_size < patch or image_size % patch):
             raise UsageError(f"image_size {image_size} must be a multiple of the model's patch size, {patch}.")
 
-    def _options(self, pixel_values: Tensor, pooling: str) -> dict[str, Any]:
+    def options(self, pixel_values: Tensor, pooling: str) -> dict[str, Any]:
         """The arguments of the model's `forward`, besides the pixels."""
         options = {"output_hidden_states": pooling == "last4"}
         if self.is_resized and "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters:
@@ -93,11 +100,11 @@ class Backbone:
 class MaskedAutoencoder(Backbone):
     """Wraps the stock ViT-MAE, and turns off the masking and shuffling that it does even in eval mode."""
 
-    def _options(self, pixel_values: Tensor, pooling: str) -> dict[str, Any]:
+    def options(self, pixel_values: Tensor, pooling: str) -> dict[str, Any]:
         self.model.config.mask_ratio = 0.0
         cells = pixel_values[0, 0].numel() // self.model.config.patch_size**2
         order = torch.arange(cells, device=pixel_values.device).expand(len(pixel_values), -1)
-        return super()._options(pixel_values, pooling) | {"noise": order}
+        return super().options(pixel_values, pooling) | {"noise": order}
 
 
 class VisionTower(Backbone):
@@ -140,6 +147,16 @@ class TrainableBackbone(Backbone, ABC):
     def memory(cls, model: ModelSettings, gradient_checkpointing: bool) -> Memory: ...
 
     @classmethod
+    def has_batch_norm(cls, model: ModelSettings) -> bool:
+        """Whether an image's features in training depend on the others in its batch."""
+        return False
+
+    @classmethod
+    def takes_other_sizes(cls, model: ModelSettings) -> bool:
+        """Whether the encoder also takes images of another size than `model.image_size`."""
+        return True
+
+    @classmethod
     @abstractmethod
     def build(cls, model: ModelSettings, data: DataSettings) -> Self:
         """Build an encoder with random weights."""
@@ -167,6 +184,14 @@ class TrainableBackbone(Backbone, ABC):
     def as_settings(self, data: DataSettings) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the required and the default `model.*` values for a run on `data` that starts from this encoder."""
 
+    def input_size(self, wanted: int | None) -> int:
+        """The resolution at which to use this encoder as a parent. `wanted` is the one that its processor gives."""
+        return (
+            wanted
+            if wanted and wanted % self.stride == 0
+            else self.model.config.image_size // self.stride * self.stride
+        )
+
     def frozen_stages(self, model: ModelSettings) -> list[nn.Module]:
         """The stages below `model.trainable_layers`. The stem is among them only for images of three channels.
 
@@ -193,6 +218,10 @@ class TrainableBackbone(Backbone, ABC):
         """Compute the training logits of a classifier that is built on this encoder."""
         return Output(classifier(pixel_values).logits)
 
+    def head(self, classifier: Any) -> list[nn.Module]:
+        """The parts that a classifier adds to this encoder."""
+        return [part for part in classifier.children() if part is not self.model]
+
     def load_parent(self, parent: Any) -> None:
         """Take the weights of the encoder `parent`, which may have been trained at another resolution."""
         self.model.load_state_dict(parent.state_dict())
@@ -209,6 +238,11 @@ class TrainableBackbone(Backbone, ABC):
     def leading_tokens(self) -> int:
         """The number of tokens that come before the patches in the `last_hidden_state` of its export."""
         return 0
+
+    @property
+    def patch_axes(self) -> tuple[int, ...]:
+        """The axes of one image's `last_hidden_state` along which its patches lie."""
+        return (0,)
 
     def output_biases(self) -> list[nn.Parameter]:
         """The parameters that only add a constant to every feature."""
@@ -228,3 +262,9 @@ class TrainableBackbone(Backbone, ABC):
         parameters = sum(parameter.numel() for parameter in self.model.parameters())
         shape = f"{self.width} wide, {model.num_hidden_layers} deep, {parameters:,} parameters"
         return {"Encoder": f"{shape}; {model.image_size} px"}
+
+
+def stem_for_bands(rgb: Tensor, bands: int, starts_with_rgb: bool) -> Tensor:
+    """Widen a first layer's weight (width, 3, side, side), so that it sees the first three `bands`, or their mean."""
+    grey = rgb.sum(dim=1, keepdim=True).expand(-1, bands, -1, -1) / bands
+    return (F.pad(rgb, (0, 0, 0, 0, 0, bands - 3)) if starts_with_rgb else grey).detach().contiguous()

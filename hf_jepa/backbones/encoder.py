@@ -1,8 +1,9 @@
 """A saved vision encoder, from hf_jepa or elsewhere, together with its image preprocessing."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from ..data.transforms import Normalize, evaluation_view, without_far_ends
 from .backbone import Backbone
 
 LARGEST_USUAL_INPUT = 1e4  # once normalised
+READING_KEYS = ("num_channels", "bands", "high_precision", "intensity_window")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,24 @@ class Preprocessor:
         if self.processor is None:
             return self._normalize(self.view(image))
         return self._process(image)
+
+    @property
+    def resizing(self) -> Resizing:
+        return Resizing.of(self.processor.to_dict()) if self.processor else self.reader.settings.resizing
+
+    def for_images_of(self, data: DataSettings, model_name: str) -> Callable[[Tensor], Tensor]:
+        """Return the preprocessing for images as `data` reads them: this one, if they are of the kind that it takes."""
+        own = self.reader.settings
+        if all(getattr(own, key) == getattr(data, key) for key in READING_KEYS):
+            return self
+        if not own.is_plain_rgb:
+            raise UsageError(f"{model_name} reads other bands or values than this model does.")
+        return partial(self._as_rgb, data) if data.num_channels != 3 or data.high_precision else self
+
+    def _as_rgb(self, data: DataSettings, image: Tensor) -> Tensor:
+        """Show an RGB model the standardised bands that a parent starts with: red, green and blue, or else grey."""
+        bands = Normalize(data.image_mean, data.image_std)(image)
+        return self.view(bands[:3] if data.starts_with_rgb else bands.mean(dim=0).expand(3, -1, -1))
 
     def _process(self, image: Tensor, **options: bool) -> Tensor:
         image = without_far_ends(image, self.crop_side)

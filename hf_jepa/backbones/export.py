@@ -8,11 +8,10 @@ from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import BitImageProcessor, VJEPA2VideoProcessor
 
 from .. import models
 from ..common.version import __version__
-from ..data.settings import RECORDED_VIDEO_KEYS, DataSettings
+from ..data.settings import DataSettings
 from ..hub.files import (
     ENTRY_CODE,
     JOINT_PROCESSOR_FILE,
@@ -26,6 +25,7 @@ from ..hub.files import (
 from ..hub.usage import Readout
 from .kinds import exported_kind, trained_backbone
 from .loading import quietly
+from .processor import processor_for
 from .remainder import REMAINDER
 
 ENTRY_TEXT = """\
@@ -48,6 +48,7 @@ def export_models(
     objective: str,
     is_trained: bool = True,
     readout: Readout | None = None,
+    data: DataSettings | None = None,
 ) -> None:
     """Save a run's models to `folder`: the main one as a stock class if one fits, the others as our own types."""
     others, kind = dict(by_subfolder), exported_kind(by_subfolder)
@@ -59,6 +60,8 @@ def export_models(
     config.update({RUN_ID_KEY: run_id, OBJECTIVE_KEY: objective, VERSION_KEY: __version__})
     if pooling != "mean" or hasattr(config, POOLING_KEY):
         config.update({POOLING_KEY: pooling})
+    if readout and data:
+        kind.record_pixels(config, readout.image_size, data)
     folder.mkdir(parents=True, exist_ok=True)
     if classes := kind.auto_classes(model):
         module = _export_code(kind.files, folder)
@@ -71,24 +74,7 @@ def export_models(
 
 
 def export_processor(folder: Path, image_size: int, data: DataSettings) -> None:
-    """Save the image or video processor. Extra keys, which transformers ignores, record how the data was read."""
-    crop_size = {"height": image_size, "width": image_size}
-    shared = {"crop_size": crop_size, "image_mean": data.image_mean, "image_std": data.image_std}
-    if data.is_video:
-        VJEPA2VideoProcessor(**shared, **{key: getattr(data, key) for key in RECORDED_VIDEO_KEYS}).save_pretrained(
-            folder
-        )
-        return
-    # Bit's processor rather than ViT's, which cannot resize the short side and crop in transformers 4.
-    BitImageProcessor(
-        **shared,
-        **data.resizing.processor_settings(image_size),
-        **({"bands": data.bands} if data.bands else {}),
-        do_resize=not data.native_crop,
-        do_convert_rgb=data.num_channels == 3,
-        high_precision=data.high_precision,
-        intensity_window=data.intensity_window,
-    ).save_pretrained(folder)
+    processor_for(image_size, data).save_pretrained(folder)
 
 
 def export_tokenizer(folder: Path, files: Mapping[str, str], is_video: bool) -> None:

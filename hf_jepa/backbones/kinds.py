@@ -10,14 +10,23 @@ from .backbone import Backbone, MaskedAutoencoder, TrainableBackbone, VisionTowe
 from .composites import DualKind, PriorKind, SlotsKind
 from .model_kind import ModelKind
 from .remainder import REMAINDER
+from .stock.convnets import ConvNext, ResNet
+from .stock.kinds import ConvNetKind, TimmKind
+from .stock.timm_backbone import Timm
 from .two_towers import VISION_TOWER, ClipKind, TwoTowerKind
 from .vit.backbone import VideoVit, Vit
 from .vit.kinds import VideoVitKind, VitKind
 from .vit.stock_formats import PARTS
 
-ARCHITECTURES: dict[str, type[TrainableBackbone]] = dict.fromkeys(PARTS, Vit)
-"""The backbone class for each value of `model.architecture`."""
+ARCHITECTURES: dict[str, type[TrainableBackbone]] = {
+    **dict.fromkeys(PARTS, Vit),
+    "resnet": ResNet,
+    "convnext": ConvNext,
+    "timm": Timm,
+}
+"""The backbone class for each value of `model.architecture`, up to any "/"."""
 
+TIMM_TYPE = "timm_wrapper"
 _DINOV2: dict[str, Any] = {"takes_any_size": True, "layout": layouts.DINOV2, "gated_layout": layouts.GATED_DINOV2}
 _TOWER: dict[str, Any] = {"backbone": VisionTower, "layout": layouts.CLIP, "prefix": VISION_TOWER}
 _CLIP_VISION = VitKind("CLIPVisionModel", model_type="clip_vision_model", **_TOWER)
@@ -68,6 +77,9 @@ _VITS = (
 )
 KINDS: dict[str, ModelKind] = {
     **{kind.model_type: kind for kind in _VITS},
+    "resnet": ConvNetKind("ResNetModel", "ResNetForImageClassification", ResNet),
+    "convnext": ConvNetKind("ConvNextModel", "ConvNextForImageClassification", ConvNext),
+    TIMM_TYPE: TimmKind("TimmWrapperModel", "TimmWrapperForImageClassification", Timm),
     "vit_mae": ModelKind(backbone=MaskedAutoencoder),
     "clip": ClipKind("CLIPModel", vision=_CLIP_VISION),
     "siglip": TwoTowerKind("SiglipModel", vision=_SIGLIP_VISION),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import Tensor
-from transformers import AutoConfig, AutoImageProcessor, AutoModel
+from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoModelForImageClassification
 
 from ..data.settings import DataSettings, Media
 from ..hub.card import CardIntro
@@ -74,6 +74,13 @@ class ModelKind:
         model = from_pretrained(AutoModel, name)
         return getattr(model, "vision_model", model)
 
+    def is_classifier(self, config: Config) -> bool:
+        return any("ForImageClassification" in str(name) for name in config.get("architectures") or ())
+
+    def load_classifier(self, name: str, config: Config) -> Any:
+        """Load an image classifier with its head. Its `base_model` is the encoder."""
+        return from_pretrained(AutoModelForImageClassification, name)
+
     def encoder_in(self, model: Any) -> Any:
         """Return the vision encoder inside a model that `load` returned."""
         return model
@@ -107,6 +114,9 @@ class ModelKind:
     def export_like_parent(self, encoder: Any, remainder: Remainder) -> tuple[Any, dict[str, Tensor]]:
         """Return the config and weights of the parent of this `remainder`, with `encoder` in place of its own."""
         raise NotImplementedError
+
+    def record_pixels(self, config: Any, image_size: int, data: DataSettings) -> None:
+        """Note in an export's `config` how its images are prepared, for a library that does not read processors."""
 
     def auto_classes(self, model: Any) -> Mapping[str, str]:
         """Return the export's `auto_map`: the name of the remote-code class that each `Auto` class loads."""

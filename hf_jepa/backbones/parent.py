@@ -7,7 +7,7 @@ from typing import Any
 
 from ..common.errors import UsageError, first_line
 from ..common.settings import Settings
-from ..data.resizing import Resizing
+from ..data.resizing import Resizing, crops_by_share
 from ..hub.files import JOINT_PROCESSOR_FILE, OBJECTIVE_KEY, PROCESSOR_FILE, VIDEO_PROCESSOR_FILE
 from ..hub.lineage import Lineage
 from .backbone import TrainableBackbone
@@ -28,10 +28,10 @@ class Parent(ParentModels):
         saved = SavedModel.find(name)
         name, config, kind = saved.name, saved.config, saved.kind
         if not kind.can_be_parent:
-            what = f"of the model type {config['model_type']}" if "model_type" in config else "a timm model"
             raise UsageError(
-                f"A run cannot start from {name}, which is {what}. It can start from I-JEPA, V-JEPA 2, ViT, DINOv2, "
-                "DINOv3, CLIP and SigLIP models in the format of transformers, and from our exports other than a prior."
+                f"A run cannot start from {name}, which is of the model type {config['model_type']}. It can start "
+                "from I-JEPA, V-JEPA 2, ViT, DINOv2, DINOv3, CLIP, SigLIP, ResNet, ConvNeXt and timm models, and from "
+                "our exports other than a prior."
             )
         try:
             kind.check_parent(config)
@@ -57,9 +57,9 @@ class Parent(ParentModels):
     def image_size(self) -> int:
         """The resolution that its processor gives. DINOv2's table is for 518 px, and its processor crops 224."""
         size = self.processor.get("crop_size" if self.processor.get("do_center_crop") else "size")
-        side = size.get("height") if isinstance(size, dict) else size
-        stride, config = self.backbone.stride, self.encoder.config
-        return side if isinstance(side, int) and side % stride == 0 else config.image_size // stride * stride
+        key = "shortest_edge" if crops_by_share(self.processor) else "height"
+        side = size.get(key) if isinstance(size, dict) else size
+        return self.backbone.input_size(side if isinstance(side, int) else None)
 
     @property
     def resizing(self) -> Resizing:

@@ -27,7 +27,7 @@ from ..hub.files import (
     VIDEO_PROCESSOR_FILE,
 )
 from .encoder import Encoder
-from .kinds import backbone_of, kind_of
+from .kinds import TIMM_TYPE, backbone_of, kind_of
 from .loading import loading, read_json
 from .model_kind import Config, ModelKind
 from .video_encoder import VideoEncoder, VideoViews
@@ -57,7 +57,9 @@ class SavedModel:
             ):  # This call retries by itself.
                 hub_id, path = name, Path(hf_hub_download(name, CONFIG_FILE))
         config = read_json(path, name)
-        if "model_type" not in config and not is_timm_config_dict(config):
+        if is_timm_config_dict(config):
+            config.setdefault("model_type", TIMM_TYPE)
+        if "model_type" not in config:
             raise UsageError(f"Cannot load {name}: it has no config.json of a transformers model.")
         return cls(name, config, hub_id)
 
@@ -111,17 +113,29 @@ class SavedModel:
         video_views: VideoViews | None = None,
     ) -> Encoder:
         """Load the model's vision encoder, with the preprocessing that it expects."""
-        if image_size and LEAST_BYTES_PER_PIXEL * image_size**2 > (memory := psutil.virtual_memory().total):
-            raise UsageError(
-                f"image_size {image_size:,} is too large for this machine's {memory / 1e9:,.0f} GB. Lower --image_size."
-            )
-        _ = self.processor  # A model that has none is refused before its weights are downloaded.
+        self._check_before_download(image_size)
         encoder = self.encoder_in(self.load(device), settings, image_size, video_views)
         if settings.shrink_to:
             encoder.prepare.reader.settings.check_shrinking(encoder.image_size)
         if device.type == "cpu":
             use_fast_linears(encoder.dual or encoder.backbone.model)
         return encoder
+
+    def load_whole(self, image_size: int | None = None) -> tuple[Encoder, Any]:
+        """Load the encoder on the CPU with torch's plain layers, and the classifier that it is part of, or None."""
+        self._check_before_download(image_size)
+        if not self.kind.is_classifier(self.config):
+            return self.encoder_in(self.load(torch.device("cpu")), DataSettings(), image_size), None
+        with self._loading():
+            classifier = self.kind.load_classifier(self.name, self.config).eval()
+        return self.encoder_in(classifier.base_model, DataSettings(), image_size), classifier
+
+    def _check_before_download(self, image_size: int | None) -> None:
+        if image_size and LEAST_BYTES_PER_PIXEL * image_size**2 > (memory := psutil.virtual_memory().total):
+            raise UsageError(
+                f"image_size {image_size:,} is too large for this machine's {memory / 1e9:,.0f} GB. Lower --image_size."
+            )
+        _ = self.processor  # It may have none.
 
     def encoder_in(
         self, model: Any, settings: DataSettings, image_size: int | None = None, video_views: VideoViews | None = None

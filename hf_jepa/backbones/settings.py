@@ -1,18 +1,29 @@
 """The `model.*` settings: the shape of the encoder that every objective trains."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+import json
+import re
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, NewType, get_args
 
 from pydantic import BeforeValidator
 
-from ..common.errors import UsageError
+from ..common.errors import UsageError, did_you_mean
 from ..common.settings import auto, setting
-from .mixer_settings import MixerSettings
+from .mixer_settings import MIXER_KEYS, MixerSettings
 
 if TYPE_CHECKING:
     from .backbone import TrainableBackbone
 
 SizeName = Literal["nano", "micro", "tiny", "small", "base", "large", "huge", "giant"]
-Architecture = Literal["jepa", "vit", "dinov2", "clip", "dinov3", "siglip"]
+Architecture = Literal["jepa", "vit", "dinov2", "clip", "dinov3", "siglip", "resnet", "convnext"]
+# Neither of these is free text. They cannot name a path, so cards and checkpoints may publish them.
+TimmName = NewType("TimmName", str)
+ConfigJson = NewType("ConfigJson", str)
+TIMM_PREFIX = "timm/"
+VIT_KEYS = (  # besides `IMAGE_KEYS` and `VIDEO_KEYS`, those that only our own vision transformer has
+    *("num_attention_heads", "intermediate_size", "initializer_range", "patch_initializer_range"),
+    *("scale_init_by_depth", "num_register_tokens", "gated_mlp", "hidden_act", "layer_norm_eps"),
+    *("learned_positions", "hidden_dropout_prob", *MIXER_KEYS),
+)
 VIDEO_KEYS = ("num_frames", "tubelet_size", "positions", "factorized")
 IMAGE_KEYS = ("whiten_patches", "whiten_features")
 MAX_WHITENED_VALUES = 2048  # per patch; the cost of whitening grows with the cube of this
@@ -43,10 +54,40 @@ def _count_or_all(given: Any) -> Any:
     return given
 
 
+def _known_architecture(given: Any) -> Any:
+    names, text = get_args(Architecture), str(given)
+    if text in names or re.fullmatch(rf"{TIMM_PREFIX}\w{{1,100}}", text, re.ASCII):
+        return given
+    if text.startswith(TIMM_PREFIX) and "." in text:
+        raise ValueError("that names pretrained weights, so give it as model.init_from, or leave out the part from '.'")
+    raise ValueError(f"{given!r:.60} is none of {', '.join(names)} or {TIMM_PREFIX}NAME.{did_you_mean(text, names)}")
+
+
+def _config_json(given: Any) -> str:
+    """Write a mapping, or the JSON text of one, in one standard way."""
+
+    def checked(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return list(map(checked, value))
+        if not re.fullmatch(r"[\w.+-]{0,100}", str(value), re.ASCII):
+            raise ValueError(f"takes numbers, words and lists of them, not {value!r:.60}")
+        try:
+            return json.loads(value) if isinstance(value, str) else value  # A recipe file's values are all text.
+        except ValueError:
+            return value
+
+    try:
+        values = dict(json.loads(given) if isinstance(given, str) else given)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f'give JSON such as {{"depths": [1, 1]}}, not {given!r:.60}') from error
+    return json.dumps({checked(key): checked(value) for key, value in values.items()}, sort_keys=True)
+
+
 class ModelSettings(MixerSettings):
     init_from: str | None = setting(
         None,
-        "Pretrained I-JEPA, V-JEPA 2, ViT, DINOv2, DINOv3, CLIP or SigLIP model to start from: a folder or a Hub id.",
+        "Pretrained model to start from, as a folder or a Hub id: I-JEPA, V-JEPA 2, ViT, DINOv2, DINOv3, CLIP, "
+        "SigLIP, ResNet, ConvNeXt or a timm model.",
         min_length=1,
     )
     trainable_layers: Annotated[int | Literal["all"], BeforeValidator(_count_or_all)] = auto(
@@ -56,9 +97,11 @@ class ModelSettings(MixerSettings):
         "base", "Size preset of the encoder, which sets its width, number of layers and number of heads."
     )
     image_size: int = auto(224, "Height and width of the encoder's input, in pixels.", ge=2)
-    patch_size: int = auto(16, "Height and width of a patch, in pixels. Must divide `model.image_size`.", ge=1)
+    patch_size: int = auto(
+        16, "Side of a ViT's patch, which must divide `model.image_size`, or a convolutional network's stride.", ge=1
+    )
     hidden_size: int = auto(768, "Hidden size (width) of the encoder.", ge=4, multiple_of=4)
-    num_hidden_layers: int = auto(12, "Number of transformer blocks in the encoder.", ge=1)
+    num_hidden_layers: int = auto(12, "Number of blocks in the encoder.", ge=1)
     num_attention_heads: int = auto(
         12, "Number of attention heads in each encoder block. Must divide `model.hidden_size`.", ge=1
     )
@@ -72,11 +115,16 @@ class ModelSettings(MixerSettings):
         False, "Whiten the encoder's mean-pooled features (centre and decorrelate them) for evaluation and export."
     )
     scale_init_by_depth: bool = auto(False, "Initialise deeper blocks with smaller output weights, as V-JEPA 2 does.")
-    architecture: Architecture = auto(
+    architecture: Annotated[Architecture | TimmName, BeforeValidator(_known_architecture)] = auto(
         "jepa",
-        "Variant of the vision transformer. `jepa` has no class token. `vit` has one, `dinov2` also has layer "
-        "scale, and `dinov3` rotary positions too. `clip` has a class token and a LayerNorm before the first block, "
-        "and `siglip` an attention pool.",
+        "The kind of encoder: `resnet`, `convnext`, `timm/NAME`, or a vision transformer. Of those, `jepa` has no "
+        "class token. `vit` has one, `dinov2` also has layer scale, and `dinov3` rotary positions too. `clip` has a "
+        "class token and a LayerNorm before the first block, and `siglip` an attention pool.",
+    )
+    backbone_config: Annotated[ConfigJson, BeforeValidator(_config_json)] = auto(
+        "{}",
+        "The whole shape of a `resnet` or `convnext`, as JSON with the keys of its transformers config. For "
+        "`timm/NAME`, further arguments of `timm.create_model`.",
     )
     num_register_tokens: int = auto(0, "Number of register tokens that follow the class token.", ge=0, le=1024)
     gated_mlp: bool = auto(False, "Gate the encoder's MLPs. With `model.hidden_act` silu, that is SwiGLU.")
@@ -112,7 +160,13 @@ class ModelSettings(MixerSettings):
         """The family of encoders that `architecture` names."""
         from .kinds import ARCHITECTURES
 
-        return ARCHITECTURES[self.architecture]
+        return ARCHITECTURES[self.architecture.partition("/")[0]]
+
+    @property
+    def has_given_shape(self) -> bool:
+        """Whether other keys give the encoder's shape, so that no rule should choose `size`."""
+        has_layers = bool(self.mixer_pattern) or len(self.mixer) > 1
+        return has_layers or self.is_set("hidden_size") or self.architecture.startswith(TIMM_PREFIX)
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -126,6 +180,12 @@ class ModelSettings(MixerSettings):
     @property
     def grid_size(self) -> int:
         return self.image_size // self.patch_size
+
+    @property
+    def own_pooling(self) -> str:
+        """The pooling by which users of a stock export of this architecture read a whole image."""
+        has_class_token = self.architecture in ("vit", "dinov2", "dinov3")
+        return "pooler" if self.is_vision_tower else "cls" if has_class_token else "mean"
 
     @property
     def exports_normed_patches(self) -> bool:

@@ -120,6 +120,16 @@ def run_generate(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
     return 0
 
 
+def run_export(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
+    _only(flags, ())
+
+    from ..commands.export import export
+
+    options = {name: getattr(arguments, name) for name in ("format", "pooling", "image_size")}
+    export(arguments.model, arguments.out, **options)
+    return 0
+
+
 def run_convert(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
     settings = Recipe.from_layers(_only(flags, CONVERT_FLAGS))
     heads = settings.model.num_attention_heads if settings.model.is_set("num_attention_heads") else None

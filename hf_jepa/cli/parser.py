@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 from ..commands.options import (
     EMBED_FLAGS,
     EVAL_FLAGS,
+    EXPORT_FORMATS,
+    EXPORT_POOLINGS,
     IMAGE_READING_FLAGS,
     POOLINGS,
     SHOW_FLAGS,
@@ -22,6 +24,7 @@ from .handlers import (
     run_convert,
     run_embed,
     run_evaluate,
+    run_export,
     run_generate,
     run_push,
     run_show,
@@ -194,6 +197,20 @@ def build_parser() -> argparse.ArgumentParser:
     generate.add_argument("--json", metavar="FILE", help="Write the scores to this JSON file.")
     add_setting_flags(generate, only=IMAGE_READING_FLAGS)
     generate.set_defaults(run=run_generate)
+
+    text = "Write an image encoder or classifier as an ONNX graph, which runs without Python."
+    export = commands.add_parser("export", help=text, description=text)
+    export.add_argument("model", metavar="MODEL", help="A run's output folder, or any image model's folder or Hub id.")
+    export.add_argument("out", metavar="OUT", help="A file that ends in .onnx, or a folder for model.onnx.")
+    export.add_argument("--format", choices=EXPORT_FORMATS, default="onnx", help="The format to write. Default: onnx.")
+    export.add_argument(
+        "--pooling",
+        choices=EXPORT_POOLINGS,
+        default="auto",
+        help="How the output `embedding` is made, as in `hf-jepa embed`. Default: auto.",
+    )
+    export.add_argument("--image_size", type=int, metavar="N", help="Input resolution. Default: the model's.")
+    export.set_defaults(run=run_export)
 
     text = "Turn a checkpoint of Meta's I-JEPA code or of TorchWM into a transformers model."
     convert = commands.add_parser("convert", help=text, description=text)

@@ -3,6 +3,8 @@
 from ..data.settings import CAPTION_KEYS, VIDEO_KEYS
 
 POOLINGS = ("mean", "last4", "dense", "cls", "aligned", "pooler", "auto")
+EXPORT_POOLINGS = ("mean", "cls", "aligned", "pooler", "auto")
+EXPORT_FORMATS = ("onnx",)
 
 _READING_KEYS = (
     "split",

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 BILINEAR, BICUBIC = 2, 3  # Pillow's numbers, which processors store as `resample`
+SMALLEST_UNCROPPED_SIDE = 384  # From this size on, ConvNeXt's processor squashes the whole picture.
 
 
 class Resizing(NamedTuple):
@@ -22,6 +23,9 @@ class Resizing(NamedTuple):
             return cls()
         zoom = side / crop["height"] if processor.get("do_center_crop") and crop.get("height") else 1.0
         interpolation = "bilinear" if processor.get("resample") == BILINEAR else "bicubic"
+        if crops_by_share(processor):
+            is_cropped = side < SMALLEST_UNCROPPED_SIDE
+            return cls(max(1.0, int(side / processor["crop_pct"]) / side * is_cropped), not is_cropped, interpolation)
         return cls(max(1.0, zoom), not size.get("shortest_edge"), interpolation)
 
     def side_for(self, image_size: int) -> int:
@@ -34,6 +38,11 @@ class Resizing(NamedTuple):
             "size": {"height": side, "width": side} if self.squashes else {"shortest_edge": side},
             "resample": BILINEAR if self.interpolation == "bilinear" else BICUBIC,
         }
+
+
+def crops_by_share(processor: Mapping[str, Any]) -> bool:
+    """Whether a processor's `size` is that of its crop, as in the one of ConvNeXt and ResNet."""
+    return bool(processor.get("crop_pct")) and not processor.get("do_center_crop")
 
 
 PLAIN_RESIZING = Resizing()

@@ -26,7 +26,15 @@ def recommendation(results: dict[str, Any], is_the_parent: bool = False) -> dict
     if standing is Standing.ABOVE:
         text = f"Use this encoder: it is above `{name}` at its best ({scores}). Next, train for longer, or {FINE_TUNE}."
         return {"model": None, "text": text}
-    use, after = f"`{name}` ({describe_method(theirs['methods'][probe])})", FINE_TUNE if theirs["is_parent"] else adapt
+    use, after = f"`{name}` ({describe_method(theirs['methods'][probe])})", adapt
+    if theirs["is_parent"] or theirs.get("is_teacher"):
+        after = FINE_TUNE
+    if standing is Standing.BELOW and theirs.get("is_teacher") and results["parameters"] < theirs["parameters"]:
+        size = f"it has {results['parameters'] / theirs['parameters']:.1%} of the weights of its teacher"
+        text = (
+            f"Use this encoder if size matters: {size}. `{name}` is more accurate ({scores}). Next, train for longer."
+        )
+        return {"model": name, "text": text}
     if standing is Standing.BELOW:
         return {"model": name, "text": f"Use {use}: this encoder is below it ({scores}). Next, {after}."}
     if standing is Standing.UNKNOWN:

@@ -1,8 +1,7 @@
 """Scoring other pretrained models beside ours, each at its best pooling, centring and resolution."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,15 +11,12 @@ from torch import Tensor
 from ..backbones.encoder import Encoder, Preprocessor
 from ..backbones.saved_model import SavedModel
 from ..common.errors import UsageError
-from ..data.resizing import Resizing
 from ..data.settings import DataSettings
-from ..data.transforms import Normalize
 from .comparison import compare
 from .evaluator import Measurement, Stopwatch, Subject, per_query_as_text, per_query_from_text
 from .features.labelled_features import LabelledFeatures
 from .intervals import wilson_interval
 
-READING_KEYS = ("num_channels", "bands", "high_precision", "intensity_window")
 STATISTICS = ("image_mean", "image_std")
 
 Splits = tuple[LabelledFeatures, LabelledFeatures | None]
@@ -54,18 +50,21 @@ class BaselineScores(NamedTuple):
     is_parent: bool
     parameters: int
     variants: list[Variant]
+    is_teacher: bool = False
 
     @classmethod
     def from_json(cls, stored: Sequence[Any]) -> "BaselineScores":
-        *facts, variants = stored
-        return cls._make([*facts, [Variant._make(variant) for variant in variants]])
+        scores = cls(*stored)
+        return scores._replace(variants=[Variant._make(variant) for variant in scores.variants])
 
     def results(self, probes: Sequence[str], ours: Measurement, is_cross_validated: bool) -> dict[str, Any]:
         """This baseline's part of the results. Each probe takes its best variant, which can only favour it."""
         best = {probe: best_variant(self.variants, probe) for probe in probes}
         scores = {probe: best[probe].scores[probe] for probe in probes}
         facts = {"parameters": self.parameters, "milliseconds": best[probes[0]].milliseconds}
-        facts |= {"is_parent": self.is_parent, "is_local": self.is_local}
+        facts |= {"is_parent": self.is_parent, "is_local": self.is_local} | (
+            {"is_teacher": True} if self.is_teacher else {}
+        )
         parts: dict[str, Any] = {"intervals": {}, "comparisons": {}}
         for probe in probes:
             hits = per_query_from_text(best[probe].hits)[probe]
@@ -88,6 +87,7 @@ class Baseline:
     is_parent: bool
     encoders: dict[Subject, Encoder] = field(default_factory=dict)
     sees_our_pixels: bool = True
+    is_teacher: bool = False
 
     @classmethod
     def find(cls, name: str, is_parent: bool = False) -> "Baseline":
@@ -100,25 +100,13 @@ class Baseline:
     def loaded(self, data: DataSettings, image_size: int, device: torch.device) -> "Baseline":
         """Load it to take images as `data` reads them. `image_size` is that of our model."""
         own = self.saved.load_encoder(DataSettings(), device)
-        encoders, patch = [own], getattr(own.backbone.model.config, "patch_size", None)
-        if isinstance(patch, int) and patch < image_size < own.image_size and image_size % patch == 0:
+        encoders = [own]
+        if image_size < own.image_size and own.backbone.takes_size(image_size):
             encoders.append(self.saved.encoder_in(own.dual or own.backbone.model, DataSettings(), image_size))
-        borrows = self._borrows_statistics(own, data)
-        subjects = {
-            self._timed(each, partial(_as_rgb, each.prepare, data) if borrows else each.prepare): each
-            for each in encoders
-        }
+        subjects = {self._timed(each, each.prepare.for_images_of(data, self.saved.name)): each for each in encoders}
+        borrows = next(iter(subjects)).prepare is not own.prepare  # the statistics of `data`
         is_alike = borrows or _statistics(own.prepare) == (list(data.image_mean), list(data.image_std))
         return replace(self, encoders=subjects, sees_our_pixels=is_alike and not data.native_crop)
-
-    def _borrows_statistics(self, encoder: Encoder, data: DataSettings) -> bool:
-        """Whether the images are not what its own preprocessing takes, so that `data` must standardise them."""
-        theirs = encoder.prepare.reader.settings
-        if all(getattr(theirs, key) == getattr(data, key) for key in READING_KEYS):
-            return False
-        if not theirs.is_plain_rgb:
-            raise UsageError(f"The baseline {self.saved.name} reads other bands or values than this model does.")
-        return data.num_channels != 3 or data.high_precision
 
     def _timed(self, encoder: Encoder, prepare: Callable[[Tensor], Tensor]) -> Subject:
         def encode(pixel_values: Tensor, pooling: str) -> Tensor:
@@ -141,15 +129,17 @@ class Baseline:
                 if center is not None:  # A probe that standardises its features scores the same.
                     scores, hits = variants[-1].scores | scores, variants[-1].hits | hits
                 size, speed = encoder.image_size, subject.encode.milliseconds
-                resizing = _resizing(encoder.prepare)
+                resizing = encoder.prepare.resizing
                 variants.append(Variant(size, resizing, pooling, center, speed, scores, hits, self.sees_our_pixels))
         parameters = count_parameters(encoder.backbone.model)
-        return BaselineScores(self.saved.name, self.saved.hub_id is None, self.is_parent, parameters, variants)
+        is_local = self.saved.hub_id is None
+        return BaselineScores(self.saved.name, is_local, self.is_parent, parameters, variants, self.is_teacher)
 
 
-def find_baselines(names: Sequence[str], parent: str | None) -> list[Baseline]:
-    """Find the parent and the named models, and each only once."""
-    found = [*([Baseline.find(parent, is_parent=True)] if parent else []), *map(Baseline.find, names)]
+def find_baselines(names: Sequence[str], parent: str | None, teacher: str | None = None) -> list[Baseline]:
+    """Find the teacher, the parent and the named models, and each only once."""
+    found = [replace(Baseline.find(teacher), is_teacher=True)] if teacher else []
+    found += [*([Baseline.find(parent, is_parent=True)] if parent else []), *map(Baseline.find, names)]
     unique: dict[Any, Baseline] = {}
     for baseline in found:
         unique.setdefault(baseline.saved.identity, baseline)
@@ -183,11 +173,6 @@ def _variants(splits: Splits, poolings: Sequence[str]) -> Iterator[tuple[str, li
             yield pooling, None if each is None else each.tolist(), changed
 
 
-def _resizing(prepare: Preprocessor) -> Resizing:
-    stock: Mapping[str, Any] | None = prepare.processor and prepare.processor.to_dict()
-    return Resizing.of(stock) if stock else prepare.reader.settings.resizing
-
-
 def _statistics(prepare: Preprocessor) -> tuple[list[float], ...]:
     """The means and standard deviations that pixels are normalised with."""
     source = prepare.processor or prepare.reader.settings
@@ -196,9 +181,3 @@ def _statistics(prepare: Preprocessor) -> tuple[list[float], ...]:
     return tuple(
         np.resize(getattr(source, key, 0.0), prepare.reader.settings.num_channels).tolist() for key in STATISTICS
     )
-
-
-def _as_rgb(prepare: Preprocessor, data: DataSettings, image: Tensor) -> Tensor:
-    """Show an RGB model the standardised bands that a run's parent starts with: red, green and blue, or else grey."""
-    bands = Normalize(data.image_mean, data.image_std)(image)
-    return prepare.view(bands[:3] if data.starts_with_rgb else bands.mean(dim=0).expand(3, -1, -1))

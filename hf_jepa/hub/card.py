@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import yaml
 from huggingface_hub import EvalResult, ModelCardData
 
-from .lineage import Lineage
+from .lineage import Lineage, lineage_metadata
 from .settings import REPO_ID_PATTERN
 
 TEMPLATE = """\
@@ -77,6 +77,7 @@ class ModelCard:
     settings: dict[str, Any]
     licence: str
     lineage: Lineage | None
+    teacher: Lineage | None
     parent_role: str  # such as "Training went on from"
     text_model_id: str | None
     alignment_table: str  # empty unless it has a text encoder
@@ -92,7 +93,7 @@ class ModelCard:
             model_name=title,
             eval_results=self._eval_results() or None,
             tags=["hf_jepa", *card_intro.tags],
-            **(self.lineage.metadata(self.licence) if self.lineage else {}),
+            **lineage_metadata([each for each in (self.lineage, self.teacher) if each], self.licence),
         )
         return TEMPLATE.format(
             metadata=metadata.to_yaml(),
@@ -100,8 +101,11 @@ class ModelCard:
             subject=card_intro.subject,
             trained=card_intro.trained,
             loading=self._loading(),
-            parent=(f" {self.lineage.sentence(self.parent_role)}" if self.lineage else "") + self._text_tower(),
-            parent_terms=f" {self.lineage.terms()}" if self.lineage else "",
+            parent=(f" {self.lineage.sentence(self.parent_role)}" if self.lineage else "")
+            + (f" {self.teacher.sentence('Its teacher was')}" if self.teacher else "")
+            + self._text_tower(),
+            parent_terms=(f" {self.lineage.terms()}" if self.lineage else "")
+            + (f" {self.teacher.terms_as_teacher()}" if self.teacher else ""),
             parameters=self.parameters,
             summary=f"{self.summary} {card_intro.caveat}".strip(),
             usage=self.usage,

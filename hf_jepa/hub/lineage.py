@@ -1,4 +1,4 @@
-"""What a model card says of the model that a run started from."""
+"""What a model card says of the model that a run started from, or learned from."""
 
 import re
 from contextlib import suppress
@@ -47,11 +47,6 @@ class Lineage:
         named = self.licence_details.get("license_name", self.licence)
         return [name for name in dict.fromkeys([named, *self.older_licences]) if name != UNKNOWN]
 
-    def metadata(self, own_licence: str) -> dict[str, Any]:
-        """Return the lineage fields for the new card's YAML header, where a run that starts from it will read them."""
-        details = self.licence_details if own_licence == self.licence else {}
-        return {"base_model": self.hub_id, INHERITED_KEY: self.licences or None, **details}
-
     def sentence(self, start: str) -> str:
         """End the sentence that begins with `start`, by naming the parent."""
         link = f"[`{self.hub_id}`](https://huggingface.co/{self.hub_id})"
@@ -62,7 +57,23 @@ class Lineage:
     def terms(self) -> str:
         if not self.licences:
             return "The model that it started from states no licence."
-        return f"It inherits the terms of {' and '.join(f'`{name}`' for name in self.licences)} with its first weights."
+        return f"It inherits the terms of {self._listed_licences()} with its first weights."
+
+    def terms_as_teacher(self) -> str:
+        if not self.licences:
+            return "Its teacher states no licence."
+        return f"It inherits the terms of {self._listed_licences()} from its teacher."
+
+    def _listed_licences(self) -> str:
+        return " and ".join(f"`{name}`" for name in self.licences)
+
+
+def lineage_metadata(sources: list[Lineage], own_licence: str) -> dict[str, Any]:
+    """The fields about a parent and a teacher for a new card's YAML header, where a later run will read them."""
+    ids = list(dict.fromkeys(source.hub_id for source in sources if source.hub_id))
+    licences = list(dict.fromkeys(name for source in sources for name in source.licences))
+    details = next((source.licence_details for source in sources if source.licence == own_licence), {})
+    return {"base_model": ids[0] if len(ids) == 1 else ids or None, INHERITED_KEY: licences or None, **details}
 
 
 def _texts(metadata: dict[str, Any], key: str) -> list[str]:

@@ -11,7 +11,7 @@ def without_local_names(results: dict[str, Any]) -> dict[str, Any]:
     titles = {
         name: "local-parent" if models[name]["is_parent"] else f"local-baseline-{number}"
         for number, name in enumerate(local, start=1)
-    }
+    } | {name: "local-teacher" for name in local if models[name].get("is_teacher")}
 
     def cleaned(value: Any, key: str = "") -> Any:
         if isinstance(value, dict):

@@ -11,13 +11,15 @@ class Readout(NamedTuple):
     image_size: int
     pooling: str = "mean"
     leading_tokens: int = 0  # the class token and registers, which come before the patches
+    patch_axes: tuple[int, ...] = (0,)  # of one image's `last_hidden_state`
 
     @property
     def from_tokens(self) -> str:
         """Python that takes the first image's features from a `last_hidden_state`."""
         if self.pooling == "cls":
             return "[0, 0]"
-        return f"[0, {self.leading_tokens}:].mean(dim=0)" if self.leading_tokens else "[0].mean(dim=0)"
+        axes = self.patch_axes if len(self.patch_axes) > 1 else self.patch_axes[0]
+        return f"[0, {self.leading_tokens}:].mean(dim={axes})" if self.leading_tokens else f"[0].mean(dim={axes})"
 
     @property
     def from_output(self) -> str:

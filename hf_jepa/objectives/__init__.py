@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from .adapt import AdaptSettings
 from .classify import ClassifySettings
 from .contrastive import ContrastiveSettings
+from .distill import DistillSettings
 from .ijepa import IJepaSettings
 from .lejepa import LeJepaSettings
 from .prior import PriorSettings
@@ -21,19 +22,24 @@ OBJECTIVES: dict[str, type[ObjectiveSettings]] = {
     "slots": SlotsSettings,
     "prior": PriorSettings,
     "adapt": AdaptSettings,
+    "distill": DistillSettings,
 }
 
 
-def unnamed_objective(keys: Collection[str], candidates: Sequence[str] = ("lejepa", "ijepa", "adapt")) -> str:
+def unnamed_objective(
+    keys: Collection[str], candidates: Sequence[str] = ("lejepa", "ijepa", "adapt", "distill")
+) -> str:
     """Choose the objective for a run that names none: the first of `candidates` that has all the given `keys`."""
     return next((name for name in candidates if OBJECTIVES[name].model_fields.keys() >= set(keys)), "lejepa")
 
 
-def objective_after(parents_objective: str | None, given: ObjectiveSettings) -> ObjectiveSettings:
+def objective_after(parents_objective: str | None, is_vit: bool, given: ObjectiveSettings) -> ObjectiveSettings:
     """The settings of a run that names no objective, and starts from a model that `parents_objective` trained.
 
-    A download is adapted. What hf_jepa pretrained goes on with LeJEPA if that trained it, and otherwise with I-JEPA.
+    A downloaded ViT is adapted. One that hf_jepa pretrained goes on with LeJEPA if that trained it, and otherwise with
+    I-JEPA. Any other encoder goes on with LeJEPA.
     """
     values = {key: value for key, value in given if given.is_set(key)}
-    first = "adapt" if parents_objective in (None, "adapt") else "lejepa" if parents_objective == "lejepa" else "ijepa"
-    return OBJECTIVES[unnamed_objective(values, (first, "ijepa", "lejepa", "adapt"))](**values)
+    is_like_a_download = parents_objective in (None, "adapt", "distill")
+    first = "lejepa" if parents_objective == "lejepa" or not is_vit else "adapt" if is_like_a_download else "ijepa"
+    return OBJECTIVES[unnamed_objective(values, (first, "ijepa", "lejepa", "adapt", "distill"))](**values)

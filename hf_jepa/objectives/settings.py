@@ -1,22 +1,26 @@
 """The base class of every method's `objective.*` settings, and the settings that several methods share."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from ..backbones.settings import ModelSettings
+from ..common.errors import UsageError
 from ..common.settings import Settings, auto
 from ..data.settings import DataSettings, Media
 from ..training.settings import TrainingSettings
 
 if TYPE_CHECKING:
     from ..backbones.parent import Parent
+    from ..backbones.teacher import Teacher
     from ..data.image_set import ImageSet
     from ..data.opening import RunData
     from ..data.reading import ImageReader
     from ..evaluation.evaluator import Evaluator
     from ..evaluation.parent_trial import ParentTrial
     from ..evaluation.run_context import RunContext
+    from ..hub.lineage import Lineage
     from ..training.objective import Objective
 
 NEW_HEAD_LR_FACTOR = 20.0  # A new head's learning rate over a pretrained encoder's: the usual rate for random weights.
@@ -37,6 +41,7 @@ class Budget(NamedTuple):
     memory: int = 0  # bytes on the device
     fixed_images: int = 0  # how many images a subset can be chosen from: none of a stream or of weighted sources
     parent: "ParentTrial | None" = None  # for a new run of a method that `fits_to_parent`
+    teacher_speed: float = math.inf  # images per second, on all processes together
 
 
 class FeatureCache(Protocol):
@@ -65,6 +70,7 @@ class ObjectiveSettings(Settings):
     is_self_supervised: ClassVar[bool] = False
     needs_captions: ClassVar[bool] = False
     trains_encoder: ClassVar[bool] = True
+    takes_any_backbone: ClassVar[bool] = False  # Otherwise it works on the tokens of our vision transformer.
     keeps_predictor: ClassVar[bool] = False  # whether it uses the predictor of the model that it starts from
     fits_to_parent: ClassVar[bool] = False  # whether its rules, the resolution's too, need a trial of the parent
     summary: ClassVar[str]  # a paragraph of Markdown for the model card
@@ -110,6 +116,18 @@ class ObjectiveSettings(Settings):
         """How the model card begins its sentence about the parent."""
         return "Training went on from" if self.trains_encoder else "Its frozen part comes from"
 
+    @property
+    def teacher_name(self) -> str | None:
+        """The frozen model that the method learns from, if any. The run opens it, and passes it to `learn_from`."""
+        return None
+
+    @property
+    def teacher_lineage(self) -> "Lineage | None":
+        return None
+
+    def learn_from(self, teacher: "Teacher") -> None:
+        """Take the model that `teacher_name` names. Called before `resolve`, and after any `restore_files`."""
+
     def samples_used(self, available: int | None) -> int | None:
         """How many of the `available` samples are trained on. A stream has no number."""
         return available
@@ -136,6 +154,13 @@ class ObjectiveSettings(Settings):
     def pretraining_settings(self) -> dict[str, Any]:
         """If the method needs a pretrained encoder, return the settings of a run that trains one when none is given."""
         return {}
+
+    def check_backbone(self, model: ModelSettings) -> None:
+        if not (self.takes_any_backbone or model.backbone.can_drop_tokens):
+            raise UsageError(
+                f"objective.name {self.name} needs a vision transformer whose tokens it can drop, and "
+                f"model.architecture is {model.architecture}. Use --objective.name lejepa, distill or classify."
+            )
 
     def inherit(self, parent: "Parent") -> None:
         """Copy the settings that must match the model that `parent_name` names. Called before `resolve`."""
@@ -199,6 +224,22 @@ class HeadSettings(ObjectiveSettings):
     head_learning_rate_factor: float = auto(
         1.0, "Learning rate of the predictor, projector or other head, as a multiple of the encoder's.", gt=0
     )
+
+
+class FixedImagesSettings(ObjectiveSettings):
+    num_images: int = auto(
+        0,
+        "Number of images to train on, whose targets are then computed once. 0 takes all images, and computes the "
+        "targets of new views at each step.",
+        ge=0,
+    )
+
+    def check_fixed_images(self, data: DataSettings) -> None:
+        if self.num_images and (data.streaming or data.weights):
+            raise UsageError("objective.num_images cannot choose from a stream or from weighted sources. Set it to 0.")
+
+    def samples_used(self, available: int | None) -> int | None:
+        return self.num_images or available
 
 
 class PatchDropoutSettings(ObjectiveSettings):

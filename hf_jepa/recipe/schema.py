@@ -104,6 +104,11 @@ class Recipe(HubSettings, TrainingSettings):
             return self.data.media
         return "video" if self.data.changed(VIDEO_KEYS) or self.model.num_frames > 1 else "image"
 
+    @property
+    def compares_samples(self) -> bool:
+        """Whether the loss or the encoder compares the samples of a pass, so that accumulation is no larger batch."""
+        return self.objective.compares_samples or self.model.backbone.has_batch_norm(self.model)
+
     def flat(self, *, only_given: bool = False) -> dict[str, Any]:
         """The settings by dotted key, as JSON values."""
         return by_dotted_key(self.model_dump(mode="json", exclude_unset=only_given))

@@ -16,7 +16,7 @@ from ..evaluation.evaluator import Measurement, merged
 from ..evaluation.features.eval_subset import EvalSubset
 from ..evaluation.probes.evaluator import VALIDATION, RunProbes
 from ..evaluation.run_context import RunContext
-from ..hub.usage import POOLING_WORDS, Readout
+from ..hub.usage import POOLING_WORDS
 from ..recipe.schema import Recipe
 from ..training.progress import Scores
 from .publish import Export
@@ -25,11 +25,12 @@ MIN_IMAGES_TO_CENTER = 32  # The mean of fewer is mostly noise.
 
 
 def find_run_baselines(recipe: Recipe, probes: RunProbes | None) -> list[Baseline]:
-    """Find the models in `baselines`, if the run has labels. The parent joins them, and always if it is adapted."""
+    """Find the models in `baselines`, if the run has labels. A teacher or an adapted parent is always one."""
     if recipe.baselines and (recipe.data.is_video or not recipe.objective.trains_encoder):
         raise UsageError("baselines are scored beside an image encoder, and this run trains none. Leave them out.")
     wants_parent = probes and (recipe.baselines or recipe.objective.fits_to_parent)
-    found = find_baselines(recipe.baselines, recipe.model.init_from if wants_parent else None)
+    parent = recipe.model.init_from if wants_parent else None
+    found = find_baselines(recipe.baselines, parent, recipe.objective.teacher_name)
     if recipe.baselines and probes is None:
         say("Warning: the data has no labels, so the baselines cannot be scored. Give a labelled --data.eval.")
     return found if probes else []
@@ -156,5 +157,5 @@ class BetterParent:
         if variant.center is not None:
             parent_encoder = Vit(parent_encoder).shifted(-torch.tensor(variant.center), variant.pooling)
         data.resize_like(Resizing(*variant.resizing))
-        readout = Readout(variant.image_size, variant.pooling, trained.readout.leading_tokens)
+        readout = trained.readout._replace(image_size=variant.image_size, pooling=variant.pooling)
         return Export(trained.models | {"": parent_encoder}, readout, data)

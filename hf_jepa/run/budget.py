@@ -1,5 +1,6 @@
 """Time budgets: estimates a run's duration from timed steps, and the number of steps that fit in `max_minutes`."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ SHORTEST_TIMING, LONGEST_TIMING = 1.0, 60.0
 SCORING_SHARE = 0.1  # of `max_minutes`, for fitting the probes to raw pixels
 # Of `max_minutes`, for encoding the scored images with a pretrained model: if nothing is trained, with labels, without
 IDLE_SHARE, ENCODING_SHARE, HEALTH_SHARE = 0.6, 0.2, 0.02
+TEACHER_SHARE = 0.1  # of `max_minutes`, for scoring a teacher
 MIN_SCORED_IMAGES = 64
 EXPORT_SECONDS = 2.0
 REPORT_SECONDS = 0.3
@@ -63,24 +65,33 @@ class StepTiming:
         return steps
 
 
-def fit_scoring_to_parent(recipe: Recipe, data: RunData, parent: ParentTrial) -> bool:
-    """Score on fewer samples where encoding them would use up `max_minutes`. Returns whether it did so."""
-    model, settings, seconds = recipe.model, recipe.data, 60 * (recipe.max_minutes or 0)
+def fit_scoring_to_models(recipe: Recipe, data: RunData, parent: ParentTrial | None, teacher_speed: float) -> bool:
+    """Score on fewer samples where a parent or teacher would use up `max_minutes` on them. Returns whether it did."""
+    settings, seconds = recipe.data, 60 * (recipe.max_minutes or 0)
     has_labels = max(len(class_names(data.train)), len(class_names(data.eval))) > 1
     # Without labels few are scored anyway, and a stream's first samples, which these sizes set, have other uses.
     if not seconds or settings.changed(["knn_bank_size", "knn_query_size"]) or not (has_labels or data.size):
         return False
-    sizes = [model.image_size] * 2  # at the start and at the end
-    if has_labels:  # and the untrained encoder, and each baseline at up to two resolutions
-        sizes += [model.image_size, *[*{model.image_size, parent.image_size}] * (1 + len(recipe.baselines))]
-    passes = sum((size // model.patch_size) ** 2 + 1 for size in sizes) * model.num_hidden_layers
-    share = IDLE_SHARE if recipe.max_steps == 0 else ENCODING_SHARE if has_labels else HEALTH_SHARE
-    images = max(MIN_SCORED_IMAGES, share * seconds * parent.passes_per_second / passes)
+    speed = _parents_scoring_speed(recipe, parent, has_labels) if parent else math.inf
+    if has_labels:  # A baseline is taken to be as slow as the teacher.
+        speed = min(speed, TEACHER_SHARE * teacher_speed / (1 + len(recipe.baselines)))
+    images = max(MIN_SCORED_IMAGES, seconds * speed)
     if images >= settings.knn_bank_size + settings.knn_query_size:
         return False
     half = int(float(f"{images / (1 + has_labels):.2g}"))
     settings.knn_bank_size, settings.knn_query_size = half, min(half, settings.knn_query_size)
     return True
+
+
+def _parents_scoring_speed(recipe: Recipe, parent: ParentTrial, has_labels: bool) -> float:
+    """The number of images that can be scored for each second of `max_minutes`."""
+    model = recipe.model
+    sizes = [model.image_size] * 2  # at the start and at the end
+    if has_labels:  # and the untrained encoder, and each baseline at up to two resolutions
+        sizes += [model.image_size, *[*{model.image_size, parent.image_size}] * (1 + len(recipe.baselines))]
+    passes = sum((size // model.patch_size) ** 2 + 1 for size in sizes) * model.num_hidden_layers
+    share = IDLE_SHARE if recipe.max_steps == 0 else ENCODING_SHARE if has_labels else HEALTH_SHARE
+    return share * parent.passes_per_second / passes
 
 
 def fit_scoring_to_budget(recipe: Recipe, data: RunData, reader: ImageReader, machine: Machine) -> None:

@@ -74,6 +74,8 @@ def _needs(recipe: Recipe, sizes: dict[str, int], survey: Survey, machine: Machi
 
     for keys in (ENCODER, *HEADS):
         width, depth, mlp = (sizes.get(key, 1) for key in keys)
+        if keys == ENCODER and not recipe.model.backbone.can_drop_tokens:  # Only its last block need be so wide.
+            depth = mlp = 1
         is_trained = recipe.max_steps > 0 and not (keys == ENCODER and recipe.objective.freezes_encoder)
         # Every process builds all weights. FSDP2 shards the gradients and the optimiser's moment.
         copies = 1 + is_trained * 2 / machine.processes

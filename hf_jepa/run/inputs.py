@@ -7,6 +7,7 @@ import torch
 from accelerate import PartialState
 
 from ..backbones.parent import Parent
+from ..backbones.teacher import Teacher
 from ..common.console import say
 from ..common.errors import HoldsVideos
 from ..common.fast_linear import use_fast_linears
@@ -18,6 +19,7 @@ from ..data.settings import FROM_PYTHON
 from ..data.survey import Survey, survey
 from ..data.unreadable import UnreadableFiles
 from ..evaluation.parent_trial import ParentTrial
+from ..hub.lineage import Lineage
 from ..recipe.schema import Recipe
 from ..training.processes import on_main_process
 from .parent import describe_start, inherit_settings
@@ -27,7 +29,7 @@ TRIAL_SHARE = 0.02  # of `max_minutes`
 
 
 class RunInputs:
-    """A run's data and parent. `plan.resolve` opens them in turn, as each settles some "auto" values for the next."""
+    """A run's data, parent and teacher. `plan.resolve` opens them in turn, as each settles "auto" values."""
 
     data: RunData
     unreadable: UnreadableFiles
@@ -38,6 +40,8 @@ class RunInputs:
         self.lineage = record.lineage if record else None
         self.parent: Parent | None = None
         self.trial: ParentTrial | None = None
+        self.teacher: Teacher | None = None
+        self.teacher_speed = math.inf  # in images per second
         self.start = ""  # the plan's line about the parent
 
     def open_data(self, recipe: Recipe) -> None:
@@ -62,9 +66,18 @@ class RunInputs:
                 parent = Parent.open(name)
             self.parent = inherit_settings(recipe, parent, self.data.train)
             self.lineage, self.start = parent.lineage, describe_start(recipe, self.parent)
-            if recipe.hub_license != parent.lineage.licence or len(parent.lineage.licences) > 1:
-                for licence in parent.lineage.licences:
-                    say(f"Warning: {name} is under the terms of {licence}, which hub_license cannot lift.")
+            _warn_of_terms(recipe, name, parent.lineage)
+
+    def open_teacher(self, recipe: Recipe) -> None:
+        if (name := recipe.objective.teacher_name) is None:
+            return
+        with PartialState().local_main_process_first():
+            self.teacher = Teacher.open(name, PartialState().device)
+        recipe.objective.learn_from(self.teacher)
+        recipe.data.fill(**self.teacher.reading())
+        if recipe.hub_license == "unknown":
+            recipe.hub_license = self.teacher.lineage.licence
+        _warn_of_terms(recipe, name, self.teacher.lineage)
 
     def survey(self, recipe: Recipe) -> Survey:
         lacking = without_captions(self.data.train) if recipe.data.reads_captions else {}
@@ -76,8 +89,7 @@ class RunInputs:
     def try_parent(self, recipe: Recipe, machine: Machine) -> ParentTrial | None:
         if self.parent is None or not recipe.objective.fits_to_parent:
             return None
-        torch.set_num_threads(recipe.num_threads if recipe.is_set("num_threads") else asked_threads() or machine.cores)
-        keep_freed_memory()
+        _prepare_for_timing(recipe, machine)
         if machine.device == "cpu":
             use_fast_linears(self.parent.encoder)
         seconds = TRIAL_SHARE * 60 * (recipe.max_minutes or math.inf)
@@ -85,6 +97,13 @@ class RunInputs:
         with recipe.autocast(PartialState().device):
             self.trial = on_main_process(lambda: ParentTrial.run(*arguments))
         return self.trial
+
+    def time_teacher(self, recipe: Recipe, machine: Machine) -> float:
+        if self.teacher and recipe.max_minutes:
+            _prepare_for_timing(recipe, machine)
+            with recipe.autocast(PartialState().device):
+                self.teacher_speed = machine.processes * on_main_process(self.teacher.images_per_second)
+        return self.teacher_speed
 
     def inherit_resizing(self, recipe: Recipe) -> None:
         if self.parent and recipe.objective.trains_encoder and recipe.model.image_size == self.parent.image_size:
@@ -113,3 +132,14 @@ class RunInputs:
             recipe.data = as_given
             recipe.data.expect("video", objective.title)
             return open_data(recipe.data, self.dataset, self.eval_dataset, objective.needs_labels)
+
+
+def _warn_of_terms(recipe: Recipe, name: str, lineage: Lineage) -> None:
+    if recipe.hub_license != lineage.licence or len(lineage.licences) > 1:
+        for licence in lineage.licences:
+            say(f"Warning: {name} is under the terms of {licence}, which hub_license cannot lift.")
+
+
+def _prepare_for_timing(recipe: Recipe, machine: Machine) -> None:
+    torch.set_num_threads(recipe.num_threads if recipe.is_set("num_threads") else asked_threads() or machine.cores)
+    keep_freed_memory()

@@ -166,10 +166,9 @@ class Monitor:
         return export, self.results(latest, better)
 
     def _export(self, models: dict[str, Any]) -> Export:
-        leading_tokens = trained_backbone(models[""]).leading_tokens
-        return Export(
-            models, Readout(self.recipe.model.image_size, self.context.pooling, leading_tokens), self.recipe.data
-        )
+        backbone, size = trained_backbone(models[""]), self.recipe.model.image_size
+        readout = Readout(size, self.context.pooling, backbone.leading_tokens, backbone.patch_axes)
+        return Export(models, readout, self.recipe.data)
 
     def _better_parent(self, latest: Scores) -> BetterParent | None:
         return self._parent_above(latest) if self.trainer.progress.step == self.recipe.max_steps else None

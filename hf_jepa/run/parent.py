@@ -29,7 +29,7 @@ def inherit_settings(recipe: Recipe, parent: Parent, images: ImageSet) -> Parent
     if recipe.data.is_video and config.num_channels != 3:
         raise UsageError(f"Video has three channels, and {parent.name} takes {config.num_channels}.")
     if not recipe.objective.is_set("name"):
-        recipe.objective = objective_after(parent.objective, recipe.objective)
+        recipe.objective = objective_after(parent.objective, parent.backbone.can_drop_tokens, recipe.objective)
     if parent.tokenizer and recipe.model.init_from:
         parent = replace(parent, tokenizer=None, left_out=[*parent.left_out, "its slots and decoder"])
     if (
@@ -43,6 +43,7 @@ def inherit_settings(recipe: Recipe, parent: Parent, images: ImageSet) -> Parent
 
     fixed, defaults = parent.backbone.as_settings(recipe.data)
     parent.impose(model, "model.", fixed)
+    recipe.objective.check_backbone(model)
     if not recipe.objective.fits_to_parent:
         model.fill(image_size=parent.image_size)
     model.fill(**{key: value for key, value in defaults.items() if key != "image_size"})

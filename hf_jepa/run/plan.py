@@ -29,15 +29,19 @@ LONG_RUN_CORE_MINUTES, LONG_RUN_SAMPLES = 60, 2_500_000
 
 
 class Inputs(Protocol):
-    """The data and parent model that a plan depends on. Each method settles the values that follow from its input."""
+    """The data and the models that a plan depends on. Each method settles the values that follow from its input."""
 
     def open_data(self, recipe: Recipe) -> None: ...
 
     def open_parent(self, recipe: Recipe) -> None: ...
 
+    def open_teacher(self, recipe: Recipe) -> None: ...
+
     def survey(self, recipe: Recipe) -> Survey: ...
 
     def try_parent(self, recipe: Recipe, machine: Machine) -> ParentTrial | None: ...
+
+    def time_teacher(self, recipe: Recipe, machine: Machine) -> float: ...
 
     def inherit_resizing(self, recipe: Recipe) -> None: ...
 
@@ -52,10 +56,15 @@ class KnownData:
 
     def open_parent(self, recipe: Recipe) -> None: ...
 
+    def open_teacher(self, recipe: Recipe) -> None: ...
+
     def survey(self, recipe: Recipe) -> Survey:
         return self.known
 
     def try_parent(self, recipe: Recipe, machine: Machine) -> None: ...
+
+    def time_teacher(self, recipe: Recipe, machine: Machine) -> float:
+        return math.inf
 
     def inherit_resizing(self, recipe: Recipe) -> None: ...
 
@@ -67,6 +76,8 @@ def resolve(recipe: Recipe, inputs: Inputs, machine: Machine) -> Survey:
     """
     inputs.open_data(recipe)  # images or videos, captions, the holdout, the classes
     inputs.open_parent(recipe)  # the objective if none is named, the encoder's shape, how pixels are read
+    inputs.open_teacher(recipe)  # how pixels are read
+    recipe.objective.check_backbone(recipe.model)
     survey = inputs.survey(recipe)  # channels and bit depth
     check_capacity(recipe, survey, machine)  # the given sizes, as even planning with an absurd one takes long
     _resolve_pixels(recipe, survey)  # mean and standard deviation
@@ -74,6 +85,7 @@ def resolve(recipe: Recipe, inputs: Inputs, machine: Machine) -> Survey:
         recipe.max_minutes = recipe.objective.cpu_minutes
     _resolve_precision(recipe, machine)
     budget = _budget(recipe, survey, machine)._replace(parent=inputs.try_parent(recipe, machine))
+    budget = budget._replace(teacher_speed=inputs.time_teacher(recipe, machine))
     recipe.objective.prefer(recipe, recipe.model, budget)  # optimiser, size, whitening; how to adapt a parent
     _resolve_encoder(recipe, survey, machine)  # frames, resolution, patches, width and depth
     inputs.inherit_resizing(recipe)  # at the parent's resolution, its resize and crop
@@ -235,7 +247,7 @@ def _resolve_batch(recipe: Recipe, survey: Survey, machine: Machine) -> None:
         wanted = min(_wanted_batch(recipe, machine), survey.images or math.inf)
         share = _power_of_two_below(max(wanted / machine.processes, min(wanted, 32)))
         batch = min(share, _power_of_two_below(_samples_that_fit(recipe, machine)))
-        passes = 1 if recipe.objective.compares_samples else share // batch
+        passes = 1 if recipe.compares_samples else share // batch
         recipe.fill(per_device_train_batch_size=batch, gradient_accumulation_steps=passes)
     recipe.fill(gradient_accumulation_steps=1)
 

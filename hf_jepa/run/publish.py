@@ -56,7 +56,7 @@ def write_export(
     """Write the model, its card and its results to `folder`. Each file appears atomically, and `results.json` last."""
     with staging_folder(folder / ".export") as staging:
         models, kind, is_classifier = export.models, export.kind, recipe.objective.is_classifier
-        export_models(models, staging, run_id, recipe.objective.name, results["steps"] > 0, export.readout)
+        export_models(models, staging, run_id, recipe.objective.name, results["steps"] > 0, export.readout, export.data)
         export_processor(staging, export.readout.image_size, export.data)
         if tokenizer_files := recipe.objective.tokenizer_files():
             export_tokenizer(staging, tokenizer_files, recipe.data.is_video)
@@ -82,6 +82,7 @@ def write_export(
             settings=recipe.public_settings(),
             licence=recipe.hub_license,
             lineage=lineage,
+            teacher=recipe.objective.teacher_lineage,
             parent_role="Its weights come from" if is_the_parent else recipe.objective.parent_role,
             text_model_id=getattr(models[""].config, "text_model_id", None),
             alignment_table=text_table(results) if "text_protocols" in results else "",

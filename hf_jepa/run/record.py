@@ -26,7 +26,8 @@ MAY_CHANGE = {
     *FREE_ON_RESUME,
     *("num_threads", "resume_from_checkpoint", "mirror_url", "dry_run"),
     *("data.max_unreadable", "data.cache_dir", "data.temporary_cache", "objective.latent_cache", "objective.cache_gb"),
-    *("data.train", "data.eval", "data.root", "data.label_column"),  # They may move. Their contents are compared.
+    # These may move. Their contents are compared.
+    *("data.train", "data.eval", "data.root", "data.label_column", "objective.teacher"),
 }
 BASELINE_NAMES = "baseline_names"  # among the private settings, since they may be local paths
 NO_REMOTE_PLACES = {"mirror_url": None, "push_to_hub": False, "hub_strategy": "end", "hub_overwrite": False}
@@ -155,7 +156,7 @@ class RunRecord:
     def _batch_split(self, given: dict[str, Any], processes: int) -> dict[str, int]:
         batch, passes = (given.get(key) for key in BATCH_KEYS)
         share, uneven = divmod(self.global_batch, processes)
-        if batch is None and passes is None and Recipe.from_layers(self.settings).objective.compares_samples:
+        if batch is None and passes is None and Recipe.from_layers(self.settings).compares_samples:
             passes = self.settings[BATCH_KEYS[1]]  # Other accumulation would change this loss.
         if batch is None:
             fitting = (size for size in range(self.settings[BATCH_KEYS[0]], 0, -1) if share % size == 0)

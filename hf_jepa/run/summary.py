@@ -34,6 +34,8 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer,
         batch += f" ({layout.micro_batch} x {layout.accumulation} accumulated x {layout.processes} processes)"
     if objective.compares_samples and layout.accumulation > 1:
         batch += "; this loss compares samples within one pass, so accumulation is not a larger batch"
+    elif layout.accumulation > 1 and trainer.batch_norms:
+        batch += "; batch norm sees one pass at a time, so accumulation is not a larger batch"
     compared = layout.micro_batch * layout.processes
     if recipe.objective.needs_captions:
         batch += f"; {compared - 1:,} negatives for each pair"
@@ -135,5 +137,7 @@ def _how_to_compare(recipe: Recipe, has_labels: bool) -> list[str]:
     if is_reusable:
         command += ["--test", data.eval] if data.eval else []
         command += [word for key in data.changed(SOURCE_KEYS) for word in (f"--data.{key}", str(getattr(data, key)))]
-    command += ["--baselines", *(recipe.baselines or [parent or DOWNLOAD])]
-    return [f"To compare it with {'its parent' if parent else 'a free download'}:", "", shlex.join(command)]
+    teacher = recipe.objective.teacher_name
+    command += ["--baselines", *(recipe.baselines or [teacher or parent or DOWNLOAD])]
+    other = "its teacher" if teacher else "its parent" if parent else "a free download"
+    return [f"To compare it with {other}:", "", shlex.join(command)]

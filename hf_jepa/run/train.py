@@ -37,7 +37,7 @@ from ..training.progress import Progress
 from ..training.setup import Setup
 from ..training.trainer import Trainer
 from . import plan, summary
-from .budget import StepTiming, fit_scoring_to_budget, fit_scoring_to_parent
+from .budget import StepTiming, fit_scoring_to_budget, fit_scoring_to_models
 from .cache import fill_cache, with_cache
 from .folder import LOCK_FILE, PREVIOUS_RECIPE_FILE, FolderLock, check_free
 from .inputs import RunInputs
@@ -140,7 +140,7 @@ class _Run:
         recipe = self.recipe
         inputs = self.inputs = RunInputs(dataset, eval_dataset, self.record)
         self.survey = plan.resolve(recipe, inputs, self.machine)
-        scores_fewer = inputs.trial and fit_scoring_to_parent(recipe, inputs.data, inputs.trial)
+        scores_fewer = fit_scoring_to_models(recipe, inputs.data, inputs.trial, inputs.teacher_speed)
         if scores_fewer and (inputs.data.size is None or recipe.data.eval):
             inputs.open_data(recipe)  # Those numbers choose a stream's first samples, which a resume must find again.
         data = inputs.data

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..common.batch_norm import SharedBatchNorm
 from ..common.errors import UsageError
 from .objective import Loss, Objective, ParameterGroup
 
@@ -21,7 +22,8 @@ def check_objective(objective: Objective, groups: list[ParameterGroup]) -> None:
             raise UsageError("ema_pairs: give each trained module, then a deep copy with requires_grad_(False).")
         if not set(average.parameters()) <= set(objective.parameters()):
             raise UsageError("ema_pairs: keep each average as an attribute of the objective, so that it is saved.")
-        if any(getattr(layer, "track_running_stats", False) for layer in average.modules()):
+        layers = (layer for layer in average.modules() if not isinstance(layer, SharedBatchNorm))
+        if any(getattr(layer, "track_running_stats", False) for layer in layers):
             raise UsageError("ema_pairs: running statistics are not averaged. Pass track_running_stats=False.")
     grouped = Counter(weight for group in groups for weight in group.parameters)
     for name, weight in objective.named_parameters():

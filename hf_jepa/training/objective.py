@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ..data.loading import Batch, BatchBuilder
 
@@ -120,7 +122,12 @@ class Objective(nn.Module, ABC):
 
 
 def recompute_activations(objective: Objective) -> None:
-    """Turn on gradient checkpointing in each of the objective's networks that supports it."""
+    """Turn on gradient checkpointing in each of the objective's transformers models."""
     for network in objective.children():
-        if enable := getattr(network, "activation_checkpointing_enable", None):
-            enable()
+        if getattr(network, "supports_gradient_checkpointing", True):
+            if enable := getattr(network, "activation_checkpointing_enable", None):
+                enable()
+            continue
+        for block in network.modules():  # A stock convolutional network has no such switch, but names its blocks.
+            if type(block).__name__ in (getattr(network, "_no_split_modules", None) or ()):
+                block.forward = partial(checkpoint, block.forward, use_reentrant=False)

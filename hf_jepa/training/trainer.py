@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..common.batch_norm import shared_batch_norms
 from ..common.fast_linear import use_fast_linears
 from ..common.machine import peak_memory
 from ..data.loading import Batch, BatchLayout
@@ -72,6 +73,7 @@ class Trainer:
         optimizer = build_optimizer(self.groups, settings, self.accelerator.device)
         self.model, self.optimizer = self.accelerator.prepare(objective, optimizer)
         self.trained = {name: weight for name, weight in objective.named_parameters() if weight.requires_grad}
+        self.batch_norms = {f"{name}/moments": norm for name, norm in shared_batch_norms(objective).items()}
         for pair in objective.ema_pairs():
             share_frozen_weights(*pair)
         self.cast_averages = CastWeights.for_run([average for _, average in objective.ema_pairs()], self.accelerator)
@@ -238,7 +240,8 @@ class Trainer:
                 check_loss(loss)
                 self.accelerator.backward(loss.value)
             metrics.add({"loss": loss.value, **loss.metrics})
-            statistics.add(loss.statistics)
+            moments = {name: norm.take_moments() for name, norm in self.batch_norms.items()}
+            statistics.add({**loss.statistics, **{name: each for name, each in moments.items() if each is not None}})
         if self.accelerator.is_fsdp2:
             reshard(self.objective)
         return (
@@ -255,9 +258,11 @@ class Trainer:
         step_if(applied, self.optimizer.optimizer)
         if self.accelerator.scaler:
             self.accelerator.scaler.update()
+        before = [buffer.clone() for buffer in self.objective.buffers()]
+        for name in self.batch_norms.keys() & statistics.keys():
+            self.batch_norms[name].update(statistics.pop(name))
         for model, average in self.objective.ema_pairs():
             update_ema(model, average, applied * (1 - rates.ema_momentum))
-        before = [buffer.clone() for buffer in self.objective.buffers()]
         self.objective.after_step(statistics, clock)
         for buffer, unchanged in zip(self.objective.buffers(), before, strict=True):
             buffer.copy_(buffer.where(applied, unchanged))

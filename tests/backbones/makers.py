@@ -13,6 +13,7 @@ PREDICTOR = {"pred_hidden_size": 12, "pred_num_attention_heads": 2, "pred_num_hi
 CONFIGS = {
     "ijepa": IMAGES,
     "vit": IMAGES,
+    "vit_mae": IMAGES,
     "dinov2": {**SHAPE, "image_size": 16},
     "dinov2_with_registers": {**SHAPE, "image_size": 16, "num_register_tokens": 2},
     "dinov3_vit": {**IMAGES, "num_register_tokens": 2},
@@ -23,6 +24,14 @@ CONFIGS = {
     "vjepa2": {**SHAPE, **PREDICTOR, "crop_size": 16, "frames_per_clip": 4, "mlp_ratio": 48 / 11},
 }
 PIXELS = {"image_mean": [0.3, 0.4, 0.5], "image_std": [0.2, 0.3, 0.4]}
+_NO_VIT = {key: None for key in TINY if key.startswith("model.")}
+_CONVNET = _NO_VIT | {"model.image_size": 16, "model.patch_size": 8, "model.hidden_size": 16}
+STOCK = {  # tiny encoders of other libraries, to train from random weights
+    "resnet": _CONVNET | {"model.architecture": "resnet"},
+    "convnext": _CONVNET | {"model.architecture": "convnext"},
+    "timm": _NO_VIT | {"model.architecture": "timm/test_efficientnet"},
+    "timm_vit": _NO_VIT | {"model.architecture": "timm/test_vit", "model.image_size": 32},
+}
 
 
 @torch.no_grad()
@@ -44,9 +53,28 @@ def save_parent(folder, kind, auto_class=transformers.AutoModel, **changes):
     return model
 
 
+def save_convnet(folder, kind):
+    """A classifier with the processor of the published ones."""
+    own = {"embedding_size": 8} if kind == "resnet" else {"num_stages": 2}
+    config = transformers.AutoConfig.for_model(kind, hidden_sizes=[8, 16], depths=[1, 1], **own)
+    model = scrambled(transformers.AutoModelForImageClassification.from_config(config))
+    model.save_pretrained(folder)
+    transformers.ConvNextImageProcessor(size={"shortest_edge": 16}, **PIXELS).save_pretrained(folder)
+    return model
+
+
+def save_timm(folder):
+    """A classifier as timm publishes them."""
+    import timm
+
+    model = timm.create_model("test_resnet", num_classes=3).eval()
+    model.pretrained_cfg |= {"input_size": (3, 64, 64), "crop_pct": 0.95}
+    timm.models.save_for_hf(model, folder, safe_serialization=True)
+    return model
+
+
 def starting_from(parent, more=None):
-    unset = {key: None for key in TINY if key.startswith("model.")}
-    return unset | {"model.init_from": parent, "max_steps": 0} | (more or {})
+    return _NO_VIT | {"model.init_from": parent, "max_steps": 0} | (more or {})
 
 
 def adapting(parent, more=None):

@@ -35,6 +35,7 @@ GIVEN = {
     "features": {"out": "finished_run"},
     "hub": {"out": "finished_run"},
     "mixers": {"out": "s5_run"},
+    "onnx": {"out": "finished_run"},
     "text": {"runs/vjepa": "video_run"},
 }
 

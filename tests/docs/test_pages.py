@@ -7,7 +7,7 @@ from scripts.write_settings_page import PAGE, page_text
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-KEY = r"(?:--|`)((?:data|model|objective)\.(?!safetensors|py)\w+)(?![\w*])"
+KEY = r"(?:--|`)((?:data|model|objective)\.(?!safetensors|py|onnx)\w+)(?![\w*])"
 WITHOUT_A_TASK = {"glossary.md"}
 CODE_THEN_OUTPUT = re.compile(r"^```(?:bash|python)\n(?:(?!```).*\n)+```\n\n```text\n(?!```)", re.MULTILINE)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from hf_jepa.objectives import OBJECTIVES
-from tests.backbones.makers import save_parent
+from tests.backbones.makers import STOCK, save_parent
 from tests.helpers import TINY_PRIOR, TINY_SLOTS, tiny_flags, train_tiny
 
 # For each objective: options that must not depend on how the batch is split, then those that may.
@@ -125,8 +125,18 @@ SETTINGS = {
             "bf16": True,
         },
     ),
+    "distill": (
+        {"optim": "adamw", "adam_epsilon": 1e-6, "max_grad_norm": 0.05},
+        {"objective.num_images": 0, "objective.color_distortion": 0.5, "optim": "muon", "bf16": True},
+    ),
+    "resnet": (  # no objective, but an encoder with batch norm
+        STOCK["resnet"]
+        | {"objective.name": "classify", "objective.ema": True, "ema_momentum": 0.5}
+        | {"optim": "adamw", "adam_epsilon": 1e-6, "max_grad_norm": 0.05},
+        {"optim": "muon", "gradient_checkpointing": True, "bf16": True},
+    ),
 }
-COMPARE_SAMPLES = {"lejepa", "contrastive"}  # For these, accumulation is not a larger batch.
+COMPARE_SAMPLES = {"lejepa", "contrastive", "resnet"}  # For these, accumulation is not a larger batch.
 
 
 @dataclass
@@ -154,17 +164,19 @@ def stock_parent(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="session", params=OBJECTIVES)
+@pytest.fixture(scope="session", params=[*OBJECTIVES, "resnet"])
 def case(request, photos, videos, captioned_videos, text_model, finished_run, slots_run, stock_parent):
     settings, every_option = SETTINGS[request.param]
     common = {"objective.name": request.param, "max_steps": 6, "save_steps": 3, "eval_steps": 3}
-    data = videos if OBJECTIVES[request.param].media == "video" else photos
-    if OBJECTIVES[request.param].needs_captions:
+    objective = OBJECTIVES[(common | settings)["objective.name"]]
+    data = videos if objective.media == "video" else photos
+    if objective.needs_captions:
         data, common = captioned_videos, common | {"objective.text_model": text_model}
     parents = {
         "slots": {"model.init_from": finished_run},
         "prior": {"objective.tokenizer": slots_run},
         "adapt": {"model.init_from": stock_parent},
+        "distill": {"objective.teacher": stock_parent},
     }
     common |= parents.get(request.param, {})
     return Case(data, common | settings, every_option, request.param in COMPARE_SAMPLES)

@@ -237,9 +237,3 @@ def test_a_hub_that_falters_is_asked_again(fault, finished_run, hub, monkeypatch
     monkeypatch.setenv("HF_JEPA_HUB_TIMEOUT", "2")
     hub.faults = {"config.json": [fault]}
     assert Parent.open(name).lineage.hub_id == name and hub.faults == {"config.json": []}
-
-
-def test_a_timm_parent_is_called_that(photos, tmp_path, capsys):
-    (tmp_path / "timm").mkdir()
-    (tmp_path / "timm/config.json").write_text('{"architecture": "resnet18", "pretrained_cfg": {}}')
-    assert "which is a timm model" in refusal(photos, tmp_path, starting_from(tmp_path / "timm"), capsys)

@@ -16,7 +16,7 @@ from ...models.classifiers import JepaForImageClassification, JepaForVideoClassi
 from ...models.encoder import JepaEncoder, JepaEncoderConfig
 from ...models.positions import resize_table
 from ...models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
-from ..backbone import JOINED_LAYERS, NO_CLASS_TOKEN, Memory, Output, TrainableBackbone
+from ..backbone import JOINED_LAYERS, NO_CLASS_TOKEN, Memory, Output, TrainableBackbone, stem_for_bands
 from ..mixer_settings import MIXER_KEYS
 from ..settings import IMAGE_KEYS, SIZES, VIDEO_KEYS, ModelSettings
 from . import rules
@@ -33,6 +33,9 @@ class Vit(TrainableBackbone):
 
     @classmethod
     def resolve(cls, model: ModelSettings, data: DataSettings, survey: Survey, has_gpu: bool, cpu_grid: int) -> None:
+        if model.changed(["backbone_config"]):
+            raise UsageError("model.backbone_config is for model.architecture resnet, convnext or timm/NAME.")
+        model.fill(backbone_config=model.backbone_config)
         if data.is_video:
             rules.resolve_time(model, survey, has_gpu)
         rules.resolve_shape(model, survey, has_gpu, cpu_grid)
@@ -86,12 +89,12 @@ class Vit(TrainableBackbone):
     def leading_tokens(self) -> int:
         return getattr(self.model.config, "leading_tokens", 0)
 
-    def _pooled(self, output: Any, pixel_values: Tensor, pooling: str) -> Tensor:
+    def pool(self, output: Any, pixel_values: Tensor, pooling: str) -> Tensor:
         if pooling == "pooler" == self.own_pooling:
             return self.model.head(output.last_hidden_state) if self.model.head else output.class_token
         if pooling == "cls" and output.class_token is None:
             raise UsageError(NO_CLASS_TOKEN)
-        return output.class_token if pooling == "cls" else super()._pooled(output, pixel_values, pooling)
+        return output.class_token if pooling == "cls" else super().pool(output, pixel_values, pooling)
 
     def encode(self, pixel_values: Tensor, keep: Tensor | None = None) -> Output:
         output = self.model(pixel_values, keep, output_inner_losses=True)
@@ -135,10 +138,8 @@ class Vit(TrainableBackbone):
         load_resized(parent, self.model)
 
     def with_bands(self, bands: int, starts_with_rgb: bool) -> Any:
-        rgb = self.model.embeddings.projection.weight  # (width, 3, patch, patch)
-        grey = rgb.sum(dim=1, keepdim=True).expand(-1, bands, -1, -1) / bands
-        weight = F.pad(rgb, (0, 0, 0, 0, 0, bands - 3)) if starts_with_rgb else grey
-        return self._copy({"num_channels": bands}, {"embeddings.projection.weight": weight.detach().contiguous()})
+        weight = stem_for_bands(self.model.embeddings.projection.weight, bands, starts_with_rgb)
+        return self._copy({"num_channels": bands}, {"embeddings.projection.weight": weight})
 
     def at_size(self, image_size: int) -> Any:
         if image_size == self.model.config.image_size:
@@ -194,14 +195,13 @@ class VideoVit(Vit):
 
 def vit_config(model: ModelSettings, data: DataSettings) -> Any:
     """The config of the image or video encoder that `model` describes, for a method that works on a ViT's tokens."""
-    if not issubclass(model.backbone, Vit):
-        raise UsageError(f"This objective needs a vision transformer, and model.architecture is {model.architecture}.")
     config_class = JepaVideoEncoderConfig if data.is_video else JepaEncoderConfig
     left_out = (
         "init_from",
         "size",
         "architecture",
         "trainable_layers",
+        "backbone_config",
         *((*IMAGE_KEYS, "num_register_tokens") if data.is_video else ("whiten_features", *VIDEO_KEYS)),
     )
     return config_class(

@@ -37,7 +37,8 @@ def score_rows(results: dict[str, Any]) -> list[list[str]]:
     has_costs = bool(models) and "parameters" in results
     subjects = [(SUBJECT_TITLES["encoder"], results, results["intervals"])]
     for name, own in models.items():
-        subjects.append((f"`{name}`" + " (parent)" * own["is_parent"], own, intervals["models"][name]))
+        role = " (teacher)" if own.get("is_teacher") else " (parent)" * own["is_parent"]
+        subjects.append((f"`{name}`{role}", own, intervals["models"][name]))
     subjects += [(title, baselines[key], intervals[key]) for key, title in SUBJECT_TITLES.items() if key in baselines]
     rows = [["Features", *probes, *["Parameters", "ms per image"] * has_costs]]
     for title, own, bounds in subjects:

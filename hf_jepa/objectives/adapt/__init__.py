@@ -12,7 +12,7 @@ from ...common.settings import auto, setting
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.settings import DataSettings
 from ...training.settings import TrainingSettings
-from ..settings import Budget, FeatureCache, PatchDropoutSettings
+from ..settings import Budget, FeatureCache, FixedImagesSettings, PatchDropoutSettings
 from . import rules
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 PARENT_FILE, SPREAD_FILE = "parent.json", "spread.json"  # among the files that checkpoints keep
 
 
-class AdaptSettings(AugmentationSettings, PatchDropoutSettings):
+class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSettings):
     title = "Adapted"
     summary = (
         "Its last blocks were trained to predict, from a part of one view of an image, the features that all views "
@@ -38,9 +38,6 @@ class AdaptSettings(AugmentationSettings, PatchDropoutSettings):
 
     name: Literal["adapt"] = setting("adapt", "The training method.")
     num_views: int = auto(4, "Number of random views of each image, whose shared features are the target.", ge=2, le=64)
-    num_images: int = auto(
-        0, "Number of images to train on, each with fixed views. 0 takes all images, with new views each time.", ge=0
-    )
     num_fitted_images: int = auto(1000, "Number of images from which the map to the targets is fitted.", ge=1)
     cache_gb: float = auto(
         0.0,
@@ -99,8 +96,7 @@ class AdaptSettings(AugmentationSettings, PatchDropoutSettings):
         self.resolve_views(model.image_size, data)
         if self.num_images and self.cache_gb:  # Each image is decoded once.
             data.fill(temporary_cache=False)
-        if self.num_images and (data.streaming or data.weights):
-            raise UsageError("objective.num_images cannot choose from a stream or from weighted sources. Set it to 0.")
+        self.check_fixed_images(data)
         if 0 < self.cache_gb < (needed := self.num_images * self.num_views * rules.view_gb(model, data.num_channels)):
             raise UsageError(
                 f"The views of objective.num_images {self.num_images:,} take {needed:.3g} GB, and objective.cache_gb "
@@ -116,9 +112,6 @@ class AdaptSettings(AugmentationSettings, PatchDropoutSettings):
 
     def kept_patches(self, model: ModelSettings) -> int:
         return max(1, round((1 - self.patch_dropout) * model.cells))
-
-    def samples_used(self, available: int | None) -> int | None:
-        return self.num_images or available
 
     def tokens_per_sample(self, model: ModelSettings) -> int:
         return self.trained_views * self.kept_patches(model)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class ClassifySettings(AugmentationSettings, HeadSettings):
     title = "Supervised"
     media = None
-    needs_labels = is_classifier = True
+    needs_labels = is_classifier = takes_any_backbone = True
     summary = "The encoder and a head on it were trained together to predict each sample's label."
     cpu_grid = 8
     cpu_steps = 1500

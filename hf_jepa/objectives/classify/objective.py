@@ -92,13 +92,11 @@ class Classify(Objective):
         return [(self.model, self.average)] if self.average else []
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        encoder, settings = self.model.base_model, self.settings
-        downwards = reversed(self.backbone.stages())
-        factors = {part: settings.layer_decay**depth for depth, part in enumerate(downwards)}
-        factors |= {part: settings.head_learning_rate_factor for part in self.model.children() if part is not encoder}
-        return ParameterGroup.by_factor(
-            (parameter, factor) for part, factor in factors.items() for parameter in part.parameters()
-        )
+        settings, downwards = self.settings, reversed(self.backbone.stages())
+        parts = [(part, settings.layer_decay**depth) for depth, part in enumerate(downwards)]
+        parts += [(part, settings.head_learning_rate_factor) for part in self.backbone.head(self.model)]
+        factors = {parameter: factor for part, factor in parts for parameter in part.parameters()}
+        return ParameterGroup.by_factor(factors.items())
 
     def watched_layers(self) -> dict[str, nn.Module]:
         return self.backbone.end_layers()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..shared.global_batch import gathered, process_count, process_rank
+from ...common.global_batch import gathered, process_count, process_rank
 
 
 def contrastive_loss(

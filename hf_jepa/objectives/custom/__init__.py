@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 class CustomSettings(AugmentationSettings, ObjectiveSettings):
     title = "Custom"
     media = None
+    takes_any_backbone = True
     summary = "Its objective is the author's own, and no part of hf_jepa."
     cpu_grid = 8
     cpu_steps = 1500

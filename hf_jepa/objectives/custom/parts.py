@@ -21,7 +21,7 @@ from ...training.objective import Objective
 class Parts:
     """Holds what `train` builds for a custom objective: the encoder, augmentation, normalisation and class names."""
 
-    encoder: Any  # a `JepaEncoder`, or for video a `JepaVideoEncoder`
+    encoder: Any  # a `JepaEncoder`, for video a `JepaVideoEncoder`, or the model that `model.architecture` names
     augment: Callable[[Sequence[Sample], Draws], Tensor]  # for a batch builder: a new random view of each sample
     normalize: nn.Module  # for `forward`: from those views to the encoder's input
     classes: list[str]  # the names of the labels; none unless the method `needs_labels`

@@ -28,7 +28,7 @@ class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, S
         "In [LeJEPA](https://arxiv.org/abs/2511.08544) one encoder embeds several random views of an image. The loss "
         "pulls them together, and pushes each batch of embeddings towards a standard normal distribution."
     )
-    is_self_supervised = True
+    is_self_supervised = takes_any_backbone = True
     cpu_grid = 8
     cpu_batch = 128
     cpu_steps = 1500
@@ -67,8 +67,7 @@ class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, S
         has_enough = budget.images is None or budget.images >= MIN_IMAGES_TO_WHITEN
         can_whiten = model.can_whiten and model.only_attends and model.trainable_layers == "all"
         model.fill(whiten_features=self._may_whiten and can_whiten and has_enough and not budget.is_smoke_test)
-        has_a_shape = model.is_set("hidden_size") or model.mixer_pattern or len(model.mixer) > 1
-        if not (budget.has_gpu or budget.is_long or has_a_shape):
+        if not (budget.has_gpu or budget.is_long or model.has_given_shape):
             model.fill(size="nano")
 
     def resolve(self, model: ModelSettings, data: DataSettings) -> None:
@@ -92,6 +91,8 @@ class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, S
             raise UsageError(
                 f"model.architecture {model.architecture} cannot drop patches. Set objective.patch_dropout to 0."
             )
+        if self.num_local_views and not model.backbone.takes_other_sizes(model):
+            raise UsageError(f"{model.architecture} takes one size of image. Set objective.num_local_views to 0.")
         if self.num_global_views + self.num_local_views < 2:
             raise UsageError("LeJEPA compares views, so it needs two. Raise objective.num_global_views.")
         if not self.sigreg_weight:

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn, ones, zeros
 
-from ..shared.global_batch import global_mean
+from ...common.global_batch import global_mean
 
 EPSILON = 1e-5
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ...common.global_batch import global_mean, process_count
 from ...data.rng import Purpose, generator
-from .global_batch import global_mean, process_count
 
 KNOTS, LAST_KNOT = 17, 3.0
 

@@ -8,6 +8,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from ...common.batch_norm import shared_batch_norms
 from ..sharding import local_shard
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -21,7 +22,10 @@ def frozen_copy(model: Model) -> Model:
 @torch.no_grad()
 def update_ema(model: nn.Module, average: nn.Module, share: Tensor) -> None:
     """Move `average` towards `model` by `share`, which is 1 - momentum as a tensor on the device."""
-    pairs = [pair for pair in zip(average.parameters(), model.parameters(), strict=True) if pair[1].requires_grad]
+    weights = zip(average.parameters(), model.parameters(), strict=True)
+    pairs: list[tuple[Tensor, Tensor]] = [pair for pair in weights if pair[1].requires_grad]
+    for copied, norm in zip(*(shared_batch_norms(each).values() for each in (average, model)), strict=True):
+        pairs += [(copied.running_mean, norm.running_mean), (copied.running_var, norm.running_var)]
     if pairs:
         old, new = ([local_shard(weight) for weight in each] for each in zip(*pairs, strict=True))
         torch._foreach_lerp_(old, new, [share] * len(old))

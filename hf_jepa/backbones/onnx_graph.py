@@ -1,0 +1,119 @@
+"""Writing an image encoder or classifier as an ONNX graph, and checking that graph. Its libraries are optional."""
+
+import importlib.util
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..common.errors import JepaError, UsageError, first_line
+from ..data.transforms import evaluation_view
+from .encoder import Encoder
+from .pixel_map import PixelMap, pixel_dtype
+
+INPUT = "pixel_values"
+LIBRARIES = ("onnx", "onnxruntime", "onnxscript")
+OPSET = 18
+TRACED_BATCH, CHECKED_BATCHES = 2, (1, 3)  # They differ, which shows that the batch size is free.
+
+
+def check_installed() -> None:
+    if not all(map(importlib.util.find_spec, LIBRARIES)):
+        raise UsageError(f"ONNX needs the onnx extra of hf_jepa: pip install {' '.join(LIBRARIES)}")
+
+
+class Graph(nn.Module):
+    """Goes from resized images to all outputs in one pass. `classifier` is the model that holds the encoder, if any."""
+
+    def __init__(self, encoder: Encoder, pooling: str, classifier: Any = None) -> None:
+        super().__init__()
+        self.encoder, self.pooling, self.is_classifier = encoder, pooling, classifier is not None
+        self.model = classifier or encoder.dual or encoder.backbone.model
+        self.pixel_map = PixelMap(encoder.prepare, encoder.prepare.reader.settings, encoder.image_size)
+        self.output_names = [*["logits"] * self.is_classifier, "features", "last_hidden_state"]
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        return self.outputs(self.pixel_map(images))
+
+    def outputs(self, pixel_values: Tensor) -> tuple[Tensor, ...]:
+        backbone, seen = self.encoder.backbone, list[Any]()
+        with backbone.model.register_forward_hook(lambda module, inputs, output: seen.append(output)):
+            if self.is_classifier:
+                logits = self.model(pixel_values, **backbone.options(pixel_values, self.pooling)).logits
+                first = [logits, backbone.pool(seen[0], pixel_values, self.pooling)]
+            elif self.pooling == "aligned":
+                first = [self.model.embed_pixels(pixel_values)]
+            else:
+                first = [backbone.features(pixel_values, self.pooling)]
+        return *first, seen[0].last_hidden_state
+
+    @torch.no_grad()
+    def examples(self, count: int) -> tuple[Tensor, dict[str, Tensor]]:
+        """Make up images, and return them as the graph takes them, with what the model and its processor give."""
+        prepare, size = self.encoder.prepare, self.encoder.image_size
+        data, side = prepare.reader.settings, prepare.resizing.side_for(size)
+        noise = torch.rand(count, data.num_channels, 8, 8, generator=torch.Generator().manual_seed(count))
+        images = F.interpolate(noise, side, mode="bilinear")
+        if data.high_precision:
+            mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (data.image_mean, data.image_std))
+            images = mean + std * (4 * images - 2)
+        else:
+            images = (255 * images).to(pixel_dtype(data))
+        expected = self.outputs(torch.stack(list(map(prepare, images))))
+        views = torch.stack([evaluation_view(image, size, prepare.resizing) for image in images])
+        return views, dict(zip(self.output_names, expected, strict=True))
+
+    def write(self, path: Path) -> None:
+        """Write the graph. Weights of over 2 GB go into a second file, whose name adds `.data`."""
+        views, _ = self.examples(TRACED_BATCH)
+        try:
+            with _without_warnings(), torch.no_grad():
+                program = torch.onnx.export(
+                    self.eval(),
+                    (views,),
+                    input_names=[INPUT],
+                    output_names=self.output_names,
+                    dynamic_shapes=({0: "batch"},),
+                    opset_version=OPSET,
+                    verbose=False,
+                )
+        except torch.onnx.OnnxExporterError as error:
+            raise JepaError(f"torch cannot write this model as ONNX: {first_line(error.__cause__ or error)}") from error
+        assert program is not None
+        for node in program.model.graph.all_nodes():
+            node.metadata_props.clear()  # Its stack trace names folders of this machine.
+        program.save(path)
+
+    def differences(self, path: Path) -> dict[str, tuple[float, float]]:
+        """Run the written graph. Returns each output's largest difference from torch, and its largest value."""
+        import onnxruntime
+
+        try:
+            session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+            examples = list(map(self.examples, CHECKED_BATCHES))
+            found = [session.run(self.output_names, {INPUT: views.numpy()}) for views, _ in examples]
+        except Exception as error:  # Its errors have no common class.
+            raise JepaError(f"ONNX Runtime cannot run this model's graph: {first_line(error)}") from error
+        differences = {}
+        for name, parts in zip(self.output_names, zip(*found, strict=True), strict=True):
+            expected = torch.cat([outputs[name] for _, outputs in examples]).numpy()
+            differences[name] = float(np.abs(np.concatenate(parts) - expected).max()), float(np.abs(expected).max())
+        return differences
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """The exporter warns about its own workings, on which a user cannot act."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,0 +1,170 @@
+"""What all encoders of other libraries have in common as backbones."""
+
+import copy
+import json
+from abc import abstractmethod
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModel, AutoModelForImageClassification
+
+from ...common.batch_norm import share_batch_norms, shared_batch_norms
+from ...common.errors import UsageError, first_line
+from ...data.settings import DataSettings
+from ...data.survey import Survey
+from ..backbone import Memory, TrainableBackbone, stem_for_bands
+from ..settings import VIT_KEYS, ModelSettings
+
+SMALLEST_AUTO_SIZE, LARGEST_CPU_SIZE, USUAL_SIZE = 32, 64, 224
+CHECKPOINTED_SHARE = 0.6  # of the activations; cautious, since a stock network is cut into many small pieces
+
+
+class Trace(NamedTuple):
+    """What a training pass shows of an encoder."""
+
+    activations: int  # the values that one image keeps for the backward pass
+    unreached: list[str]  # the names of the weights that its grid of features does not depend on
+    output_shape: torch.Size  # of one image's `last_hidden_state`
+
+
+class StockBackbone(TrainableBackbone):
+    """An encoder whose whole shape is in `model.backbone_config`. The other `model.*` sizes are read from it."""
+
+    @classmethod
+    @abstractmethod
+    def choose_shape(cls, model: ModelSettings, image_size: int, has_gpu: bool) -> None:
+        """Fill in `image_size`, `size` and `backbone_config`. The argument `image_size` suits the data."""
+
+    @classmethod
+    @abstractmethod
+    def config(cls, model: ModelSettings, channels: int, head: dict[str, Any]) -> Any:
+        """The config of the encoder, or with the values in `head`, that of its classifier."""
+
+    @abstractmethod
+    def shape(self) -> tuple[str, dict[str, Any]]:
+        """The `model.architecture` and `model.backbone_config` that build an encoder like this one."""
+
+    @classmethod
+    def new_encoder(cls, config: Any) -> Any:
+        return AutoModel.from_config(config)
+
+    @classmethod
+    def new_classifier(cls, config: Any) -> Any:
+        return AutoModelForImageClassification.from_config(config)
+
+    @classmethod
+    def resolve(cls, model: ModelSettings, data: DataSettings, survey: Survey, has_gpu: bool, cpu_grid: int) -> None:
+        name = f"model.architecture {model.architecture}"
+        if data.is_video:
+            raise UsageError(f"{name} takes images. For video, leave it out.")
+        if unused := model.changed(VIT_KEYS):
+            raise UsageError(f"model.{unused[0]} is for our vision transformer, and does nothing with {name}.")
+        model.fill(**{key: getattr(model, key) for key in VIT_KEYS})
+        largest = USUAL_SIZE if has_gpu else LARGEST_CPU_SIZE
+        cls.choose_shape(model, max(SMALLEST_AUTO_SIZE, min(survey.short_side, largest)), has_gpu)
+        try:
+            sketch = cls.sketch(model, len(survey.mean))
+            sizes = {"hidden_size": sketch.width, "patch_size": sketch.stride}
+            if model.image_size < sketch.stride:
+                raise UsageError(f"model.image_size must be at least {sketch.stride}, the stride of {name}.")
+            sizes["num_hidden_layers"] = len(sketch.blocks())
+            sketch.trace()
+        except UsageError:
+            raise
+        except Exception as error:  # Each library has its own ways to refuse a shape.
+            raise UsageError(f"Cannot build {name} at {model.image_size} px: {first_line(error)}") from error
+        model.fill(**sizes)
+        for key, value in sizes.items():
+            if getattr(model, key) != value:
+                raise UsageError(f"model.{key} is {getattr(model, key)}, and this {name} has {value}. Leave it out.")
+
+    @classmethod
+    def sketch(cls, model: ModelSettings, channels: int = 3) -> Self:
+        """Build the encoder with no memory behind its weights."""
+        config = cls.config(model, channels, {})
+        with torch.device("meta"):
+            return cls(cls.new_encoder(config))
+
+    def trace(self) -> Trace:
+        """Follow a training pass through a copy that has no memory behind its tensors."""
+        config, kept = self.model.config, dict[int, Tensor]()
+        with torch.device("meta"), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            twin = self.new_encoder(copy.deepcopy(config)).train()
+            with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.setdefault(id(each), each), lambda x: x):
+                pixel_values = torch.zeros(2, config.num_channels, config.image_size, config.image_size)
+                states = twin(pixel_values=pixel_values).last_hidden_state
+            weights = {name: weight for name, weight in twin.named_parameters() if weight.requires_grad}
+            gradients = torch.autograd.grad(states.sum(), list(weights.values()), allow_unused=True)
+        return Trace(
+            sum(each.numel() for each in kept.values() if not isinstance(each, nn.Parameter)) // len(pixel_values),
+            [name for name, gradient in zip(weights, gradients, strict=True) if gradient is None],
+            states.shape[1:],
+        )
+
+    @classmethod
+    def memory(cls, model: ModelSettings, gradient_checkpointing: bool) -> Memory:
+        sketch = cls.sketch(model)
+        activations = sketch.trace().activations * (CHECKPOINTED_SHARE if gradient_checkpointing else 1)
+        return Memory(sum(weight.numel() for weight in sketch.model.parameters()), activations / model.cells)
+
+    @classmethod
+    def has_batch_norm(cls, model: ModelSettings) -> bool:
+        share_batch_norms(encoder := cls.sketch(model).model)
+        return bool(shared_batch_norms(encoder))
+
+    @classmethod
+    def build(cls, model: ModelSettings, data: DataSettings) -> Self:
+        backbone = cls(cls.new_encoder(cls.config(model, len(data.image_mean), {})))
+        share_batch_norms(backbone.model)
+        for name in backbone.trace().unreached:
+            backbone.model.get_parameter(name).requires_grad_(False)
+        return backbone
+
+    @classmethod
+    def build_classifier(cls, model: ModelSettings, data: DataSettings, head: dict[str, Any]) -> Any:
+        head = dict(head)
+        if head.pop("pre_logits"):
+            raise UsageError(f"objective.pre_logits cannot go with model.architecture {model.architecture}.")
+        bias = head.pop("head_bias")
+        classifier = cls.new_classifier(cls.config(model, len(data.image_mean), head))
+        share_batch_norms(classifier)
+        for weight in cls(classifier.base_model).last_layer(classifier).parameters():
+            nn.init.constant_(weight, bias if weight.ndim == 1 else 0.0)
+        return classifier
+
+    def last_layer(self, classifier: Any) -> nn.Module:
+        """The layer that gives the logits of a classifier on this encoder."""
+        return classifier.classifier
+
+    def as_settings(self, data: DataSettings) -> tuple[dict[str, Any], dict[str, Any]]:
+        architecture, values = self.shape()
+        return {"architecture": architecture, "backbone_config": json.dumps(values, sort_keys=True)}, {}
+
+    def input_size(self, wanted: int | None) -> int:
+        return wanted or USUAL_SIZE
+
+    def takes_size(self, image_size: int) -> bool:
+        return image_size >= self.stride
+
+    @property
+    def patch_axes(self) -> tuple[int, ...]:
+        return (1, 2)
+
+    def load_parent(self, parent: Any) -> None:
+        self.model.load_state_dict(self.model.state_dict() | parent.state_dict())  # A classifier keeps its new head.
+
+    def with_bands(self, bands: int, starts_with_rgb: bool) -> Any:
+        config = copy.deepcopy(self.model.config)
+        self._set_channels(config, bands)
+        twin, rgb = self.new_encoder(config).eval(), self.model.state_dict()
+        stem = [name for name, tensor in twin.state_dict().items() if tensor.shape != rgb[name].shape]
+        twin.load_state_dict(rgb | {name: stem_for_bands(rgb[name], bands, starts_with_rgb) for name in stem})
+        return twin
+
+    @classmethod
+    def _set_channels(cls, config: Any, channels: int) -> None:
+        config.num_channels = channels
+
+    def describe(self, model: ModelSettings) -> dict[str, str]:
+        return {"Encoder": f"{model.architecture}, {super().describe(model)['Encoder']} with a stride of {self.stride}"}

@@ -1,0 +1,111 @@
+"""`hf-jepa export`: writes an image encoder or classifier in a form that runs without Python."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ..backbones.onnx_graph import INPUT, Graph, check_installed
+from ..backbones.saved_model import Place, SavedModel
+from ..common.atomic import PARTIAL_SUFFIX, move_files
+from ..common.console import say
+from ..common.errors import JepaError, UsageError
+from ..data.settings import DataSettings
+from ..hub.usage import POOLING_WORDS
+from .options import EXPORT_FORMATS, EXPORT_POOLINGS
+from .output import writing_to
+from .shared import start, writable
+
+GRAPH_FILE = "model.onnx"
+LARGEST_ERROR = 1e-3  # as a share of an output's largest value; rounding stays far below it
+NOTES = """\
+# {name}
+
+## Input
+
+`{input}` is {dtype}, of shape (batch, {channels}, {size}, {size}). The batch may have any size.
+
+1. {reading}
+2. {resizing}
+
+The graph normalises the values itself.
+
+## Outputs
+
+{outputs}
+"""
+
+
+def export(
+    model: Place, out: Place, *, format: str = "onnx", pooling: str | None = None, image_size: int | None = None
+) -> dict[str, Any]:
+    """Write an image encoder or classifier as an ONNX graph, with notes on its input beside it.
+
+    `out` is a file that ends in `.onnx`, or a folder for `model.onnx`. Returns the graph's `path`, and under
+    `differences`, how far each of its outputs in ONNX Runtime is from torch's.
+    """
+    for name, value, allowed in (("format", format, EXPORT_FORMATS), ("pooling", pooling or "auto", EXPORT_POOLINGS)):
+        if value not in allowed:
+            raise UsageError(f"{name} must be one of {', '.join(allowed)}, not {value!r}.")
+    check_installed()
+    saved = SavedModel.find(model)
+    if saved.kind.media(saved.config) != "image":
+        raise UsageError(f"Only image models can be exported, and {saved.name} takes videos.")
+    pooling = saved.pooling("aligned" if saved.kind.aligns_text and pooling in (None, "auto") else pooling)
+    path = writable(out if Path(out).suffix.lower() == ".onnx" else Path(out, GRAPH_FILE))
+    start(None, None)
+    encoder, classifier = saved.load_whole(image_size)
+    graph = Graph(encoder, pooling, classifier)
+
+    notes = f"{path.name}.md"
+    with writing_to(path), tempfile.TemporaryDirectory(prefix=PARTIAL_SUFFIX, dir=path.parent) as staging:
+        graph.write(Path(staging, path.name))
+        differences = graph.differences(Path(staging, path.name))
+        for name, (difference, largest) in differences.items():
+            if not difference <= LARGEST_ERROR * max(1.0, largest):
+                raise JepaError(f"The graph's {name} differs from torch's by {difference:.2g}, so it was not written.")
+        Path(staging, notes).write_text(_notes(path.name, graph), encoding="utf-8")
+        move_files(Path(staging), path.parent, last=path.name)
+    say(f"Wrote {path}, and how to prepare its input in {notes}.")
+    listed = ", ".join(f"{name} {difference:.1e}" for name, (difference, _) in differences.items())
+    say(f"Largest difference between ONNX Runtime and torch: {listed}")
+    return {"path": str(path), "differences": {name: difference for name, (difference, _) in differences.items()}}
+
+
+def _notes(name: str, graph: Graph) -> str:
+    prepare, size = graph.encoder.prepare, graph.encoder.image_size
+    data, resizing, side = prepare.reader.settings, prepare.resizing, prepare.resizing.side_for(size)
+    sides = "both sides" if resizing.squashes else "the shorter side"
+    resize = f"Resize {sides} to {side} pixels, with antialiased {resizing.interpolation} interpolation. "
+    words = {**POOLING_WORDS, "aligned": "the unit vector that is aligned with text"}
+    meanings = {
+        "logits": "a score for each of the labels below",
+        "features": words[graph.pooling],
+        "last_hidden_state": "the encoder's last features, laid out as transformers gives them",
+    }
+    outputs = [
+        f"- `{output}` (batch, {', '.join(map(str, example.shape[1:]))}): {meanings[output]}."
+        for output, example in graph.examples(1)[1].items()
+    ]
+    if graph.is_classifier:
+        labels = [label for _, label in sorted(graph.model.config.id2label.items())]
+        outputs += ["", f"    {json.dumps(labels, ensure_ascii=False)}"]  # indented, so that they stay plain text
+    return NOTES.format(
+        name=name,
+        input=INPUT,
+        dtype="float32" if data.high_precision else "uint8",
+        channels=data.num_channels,
+        size=size,
+        reading=_reading(data),
+        resizing=resize * (not data.native_crop) + f"Keep the central {size} x {size} pixels.",
+        outputs="\n".join(outputs),
+    )
+
+
+def _reading(data: DataSettings) -> str:
+    bands = f"the bands {', '.join(map(str, data.bands))}, counted from 1" if data.bands else "all bands"
+    if not data.high_precision:
+        return f"Read {bands if data.bands else 'the image as red, green and blue'}, with values from 0 to 255."
+    if data.intensity_window:
+        return "Read {}. Map {:g} to 0 and {:g} to 1, and clip to that range.".format(bands, *data.intensity_window)
+    return f"Read {bands}. Divide integers of 8 or 16 bits by the largest value of their type. Make any NaN 0."

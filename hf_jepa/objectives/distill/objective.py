@@ -1,0 +1,154 @@
+"""The networks and the loss of distillation."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchvision.transforms.v2 import functional as TF
+
+from ...backbones.settings import ModelSettings
+from ...backbones.teacher import Teacher, pooled_and_grid
+from ...data.augmentation_settings import AugmentationSettings
+from ...data.loading import Batch, BatchBuilder, Sample
+from ...data.rng import Draws
+from ...data.settings import DataSettings
+from ...data.transforms import Augmentation, Normalize, crop_boxes
+from ...training.objective import Clock, Loss, Objective, ParameterGroup
+from . import DistillSettings
+
+STORED = torch.bfloat16
+TINY = 1e-12  # for images that are all alike
+
+
+class Stored(NamedTuple):
+    """The central square of each image, with the teacher's features of it."""
+
+    images: Tensor  # (images, channels, size, size)
+    pooled: Tensor  # (images, width)
+    grids: Tensor  # (images, width, rows, columns)
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Builds a batch of new views for both networks or, from rows of the cache, of crops for the student."""
+
+    settings: AugmentationSettings  # not the method's own, which hold the teacher
+    view_size: int
+    stored_size: int
+
+    def __call__(self, samples: list[Sample], draws: Draws) -> Batch:
+        images = [sample.image for sample in samples]
+        if images[0].ndim:
+            return {"views": Augmentation(self.view_size, self.settings)(images, draws)}
+        return {"rows": torch.stack(images), "crops": self.crops(draws)}
+
+    def crops(self, draws: Draws) -> Tensor:
+        """Draw crops and flips as the matrices (batch, 2, 3) that `affine_grid` takes."""
+        boxes = crop_boxes([(self.stored_size, self.stored_size)] * draws.size, self.settings.crop_scale, draws)
+        top, left, rows, columns = boxes.T / self.stored_size
+        mirror = np.where(self.settings.horizontal_flip & (draws.uniform() < 0.5), -1, 1)
+        across, down = (mirror * columns, 0 * left, 2 * left + columns - 1), (0 * top, rows, 2 * top + rows - 1)
+        return torch.from_numpy(np.array([across, down], dtype=np.float32).transpose(2, 0, 1).copy())
+
+
+class Head(nn.Module):
+    """Maps the student's features to the teacher's, and gives the share of their variance that is not explained."""
+
+    mean: Tensor
+    std: Tensor  # one number for all channels, so that weak ones stay weak
+
+    def __init__(self, width: int, teacher_width: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(width, teacher_width)
+        self.register_buffer("mean", torch.zeros(teacher_width))
+        self.register_buffer("std", torch.ones(()))
+
+    def fit(self, targets: Tensor) -> None:
+        """Measure the teacher's features, `targets` (..., width)."""
+        variance, mean = torch.var_mean(targets.flatten(0, -2).cpu().double(), dim=0, correction=0)
+        self.mean.copy_(mean)
+        self.std.copy_((variance.mean() + TINY).sqrt())
+
+    def forward(self, features: Tensor, targets: Tensor) -> Tensor:
+        return F.mse_loss(self.linear(features).float(), (targets.float() - self.mean) / self.std)
+
+
+class Distill(Objective):
+    def __init__(self, settings: DistillSettings, model: ModelSettings, data: DataSettings, teacher: Teacher) -> None:
+        super().__init__()
+        self.settings, self.teacher, self.image_size = settings, teacher, model.image_size
+        views = AugmentationSettings(**{key: getattr(settings, key) for key in AugmentationSettings.model_fields})
+        self.batches = Batches(views, settings.view_size(model), settings.stored_size(model))
+        self.pooling = f"{settings.feature_pooling}+dense"
+        self.stored_grid = settings.stored_grid(model)
+        self.normalize, self.teacher_pixels = Normalize(data.image_mean, data.image_std), teacher.pixel_map(data)
+        self.backbone = model.backbone.build(model, data)
+        self.encoder = self.backbone.model
+        self.pooled_head = Head(self.backbone.width, teacher.width)
+        self.patch_head = Head(self.backbone.width, teacher.width) if settings.patch_weight else None
+        self.cache: Stored | None = None  # No checkpoint holds it, since a resumed run can make it again.
+
+    def forward(self, batch: Batch, clock: Clock) -> Loss:
+        if self.cache and "rows" in batch:
+            images, pooled, grids = (tensor[batch["rows"]] for tensor in self.cache)
+            pixel_values = _cropped(self.normalize(images), batch["crops"], self.image_size)
+        else:
+            pooled, grids = self._teach(batch["views"])
+            pixel_values = self.normalize(_resized(batch["views"], self.image_size))
+        vector, grid = pooled_and_grid(self.backbone.features(pixel_values, self.pooling))
+        pooled_loss = self.pooled_head(vector, pooled)
+        if not self.patch_head:
+            return Loss(pooled_loss)
+        side = grid.shape[-1]
+        grids = _cropped(grids.float(), batch["crops"], side) if "crops" in batch else _resized_grid(grids, side)
+        patch_loss = self.patch_head(grid.movedim(1, -1), grids.movedim(1, -1))
+        return Loss(pooled_loss + self.settings.patch_weight * patch_loss, {"pooled": pooled_loss, "patch": patch_loss})
+
+    def _teach(self, views: Tensor) -> tuple[Tensor, Tensor]:
+        return self.teacher.features(self.teacher_pixels(_resized(views, self.teacher.image_size)))
+
+    def to_store(self, views: Tensor) -> Stored:
+        pooled, grids = self._teach(views)
+        grids = _resized_grid(grids, min(self.stored_grid, grids.shape[-1]))
+        return Stored(_resized(views, self.batches.stored_size), pooled, grids.to(STORED))
+
+    def batch_builder(self) -> BatchBuilder:
+        return self.batches
+
+    def exports(self) -> dict[str, nn.Module]:
+        return {"": self.encoder}
+
+    def heads(self) -> list[Head]:
+        return [head for head in (self.pooled_head, self.patch_head) if head]
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        return [
+            ParameterGroup([weight for weight in self.encoder.parameters() if weight.requires_grad]),
+            ParameterGroup(nn.ModuleList(self.heads()).parameters(), self.settings.head_learning_rate_factor),
+        ]
+
+    def watched_layers(self) -> dict[str, nn.Module]:
+        return self.backbone.end_layers()
+
+    def describe(self) -> str:
+        count = self.settings.num_images
+        seen = f"each of {count:,} images once" if count else "the student's view at each step"
+        return f"Distilling {self.teacher.name}, which sees {seen}, at {self.teacher.image_size} px"
+
+
+def _resized(images: Tensor, size: int) -> Tensor:
+    return TF.resize(images, [size, size], TF.InterpolationMode.BICUBIC)
+
+
+def _resized_grid(grids: Tensor, side: int) -> Tensor:
+    return F.interpolate(grids.float(), side, mode="bilinear", antialias=True)
+
+
+def _cropped(maps: Tensor, crops: Tensor, size: int) -> Tensor:
+    """Take the same `crops` from images or from grids of features (batch, channels, rows, columns)."""
+    with torch.autocast(maps.device.type, enabled=False):
+        places = F.affine_grid(crops, [len(maps), 1, size, size], align_corners=False)
+        return F.grid_sample(maps, places, padding_mode="border", align_corners=False)
