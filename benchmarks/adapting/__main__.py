@@ -10,16 +10,15 @@ import argparse
 import itertools
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from benchmarks.adapting import diet
 from benchmarks.adapting.scoring import Scorer, has_bf16
-from benchmarks.protocol import Protocol
+from benchmarks.protocol import TRAIN, Protocol
+from benchmarks.results_file import recorded, with_stolen_share
 from hf_jepa.common.machine import keep_freed_memory
 
 PARENT = "facebook/dinov2-small"
@@ -53,14 +52,11 @@ CHANGES: dict[str, dict[str, Any]] = {
 
 def adapt(protocol: Protocol, scorer: Scorer, out: Path, change: str, settings: dict[str, Any]) -> dict[str, Any]:
     settings = {"model.init_from": PARENT} | CHANGES[change] | settings
-    before = psutil.cpu_times()
+    module: Sequence[str] = TRAIN
     if change == "diet":
-        run = protocol.first(diet.IMAGES, out.with_name(f"{out.name}-images")).pretrain(out, settings, [diet.__name__])
-    else:
-        run = protocol.pretrain(out, settings)
-    after = psutil.cpu_times()
-    stolen = (getattr(after, "steal", 0) - getattr(before, "steal", 0)) / (sum(after) - sum(before))
-    run |= {"stolen_share": round(stolen, 3), "patch_cosine": scorer.patch_cosine(out, PARENT)}
+        protocol, module = protocol.first(diet.IMAGES, out.with_name(f"{out.name}-images")), (diet.__name__,)
+    run = with_stolen_share(partial(protocol.pretrain, out, settings, module))
+    run["patch_cosine"] = scorer.patch_cosine(out, PARENT)
     return run | scorer.export(out, settings.get("objective.pooling", "cls"))
 
 
@@ -78,15 +74,10 @@ def main() -> None:
     given = parser.parse_args()
 
     keep_freed_memory()
-    done = [json.loads(line) for line in given.out.read_text().splitlines()] if given.out.exists() else []
     task = {"data": given.tables.resolve().name, "queries": "test" if given.test else "holdout"}
 
     def record(name: dict[str, Any], measure: Callable[[], dict[str, Any]]) -> None:
-        result = next((each for each in done if (task | name).items() <= each.items()), None)
-        if result is None:
-            result = task | name | measure()
-            with given.out.open("a") as file:
-                print(json.dumps(result), file=file)
+        result = recorded(given.out, task | name, measure)
         print(f"{json.dumps(task | name)}: kNN {result['knn']:.2%}, linear {result['linear']:.2%}", flush=True)
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,7 +1,8 @@
-"""Scoring a DINOv2 model as its user would run it: with `AutoModel` and `AutoImageProcessor`."""
+"""Scoring DINOv2 or a convolutional network as its user would run it: with `AutoModel` and `AutoImageProcessor`."""
 
 import hashlib
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import datasets
 import numpy as np
 import torch
-from transformers import AutoImageProcessor, AutoModel
+from transformers import AutoImageProcessor, AutoModel, BitImageProcessor
+from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from hf_jepa.common.fast_linear import use_fast_linears
 from hf_jepa.common.machine import Machine
@@ -43,31 +45,34 @@ class Scorer:
             self.scored[digest] = self.probe(features) | others
         return self.scored[digest]
 
-    def download(self, name: str) -> dict[str, Any]:
-        """Score a frozen model in every way: on whole images at each of `SIZES`, and through its own processor."""
-        views: dict[str, dict[str, Any]] = {
-            f"{size} px": {"size": {"shortest_edge": size}, "crop_size": {"height": size, "width": size}}
-            for size in SIZES
+    def download(self, name: str, sizes: Sequence[int] = SIZES) -> dict[str, Any]:
+        """Score a frozen model in every way: on whole images at each of `sizes`, and through its own processor."""
+        pixels = {"image_mean": IMAGENET_DEFAULT_MEAN, "image_std": IMAGENET_DEFAULT_STD}
+        views = {
+            f"{size} px": BitImageProcessor(size={"shortest_edge": size}, crop_size=size, **pixels) for size in sizes
         }
-        views["its own crop"], ways = {}, {}
-        for view, options in views.items():
-            for pooling, features in self.features(name, **options).items():
+        ways = {}
+        for view, processor in (views | {"its own crop": None}).items():
+            for pooling, features in self.features(name, processor).items():
                 ways[f"{view}, {pooling}"] = self.probe(features)
                 ways[f"{view}, {pooling}, centred"] = self.probe(self.centred(features), with_linear=False)
         return {probe: max(way.get(probe, 0) for way in ways.values()) for probe in ("knn", "linear")} | {"ways": ways}
 
     @torch.no_grad()
-    def features(self, name: str | Path, **options: Any) -> dict[str, np.ndarray]:
-        """By pooling, the features of the bank and then the queries. `options` go to the processor."""
-        model, processor = AutoModel.from_pretrained(name), AutoImageProcessor.from_pretrained(name, **options)
+    def features(self, name: str | Path, processor: Any = None) -> dict[str, np.ndarray]:
+        """By pooling, the features of the bank and then the queries. `processor` replaces the model's own."""
+        model, processor = AutoModel.from_pretrained(name), processor or AutoImageProcessor.from_pretrained(name)
         use_fast_linears(model)
-        parts: dict[str, list[torch.Tensor]] = {"cls": [], "mean": []}
+        parts = defaultdict(list)
         for images in _batches(datasets.concatenate_datasets([self.bank, self.queries])):
             inputs = processor(images, return_tensors="pt")
             with torch.autocast("cpu", torch.bfloat16, enabled=has_bf16()):
-                tokens = model(**inputs).last_hidden_state.float()
-            parts["cls"].append(tokens[:, 0].clone())
-            parts["mean"].append(tokens[:, 1:].mean(dim=1))
+                states = model(**inputs).last_hidden_state.float()
+            if states.ndim == 4:
+                parts["mean"].append(states.mean(dim=(2, 3)))
+            else:
+                parts["cls"].append(states[:, 0].clone())
+                parts["mean"].append(states[:, 1:].mean(dim=1))
         return {pooling: torch.cat(each).numpy() for pooling, each in parts.items()}
 
     @torch.no_grad()

@@ -131,7 +131,7 @@ class TrainableBackbone(Backbone, ABC):
     """A family of encoders that a run can build and train. `model.architecture` names one."""
 
     can_drop_tokens: ClassVar[bool] = False
-    can_whiten: ClassVar[bool] = False
+    can_whiten: ClassVar[bool] = False  # whether it ends in a norm, into which whitening or centring can be folded
 
     @classmethod
     @abstractmethod

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ..common.errors import UsageError
 from ..data.settings import DataSettings
-from ..hub.files import POOLING_KEY
 from ..hub.lineage import Lineage
 from .encoder import READING_KEYS, Encoder
 from .pixel_map import PixelMap
@@ -38,7 +37,8 @@ class Teacher:
         encoder = saved.load_encoder(DataSettings(), device)
         model = encoder.backbone.model.requires_grad_(False)
         lineage = Lineage.read(saved.download(), saved.kind.model_class or type(model).__name__, saved.hub_id)
-        return cls(saved.name, encoder, saved.config.get(POOLING_KEY, encoder.backbone.own_pooling), lineage)
+        pooling = saved.pooling(None) if saved.kind.is_our_export(saved.config) else encoder.backbone.own_pooling
+        return cls(saved.name, encoder, pooling, lineage)
 
     @cached_property
     def image_size(self) -> int:

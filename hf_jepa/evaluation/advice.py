@@ -21,7 +21,10 @@ def recommendation(results: dict[str, Any], is_the_parent: bool = False) -> dict
     adapt = f"adapt it: hf-jepa train --model.init_from {shlex.quote(name)}, with your --data.train"
     parent = next((each for each in models if models[each]["is_parent"]), None)
     if is_the_parent and parent and (theirs["is_parent"] or theirs[probe] <= results[probe]):
-        text = f"Use this encoder, which holds the weights of `{parent}`, read as they scored best. Next, {FINE_TUNE}."
+        best = models[parent]
+        read = f". They score higher with {describe_method(best['methods'][probe])}"
+        read = read if best[probe] > results[probe] else ", read as they scored best"
+        text = f"Use this encoder, which holds the weights of `{parent}`{read}. Next, {FINE_TUNE}."
         return {"model": None, "text": text}
     if standing is Standing.ABOVE:
         text = f"Use this encoder: it is above `{name}` at its best ({scores}). Next, train for longer, or {FINE_TUNE}."

@@ -36,10 +36,10 @@ def unnamed_objective(
 def objective_after(parents_objective: str | None, is_vit: bool, given: ObjectiveSettings) -> ObjectiveSettings:
     """The settings of a run that names no objective, and starts from a model that `parents_objective` trained.
 
-    A downloaded ViT is adapted. One that hf_jepa pretrained goes on with LeJEPA if that trained it, and otherwise with
-    I-JEPA. Any other encoder goes on with LeJEPA.
+    A download is adapted. An encoder that hf_jepa pretrained goes on with LeJEPA if that trained it or it is no ViT,
+    and otherwise with I-JEPA.
     """
     values = {key: value for key, value in given if given.is_set(key)}
-    is_like_a_download = parents_objective in (None, "adapt", "distill")
-    first = "lejepa" if parents_objective == "lejepa" or not is_vit else "adapt" if is_like_a_download else "ijepa"
+    first = "ijepa" if is_vit and parents_objective != "lejepa" else "lejepa"
+    first = "adapt" if parents_objective in (None, "adapt", "distill") else first
     return OBJECTIVES[unnamed_objective(values, (first, "ijepa", "lejepa", "adapt", "distill"))](**values)

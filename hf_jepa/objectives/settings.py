@@ -159,7 +159,7 @@ class ObjectiveSettings(Settings):
         if not (self.takes_any_backbone or model.backbone.can_drop_tokens):
             raise UsageError(
                 f"objective.name {self.name} needs a vision transformer whose tokens it can drop, and "
-                f"model.architecture is {model.architecture}. Use --objective.name lejepa, distill or classify."
+                f"model.architecture is {model.architecture}. Use --objective.name lejepa, adapt, distill or classify."
             )
 
     def inherit(self, parent: "Parent") -> None:

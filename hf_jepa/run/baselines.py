@@ -102,7 +102,7 @@ class CenteredParent:
     def find(cls, recipe: Recipe, samples: EvalSubset) -> "CenteredParent | None":
         is_left_alone = recipe.objective.guards_parent and not recipe.max_steps and not samples.has_labels
         may_center = len(samples.items) >= MIN_IMAGES_TO_CENTER and not recipe.model.is_vision_tower
-        return cls(samples) if is_left_alone and may_center else None
+        return cls(samples) if is_left_alone and may_center and recipe.model.backbone.can_whiten else None
 
     def describe(self, results: dict[str, Any]) -> dict[str, Any]:
         centred = f"The export is the parent, with its features centred on {len(self.samples.items):,} of the images."
@@ -127,6 +127,7 @@ class BetterParent:
             for baseline in baselines
             for variant in baseline.variants
             if baseline.is_parent and variant.sees_our_pixels
+            if variant.center is None or recipe.model.backbone.can_whiten
             if variant.center is None or variant.pooling != "mean" or recipe.model.exports_normed_patches
         ]
 

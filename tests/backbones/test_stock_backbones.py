@@ -155,8 +155,8 @@ def test_a_given_config_is_the_whole_shape(photos, tmp_path):
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
-        ("resnet", {"objective.name": "ijepa"}, "Use --objective.name lejepa, distill or classify"),
-        ("timm", {"objective.name": "adapt"}, "needs a vision transformer"),
+        ("resnet", {"objective.name": "ijepa"}, "Use --objective.name lejepa, adapt, distill or classify"),
+        ("timm", {"objective.name": "slots"}, "needs a vision transformer"),
         ("resnet", {"objective.patch_dropout": 0.5}, "cannot drop patches"),
         ("resnet", {"model.whiten_features": True}, "model.whiten_features cannot go with"),
         ("resnet", {"model.num_attention_heads": 2}, "is for our vision transformer"),

@@ -7,11 +7,12 @@ import tifffile
 import torch
 from huggingface_hub import ModelCard
 
+from hf_jepa.backbones.teacher import Teacher
 from hf_jepa.data.augmentation_settings import AugmentationSettings
 from hf_jepa.data.rng import Draws
 from hf_jepa.objectives.distill.objective import Batches, _cropped
 from hf_jepa.recipe.yaml_file import read_recipe_file
-from tests.backbones.makers import STOCK, save_convnet, save_parent, save_timm, starting_from
+from tests.backbones.makers import STOCK, adapting, save_convnet, save_parent, save_timm, starting_from
 from tests.helpers import ROOT, assert_same_run, losses, run_command, tiny_flags, train_tiny, write_stripes
 
 
@@ -56,6 +57,11 @@ def test_any_image_encoder_teaches(kind, photos, finished_run, tmp_path):
     if kind != "ours":
         {"convnext": save_convnet, "timm": lambda folder, _: save_timm(folder)}.get(kind, save_parent)(folder, kind)
     assert np.isfinite(losses(train_tiny(photos, tmp_path / "run", distilling(folder)))).all()
+
+
+def test_a_teacher_gives_the_vector_that_was_trained(teacher, photos, tmp_path):
+    adapted = train_tiny(photos, tmp_path / "adapted", adapting(teacher, {"objective.pooling": "mean"}))
+    assert [Teacher.open(str(each), torch.device("cpu")).pooling for each in (teacher, adapted)] == ["cls", "mean"]
 
 
 def test_a_student_with_a_parent_carries_both_licences(teacher, photos, tmp_path):

@@ -65,10 +65,9 @@ class StockBackbone(TrainableBackbone):
         cls.choose_shape(model, max(SMALLEST_AUTO_SIZE, min(survey.short_side, largest)), has_gpu)
         try:
             sketch = cls.sketch(model, len(survey.mean))
-            sizes = {"hidden_size": sketch.width, "patch_size": sketch.stride}
             if model.image_size < sketch.stride:
                 raise UsageError(f"model.image_size must be at least {sketch.stride}, the stride of {name}.")
-            sizes["num_hidden_layers"] = len(sketch.blocks())
+            sizes = sketch._sizes()
             sketch.trace()
         except UsageError:
             raise
@@ -139,7 +138,19 @@ class StockBackbone(TrainableBackbone):
 
     def as_settings(self, data: DataSettings) -> tuple[dict[str, Any], dict[str, Any]]:
         architecture, values = self.shape()
-        return {"architecture": architecture, "backbone_config": json.dumps(values, sort_keys=True)}, {}
+        return {"architecture": architecture, "backbone_config": json.dumps(values, sort_keys=True)}, self._sizes()
+
+    def _sizes(self) -> dict[str, int]:
+        return {"hidden_size": self.width, "patch_size": self.stride, "num_hidden_layers": len(self.blocks())}
+
+    def features(self, pixel_values: Tensor, pooling: str = "mean") -> Tensor:
+        # Convolutions are faster in this layout, and each hands it on to the next.
+        return super().features(pixel_values.contiguous(memory_format=torch.channels_last), pooling)
+
+    def intermediate_features(self, pixel_values: Tensor, pooling: str) -> tuple[list[Tensor], Tensor]:
+        """Return the grids (batch, channels, rows, columns) of all stages but the last, and the pooled features."""
+        output = self.model(pixel_values.contiguous(memory_format=torch.channels_last), output_hidden_states=True)
+        return list(output.hidden_states[:-1]), self.pool(output, pixel_values, pooling)
 
     def input_size(self, wanted: int | None) -> int:
         return wanted or USUAL_SIZE

@@ -4,8 +4,7 @@ import json
 import math
 from typing import Any, ClassVar, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import AutoConfig
 
 from ...common.errors import UsageError, did_you_mean
@@ -71,10 +70,6 @@ class ConvNet(StockBackbone):
     @property
     def width(self) -> int:
         return self.model.config.hidden_sizes[-1]
-
-    def features(self, pixel_values: Tensor, pooling: str = "mean") -> Tensor:
-        # Convolutions are faster in this layout, and each hands it on to the next.
-        return super().features(pixel_values.contiguous(memory_format=torch.channels_last), pooling)
 
 
 class ResNet(ConvNet):

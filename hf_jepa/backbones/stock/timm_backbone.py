@@ -3,8 +3,10 @@
 import json
 import math
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...common.errors import UsageError, did_you_mean
@@ -130,14 +132,18 @@ class Timm(StockBackbone):
 
     @property
     def own_pooling(self) -> str:
-        return (
-            "cls" if self.leading_tokens and getattr(self.model.timm_model, "cls_token", None) is not None else "mean"
-        )
+        return "cls" if self.leading_tokens and getattr(self.model.timm_model, "global_pool", "") == "token" else "mean"
 
     def options(self, pixel_values: Tensor, pooling: str) -> dict[str, Any]:
         if pooling == "last4":
             raise UsageError("The pooling `last4` is not for timm models. Use --pooling mean.")
         return {}
+
+    def intermediate_features(self, pixel_values: Tensor, pooling: str) -> tuple[list[Tensor], Tensor]:
+        if not hasattr(network := self.model.timm_model, "forward_intermediates"):
+            return [], self.features(pixel_values, pooling)
+        states, grids = network.forward_intermediates(pixel_values.contiguous(memory_format=torch.channels_last))
+        return grids[:-1], self.pool(SimpleNamespace(last_hidden_state=states), pixel_values, pooling)
 
     def _grid(self, states: Tensor, pixel_values: Tensor) -> Tensor:
         if states.ndim == 4:
@@ -157,7 +163,7 @@ class Timm(StockBackbone):
         return [*filter(None, ([name for name in group if name not in head] for group in groups)), head]
 
     def head(self, classifier: Any) -> list[nn.Module]:
-        return self.stages()[-1:]
+        return [self.last_layer(classifier)]  # The other layers after the grid may be pretrained.
 
     def last_layer(self, classifier: Any) -> nn.Module:
         layers = self.model.timm_model.get_classifier()

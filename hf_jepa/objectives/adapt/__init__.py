@@ -30,10 +30,10 @@ PARENT_FILE, SPREAD_FILE = "parent.json", "spread.json"  # among the files that 
 class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSettings):
     title = "Adapted"
     summary = (
-        "Its last blocks were trained to predict, from a part of one view of an image, the features that all views "
-        "of it share. Those were read from several depths of the frozen parent."
+        "Its last blocks were trained to predict, from one view of an image or a part of it, the features that all "
+        "views of it share. Those were read from several depths of the frozen parent."
     )
-    is_self_supervised = fits_to_parent = gains_from_cpu_bf16 = True
+    is_self_supervised = fits_to_parent = gains_from_cpu_bf16 = takes_any_backbone = True
     cpu_minutes = 20.0
 
     name: Literal["adapt"] = setting("adapt", "The training method.")
@@ -52,7 +52,7 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
     keep_parent_if_better: bool = auto(
         True,
         "Export the parent, at its best pooling, if labels show that it scores above the adapted model. With no labels "
-        "and no steps, centre its features.",
+        "and no steps, centre a vision transformer's features.",
     )
 
     @property
@@ -73,9 +73,11 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
         self.fill(pooling=own)
         if self.pooling not in (own, "mean"):
             raise UsageError(f"objective.pooling is {self.pooling}, which {parent.name} lacks. Try {own}.")
-        remainder = parent.remainder.config if parent.remainder else None
-        kept = {"table_size": parent.encoder.config.image_size, "remainder": remainder, "depths": rules.DEPTHS}
-        kept["stem_rate_factor"] = rules.stem_rate_factor(parent.backbone.stages()[0].parameters())
+        stem = parent.backbone.stages()[0]
+        kept: dict[str, Any] = {"depths": rules.DEPTHS, "stem_rate_factor": rules.stem_rate_factor(stem.parameters())}
+        if parent.backbone.can_drop_tokens:
+            remainder = parent.remainder.config if parent.remainder else None
+            kept |= {"table_size": parent.encoder.config.image_size, "remainder": remainder}
         self._files = self._files | {PARENT_FILE: json.dumps(kept)}
 
     def describe_start(self, parent: "Parent") -> str:
@@ -93,6 +95,13 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
     def resolve(self, model: ModelSettings, data: DataSettings) -> None:
         self.fill(crop_scale=(0.5, 1.0), horizontal_flip=True, patch_dropout=rules.patch_dropout(model, data))
         self.fill(anchor_weight=rules.ANCHOR_WEIGHT if self.reads_class_token(model) else 0.0)
+        if not model.backbone.can_drop_tokens and (self.patch_dropout or self.anchor_weight):
+            raise UsageError(
+                f"model.architecture {model.architecture} is adapted on whole views and with no anchor. Leave out "
+                "objective.patch_dropout and objective.anchor_weight."
+            )
+        if not model.backbone.can_drop_tokens and model.trainable_layers == 0:
+            raise UsageError(f"model.trainable_layers 0 leaves a {model.architecture} nothing to learn. Raise it.")
         self.resolve_views(model.image_size, data)
         if self.num_images and self.cache_gb:  # Each image is decoded once.
             data.fill(temporary_cache=False)
@@ -108,7 +117,7 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
             raise UsageError("Adapting needs attention in every layer, and whitens its targets itself. Try lejepa.")
 
     def reads_class_token(self, model: ModelSettings) -> bool:
-        return self.pooling != "mean" and model.architecture != "siglip"
+        return self.pooling != "mean" and model.architecture != "siglip" and model.backbone.can_drop_tokens
 
     def kept_patches(self, model: ModelSettings) -> int:
         return max(1, round((1 - self.patch_dropout) * model.cells))
@@ -117,9 +126,11 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
         return self.trained_views * self.kept_patches(model)
 
     def build(self, model: ModelSettings, data: DataSettings) -> "Adapt":
-        from .objective import Adapt
+        from .stock import AdaptStock
+        from .vit import AdaptVit
 
-        return Adapt(self, model, data, **json.loads(self._files.get(PARENT_FILE, "{}")))
+        kind = AdaptVit if model.backbone.can_drop_tokens else AdaptStock
+        return kind(self, model, data, **json.loads(self._files.get(PARENT_FILE, "{}")))
 
     def take_weights(self, objective: "Objective", parent: "Parent") -> None:
         cast(Any, objective).start_from(parent.remainder)
@@ -140,5 +151,5 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
         from .risk import Risk
 
         evaluators = encoder_evaluators(run, trains_on_labels=False, is_classifier=False, always_cross_validates=True)
-        usual_layers = rules.trained_layers(cast(Any, run.objective).encoder.config.num_hidden_layers)
+        usual_layers = rules.trained_layers(cast(Any, run.objective).batches.model.num_hidden_layers)
         return [*evaluators, Risk(Spread(**json.loads(self._files[SPREAD_FILE])), usual_layers)]

@@ -5,7 +5,7 @@ Work is counted in passes: one token through one block, forwards.
 
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...backbones.settings import ModelSettings
 from ...data.settings import DataSettings
@@ -15,21 +15,37 @@ from ..settings import Budget
 if TYPE_CHECKING:
     from . import AdaptSettings
 
-LEARNING_RATE = 5e-4  # at a width of 384
-STEM_RATE_PER_SIZE = 3.5  # The stem's share of that rate is this times its weights' root mean square.
+
+STEM_RATE_PER_SIZE = 3.5  # The stem's share of the rate is this times its weights' root mean square.
 ANCHOR_WEIGHT = 0.5
 DEPTHS = (1 / 6, 1 / 3, 1 / 2, 2 / 3, 5 / 6)  # at which the parent's patches are read, as shares of its blocks
-MIN_GRID = 8  # patches along a side; with fewer, a pretrained ViT is far from what it knows
-WANTED_GRID = 12  # Even tiny images gain from being enlarged this far.
+SMALLEST_STOCK_SIZE = 64  # in pixels
 MIN_VIEWS, MAX_VIEWS = 4, 16
 MIN_IMAGES, WANTED_IMAGES = 64, 1000  # The resolution gives way until the second number fit in the time.
-VIEWS_SHARE = 0.4  # of `max_minutes`, for the frozen blocks' pass over the fixed views
 USES_OF_A_VIEW = 4  # when the length is given in steps
 MAX_USES_OF_A_VIEW, MIN_STEPS = 30, 400
-MAX_FITTED_VIEWS = 32_768  # More would not make the targets' estimate better.
+MAX_FITTED_VIEWS = 32_768  # More would not make the targets' estimate better. Above a width of 768, fewer.
 MAX_CACHE_GB, CACHE_SHARE = 8.0, 0.25  # the share is of the device's memory
 TRAINED_SHARE = 1 / 2  # of the blocks
 BYTES_PER_VALUE = 2
+
+
+class Family(NamedTuple):
+    """The values that differ between kinds of encoder."""
+
+    learning_rate: float  # at a width of 384
+    views_share: float  # of `max_minutes`, for the parent's pass over the fixed views
+    min_grid: int  # cells along a side; with fewer, the parent is far from what it knows
+    wanted_grid: int  # Even tiny images gain from being enlarged this far.
+    least_views: int  # The resolution gives way until so many would fit in that share, however few the images are.
+
+    @classmethod
+    def of(cls, model: ModelSettings) -> "Family":
+        if model.backbone.can_drop_tokens:
+            return cls(5e-4, 0.4, 8, 12, 0)
+        # Steps on whole views are dear. With that many views, the rest of the time holds about `MIN_STEPS`.
+        grid = math.ceil(SMALLEST_STOCK_SIZE / model.patch_size)
+        return cls(2e-3 if model.backbone.has_batch_norm(model) else 5e-4, 0.25, grid, grid, 18_000)
 
 
 def fit_to_budget(settings: "AdaptSettings", training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
@@ -39,17 +55,18 @@ def fit_to_budget(settings: "AdaptSettings", training: TrainingSettings, model: 
         model.fill(image_size=budget.parent.image_size)
     is_told_to_train = budget.samples is not None or model.is_set("trainable_layers")
     if budget.parent.spread.is_risky and not is_told_to_train:
-        model.fill(image_size=budget.parent.image_size, trainable_layers=0)
+        model.fill(image_size=budget.parent.image_size, trainable_layers=0 if model.backbone.can_drop_tokens else 1)
         training.fill(max_steps=0)
 
-    passes = 60 * (budget.minutes or math.inf) * budget.parent.passes_per_second
+    family = Family.of(model)
+    passes = family.views_share * 60 * (budget.minutes or math.inf) * budget.parent.passes_per_second
     model.fill(trainable_layers=trained_layers(model.num_hidden_layers))
-    model.fill(image_size=_image_size(model, budget, VIEWS_SHARE * passes))
-    _choose_views(settings, model, budget, VIEWS_SHARE * passes / _passes_per_view(model, model.image_size))
+    model.fill(image_size=_image_size(model, budget, family, passes))
+    _choose_views(settings, model, budget, passes / _passes_per_view(model, model.image_size))
 
     training.fill(optim="adamw")
     if training.optim == "adamw" and training.base_learning_rate is None:
-        training.fill(learning_rate=float(f"{LEARNING_RATE * min(1, 384 / model.hidden_size):.2g}"))
+        training.fill(learning_rate=float(f"{family.learning_rate * min(1, 384 / model.hidden_size):.2g}"))
     if budget.samples is None and settings.num_images:
         uses = MAX_USES_OF_A_VIEW * settings.num_images * settings.num_views
         training.fill(max_steps=max(MIN_STEPS, math.ceil(uses / budget.batch)))
@@ -61,8 +78,15 @@ def trained_layers(depth: int) -> int:
     return max(1, round(TRAINED_SHARE * depth))
 
 
+def read_depths(shares: Iterable[float], depth: int) -> list[int]:
+    """Which of `depth` outputs the targets are made of. The stem's is the first, and the encoder's own is left out."""
+    return sorted({min(round(share * depth), depth - 1) for share in shares}) if depth else []
+
+
 def patch_dropout(model: ModelSettings, data: DataSettings) -> float:
     """Keep two patches for each row of the grid. Dropping them before a stem that learns loses more, so keep half."""
+    if not model.backbone.can_drop_tokens:
+        return 0.0
     learns_stem = model.trainable_layers == "all" or data.num_channels != 3
     return 0.5 if learns_stem else round(1 - min(1, max(16, 2 * model.grid_size) / model.cells), 3)
 
@@ -74,24 +98,26 @@ def stem_rate_factor(weights: Iterable[Any]) -> float:
 
 
 def view_gb(model: ModelSettings, channels: int) -> float:
-    """The memory for one stored view: its tokens, or its pixels if the stem is trained."""
-    tokens = (model.cells + 1 + model.num_register_tokens) * model.hidden_size
+    """The memory for one stored view: its tokens, or its pixels if the stem is trained or there are no tokens."""
+    pixels, tokens = channels * model.image_size**2, (model.cells + 1 + model.num_register_tokens) * model.hidden_size
+    if not model.backbone.can_drop_tokens:  # Its stages' features in fp32, about twice its width, can be as large.
+        return BYTES_PER_VALUE * (pixels + 4 * model.hidden_size) / 1e9
     learns_stem = model.trainable_layers == "all" or channels != 3
-    return BYTES_PER_VALUE * (channels * model.image_size**2 if learns_stem else tokens) / 1e9
+    return BYTES_PER_VALUE * (pixels if learns_stem else tokens) / 1e9
 
 
 def _passes_per_view(model: ModelSettings, image_size: int) -> int:
     return ((image_size // model.patch_size) ** 2 + 1) * model.num_hidden_layers
 
 
-def _image_size(model: ModelSettings, budget: Budget, passes: float) -> int:
-    """The images' own size, between `WANTED_GRID` patches and the parent's size, and lower if the time is short."""
+def _image_size(model: ModelSettings, budget: Budget, family: Family, passes: float) -> int:
+    """The images' own size, between the wanted grid and the parent's size, and lower if the time is short."""
     assert budget.parent is not None
     largest = budget.parent.image_size // model.patch_size
-    smallest = min(MIN_GRID, largest)
-    views = MIN_VIEWS * min(WANTED_IMAGES, budget.images or math.inf)
+    smallest = min(family.min_grid, largest)
+    views = max(family.least_views, MIN_VIEWS * min(WANTED_IMAGES, budget.images or math.inf))
     sizes = [grid * model.patch_size for grid in range(smallest, largest + 1)]
-    wanted = max(budget.short_side, WANTED_GRID * model.patch_size)
+    wanted = max(budget.short_side, family.wanted_grid * model.patch_size)
     fitting = [size for size in sizes if size < wanted + model.patch_size]
     return max((size for size in fitting if views * _passes_per_view(model, size) <= passes), default=sizes[0])
 
@@ -115,4 +141,5 @@ def _choose_views(settings: "AdaptSettings", model: ModelSettings, budget: Budge
     if images:
         settings.num_images = min(settings.num_images, images)
     fitted = settings.num_images or max(MIN_IMAGES, float(f"{affordable / settings.num_views:.2g}"))
-    settings.fill(num_fitted_images=int(min(fitted, MAX_FITTED_VIEWS / settings.num_views)))
+    most = MAX_FITTED_VIEWS * min(1, 768 / model.hidden_size)
+    settings.fill(num_fitted_images=int(min(fitted, most / settings.num_views)))

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...backbones.vit.backbone import Vit
 from ...data.image_set import ImageSet, Item, Subset
 from ...data.reading import CENTRE, ImageReader
 from ...data.rng import Draws, Purpose, generator
@@ -16,6 +15,7 @@ from ..shared.frozen_pass import FrozenPass, RowReader
 from .objective import Adapt, Batches, Stored
 
 TOKENS_AT_ONCE = 2048  # on a CPU, whose caches hold no more; a GPU takes 16 times as many
+FEWEST_CELLS = 32  # A convolutional network has far more in its first stages than in its last.
 
 
 @dataclass(frozen=True)
@@ -57,15 +57,16 @@ class ViewStore:
         objective = self.objective
         if not self.training.max_steps or (objective.shared.is_fitted and not self.is_cached):
             return 0.0
-        stages = Vit(objective.parent_encoder(model)).stages()
+        encoder = objective.parent_encoder(model)
 
         def parent(views: Tensor) -> tuple[Tensor, Tensor]:
-            inputs, features = objective.parent_pass(stages, views)
+            inputs, features = objective.parent_pass(views, encoder)
             return inputs if self.is_cached else inputs[:, :0], features
 
         count = len(self.chosen) if self.is_cached else min(len(self.chosen), self.fitted_images)
         tokens = TOKENS_AT_ONCE * (16 if model.device.type == "cuda" else 1)
-        batch_size = max(1, tokens // (objective.settings.num_views * objective.batches.model.cells))
+        cells = max(objective.batches.model.cells, FEWEST_CELLS)
+        batch_size = max(1, tokens // (objective.settings.num_views * cells))
         frozen = FrozenPass(self.chosen, self.views.read, self.training, self.rows.unreadable, "Frozen blocks")
         (inputs, features), rows, skipped_seconds = frozen.run(parent, (model.device, "cpu"), count, batch_size)
 
