@@ -77,7 +77,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         protocol = Protocol.prepare(given.tables, Path(scratch, "images"), given.test, count=QUERIES)
-        scorer, rows, models = Scorer(protocol.labelled.take(BANK), protocol.queries), {}, {}
+        scorer, rows = Scorer(protocol.labelled.take(BANK), protocol.queries), {}
+        models: dict[str, tuple[str, int | None]] = {}
         for name, (settings, pooling) in runs.items():
             run = partial(train, protocol, scorer, folder / name, settings | budget, pooling)
             rows[TITLES[name]] = record(budget | {"model": name}, run)
@@ -88,8 +89,8 @@ def main() -> None:
                 title = f"{name}, frozen, {size} px"
                 rows[title], models[title] = best_at(download, size, size == sizes[-1]), (hub_id, size)
         timed = {}
-        for title, (model, size) in models.items():
-            graph = export(model, Path(scratch, title), image_size=size)
+        for title, (model, image_size) in models.items():
+            graph = export(model, Path(scratch, title), image_size=image_size)
             rows[title]["difference"], timed[title] = max(graph["differences"].values()), (model, graph["path"])
         costs = record(budget | {"model": "all"}, partial(with_stolen_share, partial(time_models, timed)))
     rows = {title: row | costs[title] for title, row in rows.items()}

@@ -44,6 +44,7 @@ def scrambled(model):
 
 
 def save_parent(folder, kind, auto_class=transformers.AutoModel, **changes):
+    torch.manual_seed(0)
     model = scrambled(auto_class.from_config(transformers.AutoConfig.for_model(kind, **CONFIGS[kind] | changes)))
     model.save_pretrained(folder)
     if kind == "vjepa2":
@@ -55,6 +56,7 @@ def save_parent(folder, kind, auto_class=transformers.AutoModel, **changes):
 
 def save_convnet(folder, kind):
     """A classifier with the processor of the published ones."""
+    torch.manual_seed(0)
     own = {"embedding_size": 8} if kind == "resnet" else {"num_stages": 2}
     config = transformers.AutoConfig.for_model(kind, hidden_sizes=[8, 16], depths=[1, 1], **own)
     model = scrambled(transformers.AutoModelForImageClassification.from_config(config))
@@ -67,6 +69,7 @@ def save_timm(folder):
     """A classifier as timm publishes them."""
     import timm
 
+    torch.manual_seed(0)
     model = timm.create_model("test_resnet", num_classes=3).eval()
     model.pretrained_cfg |= {"input_size": (3, 64, 64), "crop_pct": 0.95}
     timm.models.save_for_hf(model, folder, safe_serialization=True)

@@ -94,4 +94,5 @@ def test_images_that_the_parent_knows_well_are_left_alone(parent, photos, tmp_pa
     monkeypatch.setattr(parent_trial, "MOST_SAFE_DIRECTIONS", 0)
     out = train_tiny(photos, tmp_path / "out", adapting(parent, {"max_steps": None}))
     assert json.loads((out / "results.json").read_text())["verdict"].startswith("Not adapted")
-    np.testing.assert_allclose(embed(out, photos).features, embed(parent, photos).features, atol=1e-5)
+    ours, theirs = (embed(model, photos, pooling="mean").features for model in (out, parent))
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
