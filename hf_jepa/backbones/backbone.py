@@ -230,6 +230,10 @@ class TrainableBackbone(Backbone, ABC):
         """Copy an RGB encoder for images of `bands` channels. At first it sees only their RGB, or else their mean."""
         raise UsageError(f"This model takes RGB images, and these have {bands} channels. Choose three: --data.bands.")
 
+    def first_blocks(self, count: int) -> Any:
+        """Copy the encoder, with only the first `count` of its blocks."""
+        raise UsageError("Only a vision transformer can be cut to fewer blocks. Leave model.num_hidden_layers out.")
+
     def at_size(self, image_size: int) -> Any:
         """The encoder, or a copy of it, as it must be saved for a class that takes only one resolution."""
         return self.model

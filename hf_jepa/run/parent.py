@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..backbones.parent import Parent
+from ..backbones.settings import ModelSettings
 from ..common.errors import UsageError
 from ..common.settings import listed
 from ..data.image_set import ImageSet
@@ -41,6 +42,8 @@ def inherit_settings(recipe: Recipe, parent: Parent, images: ImageSet) -> Parent
     if parent.alignment and not recipe.objective.needs_captions:
         parent = replace(parent, alignment=None, left_out=[*parent.left_out, "its text encoder"])
 
+    if recipe.objective.teacher_name:
+        parent = _cut_for_student(parent, model)
     fixed, defaults = parent.backbone.as_settings(recipe.data)
     parent.impose(model, "model.", fixed)
     recipe.objective.check_backbone(model)
@@ -53,6 +56,15 @@ def inherit_settings(recipe: Recipe, parent: Parent, images: ImageSet) -> Parent
     if recipe.hub_license == "unknown":
         recipe.hub_license = parent.lineage.licence
     return parent
+
+
+def _cut_for_student(parent: Parent, model: ModelSettings) -> Parent:
+    """Leave out the blocks beyond `model.num_hidden_layers`. Only a teacher can make up for them."""
+    extra = len(parent.backbone.blocks()) - model.num_hidden_layers
+    if extra <= 0 or not model.is_set("num_hidden_layers"):
+        return parent
+    encoder = parent.backbone.first_blocks(model.num_hidden_layers)
+    return replace(parent, encoder=encoder, left_out=[*parent.left_out, f"the last {extra} of its blocks"])
 
 
 def _inherit_pixels(recipe: Recipe, parent: Parent, images: ImageSet) -> Parent:

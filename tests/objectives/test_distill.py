@@ -6,6 +6,7 @@ import pytest
 import tifffile
 import torch
 from huggingface_hub import ModelCard
+from transformers import AutoModel
 
 from hf_jepa.backbones.teacher import Teacher
 from hf_jepa.data.augmentation_settings import AugmentationSettings
@@ -72,6 +73,26 @@ def test_a_student_with_a_parent_carries_both_licences(teacher, photos, tmp_path
     )
     card = ModelCard.load(train_tiny(photos, tmp_path / "run", settings) / "README.md")
     assert card.data.to_dict()["inherited_licenses"] == ["mit", "cc-by-nc-4.0"]
+
+
+def test_a_student_can_start_as_the_first_blocks_of_its_teacher(teacher, photos, tmp_path):
+    cut = {"objective.name": None, "objective.teacher": teacher, "model.num_hidden_layers": 1}
+    student = AutoModel.from_pretrained(train_tiny(photos, tmp_path / "start", starting_from(teacher, cut)))
+    whole, images = AutoModel.from_pretrained(teacher), torch.randn(2, 3, 16, 16)
+    expected = whole.layernorm(whole(images, output_hidden_states=True).hidden_states[1])
+    torch.testing.assert_close(student(images).last_hidden_state, expected, atol=1e-4, rtol=0)
+
+    cut |= {"max_steps": 4, "save_steps": 2}
+    run = train_tiny(photos, tmp_path / "run", starting_from(teacher, cut))
+    resumed = starting_from(teacher, cut | {"resume_from_checkpoint": run / "checkpoint-2"})
+    assert_same_run(run, train_tiny(photos, tmp_path / "resumed", resumed))
+
+
+def test_a_convolutional_parent_is_not_cut(teacher, photos, tmp_path):
+    save_convnet(tmp_path / "parent", "resnet")
+    cut = {"objective.name": None, "objective.teacher": teacher, "model.num_hidden_layers": 1}
+    done = run_command("train", *tiny_flags(photos, tmp_path / "run", starting_from(tmp_path / "parent", cut)))
+    assert (done.returncode, "Only a vision transformer can be cut" in done.stderr) == (2, True), done.stderr
 
 
 def test_an_rgb_teacher_teaches_a_student_of_more_bands_which_teaches_another(teacher, tmp_path):

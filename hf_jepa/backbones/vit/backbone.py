@@ -141,6 +141,9 @@ class Vit(TrainableBackbone):
         weight = stem_for_bands(self.model.embeddings.projection.weight, bands, starts_with_rgb)
         return self._copy({"num_channels": bands}, {"embeddings.projection.weight": weight})
 
+    def first_blocks(self, count: int) -> Any:
+        return self._copy({"num_hidden_layers": count}, {})
+
     def at_size(self, image_size: int) -> Any:
         if image_size == self.model.config.image_size:
             return self.model
@@ -155,12 +158,13 @@ class Vit(TrainableBackbone):
         return self._copy({}, {name: bias + offset.to(bias.device)})
 
     def _copy(self, config_changes: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
-        """An encoder that shares all tensors with this one, except `tensors`."""
+        """An encoder that takes its tensors from `tensors`, or else shares them with this one."""
         config = copy.deepcopy(self.model.config)
         config.update(config_changes)
         with torch.device("meta"):
             twin = type(self.model)(config).eval()
-        twin.load_state_dict(self.model.state_dict() | tensors, assign=True)
+        known = self.model.state_dict() | tensors
+        twin.load_state_dict({name: known[name] for name in twin.state_dict()}, assign=True)
         return twin
 
     def describe(self, model: ModelSettings) -> dict[str, str]:
