@@ -151,9 +151,9 @@ def test_a_resumed_run_keeps_the_resize_rule_without_its_parent(photos, tmp_path
 @pytest.fixture
 def scenes(tmp_path):
     """Thirteen bands of 16 bits. Only band 8 tells the two classes apart."""
-    random = np.random.default_rng(0)
     for number in range(40):
-        bands = random.integers(0, 3000, (13, 16, 16), dtype=np.uint16)
+        # Both classes get the same noise, so that the other bands cannot tell them apart by luck.
+        bands = np.random.default_rng(number // 2).integers(0, 3000, (13, 16, 16), dtype=np.uint16)
         bands[7] += np.uint16(3000 * (number % 2))
         (folder := tmp_path / "scenes" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
         tifffile.imwrite(folder / f"{number:02}.tif", bands, photometric="minisblack")
