@@ -232,7 +232,7 @@ class TrainableBackbone(Backbone, ABC):
 
     def first_blocks(self, count: int) -> Any:
         """Copy the encoder, with only the first `count` of its blocks."""
-        raise UsageError("Only a vision transformer can be cut to fewer blocks. Leave model.num_hidden_layers out.")
+        raise UsageError("A ResNet, ConvNeXt or timm model cannot be cut. Leave model.num_hidden_layers out.")
 
     def at_size(self, image_size: int) -> Any:
         """The encoder, or a copy of it, as it must be saved for a class that takes only one resolution."""

@@ -18,6 +18,7 @@ from .shared import start, writable
 
 GRAPH_FILE = "model.onnx"
 LARGEST_ERROR = 1e-3  # as a share of an output's largest value; rounding stays far below it
+NEGLIGIBLE_ERROR = 1e-6  # for an output that is all but zero
 NOTES = """\
 # {name}
 
@@ -62,7 +63,7 @@ def export(
         graph.write(Path(staging, path.name))
         differences = graph.differences(Path(staging, path.name))
         for name, (difference, largest) in differences.items():
-            if not difference <= LARGEST_ERROR * max(1.0, largest):
+            if not difference <= max(LARGEST_ERROR * largest, NEGLIGIBLE_ERROR):
                 raise JepaError(f"The graph's {name} differs from torch's by {difference:.2g}, so it was not written.")
         Path(staging, notes).write_text(_notes(path.name, graph), encoding="utf-8")
         move_files(Path(staging), path.parent, last=path.name)
@@ -77,6 +78,7 @@ def _notes(name: str, graph: Graph) -> str:
     data, resizing, side = prepare.reader.settings, prepare.resizing, prepare.resizing.side_for(size)
     sides = "both sides" if resizing.squashes else "the shorter side"
     resize = f"Resize {sides} to {side} pixels, with antialiased {resizing.interpolation} interpolation. "
+    crop = f"Keep the central {size} x {size} pixels, from row (height - {size}) // 2 and column (width - {size}) // 2."
     words = {**POOLING_WORDS, "aligned": "the unit vector that is aligned with text"}
     meanings = {
         "logits": "a score for each of the labels below",
@@ -97,7 +99,7 @@ def _notes(name: str, graph: Graph) -> str:
         channels=data.num_channels,
         size=size,
         reading=_reading(data),
-        resizing=resize * (not data.native_crop) + f"Keep the central {size} x {size} pixels.",
+        resizing=resize * (not data.native_crop) + crop,
         outputs="\n".join(outputs),
     )
 

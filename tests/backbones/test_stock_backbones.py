@@ -13,6 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from hf_jepa import embed, evaluate
+from hf_jepa.backbones.settings import ModelSettings
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from tests.backbones.makers import STOCK, save_convnet, save_timm, starting_from
 from tests.helpers import assert_same_run, assert_same_weights, losses, run_command, tiny_flags, train_tiny
@@ -138,11 +139,14 @@ def test_two_processes_equal_one(name, launch, script, photos, tmp_path):
     [("resnet", "tiny", 11_176_512), ("resnet", "base", 23_508_032), ("convnext", "tiny", 27_820_128)],
 )
 def test_presets_are_the_published_networks(name, size, parameters):
-    from hf_jepa.backbones.settings import ModelSettings
-
     model = ModelSettings(architecture=name, size=size)
     model.backbone.choose_shape(model, 224, has_gpu=False)
     assert sum(weight.numel() for weight in model.backbone.sketch(model).model.parameters()) == parameters
+
+
+def test_a_class_token_that_timm_does_not_declare_is_no_patch():
+    settings = ModelSettings(architecture="timm/coat_lite_tiny", image_size=64)
+    assert settings.backbone.sketch(settings).leading_tokens == 1
 
 
 def test_a_given_config_is_the_whole_shape(photos, tmp_path):
@@ -172,6 +176,8 @@ def test_a_given_config_is_the_whole_shape(photos, tmp_path):
         ("timm", {"model.architecture": "timm/resnett18"}, "Did you mean resnet18?"),
         ("timm", {"model.architecture": "timm/resnet18.a1_in1k"}, "give it as model.init_from"),
         ("timm", {"model.architecture": "resnett"}, "Did you mean resnet?"),
+        ("timm", {"model.architecture": "timm/pit_ti_224"}, "timm does not list the stages of pit_ti_224"),
+        ("timm", {"model.architecture": "timm/inception_v3"}, "Try another model.image_size"),
         ("timm", {"model.size": "nano"}, "Leave model.size out"),
         ("timm", {"model.image_size": 16}, "must be at least 32"),
         ("timm", {"model.backbone_config": '{"checkpoint_path": "/a/b"}'}, "takes numbers, words and lists"),

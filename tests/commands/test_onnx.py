@@ -9,6 +9,7 @@ import transformers
 from PIL import Image
 
 from hf_jepa import JepaError, embed, export
+from hf_jepa.backbones.onnx_graph import Graph
 from hf_jepa.backbones.pixel_map import PixelMap
 from tests.backbones.makers import STOCK, save_convnet, save_parent, save_timm
 from tests.helpers import ROOT, run_command, train_tiny
@@ -80,6 +81,13 @@ def test_a_graph_that_differs_is_not_written(tmp_path, monkeypatch):
     with pytest.raises(JepaError, match="differs from torch's"):
         export(tmp_path / "model", tmp_path / "out")
     assert not list((tmp_path / "out").iterdir())
+
+
+def test_a_small_output_is_checked_against_its_own_size(tmp_path, monkeypatch):
+    save_convnet(tmp_path / "model", "resnet")
+    monkeypatch.setattr(Graph, "differences", lambda self, path: {"logits": (1e-4, 1e-4)})
+    with pytest.raises(JepaError, match="logits differs"):
+        export(tmp_path / "model", tmp_path / "out")
 
 
 def test_refusals(video_run, finished_run, tmp_path):

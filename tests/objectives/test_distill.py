@@ -92,7 +92,7 @@ def test_a_convolutional_parent_is_not_cut(teacher, photos, tmp_path):
     save_convnet(tmp_path / "parent", "resnet")
     cut = {"objective.name": None, "objective.teacher": teacher, "model.num_hidden_layers": 1}
     done = run_command("train", *tiny_flags(photos, tmp_path / "run", starting_from(tmp_path / "parent", cut)))
-    assert (done.returncode, "Only a vision transformer can be cut" in done.stderr) == (2, True), done.stderr
+    assert (done.returncode, "timm model cannot be cut" in done.stderr) == (2, True), done.stderr
 
 
 def test_an_rgb_teacher_teaches_a_student_of_more_bands_which_teaches_another(teacher, tmp_path):

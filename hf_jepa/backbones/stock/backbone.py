@@ -72,7 +72,10 @@ class StockBackbone(TrainableBackbone):
         except UsageError:
             raise
         except Exception as error:  # Each library has its own ways to refuse a shape.
-            raise UsageError(f"Cannot build {name} at {model.image_size} px: {first_line(error)}") from error
+            raise UsageError(
+                f"Cannot build {name} at {model.image_size} px. Try another model.image_size or shape. "
+                f"Its library says: {first_line(error)}"
+            ) from error
         model.fill(**sizes)
         for key, value in sizes.items():
             if getattr(model, key) != value:

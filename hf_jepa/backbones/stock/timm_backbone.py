@@ -128,7 +128,10 @@ class Timm(StockBackbone):
 
     @property
     def leading_tokens(self) -> int:
-        return getattr(self.model.timm_model, "num_prefix_tokens", 0)
+        if (stated := getattr(self.model.timm_model, "num_prefix_tokens", None)) is not None:
+            return stated
+        count, *rest = self._trace.output_shape
+        return count - math.isqrt(count) ** 2 if len(rest) == 1 else 0  # those that a square grid leaves over
 
     @property
     def own_pooling(self) -> str:
@@ -158,6 +161,8 @@ class Timm(StockBackbone):
     @cached_property
     def _groups(self) -> list[list[str]]:
         network = self.model.timm_model
+        if not hasattr(network, "group_matcher"):
+            raise UsageError(f"timm does not list the stages of {self.model.config.architecture}, so it cannot train.")
         head = [name.removeprefix("timm_model.") for name in self._trace.unreached]
         groups = import_timm().models.group_parameters(network, network.group_matcher()).values()
         return [*filter(None, ([name for name in group if name not in head] for group in groups)), head]
