@@ -163,8 +163,8 @@ class Vit(TrainableBackbone):
         config.update(config_changes)
         with torch.device("meta"):
             twin = type(self.model)(config).eval()
-        known = self.model.state_dict() | tensors
-        twin.load_state_dict({name: known[name] for name in twin.state_dict()}, assign=True)
+        own = self.model.state_dict()
+        twin.load_state_dict({name: own[name] for name in twin.state_dict()} | tensors, assign=True)
         return twin
 
     def describe(self, model: ModelSettings) -> dict[str, str]:
