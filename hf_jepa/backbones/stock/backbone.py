@@ -20,6 +20,11 @@ SMALLEST_AUTO_SIZE, LARGEST_CPU_SIZE, USUAL_SIZE = 32, 64, 224
 CHECKPOINTED_SHARE = 0.6  # of the activations; cautious, since a stock network is cut into many small pieces
 
 
+def channels_last(pixel_values: Tensor) -> Tensor:
+    """Convolutions are faster in this layout, and each hands it on to the next."""
+    return pixel_values.contiguous(memory_format=torch.channels_last)
+
+
 class Trace(NamedTuple):
     """What a training pass shows of an encoder."""
 
@@ -147,12 +152,11 @@ class StockBackbone(TrainableBackbone):
         return {"hidden_size": self.width, "patch_size": self.stride, "num_hidden_layers": len(self.blocks())}
 
     def features(self, pixel_values: Tensor, pooling: str = "mean") -> Tensor:
-        # Convolutions are faster in this layout, and each hands it on to the next.
-        return super().features(pixel_values.contiguous(memory_format=torch.channels_last), pooling)
+        return super().features(channels_last(pixel_values), pooling)
 
     def intermediate_features(self, pixel_values: Tensor, pooling: str) -> tuple[list[Tensor], Tensor]:
         """Return the grids (batch, channels, rows, columns) of all stages but the last, and the pooled features."""
-        output = self.model(pixel_values.contiguous(memory_format=torch.channels_last), output_hidden_states=True)
+        output = self.model(channels_last(pixel_values), output_hidden_states=True)
         return list(output.hidden_states[:-1]), self.pool(output, pixel_values, pooling)
 
     def input_size(self, wanted: int | None) -> int:

@@ -6,12 +6,11 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ...common.errors import UsageError, did_you_mean
 from ..settings import TIMM_PREFIX, ModelSettings
-from .backbone import StockBackbone, Trace
+from .backbone import StockBackbone, Trace, channels_last
 
 SMALLEST_AUTO_SIZE = 64  # Most of its models have a stride of 32.
 RUN_ARGUMENTS = ("in_chans", "img_size", "drop_path_rate")  # those of `timm.create_model` that other settings decide
@@ -145,7 +144,7 @@ class Timm(StockBackbone):
     def intermediate_features(self, pixel_values: Tensor, pooling: str) -> tuple[list[Tensor], Tensor]:
         if not hasattr(network := self.model.timm_model, "forward_intermediates"):
             return [], self.features(pixel_values, pooling)
-        states, grids = network.forward_intermediates(pixel_values.contiguous(memory_format=torch.channels_last))
+        states, grids = network.forward_intermediates(channels_last(pixel_values))
         return grids[:-1], self.pool(SimpleNamespace(last_hidden_state=states), pixel_values, pooling)
 
     def _grid(self, states: Tensor, pixel_values: Tensor) -> Tensor:
