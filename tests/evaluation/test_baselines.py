@@ -157,14 +157,24 @@ def test_a_run_from_random_weights_ends_with_the_command_that_compares_it(data, 
     ],
 )
 def test_the_advice_names_a_model_and_a_next_step(standing, theirs, model, words):
+    advice = recommendation(results_beside(theirs, standing))
+    assert advice["model"] == model and words in advice["text"]
+
+
+@pytest.mark.parametrize(("knn", "words"), [(0.8, "read as they scored best"), (0.81, "They score higher with")])
+def test_the_advice_says_whether_a_kept_parent_is_at_its_best(knn, words):
+    advice = recommendation(results_beside({"knn": knn, "is_parent": True}, "level"), is_the_parent=True)
+    assert advice["model"] is None and words in advice["text"]
+
+
+def results_beside(theirs, standing):
     method = {"pooling": "cls", "is_centered": True, "image_size": 224}
     entry = {"parameters": 100, "is_parent": False, "methods": {"knn": method}} | theirs
-    advice = recommendation(
+    return (
         {"knn": 0.8, "parameters": 100, "image_size": 224, "protocols": {"knn": ""}}
-        | {"baselines": {"models": {"org/worse": entry | {"knn": 0.1}, "org/model": entry}}}
+        | {"baselines": {"models": {"org/worse": entry | {"knn": 0.1, "is_parent": False}, "org/model": entry}}}
         | {"comparisons": {"models": {"org/model": {"knn": {"standing": standing}}}}}
     )
-    assert advice["model"] == model and words in advice["text"]
 
 
 def test_the_confusion_matrix_counts_each_pair_and_keeps_the_worst_of_many_classes():
