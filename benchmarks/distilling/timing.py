@@ -26,7 +26,7 @@ def time_models(models: dict[str, tuple[str, str]]) -> dict[str, Any]:
         encoder, session = AutoModel.from_pretrained(model), onnxruntime.InferenceSession(graph, options)
         images = torch.randint(256, (BATCH_SIZE, *session.get_inputs()[0].shape[1:]), dtype=torch.uint8)
         calls[name, "torch"] = partial(encoder, images / 255)
-        calls[name, "onnx"] = partial(session.run, ["features"], {"pixel_values": images.numpy()})
+        calls[name, "onnx"] = partial(session.run, ["embedding"], {"pixel_values": images.numpy()})
         costs[name] = {"parameters": encoder.num_parameters(), "image_size": images.shape[-1]}
 
     seconds = defaultdict(list)

@@ -82,7 +82,7 @@ def _notes(name: str, graph: Graph) -> str:
     words = {**POOLING_WORDS, "aligned": "the unit vector that is aligned with text"}
     meanings = {
         "logits": "a score for each of the labels below",
-        "features": words[graph.pooling],
+        "embedding": words[graph.pooling],
         "last_hidden_state": "the encoder's last features, laid out as transformers gives them",
     }
     outputs = [

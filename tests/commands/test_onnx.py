@@ -43,7 +43,7 @@ def test_the_graph_gives_the_features_of_embed(kind, photos, finished_run, tmp_p
     expected = embed(model, photos)
     files = [photos / name for name in expected.ids[:5]]
     outputs = run_graph(tmp_path / "out/model.onnx", resized(model, files))
-    np.testing.assert_allclose(outputs["features"], expected.features[:5], atol=1e-4)
+    np.testing.assert_allclose(outputs["embedding"], expected.features[:5], atol=1e-4)
     assert len(outputs["last_hidden_state"]) == 5 and ("logits" in outputs) == ("classifier" in kind)
     if "logits" in outputs:
         pixels = transformers.AutoImageProcessor.from_pretrained(model)(
@@ -59,7 +59,7 @@ def test_the_graph_gives_the_features_of_embed(kind, photos, finished_run, tmp_p
 def test_the_notes_give_a_downloads_resizing(save, side, tmp_path):
     save(tmp_path / "model")
     written = export(tmp_path / "model", tmp_path / "net.onnx")
-    assert set(written["differences"]) == {"logits", "features", "last_hidden_state"}
+    assert set(written["differences"]) == {"logits", "embedding", "last_hidden_state"}
     assert max(written["differences"].values()) < 1e-4
     assert f"Resize the shorter side to {side} pixels" in (tmp_path / "net.onnx.md").read_text()
 
@@ -72,7 +72,7 @@ def test_a_model_of_many_bands_takes_floats(tmp_path):
     run = train_tiny(tmp_path / "scans", tmp_path / "run")
     images = (scans / 65535).astype(np.float32).transpose(0, 3, 1, 2)
     outputs = run_graph(export(run, tmp_path / "out")["path"], images)
-    np.testing.assert_allclose(outputs["features"], embed(run, tmp_path / "scans").features, atol=1e-4)
+    np.testing.assert_allclose(outputs["embedding"], embed(run, tmp_path / "scans").features, atol=1e-4)
 
 
 def test_a_graph_that_differs_is_not_written(tmp_path, monkeypatch):
