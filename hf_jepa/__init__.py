@@ -8,6 +8,7 @@ from wrapt import register_post_import_hook
 from .common.version import __version__ as __version__
 
 __all__ = [
+    "Anomalies",
     "Clock",
     "Draws",
     "Embeddings",
@@ -27,23 +28,29 @@ __all__ = [
     "JepaVideoPredictor",
     "JepaVideoPredictorConfig",
     "Loss",
+    "Match",
     "Objective",
     "ParameterGroup",
     "Parts",
+    "Predictions",
     "Recipe",
     "Sample",
     "Trainer",
     "UsageError",
+    "anomalies",
     "embed",
     "embed_text",
     "evaluate",
     "export",
     "generate",
+    "predict",
+    "search",
     "train",
 ]
 
 # Imported on first use, so that `hf-jepa --help` and a mistyped flag do not wait for torch.
 _MODULES = {
+    "Anomalies": "commands.anomalies",
     "Clock": "training.objective",
     "Draws": "data.rng",
     "Embeddings": "commands.embed",
@@ -63,27 +70,35 @@ _MODULES = {
     "JepaVideoPredictor": "models.video_predictor",
     "JepaVideoPredictorConfig": "models.video_predictor",
     "Loss": "training.objective",
+    "Match": "commands.search",
     "Objective": "training.objective",
     "ParameterGroup": "training.objective",
     "Parts": "objectives.custom.parts",
+    "Predictions": "commands.predict",
     "Recipe": "recipe.schema",
     "Sample": "data.loading",
     "Trainer": "training.trainer",
     "UsageError": "common.errors",
+    "anomalies": "commands.anomalies",
     "embed": "commands.embed",
     "embed_text": "commands.embed_text",
     "evaluate": "commands.evaluate",
     "export": "commands.export",
     "generate": "commands.generate",
+    "predict": "commands.predict",
+    "search": "commands.search",
     "train": "run.train",
 }
 
 if TYPE_CHECKING:
+    from .commands.anomalies import Anomalies, anomalies
     from .commands.embed import Embeddings, embed
     from .commands.embed_text import embed_text
     from .commands.evaluate import evaluate
     from .commands.export import export
     from .commands.generate import generate
+    from .commands.predict import Predictions, predict
+    from .commands.search import Match, search
     from .common.errors import JepaError, UsageError
     from .data.loading import Sample
     from .data.rng import Draws

@@ -222,6 +222,14 @@ class TrainableBackbone(Backbone, ABC):
         """The parts that a classifier adds to this encoder."""
         return [part for part in classifier.children() if part is not self.model]
 
+    def last_layer(self, classifier: Any) -> nn.Module:
+        """The layer that gives the logits of a classifier on this encoder."""
+        return classifier.classifier
+
+    def with_head(self, head: dict[str, Any]) -> Any:
+        """Build an image classifier on a copy of this encoder. `head` has extra values for its config."""
+        raise UsageError("This model cannot be saved as a classifier.")
+
     def load_parent(self, parent: Any) -> None:
         """Take the weights of the encoder `parent`, which may have been trained at another resolution."""
         self.model.load_state_dict(parent.state_dict())

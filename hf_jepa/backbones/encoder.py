@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -50,19 +51,37 @@ class Preprocessor:
     def resizing(self) -> Resizing:
         return Resizing.of(self.processor.to_dict()) if self.processor else self.reader.settings.resizing
 
+    def as_settings(self) -> DataSettings:
+        """The settings under which an export would get the same pixels."""
+        settings = self.reader.settings.model_copy()
+        if self.processor:
+            normalizes = getattr(self.processor, "do_normalize", True)
+            settings.image_mean, settings.image_std = (
+                np.resize(getattr(self.processor, key, plain) if normalizes else plain, 3).tolist()
+                for key, plain in (("image_mean", 0.0), ("image_std", 1.0))
+            )
+            settings.resize_like(self.resizing)
+        return settings
+
     def for_images_of(self, data: DataSettings, model_name: str) -> Callable[[Tensor], Tensor]:
         """Return the preprocessing for images as `data` reads them: this one, if they are of the kind that it takes."""
+        return self if self._takes(data, model_name) else partial(self._view_as_rgb, data)
+
+    def normalizer_for(self, data: DataSettings, model_name: str) -> Callable[[Tensor], Tensor]:
+        """Like `for_images_of`, with no resizing or cropping."""
+        own = self.as_settings()
+        return Normalize(own.image_mean, own.image_std) if self._takes(data, model_name) else partial(_as_rgb, data)
+
+    def _takes(self, data: DataSettings, model_name: str) -> bool:
         own = self.reader.settings
         if all(getattr(own, key) == getattr(data, key) for key in READING_KEYS):
-            return self
+            return True
         if not own.is_plain_rgb:
             raise UsageError(f"{model_name} reads other bands or values than this model does.")
-        return partial(self._as_rgb, data) if data.num_channels != 3 or data.high_precision else self
+        return data.num_channels == 3 and not data.high_precision
 
-    def _as_rgb(self, data: DataSettings, image: Tensor) -> Tensor:
-        """Show an RGB model the standardised bands that a parent starts with: red, green and blue, or else grey."""
-        bands = Normalize(data.image_mean, data.image_std)(image)
-        return self.view(bands[:3] if data.starts_with_rgb else bands.mean(dim=0).expand(3, -1, -1))
+    def _view_as_rgb(self, data: DataSettings, image: Tensor) -> Tensor:
+        return self.view(_as_rgb(data, image))
 
     def _process(self, image: Tensor, **options: bool) -> Tensor:
         image = without_far_ends(image, self.crop_side)
@@ -154,6 +173,12 @@ def untrained_copy(model: Any) -> Any:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         return type(model)(copy.deepcopy(model.config)).to(model.device).eval()
+
+
+def _as_rgb(data: DataSettings, image: Tensor) -> Tensor:
+    """Show an RGB model the standardised bands that a parent starts with: red, green and blue, or else grey."""
+    bands = Normalize(data.image_mean, data.image_std)(image)
+    return bands[:3] if data.starts_with_rgb else bands.mean(dim=0).expand(3, -1, -1)
 
 
 def _why_not_finite(pixel_values: Tensor) -> str:

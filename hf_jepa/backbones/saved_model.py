@@ -121,14 +121,14 @@ class SavedModel:
             use_fast_linears(encoder.dual or encoder.backbone.model)
         return encoder
 
-    def load_whole(self, image_size: int | None = None) -> tuple[Encoder, Any]:
+    def load_whole(self, image_size: int | None = None, settings: DataSettings | None = None) -> tuple[Encoder, Any]:
         """Load the encoder on the CPU with torch's plain layers, and the classifier that it is part of, or None."""
         self._check_before_download(image_size)
         if not self.kind.is_classifier(self.config):
-            return self.encoder_in(self.load(torch.device("cpu")), DataSettings(), image_size), None
+            return self.encoder_in(self.load(torch.device("cpu")), settings or DataSettings(), image_size), None
         with self._loading():
             classifier = self.kind.load_classifier(self.name, self.config).eval()
-        return self.encoder_in(classifier.base_model, DataSettings(), image_size), classifier
+        return self.encoder_in(classifier.base_model, settings or DataSettings(), image_size), classifier
 
     def _check_before_download(self, image_size: int | None) -> None:
         if image_size and LEAST_BYTES_PER_PIXEL * image_size**2 > (memory := psutil.virtual_memory().total):

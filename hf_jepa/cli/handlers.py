@@ -35,7 +35,7 @@ GENERATE_OPTIONS: dict[str, tuple[type, str]] = {
 
 
 def run_push(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
-    settings = Recipe.from_layers(_only(flags, PUSH_FLAGS))
+    settings = Recipe.from_layers(only_flags(flags, PUSH_FLAGS))
 
     from ..hub.push import push
 
@@ -53,13 +53,13 @@ def run_embed(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
     if [arguments.data, arguments.text, arguments.text_file].count(None) != 2:
         raise UsageError("Give one of DATA, --text and --text_file. See `hf-jepa embed --help`.")
     if arguments.data is None:
-        column = _only(flags, ("data.caption_column",)).get("data.caption_column")
+        column = only_flags(flags, ("data.caption_column",)).get("data.caption_column")
 
         from ..commands.embed_text import embed_text, texts_in
 
         embed_text(arguments.model, arguments.text or texts_in(arguments.text_file, column), arguments.out)
         return 0
-    options = _model_options(arguments, _only(flags, EMBED_FLAGS))
+    options = _model_options(arguments, only_flags(flags, EMBED_FLAGS))
 
     from ..commands.embed import embed
 
@@ -68,7 +68,7 @@ def run_embed(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
 
 
 def run_evaluate(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
-    options = _model_options(arguments, _only(flags, EVAL_FLAGS))
+    options = _model_options(arguments, only_flags(flags, EVAL_FLAGS))
 
     from ..commands.evaluate import evaluate, report_scores
     from ..commands.shared import writable
@@ -81,7 +81,7 @@ def run_evaluate(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
 
 
 def run_show(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
-    data_options = {key.removeprefix("data."): value for key, value in _only(flags, SHOW_FLAGS).items()}
+    data_options = {key.removeprefix("data."): value for key, value in only_flags(flags, SHOW_FLAGS).items()}
 
     from ..commands.show import show
 
@@ -99,7 +99,7 @@ def run_show(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
 
 
 def run_generate(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
-    options = {key.removeprefix("data."): value for key, value in _only(flags, IMAGE_READING_FLAGS).items()}
+    options = {key.removeprefix("data."): value for key, value in only_flags(flags, IMAGE_READING_FLAGS).items()}
     options |= {
         name: value for name in GENERATE_OPTIONS if (value := getattr(arguments, f"generate_{name}")) is not None
     }
@@ -121,7 +121,7 @@ def run_generate(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
 
 
 def run_export(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
-    _only(flags, ())
+    only_flags(flags, ())
 
     from ..commands.export import export
 
@@ -131,7 +131,7 @@ def run_export(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
 
 
 def run_convert(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
-    settings = Recipe.from_layers(_only(flags, CONVERT_FLAGS))
+    settings = Recipe.from_layers(only_flags(flags, CONVERT_FLAGS))
     heads = settings.model.num_attention_heads if settings.model.is_set("num_attention_heads") else None
 
     from ..commands.convert import convert
@@ -140,7 +140,7 @@ def run_convert(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
     return 0
 
 
-def _only(flags: dict[str, Any], allowed: tuple[str, ...]) -> dict[str, Any]:
+def only_flags(flags: dict[str, Any], allowed: tuple[str, ...]) -> dict[str, Any]:
     if unknown := sorted(flags.keys() - set(allowed)):
         raise UsageError(f"This command has no flag --{unknown[0]}.{did_you_mean(unknown[0], allowed)} See its --help.")
     return flags

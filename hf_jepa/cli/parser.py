@@ -11,11 +11,13 @@ from ..commands.options import (
     EXPORT_POOLINGS,
     IMAGE_READING_FLAGS,
     POOLINGS,
+    SEGMENT,
     SHOW_FLAGS,
 )
 from ..common.errors import UsageError
 from ..common.version import __version__
 from ..evaluation.probes import DEFAULT_PROBES, PROBES
+from .answers import add_answer_commands
 from .flags import add_setting_flags
 from .handlers import (
     CONVERT_FLAGS,
@@ -117,7 +119,9 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="File of texts to embed, instead of DATA: a .txt file with one per line, or a table.",
     )
-    embed.add_argument("--out", required=True, metavar="FILE", help="Output file: .parquet, .npy or .safetensors.")
+    embed.add_argument(
+        "--out", required=True, metavar="FILE", help="Output file: .parquet, .csv, .npy or .safetensors."
+    )
     embed.add_argument(
         "--window_step",
         type=float,
@@ -148,9 +152,9 @@ def build_parser() -> argparse.ArgumentParser:
     score.add_argument(
         "--probes",
         nargs="+",
-        choices=list(PROBES),
+        choices=[*PROBES, SEGMENT],
         default=DEFAULT_PROBES,
-        help="Probes to fit on the frozen features. Default: knn linear.",
+        help="Probes to fit on the frozen features. Default: knn linear, or segment for images that have only masks.",
     )
     score.add_argument(
         "--shots",
@@ -169,6 +173,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     score.add_argument("--json", metavar="FILE", help="Write the scores to this JSON file.")
     score.set_defaults(run=run_evaluate)
+
+    add_answer_commands(commands)
 
     show = _model_parser(
         commands, "show", "Visualise an encoder's patch features, or a decoder's reconstructions.", None
@@ -198,10 +204,12 @@ def build_parser() -> argparse.ArgumentParser:
     add_setting_flags(generate, only=IMAGE_READING_FLAGS)
     generate.set_defaults(run=run_generate)
 
-    text = "Write an image encoder or classifier as an ONNX graph, which runs without Python."
+    text = "Write an image encoder or classifier as an ONNX graph, which runs without Python, or as a stock backbone."
     export = commands.add_parser("export", help=text, description=text)
     export.add_argument("model", metavar="MODEL", help="A run's output folder, or any image model's folder or Hub id.")
-    export.add_argument("out", metavar="OUT", help="A file that ends in .onnx, or a folder for model.onnx.")
+    export.add_argument(
+        "out", metavar="OUT", help="A file that ends in .onnx, or a folder for model.onnx or the backbone."
+    )
     export.add_argument("--format", choices=EXPORT_FORMATS, default="onnx", help="The format to write. Default: onnx.")
     export.add_argument(
         "--pooling",

@@ -16,33 +16,32 @@ from ..backbones.video_encoder import VideoEncoder, VideoViews
 from ..common.console import say
 from ..common.errors import UsageError
 from ..data.captions import has_captions
-from ..data.classes import class_names, labelled_rows
-from ..data.holdout import check_grouping, divided, held_out_rows
+from ..data.classes import class_names
 from ..data.image_set import ImageSet
 from ..data.opening import find_split
-from ..data.overlap import shared_rows, without_rows
 from ..data.prompts import checked_prompts
-from ..data.settings import DataSettings
-from ..data.sources.source import Split
+from ..data.settings import NO_LABELS, DataSettings
+from ..data.sources.source import Source, Split
 from ..evaluation.advice import recommendation
-from ..evaluation.baselines import cost_of
+from ..evaluation.baselines import Baseline, cost_of
 from ..evaluation.comparison import Comparison, Standing
-from ..evaluation.evaluator import Stopwatch, Subject
+from ..evaluation.evaluator import Stopwatch, Subject, merged
 from ..evaluation.features.extraction import Extractor
-from ..evaluation.features.labelled_features import MAX_CROSS_VALIDATED
 from ..evaluation.features.pixels import pixel_baseline, view_side
 from ..evaluation.features.stored_features import StoredSplit, StoredSplits
 from ..evaluation.probes import DEFAULT_PROBES, PROBES
 from ..evaluation.probes.evaluator import Probes
-from ..evaluation.probes.probe import probes_named
-from ..evaluation.report.tables import score_table
+from ..evaluation.probes.probe import Probe, probes_named
+from ..evaluation.report.tables import score_table, segmentation_table
 from ..evaluation.text.evaluator import TextScores
 from ..evaluation.text.table import text_table
 from ..evaluation.text.tasks import Candidates, check_pairs
 from .baselines import baselines_of
-from .options import EVAL_FLAGS, POOLINGS
+from .evaluate_masks import masked_splits, score_masks
+from .labelled_data import check_cross_validation, check_labels, first_images, open_labelled_sources, train_and_test
+from .options import EVAL_FLAGS, POOLINGS, SEGMENT
 from .output import write_json, writing_to
-from .shared import data_settings, open_source, start
+from .shared import data_settings, start
 
 
 def evaluate(
@@ -68,6 +67,10 @@ def evaluate(
     Returns each probe's accuracy as a fraction, with `baselines.{untrained,pixels}`, `intervals`, `protocols` and,
     given `shots`, `low_shot`. With several processes, only the main one gets the scores.
 
+    For tags the scores are mean average precisions, and for numbers R², with mean absolute errors under names such as
+    `knn_mae`; `metric` says which. The probe "segment", which is the default for images that have masks and no labels,
+    returns `segment.miou` and `segment.iou`.
+
     `test` defaults to the test or validation split of `train`, or if it has none and few labels, to cross-validation.
     `comparisons` has a paired test against each baseline. `shots` are like "1%", or 5 for five samples per class.
     Each video is evaluated on `clips` x `crops` views.
@@ -78,8 +81,8 @@ def evaluate(
     With no `train`, a dual encoder is evaluated on `test` by retrieval (`map`, `ndcg`, recall) and by `zero_shot`
     classification, for which `prompts` are templates with {} for the class name.
     """
-    if not probes or not set(probes) <= set(PROBES):
-        raise UsageError(f"probes must be a list of some of {', '.join(PROBES)}, not {probes!r}.")
+    if not probes or not set(probes) <= {*PROBES, SEGMENT}:
+        raise UsageError(f"probes must be a list of some of {', '.join(PROBES)} and {SEGMENT}, not {probes!r}.")
     if pooling not in set(POOLINGS) - {"dense"}:
         raise UsageError(f"pooling must be auto, mean, last4, cls, pooler or aligned, not {pooling!r}.")
     amounts = {str(shot): _amount(str(shot)) for shot in ([shots] if isinstance(shots, str | int) else shots)}
@@ -105,19 +108,59 @@ def evaluate(
         return results | {"image_size": encoder.image_size} if PartialState().is_main_process else {}
     if prompts:
         raise UsageError("prompts are for zero-shot scores, which need no --train. Give --test alone.")
-    chosen, splits = probes_named(probes), _train_and_test(train, test, settings)
-    if amounts and len(splits) == 1:
-        raise UsageError("shots need test images. Give --test, or --data.holdout 0.2.")
-    for name, probe in chosen.items():
+    needs_labels = any(probe in PROBES for probe in probes)
+    settings.label_column = settings.label_column if needs_labels else NO_LABELS
+    sources = open_labelled_sources([train, *[test] * (test is not None)], settings, needs_labels)
+    splits = train_and_test(sources, settings)
+    first = first_images(splits[0])
+    if tuple(probes) == DEFAULT_PROBES and len(class_names(first)) < 2 and first.has_masks:
+        probes = [SEGMENT]
+    chosen = probes_named((probe for probe in probes if probe in PROBES), label_type=settings.label_type)
+    if amounts and not chosen:
+        raise UsageError("shots are for the probes on labels, and not for the segment probe.")
+    if chosen:
+        _check_probes(chosen, splits, sources[0], amounts, settings)
+    if SEGMENT in probes and settings.is_video:
+        raise UsageError(f"The segment probe is for images, and {saved.name} takes videos.")
+    masked = masked_splits(splits, sources) if SEGMENT in probes else None
+
+    encoder = saved.load_encoder(settings, device, image_size, video_views)
+    extract = Extractor(encoder.prepare.reader, (), pooling, batch_size or encoder.batch_size, workers)
+    results = _score_probes(encoder, extract, chosen, splits, others, amounts) if chosen else {}
+    if masked and PartialState().is_main_process:
+        results = merged(results, score_masks(encoder, *masked, others, image_size))
+    return results
+
+
+def _check_probes(
+    probes: dict[str, Probe], splits: list[Split], source: Source, amounts: dict[str, float], settings: DataSettings
+) -> None:
+    check_labels(splits, settings)
+    if len(splits) == 1:
+        check_cross_validation(splits[0], source)
+        if amounts:
+            raise UsageError("shots need test images. Give --test, or --data.holdout 0.2.")
+    if not settings.has_classes and max(amounts.values(), default=0) >= 1:
+        raise UsageError("Tags and numbers have no classes to count samples of. Give shots as shares, such as 10%.")
+    for name, probe in probes.items():
         if not probe.is_pooled and not all(isinstance(split, ImageSet) for split in splits):
             raise UsageError(f"The {name} probe reads images out of order, so it cannot take a stream.")
 
-    encoder = saved.load_encoder(settings, device, image_size, video_views)
-    pixels = pixel_baseline(view_side(_first_images(splits[0]), encoder.prepare.reader))
+
+def _score_probes(
+    encoder: Encoder,
+    extract: Extractor,
+    chosen: dict[str, Probe],
+    splits: list[Split],
+    others: list[Baseline],
+    amounts: dict[str, float],
+) -> dict[str, Any]:
+    device = PartialState().device
+    pixels = pixel_baseline(view_side(first_images(splits[0]), encoder.prepare.reader))
     subjects = [*_subjects(encoder), pixels]
     others = [other.loaded(encoder.prepare.reader.settings, encoder.image_size, device) for other in others]
     every_subject = [*subjects, *(subject for other in others for subject in other.encoders)]
-    extract = Extractor(encoder.prepare.reader, every_subject, pooling, batch_size or encoder.batch_size, workers)
+    extract = replace(extract, subjects=every_subject)
     with (
         writing_to(tempfile.gettempdir(), "set TMPDIR to another folder"),
         tempfile.TemporaryDirectory(prefix="hf-jepa-") as scratch,
@@ -151,8 +194,10 @@ def report_scores(results: dict[str, Any], path: Path | None) -> None:
         return
     if "text_protocols" in results:
         say(f"\n{text_table(results)}")
-    else:
+    elif "protocols" in results:
         _say_probes(results)
+    if SEGMENT in results:
+        say(f"\n{segmentation_table(results)}")
     _say_comparisons(results)
     if "recommendation" in results:
         say(f"\n{results['recommendation']['text']}")
@@ -196,7 +241,7 @@ def _amount(shot: str) -> float:
 def _captioned_split(test: Any, settings: DataSettings) -> tuple[ImageSet, Candidates]:
     if settings.holdout or settings.streaming:
         raise UsageError("Retrieval compares all of --test with itself, so it takes no data.holdout and no stream.")
-    source = open_source(test, settings, is_test=True)
+    [source] = open_labelled_sources([test], settings, needs_labels=False)
     named = settings.eval_split or settings.split
     images = find_split(source, *([named] if named else ["test", "validation", "train"]))
     if not isinstance(images, ImageSet):
@@ -208,57 +253,3 @@ def _captioned_split(test: Any, settings: DataSettings) -> tuple[ImageSet, Candi
         captions = {text for item in images.items() for text in item.captions}
         check_pairs(len(images), len(candidates.sentences or captions))
     return images, candidates
-
-
-def _train_and_test(train: Any, test: Any, settings: DataSettings) -> list[Split]:
-    """Open the training and the test split, or only the first if its few labels are to be cross-validated."""
-    check_grouping(settings)
-    source = open_source(train, settings)
-    fitted = find_split(source, settings.split or "train")
-    wanted = [settings.eval_split] if settings.eval_split else ["test", "validation"]
-    scored: Split
-    if settings.holdout:
-        if test is not None or not isinstance(fitted, ImageSet):
-            raise UsageError("data.holdout cannot go with a stream or with --test.")
-        fitted, scored = divided(fitted, held_out_rows(fitted, settings))
-    elif test is None:
-        try:
-            scored = find_split(source, *wanted, advice="Give --test, or --data.holdout 0.2.")
-        except UsageError:
-            _class_names(fitted, "training")  # A lack of labels is the first thing to mend.
-            if settings.eval_split or not _has_few_labels(fitted):
-                raise
-            return [fitted]
-    else:
-        test_source = open_source(test, settings, is_test=True)
-        scored = find_split(test_source, *wanted, *([] if settings.eval_split else ["train"]))
-    if isinstance(fitted, ImageSet) and isinstance(scored, ImageSet):
-        shared = list(shared_rows(fitted, scored))
-        if 0 < 2 * len(shared) <= len(fitted):  # With more, the user means to score on them, and gets a warning.
-            say(f"Left out {len(shared):,} training files that are also test files.")
-            fitted = without_rows(fitted, shared)
-    train_names, test_names = (_class_names(split, role) for split, role in ((fitted, "training"), (scored, "test")))
-    if len(train_names) < 2 and isinstance(fitted, ImageSet):
-        raise UsageError("The training images are all of one class, so there is nothing to tell apart.")
-    if not train_names & test_names and isinstance(fitted, ImageSet):
-        raise UsageError(f"The test images share no class with the training images: {min(test_names)!r} is not one.")
-    return [fitted, scored]
-
-
-def _has_few_labels(split: Split) -> bool:
-    return (
-        isinstance(split, ImageSet) and len(class_names(split)) > 1 and len(labelled_rows(split)) <= MAX_CROSS_VALIDATED
-    )
-
-
-def _first_images(split: Split) -> ImageSet:
-    return split if isinstance(split, ImageSet) else split.head(64)
-
-
-def _class_names(split: Split, role: str) -> set[str]:
-    if not (names := class_names(_first_images(split))):
-        raise UsageError(
-            f"The {role} images have no labels. Put them in class folders, pass --data.label_column, or give a table "
-            "of paths and labels as --train."
-        )
-    return names

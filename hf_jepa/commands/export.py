@@ -1,4 +1,4 @@
-"""`hf-jepa export`: writes an image encoder or classifier in a form that runs without Python."""
+"""`hf-jepa export`: writes an image encoder or classifier as an ONNX graph, or an encoder as a backbone."""
 
 import json
 import tempfile
@@ -12,9 +12,10 @@ from ..common.console import say
 from ..common.errors import JepaError, UsageError
 from ..data.settings import DataSettings
 from ..hub.usage import POOLING_WORDS
+from .export_backbone import export_backbone
 from .options import EXPORT_FORMATS, EXPORT_POOLINGS
 from .output import writing_to
-from .shared import start, writable
+from .shared import empty_folder, start, writable
 
 GRAPH_FILE = "model.onnx"
 LARGEST_ERROR = 1e-3  # as a share of an output's largest value; rounding stays far below it
@@ -44,14 +45,21 @@ def export(
 
     `out` is a file that ends in `.onnx`, or a folder for `model.onnx`. Returns the graph's `path`, and under
     `differences`, how far each of its outputs in ONNX Runtime is from torch's.
+
+    With the `format` "backbone", `out` is a new folder for a stock backbone of transformers, whose `class` is returned.
     """
     for name, value, allowed in (("format", format, EXPORT_FORMATS), ("pooling", pooling or "auto", EXPORT_POOLINGS)):
         if value not in allowed:
             raise UsageError(f"{name} must be one of {', '.join(allowed)}, not {value!r}.")
-    check_installed()
     saved = SavedModel.find(model)
     if saved.kind.media(saved.config) != "image":
         raise UsageError(f"Only image models can be exported, and {saved.name} takes videos.")
+    if format == "backbone":
+        if pooling not in (None, "auto"):
+            raise UsageError("A backbone gives feature maps, and pools nothing. Leave pooling out.")
+        start(None, None)
+        return export_backbone(saved, empty_folder(out), image_size)
+    check_installed()
     pooling = saved.pooling("aligned" if saved.kind.aligns_text and pooling in (None, "auto") else pooling)
     path = writable(out if Path(out).suffix.lower() == ".onnx" else Path(out, GRAPH_FILE))
     start(None, None)

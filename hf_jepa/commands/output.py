@@ -1,13 +1,18 @@
 """Writing a command's output: whole or not at all, and with a short message if the disk refuses it."""
 
+import csv
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from accelerate import PartialState
+
 from ..common.atomic import atomic_file, cleanup_on_sigterm
+from ..common.console import say
 from ..common.errors import JepaError
+from ..evaluation.features.feature_files import csv_cell
 from ..training.faults import disk_full_cause
 
 
@@ -37,3 +42,14 @@ def output_file(path: Path) -> Iterator[Path]:
 def write_json(path: Path, content: Any) -> None:
     with output_file(path) as partial:
         partial.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
+    """Write a table from the main process. No cell of it can run as a formula in a spreadsheet."""
+    if PartialState().is_main_process:
+        with (
+            output_file(path) as partial,
+            partial.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
+        ):
+            csv.writer(file).writerows([header, *(map(csv_cell, row) for row in rows)])
+        say(f"Wrote {path}")

@@ -10,17 +10,14 @@ from ..backbones.saved_model import Place
 from ..common.console import say
 from ..common.errors import UsageError, did_you_mean
 from ..common.machine import Machine, asked_threads, keep_freed_memory
-from ..data.classes import check_classes, spelling_notes
-from ..data.image_set import ImageSet
 from ..data.settings import DataSettings
 from ..data.sources.columns import NoColumns
 from ..data.sources.locations import open_location
 from ..data.sources.python_datasets import open_python_dataset
 from ..data.sources.source import Source
+from ..hub.files import CONFIG_FILE
 from ..recipe.schema import Recipe
 from ..training.devices import join_processes
-
-STREAMED_LABELS_CHECKED = 256
 
 
 def data_settings(given: dict[str, Any], allowed: tuple[str, ...] = ()) -> DataSettings:
@@ -28,9 +25,7 @@ def data_settings(given: dict[str, Any], allowed: tuple[str, ...] = ()) -> DataS
     names = [key.removeprefix("data.") for key in allowed]
     if unknown := [name for name in given if name not in names]:
         raise UsageError(f"This function has no option {unknown[0]}.{did_you_mean(unknown[0], names)}")
-    settings = Recipe.from_layers({f"data.{key}": value for key, value in given.items()}).data
-    settings.expect_classes("eval_split" in names)  # Only a command that scores has a split to score on.
-    return settings
+    return Recipe.from_layers({f"data.{key}": value for key, value in given.items()}).data
 
 
 def start(batch_size: int | None, num_workers: int | None) -> tuple[torch.device, int]:
@@ -45,26 +40,22 @@ def start(batch_size: int | None, num_workers: int | None) -> tuple[torch.device
     return state.device, automatic if num_workers is None else num_workers
 
 
-def open_source(data: Any, settings: DataSettings, is_test: bool = False) -> Source:
-    """Open a place or a Python data set, check its labels if they are to be classes, and say what is not used.
+def open_source(data: Any, settings: DataSettings) -> Source:
+    """Open a place or a Python data set, whose labels are at most copied, and say what is not used."""
+    return say_notes(_open(data, settings))
 
-    A set that `is_test` may have a single sample of each class.
-    """
+
+def open_with_any_labels(data: Any, settings: DataSettings) -> Source:
+    """Open one of a command's several sources, in silence. `data.label_column` may be meant for another."""
     try:
-        source = _open(data, settings)
+        return _open(data, settings)
     except NoColumns:
-        if not settings.needs_classes:
-            raise
-        # Class folders may be scored against a table, and the column is then the table's.
         source = _open(data, settings.model_copy(update={"label_column": None}))
         source.notes.append(f"{source.location} has no {settings.label_column!r}, so its labels are its own.")
-    if settings.needs_classes:
-        heads = [
-            split if isinstance(split, ImageSet) else split.head(STREAMED_LABELS_CHECKED)
-            for split in source.splits.values()
-        ]
-        check_classes(heads, source.location, are_whole=not is_test and len(source.image_sets) == len(heads))
-        source.notes += spelling_notes(heads)
+        return source
+
+
+def say_notes(source: Source) -> Source:
     for line in [*source.skip_notes, *(f"Note: {note}" for note in dict.fromkeys(source.notes))]:
         say(line)
     return source
@@ -87,3 +78,33 @@ def writable(out: Place, suffixes: tuple[str, ...] = ()) -> Path:
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise UsageError(f"Cannot write {path}.")
     return path
+
+
+def empty_folder(out: Place) -> Path:
+    """Claim a folder for a new model."""
+    folder = Path(out).expanduser().resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{folder} is taken. Give a new or empty folder.")
+    writable(folder / CONFIG_FILE)
+    return folder
+
+
+def check_not_an_input(out: Path | None, *inputs: Any) -> None:
+    if out and out.resolve() in _paths(inputs):
+        raise UsageError(f"{out} is also an input, and would be lost. Write to another file.")
+
+
+def check_outside(folder: Place, *inputs: Any) -> None:
+    """Refuse to write pictures into the data, where the next command would take them for samples."""
+    for path in _paths(inputs):
+        if Path(folder).expanduser().resolve().is_relative_to(path):
+            raise UsageError(f"{folder} is inside {path}, where its pictures would be taken for data. Choose another.")
+
+
+def _paths(inputs: tuple[Any, ...]) -> list[Path]:
+    return [Path(each).expanduser().resolve() for each in inputs if isinstance(each, str | os.PathLike)]
+
+
+def unique_id(id: str | int, split: str | None) -> str | int:
+    """Row numbers begin again in each split, so among several splits they are given with its name."""
+    return f"{split}/{id}" if split and (str(id).isdecimal() or str(id).startswith("shard ")) else id

@@ -1,20 +1,16 @@
-"""Checking that labels are classes, and not sets of tags or measurements."""
+"""Counting classes, and telling them from sets of tags and from measurements."""
 
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
-from ..common.errors import UsageError
 from .image_set import SEVERAL, UNLABELLED, ImageSet
-from .settings import NO_LABELS
 from .sources.annotations import listed
 from .sources.matching import folded
 
-WITHOUT_LABELS = (
-    f"Pretraining needs labels only for its scores, so --data.label_column {NO_LABELS} goes on without them."
-)
 INTEGER = re.compile(r"[-+]?\d{1,18}")
 FRACTION = re.compile(r"[$€£¥~<>]?[-+]?(\d[\d,. ]*)?[.,]\d+([eE][-+]?\d+)? ?\D{0,4}")  # perhaps with a unit
 INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\0\u200b]")  # a terminal's colours, padding, and zero-width spaces
@@ -25,33 +21,22 @@ FEW_VALUES = 5
 UNREPEATED_SHARE = 0.75
 
 
-def check_classes(sets: Iterable[ImageSet], place: str, advice: str = "", are_whole: bool = True) -> None:
-    """Refuse the labels of `sets` if they are no classes. Those that are declared as classes are taken on trust.
-
-    `are_whole` says that there are no other samples, so a label that is not repeated here is not repeated at all.
-    """
-    if problem := why_no_classes(_label_counts(sets), place, are_whole):
-        raise UsageError(f"{problem}, or name another column with --data.label_column. {advice}".strip())
+class JoinedLabels(NamedTuple):
+    example: str
+    separator: str  # empty for a list in brackets
 
 
-def why_no_classes(counts: Counter[str], place: str, are_whole: bool = True) -> str | None:
-    """Say what is wrong with labels that occur so often, and how to mend it. None if they are classes."""
-    if example := _several_labels(counts):
-        return (
-            f"{place} gives some samples several labels, such as {example.replace(SEVERAL, ';')[:60]!r}. "
-            "Only one class for each is supported. Keep one"
-        )
-    if _are_measurements(counts, are_whole):
-        return (
-            f"The labels in {place} look like measurements: {counts.total():,} of them have {len(counts):,} values, "
-            f"such as {next(iter(counts))[:30]}. Only classes are supported. Group them into a few ranges"
-        )
+def why_no_classes(counts: Counter[str], place: str) -> str | None:
+    """Say why labels that occur so often are no classes. None if they are."""
+    if joined := joined_labels(counts):
+        return f"{place} gives some samples several labels, such as {joined.example.replace(SEVERAL, ';')[:60]!r}"
+    if are_measurements(counts, are_whole=True):
+        return f"They look like measurements: {counts.total():,} of them have {len(counts):,} values"
     return None
 
 
-def spelling_notes(sets: Iterable[ImageSet]) -> list[str]:
+def spelling_notes(counts: Counter[str]) -> list[str]:
     """Point out classes that look like slips. They are kept, because `a` and `A` may well be two."""
-    counts = _label_counts(sets)
     notes = [
         f"{name!r} counts as a class. If it means no label, leave those cells empty."
         for name in counts
@@ -75,7 +60,8 @@ def labelled_rows(images: ImageSet) -> np.ndarray:
     return np.flatnonzero(images.labels.ids != UNLABELLED if images.labels else ())
 
 
-def _label_counts(sets: Iterable[ImageSet]) -> Counter[str]:
+def label_counts(sets: Iterable[ImageSet]) -> Counter[str]:
+    """How often each label occurs. Those that are declared as classes are taken on trust, and left out."""
     counts = Counter[str]()
     for labels in (images.labels for images in sets):
         if labels and not labels.are_declared:
@@ -84,10 +70,12 @@ def _label_counts(sets: Iterable[ImageSet]) -> Counter[str]:
     return counts
 
 
-def _several_labels(names: Collection[str]) -> str | None:
+def joined_labels(names: Collection[str]) -> JoinedLabels | None:
     """One of `names` that is several labels. One name with a separator does not show that, unless its parts recur."""
-    if explicit := next((name for name in names if SEVERAL in name or len(listed(name)) > 1), None):
-        return explicit
+    if explicit := next((name for name in names if len(listed(name)) > 1), None):
+        return JoinedLabels(explicit, "")
+    if explicit := next((name for name in names if SEVERAL in name), None):
+        return JoinedLabels(explicit, SEVERAL)
     for separator in (";", "|", ",", "+", "/", " "):
         parts = {name: [part.strip().casefold() for part in name.split(separator) if part.strip()] for name in names}
         if separator in "+/" and any(len(set(each)) < len(each) for each in parts.values()):
@@ -107,17 +95,21 @@ def _several_labels(names: Collection[str]) -> str | None:
             else:
                 is_several = all(recur) and not tags.isdisjoint(each[1:])
             if is_several:
-                return name
+                return JoinedLabels(name, separator)
     return None
 
 
-def _are_measurements(counts: Counter[str], are_whole: bool) -> bool:
+def are_measurements(counts: Counter[str], are_whole: bool) -> bool:
+    """`are_whole` says that there are no other samples, so a label that is not repeated here is not repeated at all."""
     integers = [int(name) for name in counts if INTEGER.fullmatch(name)]
     fractions = [name for name in counts if FRACTION.fullmatch(name)]
     if len(counts) < FEW_VALUES or len(integers) + len(fractions) < NUMERIC_SHARE * len(counts):
         return False
     if fractions:
         return len(counts) > counts.total() / 2 or (len(counts) > MAX_GRADES and 1 in counts.values())
-    are_class_numbers = min(integers) in (0, 1) and max(integers) <= len(integers)
     is_unrepeated = len(counts) > max(MAX_GRADES, UNREPEATED_SHARE * counts.total())
-    return are_whole and is_unrepeated and not are_class_numbers
+    return are_whole and is_unrepeated and not are_class_numbers(integers)
+
+
+def are_class_numbers(distinct: Collection[int]) -> bool:
+    return min(distinct) in (0, 1) and max(distinct) <= len(distinct)

@@ -35,6 +35,7 @@ class Item(NamedTuple):
     fetch: Callable[[], Any]  # the image as it is stored: anything that `decode` takes, or a video
     span: Span | None = None  # the part of a video that is meant, if not all
     description: Description | None = None  # only where captions were asked for
+    mask: Callable[[], Any] | None = None  # fetches its segmentation mask, as that is stored
 
     @property
     def name(self) -> str:
@@ -86,6 +87,7 @@ class ImageSet(ABC):
     groups: Labels | None = None  # from `data.group_column`
     spans: Sequence[Span | None] | None = None
     descriptions: Sequence[Description] | None = None
+    masks: Sequence[Callable[[], Any] | None] | None = None
     is_costly_to_describe = False  # A caption comes only with its decoded image, so they are never all read at once.
 
     @abstractmethod
@@ -110,9 +112,18 @@ class ImageSet(ABC):
     def description(self, index: int) -> Description | None:
         return self.descriptions[index] if self.descriptions else None
 
+    def mask(self, index: int) -> Callable[[], Any] | None:
+        return self.masks[index] if self.masks else None
+
+    @property
+    def has_masks(self) -> bool:
+        return any(map(self.mask, range(len(self))))
+
     def item(self, index: int) -> Item:
         fetch = partial(self.fetch, index)
-        return Item(self.id(index), self.label(index), fetch, self.span(index), self.description(index))
+        return Item(
+            self.id(index), self.label(index), fetch, self.span(index), self.description(index), self.mask(index)
+        )
 
     def items(self) -> Iterator[Item]:
         return map(self.item, range(len(self)))
@@ -157,6 +168,9 @@ class Subset(ImageSet):
     def description(self, index: int) -> Description | None:
         return super().description(index) or self.whole.description(int(self.rows[index]))
 
+    def mask(self, index: int) -> Callable[[], Any] | None:
+        return super().mask(index) or self.whole.mask(int(self.rows[index]))
+
     def item(self, index: int) -> Item:
         item = self.whole.item(int(self.rows[index]))
         return item._replace(
@@ -164,6 +178,7 @@ class Subset(ImageSet):
             label=self.label(index),
             fetch=partial(self.fetch, index),
             description=super().description(index) or item.description,
+            mask=super().mask(index) or item.mask,
         )
 
 
@@ -202,6 +217,10 @@ class Joined(ImageSet):
     def description(self, index: int) -> Description | None:
         _, part, inner = self._locate(index)
         return part.description(inner)
+
+    def mask(self, index: int) -> Callable[[], Any] | None:
+        _, part, inner = self._locate(index)
+        return part.mask(inner)
 
     def item(self, index: int) -> Item:
         _, part, inner = self._locate(index)

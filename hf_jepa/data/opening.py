@@ -5,16 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ..common.errors import HoldsVideos, UsageError, first_line
 from .captions import check_captioned, has_captions
-from .classes import WITHOUT_LABELS, check_classes, labelled_rows, spelling_notes
+from .classes import labelled_rows
 from .evaluation_labels import labelled_by
 from .holdout import check_grouping, divided, held_out_rows
 from .image_set import UNLABELLED, ImageSet, Joined, Subset
+from .label_types import open_labelled
 from .overlap import each_file_once, without_held_out
 from .samplers import Bookmarks, MixedSampler, Sampler, ShuffledSampler
 from .settings import DataSettings
@@ -24,6 +25,7 @@ from .sources.python_datasets import open_python_dataset
 from .sources.source import Source, Split
 from .sources.splits import HELD_OUT, TRAIN, VIDEOS, split_named
 from .streams import Stream, StreamSampler
+from .targets import Targets
 
 SUPERVISED_HOLDOUT = 0.1
 
@@ -39,7 +41,7 @@ class RunData:
     eval_is_test: bool  # A test set must not be used for model selection.
     sources: list[Source]
     other_splits: dict[str, int | None]  # found and not trained on, with their sizes
-    class_names: list[str]
+    targets: Targets  # of the training samples' labels
     is_annotated: bool  # with spans or captions
     notes: list[str]  # sentences for the plan, mostly on what is not used and why
 
@@ -53,6 +55,24 @@ class RunData:
         return {key: images.fingerprint(self.is_annotated) if images else None for key, images in sets.items()}
 
 
+class _OpenedSplits(NamedTuple):
+    train_sources: list[Source]
+    eval_source: Source | None
+    names: list[str]  # of the training sources, for the ids of their samples
+    splits: list[Split]  # that are trained on
+    heads: list[ImageSet]  # the same, but of a stream only its first images
+    evaluation: ImageSet | None
+    is_test: bool
+
+    @property
+    def sources(self) -> list[Source]:
+        return [*self.train_sources, *filter(None, [self.eval_source])]
+
+    @property
+    def labelled(self) -> list[ImageSet]:
+        return [*self.heads, *filter(None, [self.evaluation])]
+
+
 def open_data(
     settings: DataSettings, dataset: Any = None, eval_dataset: Any = None, supervised: bool = False
 ) -> RunData:
@@ -63,22 +83,11 @@ def open_data(
     """
     check_grouping(settings)
     _check_apart(settings)
-    sources, eval_source = _open_sources(settings, dataset, eval_dataset)
-    # Without the path, so that ids stay the same when the data moves.
-    names = [f"{number}:{Path(source.location).name}" for number, source in enumerate(sources, start=1)]
-    splits = [find_split(source, settings.split or TRAIN) for source in sources]
-    heads = [
-        _readable(split, source, settings.knn_bank_size + settings.knn_query_size)
-        for split, source in zip(splits, sources, strict=True)
-    ]
+    opened = open_labelled(partial(_open_splits, settings, dataset, eval_dataset), settings, supervised)
+    sources, eval_source, names, splits, heads, evaluation, is_test = opened
     streamed = any(isinstance(split, Stream) for split in splits)
-    evaluation, is_test = None, False
-    if not settings.holdout:
-        evaluation, is_test = _evaluation_images(sources, names, splits, settings, eval_source)
-    everything = [*sources, *filter(None, [eval_source])]
-    notes = [note for source in everything for note in source.notes]
+    notes = [note for source in opened.sources for note in source.notes]
     notes += eval_source.skip_notes if eval_source else []
-    notes += _checked_labels([*heads, *filter(None, [evaluation])], everything, supervised, streamed)
 
     if not streamed and not settings.reads_captions:
         heads = each_file_once(heads, sources, settings)
@@ -122,12 +131,28 @@ def open_data(
         else ShuffledSampler(train)
     )
     declared = [name for split in splits if isinstance(split, Stream) for name in split.class_names]
-    classes = list(dict.fromkeys([*declared, *(whole.labels.names if whole.labels else ())]))
+    classes = [*declared, *(whole.labels.names if whole.labels else ())]
+    targets = Targets.of(settings.label_type, classes if settings.has_classes else map(whole.label, range(len(whole))))
     size = None if streamed else len(train)
     others, is_annotated = _other_splits(sources, splits), settings.spans or settings.reads_captions
     return RunData(
-        sampler, size, train, evaluation, is_test, sources, others, classes, is_annotated, list(dict.fromkeys(notes))
+        sampler, size, train, evaluation, is_test, sources, others, targets, is_annotated, list(dict.fromkeys(notes))
     )
+
+
+def _open_splits(settings: DataSettings, dataset: Any, eval_dataset: Any) -> _OpenedSplits:
+    sources, eval_source = _open_sources(settings, dataset, eval_dataset)
+    # Without the path, so that ids stay the same when the data moves.
+    names = [f"{number}:{Path(source.location).name}" for number, source in enumerate(sources, start=1)]
+    splits = [find_split(source, settings.split or TRAIN) for source in sources]
+    heads = [
+        _readable(split, source, settings.knn_bank_size + settings.knn_query_size)
+        for split, source in zip(splits, sources, strict=True)
+    ]
+    evaluation, is_test = None, False
+    if not settings.holdout:
+        evaluation, is_test = _evaluation_images(sources, names, splits, settings, eval_source)
+    return _OpenedSplits(sources, eval_source, names, splits, heads, evaluation, is_test)
 
 
 def _open_sources(settings: DataSettings, dataset: Any, eval_dataset: Any) -> tuple[list[Source], Source | None]:
@@ -160,13 +185,6 @@ def _open_sources(settings: DataSettings, dataset: Any, eval_dataset: Any) -> tu
         f"{error} That source keeps its own labels, if any." for error in missing if not isinstance(error, NoColumns)
     ]
     return sources, eval_source
-
-
-def _checked_labels(sets: list[ImageSet], sources: list[Source], supervised: bool, streamed: bool) -> list[str]:
-    """Refuse labels that are no classes, and return notes on those that are."""
-    place = " or ".join(source.location for source in sources)
-    check_classes(sets, place, "" if supervised else WITHOUT_LABELS, are_whole=not streamed)
-    return spelling_notes(sets)
 
 
 def _why(source: Source | None) -> str:

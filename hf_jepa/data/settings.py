@@ -1,6 +1,6 @@
 """The `data.*` settings."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -17,6 +17,7 @@ NO_LABELS = "off"  # as `data.label_column`; "none" on the command line means th
 
 
 Media = Literal["image", "video"]
+LabelType = Literal["multiclass", "multilabel", "regression"]
 FRAME_SAMPLING_KEYS = ("frame_rate", "frame_stride", "spread_frames")  # the ways to choose a clip's frames
 VIDEO_KEYS = (*FRAME_SAMPLING_KEYS, "frame_folders", "folder_frame_rate", "chunk_seconds")
 CAPTION_KEYS = ("caption_column", "verb_column", "noun_column", "relevance", "sentences")
@@ -25,6 +26,7 @@ RECORDED_VIDEO_KEYS = (*FRAME_SAMPLING_KEYS, "folder_frame_rate", "intensity_win
 
 
 Location = Annotated[str, Field(min_length=1)]
+MaskValue = Annotated[str, Field(pattern=r"^(-?\d{1,9}|#[0-9a-fA-F]{6})$")]
 Locations = Annotated[
     list[Location], BeforeValidator(listed), PlainSerializer(lambda places: places[0] if len(places) == 1 else places)
 ]
@@ -50,7 +52,16 @@ class DataSettings(Settings):
         None, "The column of images, videos or files. Default: found by its type or name."
     )
     label_column: str | None = setting(
-        None, "The column of labels, or `off` to use no labels. Default: found by its type or name."
+        None,
+        "The column of labels, several columns of 0 and 1 joined by commas, or `off` to use no labels. Default: found "
+        "by its type or name.",
+    )
+    label_type: LabelType = auto(
+        "multiclass", "Whether a sample's label is one class (multiclass), a set of tags (multilabel) or a number."
+    )
+    ignore_index: Annotated[list[MaskValue], BeforeValidator(listed)] = setting(
+        [],
+        "Values, or colours such as '#000000', of unlabelled pixels in masks. Default: 255, unless it is the object.",
     )
     root: Location | None = setting(
         None, "The folder that a table's file paths are relative to. Default: the folder of the table."
@@ -152,7 +163,7 @@ class DataSettings(Settings):
 
     _resizing: Resizing = PLAIN_RESIZING
     _reads_captions: bool = False
-    _needs_classes: bool = True
+    _label_format: Callable[[str], str | None] | None = None
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -181,9 +192,9 @@ class DataSettings(Settings):
         self._reads_captions = wanted
         self.fill(spans=wanted)
 
-    def expect_classes(self, wanted: bool) -> None:
-        """Set whether labels are used as classes. Otherwise they are at most copied, and may be any text."""
-        self._needs_classes = wanted
+    def read_labels_with(self, label_format: Callable[[str], str | None] | None) -> None:
+        """Have the labels of all data that is opened from now on rewritten by `label_format`."""
+        self._label_format = label_format
 
     def expect(self, media: Media, user: str) -> None:
         """Set `media`, and refuse the settings of the other kind. `user` names the method or model in errors."""
@@ -230,8 +241,12 @@ class DataSettings(Settings):
         return self._reads_captions
 
     @property
-    def needs_classes(self) -> bool:
-        return self._needs_classes
+    def label_format(self) -> Callable[[str], str | None] | None:
+        return self._label_format
+
+    @property
+    def has_classes(self) -> bool:
+        return self.label_type == "multiclass"
 
     @property
     def ignores_labels(self) -> bool:

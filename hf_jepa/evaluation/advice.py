@@ -5,6 +5,7 @@ from typing import Any
 
 from ..hub.usage import POOLING_WORDS
 from .comparison import Standing
+from .metrics import metric_of
 
 FINE_TUNE = "fine-tune it on the labels: hf-jepa train --objective.name classify, with it as --model.init_from"
 
@@ -17,7 +18,9 @@ def recommendation(results: dict[str, Any], is_the_parent: bool = False) -> dict
     probe, models = next(iter(results["protocols"])), results["baselines"]["models"]
     name = max(models, key=lambda each: models[each][probe])
     theirs, standing = models[name], Standing(results["comparisons"]["models"][name][probe]["standing"])
-    scores = f"{probe.replace('knn', 'kNN')} accuracy is {results[probe]:.1%} against {theirs[probe]:.1%}"
+    metric = metric_of(results)
+    versus = f"{metric.text(results[probe])} against {metric.text(theirs[probe])}"
+    scores = f"{probe.replace('knn', 'kNN')} {metric.title} is {versus}"
     adapt = f"adapt it: hf-jepa train --model.init_from {shlex.quote(name)}, with your --data.train"
     parent = next((each for each in models if models[each]["is_parent"]), None)
     if is_the_parent and parent and (theirs["is_parent"] or theirs[probe] <= results[probe]):

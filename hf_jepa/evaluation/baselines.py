@@ -4,20 +4,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..backbones.encoder import Encoder, Preprocessor
+from ..backbones.encoder import Encoder
 from ..backbones.saved_model import SavedModel
 from ..common.errors import UsageError
 from ..data.settings import DataSettings
 from .comparison import compare
 from .evaluator import Measurement, Stopwatch, Subject, per_query_as_text, per_query_from_text
 from .features.labelled_features import LabelledFeatures
-from .intervals import wilson_interval
-
-STATISTICS = ("image_mean", "image_std")
+from .metrics import interval_of, reported
 
 Splits = tuple[LabelledFeatures, LabelledFeatures | None]
 
@@ -60,7 +57,7 @@ class BaselineScores(NamedTuple):
     def results(self, probes: Sequence[str], ours: Measurement, is_cross_validated: bool) -> dict[str, Any]:
         """This baseline's part of the results. Each probe takes its best variant, which can only favour it."""
         best = {probe: best_variant(self.variants, probe) for probe in probes}
-        scores = {probe: best[probe].scores[probe] for probe in probes}
+        scores = {name: score for probe in probes for name, score in reported(best[probe].scores, [probe]).items()}
         facts = {"parameters": self.parameters, "milliseconds": best[probes[0]].milliseconds}
         facts |= {"is_parent": self.is_parent, "is_local": self.is_local} | (
             {"is_teacher": True} if self.is_teacher else {}
@@ -68,7 +65,7 @@ class BaselineScores(NamedTuple):
         parts: dict[str, Any] = {"intervals": {}, "comparisons": {}}
         for probe in probes:
             hits = per_query_from_text(best[probe].hits)[probe]
-            parts["intervals"][probe] = wilson_interval(scores[probe], len(hits))
+            parts["intervals"][probe] = interval_of(best[probe].scores, probe, len(hits))
             test = compare(ours.scores[probe], scores[probe], ours.per_query[probe], hits, is_cross_validated)
             parts["comparisons"][probe] = test.to_json()
         entry = scores | facts | {"methods": {probe: best[probe].method() for probe in probes}}
@@ -105,7 +102,8 @@ class Baseline:
             encoders.append(self.saved.encoder_in(own.dual or own.backbone.model, DataSettings(), image_size))
         subjects = {self._timed(each, each.prepare.for_images_of(data, self.saved.name)): each for each in encoders}
         borrows = next(iter(subjects)).prepare is not own.prepare  # the statistics of `data`
-        is_alike = borrows or _statistics(own.prepare) == (list(data.image_mean), list(data.image_std))
+        theirs = own.prepare.as_settings()
+        is_alike = borrows or (theirs.image_mean, theirs.image_std) == (list(data.image_mean), list(data.image_std))
         return replace(self, encoders=subjects, sees_our_pixels=is_alike and not data.native_crop)
 
     def _timed(self, encoder: Encoder, prepare: Callable[[Tensor], Tensor]) -> Subject:
@@ -171,13 +169,3 @@ def _variants(splits: Splits, poolings: Sequence[str]) -> Iterator[tuple[str, li
         for each in (None, center):
             changed = train.columns(columns, each), test.columns(columns, each) if test else None
             yield pooling, None if each is None else each.tolist(), changed
-
-
-def _statistics(prepare: Preprocessor) -> tuple[list[float], ...]:
-    """The means and standard deviations that pixels are normalised with."""
-    source = prepare.processor or prepare.reader.settings
-    if not getattr(source, "do_normalize", True):
-        return [0.0] * 3, [1.0] * 3
-    return tuple(
-        np.resize(getattr(source, key, 0.0), prepare.reader.settings.num_channels).tolist() for key in STATISTICS
-    )

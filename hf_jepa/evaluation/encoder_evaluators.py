@@ -1,5 +1,6 @@
 """The evaluators of any run that trains an encoder."""
 
+from .dense.run_segmentation import RunSegmentation
 from .evaluator import Evaluator
 from .features.eval_subset import EvalSubset
 from .health import Health
@@ -33,4 +34,9 @@ def encoder_evaluators(
             run.warnings.append(
                 f"{probes.repeats:,} {noun} are both fitted to and scored on, which flatters the scores."
             )
-    return [*evaluators, ObjectiveScores(run, subset), Pictures(subset, run.objective)]
+    return [
+        *evaluators,
+        ObjectiveScores(run, subset),
+        *filter(None, [RunSegmentation.find(run)]),
+        Pictures(subset, run.objective),
+    ]

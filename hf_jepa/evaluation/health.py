@@ -84,7 +84,7 @@ def position_share(mean: Tensor, mean_square: Tensor) -> float:
 
 def is_supervised(scores: Mapping[str, float]) -> bool:
     """Whether `scores` has a score from training on labels or captions, which says more than the probes do."""
-    return any(name in scores for name in ("accuracy", "map", "zero_shot"))
+    return any(name in scores for name in ("accuracy", "mean_average_precision", "r2", "map", "zero_shot"))
 
 
 def health_warnings(scores: Mapping[str, float], images: int, first_std: float | None = None) -> list[str]:

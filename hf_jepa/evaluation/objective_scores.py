@@ -10,9 +10,11 @@ from ..backbones.kinds import trained_backbone
 from ..training.progress import Scores
 from .evaluator import Evaluator, Judgement, Measurement, Subject
 from .features.eval_subset import EvalSubset
-from .intervals import wilson_interval
+from .metrics import METRICS, Metric, interval_of
 from .probes.verdict import classifier_verdict
 from .run_context import RunContext
+
+PER_QUERY = "_per_query"  # after the name of a score that is not the mean of its results for each query
 
 
 @dataclass
@@ -22,8 +24,12 @@ class ObjectiveScores(Evaluator):
     run: RunContext
     subset: EvalSubset
 
-    prefixes = shown = ("accuracy", "top5_accuracy", "validation_loss")
-    headlines = ("accuracy", "map", "ndcg", "zero_shot")
+    prefixes = shown = ("accuracy", "top5_accuracy", "mean_average_precision", "r2", "r2_mae", "validation_loss")
+    headlines = ("accuracy", "mean_average_precision", "r2", "map", "ndcg", "zero_shot")
+
+    @property
+    def metric(self) -> Metric:
+        return METRICS[self.subset.targets.label_type]
 
     @property
     def labels(self) -> list[str | None]:
@@ -36,19 +42,22 @@ class ObjectiveScores(Evaluator):
         own = self.run.objective.scores(subject.model, self)
         hits = {name: each.cpu().numpy() for name, each in own.items() if isinstance(each, Tensor) and each.ndim}
         scores = {name: float(hits[name].mean() if name in hits else each) for name, each in own.items()}
+        scores = {name: score for name, score in scores.items() if not name.endswith(PER_QUERY)}
+        hits = {name.removesuffix(PER_QUERY): each for name, each in hits.items()}
         return Measurement(scores | trained_backbone(subject.model).validation_metrics(self.outputs), per_query=hits)
 
     def results(self, scores: Mapping[str, Scores]) -> dict[str, Any]:
-        if "accuracy" not in (latest := scores["encoder"]):
+        if (headline := self.metric.name) not in (latest := scores["encoder"]):
             return {}
-        intervals = {"accuracy": wilson_interval(latest["accuracy"], self.subset.queries)}
+        intervals = {headline: interval_of(latest, headline, self.subset.queries)}
         return {name: latest[name] for name in self.shown if name in latest} | {"intervals": intervals}
 
     def judge(self, judgement: Judgement) -> None:
-        if "largest_class_share" not in (latest := judgement.latest):  # Only a classifier has it.
+        if "unknown_class_share" not in (latest := judgement.latest):  # Only a classifier has it.
             return
-        judgement.verdict = classifier_verdict(judgement)
+        chance = self.metric.chance(self.run.data.targets.encode(self.labels))
+        judgement.verdict = classifier_verdict(judgement, self.metric, latest.get("largest_class_share", chance))
         if share := latest["unknown_class_share"]:
-            judgement.warnings.append(
-                f"{share:.1%} of the held-out samples are of classes that training lacks, and count as misses."
-            )
+            fate = "are of classes that training lacks, and count as misses"
+            fate = fate if "accuracy" in latest else "have tags that training lacks, which are not scored"
+            judgement.warnings.append(f"{share:.1%} of the held-out samples {fate}.")

@@ -81,6 +81,7 @@ class ModelCard:
     parent_role: str  # such as "Training went on from"
     text_model_id: str | None
     alignment_table: str  # empty unless it has a text encoder
+    segmentation_table: str = ""  # empty unless the data had masks
 
     def render(self) -> str:
         card_intro = self.card_intro
@@ -138,23 +139,29 @@ class ModelCard:
             return "\n\n".join([self.results["verdict"], f"Scores: {self.results['scoring']}.", *warnings])
         protocols = "\n".join(f"- {probe}: {text}." for probe, text in self.results.get("protocols", {}).items())
         scores = [f"{self.score_table}\n\nIn brackets are 95% intervals.\n\n{protocols}" if protocols else NO_SCORES]
+        if self.segmentation_table:
+            scores = [*(scores if protocols else []), self.segmentation_table]
         if self.alignment_table:
             scores = [self.results["verdict"], self.alignment_table, *(scores if protocols else [])]
-        if "accuracy" in self.results:
+        if self._metric in self.results:
             scores.insert(0, f"{self.results['verdict']} Probes on the encoder's features:")
         elif not self.alignment_table and self.results.keys() & {"recommendation", "risk"}:
             scores.insert(0, self.results["verdict"])
         return "\n\n".join(scores + warnings)
 
+    @property
+    def _metric(self) -> str:
+        return self.results.get("metric", "accuracy")
+
     def _eval_results(self) -> list[EvalResult]:
-        names = {"accuracy": "accuracy"} if "accuracy" in self.results else {}
-        names |= {probe: f"{probe} probe accuracy" for probe in self.results.get("protocols", {})}
+        names = {self._metric: self._metric} if self._metric in self.results else {}
+        names |= {probe: f"{probe} probe {self._metric}" for probe in self.results.get("protocols", {})}
         return [
             EvalResult(
                 task_type=f"{self.media}-classification",
                 dataset_type=self.scored_on_id or "custom",
                 dataset_name=self.scored_on_id or "custom",
-                metric_type="accuracy",
+                metric_type=self._metric,
                 metric_value=self.results[key],
                 metric_name=name,
             )

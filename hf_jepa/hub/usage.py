@@ -80,7 +80,7 @@ CLASSIFIER = """\
 {first}from transformers import pipeline
 
 classify = pipeline("{media}-classification", model={model}{trust})
-print(classify("{file}"))  # the likeliest labels, with their scores"""
+print(classify("{file}"))  # {answer}"""
 
 DUAL = """\
 from transformers import AutoModel, AutoProcessor
@@ -166,7 +166,9 @@ def encoder_usage(
     if is_classifier and (data.is_video or data.is_plain_rgb):
         first = "import hf_jepa  # has the pipeline choose and decode frames as in training\n" * data.is_video
         file = "clip.mp4" if data.is_video else "photo.jpg"
-        return CLASSIFIER.format(**shared, first=first, media=data.media, file=file)
+        is_number = data.label_type == "regression"
+        answer = "the number, as its score" if is_number else "the likeliest labels, with their scores"
+        return CLASSIFIER.format(**shared, first=first, media=data.media, file=file, answer=answer)
     if data.is_video:
         return VIDEO.format(**shared)
     if not data.is_plain_rgb:
@@ -181,7 +183,11 @@ def encoder_usage(
 
 
 def _own_pixels_usage(shared: dict[str, str], data: DataSettings, readout: Readout, is_classifier: bool) -> str:
-    label = "model.config.id2label[int(model(image[None]).logits.argmax())]"
+    label = {
+        "multiclass": "model.config.id2label[int(model(image[None]).logits.argmax())]",
+        "multilabel": "[model.config.id2label[int(tag)] for tag in (model(image[None]).logits[0] > 0).nonzero()]",
+        "regression": "float(model(image[None]).logits)",
+    }[data.label_type]
     resizing = data.resizing
     sides = [resizing.side_for(readout.image_size)] * (1 + resizing.squashes)
     return OWN_PIXELS.format(

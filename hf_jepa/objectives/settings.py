@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from ..backbones.settings import ModelSettings
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ..data.image_set import ImageSet
     from ..data.opening import RunData
     from ..data.reading import ImageReader
+    from ..data.targets import Targets
     from ..evaluation.evaluator import Evaluator
     from ..evaluation.parent_trial import ParentTrial
     from ..evaluation.run_context import RunContext
@@ -80,16 +81,16 @@ class ObjectiveSettings(Settings):
     cpu_minutes: ClassVar[float | None] = None  # a time limit, if no length is given
     gains_from_cpu_bf16: ClassVar[bool] = False  # whether its matrices are large enough to repay the casts
 
-    _classes: list[str] = []
+    _targets: "Targets | None" = None
     _files: dict[str, str] = {}
 
     @property
     def classes(self) -> list[str]:
-        return self._classes
+        return list(self._targets.names) if self._targets else []
 
     @property
     def class_numbers(self) -> dict[str, int]:
-        return {name: number for number, name in enumerate(self._classes)}
+        return {name: number for number, name in enumerate(self.classes)}
 
     @property
     def compares_samples(self) -> bool:
@@ -143,9 +144,11 @@ class ObjectiveSettings(Settings):
     def make_with(self, make: Any) -> None:
         """Take the class that was passed as `train(objective=...)`. Only a custom objective has one."""
 
-    def set_classes(self, names: Sequence[str]) -> None:
-        """Record the training data's class names. Called first, if the method `needs_labels`."""
-        self._classes = list(dict.fromkeys(names))
+    def set_targets(self, targets: "Targets") -> None:
+        """Record what the training data's labels are. Called first, if the method `needs_labels`."""
+        if targets.label_type != "multiclass" and not self.is_classifier:
+            raise UsageError(f"objective.name {self.name} needs classes, and data.label_type is {targets.label_type}.")
+        self._targets = targets
 
     def parent_name(self, model: ModelSettings) -> str | None:
         """The model that the run starts from."""
@@ -175,6 +178,10 @@ class ObjectiveSettings(Settings):
     def kept_files(self) -> dict[str, str]:
         """Return the external files that `build` needs, as strings by name. Checkpoints store them."""
         return self._files
+
+    def for_export(self, model: Any) -> Any:
+        """Return the main exported `model`, or a copy of it with a last change that training must not see."""
+        return model
 
     def tokenizer_files(self) -> dict[str, str]:
         """Return the text tokenizer's files for the export, if the model reads text."""

@@ -14,6 +14,7 @@ from ..evaluation.advice import describe_method, recommendation
 from ..evaluation.baselines import Baseline, BaselineScores, Variant, best_variant, find_baselines
 from ..evaluation.evaluator import Measurement, merged
 from ..evaluation.features.eval_subset import EvalSubset
+from ..evaluation.metrics import metric_of
 from ..evaluation.probes.evaluator import VALIDATION, RunProbes
 from ..evaluation.run_context import RunContext
 from ..hub.usage import POOLING_WORDS
@@ -133,7 +134,7 @@ class BetterParent:
 
     @classmethod
     def find(cls, variants: list[Variant], ours: Scores) -> "BetterParent | None":
-        """The parent wins by a higher kNN accuracy, or a higher mean of both probes. A test split has no say."""
+        """The parent wins by a higher kNN score, or a higher mean of both probes. A test split has no say."""
         knn, linear = (VALIDATION + probe if VALIDATION + probe in ours else probe for probe in ("knn", "linear"))
         theirs = (best := best_variant(variants, knn)).scores
         return cls(best) if theirs[knn] > ours[knn] or theirs[knn] + theirs[linear] > ours[knn] + ours[linear] else None
@@ -143,8 +144,11 @@ class BetterParent:
         variant, kept = self.variant, f"the parent, with {describe_method(self.variant.method())}"
         verdict = f"{results['verdict']} The export is {kept}."
         if adapted := results["baselines"].get("adapted"):
-            scores = f"kNN accuracy {adapted['knn']:.1%} against {results['knn']:.1%}"
-            scores += f", linear {adapted['linear']:.1%} against {results['linear']:.1%}"
+            metric = metric_of(results)
+            knn, linear = (
+                f"{metric.text(adapted[name])} against {metric.text(results[name])}" for name in ("knn", "linear")
+            )
+            scores = f"kNN {metric.title} {knn}, linear {linear}"
             verdict = f"Adapting did not beat the parent ({scores}), so the export is {kept}."
         words = POOLING_WORDS[run_pooling], POOLING_WORDS[variant.pooling]
         protocols = {probe: text.replace(*words) for probe, text in results["protocols"].items()}

@@ -100,6 +100,6 @@ def fit_scoring_to_budget(recipe: Recipe, data: RunData, reader: ImageReader, ma
     if recipe.max_minutes is None or machine.device == "cuda" or data.size is None:
         return
     bank_size, query_size = subset_sizes(reader)
-    affordable = affordable_bank_size(data.train, bank_size, SCORING_SHARE * 60 * recipe.max_minutes)
+    affordable = affordable_bank_size(data.train, data.targets, bank_size, SCORING_SHARE * 60 * recipe.max_minutes)
     if affordable < bank_size and not recipe.data.changed(["knn_bank_size"]):
         recipe.data.knn_bank_size, recipe.data.knn_query_size = affordable, query_size

@@ -53,7 +53,7 @@ class RunInputs:
         with PartialState().local_main_process_first():
             self.data = self._open_either_media(recipe)
         if recipe.objective.needs_labels:
-            recipe.objective.set_classes(self.data.class_names)
+            recipe.objective.set_targets(self.data.targets)
         if self.record:
             self.record.check_data(self.data, recipe)
 

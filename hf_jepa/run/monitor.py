@@ -16,6 +16,7 @@ from ..evaluation.baselines import Variant, cost_of
 from ..evaluation.evaluator import Judgement, Measurement, PerQuery, merged, per_query_as_text, per_query_from_text
 from ..evaluation.features.eval_subset import FeaturesNotFinite
 from ..evaluation.health import COLLAPSED, Health
+from ..evaluation.metrics import metric_of
 from ..evaluation.probes.evaluator import VALIDATION, RunProbes
 from ..evaluation.report.page import Cell, Gallery, write_report
 from ..evaluation.report.tables import baseline_methods, score_rows
@@ -70,6 +71,8 @@ class Monitor:
             batch_size,
             earlier_scores,
             recipe.objective.feature_pooling,
+            trainer.progress.scores.get(0),
+            recipe.max_minutes,
         )
         self.first_per_query = dict(inputs.record.first_per_query) if inputs.record else {}
         self.per_query: PerQuery = {}
@@ -166,6 +169,7 @@ class Monitor:
         return export, self.results(latest, better)
 
     def _export(self, models: dict[str, Any]) -> Export:
+        models = models | {"": self.recipe.objective.for_export(models[""])}
         backbone, size = trained_backbone(models[""]), self.recipe.model.image_size
         readout = Readout(size, self.context.pooling, backbone.leading_tokens, backbone.patch_axes)
         return Export(models, readout, self.recipe.data)
@@ -178,7 +182,8 @@ class Monitor:
         if not (self.probes and self.recipe.objective.guards_parent):
             return None
         first, recipe = self.trainer.progress.scores.get(0, latest), self.recipe
-        scores = {name: first[name] for name in first if name.removeprefix(VALIDATION) in self.probes.probes}
+        own = [name for name in first if name.removeprefix(VALIDATION).startswith(tuple(self.probes.probes))]
+        scores = {name: first[name] for name in own if not name.endswith("_pixels")}
         method = (recipe.model.image_size, recipe.data.resizing, self.context.pooling, None)
         start = Variant(*method, self.cost.get("milliseconds", 0.0), scores, self.first_per_query)
         return BetterParent.find([*BetterParent.candidates(self.baseline_scores, recipe), start], latest)
@@ -187,9 +192,10 @@ class Monitor:
         """Build the contents of `results.json`, for the model with the `latest` scores or for its `better` parent."""
         progress, trained = self.trainer.progress, latest
         first, per_query = progress.scores.get(0, latest), self.per_query
+        claimed = (SELECTION, *(prefix for evaluator in self.evaluators for prefix in evaluator.prefixes))
         if better:
-            latest = latest | better.variant.scores
-            per_query = {**per_query, **per_query_from_text(better.variant.hits)}
+            latest = latest | {name: first[name] for name in first if name.startswith(claimed)} | better.variant.scores
+            per_query = {**per_query, **per_query_from_text(self.first_per_query | better.variant.hits)}
         judgement = Judgement(progress.step, first, latest, per_query_from_text(self.first_per_query), per_query)
         judgement.is_cross_validated = any(evaluator.is_cross_validated for evaluator in self.evaluators)
         scores = {
@@ -199,7 +205,6 @@ class Monitor:
         }
         for evaluator in self.evaluators:
             evaluator.judge(judgement)
-        claimed = (SELECTION, *(prefix for evaluator in self.evaluators for prefix in evaluator.prefixes))
         health = {name: score for name, score in latest.items() if not name.startswith(claimed)}
         results = {
             "steps": progress.step,
@@ -264,6 +269,7 @@ class Monitor:
         text = {
             "title": f"{name}: step {results['steps']:,} of {self.recipe.max_steps:,}",
             "verdict": results["verdict"],
+            "metric": metric_of(results).title,
             "warnings": results["warnings"],
             "notes": notes + [NOT_THE_EXPORT] * results.get("is_the_parent", False),
         }

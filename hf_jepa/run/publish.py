@@ -11,7 +11,7 @@ from ..backbones.model_kind import ModelKind
 from ..common.atomic import move_files, staging_folder
 from ..data.opening import RunData
 from ..data.settings import DataSettings
-from ..evaluation.report.tables import score_table
+from ..evaluation.report.tables import score_table, segmentation_table
 from ..evaluation.text.table import text_table
 from ..hub.card import ModelCard
 from ..hub.files import CARD_FILE, MODEL_PLACEHOLDER, RESULTS_FILE
@@ -86,6 +86,7 @@ def write_export(
             parent_role="Its weights come from" if is_the_parent else recipe.objective.parent_role,
             text_model_id=getattr(models[""].config, "text_model_id", None),
             alignment_table=text_table(results) if "text_protocols" in results else "",
+            segmentation_table=segmentation_table(public) if "segment" in results else "",
         )
         (staging / CARD_FILE).write_text(card.render(), encoding="utf-8")
         (staging / RESULTS_FILE).write_text(json.dumps(results, indent=2) + "\n")

@@ -13,7 +13,7 @@ from ..data.settings import FROM_PYTHON, DataSettings
 from ..data.sources.splits import looks_held_out
 from ..data.video.reading import ClipReader
 from ..evaluation.report.page import REPORT_FILE
-from ..evaluation.report.tables import score_table
+from ..evaluation.report.tables import score_table, segmentation_table
 from ..evaluation.text.table import text_table
 from ..recipe.schema import Recipe
 from ..training.loader_state import UNREADABLE_FILE
@@ -22,6 +22,7 @@ from .publish import Export
 
 MIN_COMPARED = 8
 NAMED_CLASSES = 3
+FAR_LARGER = 4  # than the model's resolution
 DOWNLOAD = "facebook/dinov2-small"
 SOURCE_KEYS = ("split", "eval_split", "config", "revision", "image_column", "label_column", "root", "holdout")
 OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "lamb": "LAMB", "muon": "Muon"}
@@ -83,11 +84,23 @@ def _found(recipe: Recipe, data: RunData) -> str:
     if weights := recipe.data.weights:
         places = [f"{place} ({weight / sum(weights):.0%})" for place, weight in zip(places, weights, strict=True)]
     amount = f"{data.size:,} {recipe.data.noun}" if data.size else "a stream"
-    names = data.train.labels.names if data.train.labels and data.size else ()
+    names = data.train.labels.names if data.train.labels and data.size and recipe.data.has_classes else ()
     # Named, because folders that are not classes would make the scores meaningless.
     shown = ", ".join([*(name[:30] for name in names[:NAMED_CLASSES]), *["..."] * (len(names) > NAMED_CLASSES)])
     classes = f", {len(names):,} classes ({shown})" if len(names) > 1 else ""
     return f"{amount} from {', '.join(places)}{classes}"
+
+
+def resolution_warning(recipe: Recipe, short_side: int) -> str:
+    """A warning if pretraining shrinks the images so far that small details vanish, or else ""."""
+    size, data = recipe.model.image_size, recipe.data
+    if not (recipe.objective.is_self_supervised and recipe.max_steps) or data.is_video or data.native_crop:
+        return ""
+    return (
+        f"Warning: the images have a short side of about {short_side:,} px, and are trained on at {size} px, where "
+        f"details under {short_side // size} px vanish. If small defects matter, raise --model.image_size or pass "
+        "--data.native_crop."
+    ) * (short_side >= FAR_LARGER * size)
 
 
 def _pixels(data: DataSettings) -> str:
@@ -115,6 +128,7 @@ def closing_text(results: dict[str, Any], recipe: Recipe, export: Export) -> str
     lines = [results["verdict"]]
     lines += [f"{text_table(results)}\n"] if "text_protocols" in results else []
     lines += [score_table(results)] if "protocols" in results else []
+    lines += [segmentation_table(results)] if "segment" in results else []
     if results["skipped_steps"]:
         lines.append(f"Steps skipped for a loss or gradient that was not finite: {results['skipped_steps']:,}.")
     if results["unreadable_images"]:
@@ -125,7 +139,7 @@ def closing_text(results: dict[str, Any], recipe: Recipe, export: Export) -> str
     usage = export.usage(literal, recipe.objective.is_classifier)
     lines += [f"Saved the model in {folder}, with curves and pictures in {REPORT_FILE}. To use it:", "", usage, ""]
     if recipe.objective.is_self_supervised and not (recipe.data.is_video or "recommendation" in results):
-        lines += [*_how_to_compare(recipe, "protocols" in results), ""]
+        lines += [*_how_to_compare(recipe, "protocols" in results or "segment" in results), ""]
     return "\n".join(lines)
 
 

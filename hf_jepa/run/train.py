@@ -173,6 +173,8 @@ class _Run:
         plan.resolve_length(recipe, self.survey, self.machine, steps)
         scoring = self.monitor.describe()
         say(summary.plan_text(recipe, self.inputs.data, self.machine, self.trainer, scoring, self.inputs.start))
+        if warning := summary.resolution_warning(recipe, self.survey.short_side):
+            say(warning)
         return timing
 
     def report_dry_run(self, timing: StepTiming) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Labels that are no classes are refused, and unusual classes are not."""
+"""Telling classes, tags and numbers apart, and reading each as people write them."""
 
 import json
 
@@ -47,40 +47,105 @@ FORMS = {
 }
 
 
+def read(data):
+    return [json.loads(label) if (label := data.train.label(row)) else None for row in range(len(data.train))]
+
+
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
-    ("labels", "cause"),
-    [(TAGS, "several labels, such as 'Forest;road'"), ([f"{value:.2f}" for value in MEASURED], "measurements: 108")],
+    ("labels", "label_type", "expected"),
+    [
+        (TAGS, "multilabel", [label.split(";") for label in TAGS]),
+        ([f"{value:.2f}" for value in MEASURED], "regression", MEASURED.round(2).tolist()),
+    ],
     ids=["tags", "measurements"],
 )
-def test_they_are_refused_in_every_source_with_a_way_on(labels, cause, form, tmp_path):
-    with pytest.raises(UsageError, match=f"{cause}.*--data.label_column off"):
-        FORMS[form](tmp_path, labels)
+def test_tags_and_numbers_are_read_from_every_source(labels, label_type, expected, form, tmp_path):
+    data = FORMS[form](tmp_path, labels)
+    assert (data.targets.label_type, sorted(read(data))) == (label_type, sorted(expected))
     data = FORMS[form](tmp_path, labels, label_column="off")
     assert (len(data.train), data.train.labels) == (len(labels), None)
 
 
+@pytest.mark.parametrize("written", [*(separator.join for separator in ("|", ", ", " ; ")), str, json.dumps])
+def test_other_ways_to_write_tags(written, tmp_path):
+    sets = [label.split(";") for label in TAGS]
+    assert read(opened(listed(tmp_path, [written(tags).replace('"', '""') for tags in sets]))) == sets
+
+
 @pytest.mark.parametrize(
-    "labels",
+    ("labels", "label_type", "first"),
     [
-        *([label.replace(";", separator) for label in TAGS] for separator in ("|", ", ", "+", " ")),
-        [label.split(";") for label in TAGS],
-        ["sea;sand", "water;urban", "rock"],
-        [round(value) for value in MEASURED],
-        [f"{value:.1f} kg".replace(".", ",") for value in MEASURED] + ["n/a"],
+        *(([label.replace(";", separator) for label in TAGS], "multilabel", ["Forest", "road"]) for separator in "+ "),
+        ([round(value) for value in MEASURED], "regression", round(MEASURED[0])),
+        (["1,2", "2", "1", "2,1"], "regression", 1.2),
     ],
-    ids=lambda labels: str(labels[0]),
 )
-def test_other_ways_to_write_them(labels, tmp_path):
-    with pytest.raises(UsageError, match=r"several labels|measurements"):
+def test_labels_that_could_mean_either_get_a_question(labels, label_type, first, tmp_path):
+    with pytest.raises(UsageError, match=f"Say which: --data.label_type [a-z ]*{label_type}.*label_column off"):
         opened(listed(tmp_path, labels))
+    assert read(opened(listed(tmp_path, labels), label_type=label_type))[0] == first
+    assert class_names(opened(listed(tmp_path, labels), label_type="multiclass").train) == set(map(str, labels))
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        (["1,5 kg", "2,25 kg", "n/a", "1.234,5 kg", "3"], [1.5, 2.25, None, 1234.5, 3]),
+        (["$1,234.50", "$12", "$.5"], [1234.5, 12, 0.5]),
+        (["-1", "\N{MINUS SIGN}2.5", "1e-3", "1 000", "1.234"], [-1, -2.5, 0.001, 1000, 1.234]),
+    ],
+)
+def test_other_ways_to_write_numbers(cells, numbers, tmp_path):
+    assert read(opened(listed(tmp_path, cells), label_type="regression")) == numbers
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [(["1 kg", "300 g"], "one unit"), (["1,234", "5"], "thousands or decimals"), (["1", "heavy"], "'heavy' is no")],
+)
+def test_numbers_that_cannot_be_trusted_are_refused(cells, cause, tmp_path):
+    with pytest.raises(UsageError, match=cause):
+        opened(listed(tmp_path, cells), label_type="regression")
 
 
 @pytest.mark.parametrize("name", ["a.csv", "metadata.csv"])
-def test_a_row_for_each_label_is_several_labels_too(name, tmp_path):
-    root = write_files(tmp_path, {"a.png": IMAGE, name: b"path,label\na.png,cat\na.png,dog\n"})
-    with pytest.raises(UsageError, match="several labels, such as 'cat;dog'"):
-        opened(root if name == "metadata.csv" else root / name)
+def test_a_row_for_each_label_is_tags_unless_it_may_be_a_slip(name, tmp_path):
+    root = write_files(tmp_path, {"a.png": IMAGE, name: b"path,label\na.png,cat\na.png,sea lion\n"})
+    place = root if name == "metadata.csv" else root / name
+    with pytest.raises(UsageError, match=r"several labels, such as 'cat;sea lion'\. If that is a slip"):
+        opened(place)
+    assert read(opened(place, label_type="multilabel")) == [["cat", "sea lion"]]
+    with pytest.raises(UsageError, match="several labels"):
+        opened(place, label_type="multiclass")
+
+
+def test_a_column_for_each_tag(tmp_path):
+    table = write_files(
+        tmp_path, {"a.csv": b"path,dent,rust,lot\na.png,1,0,7\nb.png,0,0,7\nc.png,TRUE,x,7\nd.png,,,7\n"}
+    )
+    assert read(opened(table / "a.csv", label_column="dent, rust")) == [["dent"], [], ["dent", "rust"], None]
+    with pytest.raises(UsageError, match="The column lot holds '7'"):
+        opened(table / "a.csv", label_column="dent,lot")
+
+
+@pytest.mark.parametrize(
+    ("cells", "feature", "expected"),
+    [
+        ([[0, 1], [1], []], datasets.List(datasets.ClassLabel(names=["b", "a"])), [["a", "b"], ["a"], []]),
+        ([[0, 1, 1], [1, 0, 0], [0, 0, 0]], datasets.List(datasets.Value("float32")), [["1", "2"], ["0"], []]),
+        ([["x", "y"], ["y"], ["x"]], datasets.List(datasets.Value("string")), [["x", "y"], ["y"], ["x"]]),
+    ],
+)
+def test_lists_in_a_data_set_are_tags_where_labels_are_needed(cells, feature, expected):
+    dataset = datasets.Dataset.from_dict({"image": [IMAGE] * 3, "labels": cells}).cast_column("labels", feature)
+    assert opened("unused", dataset).train.labels is None
+    assert read(open_data(DataSettings(holdout=0), dataset, supervised=True)) == expected
+
+
+def test_minus_one_is_a_number_among_measurements():
+    numbers = [-1.0, *MEASURED.tolist()]
+    assert read(opened("unused", datasets.Dataset.from_dict({"image": [IMAGE] * 109, "label": numbers}))) == numbers
 
 
 @pytest.mark.parametrize(
@@ -117,10 +182,9 @@ def test_classes_that_look_like_slips_are_pointed_out(slip, tmp_path):
 def test_each_command_does_what_it_can(finished_run, tmp_path):
     root = in_folder(tmp_path / "data", TAGS * 2)
     assert embed(finished_run, root).labels == TAGS * 2
-    with pytest.raises(UsageError, match="several labels"):
-        evaluate(finished_run, root, holdout=0.5)
-    with pytest.raises(UsageError, match=r"another column with --data\.label_column\.$"):
-        open_data(DataSettings(train=str(root)), supervised=True)
+    assert evaluate(finished_run, root, holdout=0.5)["metric"] == "mean_average_precision"
+    with pytest.raises(UsageError, match="attentive probe predicts only classes"):
+        evaluate(finished_run, root, holdout=0.5, probes=["attentive"])
     assert run_command("train", *tiny_flags(root, tmp_path / "run", {"data.label_column": "off"})).returncode == 0
     assert "knn" not in json.loads((tmp_path / "run/results.json").read_text())
 

@@ -13,9 +13,10 @@ from hf_jepa.cli.flags import given_settings
 from hf_jepa.cli.parser import build_parser
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from hf_jepa.run import train as run
-from tests.backbones.makers import save_parent
+from tests.backbones.makers import save_parent, save_timm
 from tests.commands.test_convert import checkpoint
 from tests.helpers import ROOT, TINY_PRIOR, TINY_SLOTS, run_command, run_script, train_tiny
+from tests.labelled import write_parts, write_scenes, write_tiles
 from tests.objectives.contrastive.makers import caption_rows, write_table
 from tests.recipe.test_yaml_file import REFERENCE
 
@@ -36,6 +37,7 @@ GIVEN = {
     "hub": {"out": "finished_run"},
     "mixers": {"out": "s5_run"},
     "onnx": {"out": "finished_run"},
+    **{page: {"out": "finished_run"} for page in ("predicting", "searching", "segmentation")},
     "text": {"runs/vjepa": "video_run"},
 }
 
@@ -66,6 +68,13 @@ def files(photos, videos, text_model, tmp_path_factory):
     save_parent(root / "facebook/dinov2-small", "dinov2")
     save_parent(root / "facebook/ijepa_vith14_1k", "ijepa")
     save_parent(root / "facebook/vjepa2-vitl-fpc64-256", "vjepa2")
+    save_timm(root / "timm/resnet18.a1_in1k")
+    write_parts(root, 24)
+    (root / "labels.csv").write_text(
+        "file,label\n" + "".join(f"{n}.png,{('good', 'crack')[n % 2]}\n" for n in range(12))
+    )
+    write_scenes(root / "scenes", 4)
+    write_tiles(root / "tiles", 4)
     (root / "config.yaml").write_text(REFERENCE)
     torch.save(checkpoint(), root / "jepa-ep300.pth.tar")
     return root

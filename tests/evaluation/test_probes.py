@@ -12,7 +12,7 @@ from hf_jepa.data.sources.sample import SAMPLE_FILE
 from hf_jepa.evaluation.features import labelled_features
 from hf_jepa.evaluation.features.labelled_features import LabelledFeatures, stratified_folds, stratified_mask
 from hf_jepa.evaluation.intervals import wilson_interval
-from hf_jepa.evaluation.probes import linear
+from hf_jepa.evaluation.probes import linear, linear_models
 from hf_jepa.evaluation.probes.attentive import attentive_predict
 from hf_jepa.evaluation.probes.knn import KnnProbe, knn_predict
 from hf_jepa.evaluation.probes.linear import LinearClassifier, choose_strength
@@ -46,14 +46,18 @@ def test_knn_agrees_with_scikit_learn(chunk, fashion, monkeypatch):
 def test_the_linear_probe_agrees_with_scikit_learn_at_any_scale(scale, streamed, fashion, monkeypatch):
     if streamed:
         monkeypatch.setattr(labelled_features, "CHUNK_ROWS", 700)
-        monkeypatch.setattr(linear, "MAX_CACHED_VALUES", 0)
+        monkeypatch.setattr(linear_models, "MAX_CACHED_VALUES", 0)
     train, test = (LabelledFeatures.of(features * scale, labels) for features, labels in fashion)
     strength = choose_strength(train)
     assert strength == choose_strength(LabelledFeatures.of(*fashion[0]))
-    ours = LinearClassifier(train).fit(strength).accuracy(test)
+    ours = accuracy(LinearClassifier(train).fit(strength), test)
     for c, tolerance in ((strength, 0.003), (1.0, 0.01)):
         theirs = make_pipeline(StandardScaler(), LogisticRegression(C=c, max_iter=2000)).fit(*fashion[0])
         assert ours == pytest.approx(theirs.score(*fashion[1]), abs=tolerance)
+
+
+def accuracy(model, rows):
+    return (model.outputs(rows).argmax(1).numpy() == rows.labels).mean()
 
 
 def test_leave_one_out_agrees_with_scikit_learn(fashion):
@@ -83,7 +87,7 @@ def test_the_penalty_is_chosen_on_a_sample_of_a_large_set(fashion, monkeypatch):
 
 def test_constant_features_score_chance():
     constant = LabelledFeatures.of(np.full((100, 4), 0.3), np.arange(100) % 4)
-    assert LinearClassifier(constant).fit(choose_strength(constant)).accuracy(constant) == 0.25
+    assert accuracy(LinearClassifier(constant).fit(choose_strength(constant)), constant) == 0.25
 
 
 def test_the_attentive_probe_finds_what_the_mean_hides():
@@ -98,7 +102,7 @@ def test_the_attentive_probe_finds_what_the_mean_hides():
         return lambda order: ((tokens[first + part], part) for part in np.array_split(order, -(-len(order) // 32)))
 
     means = LabelledFeatures.of(tokens.mean(1).numpy(), labels)
-    assert LinearClassifier(means.take(np.arange(300))).fit(1).accuracy(means.take(np.arange(300, 400))) < 0.65
+    assert accuracy(LinearClassifier(means.take(np.arange(300))).fit(1), means.take(np.arange(300, 400))) < 0.65
     assert (attentive_predict(batches(0), labels[:300], batches(300), 100, 32) == labels[300:]).mean() > 0.95
 
 

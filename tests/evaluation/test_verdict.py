@@ -15,8 +15,9 @@ from hf_jepa.evaluation.comparison import Standing, compare, sign_test
 from hf_jepa.evaluation.evaluator import Judgement
 from hf_jepa.evaluation.features.eval_subset import EvalSubset
 from hf_jepa.evaluation.features.labelled_features import LabelledFeatures
+from hf_jepa.evaluation.metrics import Accuracy
 from hf_jepa.evaluation.probes.knn import KnnProbe
-from hf_jepa.evaluation.probes.verdict import probe_verdict, regression_warnings
+from hf_jepa.evaluation.probes.verdict import decline_warnings, probe_verdict
 from hf_jepa.run.budget import StepTiming
 from tests.helpers import TINY, run_command, train_tiny, write_pictures
 
@@ -76,12 +77,12 @@ def judged(knn, linear=800):
 
 
 def test_only_a_fall_beyond_chance_is_a_regression():
-    assert not regression_warnings(judged(790))
-    assert "fallen from 80.0% at step 0" in regression_warnings(judged(700))[0]
-    words = [probe_verdict(judged(knn)).partition(":")[0] for knn in (700, 810, 900)]
+    assert not decline_warnings(judged(790), Accuracy())
+    assert "fallen from 80.0% at step 0" in decline_warnings(judged(700), Accuracy())[0]
+    words = [probe_verdict(judged(knn), Accuracy()).partition(":")[0] for knn in (700, 810, 900)]
     assert words == ["Getting worse", "No clear gain", "Learning"]
-    assert not regression_warnings(judged(700, linear=900))
-    assert probe_verdict(judged(700, linear=900)).startswith("Mixed so far")
+    assert not decline_warnings(judged(700, linear=900), Accuracy())
+    assert probe_verdict(judged(700, linear=900), Accuracy()).startswith("Mixed so far")
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -19,7 +19,7 @@ def built(unbroken):
     recipe = Recipe.from_layers(read_recipe_file(unbroken / "recipe.yaml"))
     recipe.data.expect_captions(recipe.objective.needs_captions, "the test")
     data = open_data(recipe.data)
-    recipe.objective.set_classes(data.class_names)
+    recipe.objective.set_targets(data.targets)
     recipe.objective.resolve(recipe.model, recipe.data)
     images = data.train
     reader = reader_for(recipe.data, recipe.model.image_size, recipe.model.num_frames)

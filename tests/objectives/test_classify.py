@@ -14,6 +14,7 @@ from transformers import AutoModelForImageClassification, pipeline
 from hf_jepa import Clock, Recipe, UsageError, embed, train
 from hf_jepa.data.loading import Sample
 from hf_jepa.data.rng import Draws
+from hf_jepa.data.targets import Targets
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from tests.helpers import TINY, picture, read_metrics, train_tiny, write_pictures
 
@@ -50,7 +51,7 @@ def build(trained):
     def built(**settings):
         changes = {f"objective.{key}": value for key, value in settings.items()}
         recipe = Recipe.from_layers(read_recipe_file(trained / "recipe.yaml"), changes)
-        recipe.objective.set_classes(["a", "b", "c"])
+        recipe.objective.set_targets(Targets("multiclass", ["a", "b", "c"]))
         torch.manual_seed(0)
         return recipe.objective.build(recipe.model, recipe.data)
 

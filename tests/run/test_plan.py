@@ -4,6 +4,7 @@ import torch
 from hf_jepa import Recipe, UsageError
 from hf_jepa.common.machine import Machine
 from hf_jepa.data.survey import Survey
+from hf_jepa.data.targets import Targets
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from hf_jepa.run import plan
 from tests.helpers import ROOT
@@ -145,7 +146,7 @@ def test_the_recipes_can_be_planned(name):
 
 def test_mttt_s_patch_benchmark_has_the_published_size():
     recipe = planned(CLUSTER, 10**6, 400, layers=[read_recipe_file(ROOT / "recipes/classify/mttt_patches.yaml")])
-    recipe.objective.set_classes([str(number) for number in range(1000)])
+    recipe.objective.set_targets(Targets("multiclass", [str(number) for number in range(1000)]))
     with torch.device("meta"):
         objective = recipe.objective.build(recipe.model, recipe.data)
     assert sum(parameter.numel() for parameter in objective.parameters()) == pytest.approx(24.6e6, abs=0.05e6)

@@ -140,9 +140,12 @@ class StockBackbone(TrainableBackbone):
             nn.init.constant_(weight, bias if weight.ndim == 1 else 0.0)
         return classifier
 
-    def last_layer(self, classifier: Any) -> nn.Module:
-        """The layer that gives the logits of a classifier on this encoder."""
-        return classifier.classifier
+    def with_head(self, head: dict[str, Any]) -> Any:
+        config = copy.deepcopy(self.model.config)
+        config.update(head)
+        classifier = self.new_classifier(config)
+        type(self)(classifier.base_model).load_parent(self.model)
+        return classifier.eval()
 
     def as_settings(self, data: DataSettings) -> tuple[dict[str, Any], dict[str, Any]]:
         architecture, values = self.shape()

@@ -137,6 +137,13 @@ class Vit(TrainableBackbone):
     def load_parent(self, parent: Any) -> None:
         load_resized(parent, self.model)
 
+    def with_head(self, head: dict[str, Any]) -> Any:
+        config = copy.deepcopy(self.model.config)
+        config.update(head | {"pre_logits": False})
+        classifier = JepaForImageClassification(config)
+        classifier.base_model.load_state_dict(self.model.state_dict())
+        return classifier.eval()
+
     def with_bands(self, bands: int, starts_with_rgb: bool) -> Any:
         weight = stem_for_bands(self.model.embeddings.projection.weight, bands, starts_with_rgb)
         return self._copy({"num_channels": bands}, {"embeddings.projection.weight": weight})

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoVideoProcessor, VJEPA2VideoProcessor
 
 from ...common.errors import UsageError
 from ...data.settings import DataSettings, Media
-from ...hub.files import CONFIG_FILE, PREDICTOR_FOLDER
+from ...hub.files import CONFIG_FILE, LABEL_TYPE_KEY, PREDICTOR_FOLDER
 from ...hub.usage import Readout, encoder_usage
 from ...models import layouts
 from ...models.encoder import JepaEncoder, JepaEncoderConfig
@@ -27,7 +27,13 @@ from .stock_formats import PLACEHOLDER_KEY, own_encoder, own_predictor_config, p
 # Parts of stock models that lie outside the encoder. They are named in the plan, and are no error.
 HEADS = ("pooler", "classifier", "pre_logits", "embeddings.mask_token")
 KEPT_HEADS = ("pooler", "embeddings.mask_token")  # those that `AutoModel` loads
-HEAD_KEYS = ("id2label", "label2id", "problem_type", "auto_map")  # in a config, about parts that are not kept
+HEAD_KEYS = (
+    "id2label",
+    "label2id",
+    "problem_type",
+    LABEL_TYPE_KEY,
+    "auto_map",
+)  # in a config, about parts that are not kept
 MASK_TOKENS = "predictor.embeddings.mask_tokens"
 PREDICTORS = {
     JepaPredictorConfig.model_type: (JepaPredictor, JepaPredictorConfig),
@@ -110,6 +116,7 @@ class VitKind(ModelKind):
 
     def _with_head(self, classifier: Any, config: Any, encoder: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
         config.update(picked(classifier.config, "id2label", "label2id", "problem_type"))
+        config.update(picked(classifier.config, LABEL_TYPE_KEY) if hasattr(classifier.config, LABEL_TYPE_KEY) else {})
         config.architectures = [self.classifier_class]
         if self.model_type == "vjepa2":  # The pipeline reads `num_frames`.
             config.update(picked(classifier.config, "num_pooler_layers", "num_frames"))

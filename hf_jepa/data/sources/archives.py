@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,7 @@ from .files import is_url, open_url
 from .frame_folders import gather_frames
 from .label_tables import LabelledFiles
 from .lists import LIST_SUFFIXES
+from .mask_pairs import paired_masks
 from .masks import MASKS, find_masks, image_of_mask, mask_folder, masks_note
 from .source import Source
 from .splits import HELD_OUT, NOT_IMAGES, VIDEOS, split_in_cell, split_named
@@ -90,6 +92,7 @@ def open_archive(path: Path, settings: DataSettings) -> Source:
     skipped.update({FEATURE_FILES: len(features), MASKS: len(masks)})
     names = sorted(fetchers.keys() - features - masks)
     images = ArchiveImages(names, [fetchers[name] for name in names])
+    images.masks = paired_masks(names, masks, partial(_fetched, {name: fetchers[name] for name in masks}))
     rows = [columns.get(_key(name), {}) for name in names]
     images.labels = Labels.from_values(row.get(settings.label_column or "cls") for row in rows)
     images.groups = Labels.from_values(row.get(settings.group_column or "") for row in rows)
@@ -226,6 +229,10 @@ def _read_sidecar(name: str, content: bytes, settings: DataSettings, row: dict[s
     else:
         return False
     return True
+
+
+def _fetched(fetchers: dict[str, Callable[[], bytes]], name: str) -> bytes:
+    return fetchers[name]()
 
 
 def _key(name: str) -> str:

@@ -1,10 +1,12 @@
 """Finding a table's columns by name."""
 
+import json
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from ...common.errors import UsageError, did_you_mean
+from ..image_set import label_name
 from ..settings import NO_LABELS, DataSettings
 from .splits import HELD_OUT, split_in_cell
 
@@ -12,6 +14,7 @@ IMAGE_NAMES = ("image", "img", "path", "filepath", "imagepath", "file", "filenam
 ID_NAMES = ("imageid", "imagename", "imgid", "fileid", "id")  # which may hold the names of files, without suffixes
 VIDEO_NAMES = ("video", "videopath", "videofile", "videourl", "clip", "mp4", "frames", "framedir")
 LABEL_NAMES = ("label", "class", "cls", "classname", "labelname", "category", "target")
+MASK_NAMES = ("mask", "maskpath", "maskfile", "segmentation", "segmentationmask", "annotation")
 OTHER_SPLIT_NAMES = (
     "set",
     "subset",
@@ -25,6 +28,7 @@ OTHER_SPLIT_NAMES = (
     "fold",
 )
 NAMED_COLUMNS = 8
+FLAGS = {**dict.fromkeys(("1", "true", "yes", "y", "x"), True), **dict.fromkeys(("0", "false", "no", "n", ""), False)}
 
 
 class MissingColumn(UsageError):
@@ -68,6 +72,22 @@ def find_column(columns: Collection[str], named: str | None, usual: Collection[s
     return by_plain_name[plain_name(named)]
 
 
+def flag_columns(columns: Collection[str], settings: DataSettings) -> list[str]:
+    """The columns, one for each tag, if `data.label_column` joins several names by commas."""
+    named = settings.named_label_column or ""
+    if "," not in named or plain_name(named) in map(plain_name, columns):
+        return []
+    return [str(find_column(columns, name.strip(), (), "label_column")) for name in named.split(",") if name.strip()]
+
+
+def tags_in(row: Mapping[str, Any]) -> str | None:
+    """The label of a row of `flag_columns`, as a JSON list. A row with every cell empty has none."""
+    cells = {column: re.sub(r"[.,]0+$", "", (label_name(cell) or "").lower()) for column, cell in row.items()}
+    if odd := [column for column, cell in cells.items() if cell not in FLAGS]:
+        raise UsageError(f"The column {odd[0]} holds {cells[odd[0]][:30]!r}. Joined columns must hold 0 or 1.")
+    return json.dumps([column for column, cell in cells.items() if FLAGS[cell]]) if any(cells.values()) else None
+
+
 def find_split_column(columns: Collection[str], cells_of: Callable[[str], Iterable[Any]]) -> str | None:
     """The column named `split`, or one with a name like `subset` whose cells name a held-out split."""
     others = (
@@ -87,4 +107,5 @@ def unused_columns(
     if not others or settings.ignores_labels or settings.reads_captions:
         return []
     choice = others[0] if len(others) == 1 else f"and one of {', '.join(others[:NAMED_COLUMNS])}"
-    return [f"No column of {place} is known to hold classes. If one does, pass --data.label_column {choice}."]
+    flags = " Join columns of 0 and 1 by commas." * (len(others) > 1)
+    return [f"No column of {place} is known to hold labels. If one does, pass --data.label_column {choice}.{flags}"]

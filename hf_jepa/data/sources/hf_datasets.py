@@ -2,9 +2,10 @@
 
 import glob
 import hashlib
+import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
@@ -18,7 +19,19 @@ from ..image_set import UNLABELLED, ImageSet, Item, Labels, Subset, label_name
 from ..settings import DataSettings
 from ..streams import Fetched, Stream
 from .annotations import Annotations, merged_rows
-from .columns import LABEL_NAMES, find_column, find_split_column, media_names, names_only_videos, unused_columns
+from .columns import (
+    LABEL_NAMES,
+    MASK_NAMES,
+    MissingColumn,
+    find_column,
+    find_split_column,
+    flag_columns,
+    media_names,
+    names_only_videos,
+    plain_name,
+    tags_in,
+    unused_columns,
+)
 from .files import fetch_file, fetch_video, files_root, is_url
 from .source import Source, Split
 from .splits import HELD_OUT, SPLIT_WORDS, TRAIN, divide_by_column, split_in_cell, unknown_splits
@@ -82,8 +95,10 @@ def splits_of(loaded: Any, settings: DataSettings, notes: list[str], root: Path 
         columns = _Columns.find(dataset.features, settings, files_root(settings, root), split_column)
         if isinstance(feature := dataset.features[columns.image], datasets.Image | datasets.Video):
             dataset = dataset.cast_column(columns.image, type(feature)(decode=False))
-        if not columns.label:
-            taken = (columns.image, columns.group, split_column, *columns.annotations.columns)
+        if columns.mask:
+            dataset = dataset.cast_column(columns.mask, datasets.Image(decode=False))
+        if not columns.labels:
+            taken = (columns.image, columns.mask, columns.group, split_column, *columns.annotations.columns)
             notes += _label_notes(dataset.features, taken, settings)
         if streamed:
             if split_column:
@@ -93,7 +108,7 @@ def splits_of(loaded: Any, settings: DataSettings, notes: list[str], root: Path 
                     f"Rows whose {split_column} is validation or test are left out of the stream. To score on them, "
                     "do not stream it."
                 )
-            used = filter(None, (columns.image, columns.label, *columns.annotations.columns))
+            used = filter(None, (columns.image, *columns.labels, *columns.annotations.columns))
             dataset = dataset.select_columns(list(dict.fromkeys(used)))
             splits[str(name)] = Stream(
                 [partial(_shard, dataset, index, columns) for index in range(dataset.num_shards)],
@@ -124,7 +139,10 @@ def _label_notes(features: dict[str, Any], taken: tuple[str | None, ...], settin
 
     single = [name for name, feature in features.items() if isinstance(feature, datasets.ClassLabel | datasets.Value)]
     others = [name for name in features if name not in (*single, *taken) and not settings.ignores_labels]
-    unusable = [f"Columns that hold more than one class in a row are not used: {', '.join(others)}."] * bool(others)
+    unusable = [
+        f"Columns that hold more than one class in a row are not used: {', '.join(others)}. For tags, name one with "
+        "--data.label_column."
+    ] * bool(others)
     return unused_columns("the data set", single, taken, settings) + unusable
 
 
@@ -176,9 +194,12 @@ def _identities(dataset: Any, column: str) -> list[Any]:
 @dataclass(frozen=True)
 class _Columns:
     image: str
-    label: str | None
+    mask: str | None
+    labels: list[str]  # the one of labels, or one for each tag
     group: str | None
     class_names: list[str] | None
+    tag_names: list[str] | None  # if a label is a list of their numbers
+    is_regression: bool
     root: Path
     annotations: Annotations
     is_video: bool
@@ -200,6 +221,12 @@ class _Columns:
 
         has_videos = settings.is_video and any(isinstance(feature, datasets.Video) for feature in features.values())
         kind = datasets.Video if has_videos else datasets.Image
+        pictures = [name for name, feature in features.items() if isinstance(feature, datasets.Image)]
+        mask = find_column(pictures, None, (*MASK_NAMES, "label"), "") if len(pictures) > 1 else None
+        mask = (
+            None if mask and settings.image_column and plain_name(mask) == plain_name(settings.image_column) else mask
+        )
+        features = {name: feature for name, feature in features.items() if name != mask}
         image = by_type_or_name(kind, settings.image_column, media_names(settings), "image")
         if image is None and settings.reads_captions and names_only_videos(features):
             raise HoldsVideos("The data set holds videos. Pass --data.media video.")
@@ -207,11 +234,14 @@ class _Columns:
             raise UsageError(
                 f"No column holds {settings.noun}. Name one of {', '.join(features)} with --data.image_column."
             )
-        label = by_type_or_name(datasets.ClassLabel, settings.label_column, LABEL_NAMES, "label")
+        flags = flag_columns(features, settings)
+        label = None if flags else by_type_or_name(datasets.ClassLabel, settings.label_column, LABEL_NAMES, "label")
+        tag = getattr(features[label], "feature", None) if label else None
         if label and not isinstance(features[label], datasets.ClassLabel | datasets.Value):
-            if settings.label_column:
-                raise UsageError(f"data.label_column: {label} must hold one label in each row.")
-            label = None
+            if not settings.label_column and settings.has_classes:  # It may list the classes of boxes.
+                label = None
+            elif not isinstance(tag, datasets.ClassLabel | datasets.Value):
+                raise MissingColumn(f"data.label_column: {label} must hold one label in each row, or a list of them.")
         group = find_column(features, settings.group_column, (), "group_column")
         class_names = getattr(features[label], "names", None) if label else None
         element = features[image]
@@ -219,7 +249,17 @@ class _Columns:
             element = element.feature
         annotations = Annotations.find(features, settings)
         return cls(
-            image, label, group, class_names, root, annotations, settings.is_video, getattr(element, "dtype", None)
+            image,
+            mask,
+            [label] if label else flags,
+            group,
+            class_names,
+            getattr(tag, "names", None),
+            settings.label_type == "regression",
+            root,
+            annotations,
+            settings.is_video,
+            getattr(element, "dtype", None),
         )
 
     def stored(self, cell: Any) -> Any:
@@ -231,8 +271,13 @@ class _Columns:
             cell = cell.get("bytes") or cell.get("path")
         return (fetch_video if self.is_video else fetch_file)(cell, self.root) if isinstance(cell, str) else cell
 
-    def label_of(self, value: Any) -> str | None:
-        if value is None or value == UNLABELLED:
+    def label_of(self, row: Mapping[str, Any]) -> str | None:
+        if len(self.labels) != 1:
+            return tags_in({column: row[column] for column in self.labels})
+        value = row[self.labels[0]]
+        if isinstance(value, list):
+            return json.dumps([self.tag_names[tag] for tag in value if tag != UNLABELLED] if self.tag_names else value)
+        if value is None or (value == UNLABELLED and not self.is_regression):
             return None
         return self.class_names[value] if self.class_names else label_name(value)
 
@@ -241,20 +286,32 @@ class DatasetImages(ImageSet):
     def __init__(self, dataset: Any, columns: _Columns) -> None:
         values = partial(_values, dataset)
         self.columns = columns
-        if columns.label and columns.class_names:
-            ids = [UNLABELLED if value is None else value for value in values(columns.label)]
+        if columns.class_names:
+            ids = [UNLABELLED if value is None else value for value in values(columns.labels[0])]
             self.labels = Labels(np.array(ids, dtype=np.int64), columns.class_names, are_declared=True)
-        elif columns.label:
-            self.labels = Labels.from_values(map(columns.label_of, values(columns.label)))
+        elif columns.labels:
+            rows = zip(*map(values, columns.labels), strict=True)
+            self.labels = Labels.from_values(
+                columns.label_of(dict(zip(columns.labels, row, strict=True))) for row in rows
+            )
         self.groups = Labels.from_values(values(columns.group)) if columns.group else None
         columns.annotations.attach(self, {name: values(name) for name in columns.annotations.columns})
         self.rows = dataset.select_columns(columns.image).with_format(None)
+        if columns.mask:
+            cells = dataset.select_columns(columns.mask)
+            are_given = (cell.is_valid for batch in cells.with_format("arrow").iter(1024) for cell in batch[0])
+            fetch = partial(_mask_at, cells.with_format(None), columns)
+            self.masks = [partial(fetch, row) if is_given else None for row, is_given in enumerate(are_given)]
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def fetch(self, index: int) -> Any:
         return self.columns.stored(self.rows[index][self.columns.image])
+
+
+def _mask_at(cells: Any, columns: _Columns, row: int) -> Any:
+    return columns.stored(cells[row][columns.mask])
 
 
 def _is_array(cell: Any) -> bool:
@@ -270,7 +327,7 @@ def _shard(dataset: Any, index: int, columns: _Columns) -> Iterator[Item]:
             if in_memory is None or isinstance(in_memory, str | list)
             else Fetched(in_memory)
         )
-        label, annotations = columns.label_of(row.get(columns.label)), columns.annotations
+        label, annotations = columns.label_of(row), columns.annotations
         yield Item(
             f"shard {index}, row {row_number}", label, fetch, annotations.span(row), annotations.description(row)
         )

@@ -116,8 +116,10 @@ class LabelledFiles:
     def _with_classes_only(self, table: _Table) -> _Table:
         """Drop the labels of a table that was merely found, such as one of sizes or boxes, if they are no classes."""
         is_meant = is_metadata(table.name) or self.settings.named_label_column or "label" in table.name.lower()
+        is_meant = is_meant or not self.settings.has_classes
         if not is_meant and (problem := why_no_classes(Counter(table.labels.values()), table.name)):
-            self.notes.append(f"The labels in {table.name} are not used. {problem}.")
+            advice = f"To use them, pass --data.label_column {table.label_column}." * (table.label_column != "2")
+            self.notes.append(f"The labels in {table.name} are not used. {problem}. {advice}".strip())
             table.labels = {}
         return table
 

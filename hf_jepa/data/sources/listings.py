@@ -16,6 +16,7 @@ from .folders import is_media_file
 from .frame_folders import gather_frames
 from .label_tables import LabelledFiles, is_metadata
 from .lists import LIST_SUFFIXES, open_list
+from .mask_pairs import paired_masks
 from .masks import MASKS, find_masks, masks_note
 from .sidecars import beside_samples, unread_annotations
 from .source import Source
@@ -48,7 +49,9 @@ def open_listing(root: Path, names: list[str], settings: DataSettings, skipped: 
     if masks := find_masks(images, root.joinpath):
         skipped[MASKS] += len(masks)
         images = [name for name in images if name not in masks]
-    files, images = gather_frames(FileImages(root, images), images, settings, skipped)
+    stills = FileImages(root, images)
+    stills.masks = paired_masks(images, masks, root.joinpath)
+    files, images = gather_frames(stills, images, settings, skipped)
     containers = [name for name in others if name.lower().endswith(CONTAINER_SUFFIXES)]
     lists = [name for name in others if name.lower().endswith(LIST_SUFFIXES) and "/" not in name]
     tables = [name for name in lists if not name.lower().endswith(".txt")]

@@ -18,14 +18,17 @@ from .annotations import CAPTION_NAMES, Annotations, class_name, merged_rows
 from .columns import (
     ID_NAMES,
     LABEL_NAMES,
+    MASK_NAMES,
     find_column,
     find_split_column,
+    flag_columns,
     media_names,
     names_only_videos,
     plain_name,
+    tags_in,
     unused_columns,
 )
-from .files import FileImages, FileVideos, files_root, is_url
+from .files import FileImages, FileVideos, fetch_file, files_root, is_url
 from .listed_paths import locate
 from .source import Source
 from .splits import TRAIN, divide_by_column, split_in_cell, unknown_splits
@@ -56,7 +59,15 @@ def open_list(path: Path, settings: DataSettings, search: bool = True) -> Source
     skipped = Counter({"rows with no file": images.files.count("")})
     named = [split if file else ... for file, split in zip(images.files, rows.splits, strict=True)]
     if not images.descriptions:
-        notes += _join_repeated_rows(images, path.name)
+        repeats = _join_repeated_rows(images)
+        if not settings.has_classes:  # A row for each tag is one sample, which must not be both fitted and scored.
+            firsts = {(images.files[row], images.span(row), named[row]): row for row in reversed(range(len(images)))}
+            kept = set(firsts.values())
+            named = [split if row in kept else ... for row, split in enumerate(named)]
+        elif repeats:
+            notes.append(
+                f"{repeats:,} rows of {path.name} repeat an earlier row's file, which then counts more than once."
+            )
     elif not settings.relevance:  # A relevance matrix needs the rows unmerged.
         is_left = merged_rows(images, list(zip(images.files, map(str, named), strict=True)))
         named = [split if stays else ... for split, stays in zip(named, is_left, strict=True)]
@@ -79,6 +90,9 @@ def read_list(path: Path, settings: DataSettings, content: bytes | None = None) 
     file_column = _file_column(table, settings, path, is_sample)
     images = (FileVideos if settings.is_video else FileImages)(root, [_tidy_path(cell) for cell in table[file_column]])
 
+    if flags := flag_columns(table, settings):
+        rows = zip(*map(table.__getitem__, flags), strict=True)
+        table = table | {str(settings.label_column): [tags_in(dict(zip(flags, row, strict=True))) for row in rows]}
     label_column = find_column(table, settings.label_column, LABEL_NAMES, "label_column")
     annotations = Annotations.find(table, settings)
     if label_column is None and list(table) == ["1", "2"] and (settings.reads_captions or not settings.ignores_labels):
@@ -90,6 +104,9 @@ def read_list(path: Path, settings: DataSettings, content: bytes | None = None) 
         for column in (label_column, group_column)
     )
     annotations.attach(images, table)
+    if (mask_column := find_column(table, None, MASK_NAMES, "")) and mask_column not in (file_column, label_column):
+        paths = map(_tidy_path, table[mask_column])
+        images.masks = [partial(fetch_file, path, root) if has_image_suffix(path) else None for path in paths]
 
     split_column = find_split_column(table, table.__getitem__)
     cells = (
@@ -101,19 +118,16 @@ def read_list(path: Path, settings: DataSettings, content: bytes | None = None) 
     return ListedFiles(images, [split_of[cell] for cell in cells], label_column, notes)
 
 
-def _join_repeated_rows(images: FileImages, name: str) -> list[str]:
-    """Give each row all the labels that its sample has in any row, and return a note if samples are repeated."""
+def _join_repeated_rows(images: FileImages) -> int:
+    """Give each row all the labels that its sample has in any row, and count the rows that repeat a sample."""
     if len(set(images.files)) == len(images):
-        return []
+        return 0
     samples = [(file, images.span(row)) for row, file in enumerate(images.files)]
     labels: dict[Any, dict[str | None, None]] = {}
     for row, sample in enumerate(samples):
         labels.setdefault(sample, {})[images.label(row) if sample[0] else None] = None
     images.labels = Labels.from_values(SEVERAL.join(filter(None, labels[sample])) for sample in samples)
-    repeats = sum(count - 1 for (file, _), count in Counter(samples).items() if file)
-    return [f"{repeats:,} rows of {name} repeat an earlier row's file, which then counts more than once."] * bool(
-        repeats
-    )
+    return sum(count - 1 for (file, _), count in Counter(samples).items() if file)
 
 
 def _lists_videos(table: Table, settings: DataSettings) -> bool:

@@ -16,11 +16,11 @@ from .folders import list_files
 from .hf_datasets import is_saved_dataset, open_hub_dataset, open_saved_dataset
 from .listings import open_listing
 from .lists import LIST_SUFFIXES
+from .relabelling import with_wanted_labels
 from .sample import open_sample
 from .sample_videos import open_video_sample
 from .source import Source
 from .splits import HELD_OUT, TRAIN, VIDEOS, is_system_file, split_named
-from .unlabelled import with_wanted_labels
 
 MAX_EXPANSIONS = 1_000_000
 FOR_VIDEOS = "Videos need a video model, which --objective.name vjepa trains."

@@ -45,7 +45,7 @@ def find_masks(names: Sequence[str], fetch: Fetch) -> set[str]:
     for folder, files in by_folder.items():
         may_be_named = re.search(MASK_WORD, " ".join(files).lower())  # One search spares most folders the rest.
         named = {file: image for file in files if (image := image_of_mask(file))} if may_be_named else {}
-        stems = {_image_stem(file) for file in files if file not in named} if named else set()
+        stems = {image_stem(file) for file in files if file not in named} if named else set()
         beside_their_images = {file for file, image in named.items() if image in stems}
         likely.setdefault("", []).extend(sorted(beside_their_images))
         if (place := mask_folder(folder)) and _is_beside_images(place, subfolders):
@@ -65,7 +65,7 @@ def find_masks(names: Sequence[str], fetch: Fetch) -> set[str]:
 
 
 def masks_note(masks: set[str]) -> str:
-    return f"Masks such as {min(masks)} are left out. If they are ordinary images, name all the files in a list."
+    return f"Masks such as {min(masks)} are not samples. If they are ordinary images, name all the files in a list."
 
 
 def image_of_mask(name: str) -> str | None:
@@ -76,12 +76,12 @@ def image_of_mask(name: str) -> str | None:
 
 def mask_folder(folder: str) -> str:
     """The deepest folder on the path `folder` that is named for masks, or ""."""
-    while folder and not _is_named_for_masks(folder):
+    while folder and not is_named_for_masks(folder):
         folder = folder.rpartition("/")[0]
     return folder
 
 
-def _image_stem(name: str) -> str:
+def image_stem(name: str) -> str:
     return re.sub(rf"[ _.-]({IMAGE_WORD})$|^({IMAGE_WORD})[ _.-]", "", stem(name.rpartition("/")[2]).lower())
 
 
@@ -90,7 +90,7 @@ def _has_word(folder: str, word: str) -> bool:
     return re.search(rf"(?i)\b({word})\b", spaced) is not None
 
 
-def _is_named_for_masks(folder: str) -> bool:
+def is_named_for_masks(folder: str) -> bool:
     return _has_word(folder, MASK_WORD) and not _has_word(folder, NEGATION)
 
 
@@ -109,7 +109,7 @@ def _is_beside_images(place: str, subfolders: dict[str, set[str]]) -> bool:
     beside = subfolders[place.rpartition("/")[0]]
     if _has_word(place, IMAGE_WORD) or len(beside) > MAX_FOLDERS_BESIDE:
         return False
-    others = [name for name in beside if not _is_named_for_masks(name)]
+    others = [name for name in beside if not is_named_for_masks(name)]
     return bool(others) and all(_has_word(name, IMAGE_WORD) and not _has_word(name, MASK_WORD) for name in others)
 
 

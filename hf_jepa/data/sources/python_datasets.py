@@ -18,10 +18,10 @@ from ..video.frames import is_frame
 from .annotations import Annotations, captions_in
 from .columns import LABEL_NAMES, find_column, find_split_column, media_names, unused_columns
 from .hf_datasets import splits_of
+from .relabelling import with_wanted_labels
 from .source import Source, Split
 from .splits import TRAIN, divide_by_column, unknown_splits
 from .torch_labels import declared_labels, file_of
-from .unlabelled import with_wanted_labels
 
 MAX_ITEMS_READ_FOR_LABELS = 10_000
 FIRST_ITEMS = 8

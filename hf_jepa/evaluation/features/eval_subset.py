@@ -15,10 +15,11 @@ from ...data.formats import UnreadableImage
 from ...data.image_set import ImageSet, Item
 from ...data.reading import ImageReader
 from ...data.rng import Purpose, generator
+from ...data.targets import Targets
 from ...data.unreadable import UnreadableFiles
 from ...hub.usage import POOLING_WORDS
 from ..evaluator import Subject
-from .labelled_features import MAX_CROSS_VALIDATED, LabelledFeatures, class_numbers
+from .labelled_features import MAX_CROSS_VALIDATED, LabelledFeatures
 from .subset_size import classes_to_score, only_classes, probe_seconds, subset_sizes
 
 QUERY_SHARE = 0.2  # of the labelled training images, when there are no others to classify
@@ -51,8 +52,9 @@ class EvalSubset:
         if held_out and self.has_only_held_out_labels:
             train, held_out = held_out, None
         bank_size, query_size = subset_sizes(reader)
-        self.all_classes, self.classes = len(class_names(train)), classes_to_score(train, bank_size)
-        self.has_labels = self.all_classes > 1
+        has_classes, self.has_labels = reader.settings.has_classes, len(class_names(train)) > 1
+        self.all_classes = len(class_names(train)) * has_classes
+        self.classes = classes_to_score(train, bank_size) * has_classes
         if len(self.classes) < self.all_classes:
             train, held_out = only_classes(train, self.classes), held_out and only_classes(held_out, self.classes)
 
@@ -77,9 +79,9 @@ class EvalSubset:
             raise failures.error(f"Too few {reader.settings.noun} can be read to measure the run on")
 
         labels = [item.label for item in self.items]
-        self.class_names = list(dict.fromkeys(labels[: self.sizes[0]]))
-        self.labels = class_numbers(labels, self.class_names)
-        if self.has_held_out and (self.labels[-self.queries :] < 0).all():
+        self.targets = Targets.of(reader.settings.label_type, labels[: self.sizes[0]] if has_classes else labels)
+        self.labels = self.targets.encode(labels)
+        if has_classes and self.has_held_out and (self.labels[-self.queries :] < 0).all():
             raise UsageError(
                 f"The evaluation images share no class with the training images: they have {labels[-1]!r} "
                 f"and so on, in place of {labels[0]!r} and so on."
@@ -99,7 +101,7 @@ class EvalSubset:
         )
 
     def probe_seconds(self) -> float:
-        return probe_seconds(self.sizes[0], len(self.classes), self.is_cross_validated)
+        return probe_seconds(self.sizes[0], len(self.classes or self.targets.names), self.is_cross_validated)
 
     def features(self, subject: Subject) -> Tensor:
         """Return the pooled features of each item. They are cached, so each subject runs only once."""

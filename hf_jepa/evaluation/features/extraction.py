@@ -124,7 +124,7 @@ class _Decoder(Dataset):
             except JepaError as error:
                 return (error,)  # Raised in a worker, it would arrive wrapped in a traceback.
             else:
-                read.append(item._replace(fetch=Fetched(None)))  # It is sent to other processes.
+                read.append(item._replace(fetch=Fetched(None), mask=None))  # It is sent to other processes.
                 inputs.append([prepare(image).clone() for prepare in self.preparations.values()])
         stacked = (torch.stack(column) for column in zip(*inputs, strict=True))
         return read, dict(zip(self.preparations, stacked, strict=False)), failures

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from ...common.atomic import atomic_file
+from ...data.sources.feature_files import CSV_PREFIX
 
-SUFFIXES = (".parquet", ".npy", ".safetensors")
+SUFFIXES = (".parquet", ".npy", ".safetensors", ".csv")
+ORIGIN_KEY = "hf_jepa"  # in a Parquet file's metadata
 HEADER_BYTES = 256  # left free, and filled in when the number of rows is known
 ROW_GROUP_BYTES = 32 * 2**20
 
@@ -24,11 +26,16 @@ def index_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.ids.csv")
 
 
-def write_features(batches: Iterable[tuple[Columns, np.ndarray]], path: Path) -> None:
-    """Write batches of features to a Parquet, `.npy` or safetensors file, which appears only once it is complete."""
+def write_features(
+    batches: Iterable[tuple[Columns, np.ndarray]], path: Path, origin: dict[str, Any] | None = None
+) -> None:
+    """Write batches of features to a file, which appears only once it is complete. Parquet keeps their `origin`."""
     if path.suffix == ".parquet":
         with atomic_file(path, shared=True) as table:
-            _write_parquet(batches, table)
+            _write_parquet(batches, table, {ORIGIN_KEY: json.dumps(origin)} if origin else None)
+    elif path.suffix == ".csv":
+        with atomic_file(path, shared=True) as table:
+            _write_csv(batches, table)
     else:
         with atomic_file(index_path(path), shared=True) as index, atomic_file(path, shared=True) as array:
             _write_array_and_index(batches, array, index)
@@ -72,18 +79,30 @@ def _write_array_and_index(batches: Iterable[tuple[Columns, np.ndarray]], path: 
     array.finish()
 
 
+def _write_csv(batches: Iterable[tuple[Columns, np.ndarray]], path: Path) -> None:
+    with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+        table = csv.writer(file)
+        for number, (columns, features) in enumerate(batches):
+            if number == 0:
+                table.writerow([*columns, *(f"{CSV_PREFIX}{column}" for column in range(features.shape[1]))])
+            rows = zip(features, *columns.values(), strict=True)
+            table.writerows([*map(csv_cell, cells), *vector] for vector, *cells in rows)
+
+
 def csv_cell(value: Any) -> Any:
     """Put an apostrophe before text that a spreadsheet would run as a formula.
 
     Text that begins with one gets another, so removing one leading apostrophe always gives the exact value back.
     """
     is_risky = (
-        isinstance(value, str) and re.match(r"['\t\r]|\s*[-=+@]", value) and not re.fullmatch(r"-\d+(\.\d+)?", value)
+        isinstance(value, str)
+        and re.match(r"['\t\r]|\s*[-=+@]", value)
+        and not re.fullmatch(r"-\d+(\.\d+)?(e[-+]\d+)?", value)
     )
     return f"'{value}" if is_risky else value
 
 
-def _write_parquet(batches: Iterable[tuple[Columns, np.ndarray]], path: Path) -> None:
+def _write_parquet(batches: Iterable[tuple[Columns, np.ndarray]], path: Path, metadata: dict[str, str] | None) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -97,7 +116,7 @@ def _write_parquet(batches: Iterable[tuple[Columns, np.ndarray]], path: Path) ->
             )
             for name, values in columns.items()
         }
-        return pa.table({"id": arrays.pop("id"), "embedding": embedding, **arrays})
+        return pa.table({"id": arrays.pop("id"), "embedding": embedding, **arrays}, metadata=metadata)
 
     tables = (table(*batch) for batch in batches)
     waiting = [next(tables)]

@@ -1,7 +1,7 @@
 """Labelled features that need not fit in memory."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from ...data.rng import Purpose, generator
+from ...data.settings import LabelType
+from ...data.targets import label_type_of
 
 CHUNK_ROWS = 8192
 VALIDATION_SHARE = 0.2
@@ -34,10 +36,10 @@ class TokenSource(Protocol):
 
 @dataclass(frozen=True)
 class LabelledFeatures:
-    """A selection of rows from an array of pooled features, with their class ids."""
+    """A selection of rows from an array of pooled features, with their labels."""
 
     features: np.ndarray  # (all rows, width), perhaps mapped from a file
-    all_labels: np.ndarray  # -1 is a class that the training rows lack, and so always a miss
+    all_labels: np.ndarray  # from `Targets.encode`; -1 is a class that the training rows lack, and so always a miss
     chosen: np.ndarray  # the indices of the selected rows
     device: torch.device
     token_source: TokenSource | None = None
@@ -61,8 +63,18 @@ class LabelledFeatures:
         return self.all_labels[self.chosen]
 
     @property
-    def classes(self) -> int:
-        return int(self.all_labels.max()) + 1
+    def label_type(self) -> LabelType:
+        return label_type_of(self.all_labels)
+
+    @property
+    def outputs(self) -> int:
+        """The number of classes or tags, or 1 for a regression."""
+        return int(self.all_labels.max()) + 1 if self.all_labels.ndim == 1 else self.all_labels.shape[1]
+
+    @property
+    def strata(self) -> np.ndarray:
+        """The group of each row that folds and shares are balanced over: its class, or one group for all."""
+        return self.labels if self.all_labels.ndim == 1 else np.zeros(len(self), dtype=np.int64)
 
     def take(self, rows: np.ndarray) -> "LabelledFeatures":
         return replace(self, chosen=self.chosen[rows])
@@ -78,16 +90,12 @@ class LabelledFeatures:
             rows = self.chosen[start : start + (size or CHUNK_ROWS)]
             features = torch.as_tensor(self.features[rows], dtype=torch.float32, device=self.device)
             features = features if self.center is None else features - self.center
-            yield features, torch.as_tensor(self.all_labels[rows], dtype=torch.int64, device=self.device)
-
-    def accuracy(self, predictions: Tensor) -> float:
-        return int((predictions.numpy() == self.labels).sum()) / len(self)
+            yield features, label_tensor(self.all_labels[rows], self.device)
 
 
-def class_numbers(labels: Iterable[str | None], classes: Sequence[str | None]) -> np.ndarray:
-    """Map each label to its index in `classes`, or -1. Labels are matched by name, as each source has its own ids."""
-    number = {name: index for index, name in enumerate(classes)}
-    return np.array([number.get(label, -1) for label in labels])
+def label_tensor(labels: np.ndarray, device: torch.device) -> Tensor:
+    dtype = {"b": torch.bool, "f": torch.float32}.get(labels.dtype.kind, torch.int64)
+    return torch.as_tensor(labels, dtype=dtype, device=device)
 
 
 def stratified_mask(labels: np.ndarray, amount: float, at_least: int = 1) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The features of whole splits, for a model and its baselines. They are kept on disk, so memory does not bound them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,11 +13,12 @@ from ...common.console import say
 from ...common.errors import UsageError
 from ...data.image_set import ImageSet, Subset
 from ...data.sources.source import Split
+from ...data.targets import Targets
 from ...data.unreadable import UnreadableFiles
 from ..evaluator import Subject
 from .extraction import Extractor, report_unreadable
 from .feature_files import ArrayFile
-from .labelled_features import LabelledFeatures, Tokens, class_numbers
+from .labelled_features import LabelledFeatures, Tokens
 
 MAX_CACHED_TOKEN_VALUES = 500_000_000
 
@@ -55,9 +56,9 @@ class StoredSplit:
         stored = {subject: np.load(file.finish(), mmap_mode="r") for subject, file in files.items()}
         return cls(split, ids, labels, stored, extract)
 
-    def labelled(self, subject: Subject, classes: Sequence[str]) -> LabelledFeatures:
+    def labelled(self, subject: Subject, targets: Targets) -> LabelledFeatures:
         tokens = _TokensOnDemand(self, replace(self.extract, subjects=[subject], pooling="tokens"))
-        labels = class_numbers(self.labels, classes)
+        labels = targets.encode(self.labels)
         return LabelledFeatures.of(self.features[subject], labels, PartialState().device, tokens)
 
 
@@ -67,16 +68,16 @@ class StoredSplits:
     def __init__(self, train: StoredSplit, test: StoredSplit | None, views: str = "") -> None:
         self.train, self.test, self.views, self.pooling = train, test, views, train.extract.pooling
         self.sizes = len(train.ids), len((test or train).ids)
-        self.classes = sorted(set(train.labels))
-        if test is None and len(self.classes) < 2:
+        settings, tested = train.extract.reader.settings, test.labels if test else []
+        self.targets = Targets.of(settings.label_type, sorted(train.labels) + ([] if settings.has_classes else tested))
+        if test is None and len(set(train.labels)) < 2:
             raise UsageError("The images that can be read are all of one class, so there is nothing to tell apart.")
-        if test and (unknown := int((class_numbers(test.labels, self.classes) < 0).sum())):
+        if settings.has_classes and (unknown := int((self.targets.encode(tested) < 0).sum())):
             say(f"Warning: {unknown:,} test images are of classes with no training image, and count as misses.")
 
     def train_and_test(self, subject: Subject) -> tuple[LabelledFeatures, LabelledFeatures | None]:
-        return self.train.labelled(subject, self.classes), self.test.labelled(
-            subject, self.classes
-        ) if self.test else None
+        test = self.test.labelled(subject, self.targets) if self.test else None
+        return self.train.labelled(subject, self.targets), test
 
     def protocol(self, method: str, is_pooled: bool) -> str:
         return "; ".join(filter(None, [method, f"pooling: {self.pooling}" * is_pooled, self.views]))

@@ -9,6 +9,7 @@ from ...data.classes import class_names, labelled_rows
 from ...data.image_set import ImageSet, Subset
 from ...data.reading import ImageReader
 from ...data.rng import Purpose, generator
+from ...data.targets import Targets
 from ...data.video.reading import ClipReader
 from .labelled_features import FOLDS
 
@@ -35,11 +36,12 @@ def probe_seconds(samples: int, classes: int, is_cross_validated: bool = False) 
     return samples * width * classes * SECONDS_PER_PRODUCT
 
 
-def affordable_bank_size(train: ImageSet, bank_size: int, seconds: float) -> int:
+def affordable_bank_size(train: ImageSet, targets: Targets, bank_size: int, seconds: float) -> int:
     """Halve `bank_size` until the probes can be fitted in about `seconds`, or no further halving makes sense."""
     labelled = len(labelled_rows(train))
     while bank_size > MIN_BANK_SIZE:
-        if probe_seconds(min(bank_size, labelled), len(classes_to_score(train, bank_size))) <= seconds:
+        outputs = classes_to_score(train, bank_size) if targets.label_type == "multiclass" else targets.names
+        if probe_seconds(min(bank_size, labelled), len(outputs)) <= seconds:
             break
         bank_size = max(MIN_BANK_SIZE, bank_size // 2)
     return bank_size

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ...data.targets import Targets
 from ...training.progress import Scores
 from ..evaluator import Evaluator, Judgement, Measurement, Subject
-from ..features.labelled_features import LabelledFeatures, class_numbers
+from ..features.labelled_features import LabelledFeatures
 from ..features.pixels import pixel_features
 from ..intervals import wilson_interval
 from ..probes.knn import knn_accuracy
@@ -96,7 +97,7 @@ class Samples(Evaluator):
         )
 
     def _real_pixels(self, real: RealImages) -> LabelledFeatures:
-        return _pixels(real.views, class_numbers((item.label for item in real.items), self.classes))
+        return _pixels(real.views, Targets("multiclass", self.classes).encode(item.label for item in real.items))
 
 
 def _pixels(images: Tensor, labels: np.ndarray) -> LabelledFeatures:

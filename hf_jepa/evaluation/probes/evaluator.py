@@ -19,13 +19,14 @@ from ..features.labelled_features import (
     stratified_mask,
 )
 from ..features.pixels import pixel_baseline
+from ..metrics import METRICS
 from ..report.confusion import confusion_matrix
 from ..report.page import Gallery
 from ..report.tables import scores_with_intervals
 from . import DEFAULT_PROBES
 from .knn import KnnProbe
 from .probe import Probe, probes_named
-from .verdict import probe_verdict, regression_warnings
+from .verdict import decline_warnings, probe_verdict
 
 SECONDS_IN_SILENCE = 5
 VALIDATION = "selection_"  # before a probe's name: its score on training samples, where the queries are a test split
@@ -53,6 +54,7 @@ class Probes(Evaluator):
         self.prefixes = self.shown = tuple(probes)
         train, test = data.train_and_test(pixels)
         self.repeats, self.is_cross_validated = count_repeats(train, test), test is None
+        self.metric = METRICS[train.label_type]
 
     def measure(self, subject: Subject) -> Measurement:
         return self.score(subject, *self.data.train_and_test(subject))
@@ -69,22 +71,20 @@ class Probes(Evaluator):
         is_centered: bool = False,
         quiet: bool = False,
     ) -> Measurement:
-        hits = {}
+        scores: Scores = {}
+        per_query, labels = {}, (train if test is None else test).labels
         for name, probe in self.probes.items():
             if is_centered and (probe.ignores_centering or not probe.is_pooled):
                 continue
             if not (probe.quick or quiet):
                 say(f"Fitting the {name} probe ({subject.name}, {len(train):,} images)")
-            hits[name] = (
-                probe.cross_predict(train) == train.labels
-                if test is None
-                else probe.predict(train, test) == test.labels
-            )
-        return Measurement({name: float(each.mean()) for name, each in hits.items()}, per_query=hits)
+            predictions = probe.cross_predict(train) if test is None else probe.predict(train, test)
+            scores |= self.metric.scores(name, predictions, labels)
+            per_query[name] = self.metric.per_query(predictions, labels)
+        return Measurement(scores, per_query=per_query)
 
     def results(self, scores: Mapping[str, Scores]) -> dict[str, Any]:
         train, test = self.data.sizes
-        accuracies = {subject: {name: own[name] for name in self.probes} for subject, own in scores.items()}
         protocols = {
             name: self.data.protocol(probe.protocol(), probe.is_pooled)
             + f"; {probe.cross_validation}" * self.is_cross_validated
@@ -92,10 +92,13 @@ class Probes(Evaluator):
         }
         counts = {"train_images": train, "test_images": test, "repeated_test_images": self.repeats}
         return (
-            scores_with_intervals(accuracies, test)
+            self._with_intervals(scores)
             | {"protocols": protocols, "is_cross_validated": self.is_cross_validated}
             | counts
         )
+
+    def _with_intervals(self, scores: Mapping[str, Scores]) -> dict[str, Any]:
+        return scores_with_intervals(scores, list(self.probes), self.data.sizes[1]) | {"metric": self.metric.name}
 
     def compare_with(self, subjects: list[Subject], baselines: Sequence[Baseline]) -> dict[str, Any]:
         """Like `compare`, with other models too. The first of `subjects` is ours."""
@@ -114,10 +117,10 @@ class Probes(Evaluator):
 
         def few(subject: Subject) -> Splits:
             train, test = self.data.train_and_test(subject)
-            return train.take(np.flatnonzero(stratified_mask(train.labels, per_class))), test
+            return train.take(np.flatnonzero(stratified_mask(train.strata, per_class))), test
 
         measured = {subject.name: self.score(subject, *few(subject)) for subject in subjects}
-        results = scores_with_intervals({name: each.scores for name, each in measured.items()}, self.data.sizes[1])
+        results = self._with_intervals({name: each.scores for name, each in measured.items()})
         for baseline in baselines:
             scores = baseline.score(few, self.measure_variant)
             results = merged(results, scores.results(list(self.probes), measured["encoder"], False))
@@ -131,7 +134,7 @@ class RunProbes(Probes):
 
     def __init__(self, subset: EvalSubset, queries_are_test: bool, trains_on_labels: bool, is_classifier: bool) -> None:
         pixels = pixel_baseline(subset.reader.image_size)
-        super().__init__(subset, probes_named(DEFAULT_PROBES, quick=True), pixels)
+        super().__init__(subset, probes_named(DEFAULT_PROBES, True, subset.targets.label_type), pixels)
         self.queries_are_test = queries_are_test and (subset.has_held_out or subset.has_only_held_out_labels)
         self.prefixes += (VALIDATION,)
         self.trains_on_labels, self.is_classifier = trains_on_labels, is_classifier
@@ -140,12 +143,13 @@ class RunProbes(Probes):
         self.pixel_scores, _, self.pixel_hits = self.score(pixels, *subset.train_and_test(pixels))
 
     def describe(self) -> str:
-        return f"{'accuracy, ' * self.is_classifier}kNN and a linear probe, on {self.data.describe()}"
+        return f"{f'{self.metric.title}, ' * self.is_classifier}kNN and a linear probe, on {self.data.describe()}"
 
     def measure(self, subject: Subject) -> Measurement:
         splits = self.data.train_and_test(subject)
         scores, _, hits = self.measure_variant(subject, splits, False)
-        choosing = [scores[name] for name in scores if name.startswith(VALIDATION) == self.queries_are_test]
+        names = (VALIDATION * self.queries_are_test + probe for probe in self.probes)
+        choosing = [scores[name] for name in names if name in scores]
         return Measurement(
             scores
             | {f"{name}_pixels": score for name, score in self.pixel_scores.items()}
@@ -159,20 +163,22 @@ class RunProbes(Probes):
         measured, bank = self.score(subject, *splits, is_centered), splits[0]
         if not self.queries_are_test or self.data.has_only_held_out_labels:
             return measured
-        held_out = for_validation(bank.labels)
+        held_out = for_validation(bank.strata)
         is_few = 1 < len(bank) <= MAX_CROSS_VALIDATED
         parts = (bank, None) if is_few else (bank.take(~held_out), bank.take(held_out) if held_out.any() else bank)
         validated = self.score(subject, parts[0], parts[1], is_centered).scores
         return measured._replace(scores=measured.scores | {VALIDATION + name: each for name, each in validated.items()})
 
     def _draw(self, train: LabelledFeatures, test: LabelledFeatures | None) -> list[Gallery]:
+        if train.label_type != "multiclass":
+            return []
         predicted = KnnProbe().cross_predict(train) if test is None else KnnProbe().predict(train, test)
-        return [confusion_matrix((test or train).labels, predicted, self.data.class_names)]
+        return [confusion_matrix((test or train).labels, predicted, self.data.targets.names)]
 
     def results(self, scores: Mapping[str, Scores]) -> dict[str, Any]:
         return super().results({**scores, "pixels": self.pixel_scores}) | {"image_size": self.data.reader.image_size}
 
     def judge(self, judgement: Judgement) -> None:
         judgement.warnings += [NOT_HELD_OUT] * (self.trains_on_labels and not self.data.has_held_out)
-        judgement.verdict = probe_verdict(judgement)
-        judgement.warnings += regression_warnings(judgement)
+        judgement.verdict = probe_verdict(judgement, self.metric)
+        judgement.warnings += decline_warnings(judgement, self.metric)

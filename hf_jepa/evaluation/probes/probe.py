@@ -8,6 +8,8 @@ from typing import ClassVar
 
 import numpy as np
 
+from ...common.errors import UsageError
+from ...data.settings import LabelType
 from ..features.labelled_features import FOLDS, LabelledFeatures, stratified_folds
 from . import PROBES
 
@@ -15,8 +17,10 @@ from . import PROBES
 @dataclass(frozen=True)
 class Probe(ABC):
     quick: bool = False  # Skip any hyperparameter search, because a run evaluates often.
+    label_type: LabelType = "multiclass"
 
     is_pooled: ClassVar[bool] = True  # Otherwise it reads `token_source`, which a stream cannot give.
+    takes_any_labels: ClassVar[bool] = False  # Otherwise it predicts only classes.
     ignores_centering: ClassVar[bool] = False  # whether a constant added to the features leaves its score the same
     cross_validation: ClassVar[str] = f"{FOLDS}-fold cross-validation"  # what `cross_predict` does, in words
 
@@ -26,15 +30,20 @@ class Probe(ABC):
 
     @abstractmethod
     def predict(self, train: LabelledFeatures, test: LabelledFeatures) -> np.ndarray:
-        """Fit to `train` and return a class for each row of `test`, whose labels must not be looked at."""
+        """Fit to `train` and return a class for each row of `test`, whose labels must not be looked at.
+
+        For tags it returns scores (rows, tags), and for a regression numbers (rows, 1).
+        """
 
     def cross_predict(self, rows: LabelledFeatures) -> np.ndarray:
-        """Return a class for each row, from a fit that did not see that row."""
-        folds, predictions = stratified_folds(rows.labels), np.zeros(len(rows), dtype=np.int64)
-        for fold in np.unique(folds):
-            predictions[folds == fold] = self.predict(rows.take(folds != fold), rows.take(folds == fold))
-        return predictions
+        """Predict each row by a fit that did not see that row."""
+        folds = stratified_folds(rows.strata)
+        parts = [self.predict(rows.take(folds != fold), rows.take(folds == fold)) for fold in np.unique(folds)]
+        return np.concatenate(parts)[np.argsort(np.argsort(folds, kind="stable"))]
 
 
-def probes_named(names: Iterable[str], quick: bool = False) -> dict[str, Probe]:
-    return {name: pkgutil.resolve_name(f"{__package__}.{PROBES[name]}")(quick) for name in names}
+def probes_named(names: Iterable[str], quick: bool = False, label_type: LabelType = "multiclass") -> dict[str, Probe]:
+    probes = {name: pkgutil.resolve_name(f"{__package__}.{PROBES[name]}")(quick, label_type) for name in names}
+    if limited := [name for name, probe in probes.items() if label_type != "multiclass" and not probe.takes_any_labels]:
+        raise UsageError(f"The {limited[0]} probe predicts only classes, and data.label_type is {label_type}.")
+    return probes

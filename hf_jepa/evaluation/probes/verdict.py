@@ -1,9 +1,9 @@
-"""The one-sentence verdict on a run's accuracy, and the warning when it gets worse."""
+"""The one-sentence verdict on a run's scores, and the warning when it gets worse."""
 
 from ..comparison import MIN_QUERIES, Standing
 from ..evaluator import Judgement
 from ..health import is_supervised
-from ..intervals import wilson_interval
+from ..metrics import ERROR, Metric, interval_of
 
 TRENDS = {
     Standing.ABOVE: "Learning",
@@ -21,36 +21,39 @@ def _trend(judgement: Judgement) -> str:
     return TRENDS[knn]
 
 
-def regression_warnings(judgement: Judgement) -> list[str]:
+def decline_warnings(judgement: Judgement, metric: Metric) -> list[str]:
     if is_supervised(judgement.latest) or _trend(judgement) != TRENDS[Standing.BELOW]:
         return []
+    first, latest = (metric.text(scores["knn"]) for scores in (judgement.first, judgement.latest))
     return [
-        f"kNN accuracy has fallen from {judgement.first['knn']:.1%} at step 0 to {judgement.latest['knn']:.1%}, so "
+        f"kNN {metric.title} has fallen from {first} at step 0 to {latest}, so "
         "training is harming the weights that it started from. Lower --learning_rate, or for I-JEPA and V-JEPA raise "
         "--ema_momentum."
     ]
 
 
-def probe_verdict(judgement: Judgement) -> str:
-    knn, start, pixels = judgement.latest["knn"], judgement.first["knn"], judgement.latest["knn_pixels"]
+def probe_verdict(judgement: Judgement, metric: Metric) -> str:
+    knn, start, pixels = map(
+        metric.text, (judgement.latest["knn"], judgement.first["knn"], judgement.latest["knn_pixels"])
+    )
     trend = UNHEALTHY if judgement.warnings else _trend(judgement)
     test = judgement.against("knn", "knn_pixels")
-    standing = f"{test.against('raw pixels')} ({pixels:.1%})"
+    standing = f"{test.against('raw pixels')} ({pixels})"
     if test.standing is Standing.UNKNOWN and trend == TRENDS[Standing.UNKNOWN]:
-        standing = f"raw pixels get {pixels:.1%}"
-    return f"{trend}: kNN accuracy is {knn:.1%}, from {start:.1%} at step 0, and {standing}."
+        standing = f"raw pixels get {pixels}"
+    return f"{trend}: kNN {metric.title} is {knn}, from {start} at step 0, and {standing}."
 
 
-def classifier_verdict(judgement: Judgement) -> str:
-    latest, queries = judgement.latest, len(judgement.per_query["accuracy"])
-    accuracy, pixels = latest["accuracy"], max(("knn_pixels", "linear_pixels"), key=latest.__getitem__)
-    low, high = wilson_interval(accuracy, queries)
-    if low > latest["largest_class_share"]:
+def classifier_verdict(judgement: Judgement, metric: Metric, chance: float) -> str:
+    latest, name, queries = judgement.latest, metric.name, len(judgement.per_query[metric.name])
+    interval, pixels = interval_of(latest, name, queries), max(("knn_pixels", "linear_pixels"), key=latest.__getitem__)
+    if interval[0] > chance:
         trend = TRENDS[Standing.ABOVE]
+    elif latest[name] > chance and queries < MIN_QUERIES:
+        trend = TRENDS[Standing.UNKNOWN]
     else:
-        is_undecided = accuracy > latest["largest_class_share"] and queries < MIN_QUERIES
-        trend = TRENDS[Standing.UNKNOWN] if is_undecided else "No better than always naming one class"
-    standing = judgement.against("accuracy", pixels).against("the better probe on raw pixels")
-    return (
-        f"{trend}: accuracy is {accuracy:.1%} ({100 * low:.1f} to {100 * high:.1f}), {standing} ({latest[pixels]:.1%})."
-    )
+        trend = f"No better than {metric.guess}"
+    score = metric.with_interval(latest[name], interval)
+    standing = judgement.against(name, pixels).against("the better probe on raw pixels")
+    error = f" The mean absolute error is {latest[name + ERROR]:.4g}." if name + ERROR in latest else ""
+    return f"{trend}: {metric.title} is {score}, {standing} ({metric.text(latest[pixels])}).{error}"

@@ -21,6 +21,8 @@ PLOT_WIDTH, PLOT_HEIGHT = 280, 130
 
 CHARTS = {
     "accuracy": ("Accuracy", "Higher is better."),
+    "mean_average_precision": ("mAP", "The mean over the tags. Higher is better."),
+    "r2": ("R²", "1 is perfect, and 0 is as good as the mean."),
     "map": ("Retrieval mAP", "The mean of both directions. Higher is better."),
     "ndcg": ("Retrieval nDCG", "It also rewards near misses."),
     "zero_shot": ("Zero-shot accuracy", "Labels chosen by their prompts alone."),
@@ -30,8 +32,9 @@ CHARTS = {
     "fid": ("FID", "Lower is better. Few samples make it higher."),
     "frechet_distance": ("Fréchet distance", "Lower is better. It is not FID."),
     "validation_loss": ("Validation loss", "If it rises while the loss falls, the model is overfitting."),
-    "knn": ("kNN accuracy", "Higher is better."),
+    "knn": ("kNN {metric}", "Higher is better."),
     "linear": ("Linear probe", "Higher is better."),
+    "segment_miou": ("Mean IoU", "Of a linear probe on the patches. Higher is better."),
     "loss": ("Loss", "It may rise in a healthy run and fall in a collapsed one."),
     "effective_rank": ("Effective rank", "Directions in use. Near 1 is collapse."),
     "feature_std": ("Feature spread", "Near 0, all images look alike."),
@@ -120,6 +123,7 @@ def write_report(
         if points := [(line["step"], line[key]) for line in lines if line.get(key) is not None]:
             pixels = next((line[f"{key}_pixels"] for line in lines if f"{key}_pixels" in line), None)
             baselines = {} if pixels is None else {"start": points[0][1], "pixels": pixels}
+            title = title.format(metric=text.get("metric", "accuracy"))
             charts.append(Chart(title, hint, points, baselines, steps, is_schedule=key == "learning_rate"))
     page = _template().render(
         charts=charts, galleries=galleries, height_of=height_of, width=PLOT_WIDTH, height=PLOT_HEIGHT, **text

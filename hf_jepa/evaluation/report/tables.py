@@ -1,9 +1,10 @@
 """The layout of scores in `results.json` and in what `evaluate` returns, and their Markdown tables."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..advice import describe_method
-from ..intervals import wilson_interval
+from ..metrics import ERROR, Accuracy, interval_of, metric_of, reported
 
 SUBJECT_TITLES = {
     "encoder": "This encoder",
@@ -15,17 +16,20 @@ SUBJECT_TITLES = {
 ABOUT_THE_START = "The starting weights are the parent at step 0: with the run's pooling and resolution, not centred."
 
 
-def scores_with_intervals(scores: dict[str, dict[str, float]], test_images: int) -> dict[str, Any]:
-    """Accuracies by subject and probe, laid out with `baselines` and `intervals`."""
+def scores_with_intervals(
+    scores: Mapping[str, Mapping[str, float]], probes: Sequence[str], queries: int
+) -> dict[str, Any]:
+    """Lay out the `probes`' scores, which are given by subject, with `baselines` and `intervals`."""
     intervals = {
-        subject: {probe: wilson_interval(score, test_images) for probe, score in own.items()}
-        for subject, own in scores.items()
+        subject: {probe: interval_of(own, probe, queries) for probe in probes} for subject, own in scores.items()
     }
-    return _nested(scores) | {"intervals": _nested(intervals)}
+    return _nested({subject: reported(own, probes) for subject, own in scores.items()}) | {
+        "intervals": _nested(intervals)
+    }
 
 
 def score_table(results: dict[str, Any]) -> str:
-    """The probes' accuracies as a Markdown table, with 95% intervals, and how any other model was read."""
+    """The probes' scores as a Markdown table, with 95% intervals, and how any other model was read."""
     rows = [[cell.replace("|", "\\|") for cell in row] for row in score_rows(results)]
     return "\n\n".join(filter(None, [markdown_table(rows), baseline_methods(results)]))
 
@@ -33,19 +37,38 @@ def score_table(results: dict[str, Any]) -> str:
 def score_rows(results: dict[str, Any]) -> list[list[str]]:
     """The cells of the table of scores. Beside other models, it also has each one's size and speed."""
     baselines, intervals = results["baselines"], results["intervals"]["baselines"]
-    probes, models = list(baselines["pixels"]), baselines.get("models", {})
+    probes, models = list(intervals["pixels"]), baselines.get("models", {})
+    metric, errors = metric_of(results), [probe + ERROR for probe in probes if probe + ERROR in results]
+    headings = [probe if metric.name == "accuracy" else f"{probe} {metric.title}" for probe in probes]
+    headings += [name.replace(ERROR, " MAE") for name in errors]
     has_costs = bool(models) and "parameters" in results
     subjects = [(SUBJECT_TITLES["encoder"], results, results["intervals"])]
     for name, own in models.items():
         role = " (teacher)" if own.get("is_teacher") else " (parent)" * own["is_parent"]
         subjects.append((f"`{name}`{role}", own, intervals["models"][name]))
     subjects += [(title, baselines[key], intervals[key]) for key, title in SUBJECT_TITLES.items() if key in baselines]
-    rows = [["Features", *probes, *["Parameters", "ms per image"] * has_costs]]
+    rows = [["Features", *headings, *["Parameters", "ms per image"] * has_costs]]
     for title, own, bounds in subjects:
-        scores = [f"{own[each]:.1%} ({100 * bounds[each][0]:.1f} to {100 * bounds[each][1]:.1f})" for each in probes]
+        scores = [metric.with_interval(own[each], bounds[each]) for each in probes]
+        scores += [f"{own[name]:.4g}" for name in errors]
         costs = [f"{own['parameters']:,}", f"{own['milliseconds']:g}"] if "parameters" in own else ["", ""]
         rows.append([title, *scores, *costs * has_costs])
     return rows
+
+
+def segmentation_table(results: dict[str, Any]) -> str:
+    """The segmentation probe's scores as a Markdown table, with a column for each subject."""
+    baselines, ours = results["baselines"], results["segment"]
+    others = {f"`{name}`".replace("|", "\\|"): own for name, own in baselines.get("models", {}).items()}
+    others |= {title: baselines[key] for key, title in SUBJECT_TITLES.items() if key in baselines}
+    subjects = {SUBJECT_TITLES["encoder"]: ours} | {
+        title: own["segment"] for title, own in others.items() if "segment" in own
+    }
+    means = [Accuracy().with_interval(own["miou"], own["interval"]) for own in subjects.values()]
+    rows = [["IoU", *subjects], ["Mean", *means]]
+    rows += [[name, *(f"{own['iou'].get(name, 0):.1%}" for own in subjects.values())] for name in ours["iou"]]
+    sizes = f"{ours['test_images']:,} images at {ours['image_size']} px; fitted to {ours['train_images']:,}"
+    return f"{markdown_table(rows)}\n\nsegment: {sizes}; {ours['protocol']}. The masks are {ours['masks']}."
 
 
 def baseline_methods(results: dict[str, Any]) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ...evaluation.dense.segmentation import MIOU
 from ...evaluation.evaluator import Evaluator, Judgement, Measurement, Subject
 from ...evaluation.parent_trial import Spread
 from ...training.progress import Scores
@@ -32,7 +33,7 @@ class Risk(Evaluator):
         return {"risk": {**self.spread._asdict(), "is_high": self.spread.is_risky}}
 
     def judge(self, judgement: Judgement) -> None:
-        spread, has_labels = self.spread.describe(), "knn" in judgement.latest
+        spread, has_labels = self.spread.describe(), not judgement.latest.keys().isdisjoint(("knn", MIOU))
         if self.spread.is_risky and not judgement.step:
             judgement.verdict = LEFT_ALONE.format(spread=spread, layers=self.usual_layers)
         elif self.spread.is_risky and not has_labels:

@@ -3,8 +3,8 @@
 This file has its `objective.*` settings, and imports no torch.
 """
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Literal
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
@@ -18,6 +18,7 @@ from ..settings import NEW_HEAD_LR_FACTOR, Budget, HeadSettings
 
 if TYPE_CHECKING:
     from ...backbones.parent import Parent
+    from ...data.targets import Targets
     from .objective import Classify
 
 
@@ -35,7 +36,8 @@ class ClassifySettings(AugmentationSettings, HeadSettings):
     )
     label_loss: Literal["softmax", "sigmoid"] = setting(
         "softmax",
-        "Classification loss: softmax cross-entropy over all classes, or a sigmoid binary cross-entropy for each.",
+        "Classification loss: softmax cross-entropy over all classes, or a sigmoid binary cross-entropy for each. "
+        "Tags always get the second.",
     )
     label_smoothing: float = setting(
         0.0, "Label smoothing: the fraction of each target that is spread over all classes.", ge=0, lt=1
@@ -63,12 +65,30 @@ class ClassifySettings(AugmentationSettings, HeadSettings):
     )
     ema: bool = setting(False, "Evaluate and export an exponential moving average (EMA) of the weights.")
 
-    def set_classes(self, names: Sequence[str]) -> None:
-        super().set_classes(self.labels or names)
+    @property
+    def targets(self) -> "Targets":
+        assert self._targets is not None
+        return self._targets
+
+    def set_targets(self, targets: "Targets") -> None:
         if len(set(self.labels)) < len(self.labels):
             raise UsageError("objective.labels names a class twice.")
-        if missing := sorted(set(names) - set(self._classes)):
+        if targets.label_type == "regression" and (keys := self.changed(["label_loss", "label_smoothing"])):
+            raise UsageError(f"objective.{keys[0]} is for classes, and the labels are numbers. Leave it out.")
+        if targets.label_type == "regression" and len(self.labels) > 1:
+            raise UsageError("A regression has one output, so objective.labels may give only one name.")
+        missing = sorted(set(targets.names) - set(self.labels or targets.names))
+        if missing and targets.label_type != "regression":
             raise UsageError(f"objective.labels lacks {len(missing):,} of the data's classes, such as {missing[0]!r}.")
+        super().set_targets(replace(targets, names=self.labels or targets.names))
+
+    def for_export(self, model: Any) -> Any:
+        """A regression is trained on standardised numbers, and exported to give them in their own unit."""
+        if self.targets.label_type != "regression":
+            return model
+        from ...backbones.heads import with_scaled_outputs
+
+        return with_scaled_outputs(model, self.targets.std, self.targets.mean)
 
     def inherit(self, parent: "Parent") -> None:
         self.fill(head_learning_rate_factor=NEW_HEAD_LR_FACTOR)

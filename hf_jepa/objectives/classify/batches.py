@@ -1,4 +1,4 @@
-"""Supervised batches: one view of each image or clip, and the number of its class."""
+"""Supervised batches: one view of each image or clip, and its label."""
 
 from dataclasses import dataclass
 
@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torchvision.transforms import v2
 
-from ...data.image_set import UNLABELLED
 from ...data.loading import Batch, Sample
 from ...data.rng import Draws
+from ...data.targets import Targets
 from ...data.transforms import Augmentation
-from ..shared.labels import numbered
+from ..shared.labels import check_known
 
 MAGNITUDES = 11  # from 0 to 10, as in the paper
 
@@ -20,14 +20,24 @@ class LabelledViews:
     augment: Augmentation
     randaugment_ops: int
     randaugment_magnitude: int
-    numbers: dict[str, int]  # class ids by name
+    targets: Targets
 
     def __call__(self, samples: list[Sample], draws: Draws) -> Batch:
         views = self.augment([sample.image for sample in samples], draws)
         if self.randaugment_ops:
             views = self._randaugmented(views, draws)
-        labels = numbered(samples, self.numbers, UNLABELLED, "Start again, with all classes in --objective.labels.")
-        return {"images": views, "labels": torch.tensor(labels)}
+        labels = [sample.label for sample in samples]
+        new = [name for label in labels for name in self.targets.unknown(label)]
+        check_known(new, "Start again, with all classes in --objective.labels.")
+        has_label = torch.tensor([label is not None for label in labels])
+        return {"images": views, "labels": self.encoded(labels), "has_label": has_label}
+
+    def encoded(self, labels: list[str | None]) -> Tensor:
+        """Return class numbers (batch,), flags (batch, tags) or standardised numbers (batch, 1)."""
+        encoded = self.targets.encode(labels)
+        if self.targets.label_type == "regression":
+            return torch.from_numpy((encoded - self.targets.mean) / self.targets.std).float()
+        return torch.from_numpy(encoded)
 
     def _randaugmented(self, views: Tensor, draws: Draws) -> Tensor:
         """Apply RandAugment. torchvision uses the global random generator, so that is seeded for each sample."""

@@ -36,7 +36,7 @@ COLOUR_KEYS = ("color_distortion", "gaussian_blur", "solarize")
 class DistillSettings(AugmentationSettings, FixedImagesSettings, HeadSettings):
     title = "Distilled"
     summary = "It learned to give the features of a frozen teacher, for whole images and for their patches."
-    is_self_supervised = takes_any_backbone = True
+    is_self_supervised = gains_from_cpu_bf16 = takes_any_backbone = True
     cpu_grid = 8
     cpu_minutes = 20.0
 

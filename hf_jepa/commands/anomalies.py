@@ -1,0 +1,177 @@
+"""`hf-jepa anomalies`: scores how odd each image is, knowing only good ones."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from accelerate import PartialState
+from torch import Tensor
+
+from ..backbones.saved_model import Place, SavedModel
+from ..common.console import progress_bar, say
+from ..common.errors import UsageError
+from ..data.formats import UnreadableImage
+from ..data.image_set import Item
+from ..data.reading import ImageReader
+from ..data.segmentation_masks import MaskFormat, check_fit
+from ..data.unreadable import UnreadableFiles
+from ..evaluation.dense.anomalies import CELLS, FALSE_ALARMS, Detection, PatchBank, heat_map, image_score
+from ..evaluation.dense.views import DenseSubject, Resolution, whole_reader
+from ..evaluation.features.extraction import report_unreadable
+from ..evaluation.report.overlays import heat_overlay
+from ..evaluation.report.tables import SUBJECT_TITLES, markdown_table
+from .anomaly_data import AnomalyData
+from .options import ANOMALY_FLAGS
+from .output import output_file, write_csv
+from .shared import check_not_an_input, check_outside, data_settings, start, writable
+
+
+@dataclass(frozen=True)
+class Anomalies:
+    """The result of `anomalies`: the images from the oddest down, and the score above which one is an anomaly."""
+
+    ids: list[str | int]
+    scores: np.ndarray
+    threshold: float
+    results: dict[str, Any]  # the threshold and, given labels, `image_auroc`, `pixel_auroc` and their `baselines`
+
+
+def anomalies(
+    model: Place,
+    data: Any,
+    out: Place | None = None,
+    *,
+    good: Any = None,
+    good_label: str | None = None,
+    maps: Place | None = None,
+    image_size: int | None = None,
+    **data_options: Any,
+) -> Anomalies:
+    """Score each image of `data` by how far its patches are from those of the `good` images. Higher is odder.
+
+    Without `good`, the training split of `data` is good and its test split is scored. Of labelled images, the good ones
+    are those of the class `good_label`. `out` is a CSV file to write, and `maps` a folder for a heat map of each image.
+    """
+    path = None if out is None else writable(out, (".csv",))
+    check_not_an_input(path, data, good)
+    settings = data_settings(data_options, ANOMALY_FLAGS)
+    device, _ = start(None, None)
+    saved = SavedModel.find(model)
+    if saved.kind.media(saved.config) != "image":
+        raise UsageError(f"Anomalies are found in images, and {saved.name} takes videos.")
+    settings.expect("image", "`anomalies`")
+    if maps is not None:
+        check_outside(maps, data, good)
+    folder = None if maps is None else writable(Path(maps, "map.png")).parent
+    images = AnomalyData.open(data, good, good_label, settings)
+
+    encoder = saved.load_encoder(settings, device, image_size)
+    reader = whole_reader(encoder.prepare.reader)
+    resolution = Resolution.of(images.good, reader, CELLS, image_size)
+    ours, scorer = DenseSubject.of(encoder, "encoder", reader.settings, resolution), _Scorer(images, reader)
+    bank, detection, scored = scorer.bank(ours), Detection(), []
+    threshold = bank.threshold()
+    for item, image, distances in scorer.distances(ours, bank, images.scored, detection):
+        scored.append((item.id, image_score(distances)))
+        if folder and PartialState().is_main_process:
+            with output_file(writable(folder / _map_name(item))) as partial:
+                heat_overlay(image, heat_map(distances, tuple(image.shape[1:])), threshold).save(partial)
+    report_unreadable(scorer.unreadable)
+
+    scored.sort(key=lambda row: -row[1])
+    scores = np.array([score for _, score in scored])
+    results: dict[str, Any] = {
+        "threshold": threshold,
+        "images": len(scores),
+        "anomalies": int((scores > threshold).sum()),
+    }
+    results |= {"good_images": len(bank.rows), "image_size": ours.view.side}
+    _say_threshold(results, len(bank.held_out))
+    if path:
+        write_csv(
+            path, ("id", "score", "is_anomaly"), ((id, f"{score:.6f}", int(score > threshold)) for id, score in scored)
+        )
+    if aurocs := detection.results():
+        untrained = DenseSubject.of(encoder.untrained(), "untrained", reader.settings, resolution)
+        baselines = {each.subject.name: scorer.aurocs(each) for each in (untrained, DenseSubject.of_pixels(ours.view))}
+        results |= aurocs | {"baselines": baselines}
+        _say_aurocs({"encoder": aurocs, **baselines}, detection, threshold)
+    return Anomalies([id for id, _ in scored], scores, threshold, results)
+
+
+class _Scorer:
+    def __init__(self, images: AnomalyData, reader: ImageReader) -> None:
+        self.images, self.reader = images, reader
+        self.unreadable = UnreadableFiles(reader.settings.max_unreadable)
+        masked = [item for item in images.scored if item.mask and images.is_faulty(item) is not None]
+        self.masks = MaskFormat.find(masked, reader.settings) if masked else None
+        if self.masks:
+            say(f"The masks are {self.masks.describe()}.")
+
+    def bank(self, subject: DenseSubject) -> PatchBank:
+        bank = PatchBank(len(self.images.good))
+        for _, image, key in self._read(self.images.good, f"Good images ({subject.subject.name})"):
+            bank.add(subject.grid(image), key)
+        if len(bank.rows) < 2:
+            raise UsageError("At least two different good images are needed, and twenty or more are better.")
+        return bank
+
+    def distances(
+        self, subject: DenseSubject, bank: PatchBank, items: list[Item], detection: Detection
+    ) -> Iterator[tuple[Item, Tensor, Tensor]]:
+        """Yield each item with its pixels and its patches' distances, and add the labelled ones to `detection`."""
+        for item, image, key in self._read(items, f"Scoring ({subject.subject.name})"):
+            distances = bank.distances(subject.grid(image), key)
+            if (is_faulty := self.images.is_faulty(item)) is not None:
+                detection.add(distances, is_faulty, self._mask(item, image, is_faulty))
+            yield item, image, distances
+
+    def aurocs(self, subject: DenseSubject) -> dict[str, float]:
+        labelled = [item for item in self.images.scored if self.images.is_faulty(item) is not None]
+        for _ in self.distances(subject, self.bank(subject), labelled, detection := Detection()):
+            pass
+        return detection.results()
+
+    def _mask(self, item: Item, image: Tensor, is_faulty: bool) -> np.ndarray | None:
+        if self.masks and item.mask:
+            check_fit(item, image.shape, (mask := self.masks.read(item)).shape)
+            return mask
+        return np.zeros(image.shape[1:], dtype=np.int8) if self.masks and not is_faulty else None
+
+    def _read(self, items: list[Item], title: str) -> Iterator[tuple[Item, Tensor, bytes]]:
+        """Also yields a key that copies of an image share."""
+        for item in progress_bar(items, desc=title, unit=" images"):
+            try:
+                image = self.reader.read(item)
+            except UnreadableImage as error:
+                self.unreadable.reasons[item.name] = str(error)
+                self.unreadable.check(len(self.images.good) + len(self.images.scored))
+            else:
+                yield item, image, hashlib.sha256(image.numpy().tobytes()).digest()
+        if all(item.name in self.unreadable.reasons for item in items):
+            raise self.unreadable.error("None of the images can be read")
+
+
+def _map_name(item: Item) -> Path:
+    """The image's own path with .png added, kept inside the folder of maps."""
+    parts: Iterable[str] = filter(None, item.name.replace(":", "_").replace("\\", "/").split("/"))
+    return Path("/".join("__" if part == ".." else part for part in parts) + ".png")
+
+
+def _say_threshold(results: dict[str, Any], held_out: int) -> None:
+    share = max(FALSE_ALARMS, 1 / (held_out + 1))
+    above = f"{results['anomalies']:,} of {results['images']:,} images"
+    say(f"{above} score above the threshold, {results['threshold']:.3g}.")
+    say(f"It was set on {held_out} good images, each held out in turn. About {share:.0%} of good ones exceed it.")
+
+
+def _say_aurocs(by_subject: dict[str, dict[str, float]], detection: Detection, threshold: float) -> None:
+    headings = [name.replace("_auroc", " AUROC") for name in by_subject["encoder"]]
+    rows = [[SUBJECT_TITLES[name], *(f"{score:.3f}" for score in own.values())] for name, own in by_subject.items()]
+    above, are_faulty = np.array(detection.scores) > threshold, np.array(detection.are_faulty)
+    faulty, good = (f"{above[where].sum():,} of {where.sum():,}" for where in (are_faulty, ~are_faulty))
+    say(f"\n{markdown_table([['Features', *headings], *rows])}\n")
+    say(f"Above the threshold are {faulty} faulty and {good} good images.")

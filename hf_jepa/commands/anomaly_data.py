@@ -1,0 +1,85 @@
+"""Finding the good images, and those to score, for `hf-jepa anomalies`."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from ..common.console import say
+from ..common.errors import UsageError, did_you_mean
+from ..data.classes import class_names
+from ..data.image_set import ImageSet, Item, label_name
+from ..data.opening import find_split
+from ..data.rng import Purpose, generator
+from ..data.settings import DataSettings
+from ..data.sources.mask_pairs import with_masks_beside
+from ..data.sources.source import Source, Split
+from .shared import open_with_any_labels, say_notes, unique_id
+
+GOOD_LABELS = ("good", "ok", "normal")
+MAX_GOOD_IMAGES = 2000
+NAMED_CLASSES = 8
+
+
+@dataclass(frozen=True)
+class AnomalyData:
+    good: list[Item]  # in a seeded order
+    scored: list[Item]
+    good_label: str | None  # among the labels of `scored`
+
+    @classmethod
+    def open(cls, data: Any, good: Any, good_label: str | None, settings: DataSettings) -> "AnomalyData":
+        if isinstance(good, str | os.PathLike):  # So a table beside the data is not reported as unused.
+            settings = settings.model_copy(update={"eval": os.fspath(good)})
+        source, good_label = say_notes(open_with_any_labels(data, settings)), label_name(good_label)
+        if good is None:
+            advice = "Give the good images as --good."
+            known = find_split(source, "train", advice=advice)
+            splits = {"test": find_split(source, settings.split or "test", "validation", advice=advice)}
+        else:
+            known = _training_split(say_notes(open_with_any_labels(good, settings)))
+            splits = {settings.split: find_split(source, settings.split)} if settings.split else source.splits
+        sets = {name: with_masks_beside(_whole(split), source.location) for name, split in splits.items()}
+        scored = [
+            item._replace(id=unique_id(item.id, name if len(sets) > 1 else None))
+            for name, images in sets.items()
+            for item in images.items()
+        ]
+        names = {item.label for item in scored if item.label}
+        return cls(_good_items(_whole(known), good_label), scored, _good_name(names, good_label))
+
+    def is_faulty(self, item: Item) -> bool | None:
+        """None if the labels do not say."""
+        return None if self.good_label is None or item.label is None else item.label != self.good_label
+
+
+def _training_split(source: Source) -> Split:
+    return find_split(source, "train") if len(source.splits) > 1 else next(iter(source.splits.values()))
+
+
+def _whole(split: Split) -> ImageSet:
+    if not isinstance(split, ImageSet):
+        raise UsageError("Anomalies cannot be found in a stream. Download the data first.")
+    return split
+
+
+def _good_name(names: set[str], asked: str | None) -> str | None:
+    if asked:
+        return asked if asked in names else None
+    return min((name for name in names if name.casefold() in GOOD_LABELS), default=None)
+
+
+def _good_items(images: ImageSet, asked: str | None) -> list[Item]:
+    names, rows = class_names(images), list(range(len(images)))
+    if name := _good_name(names, asked):
+        rows = [row for row in rows if images.label(row) == name]
+        if len(rows) < len(images):
+            say(f"The {len(rows):,} images of the class {name!r} count as good.")
+    elif len(names) > 1:
+        lack = f"no class {asked!r}.{did_you_mean(asked, names)}" if asked else "several classes."
+        raise UsageError(
+            f"The good images have {lack} Name one of {', '.join(sorted(names)[:NAMED_CLASSES])} with --good_label. If "
+            "all are good, pass --data.label_column off."
+        )
+    if len(rows) > MAX_GOOD_IMAGES:
+        say(f"A random {MAX_GOOD_IMAGES:,} of the {len(rows):,} good images are used.")
+    return [images.item(int(row)) for row in generator(0, Purpose.SUBSET).permutation(rows)[:MAX_GOOD_IMAGES]]

@@ -1,0 +1,69 @@
+"""`hf-jepa export --format backbone`: writes an image encoder as a stock backbone of transformers."""
+
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCardData
+
+from ..backbones.export import export_processor
+from ..backbones.feature_maps import difference, write_backbone
+from ..backbones.saved_model import SavedModel
+from ..common.atomic import move_files, staging_folder
+from ..common.console import say
+from ..common.errors import JepaError
+from ..hub.files import CARD_FILE, CONFIG_FILE, MODEL_PLACEHOLDER
+from ..hub.lineage import Lineage, lineage_metadata
+from .output import writing_to
+
+LARGEST_ERROR = 1e-3  # as a share of the largest feature
+CARD = """\
+---
+{metadata}
+---
+
+# Image backbone
+
+{lineage} hf_jepa wrote it as a stock `{name}`.
+
+```python
+{usage}
+```
+
+## Licence
+
+{terms}
+"""
+USAGE = """\
+name = {model}
+
+{loading}
+maps = backbone(pixel_values).feature_maps  # each (batch, channels, rows, columns), with channels {channels}"""
+
+
+def export_backbone(saved: SavedModel, folder: Path, image_size: int | None) -> dict[str, Any]:
+    encoder, _ = saved.load_whole(image_size)
+    lineage = Lineage.read(
+        saved.download(), saved.kind.model_class or type(encoder.backbone.model).__name__, saved.hub_id
+    )
+    with writing_to(folder), staging_folder(folder) as staging:
+        backbone, loading = write_backbone(saved, encoder.image_size, staging)
+        error, largest = difference(backbone, encoder)
+        if not error <= LARGEST_ERROR * largest:
+            raise JepaError(f"The backbone's features differ from the model's by {error:.2g}, so it was not written.")
+        export_processor(staging, encoder.image_size, encoder.prepare.as_settings())
+        metadata = ModelCardData(
+            library_name="transformers", license=lineage.licence, **lineage_metadata([lineage], lineage.licence)
+        )
+        name = type(backbone).__name__
+        card = CARD.format(
+            metadata=metadata.to_yaml(),
+            lineage=lineage.sentence("Its weights come from"),
+            name=name,
+            usage=USAGE.format(model=MODEL_PLACEHOLDER, loading=loading, channels=list(backbone.channels)),
+            terms=lineage.terms(),
+        )
+        (staging / CARD_FILE).write_text(card, encoding="utf-8")
+        move_files(staging, folder, last=CONFIG_FILE)
+    say(f"Wrote a {name} to {folder}, and how to load it in {CARD_FILE}.")
+    say(f"Largest difference between its last feature map and the model's: {error:.1e}")
+    return {"path": str(folder), "class": name, "differences": {"feature_map": error}}

@@ -1,0 +1,100 @@
+"""A saved encoder with the options under which a command takes features from it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..backbones.encoder import Encoder
+from ..backbones.saved_model import Place, SavedModel
+from ..backbones.video_encoder import VideoViews
+from ..common.errors import UsageError
+from ..data.opening import find_split
+from ..data.settings import DataSettings
+from ..data.sources.source import Source, Split
+from ..data.unreadable import UnreadableFiles
+from ..evaluation.evaluator import Subject
+from ..evaluation.features.extraction import Extractor, report_unreadable
+from ..evaluation.features.feature_files import Columns
+from .options import POOLINGS
+from .shared import start
+
+
+@dataclass
+class FrozenModel:
+    saved: SavedModel
+    settings: DataSettings
+    pooling: str
+    image_size: int | None
+    batch_size: int | None
+    device: torch.device
+    workers: int
+    video_views: VideoViews = field(default_factory=VideoViews)
+
+    @classmethod
+    def find(
+        cls,
+        model: Place,
+        settings: DataSettings,
+        pooling: str | None,
+        image_size: int | None,
+        batch_size: int | None,
+        num_workers: int | None,
+        video_views: VideoViews | None = None,
+    ) -> "FrozenModel":
+        """Check the options, and tell `settings` which media the model takes. The weights are loaded when needed."""
+        if pooling not in (*POOLINGS, None):
+            raise UsageError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}.")
+        device, workers = start(batch_size, num_workers)
+        saved, video_views = SavedModel.find(model), video_views or VideoViews()
+        saved.expect_its_data(settings, video_views)
+        settings.expect_captions(False, "a command on images or videos")
+        pooling = saved.pooling("aligned" if saved.kind.aligns_text and pooling in (None, "auto") else pooling)
+        return cls(saved, settings, pooling, image_size, batch_size, device, workers, video_views)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return self.saved.load_encoder(self.settings, self.device, self.image_size, self.video_views)
+
+    @cached_property
+    def extractor(self) -> Extractor:
+        return self.extractor_of(Subject.of(self.encoder), self.encoder)
+
+    def extractor_of(self, subject: Subject, encoder: Encoder) -> Extractor:
+        size = self.batch_size or encoder.batch_size
+        return Extractor(encoder.prepare.reader, [subject], self.pooling, size, self.workers)
+
+    def origin(self) -> dict[str, Any]:
+        """What must be the same for two sets of features to compare. The weights are told by a sum."""
+        tensors = self.encoder.backbone.model.parameters()
+        weights = math.fsum(float(tensor.detach().cpu().double().abs().sum()) for tensor in tensors)
+        return {"pooling": self.pooling, "image_size": self.image_size, "weights": weights}
+
+    def batches(
+        self, splits: dict[str, Split], labelled: bool = False, has_spans: bool = False
+    ) -> Iterator[tuple[Columns, np.ndarray]]:
+        """Yield the features of all `splits`, with their ids and whatever else is asked for."""
+        unreadable, nothing_yet = UnreadableFiles(self.settings.max_unreadable), True
+        for name, split in splits.items():
+            failures = UnreadableFiles(unreadable.max_share)
+            for batch in self.extractor(split, failures, name if len(splits) > 1 else "Embedding"):
+                columns: Columns = {"id": [item.id for item in batch.items]}
+                if has_spans:
+                    spans = [item.span or (0.0, math.inf) for item in batch.items]
+                    columns |= {"start": [start for start, _ in spans], "end": [end for _, end in spans]}
+                columns |= {"label": [item.label for item in batch.items]} if labelled else {}
+                columns |= {"split": [name] * len(batch.items)} if len(splits) > 1 else {}
+                nothing_yet = False
+                yield columns, batch.features[0]
+            unreadable.reasons |= failures.reasons
+        if nothing_yet:
+            raise unreadable.error(f"None of the {self.settings.noun} can be read")
+        report_unreadable(unreadable)
+
+
+def splits_to_embed(source: Source, settings: DataSettings) -> dict[str, Split]:
+    return {settings.split: find_split(source, settings.split)} if settings.split else source.splits

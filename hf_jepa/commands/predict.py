@@ -1,0 +1,199 @@
+"""`hf-jepa predict`: a label for each sample, from a classifier or from a frozen encoder and a few labels."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list
+from torch import Tensor
+
+from ..backbones.heads import targets_of
+from ..backbones.saved_model import Place
+from ..common.console import say
+from ..common.errors import UsageError
+from ..common.fast_linear import use_fast_linears
+from ..data.classes import labelled_rows
+from ..data.image_set import ImageSet, Subset
+from ..data.opening import find_split
+from ..data.settings import NO_LABELS
+from ..data.sources.source import Split
+from ..data.targets import Targets
+from ..evaluation.evaluator import Subject
+from ..evaluation.features.labelled_features import FOLDS, count_repeats
+from ..evaluation.features.stored_features import StoredSplit
+from ..evaluation.metrics import ERROR, metric_of
+from ..evaluation.probes.predictor import Predictor
+from .frozen_model import FrozenModel, splits_to_embed
+from .labelled_data import check_labels, open_labelled_sources
+from .options import PREDICT_FLAGS
+from .output import write_csv, writing_to
+from .saved_classifier import NewClassifier
+from .shared import check_not_an_input, data_settings, open_source, unique_id, writable
+
+TAG_SEPARATOR = ";"
+NAMED_CLASSES = 5
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """The result of `predict`. A label is a class, a list of tags or a number."""
+
+    ids: list[str | int]
+    labels: list[Any]
+    confidences: np.ndarray | None  # the chance that a label is right, or that all its tags are; None for numbers
+    expected: dict[str, Any]  # with `train`, the cross-validated score: its `metric`, the value and its `interval`
+
+
+def predict(
+    model: Place,
+    data: Any,
+    out: Place | None = None,
+    *,
+    train: Any = None,
+    save: Place | None = None,
+    pooling: str | None = None,
+    image_size: int | None = None,
+    batch_size: int | None = None,
+    num_workers: int | None = None,
+    **data_options: Any,
+) -> Predictions:
+    """Predict a label for each sample of `data`. `out` is a CSV file to write.
+
+    With `train`, a linear model is fitted to the labels there, on the features of any frozen encoder, and `save` is a
+    folder in which to keep the two as a transformers classifier. Without `train`, `model` must be an image classifier.
+    """
+    if pooling == "dense":
+        raise UsageError("A prediction needs one vector for each sample, so it cannot take the pooling `dense`.")
+    path, settings = None if out is None else writable(out, (".csv",)), data_settings(data_options, PREDICT_FLAGS)
+    check_not_an_input(path, data, train)
+    frozen = FrozenModel.find(model, settings, pooling, image_size, batch_size, num_workers)
+    if train is None:
+        _check_classifier(frozen, save, pooling)
+    unlabelled = settings.model_copy(update={"label_column": NO_LABELS})
+    splits = splits_to_embed(open_source(data, unlabelled), settings)
+
+    head: Callable[[Tensor], Tensor]
+    if train is None:
+        targets, head, expected = _use_classifier(frozen), torch.clone, {}
+    else:
+        classifier = None if save is None else NewClassifier.plan(frozen, save, pooling in (None, "auto"))
+        labelled = _labelled_split(train, frozen)
+        targets, predictor = _fit(labelled, frozen, classifier)
+        head, expected = predictor.model, predictor.expected
+        if classifier and PartialState().is_main_process:
+            classifier.write(targets, *predictor.model.as_layer(), _expectation(expected))
+
+    ids, labels, confidences = list[str | int](), list[Any](), list[float]()
+    for columns, features in frozen.batches(splits):
+        ids += map(unique_id, columns["id"], columns.get("split", [None] * len(features)))
+        own_labels, own_confidences = _decide(head(torch.from_numpy(features).to(frozen.device)).cpu(), targets)
+        labels += own_labels
+        confidences += own_confidences
+    predictions = Predictions(ids, labels, np.array(confidences) if confidences else None, expected)
+    if path:
+        _write(path, predictions)
+    return predictions
+
+
+def _check_classifier(frozen: FrozenModel, save: Place | None, pooling: str | None) -> None:
+    saved = frozen.saved
+    if not saved.kind.is_classifier(saved.config):
+        raise UsageError(f"{saved.name} is no image classifier. Give labelled samples to learn from as --train.")
+    if save is not None or pooling not in (None, "auto"):
+        raise UsageError("--save and --pooling are for a model that is fitted to --train.")
+
+
+def _use_classifier(frozen: FrozenModel) -> Targets:
+    """Make `frozen` extract the logits of its classifier."""
+    encoder, classifier = frozen.saved.load_whole(frozen.image_size, frozen.settings)
+    if frozen.device.type == "cpu":
+        use_fast_linears(classifier)
+    classifier.to(frozen.device)
+
+    @torch.no_grad()
+    def logits(pixel_values: Tensor, pooling: str) -> Tensor:
+        return classifier(pixel_values.to(frozen.device), **encoder.backbone.options(pixel_values, "mean")).logits
+
+    frozen.extractor = frozen.extractor_of(Subject("encoder", logits, prepare=encoder.prepare), encoder)
+    return targets_of(classifier.config)
+
+
+def _labelled_split(train: Any, frozen: FrozenModel) -> Split:
+    [source] = open_labelled_sources([train], frozen.settings)
+    check_labels([split := find_split(source, "train")], frozen.settings)
+    if others := [name for name, each in source.splits.items() if each is not split]:
+        say(f"Note: only the training split of {source.location} is fitted to, and not {' or '.join(others)}.")
+    if isinstance(split, ImageSet) and len(rows := labelled_rows(split)) < len(split):
+        say(f"{len(rows):,} of the {len(split):,} samples in {source.location} have a label.")
+        return Subset(split, rows)
+    return split
+
+
+def _fit(labelled: Split, frozen: FrozenModel, classifier: NewClassifier | None) -> tuple[Targets, Predictor]:
+    if classifier:
+        classifier.match(frozen)
+    with (
+        writing_to(tempfile.gettempdir(), "set TMPDIR to another folder"),
+        tempfile.TemporaryDirectory(prefix="hf-jepa-") as scratch,
+    ):
+        stored = StoredSplit.extract_from(labelled, "train", frozen.extractor, Path(scratch))
+        if len(set(stored.labels)) < 2:
+            raise UsageError("The training samples that can be read all have the same label.")
+        targets = Targets.of(frozen.settings.label_type, sorted(stored.labels))
+        predictor = None
+        if PartialState().is_main_process:
+            rows = stored.labelled(frozen.extractor.subjects[0], targets)
+            if repeats := count_repeats(rows, None):
+                say(f"Warning: {repeats:,} training samples repeat others, which flatters the expected score.")
+            predictor = Predictor.fit(rows)
+            say(_expectation(predictor.expected))
+            predictor.model.forget_rows()
+    if frozen.settings.has_classes and (
+        rare := [name for name, count in Counter(stored.labels).items() if count < FOLDS]
+    ):
+        say(f"Warning: {len(rare):,} classes have fewer than {FOLDS} samples: {', '.join(rare[:NAMED_CLASSES])}.")
+    [shared] = broadcast_object_list([predictor])
+    return targets, shared
+
+
+def _expectation(expected: dict[str, Any]) -> str:
+    metric = metric_of(expected)
+    score = metric.with_interval(expected[metric.name], expected["interval"])
+    error = (
+        f", and a mean absolute error of {error:.4g}"
+        if (error := expected.get(metric.name + ERROR)) is not None
+        else ""
+    )
+    return (
+        f"By cross-validation on {expected['train_images']:,} labelled samples, expect {metric.title} {score}{error}. "
+        f"{metric.guess.capitalize()} would get {metric.text(expected['chance'])}."
+    )
+
+
+def _decide(outputs: Tensor, targets: Targets) -> tuple[list[Any], list[float]]:
+    """Turn logits or numbers (samples, outputs) into labels and their confidences."""
+    if not outputs.isfinite().all():
+        raise UsageError("The model's outputs are not finite. Its weights are damaged, or an image has huge values.")
+    if targets.label_type == "regression":
+        return outputs.squeeze(1).tolist(), []
+    if targets.label_type == "multilabel":
+        tags = [[targets.names[number] for number in row.nonzero()[:, 0]] for row in outputs > 0]
+        return tags, outputs.abs().sigmoid().prod(dim=1).tolist()
+    confidences, numbers = outputs.softmax(dim=1).max(dim=1)
+    return [targets.names[number] for number in numbers], confidences.tolist()
+
+
+def _write(path: Path, predictions: Predictions) -> None:
+    if predictions.confidences is None:
+        values = (TAG_SEPARATOR.join(f"{each:.7g}" for each in np.atleast_1d(label)) for label in predictions.labels)
+        write_csv(path, ("id", "prediction"), zip(predictions.ids, values, strict=True))
+    else:
+        labels = (TAG_SEPARATOR.join(label) if isinstance(label, list) else label for label in predictions.labels)
+        confidences = (f"{each:.4f}" for each in predictions.confidences)
+        write_csv(path, ("id", "label", "confidence"), zip(predictions.ids, labels, confidences, strict=True))

@@ -1,0 +1,125 @@
+"""Saving a frozen encoder and a linear model on its features as one transformers classifier."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import ModelCardData
+from torch import Tensor
+
+from ..backbones.export import export_models, export_processor
+from ..backbones.heads import head_config, last_layers
+from ..backbones.kinds import exported_kind, trained_backbone
+from ..backbones.parent import Parent
+from ..backbones.saved_model import Place
+from ..common.atomic import move_files, staging_folder
+from ..common.console import say
+from ..common.errors import UsageError
+from ..data.targets import Targets
+from ..evaluation.evaluator import Subject
+from ..hub.files import CARD_FILE, CONFIG_FILE, LABEL_TYPE_KEY, MODEL_PLACEHOLDER
+from ..hub.lineage import lineage_metadata
+from ..hub.usage import Readout
+from ..training.progress import Progress
+from .frozen_model import FrozenModel
+from .output import writing_to
+from .shared import empty_folder
+
+CARD = """\
+---
+{metadata}
+---
+
+# Image classifier
+
+A linear layer on a frozen encoder, fitted by hf_jepa. {lineage} {expectation}
+
+```python
+{usage}
+```
+
+## Licence
+
+{terms} The terms of the training data may apply as well.
+"""
+
+
+@dataclass
+class NewClassifier:
+    folder: Path
+    frozen: FrozenModel
+    may_change_pooling: bool
+    first_column = 0  # of the last layer's input, at which the features begin
+
+    @classmethod
+    def plan(cls, frozen: FrozenModel, folder: Place, may_change_pooling: bool) -> "NewClassifier":
+        saved = frozen.saved
+        if frozen.settings.is_video or not saved.kind.can_be_parent:
+            raise UsageError(f"--save needs an image model that a run can start from, and {saved.name} is none.")
+        return cls(empty_folder(folder), frozen, may_change_pooling)
+
+    def match(self, frozen: FrozenModel) -> None:
+        """Find the features in what the classifier's last layer reads. If they are not there, extract that instead."""
+        self.parent, encoder = Parent.open(frozen.saved.name), frozen.encoder
+        classifier = self._build(Targets("multiclass", ["a", "b"])).to(frozen.device)
+        if len(layers := last_layers(classifier)) != 1:
+            raise UsageError(f"--save cannot make a classifier of {frozen.saved.name}, which would have two heads.")
+
+        @torch.no_grad()
+        def head_input(pixel_values: Tensor, pooling: str = "") -> Tensor:
+            seen: list[Tensor] = []
+            with layers[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+                classifier(pixel_values.to(frozen.device))
+            if seen[0].shape[2:].numel() > 1:
+                raise UsageError(f"--save cannot make a classifier of {frozen.saved.name}, whose head reads a grid.")
+            return seen[0].flatten(1)
+
+        shape = (1, encoder.prepare.reader.settings.num_channels, encoder.image_size, encoder.image_size)
+        noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        features = encoder(noise, frozen.pooling)
+        for number, part in enumerate(head_input(noise).split(features.shape[1], dim=1)):
+            if part.shape == features.shape and (part - features).norm() < 1e-3 * features.norm():
+                self.first_column = number * features.shape[1]
+                return
+        if not self.may_change_pooling:
+            raise UsageError(
+                f"A classifier on {frozen.saved.name} cannot read the pooling {frozen.pooling}. Leave it out."
+            )
+        say("Note: the features are pooled as the saved classifier pools them.")
+        frozen.extractor = frozen.extractor_of(Subject("encoder", head_input, prepare=encoder.prepare), encoder)
+
+    @torch.no_grad()
+    def write(self, targets: Targets, weight: Tensor, bias: Tensor, expectation: str) -> None:
+        classifier, encoder, lineage = self._build(targets), self.frozen.encoder, self.parent.lineage
+        [layer] = last_layers(classifier)
+        layer.weight.zero_().view(len(weight), -1)[:, self.first_column :][:, : weight.shape[1]] = weight
+        layer.bias.copy_(bias)
+        models, data, readout = {"": classifier}, encoder.prepare.as_settings(), Readout(encoder.image_size)
+        data.label_type = targets.label_type
+        metadata = ModelCardData(
+            library_name="transformers",
+            pipeline_tag="image-classification",
+            license=lineage.licence,
+            tags=["hf_jepa"],
+            **lineage_metadata([lineage], lineage.licence),
+        )
+        card = CARD.format(
+            metadata=metadata.to_yaml(),
+            lineage=lineage.sentence("The encoder is"),
+            expectation=expectation,
+            usage=exported_kind(models).usage(MODEL_PLACEHOLDER, data, readout, is_classifier=True),
+            terms=lineage.terms(),
+        )
+        with writing_to(self.folder), staging_folder(self.folder) as staging:
+            export_models(models, staging, Progress().run_id, "classify", readout=readout, data=data)
+            export_processor(staging, encoder.image_size, data)
+            (staging / CARD_FILE).write_text(card, encoding="utf-8")
+            move_files(staging, self.folder, last=CONFIG_FILE)
+        say(f"Saved the classifier in {self.folder}")
+
+    def _build(self, targets: Targets) -> Any:
+        encoder = self.parent.backbone.at_size(self.frozen.encoder.image_size)
+        # The encoder may have come from a classifier of another type of label.
+        head = {"problem_type": None, LABEL_TYPE_KEY: "multiclass"} | head_config(targets)
+        return trained_backbone(encoder).with_head(head)

@@ -1,0 +1,187 @@
+"""`hf-jepa search`: the samples that are most like given ones, or like each other."""
+
+import math
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from accelerate import PartialState
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..backbones.saved_model import Place
+from ..common.console import progress_bar, say
+from ..common.errors import UsageError
+from ..data.settings import NO_LABELS
+from ..data.unreadable import UnreadableFiles
+from ..evaluation.features.feature_files import write_features
+from ..evaluation.features.gallery import FeatureFile, Row
+from ..evaluation.features.neighbours import nearest_rows
+from .frozen_model import FrozenModel, splits_to_embed
+from .options import SEARCH_FLAGS
+from .output import write_csv, writing_to
+from .shared import check_not_an_input, data_settings, open_source, unique_id, writable
+
+DUPLICATE_SIMILARITY = 0.98
+MAX_FOR_DUPLICATES, MAX_TOP = 1_000_000, 10_000
+QUERIES_AT_ONCE = 2048
+
+
+class Match(NamedTuple):
+    """A row of the result of `search`."""
+
+    query: str | int
+    id: str | int
+    similarity: float  # the cosine between their features
+
+
+def search(
+    model: Place,
+    data: Any,
+    out: Place | None = None,
+    *,
+    like: Any = None,
+    top: int = 10,
+    min_similarity: float | None = None,
+    pooling: str | None = None,
+    image_size: int | None = None,
+    batch_size: int | None = None,
+    num_workers: int | None = None,
+    **data_options: Any,
+) -> list[Match]:
+    """Find the `top` samples of `data` that are most like each of `like`, by an exact search. `out` is a CSV file.
+
+    `data` is anything that `embed` takes, or a file that it wrote with the same model. `like` is a file, a folder, an
+    image or a list of them. Without it, the result is the pairs in `data` that reach `min_similarity`, by default 0.98.
+    """
+    if not 1 <= top <= MAX_TOP or not -1 <= (min_similarity or 0) <= 1:
+        raise UsageError(f"top must be from 1 to {MAX_TOP:,}, and min_similarity from -1 to 1.")
+    if pooling == "dense":
+        raise UsageError("A search compares one vector for each sample, so it cannot take the pooling `dense`.")
+    path = None if out is None else writable(out, (".csv",))
+    gallery, settings = FeatureFile.find(data), data_settings(data_options, SEARCH_FLAGS)
+    check_not_an_input(path, data)
+    settings.label_column = NO_LABELS
+    origin = gallery.origin if gallery else {}
+    pooling = origin.get("pooling") if pooling in (None, "auto") else pooling
+    frozen = FrozenModel.find(model, settings, pooling, image_size or origin.get("image_size"), batch_size, num_workers)
+    splits = None if gallery else splits_to_embed(open_source(data, settings), settings)
+    queries = None if like is None else _embed_queries(like, frozen, gallery)
+
+    with ExitStack() as stack:
+        if gallery is None:
+            stack.enter_context(writing_to(tempfile.gettempdir(), "set TMPDIR to another folder"))
+            stored = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hf-jepa-")), "features.parquet")
+            write_features(frozen.batches(splits or {}), stored)
+            gallery = FeatureFile.find(stored)
+        assert gallery is not None
+        if queries is None:
+            matches = _duplicates(gallery, top, DUPLICATE_SIMILARITY if min_similarity is None else min_similarity)
+        else:
+            matches = [
+                match
+                for match in _nearest(gallery, *queries, top)
+                if match.similarity >= (-2 if min_similarity is None else min_similarity)
+            ]
+    if path:
+        write_csv(path, Match._fields, ((query, id, f"{similarity:.6f}") for query, id, similarity in matches))
+    return matches
+
+
+def _embed_queries(like: Any, frozen: FrozenModel, gallery: FeatureFile | None) -> tuple[list[str | int], Tensor]:
+    given = list(like) if isinstance(like, list | tuple) else [like]
+    are_places = all(isinstance(each, str | os.PathLike) for each in given)
+    if not given:
+        raise UsageError("like is empty. To find near-duplicates, leave it out.")
+    if gallery and gallery.origin:
+        _check_origin(gallery, frozen)
+    settings = frozen.settings.model_copy(update={"image_column": None, "root": None})
+    ids, features = list[str | int](), []
+    for place in given if are_places else [like]:
+        is_one_file = are_places and Path(place).expanduser().is_file()
+        for split in open_source(place, settings).splits.values():
+            failures = UnreadableFiles(1)
+            batches = list(frozen.extractor(split, failures))
+            if failures.reasons:
+                raise failures.error("An image to search for cannot be read")
+            own = [item.id for batch in batches for item in batch.items]
+            ids += [os.fspath(place)] if is_one_file and own == [Path(place).name] else own
+            features += [batch.features[0] for batch in batches]
+    if gallery and features[0].shape[1] != gallery.width:
+        raise UsageError(
+            f"{gallery.path} holds vectors of {gallery.width} values, and {frozen.saved.name} gives "
+            f"{features[0].shape[1]}. Give the model and the pooling that `embed` had."
+        )
+    return ids, torch.from_numpy(np.concatenate(features)).to(frozen.device)
+
+
+def _check_origin(gallery: FeatureFile, frozen: FrozenModel) -> None:
+    then, now = gallery.origin, frozen.origin()
+    if not math.isclose(then["weights"], now["weights"], rel_tol=1e-9):
+        raise UsageError(f"{gallery.path} was not made by {frozen.saved.name}. Give the model that `embed` had.")
+    for key in ("pooling", "image_size"):
+        if then[key] != now[key]:
+            raise UsageError(f"{gallery.path} was made with another {key}. Leave --{key} out.")
+
+
+def _nearest(gallery: FeatureFile, ids: list[str | int], queries: Tensor, top: int) -> list[Match]:
+    found = [nearest_rows(part, gallery.chunks(part.device), top) for part in queries.split(QUERIES_AT_ONCE)]
+    similarities, numbers = (torch.cat(parts).tolist() for parts in zip(*found, strict=True))
+    rows = gallery.rows(number for each in numbers for number in each)
+    return [
+        Match(query, _name(rows[number]), min(1.0, similarity))
+        for query, own_similarities, own_numbers in zip(ids, similarities, numbers, strict=True)
+        for similarity, number in zip(own_similarities, own_numbers, strict=True)
+    ]
+
+
+def _duplicates(gallery: FeatureFile, top: int, least: float) -> list[Match]:
+    """Each pair once, the most alike first. A sample is paired with at most `top` of those that come before it."""
+    if gallery.count > MAX_FOR_DUPLICATES:
+        raise UsageError(
+            f"Near-duplicates are found among up to {MAX_FOR_DUPLICATES:,} samples. Give --like, or fewer."
+        )
+    pairs = sorted(_pairs(gallery, top, least - 1e-6), key=lambda pair: -pair[2])  # so that rounding loses no copy
+    rows = gallery.rows(number for pair in pairs for number in pair[:2])
+    say(f"{len(pairs):,} pairs among {gallery.count:,} samples have a similarity of {least:g} or more.")
+    return [Match(_name(rows[first]), _name(rows[second]), min(1.0, similarity)) for first, second, similarity in pairs]
+
+
+def _pairs(gallery: FeatureFile, top: int, least: float) -> Iterator[tuple[int, int, float]]:
+    device, start = PartialState().device, 0
+    with progress_bar(
+        total=gallery.count * (gallery.count + 1) // 2, desc="Comparing", unit=" pairs", unit_scale=True
+    ) as bar:
+        for later in gallery.chunks(device):
+            later, end = F.normalize(later, dim=1), start + len(later)
+            best = later.new_full((len(later), min(top, gallery.count)), -torch.inf)
+            best_rows, first = torch.zeros_like(best, dtype=torch.int64), 0
+            for chunk in gallery.chunks(device):
+                for earlier in F.normalize(chunk, dim=1).split(QUERIES_AT_ONCE):
+                    similarity = later @ earlier.T
+                    if first + len(earlier) > start:  # A row is compared only with those before it.
+                        is_before = torch.ones_like(similarity, dtype=torch.bool).tril(start - first - 1)
+                        similarity = similarity.where(is_before, -torch.inf)
+                    hit = (similarity.amax(dim=1) >= least).nonzero()[:, 0]  # Few do, which spares the sorting.
+                    values, rows = similarity[hit].topk(min(top, len(earlier)))
+                    best[hit], kept = torch.cat([best[hit], values], dim=1).topk(best.shape[1])
+                    best_rows[hit] = torch.cat([best_rows[hit], first + rows], dim=1).gather(1, kept)
+                    first += len(earlier)
+                if first >= end:
+                    break
+            found = best >= least
+            yield from zip(
+                best_rows[found].tolist(), (start + found.nonzero()[:, 0]).tolist(), best[found].tolist(), strict=True
+            )
+            bar.update((end * (end + 1) - start * (start + 1)) // 2)
+            start = end
+
+
+def _name(row: Row) -> str | int:
+    name = unique_id(row["id"], row.get("split"))
+    return f"{name} from {float(row['start']):.2f} s" if "start" in row else name

@@ -1,0 +1,144 @@
+"""Deciding whether labels are classes, sets of tags or numbers, and opening the data accordingly."""
+
+import json
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol, TypeVar
+
+from ..common.errors import UsageError
+from .classes import (
+    FRACTION,
+    INTEGER,
+    MAX_GRADES,
+    are_class_numbers,
+    are_measurements,
+    class_names,
+    joined_labels,
+    label_counts,
+    labelled_rows,
+    spelling_notes,
+)
+from .image_set import SEVERAL, ImageSet
+from .label_formats import MAX_TAGS, NumberFormat, TagFormat, is_list
+from .settings import NO_LABELS, DataSettings, LabelType
+from .sources.columns import MissingColumn
+from .sources.source import Source
+
+TAG_COLUMNS = ("labels", "tags", "label")  # They are tried only where work cannot go on without labels.
+SLIP_ROWS, SLIP_SHARE = 2, 0.2  # If no more rows than this give a file different labels, those may be mistakes.
+WITHOUT_LABELS = (
+    f" Pretraining needs labels only for its scores, so --data.label_column {NO_LABELS} goes on without them."
+)
+
+
+class Opened(Protocol):
+    @property
+    def sources(self) -> list[Source]: ...
+
+    @property
+    def labelled(self) -> list[ImageSet]:
+        """The sets whose labels will be used. For a stream, only its first samples."""
+
+
+_Opened = TypeVar("_Opened", bound=Opened)
+
+
+def open_labelled(open_all: Callable[[], _Opened], settings: DataSettings, needs_labels: bool) -> _Opened:
+    """Call `open_all`, and settle `data.label_type`. Tags and numbers are then opened again, in their standard form."""
+    settings.read_labels_with(None)
+    opened = open_all()
+    if needs_labels and settings.label_column is None and not _has_labels(opened):
+        opened = _with_tag_column(open_all, settings) or opened
+    counts, place = label_counts(opened.labelled), " or ".join(source.location for source in opened.sources)
+    advice = "" if needs_labels else WITHOUT_LABELS
+    are_whole = all(len(source.image_sets) == len(source.splits) for source in opened.sources)
+    if not settings.is_set("label_type"):
+        are_sets = bool(counts) and all(map(is_list, counts)) and ("[]" in counts or "," in str(settings.label_column))
+        settings.label_type = "multilabel" if are_sets else _label_type(counts, place, are_whole, advice)
+
+    if settings.label_type == "multiclass":
+        if several := next((label for label in counts if SEVERAL in label), None):
+            raise UsageError(f"{_several(place, several)} Keep one, or pass --data.label_type multilabel.{advice}")
+        opened.sources[0].notes += spelling_notes(counts) + _number_notes(counts)
+        return opened
+    if settings.reads_captions:
+        raise UsageError(f"Beside captions, labels must be classes. Pass --data.label_column {NO_LABELS}.")
+
+    labels = counts or {name for images in opened.labelled for name in class_names(images)}
+    settings.read_labels_with((TagFormat if settings.label_type == "multilabel" else NumberFormat).find(labels))
+    before, opened = sum(len(labelled_rows(images)) for images in opened.labelled), open_all()
+    opened.sources[0].notes += _reading_notes(opened.labelled, settings.label_type, before)
+    return opened
+
+
+def _has_labels(opened: Opened) -> bool:
+    return any(len(class_names(images)) > 1 for images in opened.labelled)
+
+
+def _with_tag_column(open_all: Callable[[], _Opened], settings: DataSettings) -> _Opened | None:
+    for column in TAG_COLUMNS:
+        settings.label_column = column
+        with suppress(MissingColumn):
+            if _has_labels(opened := open_all()):
+                return opened
+    settings.label_column = None
+    return None
+
+
+def _label_type(counts: Counter[str], place: str, are_whole: bool, advice: str) -> LabelType:
+    """The type that labels which occur so often plainly have. Where they could have either of two, it asks."""
+    if joined := joined_labels(counts):
+        repeated = sum(count for label, count in counts.items() if SEVERAL in label)
+        if joined.separator == SEVERAL and repeated <= max(SLIP_ROWS, SLIP_SHARE * counts.total()):
+            choices = "If that is a slip, keep one. If they are tags, pass --data.label_type multilabel."
+            raise UsageError(f"{_several(place, joined.example)} {choices}{advice}")
+        if joined.separator == "," and all(FRACTION.fullmatch(label) or INTEGER.fullmatch(label) for label in counts):
+            raise UsageError(
+                f"In {place}, {joined.example[:60]!r} may be several labels or one number. Say which: "
+                f"--data.label_type multilabel or regression.{advice}"
+            )
+        if joined.separator in ("+", "/", " "):
+            raise UsageError(
+                f"In {place}, {joined.example[:60]!r} may be several labels or one class. Say which: "
+                f"--data.label_type multilabel or multiclass.{advice}"
+            )
+        numbers = [label for label in counts if FRACTION.fullmatch(label.partition(SEVERAL)[0])]
+        return "regression" if len(numbers) > len(counts) / 2 else "multilabel"
+    if not are_measurements(counts, are_whole):
+        return "multiclass"
+    if any(map(FRACTION.fullmatch, counts)):
+        return "regression"
+    raise UsageError(
+        f"The labels in {place} may be measurements or classes: {counts.total():,} of them have {len(counts):,} "
+        f"values, such as {next(iter(counts))[:30]}. Say which: --data.label_type regression or multiclass.{advice}"
+    )
+
+
+def _several(place: str, example: str) -> str:
+    return f"{place} gives some samples several labels, such as {example.replace(SEVERAL, ';')[:60]!r}."
+
+
+def _number_notes(counts: Counter[str]) -> list[str]:
+    if not counts or not all(INTEGER.fullmatch(label) or FRACTION.fullmatch(label) for label in counts):
+        return []
+    if all(map(INTEGER.fullmatch, counts)) and (len(counts) <= MAX_GRADES or are_class_numbers(list(map(int, counts)))):
+        return []
+    return [f"The {len(counts):,} numbers count as classes. If they are amounts, pass --data.label_type regression."]
+
+
+def _reading_notes(sets: list[ImageSet], label_type: LabelType, labelled_before: int) -> list[str]:
+    """Say how labels in their standard form were understood."""
+    labels = {name for images in sets for name in class_names(images)}
+    if not labels:
+        return []
+    if label_type == "regression":
+        numbers, lost = list(map(float, labels)), labelled_before - sum(len(labelled_rows(each)) for each in sets)
+        note = f"The labels are numbers, from {min(numbers):g} to {max(numbers):g}."
+        return [note + f" {lost:,} that hold none count as missing." * (lost > 0)]
+    tags = Counter(tag for label in labels for tag in json.loads(label))
+    if len(tags) > MAX_TAGS:
+        raise UsageError(f"The labels hold {len(tags):,} different tags, and {MAX_TAGS:,} is the limit.")
+    note = f"The labels are sets of {len(tags):,} tags, such as {min(tags, default='')[:30]!r}."
+    has_gaps = any(len(labelled_rows(images)) < len(images) for images in sets)
+    return [note + " An empty cell means unlabelled; write [] for no tags." * has_gaps, *spelling_notes(tags)]

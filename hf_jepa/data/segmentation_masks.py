@@ -1,0 +1,179 @@
+"""Reading segmentation masks as class numbers. Their form is found over a whole set, and never image by image."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from ..common.errors import UsageError
+from .decoding import decode, is_file, open_file
+from .formats import HEADER_BYTES, UnreadableImage, check_pixels, format_of
+from .image_set import Item
+from .orientation import orientation_of, upright
+from .pictures import open_picture
+from .reading import as_unreadable
+from .settings import DataSettings
+
+IGNORED = -1
+USUAL_IGNORE_INDEX, MAX_CLASSES = 255, 255
+COLOURED = 1 << 24  # is added to a packed colour, to tell it from a grey value
+WHITES = (255, 65535)
+FEW_VALUES = 16  # With more, of which most lie only along edges, the masks have been smoothed.
+MID_GREYS, MID_GREY_SHARE = range(32, 224), 0.2  # Areas of these are further classes, and not a soft edge.
+FORMS = {
+    "palette": "palette images, whose indices are the classes",
+    "grey": "grey images, whose values are the classes",
+    "binary": "black and white, with white as the object",
+    "soft": "black and white with soft edges, which are cut at 128",
+    "colour": "colour images, with a class for each colour",
+}
+
+
+class StoredMask(NamedTuple):
+    shades: np.ndarray  # (height, width): each pixel's grey value, or its packed colour
+    indices: np.ndarray | None  # into its palette, if it has one
+    is_lossy: bool
+
+    @classmethod
+    def read(cls, item: Item, max_pixels: int) -> "StoredMask":
+        """Raises `UsageError` for a damaged mask, because leaving it out would change the score."""
+        assert item.mask is not None
+        try:
+            with as_unreadable(), ExitStack() as files:
+                stored, kind = item.mask(), None
+                if is_file(stored):
+                    kind = format_of((file := files.enter_context(open_file(stored))).read(HEADER_BYTES))
+                    picture = open_picture(file, kind) if kind and kind != "NPY" else None
+                    stored = picture if picture and picture.mode == "P" else stored
+                indices = None
+                if isinstance(stored, Image.Image) and stored.mode == "P":
+                    check_pixels(3 * stored.width * stored.height, max_pixels)
+                    indices = upright(np.array(stored), orientation_of(stored))
+                return cls(_shades(np.asarray(decode(stored, max_pixels))), indices, kind == "JPEG")
+        except UnreadableImage as error:
+            raise UsageError(f"Cannot read the mask of {item.name}: {error}. Mend or remove it.") from error
+
+
+@dataclass(frozen=True)
+class MaskFormat:
+    form: Literal["palette", "grey", "binary", "soft", "colour"]
+    values: list[int]  # as they are stored, one for each class
+    ignored: list[int]
+    max_pixels: int
+
+    @classmethod
+    def find(cls, items: Sequence[Item], settings: DataSettings) -> "MaskFormat":
+        """Look at the masks of all `items`."""
+        pixels, in_areas = Counter[int](), Counter[int]()
+        palette: set[tuple[int, int]] = set()
+        have_palettes, is_lossy = True, False
+        for item in items:
+            mask = StoredMask.read(item, settings.max_pixels)
+            pixels.update(_counts(mask.shades))
+            in_areas.update(_counts(_inside_areas(mask.shades)))
+            have_palettes, is_lossy = have_palettes and mask.indices is not None, is_lossy or mask.is_lossy
+            if mask.indices is not None:
+                indices, places = np.unique(mask.indices, return_index=True)
+                palette |= set(zip(indices.tolist(), mask.shades.ravel()[places].tolist(), strict=True))
+            if len(pixels) > 2**16:
+                break
+
+        on_edges = {value for value in pixels if 2 * in_areas[value] < pixels[value]}
+        is_smoothed = is_lossy or len(pixels) > max(FEW_VALUES, 2 * (len(pixels) - len(on_edges)))
+        form: Literal["palette", "grey", "binary", "soft", "colour"]
+        if len(pixels) <= 2 and max(pixels) in WHITES and pixels.keys() <= {0, *WHITES} and len(dict(palette)) <= 2:
+            form, values = "binary", [0, max(pixels)]
+        elif is_smoothed:
+            _check_black_and_white(pixels, on_edges)
+            form, values = "soft", [0, 255]
+        elif have_palettes and len(dict(palette)) == len(palette):  # An optimiser gives each file a palette of its own.
+            form, values = "palette", sorted(dict(palette))
+        else:
+            form, values = "colour" if max(pixels) >= COLOURED else "grey", sorted(pixels)
+
+        usual = [USUAL_IGNORE_INDEX] * (form in ("palette", "grey") and len(values) > 2)
+        asked = [_value_of(text) for text in settings.ignore_index]
+        ignored = [value for value in values if value in (asked or usual)]
+        if len(values) - len(ignored) > MAX_CLASSES:
+            raise UsageError(
+                f"The masks have {len(values):,} different values, and {MAX_CLASSES} classes is the limit."
+            )
+        return cls(form, [value for value in values if value not in ignored], ignored, settings.max_pixels)
+
+    @property
+    def names(self) -> list[str]:
+        return ["background", "object"] if self._is_binary and not self.ignored else list(map(self._name, self.values))
+
+    def describe(self) -> str:
+        ignored = f", and {' and '.join(map(self._name, self.ignored))} is not scored" * bool(self.ignored)
+        return f"{FORMS[self.form]}; {len(self.values)} classes{ignored}"
+
+    def read(self, item: Item) -> np.ndarray:
+        """Return each pixel's class number or `IGNORED`, as (height, width)."""
+        mask = StoredMask.read(item, self.max_pixels)
+        stored = mask.indices if self.form == "palette" and mask.indices is not None else mask.shades
+        stored = 255 * (stored >= 128) if self.form == "soft" else stored
+        numbers = np.searchsorted(self.values, stored).clip(max=len(self.values) - 1)
+        return np.where(np.array(self.values)[numbers] == stored, numbers, IGNORED)
+
+    @property
+    def _is_binary(self) -> bool:
+        return self.form in ("binary", "soft")
+
+    def _name(self, value: int) -> str:
+        return (
+            f"#{value - COLOURED if value >= COLOURED else value * 0x010101:06x}"
+            if self.form == "colour"
+            else str(value)
+        )
+
+
+def check_fit(item: Item, image_shape: Sequence[int], mask_shape: Sequence[int]) -> None:
+    """A mask may have another size than its image, but not another shape."""
+    (height, width), (rows, columns) = image_shape[-2:], mask_shape
+    if abs(height * columns - width * rows) > 0.02 * height * columns + max(height, width):
+        raise UsageError(
+            f"{item.name} is {width} x {height} pixels, and its mask {columns} x {rows}. If the photograph is stored "
+            "turned, save both upright."
+        )
+
+
+def _shades(pixels: np.ndarray) -> np.ndarray:
+    """Reduce `pixels` (height, width, channels) to one whole number each."""
+    if pixels.shape[-1] not in (1, 3) or (pixels != pixels.astype(np.int64)).any():
+        raise UnreadableImage("it must hold whole numbers, in one channel or three")
+    pixels = pixels.astype(np.int64)
+    if pixels.shape[-1] == 1:
+        return pixels[..., 0]
+    red, green, blue = pixels.transpose(2, 0, 1)
+    return np.where((red == green) & (green == blue), red, COLOURED + (red << 16 | green << 8 | blue))
+
+
+def _inside_areas(shades: np.ndarray) -> np.ndarray:
+    """The pixels that equal their neighbours to the right and below."""
+    inner = shades[:-1, :-1]
+    return inner[(inner == shades[1:, :-1]) & (inner == shades[:-1, 1:])]
+
+
+def _counts(values: np.ndarray) -> dict[int, int]:
+    return dict(zip(*(each.tolist() for each in np.unique(values, return_counts=True)), strict=True))
+
+
+def _check_black_and_white(pixels: Counter[int], on_edges: set[int]) -> None:
+    greys = sum(pixels[value] for value in MID_GREYS if value not in on_edges)
+    whites = sum(count for value, count in pixels.items() if value >= MID_GREYS.stop)
+    if max(pixels) > 255 or not whites or greys > MID_GREY_SHARE * whites:
+        raise UsageError(
+            f"The masks have {len(pixels):,} different values, as if they were smoothed or saved as JPEG. Only black "
+            "and white masks survive that. Save them as PNG, and resize them by nearest neighbour."
+        )
+
+
+def _value_of(text: str) -> int:
+    if not text.startswith("#"):
+        return int(text)
+    return int(_shades(np.array(list(bytes.fromhex(text[1:]))).reshape(1, 1, 3))[0, 0])

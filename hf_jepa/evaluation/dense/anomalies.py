@@ -1,0 +1,98 @@
+"""Anomaly scores without training: how far each patch is from the nearest patch of a good image."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torchvision.transforms.v2 import functional as TF
+
+from ...data.rng import Purpose, generator
+
+CELLS = 32  # along an image's shorter side
+MAX_PATCHES, PATCHES_AT_ONCE = 50_000, 4096
+MAX_HELD_OUT = 100
+TOP_SHARE = 0.01  # An image's score is the mean of this share of its patches, the farthest.
+FALSE_ALARMS = 0.05  # the share of good images that the threshold lets exceed it
+MAP_PIXELS, BLUR = 7, 2.0  # A map is drawn with so many pixels for each patch, and blurred by so many.
+BINS = 2**16  # of the pixels' scores
+
+
+class PatchBank:
+    """Patches of good images. Each image has a key, and is never compared with its own patches."""
+
+    def __init__(self, images: int) -> None:
+        """`images` is the number that will be added."""
+        self.quota, self.random = max(2, MAX_PATCHES // images), generator(0, Purpose.SUBSET)
+        self.patches = torch.empty(0)
+        self.rows: dict[bytes, range] = {}
+        self.held_out: dict[bytes, Tensor] = {}
+
+    def add(self, grid: Tensor, key: bytes) -> None:
+        """Keep the patches of `grid` (rows, columns, width). Of too many, half are random and half the most novel."""
+        if key in self.rows:
+            return
+        if len(self.held_out) < MAX_HELD_OUT:
+            self.held_out[key] = grid
+        patches = F.normalize(grid.flatten(0, 1), dim=1)
+        if len(patches) > self.quota:
+            order = torch.from_numpy(self.random.permutation(len(patches))).to(grid.device)
+            rest = order[self.quota // 2 :]
+            novel = rest[self.distances(patches[rest], key).argsort(descending=True, stable=True)]
+            patches = patches[torch.cat([order[: self.quota // 2], novel])[: self.quota]]
+        self.rows[key] = range(len(self.patches), len(self.patches) + len(patches))
+        self.patches = torch.cat([self.patches.to(patches), patches])
+
+    def distances(self, grid: Tensor, key: bytes) -> Tensor:
+        """The cosine distance from each patch of `grid` (..., width) to the nearest of another image, from 0 to 2."""
+        queries, own = F.normalize(grid.flatten(0, -2), dim=1), self.rows.get(key, range(0))
+        best = queries.new_full((len(queries),), -1.0)
+        for others in (self.patches[: own.start], self.patches[own.stop :]):
+            for part in others.split(PATCHES_AT_ONCE) if len(others) else ():
+                best = best.maximum((queries @ part.T).amax(dim=1))
+        return (1 - best).clamp(0, 2).view(grid.shape[:-1])
+
+    def threshold(self) -> float:
+        """The score that a new good image exceeds with a chance of at most `FALSE_ALARMS`, given 19 or more."""
+        scores = sorted(image_score(self.distances(grid, key)) for key, grid in self.held_out.items())
+        return scores[min(len(scores), math.ceil((len(scores) + 1) * (1 - FALSE_ALARMS))) - 1]
+
+
+def image_score(distances: Tensor) -> float:
+    return float(distances.flatten().topk(max(1, int(TOP_SHARE * distances.numel()))).values.mean())
+
+
+def heat_map(distances: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Smooth `distances` (rows, columns), and resize them to an image's `shape`."""
+    enlarged = F.interpolate(distances[None, None].cpu(), scale_factor=MAP_PIXELS, mode="bilinear")
+    return F.interpolate(TF.gaussian_blur(enlarged, [2 * MAP_PIXELS - 1] * 2, [BLUR] * 2), shape, mode="bilinear")[0, 0]
+
+
+@dataclass
+class Detection:
+    """Collects the scores of good and faulty images, and of their pixels, which are only counted in narrow bins."""
+
+    scores: list[float] = field(default_factory=list)
+    are_faulty: list[bool] = field(default_factory=list)
+    pixels: np.ndarray = field(default_factory=lambda: np.zeros((2, BINS + 1)))
+
+    def add(self, distances: Tensor, is_faulty: bool, mask: np.ndarray | None) -> None:
+        """`mask` is 0 at good pixels, above 0 at faulty ones, and below 0 where it is not known."""
+        self.scores.append(image_score(distances))
+        self.are_faulty.append(is_faulty)
+        if mask is not None:
+            bins = (heat_map(distances, mask.shape).clamp(0, 2) / 2).sqrt().mul(BINS).long().numpy()
+            self.pixels += [np.bincount(bins[where], minlength=BINS + 1) for where in (mask == 0, mask > 0)]
+
+    def results(self) -> dict[str, float]:
+        ranks, are_faulty = np.unique(self.scores, return_inverse=True)[1], np.array(self.are_faulty, dtype=bool)
+        images = np.array([np.bincount(ranks[where], minlength=len(ranks)) for where in (~are_faulty, are_faulty)])
+        counts = {"image_auroc": images, "pixel_auroc": self.pixels}
+        return {name: _auroc(*each) for name, each in counts.items() if each.any(axis=1).all()}
+
+
+def _auroc(good: np.ndarray, faulty: np.ndarray) -> float:
+    """The chance that a faulty item outscores a good one, from the counts of each at every score, lowest first."""
+    return float((faulty * (good.cumsum() - good / 2)).sum() / good.sum() / faulty.sum())

@@ -1,0 +1,85 @@
+"""The segmentation probe during a run whose images have masks."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ...common.errors import UsageError
+from ...data.image_set import ImageSet
+from ...training.progress import Scores
+from ..comparison import Standing
+from ..evaluator import Evaluator, Judgement, Measurement, Stopwatch, Subject
+from ..probes.verdict import TRENDS
+from ..run_context import RunContext
+from .segmentation import CELLS, MIOU, Segmentation, masked_items
+from .views import DenseSubject, Resolution, WholeView, whole_reader
+
+MIN_IMAGES, MAX_IMAGES, IMAGES_PER_MINUTE = 4, 32, 4  # to fit to, and again to score on
+HARMFUL_LOSS = 0.02
+
+
+class RunSegmentation(Evaluator):
+    """Every process does the same work, which is small."""
+
+    prefixes, shown = ("segment_",), (MIOU,)
+
+    def __init__(self, run: RunContext, fitted: ImageSet, scored: ImageSet | None) -> None:
+        count = int(min(max(IMAGES_PER_MINUTE * (run.max_minutes or MAX_IMAGES), MIN_IMAGES), MAX_IMAGES))
+        train, test = masked_items(fitted, 2 * count), masked_items(scored, count) if scored else []
+        self.is_held_out = bool(test)
+        train, test = (train[:count], test) if test else (train[::2], train[1::2])
+        if not test:
+            raise UsageError("Only one image has a mask.")
+        reader = whole_reader(run.reader)
+        self.probe = Segmentation(train, test, reader, is_quiet=True)
+
+        self.probe.check()
+        self.resolution, self.own_size = Resolution.of(train, reader, CELLS), run.reader.image_size
+        self.view_and_pixels: tuple[WholeView, Measurement] | None = None  # once there is a model to try shapes on
+
+    @classmethod
+    def find(cls, run: RunContext) -> "RunSegmentation | None":
+        """None if the data has no masks, or has some that cannot be used, which does not stop pretraining."""
+        with_masks = [images for images in (run.data.train, run.data.eval) if images and images.has_masks]
+        if not with_masks or run.reader.settings.is_video or (run.first_scores and MIOU not in run.first_scores):
+            return None
+        try:
+            return cls(run, with_masks[0], with_masks[1] if with_masks[1:] else None)
+        except UsageError as error:
+            run.warnings.append(f"The masks are not scored. {error}")
+            return None
+
+    def describe(self) -> str:
+        kind = "held-out" if self.is_held_out else "other"
+        return f"a segmentation probe, on {len(self.probe.test)} {kind} images against {len(self.probe.train)}"
+
+    def measure(self, subject: Subject) -> Measurement:
+        if isinstance(subject.encode, Stopwatch):  # The model's speed is that on its usual input.
+            subject = replace(subject, encode=subject.encode.encode)
+        if self.view_and_pixels is None:
+            side_for = partial(self.resolution.side, self.own_size, subject.model.config)
+            view = WholeView.find(subject.encode, self.probe.reader.settings.num_channels, self.own_size, side_for)
+            self.view_and_pixels = view, self.probe.measure(DenseSubject.of_pixels(view))
+        view, pixels = self.view_and_pixels
+        scores, draw, per_image = self.probe.measure(DenseSubject(replace(subject, prepare=view), view))
+        name = f"{MIOU}_pixels"
+        return Measurement(scores | {name: pixels.scores[MIOU]}, draw, {**per_image, name: pixels.per_query[MIOU]})
+
+    def results(self, scores: Mapping[str, Scores]) -> dict[str, Any]:
+        assert self.view_and_pixels is not None
+        view, pixels = self.view_and_pixels
+        return self.probe.results({**scores, "pixels": pixels.scores}, view.side)
+
+    def judge(self, judgement: Judgement) -> None:
+        latest, first, pixels = judgement.latest[MIOU], judgement.first[MIOU], judgement.latest[f"{MIOU}_pixels"]
+        sentence = f"mean IoU is {latest:.1%}, from {first:.1%} at step 0, and raw pixels get {pixels:.1%}."
+        standing = judgement.against_first(MIOU).standing
+        if "knn" in judgement.latest or judgement.warnings:
+            judgement.verdict += f" On the masks, {sentence}"
+        else:
+            judgement.verdict = f"{TRENDS[standing]}: {sentence}"
+        if standing is Standing.BELOW and latest < first - HARMFUL_LOSS:
+            judgement.warnings.append(
+                "Training has harmed the patch features. To segment, use the weights it began with."
+            )

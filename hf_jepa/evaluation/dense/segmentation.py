@@ -1,0 +1,155 @@
+"""The segmentation probe: a linear map from each patch's features to the classes of its pixels."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ...common.console import progress_bar
+from ...common.errors import UsageError
+from ...data.formats import UnreadableImage
+from ...data.image_set import ImageSet, Item
+from ...data.reading import ImageReader
+from ...data.rng import Purpose, generator
+from ...data.segmentation_masks import IGNORED, MaskFormat, check_fit
+from ...data.unreadable import UnreadableFiles
+from ...training.progress import Scores
+from ..evaluator import Measurement
+from ..features.labelled_features import LabelledFeatures
+from ..metrics import bootstrapped, interval_of
+from ..probes.linear_models import LinearClassifier
+from ..report.overlays import mask_gallery
+from .views import DenseSubject, WholeView
+
+MIOU, PIXEL_ACCURACY, IOU = "segment_miou", "segment_pixel_accuracy", "segment_iou_"  # the last before a class
+CELLS = 24  # along an image's shorter side
+MAX_PATCHES = 100_000
+STRENGTH, ITERATIONS = 0.01, 100
+BALANCE = 0.25  # A class's weight in the loss is its frequency to minus this power.
+SHOWN, CHECKED_CELLS = 6, 4
+MAX_LOGITS = 2**25  # that are resized at once
+PROTOCOL = (
+    "logistic regression from standardised patch features to each patch's shares of the classes; the logits are "
+    "resized to each mask, and intersections and unions are summed over all images"
+)
+
+
+class Segmentation:
+    """Fits the probe to the masks of `train`, and scores it on those of `test`."""
+
+    def __init__(self, train: list[Item], test: list[Item], reader: ImageReader, is_quiet: bool = False) -> None:
+        self.train, self.test, self.reader, self.is_quiet = train, test, reader, is_quiet
+        self.masks = MaskFormat.find([*train, *test], reader.settings)
+        if len(self.masks.values) < 2:
+            raise UsageError("The masks hold only one class, so there is nothing to tell apart.")
+        self.unreadable = UnreadableFiles(reader.settings.max_unreadable)
+
+    def check(self) -> None:
+        """Read every image and mask, so that any fault in them shows now."""
+        self.measure(DenseSubject.of_pixels(WholeView(CHECKED_CELLS, 1)))
+
+    def measure(self, subject: DenseSubject) -> Measurement:
+        probe, counts, shown = self._fit(subject), [], list[Any]()
+        for item, image, mask in self._read(self.test, f"Segmenting ({subject.subject.name})"):
+            predicted = upsampled_classes(probe(subject.grid(image)), mask.shape)
+            counts.append(overlaps(predicted, mask, len(self.masks.values)))
+            shown += [(item.name, image, mask, predicted)] * (len(shown) < SHOWN)
+        scores, per_image = iou_scores(np.array(counts), self.masks.names)
+        return Measurement(scores, partial(mask_gallery, shown, self.masks.names), {MIOU: per_image})
+
+    def summary(self, scores: Scores) -> dict[str, Any]:
+        """One subject's part of the results."""
+        ious = {name: scores[IOU + name] for name in self.masks.names if IOU + name in scores}
+        own = {"miou": scores[MIOU], "interval": interval_of(scores, MIOU, 0), "pixel_accuracy": scores[PIXEL_ACCURACY]}
+        return {"segment": own | {"iou": ious}}
+
+    def results(self, scores: Mapping[str, Scores], image_size: int) -> dict[str, Any]:
+        train, test = (
+            sum(item.name not in self.unreadable.reasons for item in each) for each in (self.train, self.test)
+        )
+        facts = {"train_images": train, "test_images": test, "image_size": image_size}
+        facts_in_words = {"masks": self.masks.describe(), "protocol": PROTOCOL}
+        return {
+            "segment": self.summary(scores["encoder"])["segment"] | facts | facts_in_words,
+            "baselines": {name: self.summary(own) for name, own in scores.items() if name != "encoder" and MIOU in own},
+        }
+
+    def _fit(self, subject: DenseSubject) -> LinearClassifier:
+        random, features, shares = generator(0, Purpose.SUBSET), [], []
+        for _, image, mask in self._read(self.train, f"Fitting ({subject.subject.name})"):
+            grid = subject.grid(image)
+            own = class_shares(mask, grid.shape[0], grid.shape[1], len(self.masks.values))
+            kept = random.permutation(np.flatnonzero(own.any(axis=1)))[: MAX_PATCHES // len(self.train)]
+            features.append(grid.flatten(0, 1).cpu().numpy()[kept])
+            shares.append(own[kept])
+        targets = np.concatenate(shares)
+        if not len(targets):
+            raise UsageError("Every pixel of the training masks is ignored.")
+        targets *= targets.mean(axis=0).clip(min=1e-4) ** -BALANCE
+        targets /= targets.sum(axis=1).mean()
+        rows = LabelledFeatures.of(np.concatenate(features), targets, grid.device)
+        return LinearClassifier(rows).fit(STRENGTH, ITERATIONS)
+
+    def _read(self, items: list[Item], title: str) -> Iterator[tuple[Item, Tensor, np.ndarray]]:
+        for item in progress_bar(items, desc=title, unit=" images", disable=self.is_quiet):
+            try:
+                image = self.reader.read(item)
+            except UnreadableImage as error:
+                self.unreadable.reasons[item.name] = str(error)
+                self.unreadable.check(len(self.train) + len(self.test))
+            else:
+                check_fit(item, image.shape, (mask := self.masks.read(item)).shape)
+                yield item, image, mask
+        if all(item.name in self.unreadable.reasons for item in items):
+            raise self.unreadable.error("Too few images with masks can be read")
+
+
+def masked_items(images: ImageSet, most: int | None = None) -> list[Item]:
+    """The samples that have masks, or `most` of them, in a seeded order."""
+    rows = [row for row in range(len(images)) if images.mask(row)]
+    return [images.item(int(row)) for row in generator(0, Purpose.SUBSET).permutation(rows)[:most]]
+
+
+def class_shares(mask: np.ndarray, rows: int, columns: int, classes: int) -> np.ndarray:
+    """The share of each class among each patch's pixels, as (patches, classes). Ignored pixels count for none."""
+    down, across = (np.arange(side) * cells // side for side, cells in zip(mask.shape, (rows, columns), strict=True))
+    slots = (down[:, None] * columns + across) * (classes + 1) + mask - IGNORED
+    counts = np.bincount(slots.ravel(), minlength=rows * columns * (classes + 1)).reshape(-1, classes + 1)
+    return (counts[:, 1:] / counts.sum(axis=1, keepdims=True).clip(min=1)).astype(np.float32)
+
+
+def upsampled_classes(logits: Tensor, shape: Sequence[int]) -> np.ndarray:
+    """Resize `logits` (rows, columns, classes) to a mask's `shape`, a few classes at a time, and take the highest."""
+    best, classes = logits.new_full(tuple(shape), -torch.inf), logits.new_zeros(tuple(shape), dtype=torch.int64)
+    for first in range(0, logits.shape[-1], step := max(1, MAX_LOGITS // best.numel())):
+        part = logits[None, ..., first : first + step].movedim(-1, 1)
+        highest, number = F.interpolate(part, tuple(shape), mode="bilinear")[0].max(dim=0)
+        best, classes = best.maximum(highest), classes.where(best >= highest, first + number)
+    return classes.cpu().numpy()
+
+
+def overlaps(predicted: np.ndarray, mask: np.ndarray, classes: int) -> np.ndarray:
+    """Count each class's pixels that are right, that are predicted and that are true, as (3, classes)."""
+    predicted, mask = predicted[mask != IGNORED], mask[mask != IGNORED]
+    return np.array([np.bincount(each, minlength=classes) for each in (mask[predicted == mask], predicted, mask)])
+
+
+def iou_scores(counts: np.ndarray, names: Sequence[str]) -> tuple[Scores, np.ndarray]:
+    """Score the `overlaps` (images, 3, classes). Also returns each image's own mean IoU, as a byte."""
+    right, unions = counts[:, 0], counts[:, 1] + counts[:, 2] - counts[:, 0]
+
+    def ious(weights: np.ndarray) -> np.ma.MaskedArray:  # A class that is neither true nor predicted has none.
+        return weights @ right / np.ma.masked_equal(weights @ unions, 0)
+
+    def mean(weights: np.ndarray) -> float:
+        return float(np.ma.filled(ious(weights).mean(), 0))
+
+    scores = bootstrapped(MIOU, mean, len(counts), counts.size)
+    scores[PIXEL_ACCURACY] = float(right.sum() / max(1, counts[:, 2].sum()))
+    by_class = zip(names, ious(np.ones(len(counts))).tolist(), strict=True)
+    scores |= {IOU + name: iou for name, iou in by_class if iou is not None}
+    return scores, (255 * (right / np.ma.masked_equal(unions, 0)).mean(axis=1)).filled(0).astype(np.uint8)

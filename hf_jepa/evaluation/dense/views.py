@@ -1,0 +1,122 @@
+"""Showing a model all of an image, in its own shape. The centre crop of other scores would lose its sides."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torchvision.transforms.v2 import functional as TF
+
+from ...backbones.encoder import Encoder
+from ...data.formats import UnreadableImage
+from ...data.image_set import Item
+from ...data.reading import ImageReader
+from ...data.settings import DataSettings
+from ..evaluator import Subject
+from ..features.pixels import MEAN, STD
+
+MAX_ENLARGEMENT = 2  # of the images, and of the resolution that a model was trained at
+MAX_ASPECT = 4  # A longer image gets no more patches than one of this shape.
+PIXEL_PATCH = 4  # The raw-pixel baseline shrinks each patch to this many pixels a side.
+SIZES_LOOKED_AT = 16
+
+
+@dataclass(frozen=True)
+class WholeView:
+    """Resizes an image to whole patches."""
+
+    side: int  # the shorter one, in pixels
+    stride: int
+    is_square: bool = False  # for a model that takes no other shape
+
+    @classmethod
+    def find(
+        cls, encode: Callable[[Tensor, str], Tensor], channels: int, own_size: int, side_for: Callable[[int], int]
+    ) -> "WholeView":
+        """Try which shapes a model takes, as few say so. `side_for` gives the wanted side from the model's stride."""
+
+        def grid(height: int, width: int) -> tuple[int, ...]:
+            return tuple(encode(torch.zeros(1, channels, height, width), "dense").shape[1:3])
+
+        stride = round(own_size / grid(own_size, own_size)[0])
+        cells = max(1, round(side_for(stride) / stride))
+        for columns in (cells + 1, cells):
+            with suppress(ValueError, RuntimeError, AssertionError):
+                if grid(cells * stride, columns * stride) == (cells, columns):
+                    return cls(cells * stride, stride, columns == cells)
+        return cls(own_size, stride, is_square=True)
+
+    def __call__(self, image: Tensor) -> Tensor:
+        sides = image.shape[-2:]
+        scale = self.side / max(min(sides), math.sqrt(sides.numel() / MAX_ASPECT))
+        longest = MAX_ASPECT**2 * self.side
+        shape = [max(1, round(min(scale * side, longest) / self.stride)) * self.stride for side in sides]
+        return TF.resize(image, [self.side] * 2 if self.is_square else shape, TF.InterpolationMode.BICUBIC)
+
+
+@dataclass(frozen=True)
+class Resolution:
+    """The rule for the resolution of dense features."""
+
+    cells: int  # that are wanted along the shorter side
+    short_side: int  # of the images
+    asked: int | None = None
+
+    @classmethod
+    def of(cls, items: Sequence[Item], reader: ImageReader, cells: int, asked: int | None = None) -> "Resolution":
+        sides = []
+        for item in items[:: 1 + len(items) // SIZES_LOOKED_AT]:
+            with suppress(UnreadableImage):
+                sides.append(min(reader.read(item).shape[-2:]))
+        return cls(cells, statistics.median_low(sides or [0]), asked)
+
+    def side(self, own_size: int, config: Any, stride: int) -> int:
+        """An adapted model keeps its parent's position table, so by `config` the two get the same resolution."""
+        table_size = size if isinstance(size := getattr(config, "image_size", 0), int) else 0
+        largest = MAX_ENLARGEMENT * min(self.short_side, max(own_size, table_size))
+        return self.asked or max(own_size, min(self.cells * stride, largest))
+
+
+@dataclass(frozen=True)
+class DenseSubject:
+    """A subject whose `encode` takes any image that its `prepare` has brought to `view`."""
+
+    subject: Subject
+    view: WholeView
+
+    @classmethod
+    def of(cls, encoder: Encoder, name: str, data: DataSettings, resolution: Resolution) -> "DenseSubject":
+        """`data` says how the images are read, which may not be how this encoder would read them."""
+        resized = replace(encoder, backbone=replace(encoder.backbone, is_resized=True))
+        side_for = partial(resolution.side, encoder.image_size, encoder.backbone.model.config)
+        view = WholeView.find(resized, encoder.prepare.reader.settings.num_channels, encoder.image_size, side_for)
+        normalize = encoder.prepare.normalizer_for(data, name)
+        return cls(Subject(name, resized, prepare=lambda image: normalize(view(image))), view)
+
+    @classmethod
+    def of_pixels(cls, view: WholeView) -> "DenseSubject":
+        """The raw-pixel baseline, in patches on the grid of `view`."""
+
+        def encode(images: Tensor, pooling: str) -> Tensor:
+            rows, columns = (side // view.stride for side in images.shape[-2:])
+            small = TF.resize(
+                TF.to_dtype(images, torch.float32, scale=True), [PIXEL_PATCH * rows, PIXEL_PATCH * columns]
+            )
+            return (F.pixel_unshuffle(small, PIXEL_PATCH).movedim(1, -1) - MEAN) / STD
+
+        return cls(Subject("pixels", encode, prepare=view), view)
+
+    def grid(self, image: Tensor) -> Tensor:
+        """The patch features (rows, columns, width) of one decoded image."""
+        return self.subject.encode(self.subject.prepare(image)[None], "dense")[0].float()
+
+
+def whole_reader(reader: ImageReader) -> ImageReader:
+    """A reader like `reader` that neither cuts a window from an image nor shrinks it."""
+    return ImageReader(reader.settings.model_copy(update={"native_crop": False, "shrink_to": 0}))
