@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch.nn import functional as F
 from transformers import MODEL_FOR_BACKBONE_MAPPING, AutoConfig
 
@@ -18,11 +19,20 @@ from .kinds import TIMM_TYPE, trained_backbone
 from .loading import loading, quietly
 from .parent import Parent
 from .saved_model import SavedModel
+from .stock.timm_backbone import import_timm
 from .vit.stock_formats import architecture_of, picked, stock_type
 
 LEVELS = 4  # the number of feature maps that most heads take
 ADDED_NORMS = "hidden_states_norms"  # Some backbones norm each map, which their encoders do not.
-LOADING = "from transformers import {name}\n\nbackbone = {name}.from_pretrained({arguments})"
+LOADING = "from transformers import {name}\n\nbackbone = {name}.from_pretrained(name)"
+TIMM_LOADING = """\
+from safetensors.torch import load_file
+from transformers import TimmBackbone
+
+backbone = TimmBackbone.from_pretrained("local-dir:" + name, {arguments}).eval()
+# That resets the statistics of batch norm, which this restores.
+backbone.load_state_dict(load_file(name + "/{file}"), strict=False)"""
+STATISTICS_FILE = "batch_norm.safetensors"
 PIXIO = layouts.Layout(
     {"embeddings.projection": "embeddings.patch_embeddings.projection"},
     "layers",
@@ -49,7 +59,7 @@ def write_backbone(saved: SavedModel, image_size: int, folder: Path) -> tuple[An
     with quietly():
         backbone.save_pretrained(folder)
         loaded = type(backbone).from_pretrained(folder)
-    return loaded, LOADING.format(name=type(backbone).__name__, arguments="name")
+    return loaded, LOADING.format(name=type(backbone).__name__)
 
 
 @torch.no_grad()
@@ -120,5 +130,11 @@ def _write_timm(saved: SavedModel, folder: Path) -> tuple[Any, str]:
     options = {"num_channels": encoder.config.num_channels, "out_indices": kept}
     with loading(f"{saved.name} as a backbone"):
         backbone = TimmBackbone.from_pretrained(f"local-dir:{folder}", **options)
+        network = import_timm().create_model(
+            f"local-dir:{folder}", pretrained=True, features_only=True, out_indices=kept
+        )
+    statistics = {f"_backbone.{name}": tensor for name, tensor in network.state_dict().items() if ".running_" in name}
+    save_file(statistics, folder / STATISTICS_FILE)
+    backbone.load_state_dict(statistics, strict=False)
     arguments = ", ".join(f"{key}={value}" for key, value in options.items())
-    return backbone, LOADING.format(name="TimmBackbone", arguments=f'"local-dir:" + name, {arguments}')
+    return backbone, TIMM_LOADING.format(arguments=arguments, file=STATISTICS_FILE)

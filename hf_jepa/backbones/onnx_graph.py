@@ -79,7 +79,7 @@ class Graph(nn.Module):
                     self.eval(),
                     (views,),
                     input_names=[INPUT],
-                    output_names=self.output_names,
+                    output_names=[f"output.{name}" for name in self.output_names],
                     dynamic_shapes=({0: "batch"},),
                     opset_version=OPSET,
                     verbose=False,
@@ -87,8 +87,14 @@ class Graph(nn.Module):
         except torch.onnx.OnnxExporterError as error:
             raise JepaError(f"torch cannot write this model as ONNX: {first_line(error.__cause__ or error)}") from error
         assert program is not None
-        for node in program.model.graph.all_nodes():
+        graph = program.model.graph
+        for node in graph.all_nodes():
             node.metadata_props.clear()  # Its stack trace names folders of this machine.
+        for value in [*graph.initializers.values(), *(value for node in graph.all_nodes() for value in node.outputs)]:
+            if value.name in self.output_names:  # torch names each after its operation, and one is `embedding`.
+                value.name = f"inner.{value.name}"
+        for value, name in zip(graph.outputs, self.output_names, strict=True):
+            value.name = name
         program.save(path)
 
     def differences(self, path: Path) -> dict[str, tuple[float, float]]:

@@ -52,7 +52,8 @@ class KnownData:
 
     known: Survey
 
-    def open_data(self, recipe: Recipe) -> None: ...
+    def open_data(self, recipe: Recipe) -> None:
+        recipe.data.fill(label_type="multiclass")
 
     def open_parent(self, recipe: Recipe) -> None: ...
 
@@ -74,7 +75,7 @@ def resolve(recipe: Recipe, inputs: Inputs, machine: Machine) -> Survey:
 
     Those that depend on the run's length are left to `resolve_length`, because a time budget must time a step first.
     """
-    inputs.open_data(recipe)  # images or videos, captions, the holdout, the classes
+    inputs.open_data(recipe)  # images or videos, captions, the holdout, the labels
     inputs.open_parent(recipe)  # the objective if none is named, the encoder's shape, how pixels are read
     inputs.open_teacher(recipe)  # how pixels are read
     recipe.objective.check_backbone(recipe.model)

@@ -70,7 +70,9 @@ def save_timm(folder):
     import timm
 
     torch.manual_seed(0)
-    model = timm.create_model("test_resnet", num_classes=3).eval()
+    model = timm.create_model("test_resnet", num_classes=3)
+    model(torch.randn(4, 3, 64, 64))  # moves the statistics of batch norm from their defaults
+    model.eval()
     model.pretrained_cfg |= {"input_size": (3, 64, 64), "crop_pct": 0.95}
     timm.models.save_for_hf(model, folder, safe_serialization=True)
     return model

@@ -95,7 +95,7 @@ def test_features_among_the_data_are_not_data(form, suffix, finished_run, tmp_pa
     embed(finished_run, tmp_path, tmp_path / f"features{suffix}")
     for after in (opened(tmp_path), opened(tmp_path / "*")):
         assert after.fingerprints == before.fingerprints and not after.notes
-        assert set(after.skipped) == {"files that `embed` wrote"}
+        assert set(after.skipped) == {"files that `embed` or another command wrote"}
 
 
 def test_features_do_not_block_resuming(tmp_path):

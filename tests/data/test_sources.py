@@ -209,8 +209,8 @@ def test_save_to_disk(saved, tmp_path):
 
 
 def test_columns_can_be_named_and_must_be_when_ambiguous(tmp_path):
-    table(mask=[picture(9, 5, 5)] * 6, word=LABELS).remove_columns("kind").save_to_disk(tmp_path)
-    with pytest.raises(UsageError, match=r"photo, mask.*--data\.image_column"):
+    table(depth=[picture(9, 5, 5)] * 6, word=LABELS).remove_columns("kind").save_to_disk(tmp_path)
+    with pytest.raises(UsageError, match=r"photo, depth.*--data\.image_column"):
         opened(tmp_path)
     with pytest.raises(UsageError, match="Did you mean photo"):
         opened(tmp_path, image_column="foto")

@@ -89,7 +89,8 @@ def test_the_loss_with_mixup_and_smoothing(build, loss):
     logs = targets * logits.log_softmax(1)
     if loss == "sigmoid":
         logs = targets * F.logsigmoid(logits) + (1 - targets) * F.logsigmoid(-logits)
-    torch.testing.assert_close(objective({"images": images, "labels": labels}, Clock(1, 1)).value, -logs.sum() / 4)
+    batch = {"images": images, "labels": labels, "has_label": labels >= 0}
+    torch.testing.assert_close(objective(batch, Clock(1, 1)).value, -logs.sum() / 4)
 
 
 def test_mixup_draws_a_new_share_for_every_step(build):

@@ -34,11 +34,14 @@ def paired_masks(images: Sequence[str], masks: Collection[str], fetch: Callable[
     for stem, namesakes in by_stem.items():
         for mask in namesakes:
             by_place.setdefault((stem, _place(mask)), []).append(mask)
-    stems = Counter(map(image_stem, images))
-    in_place = {mask for image in images for mask in by_place.get((image_stem(image), _place(image)), ())}
+    stem_of = {image: image_stem(image) for image in images}
+    if by_stem.keys().isdisjoint(stem_of.values()):  # as in `7_sat.jpg` beside `7_mask.png`
+        stem_of = {image: re.sub(r"[ _.-][a-z]+$", "", stem) for image, stem in stem_of.items()}
+    stems = Counter(stem_of.values())
+    in_place = {mask for image in images for mask in by_place.get((stem_of[image], _place(image)), ())}
 
     def mask_of(image: str) -> Callable[[], Any] | None:
-        stem, place = image_stem(image), _place(image)
+        stem, place = stem_of[image], _place(image)
         elsewhere = (
             by_stem.get(stem) if stems[stem] == 1 else by_place.get((stem, tuple(w for w in place if w != "test")))
         )

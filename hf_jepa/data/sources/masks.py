@@ -65,7 +65,7 @@ def find_masks(names: Sequence[str], fetch: Fetch) -> set[str]:
 
 
 def masks_note(masks: set[str]) -> str:
-    return f"Masks such as {min(masks)} are not samples. If they are ordinary images, name all the files in a list."
+    return f"Masks such as {min(masks)} are left out. If they are ordinary images, name all the files in a list."
 
 
 def image_of_mask(name: str) -> str | None:

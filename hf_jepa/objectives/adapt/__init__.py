@@ -151,5 +151,5 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
         from .risk import Risk
 
         evaluators = encoder_evaluators(run, trains_on_labels=False, is_classifier=False, always_cross_validates=True)
-        usual_layers = rules.trained_layers(cast(Any, run.objective).batches.model.num_hidden_layers)
+        usual_layers = rules.trained_layers(cast(Any, run.objective).batches.model)
         return [*evaluators, Risk(Spread(**json.loads(self._files[SPREAD_FILE])), usual_layers)]

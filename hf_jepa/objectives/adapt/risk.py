@@ -22,7 +22,7 @@ LIKELY_TO_HELP = "The parent sees these images as much alike ({spread}), which i
 class Risk(Evaluator):
     """Reports how the parent's features were spread over the images before the run."""
 
-    def __init__(self, spread: Spread, usual_layers: int) -> None:
+    def __init__(self, spread: Spread, usual_layers: int | str) -> None:
         """`usual_layers` is the number of blocks that would be trained if there were no risk."""
         self.spread, self.usual_layers = spread, usual_layers
 

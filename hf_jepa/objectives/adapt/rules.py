@@ -5,7 +5,7 @@ Work is counted in passes: one token through one block, forwards.
 
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ...backbones.settings import ModelSettings
 from ...data.settings import DataSettings
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 STEM_RATE_PER_SIZE = 3.5  # The stem's share of the rate is this times its weights' root mean square.
 ANCHOR_WEIGHT = 0.5
 DEPTHS = (1 / 6, 1 / 3, 1 / 2, 2 / 3, 5 / 6)  # at which the parent's patches are read, as shares of its blocks
-SMALLEST_STOCK_SIZE = 64  # in pixels
+SMALLEST_STOCK_SIZE, WANTED_STOCK_SIZE = 64, 96  # in pixels
 MIN_VIEWS, MAX_VIEWS = 4, 16
 MIN_IMAGES, WANTED_IMAGES = 64, 1000  # The resolution gives way until the second number fit in the time.
 USES_OF_A_VIEW = 4  # when the length is given in steps
@@ -38,14 +38,16 @@ class Family(NamedTuple):
     min_grid: int  # cells along a side; with fewer, the parent is far from what it knows
     wanted_grid: int  # Even tiny images gain from being enlarged this far.
     least_views: int  # The resolution gives way until so many would fit in that share, however few the images are.
+    trains_all: bool = False  # Otherwise the first layer and some blocks stay frozen.
 
     @classmethod
     def of(cls, model: ModelSettings) -> "Family":
         if model.backbone.can_drop_tokens:
             return cls(5e-4, 0.4, 8, 12, 0)
         # Steps on whole views are dear. With that many views, the rest of the time holds about `MIN_STEPS`.
-        grid = math.ceil(SMALLEST_STOCK_SIZE / model.patch_size)
-        return cls(2e-3 if model.backbone.has_batch_norm(model) else 5e-4, 0.25, grid, grid, 18_000)
+        smallest, wanted = (math.ceil(size / model.patch_size) for size in (SMALLEST_STOCK_SIZE, WANTED_STOCK_SIZE))
+        has_batch_norm = model.backbone.has_batch_norm(model)
+        return cls(2e-3 if has_batch_norm else 5e-4, 0.25, smallest, wanted, 18_000, has_batch_norm)
 
 
 def fit_to_budget(settings: "AdaptSettings", training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
@@ -60,7 +62,7 @@ def fit_to_budget(settings: "AdaptSettings", training: TrainingSettings, model: 
 
     family = Family.of(model)
     passes = family.views_share * 60 * (budget.minutes or math.inf) * budget.parent.passes_per_second
-    model.fill(trainable_layers=trained_layers(model.num_hidden_layers))
+    model.fill(trainable_layers=trained_layers(model))
     model.fill(image_size=_image_size(model, budget, family, passes))
     _choose_views(settings, model, budget, passes / _passes_per_view(model, model.image_size))
 
@@ -74,8 +76,8 @@ def fit_to_budget(settings: "AdaptSettings", training: TrainingSettings, model: 
         training.fill(eval_steps=0)
 
 
-def trained_layers(depth: int) -> int:
-    return max(1, round(TRAINED_SHARE * depth))
+def trained_layers(model: ModelSettings) -> int | Literal["all"]:
+    return "all" if Family.of(model).trains_all else max(1, round(TRAINED_SHARE * model.num_hidden_layers))
 
 
 def read_depths(shares: Iterable[float], depth: int) -> list[int]:

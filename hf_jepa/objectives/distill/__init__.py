@@ -30,6 +30,8 @@ TEACHER_FILE = "teacher.json"  # among the files that checkpoints keep
 TEACHER_SHARE = 0.4  # of `max_minutes`, for the teacher's pass over the images
 CACHE_SHARE = 0.25  # of the device's memory
 MIN_IMAGES = 64
+SHORT_MINUTES, SHORT_SAMPLES = 5, 50_000  # A shorter run gets a smaller student.
+SMALL_RESNET_RATE = 0.014
 COLOUR_KEYS = ("color_distortion", "gaussian_blur", "solarize")
 
 
@@ -81,7 +83,11 @@ class DistillSettings(AugmentationSettings, FixedImagesSettings, HeadSettings):
         if not model.changed([*VIT_KEYS, *IMAGE_KEYS]):  # It learns more than a ViT does from few images.
             model.fill(architecture="resnet")
         if not (budget.has_gpu or model.has_given_shape):
-            model.fill(size="micro" if budget.is_long else "nano")
+            is_short = (budget.minutes or math.inf) < SHORT_MINUTES or (budget.samples or math.inf) < SHORT_SAMPLES
+            model.fill(size="nano" if is_short else "micro")
+            is_tuned = model.architecture == "resnet" and model.size in ("nano", "micro") and not model.init_from
+            if is_tuned and training.optim == "muon" and training.base_learning_rate is None:
+                training.fill(learning_rate=SMALL_RESNET_RATE)
         self._budget = budget
 
     def resolve(self, model: ModelSettings, data: DataSettings) -> None:
