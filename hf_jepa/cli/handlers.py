@@ -56,7 +56,9 @@ def run_embed(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
         column = only_flags(flags, ("data.caption_column",)).get("data.caption_column")
 
         from ..commands.embed_text import embed_text, texts_in
+        from ..commands.shared import check_not_an_input, writable
 
+        check_not_an_input(writable(arguments.out), arguments.text_file)
         embed_text(arguments.model, arguments.text or texts_in(arguments.text_file, column), arguments.out)
         return 0
     options = _model_options(arguments, only_flags(flags, EMBED_FLAGS))

@@ -11,15 +11,14 @@ from accelerate import PartialState
 from torch import Tensor
 
 from ..backbones.saved_model import Place, SavedModel
-from ..common.console import progress_bar, say
+from ..common.console import say
 from ..common.errors import UsageError
-from ..data.formats import UnreadableImage
 from ..data.image_set import Item
 from ..data.reading import ImageReader
 from ..data.segmentation_masks import MaskFormat, check_fit
-from ..data.unreadable import UnreadableFiles
 from ..evaluation.dense.anomalies import CELLS, FALSE_ALARMS, Detection, PatchBank, heat_map, image_score
-from ..evaluation.dense.views import DenseSubject, Resolution, whole_reader
+from ..evaluation.dense.reading import WholeImages
+from ..evaluation.dense.views import DenseSubject, Resolution
 from ..evaluation.features.extraction import report_unreadable
 from ..evaluation.report.overlays import heat_overlay
 from ..evaluation.report.tables import SUBJECT_TITLES, markdown_table
@@ -69,9 +68,10 @@ def anomalies(
     images = AnomalyData.open(data, good, good_label, settings)
 
     encoder = saved.load_encoder(settings, device, image_size)
-    reader = whole_reader(encoder.prepare.reader)
+    scorer = _Scorer(images, encoder.prepare.reader)
+    reader = scorer.read.reader
     resolution = Resolution.of(images.good, reader, CELLS, image_size)
-    ours, scorer = DenseSubject.of(encoder, "encoder", reader.settings, resolution), _Scorer(images, reader)
+    ours = DenseSubject.of(encoder, "encoder", reader.settings, resolution)
     bank, detection, scored = scorer.bank(ours), Detection(), []
     threshold = bank.threshold()
     for item, image, distances in scorer.distances(ours, bank, images.scored, detection):
@@ -79,7 +79,7 @@ def anomalies(
         if folder and PartialState().is_main_process:
             with output_file(writable(folder / _map_name(item))) as partial:
                 heat_overlay(image, heat_map(distances, tuple(image.shape[1:])), threshold).save(partial)
-    report_unreadable(scorer.unreadable)
+    report_unreadable(scorer.read.unreadable)
 
     scored.sort(key=lambda row: -row[1])
     scores = np.array([score for _, score in scored])
@@ -104,8 +104,7 @@ def anomalies(
 
 class _Scorer:
     def __init__(self, images: AnomalyData, reader: ImageReader) -> None:
-        self.images, self.reader = images, reader
-        self.unreadable = UnreadableFiles(reader.settings.max_unreadable)
+        self.images, self.read = images, WholeImages(reader, len(images.good) + len(images.scored))
         masked = [item for item in images.scored if item.mask and images.is_faulty(item) is not None]
         self.masks = MaskFormat.find(masked, reader.settings) if masked else None
         if self.masks:
@@ -113,8 +112,8 @@ class _Scorer:
 
     def bank(self, subject: DenseSubject) -> PatchBank:
         bank = PatchBank(len(self.images.good))
-        for _, image, key in self._read(self.images.good, f"Good images ({subject.subject.name})"):
-            bank.add(subject.grid(image), key)
+        for _, image in self.read(self.images.good, f"Good images ({subject.subject.name})"):
+            bank.add(subject.grid(image), _key(image))
         if len(bank.rows) < 2:
             raise UsageError("At least two different good images are needed, and twenty or more are better.")
         return bank
@@ -123,8 +122,8 @@ class _Scorer:
         self, subject: DenseSubject, bank: PatchBank, items: list[Item], detection: Detection
     ) -> Iterator[tuple[Item, Tensor, Tensor]]:
         """Yield each item with its pixels and its patches' distances, and add the labelled ones to `detection`."""
-        for item, image, key in self._read(items, f"Scoring ({subject.subject.name})"):
-            distances = bank.distances(subject.grid(image), key)
+        for item, image in self.read(items, f"Scoring ({subject.subject.name})"):
+            distances = bank.distances(subject.grid(image), _key(image))
             if (is_faulty := self.images.is_faulty(item)) is not None:
                 detection.add(distances, is_faulty, self._mask(item, image, is_faulty))
             yield item, image, distances
@@ -141,18 +140,10 @@ class _Scorer:
             return mask
         return np.zeros(image.shape[1:], dtype=np.int8) if self.masks and not is_faulty else None
 
-    def _read(self, items: list[Item], title: str) -> Iterator[tuple[Item, Tensor, bytes]]:
-        """Also yields a key that copies of an image share."""
-        for item in progress_bar(items, desc=title, unit=" images"):
-            try:
-                image = self.reader.read(item)
-            except UnreadableImage as error:
-                self.unreadable.reasons[item.name] = str(error)
-                self.unreadable.check(len(self.images.good) + len(self.images.scored))
-            else:
-                yield item, image, hashlib.sha256(image.numpy().tobytes()).digest()
-        if all(item.name in self.unreadable.reasons for item in items):
-            raise self.unreadable.error("None of the images can be read")
+
+def _key(image: Tensor) -> bytes:
+    """What copies of an image have in common."""
+    return hashlib.sha256(image.numpy().tobytes()).digest()
 
 
 def _map_name(item: Item) -> Path:

@@ -13,7 +13,7 @@ from ..data.rng import Purpose, generator
 from ..data.settings import DataSettings
 from ..data.sources.mask_pairs import with_masks_beside
 from ..data.sources.source import Source, Split
-from .shared import open_with_any_labels, say_notes, unique_id
+from .shared import open_with_any_labels, sample_name, say_notes
 
 GOOD_LABELS = ("good", "ok", "normal")
 MAX_GOOD_IMAGES = 2000
@@ -40,11 +40,15 @@ class AnomalyData:
             splits = {settings.split: find_split(source, settings.split)} if settings.split else source.splits
         sets = {name: with_masks_beside(_whole(split), source.location) for name, split in splits.items()}
         scored = [
-            item._replace(id=unique_id(item.id, name if len(sets) > 1 else None))
+            item._replace(id=sample_name({"id": item.id, "split": len(sets) > 1 and name}))
             for name, images in sets.items()
             for item in images.items()
         ]
         names = {item.label for item in scored if item.label}
+        if len(names) > 1 and not _good_name(names, good_label):
+            say(
+                "Note: no class of the scored images is known to be the good one, so no AUROC is given. See --good_label."
+            )
         return cls(_good_items(_whole(known), good_label), scored, _good_name(names, good_label))
 
     def is_faulty(self, item: Item) -> bool | None:
@@ -74,7 +78,9 @@ def _good_items(images: ImageSet, asked: str | None) -> list[Item]:
         rows = [row for row in rows if images.label(row) == name]
         if len(rows) < len(images):
             say(f"The {len(rows):,} images of the class {name!r} count as good.")
-    elif len(names) > 1:
+    elif len(names) == 1 and images.labels and not images.labels.are_declared and not asked:
+        raise UsageError(f"The good images are labelled {min(names)!r}. If that means good, pass it as --good_label.")
+    elif len(names) > 1 or (names and images.labels and not images.labels.are_declared):
         lack = f"no class {asked!r}.{did_you_mean(asked, names)}" if asked else "several classes."
         raise UsageError(
             f"The good images have {lack} Name one of {', '.join(sorted(names)[:NAMED_CLASSES])} with --good_label. If "

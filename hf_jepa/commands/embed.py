@@ -69,16 +69,13 @@ def embed(
     splits, encoder = splits_to_embed(open_source(data, settings), settings), frozen.encoder
     heads = [split if isinstance(split, ImageSet) else split.head(16) for split in splits.values()]
     labelled = any(head.labels for head in heads)
-    has_spans = bool(window_step) or (
-        settings.spans and any(head.span(row) for head in heads for row in range(len(head)))
-    )
     if isinstance(encoder, VideoEncoder) and window_step:
         reader = encoder.prepare.reader
         splits = {name: Stream([partial(_windows, split, reader, window_step)]) for name, split in splits.items()}
     elif isinstance(encoder, VideoEncoder):
         say(f"Of each video: {encoder.describe()}." + " For more of it, pass --clips or --window_step." * (clips == 1))
 
-    batches = frozen.batches(splits, labelled, has_spans)
+    batches = frozen.batches(splits, labelled, bool(window_step))
     if path is None:
         return _collect(list(batches))
     if PartialState().is_main_process:

@@ -1,7 +1,6 @@
 """`hf-jepa eval`: fits probes on an encoder's features, an untrained encoder's, raw pixels and other models'."""
 
 import re
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -40,7 +39,7 @@ from .baselines import baselines_of
 from .evaluate_masks import masked_splits, score_masks
 from .labelled_data import check_cross_validation, check_labels, first_images, open_labelled_sources, train_and_test
 from .options import EVAL_FLAGS, POOLINGS, SEGMENT
-from .output import write_json, writing_to
+from .output import scratch_folder, write_json
 from .shared import data_settings, start
 
 
@@ -161,12 +160,9 @@ def _score_probes(
     others = [other.loaded(encoder.prepare.reader.settings, encoder.image_size, device) for other in others]
     every_subject = [*subjects, *(subject for other in others for subject in other.encoders)]
     extract = replace(extract, subjects=every_subject)
-    with (
-        writing_to(tempfile.gettempdir(), "set TMPDIR to another folder"),
-        tempfile.TemporaryDirectory(prefix="hf-jepa-") as scratch,
-    ):
-        fitted = StoredSplit.extract_from(splits[0], "train", extract, Path(scratch))
-        scored = StoredSplit.extract_from(splits[1], "test", extract, Path(scratch)) if splits[1:] else None
+    with scratch_folder() as scratch:
+        fitted = StoredSplit.extract_from(splits[0], "train", extract, scratch)
+        scored = StoredSplit.extract_from(splits[1], "test", extract, scratch) if splits[1:] else None
         if not PartialState().is_main_process:
             return {}  # Waiting for the probes could exceed the process group's timeout.
         views = encoder.describe() if isinstance(encoder, VideoEncoder) else ""
@@ -241,7 +237,7 @@ def _amount(shot: str) -> float:
 def _captioned_split(test: Any, settings: DataSettings) -> tuple[ImageSet, Candidates]:
     if settings.holdout or settings.streaming:
         raise UsageError("Retrieval compares all of --test with itself, so it takes no data.holdout and no stream.")
-    [source] = open_labelled_sources([test], settings, needs_labels=False)
+    [source] = open_labelled_sources([test], settings, needs_labels=False, has_train=False)
     named = settings.eval_split or settings.split
     images = find_split(source, *([named] if named else ["test", "validation", "train"]))
     if not isinstance(images, ImageSet):

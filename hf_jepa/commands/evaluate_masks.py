@@ -7,14 +7,13 @@ from ..backbones.encoder import Encoder
 from ..common.console import say
 from ..common.errors import UsageError
 from ..data.image_set import ImageSet, Item
-from ..data.reading import ImageReader
 from ..data.settings import DataSettings
 from ..data.sources.mask_pairs import with_masks_beside
 from ..data.sources.source import Source, Split
 from ..evaluation.baselines import Baseline
 from ..evaluation.comparison import compare
 from ..evaluation.dense.segmentation import CELLS, MIOU, Segmentation, masked_items
-from ..evaluation.dense.views import DenseSubject, Resolution, whole_reader
+from ..evaluation.dense.views import DenseSubject, Resolution
 from ..evaluation.evaluator import Measurement
 from ..evaluation.features.extraction import report_unreadable
 
@@ -49,8 +48,9 @@ def masked_splits(splits: list[Split], sources: list[Source]) -> tuple[list[Item
 def score_masks(
     encoder: Encoder, train: list[Item], test: list[Item], others: Sequence[Baseline], image_size: int | None
 ) -> dict[str, Any]:
-    reader: ImageReader = whole_reader(encoder.prepare.reader)
-    probe, resolution = Segmentation(train, test, reader), Resolution.of(train, reader, CELLS, image_size)
+    probe = Segmentation(train, test, encoder.prepare.reader)
+    reader = probe.images.reader
+    resolution = Resolution.of(train, reader, CELLS, image_size)
     say(f"The masks are {probe.masks.describe()}.")
     ours = DenseSubject.of(encoder, "encoder", reader.settings, resolution)
     subjects = [
@@ -76,5 +76,5 @@ def score_masks(
         entry = {"segment": probe.summary(theirs.scores)["segment"] | {"image_size": subject.view.side}}
         results["baselines"].setdefault("models", {})[name] = entry | {"is_parent": other.is_parent}
         results["comparisons"].setdefault("models", {})[name] = comparison(theirs)
-    report_unreadable(probe.unreadable)
+    report_unreadable(probe.images.unreadable)
     return results

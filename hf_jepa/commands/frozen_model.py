@@ -13,6 +13,7 @@ from ..backbones.encoder import Encoder
 from ..backbones.saved_model import Place, SavedModel
 from ..backbones.video_encoder import VideoViews
 from ..common.errors import UsageError
+from ..data.image_set import ImageSet
 from ..data.opening import find_split
 from ..data.settings import DataSettings
 from ..data.sources.source import Source, Split
@@ -70,14 +71,18 @@ class FrozenModel:
 
     def origin(self) -> dict[str, Any]:
         """What must be the same for two sets of features to compare. The weights are told by a sum."""
-        tensors = self.encoder.backbone.model.parameters()
+        tensors = (self.encoder.dual or self.encoder.backbone.model).state_dict().values()
         weights = math.fsum(float(tensor.detach().cpu().double().abs().sum()) for tensor in tensors)
         return {"pooling": self.pooling, "image_size": self.image_size, "weights": weights}
 
     def batches(
-        self, splits: dict[str, Split], labelled: bool = False, has_spans: bool = False
+        self, splits: dict[str, Split], labelled: bool = False, are_windows: bool = False
     ) -> Iterator[tuple[Columns, np.ndarray]]:
-        """Yield the features of all `splits`, with their ids and whatever else is asked for."""
+        """Yield the features of all `splits`, with their ids, any spans and splits, and their labels if `labelled`."""
+        heads = (split if isinstance(split, ImageSet) else split.head(16) for split in splits.values())
+        has_spans = are_windows or (
+            self.settings.spans and any(any(map(head.span, range(len(head)))) for head in heads)
+        )
         unreadable, nothing_yet = UnreadableFiles(self.settings.max_unreadable), True
         for name, split in splits.items():
             failures = UnreadableFiles(unreadable.max_share)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..common.console import say
 from ..common.errors import UsageError
-from ..data.classes import class_names, labelled_rows
+from ..data.classes import class_names, label_counts, labelled_rows
 from ..data.holdout import check_grouping, divided, held_out_rows
 from ..data.image_set import ImageSet
 from ..data.label_types import open_labelled
@@ -23,17 +23,26 @@ GIVE_TEST = "Give --test, or --data.holdout 0.2."
 @dataclass(frozen=True)
 class _Sources:
     sources: list[Source]
+    has_train: bool  # whether the first is fitted to
+
+    @property
+    def has_all_labels(self) -> bool:
+        """A test set alone may have one sample of each class."""
+        first = self.sources[0]
+        return self.has_train and len(first.image_sets) == len(first.splits) and bool(label_counts(first.image_sets))
 
     @property
     def labelled(self) -> list[ImageSet]:
         return [first_images(split) for source in self.sources for split in source.splits.values()]
 
 
-def open_labelled_sources(places: list[Any], settings: DataSettings, needs_labels: bool = True) -> list[Source]:
+def open_labelled_sources(
+    places: list[Any], settings: DataSettings, needs_labels: bool = True, has_train: bool = True
+) -> list[Source]:
     """Open places or Python data sets, whose labels are all read alike, and say what is not used."""
 
     def open_all() -> _Sources:
-        return _Sources([open_with_any_labels(data, settings) for data in places])
+        return _Sources([open_with_any_labels(data, settings) for data in places], has_train)
 
     sources = open_labelled(open_all, settings, needs_labels).sources
     return list(map(say_notes, sources))

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,6 +31,16 @@ def writing_to(place: Path | str, advice: str = "choose another place") -> Itera
         raise JepaError(
             f"The disk is full: writing to {place} failed ({cause}). Free some space, or {advice}."
         ) from error
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Yield a temporary folder for features that need not fit in memory."""
+    with (
+        writing_to(tempfile.gettempdir(), "set TMPDIR to another folder"),
+        tempfile.TemporaryDirectory(prefix="hf-jepa-") as scratch,
+    ):
+        yield Path(scratch)
 
 
 @contextmanager

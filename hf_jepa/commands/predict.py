@@ -1,6 +1,5 @@
 """`hf-jepa predict`: a label for each sample, from a classifier or from a frozen encoder and a few labels."""
 
-import tempfile
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,11 +31,11 @@ from ..evaluation.probes.predictor import Predictor
 from .frozen_model import FrozenModel, splits_to_embed
 from .labelled_data import check_labels, open_labelled_sources
 from .options import PREDICT_FLAGS
-from .output import write_csv, writing_to
+from .output import scratch_folder, write_csv
 from .saved_classifier import NewClassifier
-from .shared import check_not_an_input, data_settings, open_source, unique_id, writable
+from .shared import check_not_an_input, data_settings, open_source, sample_name, writable
 
-TAG_SEPARATOR = ";"
+TAG_SEPARATOR, NO_TAGS = ";", "[]"
 NAMED_CLASSES = 5
 
 
@@ -85,14 +84,14 @@ def predict(
         classifier = None if save is None else NewClassifier.plan(frozen, save, pooling in (None, "auto"))
         labelled = _labelled_split(train, frozen)
         targets, predictor = _fit(labelled, frozen, classifier)
-        head, expected = predictor.model, predictor.expected
+        head, expected = predictor.layer, predictor.expected
         if classifier and PartialState().is_main_process:
-            classifier.write(targets, *predictor.model.as_layer(), _expectation(expected))
+            classifier.write(targets, predictor.layer, _expectation(expected))
 
     ids, labels, confidences = list[str | int](), list[Any](), list[float]()
     for columns, features in frozen.batches(splits):
-        ids += map(unique_id, columns["id"], columns.get("split", [None] * len(features)))
-        own_labels, own_confidences = _decide(head(torch.from_numpy(features).to(frozen.device)).cpu(), targets)
+        ids += (sample_name(dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True))
+        own_labels, own_confidences = _decide(head(torch.from_numpy(features).double()), targets)
         labels += own_labels
         confidences += own_confidences
     predictions = Predictions(ids, labels, np.array(confidences) if confidences else None, expected)
@@ -137,12 +136,9 @@ def _labelled_split(train: Any, frozen: FrozenModel) -> Split:
 
 def _fit(labelled: Split, frozen: FrozenModel, classifier: NewClassifier | None) -> tuple[Targets, Predictor]:
     if classifier:
-        classifier.match(frozen)
-    with (
-        writing_to(tempfile.gettempdir(), "set TMPDIR to another folder"),
-        tempfile.TemporaryDirectory(prefix="hf-jepa-") as scratch,
-    ):
-        stored = StoredSplit.extract_from(labelled, "train", frozen.extractor, Path(scratch))
+        classifier.match()
+    with scratch_folder() as scratch:
+        stored = StoredSplit.extract_from(labelled, "train", frozen.extractor, scratch)
         if len(set(stored.labels)) < 2:
             raise UsageError("The training samples that can be read all have the same label.")
         targets = Targets.of(frozen.settings.label_type, sorted(stored.labels))
@@ -153,7 +149,6 @@ def _fit(labelled: Split, frozen: FrozenModel, classifier: NewClassifier | None)
                 say(f"Warning: {repeats:,} training samples repeat others, which flatters the expected score.")
             predictor = Predictor.fit(rows)
             say(_expectation(predictor.expected))
-            predictor.model.forget_rows()
     if frozen.settings.has_classes and (
         rare := [name for name, count in Counter(stored.labels).items() if count < FOLDS]
     ):
@@ -194,6 +189,8 @@ def _write(path: Path, predictions: Predictions) -> None:
         values = (TAG_SEPARATOR.join(f"{each:.7g}" for each in np.atleast_1d(label)) for label in predictions.labels)
         write_csv(path, ("id", "prediction"), zip(predictions.ids, values, strict=True))
     else:
-        labels = (TAG_SEPARATOR.join(label) if isinstance(label, list) else label for label in predictions.labels)
+        labels = (
+            TAG_SEPARATOR.join(label) or NO_TAGS if isinstance(label, list) else label for label in predictions.labels
+        )
         confidences = (f"{each:.4f}" for each in predictions.confidences)
         write_csv(path, ("id", "label", "confidence"), zip(predictions.ids, labels, confidences, strict=True))

@@ -1,12 +1,13 @@
 """Saving a frozen encoder and a linear model on its features as one transformers classifier."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import ModelCardData
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..backbones.export import export_models, export_processor
 from ..backbones.heads import head_config, last_layers
@@ -59,9 +60,13 @@ class NewClassifier:
             raise UsageError(f"--save needs an image model that a run can start from, and {saved.name} is none.")
         return cls(empty_folder(folder), frozen, may_change_pooling)
 
-    def match(self, frozen: FrozenModel) -> None:
+    @cached_property
+    def parent(self) -> Parent:
+        return Parent.open(self.frozen.saved.name)
+
+    def match(self) -> None:
         """Find the features in what the classifier's last layer reads. If they are not there, extract that instead."""
-        self.parent, encoder = Parent.open(frozen.saved.name), frozen.encoder
+        frozen, encoder = self.frozen, self.frozen.encoder
         classifier = self._build(Targets("multiclass", ["a", "b"])).to(frozen.device)
         if len(layers := last_layers(classifier)) != 1:
             raise UsageError(f"--save cannot make a classifier of {frozen.saved.name}, which would have two heads.")
@@ -90,11 +95,11 @@ class NewClassifier:
         frozen.extractor = frozen.extractor_of(Subject("encoder", head_input, prepare=encoder.prepare), encoder)
 
     @torch.no_grad()
-    def write(self, targets: Targets, weight: Tensor, bias: Tensor, expectation: str) -> None:
+    def write(self, targets: Targets, fitted: nn.Linear, expectation: str) -> None:
         classifier, encoder, lineage = self._build(targets), self.frozen.encoder, self.parent.lineage
         [layer] = last_layers(classifier)
-        layer.weight.zero_().view(len(weight), -1)[:, self.first_column :][:, : weight.shape[1]] = weight
-        layer.bias.copy_(bias)
+        layer.weight.zero_().flatten(1).narrow(1, self.first_column, fitted.in_features).copy_(fitted.weight)
+        layer.bias.copy_(fitted.bias)
         models, data, readout = {"": classifier}, encoder.prepare.as_settings(), Readout(encoder.image_size)
         data.label_type = targets.label_type
         metadata = ModelCardData(

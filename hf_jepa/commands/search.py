@@ -2,7 +2,6 @@
 
 import math
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,15 +16,16 @@ from torch.nn import functional as F
 from ..backbones.saved_model import Place
 from ..common.console import progress_bar, say
 from ..common.errors import UsageError
+from ..common.settings import listed
 from ..data.settings import NO_LABELS
 from ..data.unreadable import UnreadableFiles
 from ..evaluation.features.feature_files import write_features
-from ..evaluation.features.gallery import FeatureFile, Row
+from ..evaluation.features.gallery import FeatureFile
 from ..evaluation.features.neighbours import nearest_rows
 from .frozen_model import FrozenModel, splits_to_embed
 from .options import SEARCH_FLAGS
-from .output import write_csv, writing_to
-from .shared import check_not_an_input, data_settings, open_source, unique_id, writable
+from .output import scratch_folder, write_csv
+from .shared import check_not_an_input, data_settings, open_source, sample_name, writable
 
 DUPLICATE_SIMILARITY = 0.98
 MAX_FOR_DUPLICATES, MAX_TOP = 1_000_000, 10_000
@@ -65,7 +65,7 @@ def search(
         raise UsageError("A search compares one vector for each sample, so it cannot take the pooling `dense`.")
     path = None if out is None else writable(out, (".csv",))
     gallery, settings = FeatureFile.find(data), data_settings(data_options, SEARCH_FLAGS)
-    check_not_an_input(path, data)
+    check_not_an_input(path, data, *listed(like))
     settings.label_column = NO_LABELS
     origin = gallery.origin if gallery else {}
     pooling = origin.get("pooling") if pooling in (None, "auto") else pooling
@@ -75,8 +75,7 @@ def search(
 
     with ExitStack() as stack:
         if gallery is None:
-            stack.enter_context(writing_to(tempfile.gettempdir(), "set TMPDIR to another folder"))
-            stored = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hf-jepa-")), "features.parquet")
+            stored = stack.enter_context(scratch_folder()) / "features.parquet"
             write_features(frozen.batches(splits or {}), stored)
             gallery = FeatureFile.find(stored)
         assert gallery is not None
@@ -94,7 +93,7 @@ def search(
 
 
 def _embed_queries(like: Any, frozen: FrozenModel, gallery: FeatureFile | None) -> tuple[list[str | int], Tensor]:
-    given = list(like) if isinstance(like, list | tuple) else [like]
+    given = listed(like)
     are_places = all(isinstance(each, str | os.PathLike) for each in given)
     if not given:
         raise UsageError("like is empty. To find near-duplicates, leave it out.")
@@ -134,7 +133,7 @@ def _nearest(gallery: FeatureFile, ids: list[str | int], queries: Tensor, top: i
     similarities, numbers = (torch.cat(parts).tolist() for parts in zip(*found, strict=True))
     rows = gallery.rows(number for each in numbers for number in each)
     return [
-        Match(query, _name(rows[number]), min(1.0, similarity))
+        Match(query, sample_name(rows[number]), min(1.0, similarity))
         for query, own_similarities, own_numbers in zip(ids, similarities, numbers, strict=True)
         for similarity, number in zip(own_similarities, own_numbers, strict=True)
     ]
@@ -149,7 +148,10 @@ def _duplicates(gallery: FeatureFile, top: int, least: float) -> list[Match]:
     pairs = sorted(_pairs(gallery, top, least - 1e-6), key=lambda pair: -pair[2])  # so that rounding loses no copy
     rows = gallery.rows(number for pair in pairs for number in pair[:2])
     say(f"{len(pairs):,} pairs among {gallery.count:,} samples have a similarity of {least:g} or more.")
-    return [Match(_name(rows[first]), _name(rows[second]), min(1.0, similarity)) for first, second, similarity in pairs]
+    return [
+        Match(sample_name(rows[first]), sample_name(rows[second]), min(1.0, similarity))
+        for first, second, similarity in pairs
+    ]
 
 
 def _pairs(gallery: FeatureFile, top: int, least: float) -> Iterator[tuple[int, int, float]]:
@@ -180,8 +182,3 @@ def _pairs(gallery: FeatureFile, top: int, least: float) -> Iterator[tuple[int, 
             )
             bar.update((end * (end + 1) - start * (start + 1)) // 2)
             start = end
-
-
-def _name(row: Row) -> str | int:
-    name = unique_id(row["id"], row.get("split"))
-    return f"{name} from {float(row['start']):.2f} s" if "start" in row else name

@@ -1,6 +1,7 @@
 """What commands do before their work: checking options, opening the data, and claiming the output."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -105,6 +106,8 @@ def _paths(inputs: tuple[Any, ...]) -> list[Path]:
     return [Path(each).expanduser().resolve() for each in inputs if isinstance(each, str | os.PathLike)]
 
 
-def unique_id(id: str | int, split: str | None) -> str | int:
-    """Row numbers begin again in each split, so among several splits they are given with its name."""
-    return f"{split}/{id}" if split and (str(id).isdecimal() or str(id).startswith("shard ")) else id
+def sample_name(row: Mapping[str, Any]) -> str | int:
+    """A sample's `id`, with its `split` if that is only a row number, and with the `start` of its span."""
+    is_row_number = str(row["id"]).isdecimal() or str(row["id"]).startswith("shard ")
+    name = f"{row['split']}/{row['id']}" if row.get("split") and is_row_number else row["id"]
+    return f"{name} from {float(row['start']):.2f} s" if "start" in row else name

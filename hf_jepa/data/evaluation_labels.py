@@ -25,7 +25,7 @@ def labelled_by(
     if (
         not isinstance(table, ImageSet)
         or not (is_list or not train.labels)
-        or not _lacks_classes_for(train, evaluation)
+        or not _lacks_classes_for(train, evaluation, settings)
     ):
         return heads, evaluation
     labels, is_inside = _labels_for(train, table)
@@ -63,10 +63,12 @@ def _labels_for(train: ImageSet, labelled: ImageSet) -> tuple[dict[int, str], bo
     return labels, len(missing) == len(elsewhere)
 
 
-def _lacks_classes_for(train: ImageSet, evaluation: ImageSet) -> bool:
+def _lacks_classes_for(train: ImageSet, evaluation: ImageSet, settings: DataSettings) -> bool:
     """Whether the training images, less those that are to be scored, have no class to score `evaluation` by."""
     scored = shared_rows(train, evaluation)
     own = {train.label(row) for row in range(len(train)) if row not in scored} if train.labels else set()
+    if not settings.has_classes:  # Numbers and sets of tags need not recur.
+        return bool(class_names(evaluation)) and len(own - {None}) < 2
     return bool(wanted := class_names(evaluation)) and wanted.isdisjoint(own)
 
 

@@ -220,11 +220,11 @@ class Joined(ImageSet):
 
     def mask(self, index: int) -> Callable[[], Any] | None:
         _, part, inner = self._locate(index)
-        return part.mask(inner)
+        return super().mask(index) or part.mask(inner)
 
     def item(self, index: int) -> Item:
         _, part, inner = self._locate(index)
-        return part.item(inner)._replace(id=self.id(index), label=self.label(index))
+        return part.item(inner)._replace(id=self.id(index), label=self.label(index), mask=self.mask(index))
 
     def _locate(self, index: int) -> tuple[str, ImageSet, int]:
         number = bisect_right(self.starts, index) - 1

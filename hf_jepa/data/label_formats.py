@@ -31,7 +31,8 @@ class TagFormat:
         are_flags = all(str(each) in ("0", "1", "0.0", "1.0", "True", "False") for cells in lists for each in cells)
         is_multi_hot = are_flags and len(set(map(len, lists))) == 1 and len(lists[0]) > 1
         plain = [part for label in labels if not is_list(label) for part in label.split(SEVERAL)]
-        if not plain or any(re.search("[;|]", label) for label in labels):  # Then a comma is part of a tag.
+        if not plain or max(map(len, lists)) > 1 or any(re.search("[;|]", label) for label in labels):
+            # Then a comma is part of a tag.
             return cls(";|", is_multi_hot)
         joined = joined_labels(plain)
         return cls(joined.separator if joined else ";|,", is_multi_hot)

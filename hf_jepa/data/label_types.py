@@ -1,6 +1,7 @@
 """Deciding whether labels are classes, sets of tags or numbers, and opening the data accordingly."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,6 +23,7 @@ from .classes import (
 from .image_set import SEVERAL, ImageSet
 from .label_formats import MAX_TAGS, NumberFormat, TagFormat, is_list
 from .settings import NO_LABELS, DataSettings, LabelType
+from .sources.annotations import listed
 from .sources.columns import MissingColumn
 from .sources.source import Source
 
@@ -40,6 +42,10 @@ class Opened(Protocol):
     def labelled(self) -> list[ImageSet]:
         """The sets whose labels will be used. For a stream, only its first samples."""
 
+    @property
+    def has_all_labels(self) -> bool:
+        """Whether a label that is not repeated in those sets is not repeated at all."""
+
 
 _Opened = TypeVar("_Opened", bound=Opened)
 
@@ -52,10 +58,9 @@ def open_labelled(open_all: Callable[[], _Opened], settings: DataSettings, needs
         opened = _with_tag_column(open_all, settings) or opened
     counts, place = label_counts(opened.labelled), " or ".join(source.location for source in opened.sources)
     advice = "" if needs_labels else WITHOUT_LABELS
-    are_whole = all(len(source.image_sets) == len(source.splits) for source in opened.sources)
     if not settings.is_set("label_type"):
         are_sets = bool(counts) and all(map(is_list, counts)) and ("[]" in counts or "," in str(settings.label_column))
-        settings.label_type = "multilabel" if are_sets else _label_type(counts, place, are_whole, advice)
+        settings.label_type = "multilabel" if are_sets else _label_type(counts, place, opened.has_all_labels, advice)
 
     if settings.label_type == "multiclass":
         if several := next((label for label in counts if SEVERAL in label), None):
@@ -103,8 +108,13 @@ def _label_type(counts: Counter[str], place: str, are_whole: bool, advice: str) 
                 f"In {place}, {joined.example[:60]!r} may be several labels or one class. Say which: "
                 f"--data.label_type multilabel or multiclass.{advice}"
             )
-        numbers = [label for label in counts if FRACTION.fullmatch(label.partition(SEVERAL)[0])]
-        return "regression" if len(numbers) > len(counts) / 2 else "multilabel"
+        parts = [str(part).strip() for part in listed(joined.example) if part is not None]
+        if any(re.fullmatch(r"-?\d*\.\d*[1-9]\d*", each.strip()) for part in parts for each in re.split("[;|,]", part)):
+            raise UsageError(
+                f"{_several(place, joined.example)} A regression takes one number for each. If they are tags, pass "
+                f"--data.label_type multilabel.{advice}"
+            )
+        return "multilabel"
     if not are_measurements(counts, are_whole):
         return "multiclass"
     if any(map(FRACTION.fullmatch, counts)):

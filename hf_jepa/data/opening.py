@@ -1,5 +1,6 @@
 """Opening the training and evaluation data that the `data.*` settings name."""
 
+import json
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -72,6 +73,10 @@ class _OpenedSplits(NamedTuple):
     def labelled(self) -> list[ImageSet]:
         return [*self.heads, *filter(None, [self.evaluation])]
 
+    @property
+    def has_all_labels(self) -> bool:
+        return not any(isinstance(split, Stream) for split in self.splits)
+
 
 def open_data(
     settings: DataSettings, dataset: Any = None, eval_dataset: Any = None, supervised: bool = False
@@ -131,8 +136,11 @@ def open_data(
         else ShuffledSampler(train)
     )
     declared = [name for split in splits if isinstance(split, Stream) for name in split.class_names]
-    classes = [*declared, *(whole.labels.names if whole.labels else ())]
-    targets = Targets.of(settings.label_type, classes if settings.has_classes else map(whole.label, range(len(whole))))
+    if settings.has_classes:
+        labels: list[str | None] = [*declared, *(whole.labels.names if whole.labels else ())]
+    else:
+        labels = [*map(whole.label, range(len(whole))), *[json.dumps(declared)] * (settings.label_type == "multilabel")]
+    targets = Targets.of(settings.label_type, labels)
     size = None if streamed else len(train)
     others, is_annotated = _other_splits(sources, splits), settings.spans or settings.reads_captions
     return RunData(

@@ -96,8 +96,9 @@ class MaskFormat:
             form, values = "colour" if max(pixels) >= COLOURED else "grey", sorted(pixels)
 
         usual = [USUAL_IGNORE_INDEX] * (form in ("palette", "grey") and len(values) > 2)
-        asked = [_value_of(text) for text in settings.ignore_index]
-        ignored = [value for value in values if value in (asked or usual)]
+        by_shade = {shade: index for index, shade in palette} if form == "palette" else None
+        asked = [_value_of(text, by_shade) for text in settings.ignore_index]
+        ignored = [value for value in values if value in asked] or [value for value in values if value in usual]
         if len(values) - len(ignored) > MAX_CLASSES:
             raise UsageError(
                 f"The masks have {len(values):,} different values, and {MAX_CLASSES} classes is the limit."
@@ -109,7 +110,11 @@ class MaskFormat:
         return ["background", "object"] if self._is_binary and not self.ignored else list(map(self._name, self.values))
 
     def describe(self) -> str:
-        ignored = f", and {' and '.join(map(self._name, self.ignored))} is not scored" * bool(self.ignored)
+        ignored = (
+            f", and {' and '.join(map(self._name, self.ignored))} is not scored"
+            if self.ignored
+            else ", and every pixel is scored"
+        )
         return f"{FORMS[self.form]}; {len(self.values)} classes{ignored}"
 
     def read(self, item: Item) -> np.ndarray:
@@ -173,7 +178,9 @@ def _check_black_and_white(pixels: Counter[int], on_edges: set[int]) -> None:
         )
 
 
-def _value_of(text: str) -> int:
+def _value_of(text: str, index_of_shade: dict[int, int] | None) -> int | None:
+    """The stored value that a number or a colour stands for. `index_of_shade` is for masks with a palette."""
     if not text.startswith("#"):
         return int(text)
-    return int(_shades(np.array(list(bytes.fromhex(text[1:]))).reshape(1, 1, 3))[0, 0])
+    shade = int(_shades(np.array(list(bytes.fromhex(text[1:]))).reshape(1, 1, 3))[0, 0])
+    return shade if index_of_shade is None else index_of_shade.get(shade)

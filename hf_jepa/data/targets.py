@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -37,6 +38,10 @@ class Targets:
             return cls(label_type, sorted({tag for label in set(given) for tag in json.loads(label)}))
         return cls(label_type, list(dict.fromkeys(given)))
 
+    @cached_property
+    def _numbers(self) -> dict[str | None, int]:
+        return {name: number for number, name in enumerate(self.names)}
+
     def encode(self, labels: Iterable[str | None]) -> np.ndarray:
         """Return class numbers (samples,), flags (samples, tags) or numbers (samples, 1). The dtype tells which.
 
@@ -45,7 +50,7 @@ class Targets:
         labels = list(labels)
         if self.label_type == "regression":
             return np.array([self.mean if label is None else float(label) for label in labels]).reshape(-1, 1)
-        number: dict[str | None, int] = {name: index for index, name in enumerate(self.names)}
+        number = self._numbers
         if self.label_type == "multiclass":
             return np.array([number.get(label, UNLABELLED) for label in labels], dtype=np.int64)
         flags = np.zeros((len(labels), len(self.names)), dtype=bool)
@@ -60,7 +65,7 @@ class Targets:
         return [
             name
             for name in (json.loads(label) if self.label_type == "multilabel" else [label])
-            if name not in self.names
+            if name not in self._numbers
         ]
 
 

@@ -31,7 +31,6 @@ class RunContext:
     earlier_scores: Scores | None = None  # a resumed run's at step 0, if it has no result for each query
     pooling: str = "mean"  # of the features that are scored
     first_scores: Scores | None = None  # a resumed run's at step 0
-    max_minutes: float | None = None
 
     # Evaluators note here what was wrong with the samples that they read, and the run reports it.
     unreadable: dict[str, str] = field(default_factory=dict)

@@ -72,7 +72,6 @@ class Monitor:
             earlier_scores,
             recipe.objective.feature_pooling,
             trainer.progress.scores.get(0),
-            recipe.max_minutes,
         )
         self.first_per_query = dict(inputs.record.first_per_query) if inputs.record else {}
         self.per_query: PerQuery = {}

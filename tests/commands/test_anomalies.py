@@ -53,6 +53,13 @@ def test_a_good_image_is_never_compared_with_itself(tiles, finished_run, tmp_pat
     assert len(list((tmp_path / "maps").rglob("*.png"))) == 32
 
 
+def test_a_table_of_faults_is_not_taken_for_good(tiles, finished_run, tmp_path):
+    (tmp_path / "a.csv").write_text("file,label\n" + "".join(f"{file},spot\n" for file in tiles.glob("test/spot/*")))
+    for label in (None, "ok"):
+        with pytest.raises(UsageError, match="--good_label"):
+            anomalies(finished_run, tiles / "test", good=tmp_path / "a.csv", good_label=label)
+
+
 def test_the_threshold_lets_a_twentieth_of_new_good_images_through():
     grids, bank = torch.randn(1100, 3, 3, 8, generator=torch.Generator().manual_seed(0)), method.PatchBank(100)
     for number, grid in enumerate(grids[:100]):

@@ -87,7 +87,7 @@ def test_tags_and_numbers(column, problem, header, parts, finished_run, tmp_path
     assert found.expected[found.expected["metric"]] > 0.9 and list(rows_of(out)[0]) == header
     assert AutoModelForImageClassification.from_pretrained(tmp_path / "saved").config.problem_type == problem
     if column == "tags":
-        assert [row["label"] for row in rows_of(out)[:4]] == ["", "red", "green", "green;red"]
+        assert [row["label"] for row in rows_of(out)[:4]] == ["[]", "red", "green", "green;red"]
     # It can be the encoder of a classifier with another type of label.
     predict(tmp_path / "saved", table, train=table, label_column="kind", save=tmp_path / "again")
     assert set(predict(tmp_path / "again", table).labels) == {"good", "rusty"}

@@ -143,6 +143,23 @@ def test_lists_in_a_data_set_are_tags_where_labels_are_needed(cells, feature, ex
     assert read(open_data(DataSettings(holdout=0), dataset, supervised=True)) == expected
 
 
+def test_several_measurements_are_not_taken_for_tags(tmp_path):
+    with pytest.raises(UsageError, match="one number for each"):
+        opened(listed(tmp_path, ["[0.31, 0.72]", "[0.5, 0.1]"]))
+
+
+def test_a_table_of_some_of_the_numbers_is_held_out(tmp_path):
+    data = opened(listed(tmp_path, MEASURED), eval=str(listed(tmp_path, MEASURED[:20], "b.csv")))
+    assert (len(data.train), len(data.eval)) == (88, 20)
+
+
+def test_a_test_set_may_have_one_sample_of_each_numbered_class(finished_run, tmp_path):
+    classes = range(1001, 1031)
+    train = write_pictures(tmp_path / "train", [f"{name}/0.png" for name in classes])
+    test = listed(write_pictures(tmp_path / "test", [f"{n}.png" for n in range(30)]), classes)
+    assert evaluate(finished_run, train, test, probes=["knn"])["knn"] == 1
+
+
 def test_minus_one_is_a_number_among_measurements():
     numbers = [-1.0, *MEASURED.tolist()]
     assert read(opened("unused", datasets.Dataset.from_dict({"image": [IMAGE] * 109, "label": numbers}))) == numbers

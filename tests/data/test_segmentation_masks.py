@@ -12,8 +12,8 @@ from hf_jepa import UsageError
 from hf_jepa.data.image_set import Item
 from hf_jepa.data.segmentation_masks import MaskFormat, check_fit
 from hf_jepa.data.settings import DataSettings
-from hf_jepa.data.sources.mask_pairs import paired_masks
-from tests.data.makers import opened
+from hf_jepa.data.sources.mask_pairs import paired_masks, with_masks_beside
+from tests.data.makers import opened, write_files
 from tests.labelled import COLOURS, scene, write_scenes
 
 CLASSES = [scene(seed, 32, 48)[1] for seed in range(3)] + [np.full((32, 48), 2)]  # The last lacks two classes.
@@ -88,6 +88,7 @@ def test_several_classes_as_jpeg_are_refused(write):
         (lambda values: with_palette(np.array([0, 1, 255])[values]), {}),
         (lambda values: grey(np.array([0, 1, 255])[values]), {}),
         (grey, {"ignore_index": 2}),
+        (with_palette, {"ignore_index": "#fd0207"}),
         (coloured, {"ignore_index": "#C81E1E"}),
     ],
 )
@@ -137,3 +138,15 @@ def test_masks_come_from_tables_and_data_sets_too(tmp_path):
         masked, bare = data.train.items()
         np.testing.assert_array_equal(MaskFormat.find([masked], DataSettings(ignore_index=9)).read(masked), scene(0)[1])
         assert bare.mask is None
+
+
+def test_a_folder_with_lists_of_its_splits_keeps_its_masks(tmp_path):
+    root = write_scenes(tmp_path, 3) / "train"
+    write_files(root, {"train.txt": b"images/0.png\nimages/2.png\n", "val.txt": b"images/1.png\n"})
+    data = opened(root)
+    assert [item.mask().name for images in (data.train, data.eval) for item in images.items()] == [
+        "0.png",
+        "2.png",
+        "1.png",
+    ]
+    assert with_masks_beside(opened(root / "val.txt").train, str(root / "val.txt")).mask(0)() == root / "masks/1.png"

@@ -112,7 +112,7 @@ def splits_of(loaded: Any, settings: DataSettings, notes: list[str], root: Path 
             dataset = dataset.select_columns(list(dict.fromkeys(used)))
             splits[str(name)] = Stream(
                 [partial(_shard, dataset, index, columns) for index in range(dataset.num_shards)],
-                columns.class_names or (),
+                columns.class_names or columns.tag_names or (),
             )
         else:
             images: ImageSet = DatasetImages(dataset, columns)
@@ -276,7 +276,8 @@ class _Columns:
             return tags_in({column: row[column] for column in self.labels})
         value = row[self.labels[0]]
         if isinstance(value, list):
-            return json.dumps([self.tag_names[tag] for tag in value if tag != UNLABELLED] if self.tag_names else value)
+            tags = [self.tag_names[tag] for tag in value if tag != UNLABELLED] if self.tag_names else value
+            return label_name(tags[0]) if len(tags) == 1 else json.dumps(tags)
         if value is None or (value == UNLABELLED and not self.is_regression):
             return None
         return self.class_names[value] if self.class_names else label_name(value)

@@ -16,7 +16,7 @@ from .folders import is_media_file
 from .frame_folders import gather_frames
 from .label_tables import LabelledFiles, is_metadata
 from .lists import LIST_SUFFIXES, open_list
-from .mask_pairs import paired_masks
+from .mask_pairs import paired_masks, share_masks
 from .masks import MASKS, find_masks, masks_note
 from .sidecars import beside_samples, unread_annotations
 from .source import Source
@@ -59,6 +59,7 @@ def open_listing(root: Path, names: list[str], settings: DataSettings, skipped: 
     sidecars = caption_files(images, others) if settings.reads_captions else {}
 
     if source := _open_split_lists(root, lists, images, settings):
+        share_masks(stills, source.image_sets)
         unused = [name for name in others if not splits_of_files(lists).get(name)]
         skipped[NOT_IMAGES] += sum(name not in lists for name in others)
         source.notes += _unused(images, unused, "the lists that are named for splits come first")

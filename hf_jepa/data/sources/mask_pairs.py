@@ -11,6 +11,7 @@ from typing import Any
 from ...common.errors import UsageError
 from ..formats import has_image_suffix
 from ..image_set import ImageSet, Subset
+from ..overlap import shared_rows
 from ..streams import Fetched
 from .folders import list_files
 from .masks import IMAGE_WORD, MASK_WORD, image_of_mask, image_stem, is_named_for_masks
@@ -53,12 +54,20 @@ def paired_masks(images: Sequence[str], masks: Collection[str], fetch: Callable[
     return list(map(mask_of, images))
 
 
+def share_masks(images: ImageSet, listed: list[ImageSet]) -> None:
+    """Give the masks of `images` to those of the `listed` sets that name the same files, and have no masks."""
+    for each in listed if images.masks else ():
+        if not each.has_masks:
+            rows = shared_rows(each, images)
+            each.masks = [images.mask(rows[row]) if row in rows else None for row in range(len(each))]
+
+
 def with_masks_beside(images: ImageSet, location: str) -> ImageSet:
-    """If a folder of images came without masks, look for them in folders such as `masks` that lie beside it."""
+    """If a folder or a list of images came without masks, look for them in folders such as `masks` that lie beside it."""
     folder = Path(location).expanduser().absolute()
-    if images.has_masks or not folder.is_dir():
+    if images.has_masks or not folder.exists():
         return images
-    for root in folder.parents[:FOLDERS_ABOVE]:
+    for root in folder.parents[: FOLDERS_ABOVE if folder.is_dir() else 1]:
         beside = [each for each in root.glob("*/") if is_named_for_masks(each.name) and not folder.is_relative_to(each)]
         masks = [
             f"{each.name}/{name}" for each in beside for name in list_files(each, Counter()) if has_image_suffix(name)

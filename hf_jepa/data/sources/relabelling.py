@@ -28,7 +28,10 @@ def _no_label(label: str) -> None:
 
 def _rewritten(split: Split, rewrite: Rewrite) -> Split:
     if isinstance(split, Stream):
-        return Stream([partial(_rewritten_items, shard, rewrite) for shard in split.shards])
+        return Stream(
+            [partial(_rewritten_items, shard, rewrite) for shard in split.shards],
+            () if rewrite is _no_label else split.class_names,
+        )
     images = Subset(split, range(len(split)))
     images.labels = None
     if labels := split.labels:

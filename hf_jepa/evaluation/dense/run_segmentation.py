@@ -13,9 +13,10 @@ from ..evaluator import Evaluator, Judgement, Measurement, Stopwatch, Subject
 from ..probes.verdict import TRENDS
 from ..run_context import RunContext
 from .segmentation import CELLS, MIOU, Segmentation, masked_items
-from .views import DenseSubject, Resolution, WholeView, whole_reader
+from .views import DenseSubject, Resolution, WholeView
 
-MIN_IMAGES, MAX_IMAGES, IMAGES_PER_MINUTE = 4, 32, 4  # to fit to, and again to score on
+MIN_IMAGES, MAX_IMAGES = 4, 32  # to fit to, and again to score on
+BANK_SHARE = 1 / 8  # of `data.knn_bank_size`, which is fitted to the run's time and kept for a resume
 HARMFUL_LOSS = 0.02
 
 
@@ -25,17 +26,16 @@ class RunSegmentation(Evaluator):
     prefixes, shown = ("segment_",), (MIOU,)
 
     def __init__(self, run: RunContext, fitted: ImageSet, scored: ImageSet | None) -> None:
-        count = int(min(max(IMAGES_PER_MINUTE * (run.max_minutes or MAX_IMAGES), MIN_IMAGES), MAX_IMAGES))
+        count = int(min(max(BANK_SHARE * run.reader.settings.knn_bank_size, MIN_IMAGES), MAX_IMAGES))
         train, test = masked_items(fitted, 2 * count), masked_items(scored, count) if scored else []
         self.is_held_out = bool(test)
         train, test = (train[:count], test) if test else (train[::2], train[1::2])
         if not test:
             raise UsageError("Only one image has a mask.")
-        reader = whole_reader(run.reader)
-        self.probe = Segmentation(train, test, reader, is_quiet=True)
+        self.probe = Segmentation(train, test, run.reader, is_quiet=True)
 
         self.probe.check()
-        self.resolution, self.own_size = Resolution.of(train, reader, CELLS), run.reader.image_size
+        self.resolution, self.own_size = Resolution.of(train, self.probe.images.reader, CELLS), run.reader.image_size
         self.view_and_pixels: tuple[WholeView, Measurement] | None = None  # once there is a model to try shapes on
 
     @classmethod
@@ -59,7 +59,7 @@ class RunSegmentation(Evaluator):
             subject = replace(subject, encode=subject.encode.encode)
         if self.view_and_pixels is None:
             side_for = partial(self.resolution.side, self.own_size, subject.model.config)
-            view = WholeView.find(subject.encode, self.probe.reader.settings.num_channels, self.own_size, side_for)
+            view = WholeView.find(subject.encode, self.probe.images.settings.num_channels, self.own_size, side_for)
             self.view_and_pixels = view, self.probe.measure(DenseSubject.of_pixels(view))
         view, pixels = self.view_and_pixels
         scores, draw, per_image = self.probe.measure(DenseSubject(replace(subject, prepare=view), view))
@@ -79,7 +79,8 @@ class RunSegmentation(Evaluator):
             judgement.verdict += f" On the masks, {sentence}"
         else:
             judgement.verdict = f"{TRENDS[standing]}: {sentence}"
-        if standing is Standing.BELOW and latest < first - HARMFUL_LOSS:
+        if standing is not Standing.LEVEL and latest < first - HARMFUL_LOSS:
             judgement.warnings.append(
-                "Training has harmed the patch features. To segment, use the weights it began with."
+                "Mean IoU has fallen, so training may have harmed the patch features. Before you segment with them, "
+                "compare them with their start by `hf-jepa eval --probes segment`."
             )

@@ -9,20 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...common.console import progress_bar
 from ...common.errors import UsageError
-from ...data.formats import UnreadableImage
 from ...data.image_set import ImageSet, Item
 from ...data.reading import ImageReader
 from ...data.rng import Purpose, generator
 from ...data.segmentation_masks import IGNORED, MaskFormat, check_fit
-from ...data.unreadable import UnreadableFiles
 from ...training.progress import Scores
 from ..evaluator import Measurement
 from ..features.labelled_features import LabelledFeatures
 from ..metrics import bootstrapped, interval_of
 from ..probes.linear_models import LinearClassifier
 from ..report.overlays import mask_gallery
+from .reading import WholeImages
 from .views import DenseSubject, WholeView
 
 MIOU, PIXEL_ACCURACY, IOU = "segment_miou", "segment_pixel_accuracy", "segment_iou_"  # the last before a class
@@ -42,11 +40,10 @@ class Segmentation:
     """Fits the probe to the masks of `train`, and scores it on those of `test`."""
 
     def __init__(self, train: list[Item], test: list[Item], reader: ImageReader, is_quiet: bool = False) -> None:
-        self.train, self.test, self.reader, self.is_quiet = train, test, reader, is_quiet
+        self.train, self.test, self.images = train, test, WholeImages(reader, len(train) + len(test), is_quiet)
         self.masks = MaskFormat.find([*train, *test], reader.settings)
         if len(self.masks.values) < 2:
             raise UsageError("The masks hold only one class, so there is nothing to tell apart.")
-        self.unreadable = UnreadableFiles(reader.settings.max_unreadable)
 
     def check(self) -> None:
         """Read every image and mask, so that any fault in them shows now."""
@@ -69,7 +66,7 @@ class Segmentation:
 
     def results(self, scores: Mapping[str, Scores], image_size: int) -> dict[str, Any]:
         train, test = (
-            sum(item.name not in self.unreadable.reasons for item in each) for each in (self.train, self.test)
+            sum(item.name not in self.images.unreadable.reasons for item in each) for each in (self.train, self.test)
         )
         facts = {"train_images": train, "test_images": test, "image_size": image_size}
         facts_in_words = {"masks": self.masks.describe(), "protocol": PROTOCOL}
@@ -95,17 +92,9 @@ class Segmentation:
         return LinearClassifier(rows).fit(STRENGTH, ITERATIONS)
 
     def _read(self, items: list[Item], title: str) -> Iterator[tuple[Item, Tensor, np.ndarray]]:
-        for item in progress_bar(items, desc=title, unit=" images", disable=self.is_quiet):
-            try:
-                image = self.reader.read(item)
-            except UnreadableImage as error:
-                self.unreadable.reasons[item.name] = str(error)
-                self.unreadable.check(len(self.train) + len(self.test))
-            else:
-                check_fit(item, image.shape, (mask := self.masks.read(item)).shape)
-                yield item, image, mask
-        if all(item.name in self.unreadable.reasons for item in items):
-            raise self.unreadable.error("Too few images with masks can be read")
+        for item, image in self.images(items, title):
+            check_fit(item, image.shape, (mask := self.masks.read(item)).shape)
+            yield item, image, mask
 
 
 def masked_items(images: ImageSet, most: int | None = None) -> list[Item]:

@@ -115,8 +115,3 @@ class DenseSubject:
     def grid(self, image: Tensor) -> Tensor:
         """The patch features (rows, columns, width) of one decoded image."""
         return self.subject.encode(self.subject.prepare(image)[None], "dense")[0].float()
-
-
-def whole_reader(reader: ImageReader) -> ImageReader:
-    """A reader like `reader` that neither cuts a window from an image nor shrinks it."""
-    return ImageReader(reader.settings.model_copy(update={"native_crop": False, "shrink_to": 0}))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..features.labelled_features import LabelledFeatures
@@ -34,16 +34,13 @@ class LinearModel:
     def outputs(self, rows: LabelledFeatures) -> Tensor:
         return torch.cat([self(features).cpu() for features, _ in rows.chunks()])
 
-    def forget_rows(self) -> None:
-        """Drop the training data, after which the model can only predict."""
-        vars(self).pop("cached", None)
-        del self.rows
-
     @torch.no_grad()
-    def as_layer(self) -> tuple[Tensor, Tensor]:
-        """The weight (outputs, width) and bias of a plain linear layer that gives the same outputs."""
-        weight = self.scale[:, None] * self.weight
-        return weight.T.cpu(), (self.bias - self.mean @ weight).cpu()
+    def as_layer(self) -> nn.Linear:
+        """A plain linear layer, in float64 on the CPU, that gives the same outputs."""
+        weight, layer = (self.scale[:, None] * self.weight).cpu().double(), nn.Linear(*self.weight.shape, device="meta")
+        values = {"weight": weight.T, "bias": self.bias.cpu() - self.mean.cpu().double() @ weight}
+        layer.load_state_dict(values, assign=True)
+        return layer.requires_grad_(False)
 
     def _standardised(self, rows: LabelledFeatures) -> Iterable[tuple[Tensor, Tensor]]:
         return (((features - self.mean) * self.scale, labels) for features, labels in rows.chunks())

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..features.labelled_features import FOLDS, LabelledFeatures, label_tensor, stratified_folds
 from ..metrics import METRICS, interval_of, reported
@@ -15,7 +15,7 @@ MAX_FOR_ALL_FOLDS = 5000  # With more rows, one fold is enough to score on.
 
 
 class Predictor(NamedTuple):
-    model: LinearModel
+    layer: nn.Linear
     expected: dict[str, Any]  # its cross-validated scores
 
     @classmethod
@@ -41,7 +41,8 @@ class Predictor(NamedTuple):
         scores = metric.scores(metric.name, predictions.numpy(), labels)
         facts = {"interval": interval_of(scores, metric.name, len(labels)), "chance": metric.chance(labels)}
         return cls(
-            model, {"metric": metric.name, **reported(scores, [metric.name]), **facts, "train_images": len(rows)}
+            model.as_layer(),
+            {"metric": metric.name, **reported(scores, [metric.name]), **facts, "train_images": len(rows)},
         )
 
 
