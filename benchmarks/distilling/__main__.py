@@ -24,7 +24,7 @@ from hf_jepa.common.machine import keep_freed_memory
 
 DINOV2, RESNET = "facebook/dinov2-small", "timm/resnet18.a1_in1k"
 DOWNLOADS = {"DINOv2-S": (DINOV2, (112, 224)), "ResNet-18": (RESNET, (64, 128, 224))}  # with sizes; its own is last
-TITLES = {"teacher": "DINOv2-S, adapted", "student": "Its student", "resnet18": "ResNet-18, adapted"}
+TITLES = {"teacher": "DINOv2-S, adapted", "student": "Student ResNet", "resnet18": "ResNet-18, adapted"}
 BANK = QUERIES = 2000
 
 

@@ -15,9 +15,8 @@ def plot(points: dict[str, tuple[float, float, float]], title: str, path: Path) 
     axes.scatter(in_torch, percents, label="torch")
     axes.scatter(in_onnx, percents, marker="s", label="ONNX Runtime")
     for name, *times, percent in zip(points, in_torch, in_onnx, percents, strict=True):
-        middle = (times[0] * times[1]) ** 0.5
-        axes.annotate(name, (middle, percent), (0, 7), textcoords="offset points", ha="center", fontsize=9)
+        axes.annotate(name, (max(times), percent), (7, 0), textcoords="offset points", va="center", fontsize=9)
     axes.set(title=title, xlabel="Milliseconds per image", ylabel="kNN accuracy, %", xscale="log")
-    axes.margins(0.15)
-    axes.legend(loc="lower left", frameon=False)
+    axes.set_xlim(right=12 * max(*in_torch, *in_onnx))  # room for the last label
+    axes.legend(loc="lower right", frameon=False)
     figure.savefig(path, dpi=100)

@@ -46,9 +46,7 @@ class AnomalyData:
         ]
         names = {item.label for item in scored if item.label}
         if len(names) > 1 and not _good_name(names, good_label):
-            say(
-                "Note: no class of the scored images is known to be the good one, so no AUROC is given. See --good_label."
-            )
+            say("Note: no AUROC is given, because the good class of the scored images is unknown. See --good_label.")
         return cls(_good_items(_whole(known), good_label), scored, _good_name(names, good_label))
 
     def is_faulty(self, item: Item) -> bool | None:

@@ -63,7 +63,7 @@ def share_masks(images: ImageSet, listed: list[ImageSet]) -> None:
 
 
 def with_masks_beside(images: ImageSet, location: str) -> ImageSet:
-    """If a folder or a list of images came without masks, look for them in folders such as `masks` that lie beside it."""
+    """If a folder or a list of images came without masks, look for them in folders such as `masks` beside it."""
     folder = Path(location).expanduser().absolute()
     if images.has_masks or not folder.exists():
         return images
