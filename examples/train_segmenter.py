@@ -50,7 +50,9 @@ def load(files: list[Path]) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 train, test = (sorted((given.data / split / "images").iterdir()) for split in ("train", "test"))
-values = {int(value) for file in (given.data / "train/masks").iterdir() for value in np.unique(Image.open(file))}
+values = {
+    int(value) for file in (given.data / "train/masks").iterdir() for value in np.unique(np.array(Image.open(file)))
+}
 classes = 1 + max(values - {IGNORED})
 
 config = UperNetConfig(backbone_config=backbone_config, num_labels=classes, hidden_size=64, use_auxiliary_head=False)

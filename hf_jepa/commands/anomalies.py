@@ -156,7 +156,9 @@ def _say_threshold(results: dict[str, Any], held_out: int) -> None:
     share = max(FALSE_ALARMS, 1 / (held_out + 1))
     above = f"{results['anomalies']:,} of {results['images']:,} images"
     say(f"{above} score above the threshold, {results['threshold']:.3g}.")
-    say(f"It was set on {held_out} good images, each held out in turn. About {share:.0%} of good ones exceed it.")
+    say(
+        f"It was set on {held_out} good images, each held out in turn. About {share:.0%} of new good ones will exceed it."
+    )
 
 
 def _say_aurocs(by_subject: dict[str, dict[str, float]], detection: Detection, threshold: float) -> None:
@@ -166,3 +168,6 @@ def _say_aurocs(by_subject: dict[str, dict[str, float]], detection: Detection, t
     faulty, good = (f"{above[where].sum():,} of {where.sum():,}" for where in (are_faulty, ~are_faulty))
     say(f"\n{markdown_table([['Features', *headings], *rows])}\n")
     say(f"Above the threshold are {faulty} faulty and {good} good images.")
+    best = max(by_subject, key=lambda name: by_subject[name].get("image_auroc", 0))
+    if best != "encoder":
+        say("Warning: a baseline separates the images better. Try a larger --image_size, or another model.")

@@ -9,6 +9,7 @@ from ..common.errors import UsageError, did_you_mean
 from ..data.classes import class_names
 from ..data.image_set import ImageSet, Item, label_name
 from ..data.opening import find_split
+from ..data.overlap import relabelled, shared_rows
 from ..data.rng import Purpose, generator
 from ..data.settings import DataSettings
 from ..data.sources.mask_pairs import with_masks_beside
@@ -24,34 +25,42 @@ NAMED_CLASSES = 8
 class AnomalyData:
     good: list[Item]  # in a seeded order
     scored: list[Item]
-    good_label: str | None  # among the labels of `scored`
+    good_labels: set[str]  # the spellings of the good class among the labels of `scored`
 
     @classmethod
     def open(cls, data: Any, good: Any, good_label: str | None, settings: DataSettings) -> "AnomalyData":
         if isinstance(good, str | os.PathLike):  # So a table beside the data is not reported as unused.
             settings = settings.model_copy(update={"eval": os.fspath(good)})
-        source, good_label = say_notes(open_with_any_labels(data, settings)), label_name(good_label)
+        source, good_label = say_notes(open_with_any_labels(data, settings), uses_masks=True), label_name(good_label)
         if good is None:
             advice = "Give the good images as --good."
-            known = find_split(source, "train", advice=advice)
+            known = _whole(find_split(source, "train", advice=advice))
             splits = {"test": find_split(source, settings.split or "test", "validation", advice=advice)}
         else:
-            known = _training_split(say_notes(open_with_any_labels(good, settings)))
+            is_same = isinstance(good, str) and isinstance(data, str) and good == data
+            known = _whole(_training_split(source if is_same else say_notes(open_with_any_labels(good, settings))))
             splits = {settings.split: find_split(source, settings.split)} if settings.split else source.splits
-        sets = {name: with_masks_beside(_whole(split), source.location) for name, split in splits.items()}
         scored = [
-            item._replace(id=sample_name({"id": item.id, "split": len(sets) > 1 and name}))
-            for name, images in sets.items()
-            for item in images.items()
+            item._replace(id=sample_name({"id": item.id, "split": len(splits) > 1 and name}))
+            for name, split in splits.items()
+            for item in with_masks_beside(_labelled_by(known, _whole(split)), source.location).items()
         ]
-        names = {item.label for item in scored if item.label}
-        if len(names) > 1 and not _good_name(names, good_label):
+        good_items, names = _good_items(known, good_label), {item.label for item in scored if item.label}
+        if len(names) > 1 and not _good_names(names, good_label):
             say("Note: no AUROC is given, because the good class of the scored images is unknown. See --good_label.")
-        return cls(_good_items(_whole(known), good_label), scored, _good_name(names, good_label))
+        return cls(good_items, scored, _good_names(names, good_label))
 
     def is_faulty(self, item: Item) -> bool | None:
         """None if the labels do not say."""
-        return None if self.good_label is None or item.label is None else item.label != self.good_label
+        return item.label not in self.good_labels if self.good_labels and item.label else None
+
+
+def _labelled_by(known: ImageSet, images: ImageSet) -> ImageSet:
+    """Give `images` the labels that a table of good and faulty ones has for them, unless they have classes."""
+    if len(class_names(known)) < 2 or len(class_names(images)) > 1:
+        return images
+    labels = {row: label for row, other in shared_rows(images, known).items() if (label := known.label(other))}
+    return relabelled(images, labels) if labels else images
 
 
 def _training_split(source: Source) -> Split:
@@ -64,18 +73,16 @@ def _whole(split: Split) -> ImageSet:
     return split
 
 
-def _good_name(names: set[str], asked: str | None) -> str | None:
-    if asked:
-        return asked if asked in names else None
-    return min((name for name in names if name.casefold() in GOOD_LABELS), default=None)
+def _good_names(names: set[str], asked: str | None) -> set[str]:
+    return {name for name in names if name.casefold() in ([asked.casefold()] if asked else GOOD_LABELS)}
 
 
 def _good_items(images: ImageSet, asked: str | None) -> list[Item]:
     names, rows = class_names(images), list(range(len(images)))
-    if name := _good_name(names, asked):
-        rows = [row for row in rows if images.label(row) == name]
+    if good := _good_names(names, asked):
+        rows = [row for row in rows if images.label(row) in good]
         if len(rows) < len(images):
-            say(f"The {len(rows):,} images of the class {name!r} count as good.")
+            say(f"Images labelled {' or '.join(map(repr, sorted(good)))} count as good: {len(rows):,}.")
     elif len(names) == 1 and images.labels and not images.labels.are_declared and not asked:
         raise UsageError(f"The good images are labelled {min(names)!r}. If that means good, pass it as --good_label.")
     elif len(names) > 1 or (names and images.labels and not images.labels.are_declared):

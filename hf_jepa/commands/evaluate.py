@@ -109,7 +109,9 @@ def evaluate(
         raise UsageError("prompts are for zero-shot scores, which need no --train. Give --test alone.")
     needs_labels = any(probe in PROBES for probe in probes)
     settings.label_column = settings.label_column if needs_labels else NO_LABELS
-    sources = open_labelled_sources([train, *[test] * (test is not None)], settings, needs_labels)
+    sources = open_labelled_sources(
+        [train, *[test] * (test is not None)], settings, needs_labels, uses_masks=SEGMENT in probes
+    )
     splits = train_and_test(sources, settings)
     first = first_images(splits[0])
     if tuple(probes) == DEFAULT_PROBES and len(class_names(first)) < 2 and first.has_masks:

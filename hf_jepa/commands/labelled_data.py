@@ -37,7 +37,11 @@ class _Sources:
 
 
 def open_labelled_sources(
-    places: list[Any], settings: DataSettings, needs_labels: bool = True, has_train: bool = True
+    places: list[Any],
+    settings: DataSettings,
+    needs_labels: bool = True,
+    has_train: bool = True,
+    uses_masks: bool = False,
 ) -> list[Source]:
     """Open places or Python data sets, whose labels are all read alike, and say what is not used."""
 
@@ -45,7 +49,7 @@ def open_labelled_sources(
         return _Sources([open_with_any_labels(data, settings) for data in places], has_train)
 
     sources = open_labelled(open_all, settings, needs_labels).sources
-    return list(map(say_notes, sources))
+    return [say_notes(source, uses_masks) for source in sources]
 
 
 def train_and_test(sources: list[Source], settings: DataSettings) -> list[Split]:
@@ -82,7 +86,7 @@ def check_labels(splits: list[Split], settings: DataSettings) -> None:
         if not own:
             raise UsageError(
                 f"The {role} images have no labels. Put them in class folders, pass --data.label_column, or give a "
-                "table of paths and labels as --train."
+                "table of paths and labels as --train, with a first row such as `file,label`."
             )
     if not isinstance(splits[0], ImageSet):
         return

@@ -149,10 +149,12 @@ def _fit(labelled: Split, frozen: FrozenModel, classifier: NewClassifier | None)
                 say(f"Warning: {repeats:,} training samples repeat others, which flatters the expected score.")
             predictor = Predictor.fit(rows)
             say(_expectation(predictor.expected))
+            if predictor.expected["interval"][0] <= predictor.expected["chance"]:
+                say("Warning: the model is not clearly better than that. Label more samples, or try another encoder.")
     if frozen.settings.has_classes and (
-        rare := [name for name, count in Counter(stored.labels).items() if count < FOLDS]
+        rare := [name for name, count in Counter(stored.labels).most_common()[::-1] if count < FOLDS]
     ):
-        say(f"Warning: {len(rare):,} classes have fewer than {FOLDS} samples: {', '.join(rare[:NAMED_CLASSES])}.")
+        say(f"Warning: some classes have fewer than {FOLDS} samples, such as {', '.join(rare[:NAMED_CLASSES])}.")
     [shared] = broadcast_object_list([predictor])
     return targets, shared
 
@@ -167,7 +169,7 @@ def _expectation(expected: dict[str, Any]) -> str:
     )
     return (
         f"By cross-validation on {expected['train_images']:,} labelled samples, expect {metric.title} {score}{error}. "
-        f"{metric.guess.capitalize()} would get {metric.text(expected['chance'])}."
+        f"{metric.guess.capitalize()} would get {metric.title} {metric.text(expected['chance'])}."
     )
 
 

@@ -14,6 +14,7 @@ from ..common.machine import Machine, asked_threads, keep_freed_memory
 from ..data.settings import DataSettings
 from ..data.sources.columns import NoColumns
 from ..data.sources.locations import open_location
+from ..data.sources.masks import MASKS, MASKS_NOTE
 from ..data.sources.python_datasets import open_python_dataset
 from ..data.sources.source import Source
 from ..hub.files import CONFIG_FILE
@@ -56,7 +57,10 @@ def open_with_any_labels(data: Any, settings: DataSettings) -> Source:
         return source
 
 
-def say_notes(source: Source) -> Source:
+def say_notes(source: Source, uses_masks: bool = False) -> Source:
+    if uses_masks and any(images.has_masks for images in source.image_sets):  # They are then not left out.
+        del source.skipped[MASKS]
+        source.notes = [note for note in source.notes if not note.startswith(MASKS_NOTE)]
     for line in [*source.skip_notes, *(f"Note: {note}" for note in dict.fromkeys(source.notes))]:
         say(line)
     return source

@@ -16,7 +16,7 @@ from .image_set import SEVERAL
 from .sources.annotations import class_name, listed
 
 MAX_TAGS = 5000
-NUMBER = re.compile(r"([$€£¥]?) ?([-+]?[\d.,\s']*\d\.?(?:[eE][-+]?\d+)?) ?([^\d\s.,]{0,4})")  # with a unit
+NUMBER = re.compile(r"([$€£¥]?) ?([-+]?[\d.,\s']*\d\.?(?:[eE][-+]?\d+)?)\s?([^-+()\d\s.,]{0,4})")  # with a unit
 GROUPED = r"[-+]?[1-9]\d{{0,2}}({0}\d{{3}})+({1}\d*)?"  # in thousands, before a decimal mark
 
 
@@ -56,7 +56,7 @@ class NumberFormat:
 
     @classmethod
     def find(cls, labels: Collection[str]) -> "NumberFormat":
-        matches = list(filter(None, map(_number_in, labels)))
+        matches = list(filter(None, map(number_in, labels)))
         with_commas = [match[2] for match in matches if "," in match[2]]
         has_decimal_commas = not all(re.fullmatch(GROUPED.format(",", r"\."), digits) for digits in with_commas)
         if with_commas and not has_decimal_commas and not any("." in match[2] for match in matches):
@@ -71,7 +71,7 @@ class NumberFormat:
             return None
         if SEVERAL in label:
             raise UsageError(f"A sample has several numbers, {label.replace(SEVERAL, ' and ')[:60]}. Keep one row.")
-        match = _number_in(label)
+        match = number_in(label)
         if match and (unit := match[1] + match[3]) and unit != self.unit:
             raise UsageError(f"The labels are in {self.unit} and in {unit}, as {label!r} is. Use one unit.")
         digits, thousands = re.sub(r"[\s']", "", match[2]) if match else "", ".,".replace(self.decimal_mark, "")
@@ -90,5 +90,5 @@ def is_list(label: str) -> bool:
     return listed(label) != [label]
 
 
-def _number_in(label: str) -> re.Match[str] | None:
-    return NUMBER.fullmatch(label.replace("\N{MINUS SIGN}", "-").replace("\N{NO-BREAK SPACE}", " "))
+def number_in(label: str) -> re.Match[str] | None:
+    return NUMBER.fullmatch(label.replace("\N{MINUS SIGN}", "-"))

@@ -21,7 +21,7 @@ from .classes import (
     spelling_notes,
 )
 from .image_set import SEVERAL, ImageSet
-from .label_formats import MAX_TAGS, NumberFormat, TagFormat, is_list
+from .label_formats import MAX_TAGS, NumberFormat, TagFormat, is_list, number_in
 from .settings import NO_LABELS, DataSettings, LabelType
 from .sources.annotations import listed
 from .sources.columns import MissingColumn
@@ -130,11 +130,13 @@ def _several(place: str, example: str) -> str:
 
 
 def _number_notes(counts: Counter[str]) -> list[str]:
-    if not counts or not all(INTEGER.fullmatch(label) or FRACTION.fullmatch(label) for label in counts):
+    if 2 * sum(map(bool, map(number_in, counts))) <= len(counts):
         return []
-    if all(map(INTEGER.fullmatch, counts)) and (len(counts) <= MAX_GRADES or are_class_numbers(list(map(int, counts)))):
+    integers = [int(label) for label in counts if INTEGER.fullmatch(label)]
+    are_grades = len(counts) <= MAX_GRADES and not any(re.search(r"\d[.,]\d", label) for label in counts)
+    if are_grades or (len(integers) == len(counts) and are_class_numbers(integers)):
         return []
-    return [f"The {len(counts):,} numbers count as classes. If they are amounts, pass --data.label_type regression."]
+    return [f"The {len(counts):,} labels count as classes. If they are amounts, pass --data.label_type regression."]
 
 
 def _reading_notes(sets: list[ImageSet], label_type: LabelType, labelled_before: int) -> list[str]:

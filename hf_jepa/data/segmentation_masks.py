@@ -55,7 +55,7 @@ class StoredMask(NamedTuple):
                     indices = upright(np.array(stored), orientation_of(stored))
                 return cls(_shades(np.asarray(decode(stored, max_pixels))), indices, kind == "JPEG")
         except UnreadableImage as error:
-            raise UsageError(f"Cannot read the mask of {item.name}: {error}. Mend or remove it.") from error
+            raise UsageError(f"Cannot read the mask of {item.name}: {error}. Mend or remove that mask.") from error
 
 
 @dataclass(frozen=True)

@@ -100,3 +100,14 @@ def test_mistakes_are_refused(tiles, finished_run, video_run):
     ]:
         with pytest.raises(UsageError, match=cause):
             anomalies(model, tiles / "test", **options)
+
+
+def test_a_table_beside_the_folder_labels_it_however_good_is_spelt(tiles, finished_run, tmp_path):
+    (tmp_path / "all").mkdir()
+    rows = ["file,label"]
+    for number, file in enumerate(sorted(tiles.glob("test/*/*"))):
+        shutil.copy(file, tmp_path / f"all/{number}.png")
+        rows.append(f"all/{number}.png,{file.parent.name.title() if number % 2 else file.parent.name}")
+    (tmp_path / "a.csv").write_text("\n".join(rows))
+    results = anomalies(finished_run, tmp_path / "all", good=tmp_path / "a.csv").results
+    assert (results["good_images"], results["image_auroc"]) == (6, 1)

@@ -37,10 +37,11 @@ def test_a_short_table_labels_a_flat_folder(finished_run, tmp_path):
     assert json.loads((tmp_path / "expected.json").read_text())["chance"] == 0.5
 
 
-def test_labels_that_say_nothing_get_no_good_score_and_no_confidence(finished_run, tmp_path):
+def test_labels_that_say_nothing_get_no_good_score_and_no_confidence(finished_run, tmp_path, capsys):
     noise = write_pictures(tmp_path / "noise", [f"{'ab'[n % 2]}/{n}.png" for n in range(80)])
     found = predict(finished_run, noise, train=noise)
     assert found.expected["interval"][0] < 0.5 and found.confidences.mean() < 0.65
+    assert "not clearly better" in capsys.readouterr().out
 
 
 def save(kind, folder, finished_run):

@@ -102,7 +102,12 @@ def test_other_ways_to_write_numbers(cells, numbers, tmp_path):
 
 @pytest.mark.parametrize(
     ("cells", "cause"),
-    [(["1 kg", "300 g"], "one unit"), (["1,234", "5"], "thousands or decimals"), (["1", "heavy"], "'heavy' is no")],
+    [
+        (["1 kg", "300 g"], "one unit"),
+        (["1,234", "5"], "thousands or decimals"),
+        (["1", "heavy"], "'heavy' is no"),
+        (["1", "4.5-"], "is no usable"),
+    ],
 )
 def test_numbers_that_cannot_be_trusted_are_refused(cells, cause, tmp_path):
     with pytest.raises(UsageError, match=cause):
@@ -224,3 +229,8 @@ def test_a_list_with_no_labels_takes_nothing_from_training(tmp_path):
         tmp_path, {f"pics/{number}.png": IMAGE for number in range(5)} | {"a.csv": b"path,defect\npics/0.png,dent\n"}
     )
     assert opened(root / "pics", eval=root / "a.csv").size == 5
+
+
+def test_numbers_that_are_kept_as_classes_are_pointed_out(tmp_path):
+    [note] = opened(listed(tmp_path, ["1.5", "2.5", "\N{MINUS SIGN}3.5", "(4.5)"])).notes
+    assert "--data.label_type regression" in note

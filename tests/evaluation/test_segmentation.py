@@ -54,6 +54,7 @@ def test_eval_scores_the_model_beside_its_baselines(scenes, finished_run, tmp_pa
     places = ["--train", scenes / "train", "--test", scenes / "test", "--baselines", tmp_path / "other"]
     done = run_command("eval", finished_run, *places, "--probes", "segment", "--json", tmp_path / "scores.json")
     scores = json.loads((tmp_path / "scores.json").read_text())
+    assert "Skipped" not in done.stdout and "left out" not in done.stdout
     assert "The masks are grey images" in done.stdout and list(scores["segment"]["iou"]) == ["0", "1", "2"]
     assert scores["segment"]["miou"] > 0.8 and scores["baselines"]["pixels"]["segment"]["miou"] > 0.9
     assert 0 < scores["baselines"]["models"][str(tmp_path / "other")]["segment"]["miou"] < 1

@@ -25,7 +25,7 @@ SIDE_LOOKED_AT = 64
 MAX_PIXELS_LOOKED_AT = 50_000_000
 MASK_COLOURS, MASK_COVER = 8, 0.9  # A mask's few commonest colours cover nearly all of it.
 
-MASKS = "masks"
+MASKS, MASKS_NOTE = "masks", "Masks such as"
 
 Fetch = Callable[[str], Path | bytes]
 
@@ -65,7 +65,10 @@ def find_masks(names: Sequence[str], fetch: Fetch) -> set[str]:
 
 
 def masks_note(masks: set[str]) -> str:
-    return f"Masks such as {min(masks)} are left out. If they are ordinary images, name all the files in a list."
+    return (
+        f"{MASKS_NOTE} {min(masks)} are left out of the samples, and serve only for scores. If they are ordinary "
+        "images, name all the files in a list."
+    )
 
 
 def image_of_mask(name: str) -> str | None:

@@ -37,7 +37,10 @@ class LinearModel:
     @torch.no_grad()
     def as_layer(self) -> nn.Linear:
         """A plain linear layer, in float64 on the CPU, that gives the same outputs."""
-        weight, layer = (self.scale[:, None] * self.weight).cpu().double(), nn.Linear(*self.weight.shape, device="meta")
+        weight, layer = (
+            (self.scale[:, None] * self.weight).cpu().double(),
+            nn.Linear(len(self.mean), len(self.bias), device="meta"),
+        )
         values = {"weight": weight.T, "bias": self.bias.cpu() - self.mean.cpu().double() @ weight}
         layer.load_state_dict(values, assign=True)
         return layer.requires_grad_(False)
