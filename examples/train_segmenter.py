@@ -45,7 +45,7 @@ processor = AutoImageProcessor.from_pretrained(
 def load(files: list[Path]) -> tuple[torch.Tensor, torch.Tensor]:
     pixel_values = processor([Image.open(file) for file in files], return_tensors="pt")["pixel_values"]
     masks = [Image.open(file.parent.parent / "masks" / f"{file.stem}.png") for file in files]
-    labels = np.stack([mask.resize((width, height), Image.Resampling.NEAREST) for mask in masks])
+    labels = np.stack([np.array(mask.resize((width, height), Image.Resampling.NEAREST)) for mask in masks])
     return pixel_values.to(device), torch.from_numpy(labels).long().to(device)
 
 

@@ -156,9 +156,7 @@ def _say_threshold(results: dict[str, Any], held_out: int) -> None:
     share = max(FALSE_ALARMS, 1 / (held_out + 1))
     above = f"{results['anomalies']:,} of {results['images']:,} images"
     say(f"{above} score above the threshold, {results['threshold']:.3g}.")
-    say(
-        f"It was set on {held_out} good images, each held out in turn. About {share:.0%} of new good ones will exceed it."
-    )
+    say(f"It was set on {held_out} good images, held out in turn. About {share:.0%} of new good ones will exceed it.")
 
 
 def _say_aurocs(by_subject: dict[str, dict[str, float]], detection: Detection, threshold: float) -> None:
