@@ -59,6 +59,7 @@ def search(suffix: str) -> Result:
     with tempfile.TemporaryDirectory() as scratch:
         write_features(batches(), gallery := Path(scratch, f"features{suffix}"))
         Image.new("RGB", (320, 240), "teal").save(query := Path(scratch, "query.jpg"))
+        os.sync()  # or the writing would go on during the search
         return timed("search", DINOV2, gallery, "--like", query, "--out", Path(scratch, "matches.csv"))
 
 

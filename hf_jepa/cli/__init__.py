@@ -1,6 +1,8 @@
 """The `hf-jepa` command: parses the arguments, runs a subcommand and returns its exit code."""
 
 import argparse
+import atexit
+import gc
 import json
 import os
 import sys
@@ -13,6 +15,9 @@ from ..common.atomic import atomic_file
 from ..common.errors import JepaError, UsageError
 from .flags import given_settings
 from .parser import build_parser
+
+# Python's last collection would walk all that torch and transformers have made, which takes up to two seconds.
+atexit.register(gc.freeze)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
