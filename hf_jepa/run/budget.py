@@ -15,13 +15,14 @@ from ..data.reading import ImageReader
 from ..evaluation.features.subset_size import affordable_bank_size, subset_sizes
 from ..evaluation.parent_trial import ParentTrial
 from ..recipe.schema import Recipe
+from ..training.deadline import Deadline
 from ..training.trainer import Trainer
 from .plan import AUTO_EVALUATIONS
 
-# Of `max_minutes`: the share spent on timing steps, and the share held back for a machine that slows down.
-TIMING_SHARE = 0.04
-SAFETY_SHARE = 0.05
-SHORTEST_TIMING, LONGEST_TIMING = 1.0, 60.0
+# Of `max_minutes`: the share spent on timing steps, and the share held back for an end that is slower than expected.
+TIMING_SHARE = 0.005
+SAFETY_SHARE = 0.01
+SHORTEST_TIMING, LONGEST_TIMING = 1.0, 20.0
 SCORING_SHARE = 0.1  # of `max_minutes`, for fitting the probes to raw pixels
 # Of `max_minutes`, for encoding the scored images with a pretrained model: if nothing is trained, with labels, without
 IDLE_SHARE, ENCODING_SHARE, HEALTH_SHARE = 0.6, 0.2, 0.02
@@ -63,6 +64,11 @@ class StepTiming:
                 f"take {overhead:.0f} s, and a step {step_seconds:.2g} s. Allow more time."
             )
         return steps
+
+    def deadline(self, minutes: float, started: float, most_steps: float) -> Deadline:
+        """The deadline of a run that may take `minutes` from `started`, and no more than `most_steps`."""
+        ends_at = started + 60 * minutes * (1 - SAFETY_SHARE) - EXPORT_SECONDS
+        return Deadline(ends_at, 60 * minutes, most_steps, self.step_seconds, self.evaluation_seconds)
 
 
 def fit_scoring_to_models(recipe: Recipe, data: RunData, parent: ParentTrial | None, teacher_speed: float) -> bool:

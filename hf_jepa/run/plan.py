@@ -103,20 +103,20 @@ def resolve(recipe: Recipe, inputs: Inputs, machine: Machine) -> Survey:
 
 def resolve_length(recipe: Recipe, survey: Survey, machine: Machine, affordable_steps: int | None = None) -> None:
     """Turn a length in steps, epochs or minutes into `max_steps`, with which the run can be repeated exactly."""
-    steps_per_epoch = (survey.images or 0) / global_batch(recipe, machine)
-    if recipe.is_set("max_steps"):
-        steps = recipe.max_steps
-    elif recipe.num_train_epochs:
-        if survey.images is None:
-            raise UsageError("A stream has no epochs. Give its length as --max_steps or --max_minutes.")
-        steps = math.ceil(recipe.num_train_epochs * steps_per_epoch)
-    elif affordable_steps is not None:
-        steps = affordable_steps
+    steps = asked_steps(recipe, survey, machine)
+    if affordable_steps is not None:
+        recipe.max_steps = int(min(steps, affordable_steps))
+        recipe.length_history = [(0, recipe.max_steps)]
+    elif steps < math.inf:
+        recipe.max_steps = int(steps)
     elif _has_gpu(machine):
-        steps = max(MIN_GPU_STEPS, math.ceil(GPU_EPOCHS * steps_per_epoch))
+        recipe.max_steps = max(
+            MIN_GPU_STEPS, math.ceil(GPU_EPOCHS * (survey.images or 0) / global_batch(recipe, machine))
+        )
     else:
-        steps = recipe.objective.cpu_steps
-    recipe.max_steps = steps if affordable_steps is None else min(steps, affordable_steps)
+        recipe.max_steps = recipe.objective.cpu_steps
+    if recipe.length_history != recipe.planned_lengths:  # It is of a run with another length.
+        recipe.length_history = []
     recipe.num_train_epochs = recipe.max_minutes = None
     recipe.objective.resolve_length(recipe.max_steps)
     recipe.fill(
@@ -125,6 +125,17 @@ def resolve_length(recipe: Recipe, survey: Survey, machine: Machine, affordable_
         save_steps=math.ceil(recipe.max_steps / AUTO_CHECKPOINTS),
         eval_steps=math.ceil(recipe.max_steps / AUTO_EVALUATIONS),
     )
+
+
+def asked_steps(recipe: Recipe, survey: Survey, machine: Machine) -> float:
+    """The length that is given in steps or epochs, or else infinity."""
+    if recipe.is_set("max_steps"):
+        return recipe.max_steps
+    if not recipe.num_train_epochs:
+        return math.inf
+    if survey.images is None:
+        raise UsageError("A stream has no epochs. Give its length as --max_steps or --max_minutes.")
+    return math.ceil(recipe.num_train_epochs * (survey.images / global_batch(recipe, machine)))
 
 
 def global_batch(recipe: Recipe, machine: Machine) -> int:

@@ -18,6 +18,7 @@ from ..training.settings import FREE_ON_RESUME
 # Version 2 reads more label tables, and leaves out masks and repeated files.
 DATA_VERSION = 2
 BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps")
+HISTORY = "length_history"
 MACHINE_KEYS = ("num_threads", "dataloader_num_workers")
 # Every other key, also one that is added later, must stay as it was.
 MAY_CHANGE = {
@@ -99,8 +100,9 @@ class RunRecord:
         A fork, which resumes into another folder, must not write to the original run's mirror or Hub repository.
         """
         refuse_changes(changed_keys(given, self.settings), given, self.settings)
-        kept = {key: value for key, value in given.items() if key not in LENGTH_KEYS}
-        fixed = {"max_steps": self._max_steps(_length(given)), **self._batch_split(given, processes)}
+        kept = {key: value for key, value in given.items() if key not in (*LENGTH_KEYS, HISTORY)}
+        length = self._corrected_length(given) or {"max_steps": self._max_steps(_length(given))}
+        fixed = length | self._batch_split(given, processes)
         saved = self.settings | (NO_REMOTE_PLACES if is_fork else {})
         if self.lineage and kept.get("hub_license") == "unknown":
             del kept["hub_license"]  # The inherited one stays.
@@ -130,6 +132,14 @@ class RunRecord:
                     f"Cannot resume: {key} does not hold the files and labels that the run began with{counts}. "
                     "Restore them, or start a new run."
                 )
+
+    def _corrected_length(self, given: dict[str, Any]) -> dict[str, Any]:
+        """A run's `recipe.yaml` may be older or newer than its checkpoint. The one with more corrections counts."""
+        histories = [each.get(HISTORY) or [] for each in (given, self.settings)]
+        shorter, longer = sorted(histories, key=len)
+        if not shorter or longer[: len(shorter)] != shorter or _length(given) != {"max_steps": histories[0][-1][1]}:
+            return {}
+        return {"max_steps": longer[-1][1], HISTORY: longer}
 
     def _max_steps(self, length: dict[str, float]) -> int:
         before = self.settings["max_steps"]

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from ..recipe.schema import Recipe
 from ..recipe.yaml_file import RECIPE_FILE, recipe_text
 from ..training.checkpoints import files
 from ..training.checkpoints.store import CheckpointStore, RunInfo
+from ..training.deadline import Deadline
 from ..training.devices import join_processes
 from ..training.faults import explained_faults
 from ..training.interruption import Interrupted
@@ -96,6 +97,7 @@ class _Run:
 
         self.checkpoint: files.Checkpoint | None = None
         self.record: RunRecord | None = None
+        self.deadline: Deadline | None = None
         self.starts_afresh = False  # where an earlier attempt may have left its recipe
         if found := on_main_process(self._find_checkpoint):
             self.checkpoint = files.read(found)
@@ -170,6 +172,9 @@ class _Run:
         timed = (recipe.max_minutes is not None and recipe.max_steps > 0) or recipe.dry_run
         timing = StepTiming.measure(self.trainer, self.monitor.rehearse, recipe.max_minutes) if timed else None
         steps = timing.affordable_steps(recipe, started - self.skipped_seconds) if timing and recipe.max_steps else None
+        if timing and steps and recipe.max_minutes:
+            most_steps = plan.asked_steps(recipe, self.survey, self.machine)
+            self.deadline = timing.deadline(recipe.max_minutes, started, most_steps)
         plan.resolve_length(recipe, self.survey, self.machine, steps)
         scoring = self.monitor.describe()
         say(summary.plan_text(recipe, self.inputs.data, self.machine, self.trainer, scoring, self.inputs.start))
@@ -187,7 +192,12 @@ class _Run:
     def execute(self) -> dict[str, Any]:
         recipe, trainer = self.recipe, self.trainer
         on_main_process(self._open_folder)
-        trainer.train()
+        try:
+            trainer.train(self.deadline)
+        finally:
+            if self.deadline and self.state.is_main_process:
+                with suppress(OSError):  # The checkpoints have the corrected length too.
+                    self._write_recipe(recipe)
 
         export, results = self.monitor.outcome()
         if self.state.is_main_process:
@@ -256,5 +266,8 @@ class _Run:
         if self.starts_afresh and path.exists():
             path.replace(path.with_name(PREVIOUS_RECIPE_FILE))
         self.starts_afresh = False
-        with atomic_file(path) as partial:
-            partial.write_text(recipe_text(settings or self.recipe), encoding="utf-8")
+        self._write_recipe(settings or self.recipe)
+
+    def _write_recipe(self, recipe: Recipe | dict[str, Any]) -> None:
+        with atomic_file(self.folder / RECIPE_FILE) as partial:
+            partial.write_text(recipe_text(recipe), encoding="utf-8")

@@ -1,8 +1,9 @@
 """The settings of the trainer. Those that `TrainingArguments` also has mean the same here."""
 
+from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from ..common.settings import Settings, auto, setting
 
@@ -10,7 +11,7 @@ if TYPE_CHECKING:
     import torch
 
 FREE_ON_RESUME = {  # The length may only grow, and the global batch must stay.
-    *("output_dir", "max_steps", "per_device_train_batch_size", "gradient_accumulation_steps"),
+    *("output_dir", "max_steps", "length_history", "per_device_train_batch_size", "gradient_accumulation_steps"),
     *("save_steps", "save_minutes", "save_total_limit", "milestone_steps"),
     *("logging_steps", "eval_steps", "report_to", "run_name", "disable_tqdm"),
     *("bf16", "fp16", "torch_compile", "torch_compile_mode", "gradient_checkpointing", "dataloader_num_workers"),
@@ -25,6 +26,16 @@ def _tracker_list(given: Any) -> Any:
 Trackers = Annotated[list[Literal["tensorboard", "wandb", "trackio"]], BeforeValidator(_tracker_list)]
 
 
+def _in_order(history: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    is_ordered = all(step < following < length for (step, length), (following, _) in pairwise(history))
+    if history and not (is_ordered and history[0][0] == 0 and history[-1][0] < history[-1][1]):
+        raise ValueError("the steps must rise from 0, and each must be below its own length and the one before")
+    return history
+
+
+LengthHistory = Annotated[list[tuple[int, int]], AfterValidator(_in_order)]
+
+
 class TrainingSettings(Settings):
     output_dir: str = auto("runs/run", "The folder for the model, its checkpoints and its logs.", min_length=1)
     seed: int = setting(
@@ -32,6 +43,11 @@ class TrainingSettings(Settings):
     )
 
     max_steps: int = auto(1000, "Number of optimiser steps in the run. Overrides `num_train_epochs`.", ge=0)
+    length_history: LengthHistory = setting(
+        [],
+        "How a time budget corrected the run's length: pairs of a step and the length that was planned after it. The "
+        "schedules follow it if its last length is `max_steps`.",
+    )
     per_device_train_batch_size: int = auto(128, "Batch size of one forward pass on one device.", ge=1)
     gradient_accumulation_steps: int = auto(1, "Number of batches whose gradients make one optimiser step.", ge=1)
 
@@ -106,6 +122,19 @@ class TrainingSettings(Settings):
         if self.bf16 and self.fp16:
             raise ValueError("bf16 and fp16 are both on; choose one")
         return self
+
+    @property
+    def planned_lengths(self) -> list[tuple[int, int]]:
+        """The `length_history`, or that of a run whose length never changed if another length was given since."""
+        history = self.length_history
+        return history if history and history[-1][1] == self.max_steps else [(0, self.max_steps)]
+
+    def length_at(self, step: int) -> int:
+        """The length that was planned when `step`, counted from 1, was taken."""
+        return next(length for start, length in reversed(self.planned_lengths) if start < step)
+
+    def change_length(self, step: int, length: int) -> None:
+        self.length_history, self.max_steps = [*self.planned_lengths, (step, length)], length
 
     @property
     def uses_cuda_graphs(self) -> bool:

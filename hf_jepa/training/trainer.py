@@ -21,6 +21,7 @@ from .checkpoints import tensors
 from .checkpoints.files import Checkpoint
 from .checkpoints.store import CheckpointStore
 from .contract import RESERVED_METRICS, check_loss, check_objective
+from .deadline import Deadline
 from .devices import build_accelerator, prefetch_to_device, seconds_between_checks
 from .faults import explained_faults
 from .interruption import Interrupted, StopRequests
@@ -84,8 +85,11 @@ class Trainer:
         if setup.checkpoint:
             self._restore(setup.checkpoint)
 
-    def train(self) -> None:
-        """Train to `max_steps`. On SIGTERM, SIGUSR1 or Ctrl-C, save a checkpoint and raise `Interrupted`."""
+    def train(self, deadline: Deadline | None = None) -> None:
+        """Train to `max_steps`. On SIGTERM, SIGUSR1 or Ctrl-C, save a checkpoint and raise `Interrupted`.
+
+        A `deadline` changes `max_steps` on the way, and `length_history` records that.
+        """
         settings, progress, store = self.settings, self.progress, self.store
         with (
             explained_faults(settings),
@@ -98,17 +102,22 @@ class Trainer:
             report_unreadable(self.data, settings.output_dir)
             self.saved_at = time.monotonic()
             self._enter_training_mode()
-            self._evaluate_if_due(reporter)
+            self._evaluate_if_due(reporter, deadline)
             steps_at_once = 1
             while progress.step < settings.max_steps:
                 step_seconds = record_steps(self._take_steps(batches, steps_at_once, reporter), progress, settings)
                 progress.evaluation_due = self._is_due(settings.eval_steps)
-                stop_signal, save, unreadable, milliseconds = max_over_processes(
+                stop_signal, save, unreadable, milliseconds, length = max_over_processes(
                     stop_requests.signal_number(),
                     self._should_save(store),
                     len(self.data.newly_unreadable),
                     math.ceil(1000 * step_seconds),
+                    self._wanted_length(deadline),
                 )
+                if length != settings.max_steps:
+                    settings.change_length(progress.step, length)
+                    on_main_process(store.describe_again)
+                    reporter.bar.total = length
                 steps_at_once = max(1, int(1000 * seconds_between_checks(self.accelerator.device) / milliseconds))
                 if unreadable:
                     count_unreadable(self.data, progress.step * self.layout.global_batch, settings.output_dir)
@@ -122,7 +131,7 @@ class Trainer:
                     on_main_process(store.wait)
                     on_main_process(store.close)  # together, or the launcher would kill an upload when the others exit
                     raise Interrupted(settings.output_dir, progress.step, stop_signal)
-                self._evaluate_if_due(reporter)
+                self._evaluate_if_due(reporter, deadline)
             on_main_process(store.wait)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
@@ -196,7 +205,7 @@ class Trainer:
         results = []
         for _ in range(most):
             progress.step += 1
-            clock = Clock(progress.step, settings.max_steps)
+            clock = Clock(progress.step, settings.length_at(progress.step))
             results.append(self._take_step(batches, clock, rates_at(progress.step, settings)))
             reporter.advance()
             if any(map(self._is_due, intervals)):
@@ -271,6 +280,13 @@ class Trainer:
         step = self.progress.step
         return step == self.settings.max_steps or (interval > 0 and step % interval == 0)
 
+    def _wanted_length(self, deadline: Deadline | None) -> int:
+        """Only the main process reads the clock. The others give 0."""
+        step, settings = self.progress.step, self.settings
+        if deadline is None or step == settings.max_steps:
+            return settings.max_steps
+        return deadline.length(step, settings.max_steps, settings.eval_steps) if self.accelerator.is_main_process else 0
+
     def _should_save(self, store: CheckpointStore) -> bool:
         settings = self.settings
         if self._is_due(settings.milestone_steps) or store.has_failed():  # Saving raises the failure everywhere.
@@ -315,12 +331,13 @@ class Trainer:
         }
         reporter.log(progress.step, line)
 
-    def _evaluate_if_due(self, reporter: Reporter) -> None:
+    def _evaluate_if_due(self, reporter: Reporter, deadline: Deadline | None) -> None:
         if self.evaluate is None or not self.progress.evaluation_due:
             return
         self.model.eval()
         step = self.progress.step
-        scores = self.progress.scores[step] = as_numbers(self.evaluate())
+        with deadline.evaluating(step) if deadline else nullcontext():
+            scores = self.progress.scores[step] = as_numbers(self.evaluate())
         reporter.log(step, scores)
         self.progress.evaluation_due = False
         self._enter_training_mode()

@@ -1,18 +1,15 @@
 import json
-from types import SimpleNamespace
 
 import pytest
 import torch
-import yaml
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from hf_jepa import Recipe, Trainer, train
+from hf_jepa import Recipe, train
 from hf_jepa.cli import main
 from hf_jepa.models.transformer import Mlp
 from tests.helpers import (
     ROOT,
-    TINY,
     assert_same_weights,
     flags,
     losses,
@@ -107,27 +104,6 @@ def test_a_dry_run_reports_and_writes_nothing(photos, tmp_path, capsys):
     report = capsys.readouterr().out
     assert all(part in report for part in ("Plan", "peak memory", "Expected duration"))
     assert not (tmp_path / "run").exists()
-
-
-def test_a_time_budget_becomes_a_repeatable_number_of_steps(photos, tmp_path, monkeypatch):
-    now, accumulate = [0.0], Trainer._accumulate_gradients
-
-    def two_seconds_a_step(*arguments):
-        now[0] += 2
-        return accumulate(*arguments)
-
-    with monkeypatch.context() as patched:
-        patched.setattr(Trainer, "_accumulate_gradients", two_seconds_a_step)
-        clock = SimpleNamespace(monotonic=lambda: now[0], perf_counter=lambda: now[0])
-        for module in ("run.train", "run.budget", "training.trainer"):
-            patched.setattr(f"hf_jepa.{module}.time", clock)
-        settings = {"data.train": str(photos), "output_dir": str(tmp_path / "timed"), "max_minutes": 1}
-        train(Recipe.from_layers(TINY, settings))
-    assert 50 <= now[0] <= 60
-
-    steps = yaml.safe_load((tmp_path / "timed/recipe.yaml").read_text())["max_steps"]
-    assert read_metrics(tmp_path / "timed")[-1]["learning_rate"] == pytest.approx(0)
-    assert_same_weights(tmp_path / "timed", train_tiny(photos, tmp_path / "counted", {"max_steps": steps}))
 
 
 def test_tensorboard_gets_the_log(photos, tmp_path):

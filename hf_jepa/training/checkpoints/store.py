@@ -62,6 +62,10 @@ class CheckpointStore:
                 files.verify(self.folder / files.folder_name(unsent))
                 self._queue_upload(unsent)
 
+    def describe_again(self) -> None:
+        """Record the run anew in later checkpoints, once its length has changed."""
+        self.run = self.describe_run()._replace(mirrors=self.run.mirrors)
+
     def save(self, checkpoint: Checkpoint) -> None:
         """Write `checkpoint` in the background. Call `wait` first, so that only one copy of the state is held."""
         checkpoint.run, checkpoint.private = self.run.record, self.run.private

@@ -15,33 +15,45 @@ class Rates:
 
 def rates_at(step: int, settings: TrainingSettings) -> Rates:
     """The learning rate, weight decay and EMA momentum at optimiser step `step`, counted from 1."""
-    horizon = settings.ipe_scale * settings.max_steps
+    length, position = settings.planned_lengths[0][1], _on_the_first_plan(step, settings.planned_lengths)
+    horizon = settings.ipe_scale * length
     final_decay = settings.weight_decay if settings.final_weight_decay is None else settings.final_weight_decay
-    ramp = max(1, in_steps(settings.ema_ramp_steps, settings.max_steps)) if settings.ema_ramp_steps else horizon
+    ramp = max(1, in_steps(settings.ema_ramp_steps, length)) if settings.ema_ramp_steps else horizon
     return Rates(
-        _learning_rate(step, settings),
-        _cosine(settings.weight_decay, final_decay, step / horizon),
-        _linear(settings.ema_momentum, settings.final_ema_momentum, min(1, (step - 1) / ramp)),
+        _learning_rate(position, length, settings),
+        _cosine(settings.weight_decay, final_decay, position / horizon),
+        _linear(settings.ema_momentum, settings.final_ema_momentum, min(1, (position - 1) / ramp)),
     )
 
 
-def _learning_rate(step: int, settings: TrainingSettings) -> float:
-    cooldown = min(in_steps(settings.cooldown_steps, settings.max_steps), settings.max_steps)
-    cooldown_start = settings.max_steps - cooldown
+def _on_the_first_plan(step: int, lengths: list[tuple[int, int]]) -> float:
+    """Where `step` falls in the length that was planned first. Each change spreads the rest over the steps left."""
+    (_, first), *changes = lengths
+    position, reached, pace = 0.0, 0, 1.0
+    for start, length in changes:
+        if start < step:
+            position, reached = position + pace * (start - reached), start
+            pace = (first - position) / (length - start)
+    return min(first, position + pace * (step - reached))
+
+
+def _learning_rate(step: float, length: int, settings: TrainingSettings) -> float:
+    cooldown = min(in_steps(settings.cooldown_steps, length), length)
+    cooldown_start = length - cooldown
     if step > cooldown_start:
-        reached = _before_cooldown(cooldown_start, settings)
+        reached = _before_cooldown(cooldown_start, length, settings)
         return _linear(reached, settings.final_learning_rate, (step - cooldown_start) / cooldown)
-    return _before_cooldown(step, settings)
+    return _before_cooldown(step, length, settings)
 
 
-def _before_cooldown(step: int, settings: TrainingSettings) -> float:
-    warmup = in_steps(settings.warmup_steps, settings.max_steps)
+def _before_cooldown(step: float, length: int, settings: TrainingSettings) -> float:
+    warmup = in_steps(settings.warmup_steps, length)
     if step < warmup:
         return _linear(settings.start_learning_rate, settings.learning_rate, step / warmup)
     if settings.lr_scheduler_type == "constant":
         return settings.learning_rate
     decay = _cosine if settings.lr_scheduler_type == "cosine" else _linear
-    progress = (step - warmup) / max(1, settings.ipe_scale * settings.max_steps - warmup)
+    progress = (step - warmup) / max(1, settings.ipe_scale * length - warmup)
     return decay(settings.learning_rate, settings.final_learning_rate, progress)
 
 

@@ -5,7 +5,6 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from hf_jepa.cli import main
-from hf_jepa.run.budget import StepTiming
 from tests.helpers import (
     assert_same_run,
     checkpoint_steps,
@@ -114,16 +113,6 @@ def test_a_finished_run_can_be_made_longer(longer, stopped, unbroken):
     assert [line["step"] for line in read_metrics(stopped)] == list(range(1, 11))
     assert [line["step"] for line in read_metrics(stopped, "knn")] == [0, 6, 10]
     assert json.loads((stopped / "results.json").read_text())["steps"] == 10
-
-
-def test_a_timed_run_keeps_its_number_of_steps(photos, unbroken, tmp_path, monkeypatch):
-    timed = {"max_steps": None, "max_minutes": 1, "save_steps": 2}
-    monkeypatch.setattr(StepTiming, "affordable_steps", lambda *_: 6)
-    run = train_tiny(photos, tmp_path, timed)
-    shutil.rmtree(run / "checkpoint-6")
-    monkeypatch.setattr(StepTiming, "affordable_steps", lambda *_: 99)
-    assert_same_run(unbroken, train_tiny(photos, run, timed | AUTO))
-    assert checkpoint_steps(train_tiny(photos, run, timed | AUTO | {"max_minutes": 2}))[-1] == 12
 
 
 def flip_a_bit(path):
