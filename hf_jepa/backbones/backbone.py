@@ -210,6 +210,7 @@ class TrainableBackbone(Backbone, ABC):
     def encode(self, pixel_values: Tensor, keep: Tensor | None = None) -> Output:
         """Compute pooled features for training. With `can_drop_tokens`, `keep` (batch, kept) lists the cells to use.
 
+        `pixel_values` may then hold just those, as (batch, kept, channels, stride, stride).
         DDP waits for every trained parameter, so one that this does not reach, such as a pooler's, must be frozen.
         """
         return Output(self.features(pixel_values))

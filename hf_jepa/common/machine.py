@@ -30,19 +30,28 @@ class Machine:
     fast_bf16: bool = False
     neighbours: int = 1  # the run's processes on this machine
     all_memory: int | None = None  # bytes of host memory, swap and device; unknown for a machine that is only described
+    host_memory: float = math.inf  # this process's share, in bytes
 
     @classmethod
     def detect(cls, device: torch.device, processes: int) -> "Machine":
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         cores = max(1, _usable_cores() // neighbours)
+        own = _usable_memory() // neighbours
         if device.type == "cuda":
             card = torch.cuda.get_device_properties(device)
             fast_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
             all_memory = _host_memory() + card.total_memory
-            return cls("cuda", card.name, cores, card.total_memory, processes, fast_bf16, neighbours, all_memory)
-        memory = psutil.virtual_memory().total // neighbours
+            return cls("cuda", card.name, cores, card.total_memory, processes, fast_bf16, neighbours, all_memory, own)
         fast_bf16 = device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
-        return cls(device.type, device.type.upper(), cores, memory, processes, fast_bf16, neighbours, _host_memory())
+        return cls(device.type, device.type.upper(), cores, own, processes, fast_bf16, neighbours, _host_memory(), own)
+
+
+def _usable_memory() -> int:
+    memory = psutil.virtual_memory().total
+    try:  # A container sees all of its host's memory, but is killed at its own limit.
+        return min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):
+        return memory
 
 
 def _host_memory() -> int:

@@ -23,6 +23,7 @@ from .captions import NO_CAPTION
 from .formats import UnreadableImage
 from .handover import Packer
 from .image_set import Item
+from .memory_cache import MemoryCache
 from .reading import CENTRE, ImageReader
 from .rng import Draws, Purpose, generator
 from .samplers import Sampler
@@ -76,6 +77,7 @@ class TrainingData:
     with_labels: bool = True  # A method that is evaluated on its training samples must not see their labels.
     newly_unreadable: dict[str, str] = field(default_factory=dict)  # found by this process, and not yet counted
     source_size: int | None = None  # of the images that `unreadable` is about, if an epoch has only some of them
+    cache: MemoryCache = field(default_factory=MemoryCache)
 
     def batches(
         self,
@@ -89,7 +91,7 @@ class TrainingData:
     ) -> Generator[Batch, None, None]:
         """This process's micro-batches from optimiser step `steps_done` on. Nothing earlier is decoded."""
         loaded = load_in_workers(
-            _MicroBatches(self.sampler, self.reader, build, layout, seed, self.with_labels),
+            _MicroBatches(self.sampler, self.reader, build, layout, seed, self.with_labels, self.cache),
             workers,
             sampler=itertools.count(steps_done * layout.accumulation),
             pin_memory=pin_memory,
@@ -116,6 +118,7 @@ class _MicroBatches(Dataset):
     layout: BatchLayout
     seed: int
     with_labels: bool
+    cache: MemoryCache
 
     def __getitem__(self, micro_step: int) -> Any:
         first, size = self.layout.first_position(micro_step), self.layout.micro_batch
@@ -137,7 +140,8 @@ class _MicroBatches(Dataset):
             try:
                 if self.reader.settings.reads_captions and not item.captions:
                     raise UnreadableImage(NO_CAPTION)
-                return Sample.of(item if self.with_labels else item._replace(label=None), self.reader.read(item, where))
+                image = self.cache.read(self.reader, item, where)
+                return Sample.of(item if self.with_labels else item._replace(label=None), image)
             except UnreadableImage as error:
                 unreadable[item.name] = str(error)
         raise UnreadableFiles(0, unreadable).error("The images can no longer be read")

@@ -19,6 +19,9 @@ CROP_ASPECT = (3 / 4, 4 / 3)
 CROP_ATTEMPTS = 10
 STRIP_ASPECT = 64  # An image that is more times longer than wide is a strip.
 KEPT_ASPECT = 8  # leaves the resizing filter all the neighbours of the central square
+COLOUR_STEPS = {"colour_maps": colours.recoloured, "blur_kernels": colours.blurred, "solarized": colours.solarized}
+
+Drafts = dict[str, Tensor]  # cropped "pixels", and a row of parameters for each of their other augmentations
 
 
 def evaluation_view(image: Tensor, size: int, resizing: Resizing = PLAIN_RESIZING) -> Tensor:
@@ -76,20 +79,28 @@ class Augmentation:
 
     def __call__(self, images: Sequence[Tensor], draws: Draws) -> Tensor:
         """Augment each image once, giving (batch, channels, size, size). A clip's frames share one augmentation."""
+        return finished(self.drafts(images, draws))
+
+    def drafts(self, images: Sequence[Tensor], draws: Draws) -> Drafts:
+        """Crop each image, and draw the rest of its augmentation, which a device applies far faster than a worker."""
         settings = self.settings
         if settings.crop_scale[0] < 1:
             boxes = crop_boxes([image.shape[-2:] for image in images], settings.crop_scale, draws)
-            views = torch.stack(list(map(self._resized, images, boxes.tolist())))
+            crops = list(map(self._resized, images, boxes.tolist()))
         else:
-            views = torch.stack([evaluation_view(image, self.size) for image in images])
+            crops = [evaluation_view(image, self.size) for image in images]
+        # Images are decoded with their channels last, and are copied fastest in that order.
+        pixels = torch.stack([crop.movedim(-3, -1) for crop in crops]).movedim(-1, -3)
+        drafts = {"pixels": pixels}
         if settings.horizontal_flip:
-            mirrored = torch.from_numpy(draws.uniform() < 0.5)
-            views[mirrored] = views[mirrored].flip(-1)
+            drafts["mirrored"] = torch.from_numpy(draws.uniform() < 0.5)
         if settings.color_distortion:
-            views = colours.distorted(views, settings.color_distortion, draws.uniform(6))
+            drafts["colour_maps"] = colours.colour_maps(pixels, settings.color_distortion, draws.uniform(6))
         if settings.gaussian_blur:
-            views = colours.blurred(views, draws.uniform(2))
-        return colours.solarized(views, draws.uniform()) if settings.solarize else views
+            drafts["blur_kernels"] = colours.blur_kernels(self.size, draws.uniform(2))
+        if settings.solarize:
+            drafts["solarized"] = torch.from_numpy(draws.uniform() < colours.SOLARIZE_CHANCE)
+        return drafts
 
     def _resized(self, image: Tensor, box: list[int]) -> Tensor:
         top, left, rows, columns = box
@@ -97,6 +108,27 @@ class Augmentation:
         # For a small image, torchvision's wrapper takes longer than the resizing.
         view = F.interpolate(crop if crop.ndim == 4 else crop[None], self.size, mode="bilinear", antialias=True)
         return view if crop.ndim == 4 else view[0]
+
+
+def finished(drafts: Drafts) -> Tensor:
+    """Apply the flips and colours of `drafts` to their pixels, on any device."""
+    views = drafts["pixels"].contiguous()
+    if "mirrored" in drafts:
+        views = views.flip(-1).where(drafts["mirrored"].view(-1, *[1] * (views.ndim - 1)), views)
+    for name, apply in COLOUR_STEPS.items():
+        views = apply(views, drafts[name]) if name in drafts else views
+    return views
+
+
+def patches_of(drafts: Drafts, cells: np.ndarray, patch_size: int) -> Drafts:
+    """Cut unblurred `drafts` down to what will be the `cells` (batch, kept), as (batch, kept, channels, size, size)."""
+    pixels = drafts["pixels"].movedim(1, -1).numpy()
+    side = pixels.shape[1] // patch_size
+    rows, columns = np.divmod(cells, side)
+    if "mirrored" in drafts:
+        columns = np.where(drafts["mirrored"].numpy()[:, None], side - 1 - columns, columns)
+    grid = pixels.reshape(len(pixels), side, patch_size, side, patch_size, -1)
+    return drafts | {"pixels": torch.from_numpy(grid[np.arange(len(grid))[:, None], rows, :, columns]).movedim(-1, 2)}
 
 
 def crop_boxes(shapes: Sequence[Sequence[int]], scale: tuple[float, float], draws: Draws) -> np.ndarray:

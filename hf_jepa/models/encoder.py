@@ -55,7 +55,7 @@ class Embeddings(nn.Module):
 
     def __init__(self, config: JepaEncoderConfig) -> None:
         super().__init__()
-        self.patch_size = config.patch_size
+        self.patch_size, self.grid_size = config.patch_size, config.grid_size
         # Stored as the convolution that stock models have, applied as a matrix to the kept patches alone.
         self.projection = nn.Conv2d(
             config.num_channels, config.hidden_size, self.patch_size, self.patch_size, bias=not config.clip_embeddings
@@ -75,6 +75,11 @@ class Embeddings(nn.Module):
         size = self.patch_size
         return pixel_values.unfold(2, size, size).unfold(3, size, size).permute(0, 2, 3, 1, 4, 5).flatten(3)
 
+    def grid_of(self, pixel_values: Tensor) -> tuple[int, int]:
+        if pixel_values.ndim == 5:  # patches that are already cut out
+            return self.grid_size, self.grid_size
+        return pixel_values.shape[-2] // self.patch_size, pixel_values.shape[-1] // self.patch_size
+
     def matrix(self) -> Tensor:
         """The matrix that projects a flattened patch to its token, including any whitening."""
         weight = self.projection.weight.flatten(1)
@@ -86,12 +91,16 @@ class Embeddings(nn.Module):
         return None if stored is None else resize_table(stored, rows, columns, self.register_tokens is not None)
 
     def forward(self, pixel_values: Tensor, keep: Tensor | None) -> Tensor:
-        grid, weight = self.patches_of(pixel_values), self.matrix()
-        table, patches = self.table(*grid.shape[1:3]), grid.flatten(1, 2)
-        kept = patches if keep is None else take_tokens(patches, keep)
+        (rows, columns), weight = self.grid_of(pixel_values), self.matrix()
+        table = self.table(rows, columns)
+        if pixel_values.ndim == 5:
+            kept = pixel_values.flatten(2)
+        else:
+            patches = self.patches_of(pixel_values).flatten(1, 2)
+            kept = patches if keep is None else take_tokens(patches, keep)
         tokens = F.linear(kept.to(weight.dtype), weight, self.projection.bias)
         if table is not None:
-            positions = table[:, -patches.shape[1] :]
+            positions = table[:, -rows * columns :]
             tokens = tokens + (positions if keep is None else positions[0, keep])
         if self.cls_token is not None:
             leading = [self.cls_token if table is None else self.cls_token + table[:, :1], self.register_tokens]
@@ -167,8 +176,13 @@ class JepaEncoder(Transformer):
         output_hidden_states: bool | None = None,
         output_inner_losses: bool = False,
     ) -> EncoderOutput:
-        """Encode `pixel_values` (batch, channels, height, width), or only the patches `keep` (batch, kept)."""
-        rows, columns = (side // self.config.patch_size for side in pixel_values.shape[-2:])
+        """Encode `pixel_values` (batch, channels, height, width), or only the patches `keep` (batch, kept).
+
+        For an image of the configured size, `pixel_values` may be just those (batch, kept, channels, patch, patch).
+        """
+        if pixel_values.ndim == 5 and keep is None:
+            raise ValueError("An image encoder takes pixel_values of shape (batch, channels, height, width).")
+        rows, columns = self.embeddings.grid_of(pixel_values)
         cells = torch.arange(rows * columns, device=pixel_values.device).unsqueeze(0) if keep is None else keep
         every_token = F.pad(cells, (self.config.leading_tokens, 0), value=-1)
         arrangement = self.arrange(every_token, rows, columns)._replace(wants_inner_losses=output_inner_losses)

@@ -1,4 +1,4 @@
-"""A run's cache of decoded images: where it is, and when it is filled."""
+"""A run's caches of decoded images: where they are, and when they are filled."""
 
 import shutil
 import tempfile
@@ -12,6 +12,7 @@ from accelerate import PartialState
 from ..common.console import say
 from ..common.machine import Machine
 from ..data.cache import CachedReader
+from ..data.memory_cache import MemoryCache
 from ..data.opening import RunData
 from ..data.reading import ImageReader
 from ..recipe.schema import Recipe
@@ -19,6 +20,7 @@ from ..training.processes import on_main_process
 from .plan import global_batch
 
 FILLING_SHARE = 1 / 3  # of `max_minutes`
+MEMORY_SHARE, MAX_MEMORY_BYTES = 0.15, 4e9  # The share is of the host's memory.
 
 
 def with_cache(reader: ImageReader, recipe: Recipe, cleanup: ExitStack) -> ImageReader:
@@ -32,6 +34,13 @@ def with_cache(reader: ImageReader, recipe: Recipe, cleanup: ExitStack) -> Image
     folder.mkdir(mode=0o700, exist_ok=True)
     cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     return CachedReader.open(reader, folder)
+
+
+def memory_cache(recipe: Recipe, images: int | None, machine: Machine) -> MemoryCache:
+    """Size the cache in memory for an epoch of `images`. Workers have none, as each would need all of them."""
+    if recipe.dataloader_num_workers or recipe.data.is_video or not images:
+        return MemoryCache()
+    return MemoryCache(min(MEMORY_SHARE * machine.host_memory, MAX_MEMORY_BYTES) / images)
 
 
 def fill_cache(reader: ImageReader, data: RunData, recipe: Recipe, machine: Machine, started: float) -> None:

@@ -23,6 +23,8 @@ WARM_START_RATE = 0.05  # a pretrained model's learning rate, as a fraction of t
 VIDEO_FRAME_RATE = 4.0
 LARGEST_AUTO_CACHE_BYTES = 8e9
 GPU_BATCH = 256
+MAX_GPU_WORKERS, WORKERS_SHARE = 12, 0.5  # The share is of the host's memory.
+IDLE_WORKER_BYTES, VIEW_COPIES = 250e6, 8
 BASE_BATCH = 256  # the batch size that `base_learning_rate` refers to
 SHORTEST_REAL_RUN = 100  # in steps
 LONG_RUN_CORE_MINUTES, LONG_RUN_SAMPLES = 60, 2_500_000
@@ -282,11 +284,23 @@ def _power_of_two_below(limit: float) -> int:
     return 2 ** int(math.log2(max(1, limit)))
 
 
+def _bytes_per_worker(recipe: Recipe, survey: Survey) -> float:
+    """Estimate a loader worker's memory: a batch of decoded images, and its views while they are made and queued."""
+    data, model = recipe.data, recipe.model
+    side = model.image_size if data.native_crop else min(survey.short_side, data.shrink_to or math.inf)
+    seen = max(1, recipe.objective.tokens_per_sample(model) / model.cells)
+    pixels = model.num_frames * (4 / 3 * side**2 + VIEW_COPIES * seen * model.image_size**2)
+    values = recipe.per_device_train_batch_size * data.num_channels * pixels
+    return IDLE_WORKER_BYTES + values * (4 if data.high_precision else 1)
+
+
 def _resolve_cores(recipe: Recipe, survey: Survey, machine: Machine) -> None:
+    fitting = int(min(machine.cores, WORKERS_SHARE * machine.host_memory / _bytes_per_worker(recipe, survey)))
+    is_large = survey.short_side > 4 * recipe.model.image_size
     if _has_gpu(machine):
-        recipe.fill(dataloader_num_workers=min(machine.cores - 1, 12))
+        recipe.fill(dataloader_num_workers=min(machine.cores - 1, MAX_GPU_WORKERS, fitting))
     # Otherwise, workers pay only when decoding an image costs more than training on it.
-    recipe.fill(dataloader_num_workers=min(machine.cores, 8) if survey.short_side > 4 * recipe.model.image_size else 0)
+    recipe.fill(dataloader_num_workers=min(machine.cores, 8, fitting) if is_large else 0)
     if threads := asked_threads():
         recipe.fill(num_threads=threads)
     # Small models gain nothing from more than a few threads.

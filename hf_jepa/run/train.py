@@ -39,7 +39,7 @@ from ..training.setup import Setup
 from ..training.trainer import Trainer
 from . import plan, summary
 from .budget import StepTiming, fit_scoring_to_budget, fit_scoring_to_models
-from .cache import fill_cache, with_cache
+from .cache import fill_cache, memory_cache, with_cache
 from .folder import LOCK_FILE, PREVIOUS_RECIPE_FILE, FolderLock, check_free
 from .inputs import RunInputs
 from .monitor import Monitor
@@ -218,12 +218,19 @@ class _Run:
 
     def _build_trainer(self, objective: Objective, reader: ImageReader, features: FeatureCache | None) -> Trainer:
         recipe, data = self.recipe, self.inputs.data
+        decodes = features is None or features.reader is reader
         subset, reader = (features.subset, features.reader) if features else (None, reader)
         sampler, size = (ShuffledSampler(subset), len(subset)) if subset else (data.sampler, data.size)
         checkpoint, self.checkpoint = self.checkpoint, None  # Drop it: it is several times the model's size.
         setup = Setup(
             TrainingData(
-                sampler, size, reader, self.inputs.unreadable, recipe.objective.needs_labels, source_size=data.size
+                sampler,
+                size,
+                reader,
+                self.inputs.unreadable,
+                recipe.objective.needs_labels,
+                source_size=data.size,
+                cache=memory_cache(recipe, size if decodes else None, self.machine),
             ),
             CheckpointStore(recipe, self._describe_run),
             None if recipe.dry_run else checkpoint,

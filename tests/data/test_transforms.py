@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 import torch
+from torchvision.transforms.v2.functional import gaussian_blur
 
 from hf_jepa.data.augmentation_settings import AugmentationSettings
-from hf_jepa.data.colours import solarized
+from hf_jepa.data.colours import blur_kernels, blurred, solarized
 from hf_jepa.data.rng import Draws
 from hf_jepa.data.transforms import Augmentation
 
@@ -50,4 +51,26 @@ def test_images_of_extreme_shapes_are_cropped(size):
 
 def test_solarizing_inverts_the_bright_values_of_the_chosen_views():
     views = torch.tensor([100, 200], dtype=torch.uint8).expand(2, 3, 1, 2)
-    assert solarized(views, np.array([0.1, 0.9]))[:, 0, 0].tolist() == [[100, 55], [100, 200]]
+    assert solarized(views, torch.tensor([True, False]))[:, 0, 0].tolist() == [[100, 55], [100, 200]]
+
+
+def test_the_blur_is_torchvisions():
+    views, uniform = torch.stack(noise(3, 9, 9)), np.array([[0.1, 0.2], [0.9, 0.5], [0.3, 1.0]])
+    expected = [gaussian_blur(views[0], [5, 5], [0.48] * 2), views[1], gaussian_blur(views[2], [13, 13], [2.0] * 2)]
+    assert torch.equal(blurred(views, blur_kernels(9, uniform)), torch.stack(expected))
+
+
+def test_colours_are_drawn_and_applied_as_in_the_first_release():
+    settings = AugmentationSettings(horizontal_flip=True, color_distortion=1, gaussian_blur=True, solarize=True)
+    images = [(torch.arange(3 * 300 * 300) * 37 % 251).byte().view(3, 300, 300)] * 8
+    expected = [
+        [56, 55, 53],
+        [96, 126, 117],
+        [94, 142, 164],
+        [106, 106, 106],
+        [87, 71, 59],
+        [39, 39, 39],
+        [255, 255, 255],
+        [167, 167, 167],
+    ]
+    assert Augmentation(260, settings)(images, Draws(0, 0, 8))[:, :, 9, 9].tolist() == expected

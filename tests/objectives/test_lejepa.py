@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from hf_jepa import Recipe, UsageError, train
 from hf_jepa.data.loading import Sample
 from hf_jepa.data.rng import Draws
+from hf_jepa.data.transforms import Augmentation, finished
 from hf_jepa.objectives.lejepa.objective import invariance_loss
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from tests.helpers import TINY, assert_same_weights, read_metrics, train_tiny
@@ -44,11 +45,26 @@ def test_each_view_has_its_own_crop_and_patches(default_run):
     build = recipe.objective.build(recipe.model, recipe.data).batch_builder()
     image = torch.randint(256, (3, 20, 24), dtype=torch.uint8, generator=torch.manual_seed(0))
     batch = build([Sample(image)] * 5, Draws(0, 0, 5))
-    shapes = {name: tuple(tensor.shape) for name, tensor in batch.items()}
-    assert shapes == {"global": (2, 5, 3, 16, 16), "local": (3, 5, 3, 8, 8), "kept": (2, 5, 12)}
-    for tensor in batch.values():
-        assert len(tensor.flatten(0, 1).unique(dim=0)) == len(tensor) * 5
+    tensors = [finished(batch["global"]), finished(batch["local"]), batch["kept"]]
+    assert [tuple(tensor.shape) for tensor in tensors] == [(10, 12, 3, 4, 4), (15, 3, 8, 8), (10, 12)]
+    assert all(len(tensor.unique(dim=0)) == len(tensor) for tensor in tensors)
     assert (batch["kept"].sort().values.diff() > 0).all()
+
+
+@pytest.mark.parametrize("blur", [False, True])
+def test_the_kept_patches_are_those_of_the_whole_view(default_run, blur):
+    recipe = saved(default_run)
+    options = {"patch_dropout": 0.5, "horizontal_flip": True, "solarize": True, "gaussian_blur": blur}
+    settings = recipe.objective.model_copy(update=options)
+    objective = settings.build(recipe.model, recipe.data)
+    images = list(torch.randint(256, (20, 3, 20, 24), dtype=torch.uint8, generator=torch.manual_seed(0)))
+    batch, draws = objective.batch_builder()(list(map(Sample, images)), Draws(0, 0, 20)), Draws(0, 0, 20)
+    whole = torch.cat([Augmentation(16, settings)(images, draws) for _ in range(2)])
+    ours, expected = (objective.encoder(each / 255, batch["kept"]) for each in (finished(batch["global"]), whole))
+    assert torch.equal(ours.last_hidden_state, expected.last_hidden_state)
+    for (shown, seen, _), view in zip(objective.masked_views(batch), whole[:20], strict=True):
+        pixels = torch.kron(seen, torch.ones(4, 4)).bool()
+        assert pixels.sum() == 128 and torch.equal(shown[:, pixels], view[:, pixels])
 
 
 def test_it_is_the_default_and_says_so(default_run):

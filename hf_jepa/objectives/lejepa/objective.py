@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ...backbones.settings import ModelSettings
 from ...data.loading import Batch, BatchBuilder
 from ...data.settings import DataSettings
-from ...data.transforms import Normalize
+from ...data.transforms import Normalize, finished
 from ...training.objective import Clock, Loss, Objective, ParameterGroup
 from ..shared.sigreg import SigReg
 from . import LeJepaSettings
@@ -33,11 +33,11 @@ class LeJepa(Objective):
         self.sigreg = SigReg(settings.projector_output_size, settings.sigreg_slices)
 
     def forward(self, batch: Batch, clock: Clock) -> Loss:
-        kept = batch["kept"].flatten(0, 1) if "kept" in batch else None
-        features, metrics = self.backbone.encode(self.normalize(batch["global"].flatten(0, 1)), kept)
+        features, metrics = self.backbone.encode(self.normalize(finished(batch["global"])), batch.get("kept"))
+        images = len(features) // self.settings.num_global_views
         if "local" in batch:
-            features = torch.cat([features, self.backbone.encode(self.normalize(batch["local"].flatten(0, 1))).values])
-        embeddings = self.projector(features).float().unflatten(0, (-1, batch["global"].shape[1]))  # by view
+            features = torch.cat([features, self.backbone.encode(self.normalize(finished(batch["local"]))).values])
+        embeddings = self.projector(features).float().unflatten(0, (-1, images))  # by view
 
         invariance = invariance_loss(embeddings, self.settings.num_global_views)
         sigreg = self.sigreg(embeddings)
@@ -64,9 +64,13 @@ class LeJepa(Objective):
 
     def masked_views(self, batch: Batch) -> list[tuple[Tensor, Tensor, Tensor]]:
         """Return each sample's first view and its kept patches, for the report. LeJEPA has no target patches."""
-        side, images = self.views.model.grid_size, batch["global"][0]
+        side, images = self.views.model.grid_size, finished(batch["global"]).chunk(self.settings.num_global_views)[0]
         nothing = torch.zeros(len(images), side * side)
-        seen = nothing.scatter(1, batch["kept"][0], 1) if "kept" in batch else nothing + 1
+        seen = nothing.scatter(1, batch["kept"][: len(images)], 1) if "kept" in batch else nothing + 1
+        if images.ndim == 5:  # The other patches were never made.
+            cells = images.new_zeros(len(images), side * side, *images.shape[2:])
+            cells[torch.arange(len(images))[:, None], batch["kept"][: len(images)]] = images
+            images = cells.unflatten(1, (side, side)).permute(0, 3, 1, 4, 2, 5).flatten(4).flatten(2, 3)
         return list(zip(images, seen.view(-1, side, side), nothing.view(-1, side, side), strict=True))
 
     def describe(self) -> str:

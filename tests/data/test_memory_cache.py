@@ -1,0 +1,32 @@
+import numpy as np
+import pytest
+
+from hf_jepa.data.image_set import Item
+from hf_jepa.data.memory_cache import MemoryCache
+from hf_jepa.data.reading import CENTRE, ImageReader
+from hf_jepa.data.settings import DataSettings
+from tests.helpers import assert_same_weights, picture, train_tiny
+
+READER = ImageReader(DataSettings())
+
+
+@pytest.mark.parametrize(("room", "is_kept"), [(10_000, True), (2000, False)])
+def test_a_file_that_fits_is_decoded_once_and_cannot_be_overwritten(tmp_path, room, is_kept):
+    cache, item = MemoryCache(room), Item("a", None, lambda: tmp_path / "a.png")
+    picture(0).save(item.fetch())
+    cache.read(READER, item, CENTRE).zero_()
+    picture(1).save(item.fetch())
+    assert np.array_equal(cache.read(READER, item, CENTRE).permute(1, 2, 0), picture(0 if is_kept else 1))
+
+
+def test_the_pixels_of_a_random_transform_are_not_kept():
+    cache, pictures = MemoryCache(10_000), iter([picture(0), picture(1)])
+    first, second = (cache.read(READER, Item("a", None, lambda: next(pictures)), CENTRE) for _ in range(2))
+    assert not first.equal(second) and not cache.images
+
+
+def test_a_run_is_the_same_without_it(photos, tmp_path, monkeypatch):
+    settings = {"objective.name": "lejepa", "max_steps": 20}
+    cached = train_tiny(photos, tmp_path / "cached", settings)
+    monkeypatch.setattr("hf_jepa.run.cache.MEMORY_SHARE", 0)
+    assert_same_weights(cached, train_tiny(photos, tmp_path / "plain", settings))
