@@ -19,9 +19,7 @@ from ...training.objective import Clock, Loss
 from ...training.optim.ema import frozen_copy
 from ...training.sharding import whole
 from . import AdaptSettings, rules
-from .objective import ANCHOR_PERIOD, Adapt, cosine_distance, learns
-
-ANCHORED_PATCHES = 4  # of each sample that the anchor looks at
+from .objective import Adapt, cosine_distance, learns
 
 
 class AdaptVit(Adapt):
@@ -69,7 +67,8 @@ class AdaptVit(Adapt):
     def forward(self, batch: Batch, clock: Clock) -> Loss:
         kept, pooling = batch["kept"].flatten(0, 1), self.settings.pooling
         inputs, targets = self.inputs_and_targets(batch)
-        anchored = min(ANCHORED_PATCHES, kept.shape[1]) if self.settings.anchor_weight else 0
+        period, most = rules.Anchor.of(self.settings.anchor_weight)
+        anchored = min(most, kept.shape[1]) if self.settings.anchor_weight else 0
         trained = self.backbone.stages()[self.first_trained :]
         pooled, patches = self.stages.finish(trained, inputs, kept, pooling, anchored)
         prediction = cosine_distance(pooled, targets).mean()
@@ -78,7 +77,7 @@ class AdaptVit(Adapt):
         some = F.pad(batch["anchored"], (1, 0))  # Never empty, so that all processes run the same blocks.
         with torch.no_grad():
             _, original = self.stages.finish(list(self.original), inputs[some], kept[some], pooling, anchored)
-        anchor = cosine_distance(patches[some], original)[1:].mean(dim=1).sum() * ANCHOR_PERIOD / len(pooled)
+        anchor = cosine_distance(patches[some], original)[1:].mean(dim=1).sum() * period / len(pooled)
         return Loss(prediction + self.settings.anchor_weight * anchor, {"prediction": prediction, "anchor": anchor})
 
     def parent_features(self, pixel_values: Tensor, parent: Any) -> tuple[Tensor, list[Tensor]]:
