@@ -33,6 +33,7 @@ bench: $(PEERS)/.installed
 
 bench-gpu: $(INSTALLED)
 	$(BIN)/pytest -q checks/test_gpu.py
+	$(BIN)/python -m benchmarks.gpu_runs
 	$(BIN)/python -m benchmarks.gpu
 
 lint: $(INSTALLED)

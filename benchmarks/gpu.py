@@ -1,4 +1,4 @@
-"""The training step on one GPU in bf16, beside a plain eager step with explicit attention. It downloads nothing.
+"""I-JEPA's step on one GPU in bf16, beside a plain eager step with explicit attention. It downloads nothing.
 
 python -m benchmarks.gpu [--models B/16 H/14] [--batch 256] [--peak_tflops 989]
 """
@@ -112,19 +112,28 @@ def measure(model: str, batch_size: int, step: str) -> tuple[float, int]:
     return batch_size / median(seconds), peak_memory(PartialState().device)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=["B/16", "H/14"])
-    parser.add_argument("--steps", nargs="+", choices=["plain", *COMPILING], default=["plain", *COMPILING])
+def add_device_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch", type=int, default=256)
     parser.add_argument("--peak_tflops", type=float, help="The device's, in dense bf16. Known for some cards.")
-    given = parser.parse_args()
+
+
+def peak_flops(parser: argparse.ArgumentParser, given: argparse.Namespace) -> float:
+    """Print the device, and return its peak speed."""
     name = Machine.detect(PartialState().device, 1).name
     peak = given.peak_tflops or next((tflops for card, tflops in PEAK_TFLOPS.items() if card in name), None)
     if peak is None:
         parser.error(f"The peak speed of this device ({name}) is not known. Pass --peak_tflops.")
-
     print(f"{name}, batch {given.batch}, against a peak of {peak:g} TFLOP/s\n")
+    return 1e12 * peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["B/16", "H/14"])
+    parser.add_argument("--steps", nargs="+", choices=["plain", *COMPILING], default=["plain", *COMPILING])
+    add_device_flags(parser)
+    given = parser.parse_args()
+    peak = peak_flops(parser, given)
     print("| Model | Step | Images a second | Model FLOPs utilisation | Peak GB |\n|---|---|---|---|---|")
     for model in given.models:
         flop = flop_per_image(model)
@@ -133,7 +142,7 @@ def main() -> None:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 try:
                     speed, memory = process.submit(measure, model, given.batch, step).result()
-                    cells = f"{speed:,.0f} | {speed * flop / peak / 1e12:.1%} | {memory / 1e9:.1f}"
+                    cells = f"{speed:,.0f} | {speed * flop / peak:.1%} | {memory / 1e9:.1f}"
                 except (torch.OutOfMemoryError, JepaError) as error:
                     cells = f"{first_line(error):.60} | |"
             print(f"| ViT-{model} | {step} | {cells} |", flush=True)

@@ -1,12 +1,9 @@
-"""The training step, the loader and `embed` beside their peers. The last line is JSON with the ratios.
+"""The training steps, the loader and `embed` beside their peers. The last line is JSON with the ratios.
 
 python -m benchmarks.speed PYTHON_WITH_THE_PEERS
 """
 
-import itertools
 import json
-import os
-import subprocess
 import sys
 import time
 from collections.abc import Sequence
@@ -15,46 +12,22 @@ from typing import Any
 
 import torch
 
-from benchmarks.speed import embedding, loader
+from benchmarks.speed import embedding, lejepa, loader
 from benchmarks.speed.timing import with_spread
-from benchmarks.speed.workload import ROUNDS, WAITING
+from benchmarks.speed.turns import Contender, run_in_turns
+from benchmarks.speed.workload import ROUNDS
 from hf_jepa.common.fast_linear import onednn_product, prefers_onednn
-
-Runs = dict[str, list[dict[str, float]]]  # by contender and round
 
 PEERS = ("lightly", "stable_pretraining")
 OURS = ("default", "same_maths", *["same_maths_without_onednn"] * prefers_onednn())
 WITHOUT_PEERS = ("video", "image_sample", "video_sample")
-# The peers must neither download nor report anything.
-OFFLINE = {"HF_HUB_OFFLINE": "1", "LIGHTLY_DID_VERSION_CHECK": "True", "WANDB_MODE": "disabled"}
 
 
-def start(name: str, peers_python: str) -> subprocess.Popen[str]:
-    python, module = (peers_python, "peers") if name in PEERS else (sys.executable, "ours")
-    environment = os.environ | OFFLINE | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-    command, pipe = [python, "-m", f"{__package__}.{module}", name], subprocess.PIPE
-    return subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, text=True)
-
-
-def run_in_turns(names: Sequence[str], peers_python: str) -> Runs:
-    """One step of each at a time, because a shared machine's speed changes by the minute."""
-    print(f"Timing {', '.join(names)}", file=sys.stderr)
-    running, runs = {name: start(name, peers_python) for name in names}, {}
-    # The first turn is spent starting up.
-    for turn, name in ((turn, name) for turn in itertools.count() for name in names):
-        process, output = running[name], ""
-        assert process.stdin and process.stdout
-        if turn:
-            print(file=process.stdin, flush=True)
-        while (line := process.stdout.readline()) and WAITING not in line:
-            output += line
-        if not line:
-            if process.wait():
-                sys.exit(f"{name} failed:\n{output}")
-            runs[name] = json.loads(next(each for each in output.splitlines() if each.startswith("[{")))
-        if len(runs) == len(names):
-            break
-    return runs
+def contenders(names: Sequence[str], peers_python: str) -> dict[str, Contender]:
+    return {
+        name: Contender(peers_python, "peers", [name]) if name in PEERS else Contender(sys.executable, "ours", [name])
+        for name in names
+    }
 
 
 def ceiling() -> float:
@@ -71,9 +44,9 @@ def ceiling() -> float:
 
 def measure_steps(peers_python: str) -> dict[str, float]:
     """Prints a table, and returns each contender's median speed."""
-    runs = run_in_turns((*PEERS, *OURS), peers_python)
+    runs = run_in_turns(contenders((*PEERS, *OURS), peers_python))
     for name in WITHOUT_PEERS:
-        runs |= run_in_turns([name], peers_python)
+        runs |= run_in_turns(contenders([name], peers_python))
 
     most_flop = ceiling()
     print(f"{torch.get_num_threads()} threads; a large matrix product runs at {most_flop / 1e9:.0f} GFLOP/s\n")
@@ -91,6 +64,7 @@ def measure_steps(peers_python: str) -> dict[str, float]:
 
 
 def main(peers_python: str) -> None:
+    ratios = lejepa.measure(peers_python)
     speeds = measure_steps(peers_python)
     embedded, loaded = embedding.measure(ROUNDS), loader.measure(2 * ROUNDS + 1)
     print("\n| Samples a second | Plain | hf_jepa | From its cache |\n|---|---|---|---|")
@@ -98,8 +72,9 @@ def main(peers_python: str) -> None:
         cells = (with_spread(rates[key]) if key in rates else "" for key in ("plain", "hf_jepa", "cached"))
         print(f"| {name} | {' | '.join(cells)} |")
 
-    ratios = {name: speeds[name] / max(speeds[peer] for peer in PEERS) for name in OURS}
-    for name, rates in (("loader", loaded["500x375 JPEGs"]), ("embed", embedded)):
+    ratios |= {name: speeds[name] / max(speeds[peer] for peer in PEERS) for name in OURS}
+    compared = {"loader": loaded["500x375 JPEGs"], "lejepa_loader": loaded[loader.VIEWS], "embed": embedded}
+    for name, rates in compared.items():
         ratios[name] = median(rates["hf_jepa"]) / median(rates["plain"])
     print(f"\n{json.dumps({name: round(ratio, 2) for name, ratio in ratios.items()})}")
 

@@ -25,6 +25,7 @@ from hf_jepa.data.video.reading import reader_for
 from hf_jepa.run import plan
 
 FRAMES, STRIDE = 16, 4
+VIEWS, GPU_BATCH = "Two LeJEPA views of 500x375 JPEGs", 256
 CROP = transforms.RandomResizedCrop(IMAGE_SIZE, scale=(0.3, 1.0))
 NORMALIZE = transforms.Normalize([0.5] * 3, [0.25] * 3)
 
@@ -60,6 +61,15 @@ def pillow_batches(folder: Path, batch: int) -> Iterator[object]:
         yield torch.stack([prepare(Image.open(next(files)).convert("RGB")) for _ in range(batch)])
 
 
+def pillow_views(folder: Path, batch: int) -> Iterator[object]:
+    jitter = transforms.RandomApply([transforms.ColorJitter(0.4, 0.4, 0.4, 0.1)], 0.8)
+    prepare = transforms.Compose([CROP, jitter, transforms.RandomGrayscale(0.2), transforms.ToTensor(), NORMALIZE])
+    files = itertools.cycle(folder.iterdir())
+    while True:
+        images = (Image.open(next(files)).convert("RGB") for _ in range(batch))
+        yield torch.stack([prepare(image) for image in images for _ in range(2)])
+
+
 def pyav_batches(folder: Path, batch: int) -> Iterator[object]:
     """Decodes up to the clip's last frame, converts only its frames, and crops them as floats."""
     files, random = itertools.cycle(folder.iterdir()), np.random.default_rng(0)
@@ -77,11 +87,10 @@ def pyav_batches(folder: Path, batch: int) -> Iterator[object]:
         yield torch.stack([clip() for _ in range(batch)])
 
 
-def our_batches(folder: Path, batch: int, cache: Path | None = None, video: bool = False) -> Iterator[object]:
-    """With their masks, and as bytes, since the device normalises them."""
-    clips = {"objective.name": "vjepa", "model.num_frames": FRAMES, "data.frame_stride": STRIDE}
-    # I-JEPA makes one crop of an image, as the plain loader does. The default method makes several.
-    method = clips if video else {"objective.name": "ijepa"}
+def our_batches(folder: Path, batch: int, cache: Path | None = None, objective: str = "ijepa") -> Iterator[object]:
+    """With their masks, and as bytes, since the device colours and normalises them."""
+    clips = {"model.num_frames": FRAMES, "data.frame_stride": STRIDE}
+    method = {"objective.name": objective, **(clips if objective == "vjepa" else {})}
     recipe = Recipe.from_layers({"data.train": folder, "model.image_size": IMAGE_SIZE}, method)
     settings, unreadable = recipe.data, UnreadableFiles(0)
     settings.expect(recipe.objective.media or "image", recipe.objective.title)
@@ -107,11 +116,13 @@ def measure(rounds: int) -> dict[str, Rates]:
             }
             return alternate(loaders, batches, batch, rounds)
 
-        videos = write_videos(root / "videos")
+        videos, small = write_videos(root / "videos"), write_photos(root / "small", 512)
+        views = {"plain": pillow_views(small, GPU_BATCH), "hf_jepa": our_batches(small, GPU_BATCH, objective="lejepa")}
         return {
-            "500x375 JPEGs": photos(write_photos(root / "small", 512), 64, 8),
+            VIEWS: alternate(views, 1, GPU_BATCH, rounds),
+            "500x375 JPEGs": photos(small, 64, 8),
             "4000x3000 JPEGs": photos(write_photos(root / "large", 8, (4000, 3000)), 8, 1),
             "Clips of 16 frames": alternate(
-                {"plain": pyav_batches(videos, 8), "hf_jepa": our_batches(videos, 8, video=True)}, 2, 8, rounds
+                {"plain": pyav_batches(videos, 8), "hf_jepa": our_batches(videos, 8, objective="vjepa")}, 2, 8, rounds
             ),
         }
