@@ -75,7 +75,7 @@ def lightly(shape: Shape, folder: str) -> None:
     views = SimCLRTransform(shape.image_size, cj_strength=0.5, min_scale=0.3, gaussian_blur=0, hf_prob=0)
     loader = torch.utils.data.DataLoader(LightlyDataset(folder, views), shape.batch, shuffle=True)
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
-    sizes = {"embed_dim": shape.width, "depth": shape.depth, "num_heads": shape.heads}
+    sizes: dict[str, Any] = {"embed_dim": shape.width, "depth": shape.depth, "num_heads": shape.heads}
     encoder = MaskedVisionTransformerTIMM(VisionTransformer(shape.image_size, shape.patch_size, num_classes=0, **sizes))
     projector = LeJEPAProjectionHead(shape.width, 8 * shape.width // 3, shape.embedding)
     loss = LeJEPALoss(0.02, sigreg_num_vectors=4 * shape.embedding)

@@ -28,7 +28,6 @@ from ..recipe.schema import Recipe
 from ..recipe.yaml_file import RECIPE_FILE, recipe_text
 from ..training.checkpoints import files
 from ..training.checkpoints.store import CheckpointStore, RunInfo
-from ..training.deadline import Deadline
 from ..training.devices import join_processes
 from ..training.faults import explained_faults
 from ..training.interruption import Interrupted
@@ -97,7 +96,6 @@ class _Run:
 
         self.checkpoint: files.Checkpoint | None = None
         self.record: RunRecord | None = None
-        self.deadline: Deadline | None = None
         self.starts_afresh = False  # where an earlier attempt may have left its recipe
         if found := on_main_process(self._find_checkpoint):
             self.checkpoint = files.read(found)
@@ -174,7 +172,7 @@ class _Run:
         steps = timing.affordable_steps(recipe, started - self.skipped_seconds) if timing and recipe.max_steps else None
         if timing and steps and recipe.max_minutes:
             most_steps = plan.asked_steps(recipe, self.survey, self.machine)
-            self.deadline = timing.deadline(recipe.max_minutes, started, most_steps)
+            self.trainer.deadline = timing.deadline(recipe.max_minutes, started, most_steps)
         plan.resolve_length(recipe, self.survey, self.machine, steps)
         scoring = self.monitor.describe()
         say(summary.plan_text(recipe, self.inputs.data, self.machine, self.trainer, scoring, self.inputs.start))
@@ -193,9 +191,9 @@ class _Run:
         recipe, trainer = self.recipe, self.trainer
         on_main_process(self._open_folder)
         try:
-            trainer.train(self.deadline)
+            trainer.train()
         finally:
-            if self.deadline and self.state.is_main_process:
+            if trainer.deadline and self.state.is_main_process:
                 with suppress(OSError):  # The checkpoints have the corrected length too.
                     self._write_recipe(recipe)
 

@@ -82,14 +82,12 @@ class Trainer:
         self.progress = Progress()
         self.history = b""  # the log so far, from a checkpoint or an earlier `train`
         self.saved_at = 0.0
+        self.deadline: Deadline | None = None  # It changes `max_steps` on the way, and `length_history` records that.
         if setup.checkpoint:
             self._restore(setup.checkpoint)
 
-    def train(self, deadline: Deadline | None = None) -> None:
-        """Train to `max_steps`. On SIGTERM, SIGUSR1 or Ctrl-C, save a checkpoint and raise `Interrupted`.
-
-        A `deadline` changes `max_steps` on the way, and `length_history` records that.
-        """
+    def train(self) -> None:
+        """Train to `max_steps`. On SIGTERM, SIGUSR1 or Ctrl-C, save a checkpoint and raise `Interrupted`."""
         settings, progress, store = self.settings, self.progress, self.store
         with (
             explained_faults(settings),
@@ -102,7 +100,7 @@ class Trainer:
             report_unreadable(self.data, settings.output_dir)
             self.saved_at = time.monotonic()
             self._enter_training_mode()
-            self._evaluate_if_due(reporter, deadline)
+            self._evaluate_if_due(reporter)
             steps_at_once = 1
             while progress.step < settings.max_steps:
                 step_seconds = record_steps(self._take_steps(batches, steps_at_once, reporter), progress, settings)
@@ -112,7 +110,7 @@ class Trainer:
                     self._should_save(store),
                     len(self.data.newly_unreadable),
                     math.ceil(1000 * step_seconds),
-                    self._wanted_length(deadline),
+                    self._wanted_length(),
                 )
                 if length != settings.max_steps:
                     settings.change_length(progress.step, length)
@@ -131,7 +129,7 @@ class Trainer:
                     on_main_process(store.wait)
                     on_main_process(store.close)  # together, or the launcher would kill an upload when the others exit
                     raise Interrupted(settings.output_dir, progress.step, stop_signal)
-                self._evaluate_if_due(reporter, deadline)
+                self._evaluate_if_due(reporter)
             on_main_process(store.wait)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
@@ -280,9 +278,9 @@ class Trainer:
         step = self.progress.step
         return step == self.settings.max_steps or (interval > 0 and step % interval == 0)
 
-    def _wanted_length(self, deadline: Deadline | None) -> int:
+    def _wanted_length(self) -> int:
         """Only the main process reads the clock. The others give 0."""
-        step, settings = self.progress.step, self.settings
+        step, settings, deadline = self.progress.step, self.settings, self.deadline
         if deadline is None or step == settings.max_steps:
             return settings.max_steps
         return deadline.length(step, settings.max_steps, settings.eval_steps) if self.accelerator.is_main_process else 0
@@ -331,12 +329,12 @@ class Trainer:
         }
         reporter.log(progress.step, line)
 
-    def _evaluate_if_due(self, reporter: Reporter, deadline: Deadline | None) -> None:
+    def _evaluate_if_due(self, reporter: Reporter) -> None:
         if self.evaluate is None or not self.progress.evaluation_due:
             return
         self.model.eval()
         step = self.progress.step
-        with deadline.evaluating(step) if deadline else nullcontext():
+        with self.deadline.evaluating(step) if self.deadline else nullcontext():
             scores = self.progress.scores[step] = as_numbers(self.evaluate())
         reporter.log(step, scores)
         self.progress.evaluation_due = False

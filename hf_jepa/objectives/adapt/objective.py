@@ -16,9 +16,9 @@ from ...data.settings import DataSettings
 from ...data.transforms import Augmentation, Normalize
 from ...training.objective import Objective, ParameterGroup
 from . import AdaptSettings
-from .rules import Anchor
 from .targets import SharedFeatures
 
+ANCHOR_PERIOD = 4  # The anchor looks at every fourth sample.
 STORED = torch.bfloat16
 
 
@@ -44,7 +44,7 @@ class Batches:
         ]
         batch = {"chosen": torch.from_numpy(chosen.copy()), "kept": torch.from_numpy(kept.copy())}
         places = torch.arange(len(samples)).repeat_interleave(settings.trained_views)
-        batch["anchored"] = ((draws.first + places) % Anchor.of(settings.anchor_weight).period == 0).nonzero()[:, 0]
+        batch["anchored"] = ((draws.first + places) % ANCHOR_PERIOD == 0).nonzero()[:, 0]
         if images[0].ndim == 0:
             return batch | {"rows": torch.stack(images)}
         return batch | {"views": torch.stack(images) if images[0].ndim == 4 else self.views_of(images, draws)}

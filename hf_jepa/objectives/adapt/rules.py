@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 STEM_RATE_PER_SIZE = 3.5  # The stem's share of the rate is this times its weights' root mean square.
-ANCHOR_WEIGHT, DETAILED_ANCHOR_WEIGHT = 0.5, 4.0  # The second is for images whose patches may be used on their own.
+ANCHOR_WEIGHT = 0.5
 DEPTHS = (1 / 6, 1 / 3, 1 / 2, 2 / 3, 5 / 6)  # at which the parent's patches are read, as shares of its blocks
 SMALLEST_STOCK_SIZE, WANTED_STOCK_SIZE = 64, 96  # in pixels
 MIN_VIEWS, MAX_VIEWS = 4, 16
@@ -28,17 +28,6 @@ MAX_FITTED_VIEWS = 32_768  # More would not make the targets' estimate better. A
 MAX_CACHE_GB, CACHE_SHARE = 8.0, 0.25  # the share is of the device's memory
 TRAINED_SHARE = 1 / 2  # of the blocks
 BYTES_PER_VALUE = 2
-
-
-class Anchor(NamedTuple):
-    """Which patches the anchor looks at. A strong one needs more of them, or its noise would drown the other loss."""
-
-    period: int  # One sample in so many is looked at.
-    patches: int  # of that sample
-
-    @classmethod
-    def of(cls, weight: float) -> "Anchor":
-        return cls(2, 32) if weight >= DETAILED_ANCHOR_WEIGHT else cls(4, 4)
 
 
 class Family(NamedTuple):
@@ -76,9 +65,6 @@ def fit_to_budget(settings: "AdaptSettings", training: TrainingSettings, model: 
     model.fill(trainable_layers=trained_layers(model))
     model.fill(image_size=_image_size(model, budget, family, passes))
     _choose_views(settings, model, budget, passes / _passes_per_view(model, model.image_size))
-
-    if settings.reads_class_token(model) and budget.short_side >= family.wanted_grid * model.patch_size:
-        settings.fill(anchor_weight=DETAILED_ANCHOR_WEIGHT)
 
     training.fill(optim="adamw")
     if training.optim == "adamw" and training.base_learning_rate is None:
