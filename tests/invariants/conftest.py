@@ -114,6 +114,7 @@ SETTINGS = {
         {
             "model.trainable_layers": 1,
             "objective.patch_dropout": 0.5,
+            "objective.parent_share": 0.5,
             "objective.keep_parent_if_better": False,
             "adam_epsilon": 1e-6,
             "max_grad_norm": 0.05,

@@ -204,6 +204,17 @@ def test_the_anchor_holds_the_patches(parent, unlabelled, tmp_path):
     assert distances[1] < distances[0] / 3
 
 
+def test_the_last_step_averages_the_weights_with_the_parents(parent, unlabelled, tmp_path):
+    plain, averaged = (
+        train_tiny(unlabelled, tmp_path / str(share), adapting(parent, {"objective.parent_share": share}))
+        for share in (0, 0.25)
+    )
+    before, trained, after = (load_file(folder / "model.safetensors") for folder in (parent, plain, averaged))
+    assert losses(plain) == losses(averaged)
+    assert changed_tensors(plain, averaged) == changed_tensors(parent, plain) != set()
+    torch.testing.assert_close(after, {name: 0.75 * trained[name] + 0.25 * before[name] for name in before})
+
+
 @pytest.mark.parametrize(
     ("settings", "objective"),
     [

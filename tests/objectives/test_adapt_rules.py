@@ -53,6 +53,11 @@ def test_small_pictures_are_enlarged_only_as_far_as_the_parent_needs():
     assert planned(9000, 28, {"max_minutes": 3}).model.image_size == 112
 
 
+def test_large_images_are_averaged_with_the_parent_unless_the_recipe_chose_its_own_anchor():
+    assert [planned(9000, side).objective.parent_share for side in (64, 167, 168, 4000)] == [0, 0, 0.7, 0.7]
+    assert planned(9000, 500, {"objective.anchor_weight": 0.5}).objective.parent_share == 0
+
+
 def test_more_time_buys_images_and_resolution_and_few_images_get_more_views():
     short, long = (planned(9000, 500, {"max_minutes": minutes}) for minutes in (10, 60))
     assert short.model.image_size < long.model.image_size and short.objective.num_images < long.objective.num_images

@@ -49,6 +49,9 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
         "cls", "The vector that is trained: the class token, the mean patch, or CLIP's or SigLIP's own."
     )
     anchor_weight: float = auto(0.0, "Weight of the loss that keeps the patch features like the parent's.", ge=0)
+    parent_share: float = auto(
+        0.0, "Share of the parent in the final weights. The last step averages the trained ones with it.", ge=0, lt=1
+    )
     keep_parent_if_better: bool = auto(
         True,
         "Export the parent, at its best pooling, if labels show that it scores above the adapted model. With no labels "
@@ -95,10 +98,10 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
     def resolve(self, model: ModelSettings, data: DataSettings) -> None:
         self.fill(crop_scale=(0.5, 1.0), horizontal_flip=True, patch_dropout=rules.patch_dropout(model, data))
         self.fill(anchor_weight=rules.ANCHOR_WEIGHT if self.reads_class_token(model) else 0.0)
-        if not model.backbone.can_drop_tokens and (self.patch_dropout or self.anchor_weight):
+        if not model.backbone.can_drop_tokens and (self.patch_dropout or self.anchor_weight or self.parent_share):
             raise UsageError(
                 f"model.architecture {model.architecture} is adapted on whole views and with no anchor. Leave out "
-                "objective.patch_dropout and objective.anchor_weight."
+                "objective.patch_dropout, objective.anchor_weight and objective.parent_share."
             )
         if not model.backbone.can_drop_tokens and model.trainable_layers == 0:
             raise UsageError(f"model.trainable_layers 0 leaves a {model.architecture} nothing to learn. Raise it.")

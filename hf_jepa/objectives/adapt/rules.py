@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 STEM_RATE_PER_SIZE = 3.5  # The stem's share of the rate is this times its weights' root mean square.
 ANCHOR_WEIGHT = 0.5
+PARENT_SHARE = 0.7  # for images so large that their patch features may be used, as in segmentation
 DEPTHS = (1 / 6, 1 / 3, 1 / 2, 2 / 3, 5 / 6)  # at which the parent's patches are read, as shares of its blocks
 SMALLEST_STOCK_SIZE, WANTED_STOCK_SIZE = 64, 96  # in pixels
 MIN_VIEWS, MAX_VIEWS = 4, 16
@@ -65,6 +66,10 @@ def fit_to_budget(settings: "AdaptSettings", training: TrainingSettings, model: 
     model.fill(trainable_layers=trained_layers(model))
     model.fill(image_size=_image_size(model, budget, family, passes))
     _choose_views(settings, model, budget, passes / _passes_per_view(model, model.image_size))
+
+    is_large = budget.short_side >= family.wanted_grid * model.patch_size
+    if is_large and settings.reads_class_token(model) and not settings.is_set("anchor_weight"):
+        settings.fill(parent_share=PARENT_SHARE)
 
     training.fill(optim="adamw")
     if training.optim == "adamw" and training.base_learning_rate is None:

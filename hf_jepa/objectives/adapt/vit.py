@@ -1,7 +1,7 @@
 """Adapting a vision transformer, which trains on a few tokens of its frozen blocks' stored output."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,9 +17,11 @@ from ...data.settings import DataSettings
 from ...models.encoder import JepaEncoder
 from ...training.objective import Clock, Loss
 from ...training.optim.ema import frozen_copy
-from ...training.sharding import whole
+from ...training.sharding import local_shard, whole
 from . import AdaptSettings, rules
-from .objective import Adapt, cosine_distance, learns
+from .objective import ANCHOR_PERIOD, Adapt, cosine_distance, learns
+
+ANCHORED_PATCHES = 4  # of each sample that the anchor looks at
 
 
 class AdaptVit(Adapt):
@@ -67,8 +69,7 @@ class AdaptVit(Adapt):
     def forward(self, batch: Batch, clock: Clock) -> Loss:
         kept, pooling = batch["kept"].flatten(0, 1), self.settings.pooling
         inputs, targets = self.inputs_and_targets(batch)
-        period, most = rules.Anchor.of(self.settings.anchor_weight)
-        anchored = min(most, kept.shape[1]) if self.settings.anchor_weight else 0
+        anchored = min(ANCHORED_PATCHES, kept.shape[1]) if self.settings.anchor_weight else 0
         trained = self.backbone.stages()[self.first_trained :]
         pooled, patches = self.stages.finish(trained, inputs, kept, pooling, anchored)
         prediction = cosine_distance(pooled, targets).mean()
@@ -77,8 +78,15 @@ class AdaptVit(Adapt):
         some = F.pad(batch["anchored"], (1, 0))  # Never empty, so that all processes run the same blocks.
         with torch.no_grad():
             _, original = self.stages.finish(list(self.original), inputs[some], kept[some], pooling, anchored)
-        anchor = cosine_distance(patches[some], original)[1:].mean(dim=1).sum() * period / len(pooled)
+        anchor = cosine_distance(patches[some], original)[1:].mean(dim=1).sum() * ANCHOR_PERIOD / len(pooled)
         return Loss(prediction + self.settings.anchor_weight * anchor, {"prediction": prediction, "anchor": anchor})
+
+    @torch.no_grad()
+    def after_step(self, statistics: Mapping[str, Tensor], clock: Clock) -> None:
+        if clock.step == clock.max_steps and self.settings.parent_share:
+            trained = nn.ModuleList(self.backbone.stages()[self.first_trained :])
+            for weight, original in zip(trained.parameters(), self.original.parameters(), strict=True):
+                local_shard(weight).lerp_(local_shard(original), self.settings.parent_share)
 
     def parent_features(self, pixel_values: Tensor, parent: Any) -> tuple[Tensor, list[Tensor]]:
         stages, last = self._parent_stages() if parent is None else Vit(parent).stages(), len(self.encoder.layers)
