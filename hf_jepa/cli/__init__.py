@@ -21,6 +21,7 @@ atexit.register(gc.freeze)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    _limit_spinning()
     try:
         words = list(sys.argv[1:] if argv is None else argv)
         arguments, unrecognised = build_parser().parse_known_args(words, argparse.Namespace(words=words))
@@ -41,6 +42,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             from ..training.processes import leave_process_group
 
             leave_process_group()
+
+
+def _limit_spinning() -> None:
+    """Make torch's idle threads sleep soon. On a shared machine they would spin on a core that the late thread needs.
+
+    OpenMP reads this when torch is imported.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 
 def _tell_the_launcher(message: str) -> None:

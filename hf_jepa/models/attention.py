@@ -30,10 +30,13 @@ class Attention(Mixer):
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    if not (query.is_cpu and query.requires_grad and value.dtype == torch.bfloat16 and key.shape[2] <= SHORT_SEQUENCE):
+    if not (query.is_cpu and query.requires_grad and key.shape[2] <= SHORT_SEQUENCE):
         return F.scaled_dot_product_attention(query, key, value)
-    with torch.autocast("cpu", enabled=False):  # On short sequences, a CPU's backward pass is twice as fast in fp32.
-        return F.scaled_dot_product_attention(query.float(), key.float(), value.float()).to(value.dtype)
+    # A CPU trains on short sequences twice as fast with plain products in fp32 as with the fused kernel.
+    with torch.autocast("cpu", enabled=False):
+        dtype = torch.promote_types(value.dtype, torch.float32)
+        scores = query.to(dtype) @ key.to(dtype).contiguous().mT * query.shape[-1] ** -0.5
+        return (scores.softmax(dim=-1) @ value.to(dtype)).to(value.dtype)
 
 
 class LinearAttention(Mixer):

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from hf_jepa.cli import main
@@ -77,3 +79,12 @@ def test_help_lists_every_setting_without_importing_torch():
     code = "import sys; sys.modules['torch'] = None; from hf_jepa.cli import main; main(['train', '--help'])"
     text = run_python("-c", code).stdout
     assert all(f"--{key} " in text for key, _, _ in all_settings())
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"), [({}, "1000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "ACTIVE"}, None)]
+)
+def test_idle_threads_sleep_soon_unless_the_user_chose(given, expected, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(given))
+    main(["train", "--no_such_key", "1"])
+    assert os.environ.get("GOMP_SPINCOUNT") == expected

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import nn
 
+from hf_jepa.training.optim import muon
 from hf_jepa.training.optim.muon import Muon, orthogonalized
 
 
@@ -34,3 +35,14 @@ def test_matrices_follow_torch_s_muon_and_the_rest_its_adamw():
             optimizer.step()
     for one, other, first in zip(ours, theirs, start, strict=True):
         assert (one - other).norm() < 0.03 * (other - first).norm()  # Theirs iterates in bf16.
+
+
+@pytest.mark.parametrize("smallest", [-1, -4, -12])
+def test_a_long_matrix_gets_the_result_of_the_plain_iteration(smallest, monkeypatch):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(3, 96, 384), full_matrices=False)
+    matrices = left * torch.logspace(0, smallest, 96) @ right
+    result = orthogonalized(matrices)
+    monkeypatch.setattr(muon, "LONG_ASPECT", 99)
+    expected = orthogonalized(matrices.double())
+    assert (result - expected).norm() < 3e-3 * expected.norm()

@@ -14,6 +14,7 @@ from ..sharding import shard_like, whole
 
 ITERATIONS = 5
 COEFFICIENTS = (3.4445, -4.775, 2.0315)  # Keller Jordan's, which take singular values to between 0.7 and 1.2
+LONG_ASPECT = 2  # From here on, it is cheaper to iterate on a matrix's Gram matrix.
 ADAM_UPDATE_SIZE = 0.2  # the usual root mean square, so that one learning rate suits both
 
 
@@ -59,8 +60,27 @@ def orthogonalized(matrices: Tensor) -> Tensor:
     result = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
     if result.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
         result = result.bfloat16()
+    elif result.shape[2] >= LONG_ASPECT * result.shape[1]:  # In bf16 this would be unstable.
+        return _inverse_root(result @ result.mT) @ result
     linear, cubic, quintic = COEFFICIENTS
     for _ in range(ITERATIONS):
         gram = result @ result.mT
         result = result.baddbmm(gram.baddbmm(gram, gram, beta=cubic, alpha=quintic), result, beta=linear)
     return result.to(matrices.dtype)
+
+
+def _inverse_root(gram: Tensor) -> Tensor:
+    """The product of the factors by which the iteration would multiply a matrix that has this `gram` matrix."""
+    linear, cubic, quintic = COEFFICIENTS
+
+    def factor_for(gram: Tensor) -> Tensor:
+        factor = gram.baddbmm(gram, gram, beta=cubic, alpha=quintic)
+        factor.diagonal(dim1=1, dim2=2).add_(linear)
+        return factor
+
+    product = factor = factor_for(gram)
+    for _ in range(ITERATIONS - 1):
+        gram = factor @ gram @ factor
+        factor = factor_for(gram)
+        product = factor @ product
+    return product
