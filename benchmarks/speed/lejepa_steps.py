@@ -65,12 +65,17 @@ def ours(precision: str, shape: Shape, folder: str) -> None:
 
 
 def lightly(shape: Shape, folder: str) -> None:
-    """With our default's views, kept patches, projector and loss weights, and torch's Muon."""
+    """With our default's views, kept patches, projector and loss weights.
+
+    It gets our Muon too, since torch's works in bf16, which most CPUs only emulate.
+    """
     from lightly.data import LightlyDataset
     from lightly.loss import LeJEPALoss
     from lightly.models.modules import LeJEPAProjectionHead, MaskedVisionTransformerTIMM
     from lightly.transforms import SimCLRTransform
     from timm.models.vision_transformer import VisionTransformer
+
+    from hf_jepa.training.optim.muon import Muon
 
     views = SimCLRTransform(shape.image_size, cj_strength=0.5, min_scale=0.3, gaussian_blur=0, hf_prob=0)
     loader = torch.utils.data.DataLoader(LightlyDataset(folder, views), shape.batch, shuffle=True)
@@ -80,10 +85,11 @@ def lightly(shape: Shape, folder: str) -> None:
     projector = LeJEPAProjectionHead(shape.width, 8 * shape.width // 3, shape.embedding)
     loss = LeJEPALoss(0.02, sigreg_num_vectors=4 * shape.embedding)
     weights = [weight for weight in (*encoder.parameters(), *projector.parameters()) if weight.requires_grad]
-    optimizers = [
-        torch.optim.Muon([weight for weight in weights if weight.ndim == 2], 1e-4),
-        torch.optim.AdamW([weight for weight in weights if weight.ndim != 2], 1e-4, fused=True),
+    groups = [
+        {"params": [weight for weight in weights if (weight.ndim > 1) == decays], "decays": decays}
+        for decays in (True, False)
     ]
+    optimizer = Muon(groups, 1e-4, fused=True)
     cells = (shape.image_size // shape.patch_size) ** 2
 
     def step() -> None:
@@ -91,9 +97,8 @@ def lightly(shape: Shape, folder: str) -> None:
         kept = 1 + torch.rand(len(images), cells).argsort()[:, : round(cells / 3)]  # Token 0 is a class token.
         embeddings = projector(encoder.encode(images, idx_keep=kept).mean(dim=1)).unflatten(0, (2, -1))
         loss(local_proj=embeddings, global_proj=embeddings).backward()
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
 
     take_turns(step, shape)
 

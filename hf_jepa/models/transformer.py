@@ -1,5 +1,6 @@
 """The pre-norm transformer that encoder and predictor are both made of."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional as F
 from transformers import PreTrainedModel
 from transformers import initialization as init
@@ -21,6 +23,7 @@ from .positions import Grid
 from .s5 import S5, Fusion, StateSpace
 from .scan_orders import scan_ranks
 
+MOST_KEPT_VALUES = 2**22
 MIXERS = {"attention": Attention, "s5": S5, "linear": LinearAttention, "mttt": Mttt}
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -47,13 +50,34 @@ class Mlp(nn.Module):
         self.fc1 = nn.Linear(config.hidden_size, config.intermediate_size * (2 if config.gated_mlp else 1))
         self.fc2 = nn.Linear(config.intermediate_size, config.hidden_size)
         self.activation, self.is_gated = config.hidden_act, config.gated_mlp
+        self.most_kept_values = math.inf  # A larger activation is computed again in the backward pass.
 
     def forward(self, tokens: Tensor) -> Tensor:
         hidden, activate = self.fc1(tokens), ACTIVATIONS[self.activation]
         if self.is_gated:
             gate, values = hidden.chunk(2, dim=-1)
             return self.fc2(activate(gate) * values)
-        return self.fc2(activate(hidden))
+        activated = activate(hidden)
+        if not (activated.requires_grad and activated.numel() > self.most_kept_values):
+            return self.fc2(activated)
+        with _not_saving(activated, partial(activate, hidden.detach())):
+            return self.fc2(activated)
+
+
+def _not_saving(tensor: Tensor, compute: Callable[[], Tensor]) -> saved_tensors_hooks:
+    """Inside this context, autograd keeps only the shape of `tensor`, and calls `compute` when it needs the values."""
+    address = tensor.data_ptr()
+    return saved_tensors_hooks(
+        lambda saved: saved.shape if saved.data_ptr() == address else saved,
+        lambda kept: kept if isinstance(kept, Tensor) else compute().view(kept),
+    )
+
+
+def recompute_large_activations(model: nn.Module) -> None:
+    """Keep a quarter less for the backward pass of large MLPs. It does not go with compiling or checkpointing."""
+    for module in model.modules():
+        if isinstance(module, Mlp):
+            module.most_kept_values = MOST_KEPT_VALUES
 
 
 class Block(GradientCheckpointingLayer):

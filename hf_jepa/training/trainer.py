@@ -16,6 +16,7 @@ from ..common.fast_linear import use_fast_linears
 from ..common.machine import peak_memory
 from ..data.loading import Batch, BatchLayout
 from ..data.rng import Purpose, generator
+from ..models.transformer import recompute_large_activations
 from .averages import Averages, mean_over_processes
 from .checkpoints import tensors
 from .checkpoints.files import Checkpoint
@@ -69,6 +70,8 @@ class Trainer:
             use_fast_linears(objective)
         if settings.gradient_checkpointing:
             recompute_activations(objective)
+        elif self.accelerator.device.type == "cpu" and not (settings.torch_compile or settings.torch_compile_mode):
+            recompute_large_activations(objective)  # There, the matrix products are so slow that it costs about 1%.
         self.groups = objective.parameter_groups()
         check_objective(objective, self.groups)
         optimizer = build_optimizer(self.groups, settings, self.accelerator.device)
