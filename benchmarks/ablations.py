@@ -1,4 +1,4 @@
-"""The default with one choice changed, scored on training images that were held out.
+"""A short LeJEPA run with one choice changed, scored on training images that were held out.
 
 python -m benchmarks.ablations TABLES --steps 800
 
@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.protocol import Protocol
 
-BASE = {"objective.horizontal_flip": True}  # as in most recipes, although it is not the default
+BASE = {"model.size": "nano", "objective.horizontal_flip": True}  # two layers, and flips as in most recipes
 # Settings, and the share of the steps
 CHANGES: dict[str, tuple[dict[str, Any], float]] = {
     "base": ({}, 1),

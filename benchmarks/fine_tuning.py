@@ -14,7 +14,14 @@ import numpy as np
 
 from benchmarks.protocol import Protocol
 
-SHAPE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "image_size", "patch_size")
+SHAPE_KEYS = (
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "intermediate_size",
+    "image_size",
+    "patch_size",
+)
 
 
 def main() -> None:

@@ -12,15 +12,19 @@ import json
 import re
 import statistics
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks import first_release
 from benchmarks.protocol import Protocol
+from benchmarks.results_file import with_stolen_share
 
 # The published methods, on an encoder and batch that two cores can train.
 SMALL = {"model.size": "micro", "per_device_train_batch_size": 128}
 METHODS: dict[str, dict[str, Any]] = {
     "default": {},
+    "first_release": {},
     "ijepa": SMALL
     | {
         "objective.name": "ijepa",
@@ -50,7 +54,12 @@ METHODS: dict[str, dict[str, Any]] = {
         "weight_decay": 0.05,
     },
 }
-TITLES = {"default": "hf_jepa's default", "ijepa": "I-JEPA as published", "lejepa": "LeJEPA as published"}
+TITLES = {
+    "default": "hf_jepa's default",
+    "first_release": "Its first release",
+    "ijepa": "I-JEPA as published",
+    "lejepa": "LeJEPA as published",
+}
 
 
 def plot(runs: list[dict[str, Any]], path: Path) -> None:
@@ -99,8 +108,10 @@ def main() -> None:
             run = {"task": task, "method": method, "minutes": minutes, "seed": seed}
             if any(run.items() <= done.items() for done in runs):
                 continue
-            out = (given.keep or Path(scratch)) / re.sub(r"[^\w.]+", "-", " ".join(map(str, run.values())))
-            run |= protocol.pretrain(out, METHODS[method] | {"max_minutes": minutes, "seed": seed})
+            out = (given.keep or Path(scratch)).absolute() / re.sub(r"[^\w.]+", "-", " ".join(map(str, run.values())))
+            source = first_release.unpacked(Path(scratch, "released")) if method == "first_release" else None
+            settings = METHODS[method] | {"max_minutes": minutes, "seed": seed}
+            run |= with_stolen_share(partial(protocol.pretrain, out, settings, source=source))
             runs.append(run | protocol.score(out, given.probes))
             with log.open("a") as file:
                 print(json.dumps(runs[-1]), file=file)

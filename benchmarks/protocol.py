@@ -30,7 +30,8 @@ class Protocol:
         """`tables` has `train.parquet` and `test.parquet`. Unless `on_test`, the queries are training images."""
         known = datasets.Dataset.from_parquet(str(tables / "train.parquet"))
         if on_test:
-            queries = datasets.Dataset.from_parquet(str(tables / "test.parquet")).take(count)
+            test = datasets.Dataset.from_parquet(str(tables / "test.parquet"))
+            queries = test.take(min(count, len(test)))
         else:
             known, queries = known.take(len(known) - count), known.skip(len(known) - count)
         return cls(folder, known, queries).first(most_images or len(known), folder)
@@ -44,12 +45,14 @@ class Protocol:
             (folder / f"{number:06}.{suffix}").write_bytes(image["bytes"])
         return replace(self, folder=folder)
 
-    def pretrain(self, out: Path, settings: dict[str, Any], module: Sequence[str] = TRAIN) -> dict[str, Any]:
-        """Run `python -m` with `module` in a process of its own, so that its start-up counts."""
+    def pretrain(
+        self, out: Path, settings: dict[str, Any], module: Sequence[str] = TRAIN, source: Path | None = None
+    ) -> dict[str, Any]:
+        """Run `python -m` with `module` in a process of its own, so that its start-up counts. It starts in `source`."""
         settings = {"data.train": self.folder, "output_dir": out, "disable_tqdm": True, **settings}
         words = [word for key, value in settings.items() for word in (f"--{key}", str(value))]
         started = time.monotonic()
-        subprocess.run([sys.executable, "-m", *module, *words], stdout=sys.stderr, check=True)
+        subprocess.run([sys.executable, "-m", *module, *words], cwd=source, stdout=sys.stderr, check=True)
         results = json.loads((out / "results.json").read_text())
         return {
             "seconds": round(time.monotonic() - started),
@@ -65,5 +68,5 @@ class Protocol:
         return {key: results[key] for key in ("accuracy", "validation_loss", "baselines")}
 
     def score(self, model: Path, probes: Sequence[str] = ("knn",)) -> dict[str, Any]:
-        scores = evaluate(model, self.labelled.take(BANK), self.queries, probes=probes)
+        scores = evaluate(model, self.labelled.take(min(BANK, len(self.labelled))), self.queries, probes=probes)
         return {key: scores[key] for key in (*probes, "baselines")}

@@ -4,8 +4,6 @@ python -m benchmarks.speed.lejepa PYTHON_WITH_THE_PEERS
 """
 
 import json
-import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -13,27 +11,24 @@ from statistics import median
 
 import torch
 
+from benchmarks import first_release
 from benchmarks.speed.lejepa_steps import SHAPES
 from benchmarks.speed.loader import write_photos
 from benchmarks.speed.timing import with_spread
-from benchmarks.speed.turns import ROOT, Contender, run_in_turns
+from benchmarks.speed.turns import Contender, run_in_turns
 from hf_jepa.common.machine import Machine
-
-FIRST_RELEASE = "65f2a9e"
 
 
 def measure(peers_python: str) -> dict[str, float]:
     """Prints a table, and returns the ratios in fp32."""
     speeds = {}
     with tempfile.TemporaryDirectory() as scratch:
-        archive, released = Path(scratch, "released.tar"), Path(scratch, "released")
-        subprocess.run(["git", "archive", "--output", archive, FIRST_RELEASE, "hf_jepa"], cwd=ROOT, check=True)
-        shutil.unpack_archive(archive, released)
+        released = first_release.unpacked(Path(scratch, "released"))
         for name, shape in SHAPES.items():
             photos = write_photos(Path(scratch, name), shape.batch * max(4, shape.steps_a_turn), shape.file_size)
             contenders = {
                 "lightly": Contender(peers_python, "lejepa_steps", ["lightly", name, photos]),
-                FIRST_RELEASE: Contender(sys.executable, "lejepa_steps", ["fp32", name, photos], released),
+                first_release.COMMIT: Contender(sys.executable, "lejepa_steps", ["fp32", name, photos], released),
                 "hf_jepa": Contender(sys.executable, "lejepa_steps", ["fp32", name, photos]),
             }
             if Machine.detect(torch.device("cpu"), 1).fast_bf16:
@@ -49,7 +44,10 @@ def measure(peers_python: str) -> dict[str, float]:
     def lead(shape: str, other: str) -> float:
         return median(speeds[shape]["hf_jepa"]) / median(speeds[shape][other])
 
-    return {"lejepa": min(lead(shape, "lightly") for shape in SHAPES), "default_gain": lead("default", FIRST_RELEASE)}
+    return {
+        "lejepa": min(lead(shape, "lightly") for shape in SHAPES),
+        "default_gain": lead("default", first_release.COMMIT),
+    }
 
 
 if __name__ == "__main__":

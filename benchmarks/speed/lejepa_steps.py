@@ -24,14 +24,15 @@ class Shape(NamedTuple):
     width: int
     depth: int
     heads: int
+    mlp_ratio: int
     embedding: int
     batch: int
     steps_a_turn: int
 
 
 SHAPES = {
-    "default": Shape("nano", (64, 64), 64, 8, 96, 2, 3, 32, 128, 8),
-    "small": Shape("small", (500, 375), 224, 16, 384, 12, 6, 64, 32, 1),
+    "default": Shape("nano", (64, 64), 64, 8, 96, 3, 3, 2, 32, 128, 8),
+    "small": Shape("small", (500, 375), 224, 16, 384, 12, 6, 4, 64, 32, 1),
 }
 
 
@@ -58,6 +59,7 @@ def ours(precision: str, shape: Shape, folder: str) -> None:
         sys.exit()
 
     settings = {"data.train": folder, "model.size": shape.size, "model.image_size": shape.image_size}
+    settings |= {"model.num_hidden_layers": shape.depth, "model.intermediate_size": shape.mlp_ratio * shape.width}
     settings |= {"per_device_train_batch_size": shape.batch, "dataloader_num_workers": 0, "bf16": precision == "bf16"}
     unscored = {"max_steps": 99, "data.knn_bank_size": 16, "data.knn_query_size": 16}
     with tempfile.TemporaryDirectory() as out, mock.patch.object(Trainer, "_take_step", in_turns):
@@ -81,6 +83,7 @@ def lightly(shape: Shape, folder: str) -> None:
     loader = torch.utils.data.DataLoader(LightlyDataset(folder, views), shape.batch, shuffle=True)
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
     sizes: dict[str, Any] = {"embed_dim": shape.width, "depth": shape.depth, "num_heads": shape.heads}
+    sizes["mlp_ratio"] = shape.mlp_ratio
     encoder = MaskedVisionTransformerTIMM(VisionTransformer(shape.image_size, shape.patch_size, num_classes=0, **sizes))
     projector = LeJEPAProjectionHead(shape.width, 8 * shape.width // 3, shape.embedding)
     loss = LeJEPALoss(0.02, sigreg_num_vectors=4 * shape.embedding)

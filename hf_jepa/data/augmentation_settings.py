@@ -15,12 +15,13 @@ class AugmentationSettings(Settings):
     color_distortion: float = auto(
         0.0, "Strength of colour jitter, which comes with random greyscale; 0 is off.", ge=0, le=2.5
     )
+    grayscale_probability: float = auto(0.2, "Probability that colour jitter turns a view grey.", ge=0, le=1)
     gaussian_blur: bool = setting(False, "Apply Gaussian blur to each image with probability 0.5.")
     solarize: bool = setting(False, "Solarize each image (invert its bright values) with probability 0.2.")
 
     def resolve_views(self, image_size: int, data: DataSettings) -> None:
         """Choose the remaining "auto" augmentations and `data.shrink_to`. Call it once `crop_scale` is chosen."""
-        self.fill(horizontal_flip=False, color_distortion=0.0)
+        self.fill(horizontal_flip=False, color_distortion=0.0, grayscale_probability=0.2)
         if not data.is_plain_rgb and (asked := self.changed(("color_distortion", "solarize"))):
             raise UsageError(f"objective.{asked[0]} needs 8-bit RGB images. Turn it off for this data.")
         if not data.native_crop:  # The smallest crop should still fill the model's input.

@@ -10,21 +10,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-JITTER_CHANCE, GREY_CHANCE, BLUR_CHANCE, SOLARIZE_CHANCE = 0.8, 0.2, 0.5, 0.2
+JITTER_CHANCE, BLUR_CHANCE, SOLARIZE_CHANCE = 0.8, 0.5, 0.2
 BLUR_SIGMA = (0.1, 2.0)
 BLUR_RADIUS = math.ceil(3 * BLUR_SIGMA[1])
 # To luma and two axes of chroma, in whose plane hue is an angle and saturation a length
 YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 
 
-def colour_maps(views: Tensor, strength: float, uniform: np.ndarray) -> Tensor:
+def colour_maps(views: Tensor, strength: float, grey_chance: float, uniform: np.ndarray) -> Tensor:
     """Make an affine map of the colours (batch, 3, 4) for each of the 8-bit `views`, from `uniform` (batch, 6).
 
     It jitters brightness, contrast, saturation and hue, and may turn the view grey.
     """
     amounts = strength * (2 * uniform[:, 2:].T - 1) * (uniform[:, 0] < JITTER_CHANCE)
     brightness, contrast, saturation = np.maximum(0, 1 + 0.8 * amounts[:3])
-    chroma = saturation * (uniform[:, 1] >= GREY_CHANCE) * np.exp(2j * math.pi * 0.2 * amounts[3])
+    chroma = saturation * (uniform[:, 1] >= grey_chance) * np.exp(2j * math.pi * 0.2 * amounts[3])
     turns = np.zeros((len(views), 3, 3))
     turns[:, 0, 0] = 1
     turns[:, 1:, 1:] = np.moveaxis(np.array([[chroma.real, -chroma.imag], [chroma.imag, chroma.real]]), -1, 0)

@@ -32,6 +32,7 @@ class Survey:
     seconds: float = 0.0  # the median length of videos
     frame_rate: float = 0.0  # the median frame rate of videos
     num_available: int | None = None  # images that could be sampled; for a stream, only its first ones
+    contrast_share: float = 1.0  # of the pixels' variance: that within images, and not between their mean colours
 
 
 def survey(images: ImageSet, size: int | None, settings: DataSettings, unreadable: UnreadableFiles) -> Survey:
@@ -88,7 +89,8 @@ def survey(images: ImageSet, size: int | None, settings: DataSettings, unreadabl
     std, mean = torch.std_mean(torch.cat([torch.from_numpy(each.values.T) for each in glimpses], dim=1), dim=1)
     std = torch.where(std > 1e-6 * mean.abs() + 1e-30, std, 1.0)  # a constant channel
     seconds, rate = map(statistics.median_low, zip(*timings or [(0.0, 0.0)], strict=True))
-    return Survey(size, statistics.median_low(sides), _rounded(mean), _rounded(std), seconds, rate, len(images))
+    side, share = statistics.median_low(sides), _contrast_share(glimpses)
+    return Survey(size, side, _rounded(mean), _rounded(std), seconds, rate, len(images), share)
 
 
 def peek_at_channels(images: ImageSet, settings: DataSettings) -> tuple[int, bool]:
@@ -102,6 +104,12 @@ def peek_at_channels(images: ImageSet, settings: DataSettings) -> tuple[int, boo
             pixels = reader.stored_pixels(images.item(int(index)), PIXELS_A_SIDE)
             found.append((3 if pixels.shape[-1] == 1 else pixels.shape[-1], needs_high_precision(pixels)))
     return statistics.mode(found or [(3, False)])
+
+
+def _contrast_share(glimpses: list[Glimpse]) -> float:
+    values = np.stack([glimpse.values for glimpse in glimpses])  # (images, pixels, channels)
+    total = values.var(axis=(0, 1)).sum()
+    return float(values.var(axis=1).mean(axis=0).sum() / total) if total else 1.0
 
 
 def _rounded(values: torch.Tensor) -> list[float]:

@@ -95,7 +95,8 @@ class Augmentation:
         if settings.horizontal_flip:
             drafts["mirrored"] = torch.from_numpy(draws.uniform() < 0.5)
         if settings.color_distortion:
-            drafts["colour_maps"] = colours.colour_maps(pixels, settings.color_distortion, draws.uniform(6))
+            strength, grey_chance = settings.color_distortion, settings.grayscale_probability
+            drafts["colour_maps"] = colours.colour_maps(pixels, strength, grey_chance, draws.uniform(6))
         if settings.gaussian_blur:
             drafts["blur_kernels"] = colours.blur_kernels(self.size, draws.uniform(2))
         if settings.solarize:

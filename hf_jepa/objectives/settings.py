@@ -43,6 +43,7 @@ class Budget(NamedTuple):
     fixed_images: int = 0  # how many images a subset can be chosen from: none of a stream or of weighted sources
     parent: "ParentTrial | None" = None  # for a new run of a method that `fits_to_parent`
     teacher_speed: float = math.inf  # images per second, on all processes together
+    contrast_share: float = 1.0  # of the pixels' variance: that within images, and not between their mean colours
 
 
 class FeatureCache(Protocol):

@@ -176,6 +176,7 @@ def _budget(recipe: Recipe, survey: Survey, machine: Machine) -> Budget:
         survey.short_side,
         machine.memory,
         fixed_images=0 if recipe.data.weights else survey.images or 0,
+        contrast_share=survey.contrast_share,
     )
 
 
@@ -183,7 +184,7 @@ def _resolve_optimizer(recipe: Recipe, machine: Machine) -> None:
     if recipe.base_learning_rate is not None:
         recipe.fill(learning_rate=recipe.base_learning_rate * global_batch(recipe, machine) / BASE_BATCH)
     model = recipe.model
-    recipe.fill(optim="adamw")
+    recipe.fill(optim="adamw", lr_scheduler_type="cosine")
     if recipe.optim == "muon":
         rate, decay = 8e-3 * min(1, (192 / (model.hidden_size * model.num_hidden_layers)) ** 0.5), 0.1
     elif recipe.optim == "lamb":  # Its steps are a share of each tensor's size.

@@ -63,7 +63,7 @@ class TrainingSettings(Settings):
     )
     start_learning_rate: float = setting(0.0, "Learning rate at the start of the warm-up.", ge=0)
     final_learning_rate: float = setting(0.0, "Learning rate at the end of the decay or the cool-down.", ge=0)
-    lr_scheduler_type: Literal["cosine", "linear", "constant"] = setting(
+    lr_scheduler_type: Literal["cosine", "linear", "constant"] = auto(
         "cosine", "The learning rate schedule after the warm-up."
     )
     warmup_steps: float = setting(

@@ -24,7 +24,12 @@ def test_views_depend_on_the_position_and_not_on_the_batch():
 
 @pytest.mark.parametrize(
     ("option", "share"),
-    [({"horizontal_flip": True}, 0.5), ({"color_distortion": 1}, 0.84), ({"gaussian_blur": True}, 0.46)],
+    [
+        ({"horizontal_flip": True}, 0.5),
+        ({"color_distortion": 1}, 0.84),
+        ({"color_distortion": 1, "grayscale_probability": 1}, 1),
+        ({"gaussian_blur": True}, 0.46),
+    ],
 )
 def test_each_option_touches_its_share_of_the_images(option, share):
     images = noise(400, 8, 8)

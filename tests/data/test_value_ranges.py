@@ -158,3 +158,8 @@ def test_a_constant_band_is_no_marker():
     bands = torch.cat([UNIT / 1000, torch.full_like(UNIT[:, :1], 500)], dim=1)
     data = open_data(settings := DataSettings(), list(bands))
     assert survey(data.train, data.size, settings, UnreadableFiles(0)).mean[3] == 500
+
+
+def test_the_survey_tells_contrast_within_images_from_differences_between_them():
+    stripes = np.tile(np.array([0, 20], np.uint8)[:, None, None], (16, 32, 3))
+    assert surveyed([stripes + offset for offset in (50, 110)]).contrast_share == pytest.approx(100 / (100 + 900))

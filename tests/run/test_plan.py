@@ -17,8 +17,8 @@ CLUSTER = Machine("cuda", "new card", cores=16, memory=80 * 10**9, processes=4, 
 IJEPA = {"objective.name": "ijepa"}
 
 
-def planned(machine=LAPTOP, images=5000, side=28, affordable_steps=None, layers=()):
-    recipe, survey = Recipe.from_layers(*layers), Survey(images, side, [0.5] * 3, [0.25] * 3)
+def planned(machine=LAPTOP, images=5000, side=28, affordable_steps=None, layers=(), **surveyed):
+    recipe, survey = Recipe.from_layers(*layers), Survey(images, side, [0.5] * 3, [0.25] * 3, **surveyed)
     plan.resolve(recipe, plan.KnownData(survey), machine)
     plan.resolve_length(recipe, survey, machine, affordable_steps)
     return recipe
@@ -53,7 +53,7 @@ def test_a_loss_that_compares_samples_is_not_accumulated():
 def test_the_default_encoder_deepens_with_the_budget():
     lengths = [{}, {"max_minutes": 2}, {"max_minutes": 60}, {"max_steps": 10**5}, {"num_train_epochs": 1000}]
     lengths.append({"max_steps": 10**5, "max_minutes": 2})
-    assert [planned(layers=[length]).model.num_hidden_layers for length in lengths] == [2, 2, 4, 4, 4, 2]
+    assert [planned(layers=[length]).model.num_hidden_layers for length in lengths] == [3, 3, 4, 4, 4, 3]
 
 
 def test_features_are_whitened_only_with_enough_images_and_steps():
@@ -122,6 +122,27 @@ def test_a_run_s_length_counts_the_batch_that_was_given():
         {"max_steps": steps, "per_device_train_batch_size": size} for steps, size in ((20_000, 8), (15_000, 256))
     ]
     assert [planned(layers=[length]).model.size for length in lengths] == ["nano", "micro"]
+
+
+def test_a_short_run_on_a_cpu_gets_three_thin_layers_unless_the_recipe_has_a_shape():
+    def chosen(*layers):
+        recipe = planned(layers=layers)
+        model = recipe.model
+        return model.num_hidden_layers, model.intermediate_size, recipe.lr_scheduler_type, recipe.learning_rate
+
+    assert chosen() == (3, 192, "linear", 0.01)
+    assert chosen({"lr_scheduler_type": "cosine", "optim": "adamw"}) == (3, 192, "cosine", 0.001)
+    assert chosen({"model.size": "nano"}) == chosen({"model.num_hidden_layers": 2}) == (2, 384, "cosine", 0.008)
+
+
+def test_flat_images_keep_most_of_their_colour_unless_the_recipe_sets_the_jitter():
+    def chosen(share, *layers):
+        objective = planned(layers=layers, contrast_share=share).objective
+        return objective.color_distortion, objective.grayscale_probability
+
+    assert (chosen(0.7), chosen(0.3)) == ((0.5, 0.2), (0.2, 0))
+    assert chosen(0.3, {"objective.color_distortion": 0.2}) == (0.2, 0.2)
+    assert chosen(0.3, {"data.high_precision": True})[0] == 0
 
 
 def test_large_patches_and_short_streams_are_not_whitened():

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 LOCAL_SHARE = 96 / 224  # of the image's side, as published
 SEEN_SHARE, MIN_SEEN_PATCHES = 1 / 3, 20
+FLAT_CONTRAST_SHARE = 0.4  # Below it, images differ mostly in their overall colour, which views should then keep.
 MIN_IMAGES_TO_WHITEN = 500  # Whitening a handful would make them all equally far apart.
 
 
@@ -54,6 +55,7 @@ class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, S
     projector_output_size: int = auto(64, "Dimension of the projector's output, on which the loss is computed.", ge=1)
 
     _may_whiten: bool = True
+    _are_images_flat: bool = False
 
     def inherit(self, parent: "Parent") -> None:
         self.fill(head_learning_rate_factor=NEW_HEAD_LR_FACTOR)
@@ -67,13 +69,22 @@ class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, S
         has_enough = budget.images is None or budget.images >= MIN_IMAGES_TO_WHITEN
         can_whiten = model.can_whiten and model.only_attends and model.trainable_layers == "all"
         model.fill(whiten_features=self._may_whiten and can_whiten and has_enough and not budget.is_smoke_test)
-        if not (budget.has_gpu or budget.is_long or model.has_given_shape):
-            model.fill(size="nano")
+        self._are_images_flat = budget.contrast_share < FLAT_CONTRAST_SHARE
+        if budget.has_gpu or budget.is_long or model.has_given_shape:
+            return
+        if model.can_whiten and not any(map(model.is_set, ("size", "num_hidden_layers", "intermediate_size"))):
+            model.fill(num_hidden_layers=3, intermediate_size=192)  # as dear as `nano`'s two layers, and better
+            training.fill(lr_scheduler_type="linear")
+            if training.optim == "muon" and training.base_learning_rate is None:
+                training.fill(learning_rate=0.01)
+        model.fill(size="nano")
 
     def resolve(self, model: ModelSettings, data: DataSettings) -> None:
         model.fill(whiten_patches=model.can_whiten_patches(len(data.image_mean)))
         if not model.backbone.can_drop_tokens:
             self.fill(patch_dropout=0.0)
+        if self._are_images_flat and data.is_plain_rgb and not self.is_set("color_distortion"):
+            self.fill(color_distortion=0.2, grayscale_probability=0.0)
         self.fill(
             crop_scale=(0.3, 1.0),
             color_distortion=0.5 if data.is_plain_rgb else 0.0,
