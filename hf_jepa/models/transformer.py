@@ -23,7 +23,6 @@ from .positions import Grid
 from .s5 import S5, Fusion, StateSpace
 from .scan_orders import scan_ranks
 
-MOST_KEPT_VALUES = 2**22
 MIXERS = {"attention": Attention, "s5": S5, "linear": LinearAttention, "mttt": Mttt}
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -71,13 +70,6 @@ def _not_saving(tensor: Tensor, compute: Callable[[], Tensor]) -> saved_tensors_
         lambda saved: saved.shape if saved.data_ptr() == address else saved,
         lambda kept: kept if isinstance(kept, Tensor) else compute().view(kept),
     )
-
-
-def recompute_large_activations(model: nn.Module) -> None:
-    """Keep a quarter less for the backward pass of large MLPs. It does not go with compiling or checkpointing."""
-    for module in model.modules():
-        if isinstance(module, Mlp):
-            module.most_kept_values = MOST_KEPT_VALUES
 
 
 class Block(GradientCheckpointingLayer):

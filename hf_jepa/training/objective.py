@@ -121,6 +121,13 @@ class Objective(nn.Module, ABC):
         return type(self).__name__
 
 
+def recompute_large_activations(network: nn.Module, most_kept_values: int = 2**22) -> None:
+    """Have large MLPs keep half as much for the backward pass. It does not go with compiling or checkpointing."""
+    for module in network.modules():
+        if hasattr(module, "most_kept_values"):
+            vars(module)["most_kept_values"] = most_kept_values
+
+
 def recompute_activations(objective: Objective) -> None:
     """Turn on gradient checkpointing in each of the objective's transformers models."""
     for network in objective.children():

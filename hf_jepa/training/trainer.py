@@ -16,7 +16,6 @@ from ..common.fast_linear import use_fast_linears
 from ..common.machine import peak_memory
 from ..data.loading import Batch, BatchLayout
 from ..data.rng import Purpose, generator
-from ..models.transformer import recompute_large_activations
 from .averages import Averages, mean_over_processes
 from .checkpoints import tensors
 from .checkpoints.files import Checkpoint
@@ -27,7 +26,7 @@ from .devices import build_accelerator, prefetch_to_device, seconds_between_chec
 from .faults import explained_faults
 from .interruption import Interrupted, StopRequests
 from .loader_state import count_unreadable, gather_bookmarks, report_unreadable
-from .objective import Clock, Objective, recompute_activations
+from .objective import Clock, Objective, recompute_activations, recompute_large_activations
 from .optim.ema import CastWeights, share_frozen_weights, update_ema
 from .optim.optimizer import build_optimizer, gradient_norms, set_rates, step_if
 from .optim.schedules import Rates, rates_at

@@ -5,13 +5,12 @@ import torch
 
 from hf_jepa import JepaEncoderConfig
 from hf_jepa.common import fast_linear
-from hf_jepa.models import transformer
-from hf_jepa.models.transformer import Mlp, recompute_large_activations
+from hf_jepa.models.transformer import Mlp
+from hf_jepa.training.objective import recompute_large_activations
 
 
 @pytest.mark.parametrize("kind", ["fp32", "bf16", "onednn"])
 def test_a_large_activation_is_freed_and_the_gradients_stay_the_same(kind, monkeypatch):
-    monkeypatch.setattr(transformer, "MOST_KEPT_VALUES", 0)
     monkeypatch.setattr(fast_linear, "SMALLEST_PRODUCT", 0)
     monkeypatch.setenv("HF_JEPA_ONEDNN", str(int(kind == "onednn")))
     torch.manual_seed(0)
@@ -26,7 +25,7 @@ def test_a_large_activation_is_freed_and_the_gradients_stay_the_same(kind, monke
         return storages[-1]() is not None, torch.autograd.grad(loss, list(mlp.parameters()))
 
     was_kept, expected = kept_and_gradients()
-    recompute_large_activations(mlp)
+    recompute_large_activations(mlp, most_kept_values=0)
     is_kept, gradients = kept_and_gradients()
     assert was_kept and not is_kept
     torch.testing.assert_close(gradients, expected, rtol=0, atol=0)
