@@ -32,7 +32,7 @@ class Attention(Mixer):
 def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     if not (query.is_cpu and query.requires_grad and key.shape[2] <= SHORT_SEQUENCE):
         return F.scaled_dot_product_attention(query, key, value)
-    # A CPU trains on short sequences twice as fast with plain products in fp32 as with the fused kernel.
+    # A CPU trains on short sequences up to twice as fast with plain products in fp32 as with the fused kernel.
     with torch.autocast("cpu", enabled=False):
         dtype = torch.promote_types(value.dtype, torch.float32)
         scores = query.to(dtype) @ key.to(dtype).contiguous().mT * query.shape[-1] ** -0.5

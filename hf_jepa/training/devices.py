@@ -76,7 +76,7 @@ def build_accelerator(settings: TrainingSettings) -> Accelerator:
     warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
     accelerator = Accelerator(
         mixed_precision=settings.mixed_precision,
-        dynamo_plugin=compiler if settings.torch_compile or settings.torch_compile_mode else None,
+        dynamo_plugin=compiler if settings.compiles else None,
         log_with=list(settings.report_to) or None,
         project_dir=settings.output_dir,
         # Buffers change only in `after_step`, and there alike on every process.

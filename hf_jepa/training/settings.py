@@ -137,6 +137,10 @@ class TrainingSettings(Settings):
         self.length_history, self.max_steps = [*self.planned_lengths, (step, length)], length
 
     @property
+    def compiles(self) -> bool:
+        return self.torch_compile or self.torch_compile_mode is not None
+
+    @property
     def uses_cuda_graphs(self) -> bool:
         return self.torch_compile_mode in ("reduce-overhead", "max-autotune")
 

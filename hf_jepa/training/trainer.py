@@ -69,8 +69,8 @@ class Trainer:
             use_fast_linears(objective)
         if settings.gradient_checkpointing:
             recompute_activations(objective)
-        elif self.accelerator.device.type == "cpu" and not (settings.torch_compile or settings.torch_compile_mode):
-            recompute_large_activations(objective)  # There, the matrix products are so slow that it costs about 1%.
+        elif self.accelerator.device.type == "cpu" and not settings.compiles:
+            recompute_large_activations(objective)  # There it costs little beside the matrix products.
         self.groups = objective.parameter_groups()
         check_objective(objective, self.groups)
         optimizer = build_optimizer(self.groups, settings, self.accelerator.device)

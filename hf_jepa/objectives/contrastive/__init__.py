@@ -130,7 +130,7 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
     def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
         self.fill(freeze_text=True)
         training.fill(optim="adamw" if model.init_from or not self.freeze_text else "muon")
-        self._pads_fully = training.torch_compile or training.torch_compile_mode is not None
+        self._pads_fully = training.compiles
 
     def resolve(self, model: ModelSettings, data: DataSettings) -> None:
         from ...backbones.text_tower import USUAL_LENGTH
