@@ -56,6 +56,8 @@ def test_small_pictures_are_enlarged_only_as_far_as_the_parent_needs():
 def test_large_images_are_averaged_with_the_parent_unless_the_recipe_chose_its_own_anchor():
     assert [planned(9000, side).objective.parent_share for side in (64, 167, 168, 4000)] == [0, 0, 0.7, 0.7]
     assert planned(9000, 500, {"objective.anchor_weight": 0.5}).objective.parent_share == 0
+    on_patches = planned(9000, 500, {"objective.pooling": "mean"}).objective
+    assert (on_patches.anchor_weight, on_patches.parent_share) == (0, 0)
 
 
 def test_more_time_buys_images_and_resolution_and_few_images_get_more_views():
