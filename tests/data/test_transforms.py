@@ -79,3 +79,12 @@ def test_colours_are_drawn_and_applied_as_in_the_first_release():
         [167, 167, 167],
     ]
     assert Augmentation(260, settings)(images, Draws(0, 0, 8))[:, :, 9, 9].tolist() == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
+def test_a_crop_keeps_the_decoders_layout_which_resizes_fastest_and_gives_the_same_pixels(dtype):
+    image = torch.randint(256, (40, 50, 3), generator=torch.Generator().manual_seed(0)).to(dtype).permute(2, 0, 1)
+    crop = Augmentation(16, AugmentationSettings())._resized(image, [3, 5, 30, 24])
+    assert crop.permute(1, 2, 0).is_contiguous()
+    planar = image[None, :, 3:33, 5:29].contiguous()
+    assert torch.equal(crop, torch.nn.functional.interpolate(planar, 16, mode="bilinear", antialias=True)[0])

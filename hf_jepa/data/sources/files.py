@@ -70,13 +70,11 @@ def is_url(location: str) -> bool:
 def fetch_file(location: str, root: Path) -> Path | bytes:
     if is_url(location):
         return _download(location)
+    if location.isascii():
+        return root / location
     # macOS stores accents apart from their letters, and most editors save them joined.
-    spellings = (
-        [location]
-        if location.isascii()
-        else [location, *(unicodedata.normalize(form, location) for form in ("NFC", "NFD"))]
-    )
-    return next((root / name for name in spellings if len(spellings) == 1 or (root / name).exists()), root / location)
+    spellings = [location, *(unicodedata.normalize(form, location) for form in ("NFC", "NFD"))]
+    return next((root / name for name in spellings if (root / name).exists()), root / location)
 
 
 def open_url(url: str) -> IO[bytes]:
