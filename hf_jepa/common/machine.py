@@ -124,6 +124,7 @@ def peak_memory(device: torch.device) -> int:
 def keep_freed_memory() -> None:
     """Stop glibc from handing large tensors back to the system, only to fault them in again a step later."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-        for option in (trim_threshold, mmap_threshold):
-            ctypes.CDLL(None).mallopt(option, 1 << 30)
+        trim_threshold, mmap_threshold, largest_fast_block = -1, -3, 1  # from malloc.h
+        # Freed "fast" blocks are not merged, so they would keep the gaps around them too small for larger tensors.
+        for option, size in ((trim_threshold, 1 << 30), (mmap_threshold, 1 << 30), (largest_fast_block, 0)):
+            ctypes.CDLL(None).mallopt(option, size)

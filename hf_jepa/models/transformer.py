@@ -1,6 +1,5 @@
 """The pre-norm transformer that encoder and predictor are both made of."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional as F
 from transformers import PreTrainedModel
 from transformers import initialization as init
@@ -20,6 +18,7 @@ from .configuration import TransformerConfig
 from .mixer import Arrangement, Mixed, Mixer, XavierLinear
 from .mttt import Mttt, Start
 from .positions import Grid
+from .recomputing import chained
 from .s5 import S5, Fusion, StateSpace
 from .scan_orders import scan_ranks
 
@@ -49,27 +48,13 @@ class Mlp(nn.Module):
         self.fc1 = nn.Linear(config.hidden_size, config.intermediate_size * (2 if config.gated_mlp else 1))
         self.fc2 = nn.Linear(config.intermediate_size, config.hidden_size)
         self.activation, self.is_gated = config.hidden_act, config.gated_mlp
-        self.most_kept_values = math.inf  # A larger activation is computed again in the backward pass.
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, recomputes: bool = False) -> Tensor:
         hidden, activate = self.fc1(tokens), ACTIVATIONS[self.activation]
         if self.is_gated:
             gate, values = hidden.chunk(2, dim=-1)
             return self.fc2(activate(gate) * values)
-        activated = activate(hidden)
-        if not (activated.requires_grad and activated.numel() > self.most_kept_values):
-            return self.fc2(activated)
-        with _not_saving(activated, partial(activate, hidden.detach())):
-            return self.fc2(activated)
-
-
-def _not_saving(tensor: Tensor, compute: Callable[[], Tensor]) -> saved_tensors_hooks:
-    """Inside this context, autograd keeps only the shape of `tensor`, and calls `compute` when it needs the values."""
-    address = tensor.data_ptr()
-    return saved_tensors_hooks(
-        lambda saved: saved.shape if saved.data_ptr() == address else saved,
-        lambda kept: kept if isinstance(kept, Tensor) else compute().view(kept),
-    )
+        return chained(activate, self.fc2, hidden, recomputes)
 
 
 class Block(GradientCheckpointingLayer):
@@ -83,6 +68,7 @@ class Block(GradientCheckpointingLayer):
         self.mlp_scale = nn.Parameter(torch.empty(config.hidden_size)) if config.layer_scale else None
         self.dropout = config.hidden_dropout_prob
         self.drop_path = config.drop_path_rate * number / max(1, len(config.block_mixers) - 1)
+        self.narrowest_to_recompute: int | None = None  # A block this wide repeats its norms and activation function.
 
     def forward(self, tokens: Tensor, arrangement: Arrangement, first_row: int = 0) -> Mixed:
         """Apply the block to `tokens`. Those before `first_row` are read, but get no output."""
@@ -93,9 +79,11 @@ class Block(GradientCheckpointingLayer):
             scales = [None if scale is None else scale.detach() for scale in scales]
         norm_before, mix, norm_after, mlp = parts
 
-        mixed, inner_losses = mix(norm_before(tokens), arrangement, first_row)
+        again = self.narrowest_to_recompute is not None and tokens.shape[-1] >= self.narrowest_to_recompute
+        mixed, inner_losses = chained(norm_before, lambda normed: mix(normed, arrangement, first_row), tokens, again)
         tokens = self._added(tokens[:, first_row:] if first_row else tokens, mixed, scales[0])
-        return Mixed(self._added(tokens, mlp(norm_after(tokens)), scales[1]), inner_losses)
+        branch = chained(norm_after, lambda normed: mlp(normed, again), tokens, again)
+        return Mixed(self._added(tokens, branch, scales[1]), inner_losses)
 
     def _added(self, tokens: Tensor, branch: Tensor, scale: Tensor | None) -> Tensor:
         if self.training and self.dropout:

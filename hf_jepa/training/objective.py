@@ -121,11 +121,11 @@ class Objective(nn.Module, ABC):
         return type(self).__name__
 
 
-def recompute_large_activations(network: nn.Module, most_kept_values: int = 2**22) -> None:
-    """Have large MLPs keep half as much for the backward pass. It does not go with compiling or checkpointing."""
+def recompute_cheap_activations(network: nn.Module, narrowest: int = 256) -> None:
+    """Have wide blocks keep over a third less for the backward pass. It does not go with compiling or checkpointing."""
     for module in network.modules():
-        if hasattr(module, "most_kept_values"):
-            vars(module)["most_kept_values"] = most_kept_values
+        if hasattr(module, "narrowest_to_recompute"):
+            vars(module)["narrowest_to_recompute"] = narrowest
 
 
 def recompute_activations(objective: Objective) -> None:

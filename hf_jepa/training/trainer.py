@@ -26,7 +26,7 @@ from .devices import build_accelerator, prefetch_to_device, seconds_between_chec
 from .faults import explained_faults
 from .interruption import Interrupted, StopRequests
 from .loader_state import count_unreadable, gather_bookmarks, report_unreadable
-from .objective import Clock, Objective, recompute_activations, recompute_large_activations
+from .objective import Clock, Objective, recompute_activations, recompute_cheap_activations
 from .optim.ema import CastWeights, share_frozen_weights, update_ema
 from .optim.optimizer import build_optimizer, gradient_norms, set_rates, step_if
 from .optim.schedules import Rates, rates_at
@@ -70,7 +70,7 @@ class Trainer:
         if settings.gradient_checkpointing:
             recompute_activations(objective)
         elif self.accelerator.device.type == "cpu" and not settings.compiles:
-            recompute_large_activations(objective)  # There it costs little beside the matrix products.
+            recompute_cheap_activations(objective)  # There it costs little beside the matrix products.
         self.groups = objective.parameter_groups()
         check_objective(objective, self.groups)
         optimizer = build_optimizer(self.groups, settings, self.accelerator.device)

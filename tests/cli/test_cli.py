@@ -88,3 +88,15 @@ def test_idle_threads_sleep_soon_unless_the_user_chose(given, expected, monkeypa
     monkeypatch.setattr(os, "environ", dict(given))
     main(["train", "--no_such_key", "1"])
     assert os.environ.get("GOMP_SPINCOUNT") == expected
+
+
+def test_spinning_is_limited_before_torch_reads_the_limit():
+    watch = "lambda event, about: event == 'import' and about[0] == 'torch' and leave()"
+    code = f"""
+import os, runpy, sys
+os.environ.pop("GOMP_SPINCOUNT", None)
+leave = lambda: (print(os.environ.get("GOMP_SPINCOUNT"), flush=True), os._exit(0))
+sys.addaudithook({watch})
+runpy.run_path("recipes/pretrain.py", run_name="__main__")
+"""
+    assert run_python("-c", code).stdout.split() == ["1000"]
