@@ -104,12 +104,13 @@ def main() -> None:
     task += f", {given.images:,} images" if given.images else ""
     with tempfile.TemporaryDirectory() as scratch:
         protocol = Protocol.prepare(given.tables, Path(scratch, "images"), given.test, given.images)
+        released = first_release.unpacked(Path(scratch, "released")) if "first_release" in given.methods else None
         for seed, minutes, method in itertools.product(given.seeds, given.minutes, given.methods):
             run = {"task": task, "method": method, "minutes": minutes, "seed": seed}
             if any(run.items() <= done.items() for done in runs):
                 continue
             out = (given.keep or Path(scratch)).absolute() / re.sub(r"[^\w.]+", "-", " ".join(map(str, run.values())))
-            source = first_release.unpacked(Path(scratch, "released")) if method == "first_release" else None
+            source = released if method == "first_release" else None
             settings = METHODS[method] | {"max_minutes": minutes, "seed": seed}
             run |= with_stolen_share(partial(protocol.pretrain, out, settings, source=source))
             runs.append(run | protocol.score(out, given.probes))

@@ -17,6 +17,18 @@ BANK, QUERIES = 10_000, 5_000
 TRAIN = ("hf_jepa", "train")
 
 
+def timed_run(
+    out: Path, settings: dict[str, Any], module: Sequence[str] = TRAIN, source: Path | None = None
+) -> dict[str, Any]:
+    """Run `python -m` with `module` in a process of its own, so that its start-up counts. It starts in `source`."""
+    settings = {"output_dir": out, "disable_tqdm": True, **settings}
+    words = [word for key, value in settings.items() for word in (f"--{key}", str(value))]
+    started = time.monotonic()
+    subprocess.run([sys.executable, "-m", *module, *words], cwd=source, stdout=sys.stderr, check=True)
+    results = json.loads((out / "results.json").read_text())
+    return {"seconds": round(time.monotonic() - started), "steps": results["steps"], "warnings": results["warnings"]}
+
+
 @dataclass(frozen=True)
 class Protocol:
     folder: Path  # the images to pretrain on, without their labels
@@ -48,17 +60,7 @@ class Protocol:
     def pretrain(
         self, out: Path, settings: dict[str, Any], module: Sequence[str] = TRAIN, source: Path | None = None
     ) -> dict[str, Any]:
-        """Run `python -m` with `module` in a process of its own, so that its start-up counts. It starts in `source`."""
-        settings = {"data.train": self.folder, "output_dir": out, "disable_tqdm": True, **settings}
-        words = [word for key, value in settings.items() for word in (f"--{key}", str(value))]
-        started = time.monotonic()
-        subprocess.run([sys.executable, "-m", *module, *words], cwd=source, stdout=sys.stderr, check=True)
-        results = json.loads((out / "results.json").read_text())
-        return {
-            "seconds": round(time.monotonic() - started),
-            "steps": results["steps"],
-            "warnings": results["warnings"],
-        }
+        return timed_run(out, {"data.train": self.folder, **settings}, module, source)
 
     def classify(self, out: Path, settings: dict[str, Any], images: datasets.Dataset) -> dict[str, Any]:
         shared = {"objective.name": "classify", "objective.horizontal_flip": True, "disable_tqdm": True}
