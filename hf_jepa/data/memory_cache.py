@@ -18,6 +18,7 @@ class MemoryCache:
     """Keeps each image of up to `bytes_per_image`, so that a data set which is far too large takes no memory."""
 
     bytes_per_image: float = 0
+    most_images: int = 1  # A data set that encodes random transforms has endless different files.
     images: dict[object, Tensor] = field(default_factory=dict)
 
     def read(self, reader: ImageReader, item: Item, where: tuple[float, float]) -> Tensor:
@@ -29,7 +30,8 @@ class MemoryCache:
         # Pixels that a data set hands over may come from a random transform.
         if not (is_file(stored) and key in self.images):
             image = reader.read(item._replace(fetch=Fetched(stored)), where)
-            if not is_file(stored) or image.nbytes + ENTRY_BYTES > self.bytes_per_image:
+            fits = len(self.images) < self.most_images and image.nbytes + ENTRY_BYTES <= self.bytes_per_image
+            if not (is_file(stored) and fits):
                 return image
             self.images[key] = image
         return self.images[key].clone()  # A batch builder may write to it.

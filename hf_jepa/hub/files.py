@@ -7,7 +7,7 @@ VIDEO_PROCESSOR_FILE = "video_preprocessor_config.json"
 PREDICTOR_FOLDER = "predictor"
 POOLED_CODE = "modeling_pooled_ijepa.py"
 ENTRY_CODE = "modeling_jepa.py"  # written for each export; it imports the others
-MODEL_CODE = (
+MODEL_CODE = (  # Earlier releases' exports have exactly these, so the models may import no other file.
     ENTRY_CODE,
     *("encoder.py", "video_encoder.py", "classifiers.py", "transformer.py", "video_transformer.py", "configuration.py"),
     *("mixer.py", "attention.py", "s5.py", "mttt.py", "scan_orders.py", "positions.py", "layouts.py"),

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional as F
 from transformers import PreTrainedModel
 from transformers import initialization as init
@@ -18,7 +19,6 @@ from .configuration import TransformerConfig
 from .mixer import Arrangement, Mixed, Mixer, XavierLinear
 from .mttt import Mttt, Start
 from .positions import Grid
-from .recomputing import chained
 from .s5 import S5, Fusion, StateSpace
 from .scan_orders import scan_ranks
 
@@ -54,7 +54,22 @@ class Mlp(nn.Module):
         if self.is_gated:
             gate, values = hidden.chunk(2, dim=-1)
             return self.fc2(activate(gate) * values)
-        return chained(activate, self.fc2, hidden, recomputes)
+        return _chained(activate, self.fc2, hidden, recomputes)
+
+
+def _chained(
+    cheap: Callable[[Tensor], Tensor], layer: Callable[[Tensor], Any], values: Tensor, recomputes: bool
+) -> Any:
+    """Return `layer(cheap(values))`. To save memory, if it `recomputes`, autograd drops the tensor between them."""
+    between = cheap(values)
+    if not (recomputes and between.requires_grad):
+        return layer(between)
+    address, values = between.data_ptr(), values.detach()
+    with saved_tensors_hooks(
+        lambda saved: (saved.shape, saved.stride()) if saved.data_ptr() == address else saved.detach(),
+        lambda kept: kept if isinstance(kept, Tensor) else cheap(values).as_strided(*kept),
+    ):
+        return layer(between)
 
 
 class Block(GradientCheckpointingLayer):
@@ -80,9 +95,9 @@ class Block(GradientCheckpointingLayer):
         norm_before, mix, norm_after, mlp = parts
 
         again = self.narrowest_to_recompute is not None and tokens.shape[-1] >= self.narrowest_to_recompute
-        mixed, inner_losses = chained(norm_before, lambda normed: mix(normed, arrangement, first_row), tokens, again)
+        mixed, inner_losses = _chained(norm_before, lambda normed: mix(normed, arrangement, first_row), tokens, again)
         tokens = self._added(tokens[:, first_row:] if first_row else tokens, mixed, scales[0])
-        branch = chained(norm_after, lambda normed: mlp(normed, again), tokens, again)
+        branch = _chained(norm_after, lambda normed: mlp(normed, again), tokens, again)
         return Mixed(self._added(tokens, branch, scales[1]), inner_losses)
 
     def _added(self, tokens: Tensor, branch: Tensor, scale: Tensor | None) -> Tensor:

@@ -40,7 +40,7 @@ def memory_cache(recipe: Recipe, images: int | None, machine: Machine) -> Memory
     """Size the cache in memory for an epoch of `images`. Workers have none, as each would need all of them."""
     if recipe.dataloader_num_workers or recipe.data.is_video or not images:
         return MemoryCache()
-    return MemoryCache(min(MEMORY_SHARE * machine.host_memory, MAX_MEMORY_BYTES) / images)
+    return MemoryCache(min(MEMORY_SHARE * machine.host_memory, MAX_MEMORY_BYTES) / images, images)
 
 
 def fill_cache(reader: ImageReader, data: RunData, recipe: Recipe, machine: Machine, started: float) -> None:

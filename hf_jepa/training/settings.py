@@ -3,7 +3,7 @@
 from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ..common.settings import Settings, auto, setting
 
@@ -33,7 +33,7 @@ def _in_order(history: list[tuple[int, int]]) -> list[tuple[int, int]]:
     return history
 
 
-LengthHistory = Annotated[list[tuple[int, int]], AfterValidator(_in_order)]
+LengthHistory = Annotated[list[tuple[int, Annotated[int, Field(le=2**53)]]], AfterValidator(_in_order)]
 
 
 class TrainingSettings(Settings):
@@ -46,7 +46,7 @@ class TrainingSettings(Settings):
     length_history: LengthHistory = setting(
         [],
         "How a time budget corrected the run's length: pairs of a step and the length that was planned after it. The "
-        "schedules follow it if its last length is `max_steps`.",
+        "schedules follow it if its last length is `max_steps`. Give it in a recipe file, not as a flag.",
     )
     per_device_train_batch_size: int = auto(128, "Batch size of one forward pass on one device.", ge=1)
     gradient_accumulation_steps: int = auto(1, "Number of batches whose gradients make one optimiser step.", ge=1)

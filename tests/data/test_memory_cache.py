@@ -25,6 +25,15 @@ def test_the_pixels_of_a_random_transform_are_not_kept():
     assert not first.equal(second) and not cache.images
 
 
+def test_it_keeps_no_more_images_than_the_data_set_has(tmp_path):
+    cache = MemoryCache(10_000, most_images=2)
+    for number in range(4):
+        picture(number).save(tmp_path / "a.png")
+        image = cache.read(READER, Item("a", None, (tmp_path / "a.png").read_bytes), CENTRE)
+        assert np.array_equal(image.permute(1, 2, 0), picture(number))
+    assert len(cache.images) == 2
+
+
 def test_a_run_is_the_same_without_it(photos, tmp_path, monkeypatch):
     settings = {"objective.name": "lejepa", "max_steps": 20}
     cached = train_tiny(photos, tmp_path / "cached", settings)
