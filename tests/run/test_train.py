@@ -66,9 +66,7 @@ def test_settings_that_must_not_change_the_result(settings, photos, finished_run
 
 def test_gradient_checkpointing_recomputes_and_changes_nothing(photos, finished_run, tmp_path, monkeypatch):
     calls, forward = [], Mlp.forward
-    monkeypatch.setattr(
-        Mlp, "forward", lambda self, tokens: (calls.append(torch.is_grad_enabled()), forward(self, tokens))[1]
-    )
+    monkeypatch.setattr(Mlp, "forward", lambda *inputs: (calls.append(torch.is_grad_enabled()), forward(*inputs))[1])
     assert_same_weights(finished_run, train_tiny(photos, tmp_path, {"gradient_checkpointing": True}))
     assert sum(calls) >= 2 * 4 * 3  # twice in each of four steps, for two encoder blocks and one of the predictor
 
