@@ -106,7 +106,7 @@ class Augmentation:
     def _resized(self, image: Tensor, box: list[int]) -> Tensor:
         top, left, rows, columns = box
         crop = image[..., top : top + rows, left : left + columns]
-        # After a plain `crop[None]`, torch would miss that the channels are last, and take twice as long.
+        # After a plain `crop[None]`, torch would miss that the channels are last, and take up to twice as long.
         frames = crop if crop.ndim == 4 else crop.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
         # For a small image, torchvision's wrapper takes longer than the resizing.
         view = F.interpolate(frames, self.size, mode="bilinear", antialias=True)

@@ -91,12 +91,11 @@ def test_idle_threads_sleep_soon_unless_the_user_chose(given, expected, monkeypa
 
 
 def test_spinning_is_limited_before_torch_reads_the_limit():
-    watch = "lambda event, about: event == 'import' and about[0] == 'torch' and leave()"
-    code = f"""
+    code = """
 import os, runpy, sys
 os.environ.pop("GOMP_SPINCOUNT", None)
 leave = lambda: (print(os.environ.get("GOMP_SPINCOUNT"), flush=True), os._exit(0))
-sys.addaudithook({watch})
+sys.addaudithook(lambda event, about: event == "import" and about[0] == "torch" and leave())
 runpy.run_path("recipes/pretrain.py", run_name="__main__")
 """
     assert run_python("-c", code).stdout.split() == ["1000"]

@@ -1,10 +1,13 @@
 import numpy as np
 import pytest
 
+from hf_jepa import Recipe
+from hf_jepa.common.machine import Machine
 from hf_jepa.data.image_set import Item
 from hf_jepa.data.memory_cache import MemoryCache
 from hf_jepa.data.reading import CENTRE, ImageReader
 from hf_jepa.data.settings import DataSettings
+from hf_jepa.run.cache import memory_cache
 from tests.helpers import assert_same_weights, picture, train_tiny
 
 READER = ImageReader(DataSettings())
@@ -32,6 +35,11 @@ def test_it_keeps_no_more_images_than_the_data_set_has(tmp_path):
         image = cache.read(READER, Item("a", None, (tmp_path / "a.png").read_bytes), CENTRE)
         assert np.array_equal(image.permute(1, 2, 0), picture(number))
     assert len(cache.images) == 2
+
+
+def test_a_run_gives_it_room_for_every_image():
+    cache = memory_cache(Recipe(), 50, Machine("cpu", "CPU", 1, 10**9, host_memory=10**9))
+    assert (cache.most_images, cache.bytes_per_image) == (50, 3e6)
 
 
 def test_a_run_is_the_same_without_it(photos, tmp_path, monkeypatch):
