@@ -42,7 +42,8 @@ RUNS = {
     "prior": GENERATOR | {"objective.tokenizer": "slots", "objective.head_layers": 1, "objective.eval_samples": 2},
     "custom": ENCODER,
     "stream": ENCODER | {"objective.name": "ijepa", "data.train": "shard.tar", "data.streaming": True},
-    "adapt": UNRESIZED | {"model.init_from": "parent", "data.train": "photos", "objective.keep_parent_if_better": False},
+    "adapt": UNRESIZED
+    | {"model.init_from": "parent", "data.train": "photos", "objective.keep_parent_if_better": False},
     "distill": ENCODER | {"objective.teacher": "parent", "data.train": "photos"},
     "resnet": CONVNET | {"objective.name": "lejepa", "data.train": "photos"},
     "table": ENCODER | {"objective.name": "classify", "data.train": "photos.csv", "data.group_column": "patient"},
