@@ -38,7 +38,7 @@ CASES = {
     "--data.train photos",
     "prior": f"{TRAIN} {GENERATOR} --objective.name prior --objective.tokenizer slots --objective.head_layers 1 "
     "--objective.eval_samples 3 --data.train photos",
-    "adapt": f"{TRAIN} {SIZE} --model.init_from parent --data.train split",
+    "adapt": f"{TRAIN} {SIZE} --model.init_from parent --data.train split --objective.cache_gb 1",
     "distill": f"{TRAIN} {VIT} --objective.teacher parent --data.train split",
     "resnet": f"{TRAIN} {SIZE} --model.architecture resnet --model.hidden_size 8 --model.patch_size 4 "
     "--data.train photos",
