@@ -22,8 +22,9 @@ from transformers import ViTConfig, ViTImageProcessor, ViTModel
 
 from benchmarks.gpu import COMPILING, MODELS, SIDE, add_device_flags, peak_flops
 from benchmarks.speed.loader import write_photos
-from hf_jepa import Recipe, Trainer, train
+from hf_jepa import Recipe, train
 from hf_jepa.backbones.settings import SIZES
+from hf_jepa.training.loop import TrainingLoop
 
 # The warm-up also uses up the batches that the workers made during the compilation.
 WARM_UP_STEPS, TIMED_STEPS = 50, 50
@@ -54,15 +55,15 @@ def write_parent(model: str, folder: Path) -> Path:
 
 def measure(settings: dict[str, Any], counts_flop: bool) -> dict[str, float]:
     """The means of the timed steps' log, and the `flop` of a step's forward and backward pass."""
-    accumulate, counter = Trainer._accumulate_gradients, FlopCounterMode(display=False)
+    accumulate, counter = TrainingLoop._accumulate_gradients, FlopCounterMode(display=False)
 
-    def counted(trainer: Trainer, batches: Any, clock: Any) -> Any:
+    def counted(trainer: TrainingLoop, batches: Any, clock: Any) -> Any:
         with counter if counts_flop and clock.step == 1 else contextlib.nullcontext():
             return accumulate(trainer, batches, clock)
 
     with (
         tempfile.TemporaryDirectory() as out,
-        mock.patch.object(Trainer, "_accumulate_gradients", counted),
+        mock.patch.object(TrainingLoop, "_accumulate_gradients", counted),
         contextlib.redirect_stdout(io.StringIO()),
     ):
         length = {"max_steps": WARM_UP_STEPS + TIMED_STEPS, "eval_steps": 0, "save_steps": 0, "disable_tqdm": True}

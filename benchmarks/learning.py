@@ -16,7 +16,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import first_release
 from benchmarks.protocol import Protocol
 from benchmarks.results_file import with_stolen_share
 
@@ -24,7 +23,6 @@ from benchmarks.results_file import with_stolen_share
 SMALL = {"model.size": "micro", "per_device_train_batch_size": 128}
 METHODS: dict[str, dict[str, Any]] = {
     "default": {},
-    "first_release": {},
     "ijepa": SMALL
     | {
         "objective.name": "ijepa",
@@ -56,7 +54,6 @@ METHODS: dict[str, dict[str, Any]] = {
 }
 TITLES = {
     "default": "hf_jepa's default",
-    "first_release": "Its first release",
     "ijepa": "I-JEPA as published",
     "lejepa": "LeJEPA as published",
 }
@@ -104,15 +101,13 @@ def main() -> None:
     task += f", {given.images:,} images" if given.images else ""
     with tempfile.TemporaryDirectory() as scratch:
         protocol = Protocol.prepare(given.tables, Path(scratch, "images"), given.test, given.images)
-        released = first_release.unpacked(Path(scratch, "released")) if "first_release" in given.methods else None
         for seed, minutes, method in itertools.product(given.seeds, given.minutes, given.methods):
             run = {"task": task, "method": method, "minutes": minutes, "seed": seed}
             if any(run.items() <= done.items() for done in runs):
                 continue
             out = (given.keep or Path(scratch)).absolute() / re.sub(r"[^\w.]+", "-", " ".join(map(str, run.values())))
-            source = released if method == "first_release" else None
             settings = METHODS[method] | {"max_minutes": minutes, "seed": seed}
-            run |= with_stolen_share(partial(protocol.pretrain, out, settings, source=source))
+            run |= with_stolen_share(partial(protocol.pretrain, out, settings))
             runs.append(run | protocol.score(out, given.probes))
             with log.open("a") as file:
                 print(json.dumps(runs[-1]), file=file)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from hf_jepa import Trainer
+from hf_jepa.training.loop import TrainingLoop
 from tests.helpers import TINY_PRIOR, TINY_SLOTS, assert_same_run, losses, read_metrics, train_tiny
 from tests.objectives.contrastive.makers import contrastive, save_text_model, write_table
 from tests.training.toy import Toy, toy_trainer
@@ -26,7 +26,7 @@ OBJECTIVES = pytest.mark.parametrize(
 @OBJECTIVES
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_steps_use_fused_attention_and_never_wait_for_the_device(precision, objective, photos, tmp_path, monkeypatch):
-    take_step = Trainer._take_step
+    take_step = TrainingLoop._take_step
 
     def strictly(self, batches, clock, rates):
         torch.cuda.set_sync_debug_mode("error" if clock.step > 1 else "default")
@@ -36,7 +36,7 @@ def test_steps_use_fused_attention_and_never_wait_for_the_device(precision, obje
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Trainer, "_take_step", strictly)
+    monkeypatch.setattr(TrainingLoop, "_take_step", strictly)
     train_tiny(photos, tmp_path, SETTINGS | objective | {precision: True, "gradient_accumulation_steps": 2})
     assert losses(tmp_path)[-1] < losses(tmp_path)[0]
 

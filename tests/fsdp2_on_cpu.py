@@ -6,10 +6,10 @@ from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlu
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from hf_jepa import Trainer
 from hf_jepa.cli import main
+from hf_jepa.training.loop import TrainingLoop
 
-construct, train = Accelerator.__init__, Trainer.train
+construct, train = Accelerator.__init__, TrainingLoop.train
 
 
 def construct_as_on_gpus(self, **options):
@@ -26,5 +26,5 @@ def train_and_check_the_sharding(self):
         assert any(student) and student == average
 
 
-Accelerator.__init__, Trainer.train = construct_as_on_gpus, train_and_check_the_sharding
+Accelerator.__init__, TrainingLoop.train = construct_as_on_gpus, train_and_check_the_sharding
 sys.exit(main(["train", *sys.argv[1:]]))

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import psutil
 
-from hf_jepa import Trainer
 from hf_jepa.run import publish
 from hf_jepa.training.checkpoints import files
+from hf_jepa.training.loop import TrainingLoop
 
 
 def at_step(step, action, *arguments):
     """Between the backward pass and the update."""
-    accumulate = Trainer._accumulate_gradients
+    accumulate = TrainingLoop._accumulate_gradients
 
     def accumulate_then_act(self, batches, clock):
         result = accumulate(self, batches, clock)
@@ -22,7 +22,7 @@ def at_step(step, action, *arguments):
             action(*arguments)
         return result
 
-    Trainer._accumulate_gradients = accumulate_then_act
+    TrainingLoop._accumulate_gradients = accumulate_then_act
 
 
 def _before_call(owner, name, calls_to_spare, action):
@@ -55,7 +55,7 @@ def _half_delete_and_die(folder):
 def kill(moment, count):
     """SIGKILL for the trainer alone, so that its workers live on for a while."""
     if moment == "step":
-        _before_call(Trainer, "_update", count, die)
+        _before_call(TrainingLoop, "_update", count, die)
     elif moment == "writing":
         _before_call(files, "save_file", count, _tear_file_and_die)
     elif moment == "publishing":

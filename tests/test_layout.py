@@ -23,7 +23,7 @@ def words_in(node):
 
 
 def test_every_module_is_in_a_layer():
-    assert {path.name for path in PACKAGE.glob("*.py")} == {"__init__.py", "__main__.py", "recipe_file.py"}
+    assert {path.name for path in PACKAGE.glob("*.py")} == {"__init__.py", "__main__.py"}
 
 
 def test_only_backbones_and_models_know_model_types():

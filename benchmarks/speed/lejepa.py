@@ -1,4 +1,4 @@
-"""LeJEPA from a folder of JPEGs to the optimiser's step, beside `lightly` and our first release.
+"""LeJEPA from a folder of JPEGs to the optimiser's step, beside `lightly`.
 
 python -m benchmarks.speed.lejepa PYTHON_WITH_THE_PEERS
 """
@@ -11,7 +11,6 @@ from statistics import median
 
 import torch
 
-from benchmarks import first_release
 from benchmarks.speed.lejepa_steps import SHAPES
 from benchmarks.speed.loader import write_photos
 from benchmarks.speed.timing import with_spread
@@ -23,12 +22,10 @@ def measure(peers_python: str) -> dict[str, float]:
     """Prints a table, and returns the ratios in fp32."""
     speeds = {}
     with tempfile.TemporaryDirectory() as scratch:
-        released = first_release.unpacked(Path(scratch, "released"))
         for name, shape in SHAPES.items():
             photos = write_photos(Path(scratch, name), shape.batch * max(4, shape.steps_a_turn), shape.file_size)
             contenders = {
                 "lightly": Contender(peers_python, "lejepa_steps", ["lightly", name, photos]),
-                first_release.COMMIT: Contender(sys.executable, "lejepa_steps", ["fp32", name, photos], released),
                 "hf_jepa": Contender(sys.executable, "lejepa_steps", ["fp32", name, photos]),
             }
             if Machine.detect(torch.device("cpu"), 1).fast_bf16:
@@ -41,13 +38,7 @@ def measure(peers_python: str) -> dict[str, float]:
         print(f"| {who} | {' | '.join(with_spread(own[who]) for own in speeds.values())} |")
     print()
 
-    def lead(shape: str, other: str) -> float:
-        return median(speeds[shape]["hf_jepa"]) / median(speeds[shape][other])
-
-    return {
-        "lejepa": min(lead(shape, "lightly") for shape in SHAPES),
-        "default_gain": lead("default", first_release.COMMIT),
-    }
+    return {"lejepa": min(median(own["hf_jepa"]) / median(own["lightly"]) for own in speeds.values())}
 
 
 if __name__ == "__main__":

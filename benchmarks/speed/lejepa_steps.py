@@ -49,12 +49,12 @@ def take_turns(step: Callable[[], object], shape: Shape) -> None:
 
 
 def ours(precision: str, shape: Shape, folder: str) -> None:
-    """Uses only what the first release has too."""
-    from hf_jepa import Clock, Recipe, Trainer, train
+    from hf_jepa import Clock, Recipe, train
+    from hf_jepa.training.loop import TrainingLoop
 
-    take_step = Trainer._take_step
+    take_step = TrainingLoop._take_step
 
-    def in_turns(trainer: Trainer, batches: Any, clock: Clock, rates: Any) -> None:
+    def in_turns(trainer: TrainingLoop, batches: Any, clock: Clock, rates: Any) -> None:
         take_turns(lambda: take_step(trainer, batches, clock, rates), shape)
         sys.exit()
 
@@ -62,7 +62,7 @@ def ours(precision: str, shape: Shape, folder: str) -> None:
     settings |= {"model.num_hidden_layers": shape.depth, "model.intermediate_size": shape.mlp_ratio * shape.width}
     settings |= {"per_device_train_batch_size": shape.batch, "dataloader_num_workers": 0, "bf16": precision == "bf16"}
     unscored = {"max_steps": 99, "data.knn_bank_size": 16, "data.knn_query_size": 16}
-    with tempfile.TemporaryDirectory() as out, mock.patch.object(Trainer, "_take_step", in_turns):
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(TrainingLoop, "_take_step", in_turns):
         train(Recipe.from_layers(settings, unscored, {"output_dir": out}))
 
 

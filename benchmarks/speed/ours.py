@@ -12,9 +12,10 @@ import numpy as np
 from torch import nn
 
 from benchmarks.speed import workload
-from hf_jepa import Clock, Objective, Recipe, Trainer, train
+from hf_jepa import Clock, Objective, Recipe, train
 from hf_jepa.objectives.shared.masked import MaskedPrediction
 from hf_jepa.recipe.yaml_file import read_recipe_file
+from hf_jepa.training.loop import TrainingLoop
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 DEFAULT = {
@@ -70,16 +71,16 @@ def main(name: str) -> None:
     settings, shape = VARIANTS[name]
     data = shape and list(np.random.default_rng(0).integers(256, size=shape, dtype="u1"))
     passes = watch_passes()
-    take_step = Trainer._take_step
+    take_step = TrainingLoop._take_step
 
-    def in_turn(trainer: Trainer, batches: Any, clock: Clock, rates: Any) -> Any:
+    def in_turn(trainer: TrainingLoop, batches: Any, clock: Clock, rates: Any) -> Any:
         workload.wait_for_turn()
         result = take_step(trainer, batches, clock, rates)
         if clock.step == clock.max_steps:
             workload.wait_for_turn()  # or the export would disturb the others' last steps
         return result
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Trainer, "_take_step", in_turn):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(TrainingLoop, "_take_step", in_turn):
         train(Recipe.from_layers(settings, ONLY_STEPS, {"output_dir": folder}), dataset=data)
         log = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
         lines = [line for line in log if "loss" in line]

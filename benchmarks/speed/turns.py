@@ -24,7 +24,6 @@ class Contender(NamedTuple):
     python: str
     module: str  # in this package
     arguments: Sequence[object]
-    source: Path = ROOT  # the folder whose `hf_jepa` it imports
 
     def start(self) -> subprocess.Popen[str]:
         own = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "PYTHONPATH": str(ROOT)}
@@ -32,7 +31,7 @@ class Contender(NamedTuple):
         command = [str(python), "-m", f"{__package__}.{self.module}", *map(str, self.arguments)]
         return subprocess.Popen(
             command,
-            cwd=self.source,
+            cwd=ROOT,
             env=os.environ | OFFLINE | own,
             stdin=pipe,
             stdout=pipe,

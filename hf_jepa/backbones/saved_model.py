@@ -14,6 +14,7 @@ from transformers.utils import is_timm_config_dict
 
 from ..common.errors import UsageError, first_line
 from ..common.fast_linear import use_fast_linears
+from ..common.outputs import Place
 from ..common.settings import AUTO
 from ..data.settings import DataSettings
 from ..hub.client import HUB_ERRORS, hub_timeout, with_retries
@@ -34,8 +35,6 @@ from .video_encoder import VideoEncoder, VideoViews
 from .weights import PICKLED_FILE
 
 LEAST_BYTES_PER_PIXEL = 24  # three channels of floats, before and after normalisation
-
-Place = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -177,5 +176,8 @@ def _folder_or_hub_id(name: str) -> str:
             raise UsageError(f"{name} is a file. Give a model's folder; `hf-jepa convert` makes one of a checkpoint.")
         raise UsageError(f"{name} does not exist. Give a model's folder, or its Hub id as org/name.")
     if Path(name, "checkpoint.json").exists():
-        raise UsageError(f"{name} is a checkpoint, which is for resuming. Give a finished run's folder, or its best/.")
+        raise UsageError(
+            f"{name} is a checkpoint, which is for resuming. Give a finished run's folder or its best/, or make a "
+            "model of it with `hf-jepa convert`."
+        )
     return name

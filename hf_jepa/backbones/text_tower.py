@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,13 @@ from transformers import AutoConfig, AutoTokenizer
 
 from ..common.errors import UsageError
 from ..hub.files import CONFIG_FILE, TOKENIZER_FILES
+from ..hub.lineage import Lineage
 from .loading import loading
 from .saved_model import SavedModel
 
 USUAL_LENGTH = 77  # CLIP's, in tokens
 TEXTS_AT_ONCE = 128
+LINEAGE_FILE = "lineage.json"
 COUNT_FROM_2 = ("roberta", "xlm-roberta", "camembert", "mpnet")  # model types whose position ids start at 2
 
 
@@ -56,7 +59,12 @@ class TextTower:
             "text_pooling": whole.get("text_pooling", "own" if config.model_type == "clip_text_model" else "mean"),
             "text_model_id": saved.hub_id or whole.get("text_model_id"),
         }
-        return cls({CONFIG_FILE: json.dumps(stored), **_saved(tokenizer)})
+        lineage = Lineage.read_if_at_hand(name, config.model_type, saved.hub_id)
+        return cls({CONFIG_FILE: json.dumps(stored), LINEAGE_FILE: json.dumps(asdict(lineage)), **_saved(tokenizer)})
+
+    @property
+    def lineage(self) -> Lineage:
+        return Lineage(**json.loads(self.files[LINEAGE_FILE]))
 
     @property
     def longest(self) -> int:

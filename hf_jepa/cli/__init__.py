@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         # Exiting with the process group still open can abort. There is no group unless Accelerate was imported.
         if "accelerate" in sys.modules:
-            from ..training.processes import leave_process_group
+            from ..common.processes import leave_process_group
 
             leave_process_group()
 

@@ -54,7 +54,7 @@ def add_answer_commands(commands: Any) -> None:
         metavar="CLASS",
         help="The class of the good images, if they have labels. Default: good, ok or normal.",
     )
-    anomalies.add_argument("--maps", metavar="DIR", help="Write a heat map of each image to this folder.")
+    anomalies.add_argument("--maps", metavar="DIR", help="Write a heat map of each image to this new folder.")
     anomalies.add_argument("--json", metavar="FILE", help="Write the threshold, and any AUROC, to this JSON file.")
     anomalies.add_argument(
         "--image_size", type=int, metavar="N", help="Shorter side of the input, in pixels. Default: up to 32 patches."
@@ -97,15 +97,13 @@ def _add_feature_flags(parser: argparse.ArgumentParser, data_flags: tuple[str, .
 
 
 def run_predict(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
-    options = _options(arguments, ("train", "save", *FEATURE_OPTIONS), only_flags(flags, PREDICT_FLAGS))
+    options = _options(arguments, ("train", "save", "json", *FEATURE_OPTIONS), only_flags(flags, PREDICT_FLAGS))
 
     from ..commands.predict import predict
-    from ..commands.shared import writable
 
-    path = arguments.json and writable(arguments.json)
     found = predict(arguments.model, arguments.data, arguments.out, **options)
     confidences = [] if found.confidences is None else [found.confidences]
-    return _finish(arguments, list(zip(found.ids, found.labels, *confidences, strict=True)), path, found.expected)
+    return _show(arguments, list(zip(found.ids, found.labels, *confidences, strict=True)))
 
 
 def run_search(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
@@ -113,18 +111,18 @@ def run_search(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
 
     from ..commands.search import search
 
-    return _finish(arguments, search(arguments.model, arguments.data, arguments.out, **options))
+    return _show(arguments, search(arguments.model, arguments.data, arguments.out, **options))
 
 
 def run_anomalies(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
-    options = _options(arguments, ("good", "good_label", "maps", "image_size"), only_flags(flags, ANOMALY_FLAGS))
+    options = _options(
+        arguments, ("good", "good_label", "maps", "json", "image_size"), only_flags(flags, ANOMALY_FLAGS)
+    )
 
     from ..commands.anomalies import anomalies
-    from ..commands.shared import writable
 
-    path = arguments.json and writable(arguments.json)
     found = anomalies(arguments.model, arguments.data, arguments.out, **options)
-    return _finish(arguments, list(zip(found.ids, found.scores, strict=True)), path, found.results)
+    return _show(arguments, list(zip(found.ids, found.scores, strict=True)))
 
 
 def _options(arguments: argparse.Namespace, names: tuple[str, ...], flags: dict[str, Any]) -> dict[str, Any]:
@@ -132,15 +130,13 @@ def _options(arguments: argparse.Namespace, names: tuple[str, ...], flags: dict[
     return {name: getattr(arguments, name) for name in names} | data_options
 
 
-def _finish(arguments: argparse.Namespace, rows: list[Any], json_path: Any = None, results: Any = None) -> int:
-    from ..commands.output import write_json
+def _show(arguments: argparse.Namespace, rows: list[Any]) -> int:
+    """Print the first `rows`, unless they were written to a file."""
     from ..common.console import say
-    from ..training.processes import on_main_process
 
-    for row in rows[:SHOWN] if arguments.out is None else ():
-        say("  ".join(f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row))
-    if arguments.out is None and len(rows) > SHOWN:
-        say(f"... and {len(rows) - SHOWN:,} more rows. To keep them, pass --out with a CSV file.")
-    if json_path:
-        on_main_process(lambda: write_json(json_path, results))
+    if arguments.out is None:
+        for row in rows[:SHOWN]:
+            say("  ".join(f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row))
+        if len(rows) > SHOWN:
+            say(f"... and {len(rows) - SHOWN:,} more rows. To keep them, pass --out with a CSV file.")
     return 0

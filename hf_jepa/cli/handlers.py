@@ -55,11 +55,12 @@ def run_embed(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
     if arguments.data is None:
         column = only_flags(flags, ("data.caption_column",)).get("data.caption_column")
 
-        from ..commands.embed_text import embed_text, texts_in
-        from ..commands.shared import check_not_an_input, writable
+        from ..commands.embed_text import embed_text, embed_text_file
 
-        check_not_an_input(writable(arguments.out), arguments.text_file)
-        embed_text(arguments.model, arguments.text or texts_in(arguments.text_file, column), arguments.out)
+        if arguments.text:
+            embed_text(arguments.model, arguments.text, arguments.out)
+        else:
+            embed_text_file(arguments.model, arguments.text_file, arguments.out, column)
         return 0
     options = _model_options(arguments, only_flags(flags, EMBED_FLAGS))
 
@@ -73,12 +74,10 @@ def run_evaluate(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
     options = _model_options(arguments, only_flags(flags, EVAL_FLAGS))
 
     from ..commands.evaluate import evaluate, report_scores
-    from ..commands.shared import writable
 
-    path = writable(arguments.json) if arguments.json else None
-    options |= {name: getattr(arguments, name) for name in ("probes", "shots", "prompts")}
+    options |= {name: getattr(arguments, name) for name in ("probes", "shots", "prompts", "json")}
     options["baselines"] = [] if arguments.baseline_models == ["none"] else arguments.baseline_models
-    report_scores(evaluate(arguments.model, arguments.train, arguments.test, **options), path)
+    report_scores(evaluate(arguments.model, arguments.train, arguments.test, **options))
     return 0
 
 
@@ -96,7 +95,6 @@ def run_show(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
         arguments.num_frames,
         **data_options,
     )
-    print(f"Wrote {arguments.out}")
     return 0
 
 
@@ -107,18 +105,12 @@ def run_generate(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
     }
 
     from ..commands.generate import generate
-    from ..commands.output import write_json
-    from ..commands.shared import writable
     from ..common.console import say
-    from ..training.processes import on_main_process
 
-    path = writable(arguments.json) if arguments.json else None
-    results = generate(arguments.model, arguments.out, **options)
+    results = generate(arguments.model, arguments.out, json=arguments.json, **options)
     say(f"Wrote {results['images']:,} images to {arguments.out}")
     for name in sorted(results.keys() - {"images"}):
         say(f"{name}: {results[name]:.4g}")
-    if path:
-        on_main_process(lambda: write_json(path, results))
     return 0
 
 
@@ -138,7 +130,7 @@ def run_convert(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
 
     from ..commands.convert import convert
 
-    print(convert(arguments.checkpoint, arguments.folder, arguments.encoder, heads, settings.hub_license))
+    convert(arguments.checkpoint, arguments.folder, arguments.encoder, heads, settings.hub_license)
     return 0
 
 

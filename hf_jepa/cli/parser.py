@@ -220,9 +220,11 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("--image_size", type=int, metavar="N", help="Input resolution. Default: the model's.")
     export.set_defaults(run=run_export)
 
-    text = "Turn a checkpoint of Meta's I-JEPA code or of TorchWM into a transformers model."
+    text = "Turn a checkpoint of a run, of Meta's I-JEPA code or of TorchWM into a transformers model."
     convert = commands.add_parser("convert", help=text, description=text)
-    convert.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="The .pth.tar checkpoint to convert.")
+    convert.add_argument(
+        "checkpoint", type=Path, metavar="CHECKPOINT", help="A run's checkpoint-N folder, or a .pth.tar file."
+    )
     convert.add_argument("folder", type=Path, metavar="OUT_DIR", help="Output folder, which must be new or empty.")
     convert.add_argument(
         "--encoder",

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,10 @@ import numpy as np
 from accelerate import PartialState
 from torch import Tensor
 
-from ..backbones.saved_model import Place, SavedModel
+from ..backbones.saved_model import SavedModel
 from ..common.console import say
 from ..common.errors import UsageError
+from ..common.outputs import Outputs, Place
 from ..data.image_set import Item
 from ..data.reading import ImageReader
 from ..data.segmentation_masks import MaskFormat, check_fit
@@ -24,8 +26,7 @@ from ..evaluation.report.overlays import heat_overlay
 from ..evaluation.report.tables import SUBJECT_TITLES, markdown_table
 from .anomaly_data import AnomalyData
 from .options import ANOMALY_FLAGS
-from .output import output_file, write_csv
-from .shared import check_not_an_input, check_outside, data_settings, start, writable
+from .shared import data_settings, start
 
 
 @dataclass(frozen=True)
@@ -46,26 +47,27 @@ def anomalies(
     good: Any = None,
     good_label: str | None = None,
     maps: Place | None = None,
+    json: Place | None = None,
     image_size: int | None = None,
     **data_options: Any,
 ) -> Anomalies:
     """Score each image of `data` by how far its patches are from those of the `good` images. Higher is odder.
 
     Without `good`, the training split of `data` is good and its test split is scored. Of labelled images, the good ones
-    are those of the class `good_label`. `out` is a CSV file to write, and `maps` a folder for a heat map of each image.
+    are those of the class `good_label`. `out` is a CSV file to write, `maps` a new folder for a heat map of each
+    image, and `json` a file for the `results`.
     """
-    path = None if out is None else writable(out, (".csv",))
-    check_not_an_input(path, data, good)
+    outputs = Outputs()
+    path = None if out is None else outputs.add_file(out, "--out", [".csv"])
+    folder = None if maps is None else outputs.add_folder(maps, "--maps", for_pictures=True)
+    json_path = None if json is None else outputs.add_scores(json)
     settings = data_settings(data_options, ANOMALY_FLAGS)
     device, _ = start(None, None)
     saved = SavedModel.find(model)
     if saved.kind.media(saved.config) != "image":
         raise UsageError(f"Anomalies are found in images, and {saved.name} takes videos.")
     settings.expect("image", "`anomalies`")
-    if maps is not None:
-        check_outside(maps, data, good)
-    folder = None if maps is None else writable(Path(maps, "map.png")).parent
-    images = AnomalyData.open(data, good, good_label, settings)
+    images = AnomalyData.open(data, good, good_label, settings, outputs)
 
     encoder = saved.load_encoder(settings, device, image_size)
     scorer = _Scorer(images, encoder.prepare.reader)
@@ -74,11 +76,12 @@ def anomalies(
     ours = DenseSubject.of(encoder, "encoder", reader.settings, resolution)
     bank, detection, scored = scorer.bank(ours), Detection(), []
     threshold = bank.threshold()
-    for item, image, distances in scorer.distances(ours, bank, images.scored, detection):
-        scored.append((item.id, image_score(distances)))
-        if folder and PartialState().is_main_process:
-            with output_file(writable(folder / _map_name(item))) as partial:
-                heat_overlay(image, heat_map(distances, tuple(image.shape[1:])), threshold).save(partial)
+    with outputs.writing_into(folder) if folder and PartialState().is_main_process else nullcontext() as staging:
+        for item, image, distances in scorer.distances(ours, bank, images.scored, detection):
+            scored.append((item.id, image_score(distances)))
+            if staging:
+                (map_path := staging / _map_name(item)).parent.mkdir(parents=True, exist_ok=True)
+                heat_overlay(image, heat_map(distances, tuple(image.shape[1:])), threshold).save(map_path)
     report_unreadable(scorer.read.unreadable)
 
     scored.sort(key=lambda row: -row[1])
@@ -91,7 +94,7 @@ def anomalies(
     results |= {"good_images": len(bank.rows), "image_size": ours.view.side}
     _say_threshold(results, len(bank.held_out))
     if path:
-        write_csv(
+        outputs.write_csv(
             path, ("id", "score", "is_anomaly"), ((id, f"{score:.6f}", int(score > threshold)) for id, score in scored)
         )
     if aurocs := detection.results():
@@ -99,6 +102,8 @@ def anomalies(
         baselines = {each.subject.name: scorer.aurocs(each) for each in (untrained, DenseSubject.of_pixels(ours.view))}
         results |= aurocs | {"baselines": baselines}
         _say_aurocs({"encoder": aurocs, **baselines}, detection, threshold)
+    if json_path:
+        outputs.write_json(json_path, results)
     return Anomalies([id for id, _ in scored], scores, threshold, results)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..common.console import say
 from ..common.errors import UsageError, did_you_mean
+from ..common.outputs import Outputs
 from ..data.classes import class_names
 from ..data.image_set import ImageSet, Item, label_name
 from ..data.opening import find_split
@@ -28,17 +29,24 @@ class AnomalyData:
     good_labels: set[str]  # the spellings of the good class among the labels of `scored`
 
     @classmethod
-    def open(cls, data: Any, good: Any, good_label: str | None, settings: DataSettings) -> "AnomalyData":
+    def open(
+        cls, data: Any, good: Any, good_label: str | None, settings: DataSettings, outputs: Outputs
+    ) -> "AnomalyData":
         if isinstance(good, str | os.PathLike):  # So a table beside the data is not reported as unused.
             settings = settings.model_copy(update={"eval": os.fspath(good)})
-        source, good_label = say_notes(open_with_any_labels(data, settings), uses_masks=True), label_name(good_label)
+        source, good_label = (
+            say_notes(open_with_any_labels(data, settings, outputs), uses_masks=True),
+            label_name(good_label),
+        )
         if good is None:
             advice = "Give the good images as --good."
             known = _whole(find_split(source, "train", advice=advice))
             splits = {"test": find_split(source, settings.split or "test", "validation", advice=advice)}
         else:
             is_same = isinstance(good, str) and isinstance(data, str) and good == data
-            known = _whole(_training_split(source if is_same else say_notes(open_with_any_labels(good, settings))))
+            known = _whole(
+                _training_split(source if is_same else say_notes(open_with_any_labels(good, settings, outputs)))
+            )
             splits = {settings.split: find_split(source, settings.split)} if settings.split else source.splits
         scored = [
             item._replace(id=sample_name({"id": item.id, "split": len(splits) > 1 and name}))

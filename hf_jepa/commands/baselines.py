@@ -4,9 +4,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..backbones.saved_model import Place, SavedModel
+from ..backbones.saved_model import SavedModel
 from ..common.console import say
 from ..common.errors import UsageError
+from ..common.outputs import Place
 from ..evaluation.baselines import Baseline, find_baselines
 from ..hub.files import OBJECTIVE_KEY
 from ..hub.lineage import Lineage

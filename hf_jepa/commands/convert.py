@@ -1,4 +1,4 @@
-"""`hf-jepa convert`: turns a training checkpoint of Meta's I-JEPA code or TorchWM into a transformers model."""
+"""`hf-jepa convert`: turns a checkpoint of ours, of Meta's I-JEPA code or of TorchWM into a transformers model."""
 
 import math
 import re
@@ -8,22 +8,28 @@ from typing import Any
 from huggingface_hub import ModelCardData
 from torch import Tensor
 
-from ..backbones.export import export_models, export_processor
+from ..backbones.export import export_models, export_processor, export_tokenizer
 from ..backbones.kinds import exported_kind
 from ..backbones.settings import SIZES, check_heads
 from ..backbones.weights import load_strictly, read_restricted_pickle
-from ..common.atomic import move_files, staging_folder
+from ..common.console import say
 from ..common.errors import UsageError
+from ..common.outputs import Outputs
+from ..common.processes import on_main_process
 from ..data.settings import DataSettings
-from ..hub.files import CARD_FILE, MODEL_PLACEHOLDER
+from ..hub.files import CARD_FILE, CONFIG_FILE, MODEL_PLACEHOLDER
+from ..hub.lineage import lineage_metadata
 from ..hub.usage import Readout
 from ..models import layouts
 from ..models.encoder import JepaEncoder, JepaEncoderConfig
 from ..models.predictor import JepaPredictor, JepaPredictorConfig
 from ..recipe.reference_config import REFERENCE_BEHAVIOUR
+from ..recipe.schema import Recipe
+from ..run.checkpoint_model import export_of
+from ..run.record import RunRecord
+from ..training.checkpoints import files
 from ..training.progress import Progress
-from .output import writing_to
-from .shared import writable
+from .shared import start
 
 ENCODER_KEYS = {"target": "target_encoder", "student": "encoder"}
 REFERENCE_SIZES = ("tiny", "small", "base", "large", "huge", "giant")  # those that the other code bases share with us
@@ -42,12 +48,66 @@ The {encoder} encoder of an [I-JEPA](https://arxiv.org/abs/2301.08243) training 
 """
 
 
-def convert(checkpoint: Path, out: Path, encoder_name: str, heads: int | None, licence: str) -> str:
-    """Convert `checkpoint` to a transformers model in `out`, and return a summary. Each file is written atomically."""
-    out = out.expanduser().resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UsageError(f"{out} is taken. Give a new or empty folder.")
-    stored, key = read_restricted_pickle(checkpoint.expanduser()), ENCODER_KEYS[encoder_name]
+OWN_CARD = """\
+---
+{metadata}
+---
+
+# Weights of a checkpoint
+
+Step {step:,} of an hf_jepa run with the objective `{objective}`. These weights have not been scored.
+
+```python
+{usage}
+```
+"""
+
+
+def convert(checkpoint: Path, out: Path, encoder_name: str, heads: int | None, licence: str) -> None:
+    """Convert `checkpoint` to a transformers model in the new folder `out`."""
+    outputs, checkpoint = Outputs(), checkpoint.expanduser()
+    out = outputs.add_folder(out, "OUT_DIR")
+    is_ours = checkpoint.is_dir()
+    if is_ours and (encoder_name != "target" or heads):
+        raise UsageError("--encoder and --model.num_attention_heads are for other code's checkpoints. Leave them out.")
+    start(None, None)
+
+    def write() -> str:
+        with outputs.writing_into(out, last=CONFIG_FILE) as staging:
+            if is_ours:
+                return _convert_ours(checkpoint, staging, licence)
+            return _convert_reference(checkpoint, staging, encoder_name, heads, licence)
+
+    say(f"Wrote {on_main_process(write)} to {out}.")
+
+
+def _convert_ours(folder: Path, staging: Path, licence: str) -> str:
+    if not (folder / files.MANIFEST_FILE).exists():
+        raise UsageError(f"{folder} is no checkpoint. Give a run's checkpoint-N folder, or a .pth.tar file.")
+    files.verify(folder)
+    record = RunRecord.from_checkpoint(checkpoint := files.read(folder))
+    recipe = Recipe.from_layers(record.settings)
+    export, objective = export_of(checkpoint, record, recipe), recipe.objective
+    export_models(export.models, staging, Progress().run_id, objective.name, readout=export.readout, data=export.data)
+    export_processor(staging, export.readout.image_size, export.data)
+    if tokenizer_files := objective.tokenizer_files():
+        export_tokenizer(staging, tokenizer_files, export.data.is_video)
+    licence = recipe.hub_license if licence == "unknown" else licence
+    sources = [source for source in (record.lineage, record.teacher_lineage, objective.text_lineage) if source]
+    card = OWN_CARD.format(
+        metadata=ModelCardData(
+            library_name="transformers", license=licence, **lineage_metadata(sources, licence)
+        ).to_yaml(),
+        step=checkpoint.step,
+        objective=objective.name,
+        usage=export.usage(MODEL_PLACEHOLDER, is_classifier=False),
+    )
+    (staging / CARD_FILE).write_text(card, encoding="utf-8")
+    return f"the weights of step {checkpoint.step:,} (licence: {licence})"
+
+
+def _convert_reference(checkpoint: Path, staging: Path, encoder_name: str, heads: int | None, licence: str) -> str:
+    stored, key = read_restricted_pickle(checkpoint), ENCODER_KEYS[encoder_name]
     if not isinstance(stored, dict) or stored.get(key) is None:
         found = ", ".join(map(str, list(stored)[:12])) if isinstance(stored, dict) else type(stored).__name__
         advice = " Pass --encoder student." if isinstance(stored, dict) and "encoder" in stored else ""
@@ -62,17 +122,14 @@ def convert(checkpoint: Path, out: Path, encoder_name: str, heads: int | None, l
     metadata = ModelCardData(library_name="transformers", pipeline_tag="image-feature-extraction", license=licence)
     usage = exported_kind(models).usage(MODEL_PLACEHOLDER, data, Readout(config.image_size))
 
-    writable(out / CARD_FILE)
-    with writing_to(out), staging_folder(out) as staging:
-        export_models(models, staging, Progress().run_id, "ijepa")
-        export_processor(staging, config.image_size, data)
-        card = CARD.format(metadata=metadata.to_yaml(), encoder=encoder_name, usage=usage)
-        (staging / CARD_FILE).write_text(card, encoding="utf-8")
-        move_files(staging, out)
+    export_models(models, staging, Progress().run_id, "ijepa")
+    export_processor(staging, config.image_size, data)
+    card = CARD.format(metadata=metadata.to_yaml(), encoder=encoder_name, usage=usage)
+    (staging / CARD_FILE).write_text(card, encoding="utf-8")
     return (
-        f"Wrote the {encoder_name} encoder ({config.hidden_size} wide, {config.num_hidden_layers} deep, "
-        f"{config.num_attention_heads} heads; {config.image_size} px in patches of {config.patch_size}) "
-        f"{'and its predictor' if 'predictor' in models else 'with no predictor'} to {out}. Licence: {licence}."
+        f"the {encoder_name} encoder ({config.hidden_size} wide, {config.num_hidden_layers} deep, "
+        f"{config.num_attention_heads} heads; {config.image_size} px in patches of {config.patch_size}; licence: "
+        f"{licence}) {'and its predictor' if 'predictor' in models else 'with no predictor'}"
     )
 
 

@@ -1,29 +1,29 @@
 """`hf-jepa embed`: one row of features for each image, video or window of a video."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from accelerate import PartialState
 
-from ..backbones.saved_model import Place
 from ..backbones.video_encoder import VideoEncoder, VideoViews
 from ..common.console import say
 from ..common.errors import UsageError
+from ..common.outputs import Outputs, Place
 from ..data.formats import UnreadableImage
 from ..data.image_set import ImageSet, Item
 from ..data.reading import as_unreadable
 from ..data.sources.source import Split
 from ..data.streams import Fetched, Stream
 from ..data.video.reading import ClipReader
-from ..evaluation.features.feature_files import SUFFIXES, Columns, index_path, write_features
+from ..evaluation.features.feature_files import ARRAY_SUFFIXES, SUFFIXES, Columns, index_path, write_features
 from .frozen_model import FrozenModel, splits_to_embed
 from .options import EMBED_FLAGS
-from .output import writing_to
-from .shared import check_not_an_input, data_settings, open_source, writable
+from .shared import data_settings, open_source
 
 
 @dataclass(frozen=True)
@@ -58,15 +58,15 @@ def embed(
     By default `pooling` is the one that the model's export records, or else the mean patch token. For a dual encoder
     it is the unit vector that is aligned with text.
     """
-    path = None if out is None else writable(out, SUFFIXES)
+    outputs = Outputs()
+    path = None if out is None else add_features_file(outputs, out)
     if path and path.suffix == ".csv" and pooling == "dense":
         raise UsageError("A CSV file holds one vector for each sample. Write dense features to .npy or .parquet.")
-    check_not_an_input(path, data)
     settings, video_views = data_settings(data_options, EMBED_FLAGS), VideoViews(clips, crops, num_frames)
     frozen = FrozenModel.find(model, settings, pooling, image_size, batch_size, num_workers, video_views)
     if window_step is not None and not (settings.is_video and clips == 1 and 0 < window_step < math.inf):
         raise UsageError("window_step needs a video model, a time above 0, and no clips.")
-    splits, encoder = splits_to_embed(open_source(data, settings), settings), frozen.encoder
+    splits, encoder = splits_to_embed(open_source(data, settings, outputs), settings), frozen.encoder
     heads = [split if isinstance(split, ImageSet) else split.head(16) for split in splits.values()]
     labelled = any(head.labels for head in heads)
     if isinstance(encoder, VideoEncoder) and window_step:
@@ -78,14 +78,26 @@ def embed(
     batches = frozen.batches(splits, labelled, bool(window_step))
     if path is None:
         return _collect(list(batches))
-    if PartialState().is_main_process:
-        with writing_to(path):
-            write_features(batches, path, frozen.origin())
-        say(f"Wrote {path}" + ("" if path.suffix in (".parquet", ".csv") else f" and {index_path(path)}"))
-    else:
-        for _ in batches:
-            pass
+    write_features_file(outputs, path, batches, frozen.origin())
+    for _ in batches:  # The other processes encode their share for the one that writes.
+        pass
     return None
+
+
+def add_features_file(outputs: Outputs, out: Place) -> Path:
+    path = outputs.add_file(out, "--out", SUFFIXES)
+    if path.suffix in ARRAY_SUFFIXES:
+        outputs.add_file(index_path(path), "--out")
+    return path
+
+
+def write_features_file(
+    outputs: Outputs, path: Path, batches: Iterable[tuple[Columns, np.ndarray]], origin: dict[str, Any] | None = None
+) -> None:
+    if PartialState().is_main_process:
+        with outputs.writing_into(path.parent, last=path.name) as staging:
+            write_features(batches, staging / path.name, origin)
+        say(f"Wrote {path} and {index_path(path)}" if path.suffix in ARRAY_SUFFIXES else f"Wrote {path}")
 
 
 def _windows(split: Split, reader: ClipReader, step_seconds: float) -> Iterator[Item]:

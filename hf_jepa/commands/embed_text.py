@@ -3,18 +3,15 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from accelerate import PartialState
-
-from ..backbones.saved_model import Place, SavedModel
+from ..backbones.saved_model import SavedModel
 from ..backbones.text_tower import TEXTS_AT_ONCE, embed_texts, load_tokenizer, tokenized
 from ..common.console import say
 from ..common.errors import UsageError
+from ..common.outputs import Outputs, Place
 from ..data.captions import read_sentences
-from ..evaluation.features.feature_files import SUFFIXES, write_features
-from .embed import Embeddings
+from .embed import Embeddings, add_features_file, write_features_file
 from .options import EMBED_FLAGS
-from .output import writing_to
-from .shared import data_settings, start, writable
+from .shared import data_settings, start
 
 
 def embed_text(model: Place, texts: str | Sequence[str], out: Place | None = None) -> Embeddings | None:
@@ -23,11 +20,25 @@ def embed_text(model: Place, texts: str | Sequence[str], out: Place | None = Non
     The ids are the texts. The vectors have unit length, so the dot product with a vector that `embed` gives for the
     same model is their cosine similarity.
     """
+    outputs = Outputs()
+    return _embed(model, texts, outputs, None if out is None else add_features_file(outputs, out))
+
+
+def embed_text_file(model: Place, file: Path, out: Place, caption_column: str | None) -> None:
+    """Embed each line of a `.txt` file, or each caption in a table."""
+    outputs = Outputs()
+    path = add_features_file(outputs, out)
+    outputs.check_inputs([file])
+    settings = data_settings({"caption_column": caption_column}, EMBED_FLAGS)
+    settings.expect_captions(True, "")
+    _embed(model, [sentence.captions[0] for sentence in read_sentences(file.expanduser(), settings)], outputs, path)
+
+
+def _embed(model: Place, texts: str | Sequence[str], outputs: Outputs, path: Path | None) -> Embeddings | None:
     texts = [texts] if isinstance(texts, str) else list(texts)
     if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
         raise UsageError("Give one or more texts, none of them empty.")
     texts = [text.encode(errors="replace").decode() for text in texts]
-    path = None if out is None else writable(out, SUFFIXES)
     saved = SavedModel.find(model)
     saved.check_aligns_text("Embedding text needs")
     dual, tokenizer = saved.load(start(None, None)[0]), load_tokenizer(saved.name)
@@ -37,14 +48,5 @@ def embed_text(model: Place, texts: str | Sequence[str], out: Place | None = Non
         say(f"Warning: {truncated:,} texts are cut off at the model's {tokenizer.model_max_length} tokens.")
     if path is None:
         return Embeddings(list(texts), None, embed_texts(dual, tokenizer, texts).numpy())
-    if PartialState().is_main_process:
-        with writing_to(path):
-            write_features((({"id": part}, embed_texts(dual, tokenizer, part).numpy()) for part in parts), path)
-        say(f"Wrote {path}")
+    write_features_file(outputs, path, (({"id": part}, embed_texts(dual, tokenizer, part).numpy()) for part in parts))
     return None
-
-
-def texts_in(file: Path, caption_column: str | None) -> list[str]:
-    settings = data_settings({"caption_column": caption_column}, EMBED_FLAGS)
-    settings.expect_captions(True, "")
-    return [sentence.captions[0] for sentence in read_sentences(file.expanduser(), settings)]

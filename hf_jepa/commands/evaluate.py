@@ -3,17 +3,17 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
 
 from ..backbones.encoder import Encoder
-from ..backbones.saved_model import Place, SavedModel
+from ..backbones.saved_model import SavedModel
 from ..backbones.text_tower import load_tokenizer
 from ..backbones.video_encoder import VideoEncoder, VideoViews
 from ..common.console import say
 from ..common.errors import UsageError
+from ..common.outputs import Outputs, Place
 from ..data.captions import has_captions
 from ..data.classes import class_names
 from ..data.image_set import ImageSet
@@ -39,8 +39,7 @@ from .baselines import baselines_of
 from .evaluate_masks import masked_splits, score_masks
 from .labelled_data import check_cross_validation, check_labels, first_images, open_labelled_sources, train_and_test
 from .options import EVAL_FLAGS, POOLINGS, SEGMENT
-from .output import scratch_folder, write_json
-from .shared import data_settings, start
+from .shared import data_settings, features_folder, start
 
 
 def evaluate(
@@ -59,12 +58,13 @@ def evaluate(
     batch_size: int | None = None,
     num_workers: int | None = None,
     baselines: Sequence[Place] | Place | None = None,
+    json: Place | None = None,
     **data_options: Any,
 ) -> dict[str, Any]:
     """Measure an encoder's accuracy with probes, and compare it with an untrained encoder and with raw pixels.
 
     Returns each probe's accuracy as a fraction, with `baselines.{untrained,pixels}`, `intervals`, `protocols` and,
-    given `shots`, `low_shot`. With several processes, only the main one gets the scores.
+    given `shots`, `low_shot`. With several processes, only the main one gets the scores. `json` is a file for them.
 
     For tags the scores are mean average precisions, and for numbers R², with mean absolute errors under names such as
     `knn_mae`; `metric` says which. The probe "segment", which is the default for images that have masks and no labels,
@@ -85,6 +85,8 @@ def evaluate(
     if pooling not in set(POOLINGS) - {"dense"}:
         raise UsageError(f"pooling must be auto, mean, last4, cls, pooler or aligned, not {pooling!r}.")
     amounts = {str(shot): _amount(str(shot)) for shot in ([shots] if isinstance(shots, str | int) else shots)}
+    outputs = Outputs()
+    json_path = None if json is None else outputs.add_scores(json)
     settings = data_settings(data_options, EVAL_FLAGS)
     device, workers = start(batch_size, num_workers)
     video_views = VideoViews(clips, crops, num_frames)
@@ -98,19 +100,22 @@ def evaluate(
         if test is None or amounts or tuple(probes) != DEFAULT_PROBES:
             raise UsageError("Give --test alone for retrieval and zero-shot scores, or --train for probes and shots.")
         prompts = checked_prompts([prompts] if isinstance(prompts, str) else prompts)
-        images, candidates = _captioned_split(test, settings)
+        images, candidates = _captioned_split(test, settings, outputs)
         encoder, tokenizer = saved.load_encoder(settings, device, image_size, video_views), load_tokenizer(saved.name)
         extract = Extractor(
             encoder.prepare.reader, _subjects(encoder), "aligned", batch_size or encoder.batch_size, workers
         )
         results = TextScores.for_split(images, candidates, extract, tokenizer, prompts).compare(extract.subjects)
-        return results | {"image_size": encoder.image_size} if PartialState().is_main_process else {}
+        results |= {"image_size": encoder.image_size}
+        if json_path:
+            outputs.write_json(json_path, results)
+        return results if PartialState().is_main_process else {}
     if prompts:
         raise UsageError("prompts are for zero-shot scores, which need no --train. Give --test alone.")
     needs_labels = any(probe in PROBES for probe in probes)
     settings.label_column = settings.label_column if needs_labels else NO_LABELS
     sources = open_labelled_sources(
-        [train, *[test] * (test is not None)], settings, needs_labels, uses_masks=SEGMENT in probes
+        [train, *[test] * (test is not None)], settings, outputs, needs_labels, uses_masks=SEGMENT in probes
     )
     splits = train_and_test(sources, settings)
     first = first_images(splits[0])
@@ -130,6 +135,8 @@ def evaluate(
     results = _score_probes(encoder, extract, chosen, splits, others, amounts) if chosen else {}
     if masked and PartialState().is_main_process:
         results = merged(results, score_masks(encoder, *masked, others, image_size))
+    if json_path:
+        outputs.write_json(json_path, results)
     return results
 
 
@@ -162,7 +169,7 @@ def _score_probes(
     others = [other.loaded(encoder.prepare.reader.settings, encoder.image_size, device) for other in others]
     every_subject = [*subjects, *(subject for other in others for subject in other.encoders)]
     extract = replace(extract, subjects=every_subject)
-    with scratch_folder() as scratch:
+    with features_folder() as scratch:
         fitted = StoredSplit.extract_from(splits[0], "train", extract, scratch)
         scored = StoredSplit.extract_from(splits[1], "test", extract, scratch) if splits[1:] else None
         if not PartialState().is_main_process:
@@ -187,7 +194,7 @@ def _subjects(encoder: Encoder) -> list[Subject]:
     return [replace(Subject.of(encoder), encode=Stopwatch(encoder)), Subject.of(encoder.untrained(), "untrained")]
 
 
-def report_scores(results: dict[str, Any], path: Path | None) -> None:
+def report_scores(results: dict[str, Any]) -> None:
     if not PartialState().is_main_process:
         return
     if "text_protocols" in results:
@@ -199,8 +206,6 @@ def report_scores(results: dict[str, Any], path: Path | None) -> None:
     _say_comparisons(results)
     if "recommendation" in results:
         say(f"\n{results['recommendation']['text']}")
-    if path:
-        write_json(path, results)
 
 
 def _say_probes(results: dict[str, Any]) -> None:
@@ -236,10 +241,10 @@ def _amount(shot: str) -> float:
     raise UsageError(f"shots: give a share such as 10%, or a number for each class such as 5, not {shot!r}.")
 
 
-def _captioned_split(test: Any, settings: DataSettings) -> tuple[ImageSet, Candidates]:
+def _captioned_split(test: Any, settings: DataSettings, outputs: Outputs) -> tuple[ImageSet, Candidates]:
     if settings.holdout or settings.streaming:
         raise UsageError("Retrieval compares all of --test with itself, so it takes no data.holdout and no stream.")
-    [source] = open_labelled_sources([test], settings, needs_labels=False, has_train=False)
+    [source] = open_labelled_sources([test], settings, outputs, needs_labels=False, has_train=False)
     named = settings.eval_split or settings.split
     images = find_split(source, *([named] if named else ["test", "validation", "train"]))
     if not isinstance(images, ImageSet):

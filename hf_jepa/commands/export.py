@@ -1,21 +1,20 @@
 """`hf-jepa export`: writes an image encoder or classifier as an ONNX graph, or an encoder as a backbone."""
 
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from ..backbones.onnx_graph import INPUT, Graph, check_installed
-from ..backbones.saved_model import Place, SavedModel
-from ..common.atomic import PARTIAL_SUFFIX, move_files
+from ..backbones.saved_model import SavedModel
 from ..common.console import say
 from ..common.errors import JepaError, UsageError
+from ..common.outputs import Outputs, Place
+from ..common.processes import on_main_process
 from ..data.settings import DataSettings
 from ..hub.usage import POOLING_WORDS
 from .export_backbone import export_backbone
 from .options import EXPORT_FORMATS, EXPORT_POOLINGS
-from .output import writing_to
-from .shared import empty_folder, start, writable
+from .shared import start
 
 GRAPH_FILE = "model.onnx"
 LARGEST_ERROR = 1e-3  # as a share of an output's largest value; rounding stays far below it
@@ -54,27 +53,36 @@ def export(
     saved = SavedModel.find(model)
     if saved.kind.media(saved.config) != "image":
         raise UsageError(f"Only image models can be exported, and {saved.name} takes videos.")
+    outputs = Outputs()
     if format == "backbone":
         if pooling not in (None, "auto"):
             raise UsageError("A backbone gives feature maps, and pools nothing. Leave pooling out.")
+        folder = outputs.add_folder(out, "OUT")
         start(None, None)
-        return export_backbone(saved, empty_folder(out), image_size)
+        return on_main_process(lambda: export_backbone(saved, outputs, folder, image_size))
     check_installed()
     pooling = saved.pooling("aligned" if saved.kind.aligns_text and pooling in (None, "auto") else pooling)
-    path = writable(out if Path(out).suffix.lower() == ".onnx" else Path(out, GRAPH_FILE))
+    path = outputs.add_file(out if Path(out).suffix.lower() == ".onnx" else Path(out, GRAPH_FILE), "OUT")
+    for suffix in (".md", ".data"):  # its notes, and its weights if they are large
+        outputs.add_file(f"{path}{suffix}", "OUT")
     start(None, None)
+    return on_main_process(lambda: _export_graph(saved, outputs, path, pooling, image_size))
+
+
+def _export_graph(
+    saved: SavedModel, outputs: Outputs, path: Path, pooling: str, image_size: int | None
+) -> dict[str, Any]:
     encoder, classifier = saved.load_whole(image_size)
     graph = Graph(encoder, pooling, classifier)
 
     notes = f"{path.name}.md"
-    with writing_to(path), tempfile.TemporaryDirectory(prefix=PARTIAL_SUFFIX, dir=path.parent) as staging:
-        graph.write(Path(staging, path.name))
-        differences = graph.differences(Path(staging, path.name))
+    with outputs.writing_into(path.parent, last=path.name) as staging:
+        graph.write(staging / path.name)
+        differences = graph.differences(staging / path.name)
         for name, (difference, largest) in differences.items():
             if not difference <= max(LARGEST_ERROR * largest, NEGLIGIBLE_ERROR):
                 raise JepaError(f"The graph's {name} differs from torch's by {difference:.2g}, so it was not written.")
-        Path(staging, notes).write_text(_notes(path.name, graph), encoding="utf-8")
-        move_files(Path(staging), path.parent, last=path.name)
+        (staging / notes).write_text(_notes(path.name, graph), encoding="utf-8")
     say(f"Wrote {path}, and how to prepare its input in {notes}.")
     listed = ", ".join(f"{name} {difference:.1e}" for name, (difference, _) in differences.items())
     say(f"Largest difference between ONNX Runtime and torch: {listed}")

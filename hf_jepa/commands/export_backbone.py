@@ -8,12 +8,11 @@ from huggingface_hub import ModelCardData
 from ..backbones.export import export_processor
 from ..backbones.feature_maps import difference, write_backbone
 from ..backbones.saved_model import SavedModel
-from ..common.atomic import move_files, staging_folder
 from ..common.console import say
 from ..common.errors import JepaError
+from ..common.outputs import Outputs
 from ..hub.files import CARD_FILE, CONFIG_FILE, MODEL_PLACEHOLDER
 from ..hub.lineage import Lineage, lineage_metadata
-from .output import writing_to
 
 LARGEST_ERROR = 1e-3  # as a share of the largest feature
 CARD = """\
@@ -40,12 +39,12 @@ name = {model}
 maps = backbone(pixel_values).feature_maps  # each (batch, channels, rows, columns), with channels {channels}"""
 
 
-def export_backbone(saved: SavedModel, folder: Path, image_size: int | None) -> dict[str, Any]:
+def export_backbone(saved: SavedModel, outputs: Outputs, folder: Path, image_size: int | None) -> dict[str, Any]:
     encoder, _ = saved.load_whole(image_size)
     lineage = Lineage.read(
         saved.download(), saved.kind.model_class or type(encoder.backbone.model).__name__, saved.hub_id
     )
-    with writing_to(folder), staging_folder(folder) as staging:
+    with outputs.writing_into(folder, last=CONFIG_FILE) as staging:
         backbone, loading = write_backbone(saved, encoder.image_size, staging)
         error, largest = difference(backbone, encoder)
         if not error <= LARGEST_ERROR * largest:
@@ -63,7 +62,6 @@ def export_backbone(saved: SavedModel, folder: Path, image_size: int | None) -> 
             terms=lineage.terms(),
         )
         (staging / CARD_FILE).write_text(card, encoding="utf-8")
-        move_files(staging, folder, last=CONFIG_FILE)
     say(f"Wrote a {name} to {folder}, and how to load it in {CARD_FILE}.")
     say(f"Largest difference between its last feature map and the model's: {error:.1e}")
     return {"path": str(folder), "class": name, "differences": {"feature_map": error}}

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from ..backbones.encoder import Encoder
-from ..backbones.saved_model import Place, SavedModel
+from ..backbones.saved_model import SavedModel
 from ..backbones.video_encoder import VideoViews
 from ..common.errors import UsageError
+from ..common.outputs import Place
 from ..data.image_set import ImageSet
 from ..data.opening import find_split
 from ..data.settings import DataSettings

@@ -10,10 +10,12 @@ import torch
 from accelerate import PartialState
 
 from ..backbones.encoder import Encoder
-from ..backbones.saved_model import Place, SavedModel
+from ..backbones.saved_model import SavedModel
 from ..backbones.video_encoder import VideoViews
+from ..common.atomic import atomic_file, writing_to
 from ..common.console import progress_bar
 from ..common.errors import UsageError
+from ..common.outputs import Outputs, Place
 from ..data.opening import find_split
 from ..data.settings import DataSettings
 from ..data.unreadable import UnreadableFiles
@@ -23,10 +25,8 @@ from ..evaluation.generation.fidelity import INCEPTION, FeatureNetwork, Statisti
 from ..evaluation.generation.real_images import shrunk
 from ..evaluation.generation.sampling import gather_in_order, generated, own_batches
 from ..evaluation.report.pictures import to_picture
-from ..training.processes import on_main_process
 from .options import IMAGE_READING_FLAGS
-from .output import output_file
-from .shared import data_settings, open_source, start, writable
+from .shared import data_settings, open_source, start
 
 MAX_IMAGES = 1_000_000
 LONGEST_NAME = 60
@@ -46,53 +46,60 @@ def generate(
     real: Any = None,
     feature_network: Place | None = None,
     save_statistics: Place | None = None,
+    json: Place | None = None,
     **data_options: Any,
 ) -> dict[str, Any]:
     """Generate `per_class` images of each class with a prior, and return the number of `images` and any scores.
 
     The files are `out/<label id>-<name>/<number>.png`. Sampling options that are None take the model's defaults.
     With `real`, which is data or a `.npz` of its statistics, the images are compared with it in the features of
-    `feature_network`, by default the standard Inception.
+    `feature_network`, by default the standard Inception. `json` is a file for the result.
     """
     settings = data_settings(data_options, IMAGE_READING_FLAGS)
-    device, workers = start(batch_size, None)
     saved = SavedModel.find(model)
     saved.expect_its_data(settings, VideoViews())
     if not saved.kind.generates:
         raise UsageError(f"Generating needs a model that --objective.name prior has trained, and {saved.name} is none.")
     if real is None and (feature_network or save_statistics or data_options):
         raise UsageError("feature_network, save_statistics and data.* are for scores. Give --real too.")
+    outputs = Outputs()
+    folders = _add_class_folders(outputs, Path(out).expanduser(), saved.config["id2label"])
+    path = outputs.add_file(save_statistics, "--save_statistics", [".npz"]) if save_statistics else None
+    json_path = None if json is None else outputs.add_scores(json)
+    outputs.check_inputs([real])
+    device, workers = start(batch_size, None)
     prior = saved.load(device)
     options = {"num_slots": num_slots, "guidance": guidance, "temperature": temperature}
     _check(prior.config, per_class, seed, guidance_schedule, **options)
-    folders = [
-        Path(out).expanduser() / folder_name(label, name) for label, name in sorted(prior.config.id2label.items())
-    ]
-    on_main_process(lambda: _check_empty(folders))
 
     network, statistics = None, {}
     if real is not None:
-        path = writable(save_statistics, (".npz",)) if save_statistics else None
         with PartialState().local_main_process_first():
             network = FeatureNetwork.load(str(feature_network or INCEPTION), device)
         encoder = saved.encoder_in(prior, settings)
         side = prior.config.tokenizer_config.decoded_size
-        statistics = _real_statistics(real, network, encoder, side, settings, workers)
-        if path and PartialState().is_main_process:
-            with output_file(path) as partial:
-                np.savez(partial, mu=statistics["mu"], sigma=statistics["sigma"])
+        statistics = _real_statistics(real, network, encoder, side, settings, workers, outputs)
+        if path:
+            outputs.write_file(path, lambda partial: np.savez(partial, mu=statistics["mu"], sigma=statistics["sigma"]))
 
     labels, features = np.arange(len(folders)).repeat(per_class).tolist(), []
     batches = generated(prior, labels, batch_size, seed, guidance_schedule=guidance_schedule, **options)
     total = len(own_batches(len(labels), batch_size))
     for rows, images in progress_bar(batches, desc="Generating", total=total, unit=" batches"):
         for row, image in zip(rows, images, strict=True):
-            with output_file(folders[labels[row]] / f"{row % per_class:05}.png") as partial:
-                partial.parent.mkdir(parents=True, exist_ok=True)
+            # Each image has one writer, the process that drew it, so that none need be sent to another.
+            with (
+                writing_to(folder := folders[labels[row]]),
+                atomic_file(folder / f"{row % per_class:05}.png") as partial,
+            ):
+                folder.mkdir(parents=True, exist_ok=True)
                 to_picture(image).save(partial)
         features += [(rows, network(images))] if network else []
     PartialState().wait_for_everyone()
-    return {"images": len(labels)} | (network.scores(gather_in_order(features), statistics) if network else {})
+    results = {"images": len(labels)} | (network.scores(gather_in_order(features), statistics) if network else {})
+    if json_path:
+        outputs.write_json(json_path, results)
+    return results
 
 
 def folder_name(label: int, name: str) -> str:
@@ -114,19 +121,27 @@ def _check(config: Any, per_class: int, seed: int, schedule: str | None, **optio
         raise UsageError(f"guidance_schedule must be linear or constant, not {schedule!r}.")
 
 
-def _check_empty(folders: list[Path]) -> None:
-    writable(folders[0].with_name("any.png"))
-    if taken := [*filter(Path.is_file, folders), *(path.parent for path in folders[0].parent.glob("[0-9]*-*/*.png"))]:
-        raise UsageError(f"{taken[0]} already holds images. Choose another --out.")
+def _add_class_folders(outputs: Outputs, out: Path, classes: dict[str, str]) -> list[Path]:
+    """The folder of each class, in the order of their ids. Another prior's images must not mix with these."""
+    if taken := next(out.glob("[0-9]*-*/*.png"), None):
+        raise UsageError(f"{taken.parent} already holds images. Choose another --out.")
+    names = [folder_name(int(label), classes[label]) for label in sorted(classes, key=int)]
+    return [outputs.add_folder(out / name, "--out", for_pictures=True) for name in names]
 
 
 def _real_statistics(
-    real: Any, network: FeatureNetwork, encoder: Encoder, side: int, settings: DataSettings, workers: int
+    real: Any,
+    network: FeatureNetwork,
+    encoder: Encoder,
+    side: int,
+    settings: DataSettings,
+    workers: int,
+    outputs: Outputs,
 ) -> Statistics:
     """Read or compute the feature statistics of `real`. Images are first resized to match the generated ones."""
     if isinstance(real, str | Path) and str(real).lower().endswith(".npz"):
         return network.read_statistics(Path(real).expanduser())
-    split = find_split(open_source(real, settings), settings.split or "train")
+    split = find_split(open_source(real, settings, outputs), settings.split or "train")
     subject = Subject(network.name, lambda views, _: network(shrunk(views, side)), prepare=encoder.prepare.view)
     extract = Extractor(encoder.prepare.reader, [subject], "mean", encoder.batch_size, workers)
     unreadable = UnreadableFiles(settings.max_unreadable)

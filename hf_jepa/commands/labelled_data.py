@@ -5,6 +5,7 @@ from typing import Any
 
 from ..common.console import say
 from ..common.errors import UsageError
+from ..common.outputs import Outputs
 from ..data.classes import class_names, label_counts, labelled_rows
 from ..data.holdout import check_grouping, divided, held_out_rows
 from ..data.image_set import ImageSet
@@ -39,6 +40,7 @@ class _Sources:
 def open_labelled_sources(
     places: list[Any],
     settings: DataSettings,
+    outputs: Outputs,
     needs_labels: bool = True,
     has_train: bool = True,
     uses_masks: bool = False,
@@ -46,7 +48,7 @@ def open_labelled_sources(
     """Open places or Python data sets, whose labels are all read alike, and say what is not used."""
 
     def open_all() -> _Sources:
-        return _Sources([open_with_any_labels(data, settings) for data in places], has_train)
+        return _Sources([open_with_any_labels(data, settings, outputs) for data in places], has_train)
 
     sources = open_labelled(open_all, settings, needs_labels).sources
     return [say_notes(source, uses_masks) for source in sources]

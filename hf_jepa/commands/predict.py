@@ -13,10 +13,10 @@ from accelerate.utils import broadcast_object_list
 from torch import Tensor
 
 from ..backbones.heads import targets_of
-from ..backbones.saved_model import Place
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.fast_linear import use_fast_linears
+from ..common.outputs import Outputs, Place
 from ..data.classes import labelled_rows
 from ..data.image_set import ImageSet, Subset
 from ..data.opening import find_split
@@ -31,9 +31,8 @@ from ..evaluation.probes.predictor import Predictor
 from .frozen_model import FrozenModel, splits_to_embed
 from .labelled_data import check_labels, open_labelled_sources
 from .options import PREDICT_FLAGS
-from .output import scratch_folder, write_csv
 from .saved_classifier import NewClassifier
-from .shared import check_not_an_input, data_settings, open_source, sample_name, writable
+from .shared import data_settings, features_folder, open_source, sample_name
 
 TAG_SEPARATOR, NO_TAGS = ";", "[]"
 NAMED_CLASSES = 5
@@ -56,33 +55,36 @@ def predict(
     *,
     train: Any = None,
     save: Place | None = None,
+    json: Place | None = None,
     pooling: str | None = None,
     image_size: int | None = None,
     batch_size: int | None = None,
     num_workers: int | None = None,
     **data_options: Any,
 ) -> Predictions:
-    """Predict a label for each sample of `data`. `out` is a CSV file to write.
+    """Predict a label for each sample of `data`. `out` is a CSV file to write, and `json` one for the score.
 
     With `train`, a linear model is fitted to the labels there, on the features of any frozen encoder, and `save` is a
     folder in which to keep the two as a transformers classifier. Without `train`, `model` must be an image classifier.
     """
     if pooling == "dense":
         raise UsageError("A prediction needs one vector for each sample, so it cannot take the pooling `dense`.")
-    path, settings = None if out is None else writable(out, (".csv",)), data_settings(data_options, PREDICT_FLAGS)
-    check_not_an_input(path, data, train)
+    outputs, settings = Outputs(), data_settings(data_options, PREDICT_FLAGS)
+    path = None if out is None else outputs.add_file(out, "--out", [".csv"])
+    folder = None if save is None else outputs.add_folder(save, "--save")
+    json_path = None if json is None else outputs.add_scores(json)
     frozen = FrozenModel.find(model, settings, pooling, image_size, batch_size, num_workers)
     if train is None:
         _check_classifier(frozen, save, pooling)
     unlabelled = settings.model_copy(update={"label_column": NO_LABELS})
-    splits = splits_to_embed(open_source(data, unlabelled), settings)
+    splits = splits_to_embed(open_source(data, unlabelled, outputs), settings)
 
     head: Callable[[Tensor], Tensor]
     if train is None:
         targets, head, expected = _use_classifier(frozen), torch.clone, {}
     else:
-        classifier = None if save is None else NewClassifier.plan(frozen, save, pooling in (None, "auto"))
-        labelled = _labelled_split(train, frozen)
+        classifier = None if folder is None else NewClassifier.plan(frozen, outputs, folder, pooling in (None, "auto"))
+        labelled = _labelled_split(train, frozen, outputs)
         targets, predictor = _fit(labelled, frozen, classifier)
         head, expected = predictor.layer, predictor.expected
         if classifier and PartialState().is_main_process:
@@ -96,7 +98,9 @@ def predict(
         confidences += own_confidences
     predictions = Predictions(ids, labels, np.array(confidences) if confidences else None, expected)
     if path:
-        _write(path, predictions)
+        _write(outputs, path, predictions)
+    if json_path:
+        outputs.write_json(json_path, expected)
     return predictions
 
 
@@ -123,8 +127,8 @@ def _use_classifier(frozen: FrozenModel) -> Targets:
     return targets_of(classifier.config)
 
 
-def _labelled_split(train: Any, frozen: FrozenModel) -> Split:
-    [source] = open_labelled_sources([train], frozen.settings)
+def _labelled_split(train: Any, frozen: FrozenModel, outputs: Outputs) -> Split:
+    [source] = open_labelled_sources([train], frozen.settings, outputs)
     check_labels([split := find_split(source, "train")], frozen.settings)
     if others := [name for name, each in source.splits.items() if each is not split]:
         say(f"Note: only the training split of {source.location} is fitted to, and not {' or '.join(others)}.")
@@ -137,7 +141,7 @@ def _labelled_split(train: Any, frozen: FrozenModel) -> Split:
 def _fit(labelled: Split, frozen: FrozenModel, classifier: NewClassifier | None) -> tuple[Targets, Predictor]:
     if classifier:
         classifier.match()
-    with scratch_folder() as scratch:
+    with features_folder() as scratch:
         stored = StoredSplit.extract_from(labelled, "train", frozen.extractor, scratch)
         if len(set(stored.labels)) < 2:
             raise UsageError("The training samples that can be read all have the same label.")
@@ -186,13 +190,13 @@ def _decide(outputs: Tensor, targets: Targets) -> tuple[list[Any], list[float]]:
     return [targets.names[number] for number in numbers], confidences.tolist()
 
 
-def _write(path: Path, predictions: Predictions) -> None:
+def _write(outputs: Outputs, path: Path, predictions: Predictions) -> None:
     if predictions.confidences is None:
         values = (TAG_SEPARATOR.join(f"{each:.7g}" for each in np.atleast_1d(label)) for label in predictions.labels)
-        write_csv(path, ("id", "prediction"), zip(predictions.ids, values, strict=True))
+        outputs.write_csv(path, ("id", "prediction"), zip(predictions.ids, values, strict=True))
     else:
         labels = (
             TAG_SEPARATOR.join(label) or NO_TAGS if isinstance(label, list) else label for label in predictions.labels
         )
         confidences = (f"{each:.4f}" for each in predictions.confidences)
-        write_csv(path, ("id", "label", "confidence"), zip(predictions.ids, labels, confidences, strict=True))
+        outputs.write_csv(path, ("id", "label", "confidence"), zip(predictions.ids, labels, confidences, strict=True))

@@ -13,10 +13,9 @@ from ..backbones.export import export_models, export_processor
 from ..backbones.heads import head_config, last_layers
 from ..backbones.kinds import exported_kind, trained_backbone
 from ..backbones.parent import Parent
-from ..backbones.saved_model import Place
-from ..common.atomic import move_files, staging_folder
 from ..common.console import say
 from ..common.errors import UsageError
+from ..common.outputs import Outputs
 from ..data.targets import Targets
 from ..evaluation.evaluator import Subject
 from ..hub.files import CARD_FILE, CONFIG_FILE, LABEL_TYPE_KEY, MODEL_PLACEHOLDER
@@ -24,8 +23,6 @@ from ..hub.lineage import lineage_metadata
 from ..hub.usage import Readout
 from ..training.progress import Progress
 from .frozen_model import FrozenModel
-from .output import writing_to
-from .shared import empty_folder
 
 CARD = """\
 ---
@@ -48,17 +45,18 @@ A linear layer on a frozen encoder, fitted by hf_jepa. {lineage} {expectation}
 
 @dataclass
 class NewClassifier:
+    outputs: Outputs
     folder: Path
     frozen: FrozenModel
     may_change_pooling: bool
     first_column = 0  # of the last layer's input, at which the features begin
 
     @classmethod
-    def plan(cls, frozen: FrozenModel, folder: Place, may_change_pooling: bool) -> "NewClassifier":
+    def plan(cls, frozen: FrozenModel, outputs: Outputs, folder: Path, may_change_pooling: bool) -> "NewClassifier":
         saved = frozen.saved
         if frozen.settings.is_video or not saved.kind.can_be_parent:
             raise UsageError(f"--save needs an image model that a run can start from, and {saved.name} is none.")
-        return cls(empty_folder(folder), frozen, may_change_pooling)
+        return cls(outputs, folder, frozen, may_change_pooling)
 
     @cached_property
     def parent(self) -> Parent:
@@ -116,11 +114,10 @@ class NewClassifier:
             usage=exported_kind(models).usage(MODEL_PLACEHOLDER, data, readout, is_classifier=True),
             terms=lineage.terms(),
         )
-        with writing_to(self.folder), staging_folder(self.folder) as staging:
+        with self.outputs.writing_into(self.folder, last=CONFIG_FILE) as staging:
             export_models(models, staging, Progress().run_id, "classify", readout=readout, data=data)
             export_processor(staging, encoder.image_size, data)
             (staging / CARD_FILE).write_text(card, encoding="utf-8")
-            move_files(staging, self.folder, last=CONFIG_FILE)
         say(f"Saved the classifier in {self.folder}")
 
     def _build(self, targets: Targets) -> Any:

@@ -13,19 +13,18 @@ from accelerate import PartialState
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..backbones.saved_model import Place
 from ..common.console import progress_bar, say
 from ..common.errors import UsageError
+from ..common.outputs import Outputs, Place
 from ..common.settings import listed
 from ..data.settings import NO_LABELS
 from ..data.unreadable import UnreadableFiles
-from ..evaluation.features.feature_files import write_features
+from ..evaluation.features.feature_files import index_path, write_features
 from ..evaluation.features.gallery import FeatureFile
 from ..evaluation.features.neighbours import nearest_rows
 from .frozen_model import FrozenModel, splits_to_embed
 from .options import SEARCH_FLAGS
-from .output import scratch_folder, write_csv
-from .shared import check_not_an_input, data_settings, open_source, sample_name, writable
+from .shared import data_settings, features_folder, open_source, sample_name
 
 DUPLICATE_SIMILARITY = 0.98
 MAX_FOR_DUPLICATES, MAX_TOP = 1_000_000, 10_000
@@ -63,19 +62,21 @@ def search(
         raise UsageError(f"top must be from 1 to {MAX_TOP:,}, and min_similarity from -1 to 1.")
     if pooling == "dense":
         raise UsageError("A search compares one vector for each sample, so it cannot take the pooling `dense`.")
-    path = None if out is None else writable(out, (".csv",))
+    outputs = Outputs()
+    path = None if out is None else outputs.add_file(out, "--out", [".csv"])
     gallery, settings = FeatureFile.find(data), data_settings(data_options, SEARCH_FLAGS)
-    check_not_an_input(path, data, *listed(like))
+    if gallery:
+        outputs.check_inputs([gallery.path, index_path(gallery.path)])
     settings.label_column = NO_LABELS
     origin = gallery.origin if gallery else {}
     pooling = origin.get("pooling") if pooling in (None, "auto") else pooling
     frozen = FrozenModel.find(model, settings, pooling, image_size or origin.get("image_size"), batch_size, num_workers)
-    splits = None if gallery else splits_to_embed(open_source(data, settings), settings)
-    queries = None if like is None else _embed_queries(like, frozen, gallery)
+    splits = None if gallery else splits_to_embed(open_source(data, settings, outputs), settings)
+    queries = None if like is None else _embed_queries(like, frozen, gallery, outputs)
 
     with ExitStack() as stack:
         if gallery is None:
-            stored = stack.enter_context(scratch_folder()) / "features.parquet"
+            stored = stack.enter_context(features_folder()) / "features.parquet"
             write_features(frozen.batches(splits or {}), stored)
             gallery = FeatureFile.find(stored)
         assert gallery is not None
@@ -88,11 +89,13 @@ def search(
                 if match.similarity >= (-2 if min_similarity is None else min_similarity)
             ]
     if path:
-        write_csv(path, Match._fields, ((query, id, f"{similarity:.6f}") for query, id, similarity in matches))
+        outputs.write_csv(path, Match._fields, ((query, id, f"{similarity:.6f}") for query, id, similarity in matches))
     return matches
 
 
-def _embed_queries(like: Any, frozen: FrozenModel, gallery: FeatureFile | None) -> tuple[list[str | int], Tensor]:
+def _embed_queries(
+    like: Any, frozen: FrozenModel, gallery: FeatureFile | None, outputs: Outputs
+) -> tuple[list[str | int], Tensor]:
     given = listed(like)
     are_places = all(isinstance(each, str | os.PathLike) for each in given)
     if not given:
@@ -103,7 +106,7 @@ def _embed_queries(like: Any, frozen: FrozenModel, gallery: FeatureFile | None) 
     ids, features = list[str | int](), []
     for place in given if are_places else [like]:
         is_one_file = are_places and Path(place).expanduser().is_file()
-        for split in open_source(place, settings).splits.values():
+        for split in open_source(place, settings, outputs).splits.values():
             failures = UnreadableFiles(1)
             batches = list(frozen.extractor(split, failures))
             if failures.reasons:

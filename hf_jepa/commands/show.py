@@ -11,16 +11,17 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from ..backbones.encoder import Encoder
-from ..backbones.saved_model import Place, SavedModel
+from ..backbones.saved_model import SavedModel
 from ..backbones.video_encoder import VideoEncoder, VideoViews
+from ..common.console import say
 from ..common.errors import UsageError
+from ..common.outputs import Outputs, Place
 from ..data.formats import UnreadableImage
 from ..data.image_set import Item
 from ..evaluation.report.pictures import pca_maps, similarity_map, to_picture
 from .decodings import decodings
 from .options import SHOW_FLAGS
-from .output import output_file
-from .shared import data_settings, start, writable
+from .shared import data_settings, start
 
 TILE, GAP, HEADING = 224, 6, 22
 MAX_FILES = 64
@@ -40,26 +41,29 @@ def show(
     **data_options: Any,
 ) -> None:
     """Write a picture with a row for each image and a few for each video. `patch` is the query's (row, column)."""
-    path = writable(out, (".png", ".jpg", ".jpeg", ".webp"))
+    outputs = Outputs()
+    path = outputs.add_file(out, "--out", (".png", ".jpg", ".jpeg", ".webp"))
     if len(files) > MAX_FILES:
         raise UsageError(f"show takes at most {MAX_FILES} files, not {len(files):,}.")
-    if any(Path(file).resolve() == path.resolve() for file in files):
-        raise UsageError(f"{path} is one of the inputs. Choose another --out.")
+    outputs.check_inputs(files)
+    outputs.check_files(frame for file in files for frame in Path(file).glob("*"))  # A folder of frames is a video.
     settings = data_settings(data_options, SHOW_FLAGS)
     video_views, device = VideoViews(num_frames=num_frames), start(1, 0)[0]
     saved = SavedModel.find(model)
     saved.expect_its_data(settings, video_views)
     if not saved.kind.decodes:
         encoder = saved.load_encoder(settings, device, image_size, video_views)
-        _save(_feature_maps(encoder, (_read(encoder, file) for file in files), patch), path)
-        return
-    if image_size is not None:
+        columns = _feature_maps(encoder, (_read(encoder, file) for file in files), patch)
+    elif image_size is not None:
         raise UsageError("A decoder draws only at its own size. Leave --image_size out.")
-    whole = saved.load(device)
-    encoder = saved.encoder_in(whole, settings)
-    views = torch.stack([encoder.prepare.view(_read(encoder, file)) for file in files])
-    centre = _chosen(patch, *[encoder.backbone.model.config.grid_size] * 2)
-    _save(decodings(getattr(whole, "tokenizer", whole), views, centre), path)
+    else:
+        whole = saved.load(device)
+        encoder = saved.encoder_in(whole, settings)
+        views = torch.stack([encoder.prepare.view(_read(encoder, file)) for file in files])
+        centre = _chosen(patch, *[encoder.backbone.model.config.grid_size] * 2)
+        columns = decodings(getattr(whole, "tokenizer", whole), views, centre)
+    outputs.write_file(path, _sheet(columns).save)
+    say(f"Wrote {path}")
 
 
 def _read(encoder: Encoder, file: Place) -> Tensor:
@@ -104,14 +108,13 @@ def _tile(picture: Image.Image) -> Image.Image:
     return picture.resize((TILE, TILE), Image.Resampling.NEAREST)
 
 
-def _save(columns: Columns, path: Path) -> None:
+def _sheet(columns: Columns) -> Image.Image:
     sheet = Image.new("RGB", (GAP + len(columns) * (TILE + GAP), HEADING + len(columns[0][1]) * (TILE + GAP)), "white")
     for across, (heading, pictures) in enumerate(columns):
         ImageDraw.Draw(sheet).text((GAP + across * (TILE + GAP), 3), heading, "black", font_size=14)
         for down, picture in enumerate(pictures):
             sheet.paste(_tile(picture), (GAP + across * (TILE + GAP), HEADING + down * (TILE + GAP)))
-    with output_file(path) as partial_path:
-        sheet.save(partial_path)
+    return sheet
 
 
 def _moments(encoder: Encoder, image: Tensor) -> list[tuple[Tensor, Tensor]]:

@@ -9,7 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-PARTIAL_SUFFIX = ".partial"
+from .errors import JepaError, disk_full_cause
+
+PARTIAL_PREFIX = ".partial-"
+LONGEST_KEPT_NAME = 50  # characters, so that a temporary name is never too long
 
 
 class _Terminated(BaseException):
@@ -40,12 +43,36 @@ def cleanup_on_sigterm() -> Iterator[None]:
 
 
 @contextmanager
-def atomic_file(path: Path, *, shared: bool = False) -> Iterator[Path]:
-    """Yield a path to write, with the same suffix, which replaces `path` if the block succeeds.
+def writing_to(place: Path | str, advice: str = "choose another place") -> Iterator[None]:
+    """Wrap work that writes to `place`, to explain a full disk. `advice` is the alternative to freeing space there."""
+    try:
+        with cleanup_on_sigterm():
+            yield
+    except JepaError:
+        raise
+    except Exception as error:  # pyarrow and safetensors wrap the system's errors in their own.
+        if not (cause := disk_full_cause(error)):
+            raise
+        raise JepaError(
+            f"The disk is full: writing to {place} failed ({cause}). Free some space, or {advice}."
+        ) from error
 
-    Pass `shared` where several processes may write `path` at once, as in a cache.
-    """
-    partial = path.with_name(f"{PARTIAL_SUFFIX}-{uuid.uuid4().hex * shared}{path.name}")
+
+def partial_path(path: Path) -> Path:
+    """A hidden name beside `path`, with the same suffix, which no other process and no user has."""
+    return path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex}-{path.name[-LONGEST_KEPT_NAME:]}")
+
+
+def remove_partial_folders(folder: Path, pattern: str) -> None:
+    """Delete what killed writers left of the subfolders that match `pattern`. No live one may be writing those."""
+    for partial in folder.glob(f"{PARTIAL_PREFIX}{'[0-9a-f]' * 32}-{pattern}"):
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yield a path to write, with the same suffix, which replaces `path` if the block succeeds."""
+    partial = partial_path(path)
     try:
         yield partial
         partial.replace(path)
@@ -57,8 +84,7 @@ def atomic_file(path: Path, *, shared: bool = False) -> Iterator[Path]:
 @contextmanager
 def staging_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty folder beside `folder`. Whatever the block leaves in it is deleted."""
-    staging = folder.with_name(folder.name + PARTIAL_SUFFIX)
-    shutil.rmtree(staging, ignore_errors=True)
+    staging = partial_path(folder)
     staging.mkdir(parents=True)
     try:
         yield staging
@@ -70,5 +96,5 @@ def move_files(staging: Path, folder: Path, last: str = "") -> None:
     """Move every file below `staging` into `folder`. The file named `last` moves last, to mark completion."""
     for path in sorted(filter(Path.is_file, staging.rglob("*")), key=lambda path: path.name == last):
         destination = folder / path.relative_to(staging)
-        destination.parent.mkdir(exist_ok=True)
+        destination.parent.mkdir(parents=True, exist_ok=True)
         path.replace(destination)

@@ -1,7 +1,12 @@
 """Failures that the command line reports as a short message, without a traceback."""
 
 import difflib
+import errno
+import os
 from collections.abc import Iterable
+
+# Matched as text, because safetensors and torch wrap the system's errors in their own.
+DISK_FULL = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
 class JepaError(Exception):
@@ -36,3 +41,8 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """The first line of an error's message, without the advice and request ids that libraries add after it."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def disk_full_cause(error: Exception) -> str | None:
+    """The system's words for a full disk or quota, if `error` has them."""
+    return next((words for words in DISK_FULL if words in str(error)), None)

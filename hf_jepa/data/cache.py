@@ -19,7 +19,6 @@ from torch.utils.data import Dataset
 
 from ..common.atomic import atomic_file
 from ..common.errors import UsageError
-from .cache_versions import may_have_been_misread
 from .decoding import is_file
 from .formats import UnreadableImage
 from .image_set import ImageSet, Item
@@ -28,15 +27,15 @@ from .reading import CENTRE, ImageReader, as_unreadable
 from .settings import DataSettings
 from .streams import Fetched
 
-VERSION = 2  # Raise it when the same file would be read as other pixels, and say which in `cache_versions.py`.
-DECIDING_KEYS = {"shrink_to", "num_channels", "high_precision", "intensity_window", "max_pixels"}
+VERSION = 3  # Raise it when the same file would be read as other pixels. Caches are then rebuilt.
+DECIDING_KEYS = {"shrink_to", "num_channels", "bands", "high_precision", "intensity_window", "max_pixels"}
 LEAST_FREE_BYTES = 2 * 10**9
 IMAGES_AT_ONCE = 8
 
 
-def deciding_settings(settings: DataSettings, *more_keys: str) -> dict[str, Any]:
-    """The settings that decide an image's pixels. `bands` counts only if it is given, so older entries stay valid."""
-    return settings.model_dump(include={*DECIDING_KEYS, *more_keys, *settings.changed(["bands"])})
+def pixel_settings(settings: DataSettings, *more_keys: str) -> dict[str, Any]:
+    """All that decides an image's pixels, besides its file."""
+    return {"version": VERSION, **settings.model_dump(include={*DECIDING_KEYS, *more_keys})}
 
 
 @dataclass(frozen=True)
@@ -93,18 +92,7 @@ class CachedReader(ImageReader):
         """Return the item with its stored data already fetched, and the path of its cache entry if it is a file."""
         with as_unreadable():
             stored = item.fetch()
-            return item._replace(fetch=Fetched(stored)), self._find(stored) if is_file(stored) else None
-
-    def _find(self, stored: Any) -> Path:
-        """The path of a file's entry. One from version 1 is taken over if it is right, so it is checked only once."""
-        entry = self._entry(stored, VERSION)
-        if entry.exists() or not (earlier := self._entry(stored, 1)).exists() or may_have_been_misread(stored):
-            return entry
-        if self.least_free_bytes < math.inf:
-            with suppress(OSError):  # The folder is read-only, or another process was first.
-                entry.parent.mkdir(exist_ok=True)
-                earlier.replace(entry)
-        return entry if entry.exists() else earlier
+            return item._replace(fetch=Fetched(stored)), self._entry(stored) if is_file(stored) else None
 
     def _decode_and_keep(self, item: Item, entry: Path | None) -> Tensor:
         image = super().read(item)  # `where` is only for `native_crop`, which is never cached.
@@ -112,9 +100,9 @@ class CachedReader(ImageReader):
             self._write(entry, image)
         return image
 
-    def _entry(self, stored: Any, version: int) -> Path:
-        digest = hashlib.sha256(ascii([version, deciding_settings(self.settings)]).encode())
-        digest.update(_stamp(stored))
+    def _entry(self, stored: Any) -> Path:
+        digest = hashlib.sha256(ascii(pixel_settings(self.settings)).encode())
+        digest.update(identity_of(stored))
         name = digest.hexdigest()
         return self.folder / name[:2] / f"{name[2:32]}.npy"
 
@@ -123,7 +111,7 @@ class CachedReader(ImageReader):
             if shutil.disk_usage(self.folder).free < self.least_free_bytes:
                 raise OSError("the free space is left to checkpoints")
             entry.parent.mkdir(exist_ok=True)
-            with atomic_file(entry, shared=True) as partial:
+            with atomic_file(entry) as partial:
                 np.save(partial, image.permute(1, 2, 0).contiguous().numpy())
         except OSError as error:
             reason = error.strerror or error
@@ -131,11 +119,6 @@ class CachedReader(ImageReader):
 
 
 def identity_of(stored: Any) -> bytes:
-    """Bytes that change when the image does, or the pixels that it is decoded to. They key what is computed from it."""
-    return _stamp(stored) + (f"version {VERSION}".encode() if may_have_been_misread(stored) else b"")
-
-
-def _stamp(stored: Any) -> bytes:
     """Bytes that change when the image does. For a file they are its size, time and path, so it is not read."""
     if isinstance(stored, str | os.PathLike):
         status = Path(stored).stat()

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,11 +13,13 @@ import numpy as np
 from ..common.errors import HoldsVideos, UsageError, first_line
 from .captions import check_captioned, has_captions
 from .classes import labelled_rows
+from .contents import checksums, replaced_sample
 from .evaluation_labels import labelled_by
 from .holdout import check_grouping, divided, held_out_rows
 from .image_set import UNLABELLED, ImageSet, Joined, Subset
 from .label_types import open_labelled
 from .overlap import each_file_once, without_held_out
+from .reading import ImageReader
 from .samplers import Bookmarks, MixedSampler, Sampler, ShuffledSampler
 from .settings import DataSettings
 from .sources.columns import MissingColumn, NoColumns
@@ -25,7 +27,7 @@ from .sources.locations import open_location, open_together
 from .sources.python_datasets import open_python_dataset
 from .sources.source import Source, Split
 from .sources.splits import HELD_OUT, TRAIN, VIDEOS, split_named
-from .streams import Stream, StreamSampler
+from .streams import InMemoryImages, Stream, StreamSampler
 from .targets import Targets
 
 SUPERVISED_HOLDOUT = 0.1
@@ -45,15 +47,36 @@ class RunData:
     targets: Targets  # of the training samples' labels
     is_annotated: bool  # with spans or captions
     notes: list[str]  # sentences for the plan, mostly on what is not used and why
+    is_from_python: bool
 
     @property
     def skipped(self) -> Counter[str]:
         return sum((source.skipped for source in self.sources), Counter())
 
+    @property
+    def _sets(self) -> dict[str, ImageSet | None]:
+        return {"data.train": self.train, "data.eval": self.eval}
+
     @cached_property
     def fingerprints(self) -> dict[str, str | None]:
-        sets = {"data.train": self.train, "data.eval": self.eval}
-        return {key: images.fingerprint(self.is_annotated) if images else None for key, images in sets.items()}
+        return {key: images.fingerprint(self.is_annotated) if images else None for key, images in self._sets.items()}
+
+    @cached_property
+    def contents(self) -> dict[str, str]:
+        """Checksums of some samples. An iterable from Python has none, because a random transform would not show."""
+        return {
+            key: checksums(images)
+            for key, images in self._sets.items()
+            if images and not (self.is_from_python and isinstance(images, InMemoryImages))
+        }
+
+    def replaced(self, contents: dict[str, str], reader: ImageReader, unreadable: Collection[str]) -> str | None:
+        """Say which sample is not what it was when `contents` were taken. None if none is known to differ."""
+        for key, images in self._sets.items():
+            then, now = contents.get(key, ""), self.contents.get(key, "")
+            if images and (name := replaced_sample(images, then, now, reader, unreadable)):
+                return f"{key} does not hold the {reader.settings.noun} that the run began with: {name} has changed"
+        return None
 
 
 class _OpenedSplits(NamedTuple):
@@ -143,8 +166,9 @@ def open_data(
     targets = Targets.of(settings.label_type, labels)
     size = None if streamed else len(train)
     others, is_annotated = _other_splits(sources, splits), settings.spans or settings.reads_captions
+    notes, is_from_python = list(dict.fromkeys(notes)), dataset is not None or eval_dataset is not None
     return RunData(
-        sampler, size, train, evaluation, is_test, sources, others, targets, is_annotated, list(dict.fromkeys(notes))
+        sampler, size, train, evaluation, is_test, sources, others, targets, is_annotated, notes, is_from_python
     )
 
 

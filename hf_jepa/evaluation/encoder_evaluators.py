@@ -14,20 +14,19 @@ def encoder_evaluators(
     run: RunContext, trains_on_labels: bool, is_classifier: bool, always_cross_validates: bool = False
 ) -> list[Evaluator]:
     """Build an encoder run's evaluators. They share one subset of the data, and the first one's features of it."""
-    # A run from an earlier release stays comparable with its step 0: it gets no cross-validation and no new probes.
     subset = EvalSubset(
         run.data.train,
         run.data.eval,
         run.reader,
         run.batch_size,
-        run.earlier_scores is None,
+        run.may_cross_validate,
         always_cross_validates,
         run.pooling,
     )
     run.unreadable |= subset.unreadable
     run.unreadable_held_out |= subset.unreadable_held_out
     evaluators: list[Evaluator] = [Health(subset, run.objective.targets_of)]
-    if subset.has_labels and (run.earlier_scores is None or "knn" in run.earlier_scores):
+    if subset.has_labels and run.may_score("knn"):
         evaluators.append(probes := RunProbes(subset, run.data.eval_is_test, trains_on_labels, is_classifier))
         if probes.repeats:
             noun = run.reader.settings.noun

@@ -28,7 +28,7 @@ class RunContext:
     accelerator: Accelerator
     layout: BatchLayout  # of the training batches
     batch_size: int  # for evaluation
-    earlier_scores: Scores | None = None  # a resumed run's at step 0, if it has no result for each query
+    may_cross_validate: bool = True  # if there are few labels and none is held out
     pooling: str = "mean"  # of the features that are scored
     first_scores: Scores | None = None  # a resumed run's at step 0
 
@@ -36,6 +36,10 @@ class RunContext:
     unreadable: dict[str, str] = field(default_factory=dict)
     unreadable_held_out: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+
+    def may_score(self, name: str) -> bool:
+        """A resumed run gets no score that it did not have at step 0, since nothing would compare with it."""
+        return self.first_scores is None or name in self.first_scores
 
     def subject(self, model: Any, name: str = "encoder") -> Subject:
         """Wrap one of the run's models as a `Subject` that takes the views from `ImageReader.read_view`."""

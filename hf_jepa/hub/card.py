@@ -78,6 +78,7 @@ class ModelCard:
     licence: str
     lineage: Lineage | None
     teacher: Lineage | None
+    text_model: Lineage | None
     parent_role: str  # such as "Training went on from"
     text_model_id: str | None
     alignment_table: str  # empty unless it has a text encoder
@@ -94,7 +95,7 @@ class ModelCard:
             model_name=title,
             eval_results=self._eval_results() or None,
             tags=["hf_jepa", *card_intro.tags],
-            **lineage_metadata([each for each in (self.lineage, self.teacher) if each], self.licence),
+            **lineage_metadata([each for each in (self.lineage, self.teacher, self.text_model) if each], self.licence),
         )
         return TEMPLATE.format(
             metadata=metadata.to_yaml(),
@@ -106,7 +107,8 @@ class ModelCard:
             + (f" {self.teacher.sentence('Its teacher was')}" if self.teacher else "")
             + self._text_tower(),
             parent_terms=(f" {self.lineage.terms()}" if self.lineage else "")
-            + (f" {self.teacher.terms_as_teacher()}" if self.teacher else ""),
+            + (f" {self.teacher.terms_as_teacher()}" if self.teacher else "")
+            + (f" {self.text_model.terms_as_text_model()}" if self.text_model else ""),
             parameters=self.parameters,
             summary=f"{self.summary} {card_intro.caveat}".strip(),
             usage=self.usage,
@@ -124,7 +126,7 @@ class ModelCard:
         name = self.text_model_id
         is_an_id = name and re.fullmatch(REPO_ID_PATTERN, name)
         start = f"[`{name}`](https://huggingface.co/{name})" if is_an_id else "a local model"
-        return f" The text encoder began as {start}, whose terms apply too."
+        return f" The text encoder began as {start}."
 
     def _loading(self) -> str:
         if self.stock_class is None:

@@ -1,14 +1,16 @@
 """What a model card says of the model that a run started from, or learned from."""
 
+import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, hf_hub_download
 
 from ..common.settings import listed
+from .client import HUB_ERRORS, hub_timeout
 from .files import CARD_FILE
 from .settings import LICENCE_PATTERN, REPO_ID_PATTERN
 
@@ -41,6 +43,15 @@ class Lineage:
         ancestor = next((name for name in _texts(metadata, "base_model") if re.fullmatch(REPO_ID_PATTERN, name)), None)
         return cls(class_name, hub_id or ancestor, hub_id is None, licence, details, [*others, *older])
 
+    @classmethod
+    def read_if_at_hand(cls, name: str, class_name: str, hub_id: str | None) -> "Lineage":
+        """Like `read`, for a folder or a Hub model whose card can be had. Otherwise no licence is known."""
+        folder = Path(name or os.devnull).expanduser()
+        if hub_id and not folder.is_dir():
+            with suppress(*HUB_ERRORS), hub_timeout():
+                folder = Path(hf_hub_download(hub_id, CARD_FILE)).parent
+        return cls.read(folder, class_name, hub_id)
+
     @property
     def licences(self) -> list[str]:
         """All licences whose terms still apply, with the parent's first."""
@@ -64,12 +75,17 @@ class Lineage:
             return "Its teacher states no licence."
         return f"It inherits the terms of {self._listed_licences()} from its teacher."
 
+    def terms_as_text_model(self) -> str:
+        if not self.licences:
+            return "No licence is known for the model that its text encoder began as."
+        return f"It inherits the terms of {self._listed_licences()} with its text encoder."
+
     def _listed_licences(self) -> str:
         return " and ".join(f"`{name}`" for name in self.licences)
 
 
 def lineage_metadata(sources: list[Lineage], own_licence: str) -> dict[str, Any]:
-    """The fields about a parent and a teacher for a new card's YAML header, where a later run will read them."""
+    """The fields about the models that went into a new one, for its card's header, where a later run reads them."""
     ids = list(dict.fromkeys(source.hub_id for source in sources if source.hub_id))
     licences = list(dict.fromkeys(name for source in sources for name in source.licences))
     details = next((source.licence_details for source in sources if source.licence == own_licence), {})

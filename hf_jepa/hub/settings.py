@@ -34,8 +34,7 @@ class HubSettings(Settings):
     hub_overwrite: bool = setting(False, "Allow the upload to replace another run's model in the Hub repository.")
     hub_license: str = setting(
         "unknown",
-        "Licence of the model, as a Hub id such as apache-2.0. If not given, that of the model that the run "
-        "starts from.",
+        "Licence of the model, as a Hub id such as apache-2.0. Default: that of the parent, teacher or text model.",
         pattern=LICENCE_PATTERN,
     )
 

@@ -127,6 +127,11 @@ class ObjectiveSettings(Settings):
     def teacher_lineage(self) -> "Lineage | None":
         return None
 
+    @property
+    def text_lineage(self) -> "Lineage | None":
+        """That of the pretrained text model, if the method has one."""
+        return None
+
     def learn_from(self, teacher: "Teacher") -> None:
         """Take the model that `teacher_name` names. Called before `resolve`, and after any `restore_files`."""
 

@@ -16,7 +16,7 @@ from ..evaluation.features.subset_size import affordable_bank_size, subset_sizes
 from ..evaluation.parent_trial import ParentTrial
 from ..recipe.schema import Recipe
 from ..training.deadline import Deadline
-from ..training.trainer import Trainer
+from ..training.loop import TrainingLoop
 from .plan import AUTO_EVALUATIONS
 
 # Of `max_minutes`: the share spent on timing steps, and the share held back for an end that is slower than expected.
@@ -38,7 +38,7 @@ class StepTiming:
     evaluation_seconds: float
 
     @classmethod
-    def measure(cls, trainer: Trainer, evaluate: Callable[[], object], max_minutes: float | None) -> "StepTiming":
+    def measure(cls, trainer: TrainingLoop, evaluate: Callable[[], object], max_minutes: float | None) -> "StepTiming":
         seconds = min(max(TIMING_SHARE * 60 * (max_minutes or 0), SHORTEST_TIMING), LONGEST_TIMING)
         step_seconds = trainer.time_steps(seconds)
         before = time.monotonic()

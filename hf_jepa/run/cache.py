@@ -1,22 +1,20 @@
 """A run's caches of decoded images: where they are, and when they are filled."""
 
-import shutil
-import tempfile
 import time
-import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
 from accelerate import PartialState
+from accelerate.utils import gather_object
 
 from ..common.console import say
 from ..common.machine import Machine
+from ..common.scratch import scratch_folder
 from ..data.cache import CachedReader
 from ..data.memory_cache import MemoryCache
 from ..data.opening import RunData
 from ..data.reading import ImageReader
 from ..recipe.schema import Recipe
-from ..training.processes import on_main_process
 from .plan import global_batch
 
 FILLING_SHARE = 1 / 3  # of `max_minutes`
@@ -29,11 +27,10 @@ def with_cache(reader: ImageReader, recipe: Recipe, cleanup: ExitStack) -> Image
         return CachedReader.open(reader, Path(recipe.data.cache_dir).expanduser(), read_only=recipe.dry_run)
     if not recipe.data.temporary_cache:
         return reader
-    # One name for all, so that the processes of a machine share it.
-    folder = Path(tempfile.gettempdir(), f"hf_jepa-cache-{on_main_process(lambda: uuid.uuid4().hex)}")
-    folder.mkdir(mode=0o700, exist_ok=True)
-    cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-    return CachedReader.open(reader, folder)
+    # The processes of a machine share the folder of their first.
+    state = PartialState()
+    folders = gather_object([cleanup.enter_context(scratch_folder()) if state.is_local_main_process else None])
+    return CachedReader.open(reader, folders[state.process_index - state.local_process_index])
 
 
 def memory_cache(recipe: Recipe, images: int | None, machine: Machine) -> MemoryCache:

@@ -11,11 +11,11 @@ from ..evaluation.report.page import REPORT_FILE
 from ..hub.files import PUBLISHED_FILES
 from ..recipe.yaml_file import RECIPE_FILE
 from ..training.checkpoints.files import steps_in
+from ..training.loader_state import UNREADABLE_FILE
 from ..training.reporting import METRICS_FILE
 
 BEST_FOLDER = "best"
 LOCK_FILE = ".lock"
-PREVIOUS_RECIPE_FILE = "recipe.previous.yaml"  # of an attempt that saved no checkpoint and was started afresh
 
 
 def default_folder(name: str, *, last_used: bool) -> str:
@@ -31,7 +31,7 @@ def default_folder(name: str, *, last_used: bool) -> str:
 def check_free(folder: Path, *, may_restart: bool = False) -> None:
     """Refuse a folder in which a run would overwrite anything, except an attempt that saved nothing."""
     started = (folder / METRICS_FILE).exists() or ((folder / LOCK_FILE).exists() and (folder / RECIPE_FILE).exists())
-    ours = () if started and may_restart else (METRICS_FILE, RECIPE_FILE, REPORT_FILE, BEST_FOLDER)
+    ours = () if started and may_restart else (METRICS_FILE, RECIPE_FILE, REPORT_FILE, UNREADABLE_FILE, BEST_FOLDER)
     taken = [name for name in (*ours, *PUBLISHED_FILES) if (folder / name).exists()]
     if steps_in(folder) or (taken and started and not may_restart):
         raise UsageError(
@@ -44,6 +44,13 @@ def check_free(folder: Path, *, may_restart: bool = False) -> None:
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise UsageError(f"output_dir: {existing} is not a folder that can be written.")
+
+
+def previous_path(path: Path) -> Path:
+    """The first free one of NAME.previous.SUFFIX, NAME.previous-2.SUFFIX and so on."""
+    endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    names = (path.with_name(f"{path.stem}.previous{ending}{path.suffix}") for ending in endings)
+    return next(name for name in names if not os.path.lexists(name))
 
 
 class FolderLock:

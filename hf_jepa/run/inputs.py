@@ -1,6 +1,7 @@
 """Opening what a run learns from: its data, and the model that it starts from."""
 
 import math
+import shlex
 from typing import Any
 
 import torch
@@ -9,19 +10,21 @@ from accelerate import PartialState
 from ..backbones.parent import Parent
 from ..backbones.teacher import Teacher
 from ..common.console import say
-from ..common.errors import HoldsVideos
+from ..common.errors import HoldsVideos, UsageError
 from ..common.fast_linear import use_fast_linears
 from ..common.machine import Machine, asked_threads, keep_freed_memory
+from ..common.processes import on_main_process
 from ..data.captions import without_captions
 from ..data.opening import RunData, open_data
 from ..data.resizing import Resizing
 from ..data.settings import FROM_PYTHON
 from ..data.survey import Survey, survey
 from ..data.unreadable import UnreadableFiles
+from ..data.video.reading import reader_for
 from ..evaluation.parent_trial import ParentTrial
 from ..hub.lineage import Lineage
 from ..recipe.schema import Recipe
-from ..training.processes import on_main_process
+from ..training.checkpoints.files import Checkpoint
 from .parent import describe_start, inherit_settings
 from .record import RunRecord
 
@@ -34,9 +37,13 @@ class RunInputs:
     data: RunData
     unreadable: UnreadableFiles
 
-    def __init__(self, dataset: Any, eval_dataset: Any, record: RunRecord | None) -> None:
-        """`record` is that of the checkpoint, if the run is resumed."""
+    def __init__(
+        self, dataset: Any, eval_dataset: Any, record: RunRecord | None, checkpoint: Checkpoint | None
+    ) -> None:
+        """`record` is that of the `checkpoint`, if the run is resumed."""
         self.dataset, self.eval_dataset, self.record = dataset, eval_dataset, record
+        self.checkpoint_folder = checkpoint.folder if checkpoint else None
+        self.known_unreadable = checkpoint.unreadable if checkpoint else {}
         self.lineage = record.lineage if record else None
         self.parent: Parent | None = None
         self.trial: ParentTrial | None = None
@@ -55,7 +62,7 @@ class RunInputs:
         if recipe.objective.needs_labels:
             recipe.objective.set_targets(self.data.targets)
         if self.record:
-            self.record.check_data(self.data, recipe)
+            self._check_same_data(self.record, recipe)
 
     def open_parent(self, recipe: Recipe) -> None:
         if self.record:  # It has all that a resumed run needs of its parent.
@@ -66,7 +73,7 @@ class RunInputs:
                 parent = Parent.open(name)
             self.parent = inherit_settings(recipe, parent, self.data.train)
             self.lineage, self.start = parent.lineage, describe_start(recipe, self.parent)
-            _warn_of_terms(recipe, name, parent.lineage)
+            _inherit_terms(recipe, name, parent.lineage)
 
     def open_teacher(self, recipe: Recipe) -> None:
         if (name := recipe.objective.teacher_name) is None:
@@ -75,9 +82,12 @@ class RunInputs:
             self.teacher = Teacher.open(name, PartialState().device)
         recipe.objective.learn_from(self.teacher)
         recipe.data.fill(**self.teacher.reading())
-        if recipe.hub_license == "unknown":
-            recipe.hub_license = self.teacher.lineage.licence
-        _warn_of_terms(recipe, name, self.teacher.lineage)
+        _inherit_terms(recipe, name, self.teacher.lineage)
+
+    def credit_text_model(self, recipe: Recipe) -> None:
+        """Take over the terms of the text model, which is known only once the objective is resolved."""
+        if (lineage := recipe.objective.text_lineage) and not self.record:
+            _inherit_terms(recipe, lineage.hub_id or "the text model", lineage)
 
     def survey(self, recipe: Recipe) -> Survey:
         lacking = without_captions(self.data.train) if recipe.data.reads_captions else {}
@@ -120,6 +130,19 @@ class RunInputs:
         # Without those that a checkpoint lists, which may come from all of a stream.
         UnreadableFiles(self.unreadable.max_share, self._unreadable_in_survey | reasons).check(len(self.data.train))
 
+    def _check_same_data(self, record: RunRecord, recipe: Recipe) -> None:
+        reader = reader_for(recipe.data, recipe.model.image_size, recipe.model.num_frames)
+        change = record.changed_listing(self.data) or self.data.replaced(record.contents, reader, self.known_unreadable)
+        if not change:
+            return
+        if not recipe.objective.trains_encoder:
+            raise UsageError(f"Cannot resume: {change}. Restore the data, or start a new run.")
+        raise UsageError(
+            f"Cannot resume: {change}. Restore the data, or start a new run from these weights:\n"
+            f"  hf-jepa convert {shlex.quote(str(self.checkpoint_folder))} weights\n"
+            "  hf-jepa train --model.init_from weights --data.train DATA"
+        )
+
     def _open_either_media(self, recipe: Recipe) -> RunData:
         """Open the data. A method that takes images or videos tries images first, unless a video setting is given."""
         objective, as_given = recipe.objective, recipe.data.model_copy(deep=True)
@@ -134,7 +157,9 @@ class RunInputs:
             return open_data(recipe.data, self.dataset, self.eval_dataset, objective.needs_labels)
 
 
-def _warn_of_terms(recipe: Recipe, name: str, lineage: Lineage) -> None:
+def _inherit_terms(recipe: Recipe, name: str, lineage: Lineage) -> None:
+    if recipe.hub_license == "unknown":
+        recipe.hub_license = lineage.licence
     if recipe.hub_license != lineage.licence or len(lineage.licences) > 1:
         for licence in lineage.licences:
             say(f"Warning: {name} is under the terms of {licence}, which hub_license cannot lift.")

@@ -11,6 +11,7 @@ from ..backbones.kinds import trained_backbone
 from ..backbones.whitening import WhiteningSample
 from ..common.console import say
 from ..common.errors import JepaError, UsageError
+from ..common.processes import on_main_process
 from ..data.unreadable import UnreadableFiles
 from ..evaluation.baselines import Variant, cost_of
 from ..evaluation.evaluator import Judgement, Measurement, PerQuery, merged, per_query_as_text, per_query_from_text
@@ -25,11 +26,10 @@ from ..hub.files import RESULTS_FILE
 from ..hub.usage import Readout
 from ..recipe.schema import Recipe
 from ..training.contract import RESERVED_METRICS
-from ..training.processes import on_main_process
+from ..training.loop import TrainingLoop
 from ..training.progress import Scores
 from ..training.reporting import METRICS_FILE
 from ..training.sharding import whole_model
-from ..training.trainer import Trainer
 from .baselines import (
     BetterParent,
     CenteredParent,
@@ -57,11 +57,10 @@ CHOSEN_BY_THESE_SCORES = "This step was chosen by these very scores, so they are
 class Monitor:
     """Evaluates a run during training, without changing the trainer's state. Every process must make every call."""
 
-    def __init__(self, recipe: Recipe, inputs: RunInputs, trainer: Trainer, whitening: WhiteningSample) -> None:
+    def __init__(self, recipe: Recipe, inputs: RunInputs, trainer: TrainingLoop, whitening: WhiteningSample) -> None:
         self.recipe, self.trainer, self.whitening = recipe, trainer, whitening
         self.data, self.lineage, self.folder = inputs.data, inputs.lineage, Path(recipe.output_dir)
         batch_size = max(min(32, TOKENS_AT_ONCE // recipe.model.cells), recipe.per_device_train_batch_size)
-        earlier_scores = None if inputs.record and inputs.record.first_per_query else trainer.progress.scores.get(0)
         self.context = RunContext(
             self.data,
             whitening.reader,
@@ -69,7 +68,7 @@ class Monitor:
             trainer.accelerator,
             trainer.layout,
             batch_size,
-            earlier_scores,
+            inputs.record.may_cross_validate if inputs.record else True,
             recipe.objective.feature_pooling,
             trainer.progress.scores.get(0),
         )

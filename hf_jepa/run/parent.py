@@ -53,8 +53,6 @@ def inherit_settings(recipe: Recipe, parent: Parent, images: ImageSet) -> Parent
 
     parent = _inherit_pixels(recipe, parent, images)
     recipe.objective.inherit(parent)
-    if recipe.hub_license == "unknown":
-        recipe.hub_license = parent.lineage.licence
     return parent
 
 

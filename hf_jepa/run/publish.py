@@ -8,7 +8,7 @@ from typing import Any
 from ..backbones.export import export_models, export_processor, export_tokenizer
 from ..backbones.kinds import exported_kind
 from ..backbones.model_kind import ModelKind
-from ..common.atomic import move_files, staging_folder
+from ..common.atomic import move_files, remove_partial_folders, staging_folder
 from ..data.opening import RunData
 from ..data.settings import DataSettings
 from ..evaluation.report.tables import score_table, segmentation_table
@@ -19,8 +19,8 @@ from ..hub.lineage import Lineage
 from ..hub.privacy import without_local_names
 from ..hub.usage import Readout
 from ..recipe.schema import Recipe
+from .folder import previous_path
 
-PREVIOUS_CARD_FILE = "README.previous.md"
 NOT_ADAPTED = (
     "No training was kept: these are its parent's weights. Only the centre of its output, its resolution and the bands "
     "that it takes may differ."
@@ -54,7 +54,8 @@ def write_export(
     lineage: Lineage | None,
 ) -> None:
     """Write the model, its card and its results to `folder`. Each file appears atomically, and `results.json` last."""
-    with staging_folder(folder / ".export") as staging:
+    remove_partial_folders(folder, "export")  # The run holds the lock on its folder.
+    with staging_folder(folder / "export") as staging:
         models, kind, is_classifier = export.models, export.kind, recipe.objective.is_classifier
         export_models(models, staging, run_id, recipe.objective.name, results["steps"] > 0, export.readout, export.data)
         export_processor(staging, export.readout.image_size, export.data)
@@ -83,6 +84,7 @@ def write_export(
             licence=recipe.hub_license,
             lineage=lineage,
             teacher=recipe.objective.teacher_lineage,
+            text_model=recipe.objective.text_lineage,
             parent_role="Its weights come from" if is_the_parent else recipe.objective.parent_role,
             text_model_id=getattr(models[""].config, "text_model_id", None),
             alignment_table=text_table(results) if "text_protocols" in results else "",
@@ -96,5 +98,5 @@ def write_export(
             and (folder / CARD_FILE).exists()
             and (folder / CARD_FILE).read_bytes() != (staging / CARD_FILE).read_bytes()
         ):
-            (folder / CARD_FILE).replace(folder / PREVIOUS_CARD_FILE)  # The user may have edited it.
+            (folder / CARD_FILE).rename(previous_path(folder / CARD_FILE))  # The user may have edited it.
         move_files(staging, folder, last=RESULTS_FILE)

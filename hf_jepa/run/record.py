@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ..common.console import say
@@ -14,9 +14,8 @@ from ..hub.settings import HubSettings
 from ..recipe.schema import LENGTH_KEYS, Recipe, text_keys
 from ..training.checkpoints.files import Checkpoint
 from ..training.settings import FREE_ON_RESUME
+from .migration import migrated
 
-# Version 2 reads more label tables, and leaves out masks and repeated files.
-DATA_VERSION = 2
 BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 HISTORY = "length_history"
 MACHINE_KEYS = ("num_threads", "dataloader_num_workers")
@@ -41,11 +40,13 @@ class RunRecord:
     global_batch: int
     images: int | None
     fingerprints: dict[str, str | None]
-    parent: dict[str, Any] | None = None  # the parent's `Lineage`, so that a resume does not need the parent
-    files: dict[str, str] = field(default_factory=dict)  # the objective's `kept_files`, for the same reason
+    contents: dict[str, str]  # checksums of some samples
+    parent: dict[str, Any] | None  # the parent's `Lineage`, so that a resume does not need the parent
+    teacher: dict[str, Any] | None  # the teacher's `Lineage`
+    files: dict[str, str]  # the objective's `kept_files`, for the same reason
+    resizing: Sequence[Any]  # the fields of the `Resizing` that the run took from its parent
     first_per_query: dict[str, str] = field(default_factory=dict)  # the monitor's results at step 0
-    data_version: int = 1  # the `DATA_VERSION` under which the fingerprints were taken
-    resizing: Sequence[Any] = ()  # the fields of the `Resizing` that the run took from its parent
+    may_cross_validate: bool = True  # as at step 0, so that the scores compare
     baselines: Sequence[BaselineScores] = ()  # so that a resume needs none of those models
 
     @classmethod
@@ -61,27 +62,32 @@ class RunRecord:
             global_batch,
             data.size,
             data.fingerprints,
+            data.contents,
             parent,
+            asdict(teacher) if (teacher := recipe.objective.teacher_lineage) else None,
             files,
-            data_version=DATA_VERSION,
-            resizing=list(recipe.data.resizing),
+            list(recipe.data.resizing),
         )
 
     @property
     def lineage(self) -> Lineage | None:
         return Lineage(**self.parent) if self.parent else None
 
+    @property
+    def teacher_lineage(self) -> Lineage | None:
+        return Lineage(**self.teacher) if self.teacher else None
+
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> "RunRecord":
         if "settings" not in checkpoint.run:
             raise UsageError("This checkpoint has no recipe, because a `Trainer` wrote it. Resume it with one.")
         private = dict(checkpoint.private)
-        stored = checkpoint.run.get("baselines", ())
-        names = private.pop(BASELINE_NAMES, ()) or [f"baseline {number}" for number in range(1, len(stored) + 1)]
-        baselines = [
-            BaselineScores.from_json(each)._replace(name=name) for each, name in zip(stored, names, strict=True)
-        ]
-        return cls(**{**checkpoint.run, "settings": checkpoint.run["settings"] | private, "baselines": baselines})
+        given_names = private.pop(BASELINE_NAMES, ())
+        record = migrated(checkpoint.run | {"settings": checkpoint.run["settings"] | private})
+        stored = record["baselines"]
+        names = given_names or [f"baseline {number}" for number in range(1, len(stored) + 1)]
+        scores = [BaselineScores.from_json(each)._replace(name=name) for each, name in zip(stored, names, strict=True)]
+        return replace(cls(**record), baselines=scores)
 
     def public_and_private(self) -> tuple[dict[str, Any], dict[str, Any]]:
         free_text = text_keys()
@@ -104,34 +110,22 @@ class RunRecord:
         length = self._corrected_length(given) or {"max_steps": self._max_steps(_length(given))}
         fixed = length | self._batch_split(given, processes)
         saved = self.settings | (NO_REMOTE_PLACES if is_fork else {})
-        if self.lineage and kept.get("hub_license") == "unknown":
+        if kept.get("hub_license") == "unknown":
             del kept["hub_license"]  # The inherited one stays.
         if given.get("push_to_hub") is False:
             saved = saved | {"hub_strategy": "end"}
         machine = {key: self.settings[key] for key in MACHINE_KEYS if key in self.settings}
         return Recipe.from_layers(saved, kept, fixed), machine | kept | (_length(given) or self.asked_length)
 
-    def check_data(self, data: RunData, recipe: Recipe) -> None:
+    def changed_listing(self, data: RunData) -> str | None:
+        """Say which data does not have the names, labels and captions that it had. None if all does."""
         for key, fingerprint in data.fingerprints.items():
-            if fingerprint == self.fingerprints[key]:
-                continue
-            counts = (
-                f" ({self.images:,} images then, {data.size:,} now)"
-                if self.images and data.size and self.images != data.size
-                else ""
-            )
-            if self.data_version < DATA_VERSION and recipe.flat()[key] == self.settings.get(key):
-                say(
-                    f"Warning: {key} does not read as it did when the run began{counts}. Unless its files have "
-                    "changed, that is because this release finds labels, splits, masks and repeated files that the "
-                    "earlier one missed. The run goes on with the data as it is read now, so its scores may not "
-                    "compare with those of step 0."
-                )
-            else:
-                raise UsageError(
-                    f"Cannot resume: {key} does not hold the files and labels that the run began with{counts}. "
-                    "Restore them, or start a new run."
-                )
+            if fingerprint != self.fingerprints[key]:
+                change = f"{key} does not hold the files and labels that the run began with"
+                if self.images and data.size and self.images != data.size:
+                    change += f" ({self.images:,} images then, {data.size:,} now)"
+                return change
+        return None
 
     def _corrected_length(self, given: dict[str, Any]) -> dict[str, Any]:
         """A run's `recipe.yaml` may be older or newer than its checkpoint. The one with more corrections counts."""

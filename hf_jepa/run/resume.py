@@ -12,7 +12,7 @@ from ..recipe.yaml_file import RECIPE_FILE, read_recipe_file
 from ..training.checkpoints import files
 from ..training.checkpoints.mirrors import Mirror, UrlMirror, mirrored_steps
 from ..training.checkpoints.search import mirrored_run_id, newest_intact
-from .folder import PREVIOUS_RECIPE_FILE, check_free, default_folder
+from .folder import check_free, default_folder, previous_path
 from .record import MACHINE_KEYS, changed_keys, refuse_changes
 
 
@@ -108,7 +108,8 @@ def restarted(folder: Path, given: dict[str, Any], brings_data: bool) -> tuple[R
     changed = changed_keys(given, saved)
     # The recipe's sizes and statistics were fitted to its data, and no fingerprint is there yet to check other data.
     if brings_data or ("data.train" in given and (changed or given["data.train"] != saved.get("data.train"))):
-        say(f"Starting afresh with these settings. The earlier {RECIPE_FILE} is kept as {PREVIOUS_RECIPE_FILE}.")
+        kept = previous_path(folder / RECIPE_FILE).name
+        say(f"Starting afresh with these settings. The earlier {RECIPE_FILE} is kept as {kept}.")
         return None
     refuse_changes(changed, given, saved)
     say(f"Going on with the settings in {folder / RECIPE_FILE}.")

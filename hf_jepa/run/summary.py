@@ -17,7 +17,7 @@ from ..evaluation.report.tables import score_table, segmentation_table
 from ..evaluation.text.table import text_table
 from ..recipe.schema import Recipe
 from ..training.loader_state import UNREADABLE_FILE
-from ..training.trainer import Trainer
+from ..training.loop import TrainingLoop
 from .publish import Export
 
 MIN_COMPARED = 8
@@ -28,7 +28,7 @@ SOURCE_KEYS = ("split", "eval_split", "config", "revision", "image_column", "lab
 OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "lamb": "LAMB", "muon": "Muon"}
 
 
-def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Trainer, scoring: str, start: str) -> str:
+def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: TrainingLoop, scoring: str, start: str) -> str:
     model, layout, objective = recipe.model, trainer.layout, trainer.objective
     batch = f"{layout.global_batch}"
     if layout.global_batch != layout.micro_batch:

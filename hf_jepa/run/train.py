@@ -15,6 +15,8 @@ from ..common.atomic import atomic_file, cleanup_on_sigterm
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.machine import Machine, keep_freed_memory, peak_memory
+from ..common.processes import on_main_process
+from ..common.scratch import remove_abandoned_folders
 from ..data.loading import TrainingData
 from ..data.reading import ImageReader
 from ..data.samplers import ShuffledSampler
@@ -31,15 +33,13 @@ from ..training.checkpoints.store import CheckpointStore, RunInfo
 from ..training.devices import join_processes
 from ..training.faults import explained_faults
 from ..training.interruption import Interrupted
+from ..training.loop import TrainingLoop
 from ..training.objective import Objective
-from ..training.processes import on_main_process
 from ..training.progress import Progress
-from ..training.setup import Setup
-from ..training.trainer import Trainer
 from . import plan, summary
 from .budget import StepTiming, fit_scoring_to_budget, fit_scoring_to_models
 from .cache import fill_cache, memory_cache, with_cache
-from .folder import LOCK_FILE, PREVIOUS_RECIPE_FILE, FolderLock, check_free
+from .folder import LOCK_FILE, FolderLock, check_free, previous_path
 from .inputs import RunInputs
 from .monitor import Monitor
 from .parent import PARENT_FOLDER, parent_recipe
@@ -89,6 +89,7 @@ class _Run:
         self.recipe, self.cleanup = recipe, cleanup
         self.asked = recipe.flat(only_given=True)
         self.state = join_processes()
+        remove_abandoned_folders()
         self.machine = Machine.detect(self.state.device, self.state.num_processes)
         self.folder = on_main_process(lambda: output_folder(recipe))
         self.lock = FolderLock(self.folder)
@@ -138,8 +139,9 @@ class _Run:
     def build(self, dataset: Any, eval_dataset: Any, started: float) -> None:
         """Build the objective, trainer and monitor, and so run the checks that can reject the recipe."""
         recipe = self.recipe
-        inputs = self.inputs = RunInputs(dataset, eval_dataset, self.record)
+        inputs = self.inputs = RunInputs(dataset, eval_dataset, self.record, self.checkpoint)
         self.survey = plan.resolve(recipe, inputs, self.machine)
+        inputs.credit_text_model(recipe)
         scores_fewer = fit_scoring_to_models(recipe, inputs.data, inputs.trial, inputs.teacher_speed)
         if scores_fewer and (inputs.data.size is None or recipe.data.eval):
             inputs.open_data(recipe)  # Those numbers choose a stream's first samples, which a resume must find again.
@@ -214,31 +216,32 @@ class _Run:
         freeze_lower_stages(objective, model)
         return objective
 
-    def _build_trainer(self, objective: Objective, reader: ImageReader, features: FeatureCache | None) -> Trainer:
+    def _build_trainer(self, objective: Objective, reader: ImageReader, features: FeatureCache | None) -> TrainingLoop:
         recipe, data = self.recipe, self.inputs.data
         decodes = features is None or features.reader is reader
         subset, reader = (features.subset, features.reader) if features else (None, reader)
         sampler, size = (ShuffledSampler(subset), len(subset)) if subset else (data.sampler, data.size)
         checkpoint, self.checkpoint = self.checkpoint, None  # Drop it: it is several times the model's size.
-        setup = Setup(
-            TrainingData(
-                sampler,
-                size,
-                reader,
-                self.inputs.unreadable,
-                recipe.objective.needs_labels,
-                source_size=data.size,
-                cache=memory_cache(recipe, size if decodes else None, self.machine),
-            ),
-            CheckpointStore(recipe, self._describe_run),
-            None if recipe.dry_run else checkpoint,
+        batches = TrainingData(
+            sampler,
+            size,
+            reader,
+            self.inputs.unreadable,
+            recipe.objective.needs_labels,
+            source_size=data.size,
+            cache=memory_cache(recipe, size if decodes else None, self.machine),
         )
-        return Trainer(objective, setup, recipe, evaluate=lambda: self.monitor.evaluate())
+        store = CheckpointStore(recipe, self._describe_run)
+        resumed = None if recipe.dry_run else checkpoint
+        return TrainingLoop(objective, batches, recipe, store, resumed, evaluate=lambda: self.monitor.evaluate())
 
     def _describe_run(self) -> RunInfo:
         batch = self.trainer.layout.global_batch
         record = RunRecord.of(self.recipe, self.asked, batch, self.inputs.data, self.inputs.lineage)
-        public, private = replace(record, baselines=self.monitor.baseline_scores).public_and_private()
+        record = replace(
+            record, baselines=self.monitor.baseline_scores, may_cross_validate=self.monitor.context.may_cross_validate
+        )
+        public, private = record.public_and_private()
         public["first_per_query"] = self.monitor.first_per_query  # not a copy, since step 0 is yet to be scored
         return RunInfo(public, private, mirrors_of(self.recipe))
 
@@ -269,7 +272,7 @@ class _Run:
         self.recipe.resume_from_checkpoint = None  # so that the saved recipe repeats the run
         path = self.folder / RECIPE_FILE
         if self.starts_afresh and path.exists():
-            path.replace(path.with_name(PREVIOUS_RECIPE_FILE))
+            path.rename(previous_path(path))
         self.starts_afresh = False
         self._write_recipe(settings or self.recipe)
 

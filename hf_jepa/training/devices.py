@@ -14,8 +14,8 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import TorchDynamoPlugin, parse_flag_from_env, recursively_apply, send_to_device
 
 from ..common.errors import UsageError
+from ..common.processes import leave_process_group
 from ..common.spawning import exit_if_rerunning_the_script
-from .processes import leave_process_group
 from .reporting import check_trackers
 from .settings import TrainingSettings
 

@@ -1,17 +1,13 @@
 """Turning a run's failures into messages that name the setting to change."""
 
-import errno
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-from ..common.errors import JepaError, first_line
+from ..common.errors import JepaError, disk_full_cause, first_line
 from .settings import TrainingSettings
 
-# Matched as text, because safetensors and torch wrap the system's errors in their own.
-DISK_FULL = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 OUT_OF_MEMORY = ["can't allocate memory", "not enough memory", "out of memory", "bad_alloc"]
 WORKER_TROUBLE = ["DataLoader worker (pid", "shared memory"]
 KEPT = "Finished checkpoints are intact: go on with --resume_from_checkpoint auto."
@@ -27,11 +23,6 @@ def explained_faults(settings: TrainingSettings) -> Iterator[None]:
         if explanation := _explain(error, settings):
             raise JepaError(f"{explanation} {KEPT}") from error
         raise
-
-
-def disk_full_cause(error: Exception) -> str | None:
-    """The system's words for a full disk or quota, if `error` has them."""
-    return next((words for words in DISK_FULL if words in str(error)), None)
 
 
 def _explain(error: Exception, settings: TrainingSettings) -> str | None:

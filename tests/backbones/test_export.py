@@ -8,7 +8,7 @@ from transformers import AutoImageProcessor
 
 from hf_jepa import JepaEncoder, JepaPredictor, Recipe, train
 from hf_jepa.data.transforms import Normalize, evaluation_view
-from hf_jepa.training.trainer import Trainer
+from hf_jepa.training.loop import TrainingLoop
 from tests.helpers import TINY, picture, read_file, run_command, run_python, run_script
 from tests.hub_stand_in import TOKEN
 
@@ -39,8 +39,8 @@ def our_pixel_values(folder, image):
 def test_plain_transformers_gives_the_features_of_the_trained_encoder(
     through_the_hub, photos, hub, tmp_path, monkeypatch
 ):
-    trainers, train_for_real = [], Trainer.train
-    monkeypatch.setattr(Trainer, "train", lambda self: (trainers.append(self), train_for_real(self)))
+    trainers, train_for_real = [], TrainingLoop.train
+    monkeypatch.setattr(TrainingLoop, "train", lambda self: (trainers.append(self), train_for_real(self)))
     folder, image = tmp_path / "run", photos / "cat/0.png"
     train(Recipe.from_layers(TINY, {"data.train": str(photos), "output_dir": str(folder), "learning_rate": 0.05}))
     expected = trainers[0].objective.target_encoder(our_pixel_values(folder, image))

@@ -41,7 +41,7 @@ def test_what_no_stock_backbone_can_hold_is_refused(photos, tmp_path):
     for model in (tmp_path / "clip", train_tiny(photos, tmp_path / "s5", {"model.mixer": "s5", "max_steps": 0})):
         with pytest.raises(UsageError, match="No backbone of transformers"):
             export(model, tmp_path / "out", format="backbone")
-    assert not list((tmp_path / "out").iterdir())
+    assert not list(tmp_path.glob("*out"))
 
 
 def test_the_example_trains_a_segmenter_on_it(finished_run, tmp_path):

@@ -10,11 +10,12 @@ import torch
 from PIL import Image
 from transformers import AutoModel
 
-from hf_jepa import Recipe, Trainer, embed, generate, train
+from hf_jepa import Recipe, embed, generate, train
 from hf_jepa.cli import main
 from hf_jepa.commands.generate import folder_name
 from hf_jepa.commands.show import GAP, TILE
 from hf_jepa.recipe.yaml_file import read_recipe_file
+from hf_jepa.training.loop import TrainingLoop
 from tests.helpers import TINY, TINY_PRIOR, TINY_SLOTS, assert_same_run, run_command, run_python, tiny_flags, train_tiny
 from tests.processes import DDP, launch_forked
 
@@ -64,11 +65,11 @@ def test_frozen_parts_stay_as_they_were(finished_run, slots_run, prior_run, phot
 
 
 def test_an_interrupted_first_encoder_goes_on(photos, tmp_path, monkeypatch, capsys):
-    settings, take_steps = TINY_SLOTS | {"objective.encoder_steps": 3}, Trainer._take_steps
+    settings, take_steps = TINY_SLOTS | {"objective.encoder_steps": 3}, TrainingLoop._take_steps
     unbroken = train_tiny(photos, tmp_path / "unbroken", settings)
     with monkeypatch.context() as patch:
         patch.setattr(
-            Trainer, "_take_steps", lambda *given: (signal.raise_signal(signal.SIGTERM), take_steps(*given))[1]
+            TrainingLoop, "_take_steps", lambda *given: (signal.raise_signal(signal.SIGTERM), take_steps(*given))[1]
         )
         assert main(["train", *tiny_flags(photos, tmp_path / "run", settings)]) == 128 + signal.SIGTERM
     assert f"--output_dir {tmp_path / 'run'} --resume_from_checkpoint auto" in capsys.readouterr().out

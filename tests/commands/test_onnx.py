@@ -80,7 +80,7 @@ def test_a_graph_that_differs_is_not_written(tmp_path, monkeypatch):
     monkeypatch.setattr(PixelMap, "forward", lambda self, images: images.float())
     with pytest.raises(JepaError, match="differs from torch's"):
         export(tmp_path / "model", tmp_path / "out")
-    assert not list((tmp_path / "out").iterdir())
+    assert not list(tmp_path.glob("*out"))
 
 
 def test_a_small_output_is_checked_against_its_own_size(tmp_path, monkeypatch):

@@ -13,47 +13,53 @@ from torch.utils.data import IterableDataset
 
 from hf_jepa import UsageError, embed
 from hf_jepa.evaluation.features import feature_files
-from hf_jepa.evaluation.features.feature_files import index_path, write_features
+from hf_jepa.evaluation.features.feature_files import index_path
 from tests.data.makers import encoded
 from tests.helpers import picture, run_command, run_python
 
 TERMINATED = """
 import os, signal, sys
-from pathlib import Path
 import numpy as np
-from hf_jepa.commands.output import writing_to
-from hf_jepa.evaluation.features.feature_files import write_features
+from hf_jepa import embed
 
-def batches():
-    yield {"id": [0]}, np.zeros((1, 2))
-    print(len(os.listdir(path.parent)), flush=True)
-    signal.raise_signal(signal.SIGTERM)
+class Pictures:
+    def __len__(self):
+        return 8
 
-with writing_to(path := Path(sys.argv[1])):
-    write_features(batches(), path)
+    def __getitem__(self, row):
+        if row == 7 and (written := os.listdir(sys.argv[2])):
+            print(len(written), file=sys.stderr, flush=True)
+            signal.raise_signal(signal.SIGTERM)
+        return np.full((16, 16, 3), row, np.uint8)
+
+embed(sys.argv[1], Pictures(), f"{sys.argv[2]}/features.npy", batch_size=2)
 """
 
 
 @pytest.mark.parametrize("suffix", [".npy", ".safetensors", ".parquet"])
-def test_two_writers_of_one_file_leave_one_whole_file(suffix, tmp_path):
-    def rows(value, count, meanwhile=lambda: None):
-        for number in range(count):
-            if number == 2:
-                meanwhile()
-            yield {"id": [number]}, np.full((1, 3), value, np.float32)
-
-    path, alone = tmp_path / "both" / f"features{suffix}", tmp_path / f"features{suffix}"
+def test_two_writers_of_one_file_leave_one_whole_file(suffix, finished_run, tmp_path):
+    path, pictures = tmp_path / "both" / f"features{suffix}", [picture(number) for number in range(6)]
     path.parent.mkdir()
-    write_features(rows(1, 4, lambda: write_features(rows(2, 9), path)), path)
-    write_features(rows(1, 4), alone)
+
+    class Interrupting:
+        def __len__(self):
+            return len(pictures)
+
+        def __getitem__(self, row):
+            if row == 5 and any(path.parent.iterdir()):
+                embed(finished_run, [picture(9)], path)
+            return pictures[row]
+
+    embed(finished_run, Interrupting(), path, batch_size=2)
+    embed(finished_run, pictures, tmp_path / path.name, batch_size=2)
     assert {file.name: file.read_bytes() for file in path.parent.iterdir()} == {
         file.name: file.read_bytes() for file in tmp_path.glob("features*")
     }
 
 
-def test_sigterm_leaves_no_partial_file(tmp_path):
-    done = run_python("-c", TERMINATED, tmp_path / "features.npy")
-    assert (done.returncode, done.stdout, list(tmp_path.iterdir())) == (-signal.SIGTERM, "2\n", [])
+def test_sigterm_leaves_no_partial_file(finished_run, tmp_path):
+    done = run_python("-c", TERMINATED, finished_run, tmp_path)
+    assert (done.returncode, done.stderr[-2:], list(tmp_path.iterdir())) == (-signal.SIGTERM, "1\n", [])
 
 
 def test_a_formula_stays_text_and_can_be_read_back(finished_run, tmp_path):

@@ -14,7 +14,7 @@ from hf_jepa import JepaVideoEncoder, Recipe, UsageError, embed, evaluate, train
 from hf_jepa.cli import main
 from hf_jepa.data.transforms import Normalize, clip_views
 from hf_jepa.evaluation.probes.attentive import AttentiveClassifier
-from hf_jepa.training.trainer import Trainer
+from hf_jepa.training.loop import TrainingLoop
 from tests.data.video.makers import moving_noise, read_clip, write_video
 from tests.helpers import TINY, picture, run_command, run_python, tiny_flags
 
@@ -39,8 +39,8 @@ print(json.dumps(model(**inputs).last_hidden_state.tolist()))
 def test_plain_transformers_gives_the_features_of_the_trained_encoder(
     settings, class_name, videos, hub, tmp_path, monkeypatch
 ):
-    trainers, train_for_real = [], Trainer.train
-    monkeypatch.setattr(Trainer, "train", lambda self: (trainers.append(self), train_for_real(self)))
+    trainers, train_for_real = [], TrainingLoop.train
+    monkeypatch.setattr(TrainingLoop, "train", lambda self: (trainers.append(self), train_for_real(self)))
     places = {"data.train": str(videos), "output_dir": str(folder := tmp_path / "run")}
     train(Recipe.from_layers(TINY, places, {"objective.name": "vjepa", "learning_rate": 0.05}, settings))
     objective, frames = trainers[0].objective, moving_noise(0, count=8)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from hf_jepa import Trainer, embed
+from hf_jepa import embed
 from hf_jepa.cli import main
 from hf_jepa.common.errors import UsageError
 from hf_jepa.data import reading
@@ -17,6 +17,7 @@ from hf_jepa.data.image_set import Item
 from hf_jepa.data.reading import ImageReader
 from hf_jepa.data.settings import DataSettings
 from hf_jepa.data.sources.locations import open_location
+from hf_jepa.training.loop import TrainingLoop
 from tests.helpers import assert_same_run, picture, read_file, tiny_flags, train_tiny
 
 
@@ -146,7 +147,7 @@ def test_large_images_get_a_cache_that_ends_with_the_run(large_photos, tmp_path,
     train_tiny(large_photos, tmp_path / "run")
     assert len(decoded) == 12 + 12
     assert f"shrunk to 128 px, in {tmp_path}" in capsys.readouterr().out
-    assert not list(tmp_path.glob("hf_jepa-cache-*"))
+    assert not list(tmp_path.glob("hf_jepa-*"))
 
 
 def test_a_dry_run_writes_no_cache(large_photos, tmp_path):
@@ -156,7 +157,7 @@ def test_a_dry_run_writes_no_cache(large_photos, tmp_path):
 
 def test_a_time_budget_times_its_steps_on_a_full_cache(large_photos, tmp_path, monkeypatch):
     entries = []
-    monkeypatch.setattr(Trainer, "time_steps", lambda *_: entries.extend(tmp_path.glob("cache/*/*")) or 1.0)
+    monkeypatch.setattr(TrainingLoop, "time_steps", lambda *_: entries.extend(tmp_path.glob("cache/*/*")) or 1.0)
     settings = {"data.cache_dir": tmp_path / "cache", "data.knn_bank_size": 2, "max_minutes": 60}
     train_tiny(large_photos, tmp_path / "run", settings)
     assert len(entries) == 12

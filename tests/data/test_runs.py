@@ -14,16 +14,15 @@ import yaml
 from PIL import Image
 from transformers import AutoImageProcessor
 
-from hf_jepa import JepaEncoder
+from hf_jepa import JepaEncoder, Recipe, train
 from hf_jepa.cli import main
-from hf_jepa.data.loading import BatchLayout
 from hf_jepa.data.transforms import Normalize, evaluation_view
-from hf_jepa.training.setup import training_data_of
 from tests import sabotage
 from tests.data.makers import FILES, as_webdataset, encoded, in_pieces, opened, table, write_files, write_tar, write_zip
 from tests.data.test_decoding import png_header, words
-from tests.helpers import assert_same_run, losses, picture, read_file, read_metrics, tiny_flags, train_tiny
+from tests.helpers import TINY, assert_same_run, losses, picture, read_file, read_metrics, tiny_flags, train_tiny
 from tests.processes import DDP, launch_forked, train_in_process
+from tests.promises.test_stored_runs import Own
 
 MANY = {f"{'cat' if number % 2 else 'dog'}/{number}.png": encoded(picture(number)) for number in range(31)}
 
@@ -118,14 +117,17 @@ def test_deep_images_train_and_the_cards_code_reads_them(bands, settings, tmp_pa
     torch.testing.assert_close(variables["vector"], expected, atol=1e-5, rtol=0)
 
 
-def test_native_crops_are_unscaled_windows_from_all_over():
+def test_native_crops_are_unscaled_windows_from_all_over(tmp_path):
     ramp = np.arange(200, dtype=np.uint8)[None].repeat(50, axis=0)
-    data = training_data_of([ramp])
-    data.reader.settings.native_crop = True
-    data.reader = type(data.reader)(data.reader.settings, 16)
-    rows = next(
-        data.batches(lambda samples, draws: torch.stack([s.image[0, 0] for s in samples]), BatchLayout(200), seed=0)
-    )
+    views = []
+
+    class Looking(Own):
+        def batch_builder(self):
+            return lambda samples, draws: views.extend(samples) or Own.batch_builder(self)(samples, draws)
+
+    settings = {"objective.name": "custom", "data.native_crop": True, "per_device_train_batch_size": 50}
+    train(Recipe(**TINY | settings | {"output_dir": tmp_path}), dataset=[ramp], objective=Looking)
+    rows = torch.stack([sample.image[0, 0] for sample in views])
     assert (rows.diff() == 1).all() and rows.min() < 5 and rows.max() > 194
 
 

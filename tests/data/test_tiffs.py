@@ -7,14 +7,12 @@ import pytest
 import tifffile
 import torch
 import yaml
-from PIL import Image
 
-from hf_jepa.data.cache import CachedReader, identity_of
 from hf_jepa.data.image_set import Item
 from hf_jepa.data.reading import ImageReader
 from hf_jepa.data.settings import DataSettings
-from tests.data.makers import encoded, write_files
-from tests.data.test_damaged_metadata import TURNED_AND_DAMAGED, WITH_EXIF, pixels
+from tests.data.makers import write_files
+from tests.data.test_damaged_metadata import pixels
 from tests.data.test_decoding import COLOUR, npy, tiff
 from tests.helpers import losses, train_tiny
 
@@ -134,26 +132,3 @@ def test_previews_and_masks_are_no_channels():
 def test_pages_are_not_left_out_in_silence(pages):
     with pytest.warns(UserWarning, match="TIFF pages are left out"):
         assert np.array_equal(pixels(appended(pages)), np.atleast_3d(pages[0]))
-
-
-@pytest.mark.parametrize(
-    ("stored", "was_right"),
-    [
-        (encoded(COLOUR, "JPEG"), True),
-        (encoded(Image.fromarray(PLANES[0]), "TIFF"), True),
-        (WITH_EXIF["JPEG"](TURNED_AND_DAMAGED["a maker outside the data"]), False),
-        (appended(PLANES[:3]), False),
-        (tagged(PLANES[0], "255"), False),
-        (npy(with_gaps(FIELD, -9999)), False),
-    ],
-    ids=["JPEG", "TIFF", "lost orientation", "pages", "no data", "marker"],
-)
-@pytest.mark.filterwarnings("ignore:::PIL")
-def test_the_first_cache_is_used_where_it_was_right(stored, was_right, tmp_path):
-    reader = CachedReader.open(ImageReader(DataSettings()), tmp_path)
-    (earlier := reader._entry(stored, 1)).parent.mkdir()
-    np.save(earlier, np.full((2, 2, 3), 7, np.uint8))
-    expected = torch.full((3, 2, 2), 7, dtype=torch.uint8) if was_right else read(stored, high_precision=False)
-    for _ in range(2):
-        assert torch.equal(reader.read(Item(0, None, lambda: stored)), expected)
-    assert (identity_of(stored) == stored) == was_right  # which keys the cache of slots

@@ -107,7 +107,7 @@ def test_a_run_with_little_shared_memory_ends_with_its_workers(number, photos, t
 
 def test_the_latent_cache_is_filled_with_little_shared_memory(photos, slots_run, tmp_path, monkeypatch):
     monkeypatch.setattr(handover, "_free_shared_memory", lambda: 0)
-    monkeypatch.setattr("hf_jepa.Trainer.train", fail(KeyboardInterrupt()))
+    monkeypatch.setattr("hf_jepa.training.loop.TrainingLoop.train", fail(KeyboardInterrupt()))
     settings = TINY_PRIOR | {"objective.tokenizer": slots_run, "objective.latent_cache": tmp_path / "cache"}
     run_words = tiny_flags(photos, tmp_path / "run", settings | {"dataloader_num_workers": 1})
     assert "--shm-size" in run_command("train", *run_words).stdout and list(tmp_path.glob("cache/*.npy"))

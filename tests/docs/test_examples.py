@@ -98,7 +98,8 @@ def short_runs(page, monkeypatch):
 def our_words(words):
     """What reaches `hf-jepa`, however it is started. None for another program."""
     if words[0] == "hf-jepa":
-        return words[1:] + ["--model.num_attention_heads", "2"] * (words[1] == "convert")  # for the tiny checkpoint
+        is_tiny = words[1] == "convert" and words[2].endswith(".pth.tar")
+        return [*words[1:], "--model.num_attention_heads", "2"] if is_tiny else words[1:]
     for place, word in enumerate(words):
         if word in ("hf_jepa", "recipes/pretrain.py", "recipes/slurm.sh"):
             return ["train"] * (word != "hf_jepa") + words[place + 1 :]

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.overrides import TorchFunctionMode
 
-from hf_jepa import Trainer
-from hf_jepa.training import trainer
+from hf_jepa.training import loop
+from hf_jepa.training.loop import TrainingLoop
 from hf_jepa.training.optim.ema import CastWeights
 from tests.helpers import assert_same_run, losses
 
@@ -33,7 +33,7 @@ class ReadsOfValues(TorchFunctionMode):
 
 
 def test_a_step_never_reads_a_value(case, tmp_path, monkeypatch):
-    reads, take_step, steps = ReadsOfValues(), Trainer._take_step, []
+    reads, take_step, steps = ReadsOfValues(), TrainingLoop._take_step, []
 
     def watched(self, batches, clock, rates):
         loaded = iter([next(batches) for _ in range(self.layout.accumulation)])
@@ -41,7 +41,7 @@ def test_a_step_never_reads_a_value(case, tmp_path, monkeypatch):
             steps.append(take_step(self, loaded, clock, rates))
         return steps[-1]
 
-    monkeypatch.setattr(Trainer, "_take_step", watched)
+    monkeypatch.setattr(TrainingLoop, "_take_step", watched)
     case.train(tmp_path, {"gradient_accumulation_steps": 2, "bf16": True})
     assert (len(steps), reads.seen) == (6, [])
     with reads:
@@ -52,14 +52,14 @@ def test_a_step_never_reads_a_value(case, tmp_path, monkeypatch):
 def test_reading_step_results_late_changes_nothing(case, tmp_path, monkeypatch):
     settings = {"logging_steps": 4, "max_steps": 9}
     at_once = case.train(tmp_path / "at once", settings)
-    counted, record_steps = [], trainer.record_steps
+    counted, record_steps = [], loop.record_steps
 
     def counting(results, *rest):
         counted.append(len(results))
         return record_steps(results, *rest)
 
-    monkeypatch.setattr(trainer, "seconds_between_checks", lambda device: 1e9)
-    monkeypatch.setattr(trainer, "record_steps", counting)
+    monkeypatch.setattr(loop, "seconds_between_checks", lambda device: 1e9)
+    monkeypatch.setattr(loop, "record_steps", counting)
     assert_same_run(at_once, case.train(tmp_path / "late", settings))
     assert counted == [1, 2, 1, 2, 2, 1]
 
@@ -67,14 +67,14 @@ def test_reading_step_results_late_changes_nothing(case, tmp_path, monkeypatch):
 @pytest.mark.parametrize("case", ["ijepa", "vjepa", "classify", "slots", "prior"], indirect=True)  # with an average
 def test_the_average_is_cast_once_for_all_passes(case, tmp_path, monkeypatch):
     settings = {"gradient_accumulation_steps": 2, "bf16": True}
-    types_in_passes, accumulate = set(), Trainer._accumulate_gradients
+    types_in_passes, accumulate = set(), TrainingLoop._accumulate_gradients
 
     def noting(self, batches, clock):
         layers = [layer for _, average in self.objective.ema_pairs() for layer in average.modules()]
         types_in_passes.update(layer.weight.dtype for layer in layers if isinstance(layer, nn.Linear))
         return accumulate(self, batches, clock)
 
-    monkeypatch.setattr(Trainer, "_accumulate_gradients", noting)
+    monkeypatch.setattr(TrainingLoop, "_accumulate_gradients", noting)
     cast_once = case.train(tmp_path / "once", settings)
     assert types_in_passes == {torch.bfloat16}
 

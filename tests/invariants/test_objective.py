@@ -4,12 +4,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from hf_jepa import Recipe, Trainer
+from hf_jepa import Recipe
 from hf_jepa.data.loading import Sample
 from hf_jepa.data.opening import open_data
 from hf_jepa.data.rng import Draws
 from hf_jepa.data.video.reading import reader_for
 from hf_jepa.recipe.yaml_file import read_recipe_file
+from hf_jepa.training.loop import TrainingLoop
 from hf_jepa.training.objective import Clock
 from tests.helpers import ROOT, read_metrics
 
@@ -45,7 +46,7 @@ def test_a_pass_reaches_every_trained_parameter_and_changes_no_state(built):
 
 
 def test_a_non_finite_step_changes_nothing(case, tmp_path, monkeypatch):
-    accumulate = Trainer._accumulate_gradients
+    accumulate = TrainingLoop._accumulate_gradients
 
     def spoil_the_third(self, batches, clock):
         result = accumulate(self, batches, clock)
@@ -53,7 +54,7 @@ def test_a_non_finite_step_changes_nothing(case, tmp_path, monkeypatch):
             next(p for p in self.objective.parameters() if p.grad is not None).grad.view(-1)[0] = torch.inf
         return result
 
-    monkeypatch.setattr(Trainer, "_accumulate_gradients", spoil_the_third)
+    monkeypatch.setattr(TrainingLoop, "_accumulate_gradients", spoil_the_third)
     run = case.train(tmp_path, {"milestone_steps": 1})
     for file in ("weights.safetensors", "optimizer.safetensors"):
         before, after = (load_file(run / f"checkpoint-{step}" / file) for step in (2, 3))

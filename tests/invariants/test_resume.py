@@ -26,7 +26,7 @@ def test_twenty_kills_leave_no_trace(case, tmp_path):
     code, output = train_in_process(words, tmp_path / "log")
     assert code == 0, output
     assert_same_run(unbroken, broken)
-    assert not list(broken.glob("*.partial"))
+    assert not list(broken.glob(".partial-*"))
 
 
 def test_resuming_into_another_folder(case, unbroken, tmp_path):

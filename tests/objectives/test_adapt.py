@@ -88,10 +88,10 @@ def test_a_stem_of_small_weights_learns_far_more_slowly_than_the_blocks(unlabell
 
 
 def test_an_average_shares_the_frozen_weights(parent, unlabelled, tmp_path, monkeypatch):
-    from hf_jepa import Trainer
+    from hf_jepa.training.loop import TrainingLoop
 
-    trainers, train = [], Trainer.train
-    monkeypatch.setattr(Trainer, "train", lambda trainer: (trainers.append(trainer), train(trainer)))
+    trainers, train = [], TrainingLoop.train
+    monkeypatch.setattr(TrainingLoop, "train", lambda trainer: (trainers.append(trainer), train(trainer)))
     train_tiny(unlabelled, tmp_path, starting_from(parent, {"model.trainable_layers": 1, "max_steps": 1}))
     [(encoder, average)] = trainers[0].objective.ema_pairs()
     for weight, copied in zip(encoder.parameters(), average.parameters(), strict=True):

@@ -1,61 +1,71 @@
-"""What users' programs may rely on. `interface.txt` may gain lines and options, and must never lose one."""
+"""What users' programs may rely on. `interface.txt` lists what a released manual shows, and all of it must still work.
+
+A new name, option or key needs no line there until it has been released.
+"""
 
 import argparse
-import dataclasses
 import inspect
+import re
+from functools import reduce
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 import pytest
-from transformers import PreTrainedConfig
 
 import hf_jepa
-from hf_jepa import Objective, Recipe, UsageError, embed, train
+from hf_jepa import Recipe, UsageError, embed, train
 from hf_jepa.cli.parser import build_parser
-from hf_jepa.models.dual_encoder import DualEncoderOutput
-from hf_jepa.models.transformer import EncoderOutput
 from hf_jepa.objectives import OBJECTIVES
 
-PINNED = Path(__file__).with_name("interface.txt")
-METHODS = {  # as docs/python.md lists them
-    "Draws": "uniform normal per_sample per_batch",
-    "JepaDualEncoder": "forward embed_pixels embed_text",
-    "JepaEncoder": "forward",
-    "JepaForImageClassification": "forward",
-    "JepaForVideoClassification": "forward",
-    "JepaPredictor": "forward",
-    "JepaSlotPrior": "generate sample_slots",
-    "JepaSlotTokenizer": "encode decode",
-    "JepaVideoEncoder": "forward",
-    "JepaVideoPredictor": "forward",
-    "Objective": "forward batch_builder exports ema_pairs parameter_groups watched_layers after_step describe",
-    "ParameterGroup": "__init__",
-    "Trainer": "__init__ train",
-}
+
+def pinned(section):
+    text = Path(__file__).with_name("interface.txt").read_text()
+    return text.partition(f"[{section}]\n")[2].partition("\n\n")[0].splitlines()
 
 
-def signature(function):
-    """Without annotations, which may become more exact."""
-    whole = inspect.signature(function)
-    plain = [each.replace(annotation=each.empty) for name, each in whole.parameters.items() if name != "self"]
-    return str(whole.replace(parameters=plain, return_annotation=whole.empty))
+def words_of(line):
+    subject, _, words = line.partition(":")
+    return subject, set(words.split())
 
 
-def python_names():
-    yield f"Objective: compares_samples={Objective.compares_samples} needs_labels={Objective.needs_labels}"
-    yield from (
-        f"{each.__name__}: {' '.join(each.__dataclass_fields__)}" for each in (EncoderOutput, DualEncoderOutput)
-    )
-    for name in hf_jepa.__all__:
-        member = getattr(hf_jepa, name)
-        yield name + (signature(member) if inspect.isfunction(member) else "")
-        yield from (f"{name}.{each}{signature(getattr(member, each))}" for each in METHODS.get(name, "").split())
-        if inspect.isclass(member) and issubclass(member, PreTrainedConfig):
-            ours = [base for base in member.__mro__ if base.__module__.startswith("hf_jepa")]
-            keys = sorted({key for base in ours for key in inspect.get_annotations(base)})
-            yield f"{name}: " + " ".join(f"{key}={getattr(member(), key)!r}" for key in keys)
-        elif dataclasses.is_dataclass(member) or hasattr(member, "_fields"):
-            yield f"{name}: " + " ".join(inspect.get_annotations(member))
+def takes(function, arguments):
+    """Whether a call with these arguments, or those before `*` by position, means what it did."""
+    by_position, _, by_name = (re.findall(r"\w+", part) for part in arguments.partition("*"))
+    signature = inspect.signature(function)
+    parameters = [each for name, each in signature.parameters.items() if name != "self"]
+    try:
+        signature.replace(parameters=parameters).bind(*by_position, **dict.fromkeys(by_name))
+    except TypeError:
+        return False
+    names = [each.name for each in parameters]
+    return names[: len(by_position)] == by_position and set(by_name) <= set(names)
+
+
+def test_python_names_keep_their_arguments_and_attributes():
+    for line in pinned("python"):
+        name, _, arguments = line.partition(":")[0].partition("(")
+        assert name.partition(".")[0] in hf_jepa.__all__
+        member = reduce(getattr, name.split("."), hf_jepa)
+        assert not arguments or takes(member, arguments), line
+        attributes = {*dir(member), *getattr(member, "__annotations__", ())}
+        assert words_of(line)[1] <= attributes, line
+
+
+def test_an_argument_may_be_added_but_not_moved_dropped_or_required():
+    assert takes(lambda model, out=None, *, top=1, more=2: None, "model, out, *, top)")
+    assert not takes(lambda out, model, *, top=1: None, "model, out, *, top)")
+    assert not takes(lambda model, out, **options: None, "model, out, *, top)")
+    assert not takes(lambda model, out, *, top, more: None, "model, out, *, top)")
+
+
+def test_commands_keep_their_flags():
+    [commands] = (action for action in build_parser()._actions if isinstance(action, argparse._SubParsersAction))
+    for command, flags in map(words_of, pinned("commands")):
+        taken = set()
+        for action in commands.choices[command]._actions:
+            taken.update(action.option_strings)
+            taken.update(f"{flag}={choice}" for flag in action.option_strings for choice in action.choices or ())
+        assert not flags - taken, command
 
 
 def choices(annotation):
@@ -64,33 +74,13 @@ def choices(annotation):
     return [word for inner in get_args(annotation) for word in choices(inner)]
 
 
-def recipe_keys():
+def test_recipes_keep_their_keys():
     """Each is a flag of `hf-jepa train` too."""
-    sections = {"": Recipe} | {f"{name}.": Recipe.model_fields[name].annotation for name in ("data", "model")}
-    for prefix, section in (sections | {f"{name}: objective.": each for name, each in OBJECTIVES.items()}).items():
-        for key, field in sorted(section.model_fields.items()):
-            if field.description:
-                yield " ".join([prefix + key, *choices(field.annotation)])
-
-
-def flags():
-    [commands] = (action for action in build_parser()._actions if isinstance(action, argparse._SubParsersAction))
-    keys = {line.split(": ")[-1].split()[0] for line in recipe_keys()}
-    for name, parser in commands.choices.items():
-        for action in parser._actions:
-            word = action.option_strings[-1] if action.option_strings else action.metavar
-            if word != "--help" and not (name == "train" and word[2:] in keys):
-                yield " ".join(["hf-jepa", name, word, *(action.choices or ())])
-
-
-def interface():
-    return [*python_names(), *flags(), *recipe_keys()]
-
-
-def test_the_interface_is_the_pinned_one():
-    pinned, now = set(PINNED.read_text().splitlines()), set(interface())
-    assert not pinned - now, "Released programs use these. A line may only gain a last option, or a keyword."
-    assert not now - pinned, f"These would be promised for good. If they deserve it, add them to {PINNED.name}."
+    sections = {"run": Recipe} | {name: Recipe.model_fields[name].annotation for name in ("data", "model")} | OBJECTIVES
+    for section, keys in map(words_of, pinned("keys")):
+        fields = sections[section].model_fields
+        values = {f"{key}={choice}" for key, field in fields.items() for choice in choices(field.annotation)}
+        assert not keys - fields.keys() - values, section
 
 
 @pytest.mark.parametrize(

@@ -1,24 +1,21 @@
 """What users stored with a release opens whole in every later one. Never write a released fixture again."""
 
-import io
 import json
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import yaml
+from safetensors.torch import load_file
 from transformers import AutoModel
 
 from hf_jepa import Draws, Loss, Objective, Recipe, embed, embed_text, train
-from hf_jepa.data.cache import CachedReader
-from hf_jepa.data.image_set import Item
-from hf_jepa.data.reading import ImageReader
-from hf_jepa.data.settings import DataSettings
 from hf_jepa.data.transforms import crop_boxes
-from hf_jepa.recipe_file import read_recipe_file
 from hf_jepa.training.checkpoints.files import FORMAT_VERSION
-from tests.helpers import FIXTURES, assert_same_weights, losses, read_metrics
+from tests.helpers import FIXTURES, assert_same_weights, losses, read_metrics, run_command
 from tests.training.toy import Toy, toy_trainer
 
 RUNS = [path.parent.relative_to(FIXTURES).as_posix() for path in sorted(FIXTURES.glob("format-*/*/recipe.yaml"))]
@@ -82,7 +79,7 @@ def test_the_checkpoint_goes_on_as_it_did(stored, capsys):
     """So a key that is added later must, where a checkpoint lacks it, behave as before."""
     results = train(Recipe(resume_from_checkpoint=stored.name), objective=OWN.get(stored.name))
     output = capsys.readouterr().out
-    assert "checkpoint-2" in output and ("1 of 1 files were there" in output) == (stored.name == "prior")
+    assert "checkpoint-2" in output
     assert losses(Path(stored.name)) == pytest.approx(losses(stored), abs=1e-5)
     assert_same_weights(stored, Path(stored.name), 1e-4)
     assert results.keys() >= json.loads((stored / "results.json").read_text()).keys()
@@ -91,11 +88,38 @@ def test_the_checkpoint_goes_on_as_it_did(stored, capsys):
 
 
 def test_the_recipe_repeats_the_run(stored):
-    saved = read_recipe_file(stored / "recipe.yaml")
-    train(Recipe(**saved | {"output_dir": "again"}), objective=OWN.get(stored.name))
-    assert read_recipe_file(Path("again/recipe.yaml")).items() >= (saved | {"output_dir": "again"}).items()
-    if saved["model.mixer"] != ["s5"]:  # Its first weights are truncated, which versions of torch do differently.
+    saved = yaml.safe_load((stored / "recipe.yaml").read_text()) | {"output_dir": "again"}
+    train(Recipe(**saved), objective=OWN.get(stored.name))
+    again = yaml.safe_load(Path("again/recipe.yaml").read_text())
+    for key, value in saved.items():
+        assert again[key].items() >= value.items() if isinstance(value, dict) else again[key] == value
+    if saved["model"]["mixer"] != ["s5"]:  # Its first weights are truncated, which versions of torch do differently.
         assert losses(Path("again")) == pytest.approx(losses(stored), abs=1e-4)
+
+
+def test_a_new_run_starts_from_the_checkpoints_weights(stored):
+    done = run_command("convert", f"{stored.name}/checkpoint-2", "weights")
+    if stored.name in ("slots", "prior"):
+        assert done.returncode == 2 and "trains no encoder" in done.stderr and not Path("weights").exists()
+        return
+    assert done.returncode == 0, done.stderr
+    saved = load_file(stored / "checkpoint-2/weights.safetensors")
+    values = torch.cat([tensor.flatten().float() for tensor in saved.values()])
+    assert all(torch.isin(tensor.float(), values).all() for tensor in matrices_in(Path("weights")))
+    config = json.loads(Path("weights/config.json").read_text())
+    start = ["--objective.name", config["hf_jepa_objective"]] if stored.name in ("vjepa", "contrastive") else []
+    data = yaml.safe_load((stored / "recipe.yaml").read_text())["data"]["train"]
+    words = ["--data.train", *np.ravel(data), "--data.knn_bank_size", 20, "--data.knn_query_size", 10, *start]
+    done = run_command("train", "--model.init_from", "weights", *words, "--max_steps", 0, "--output_dir", "new")
+    assert done.returncode == 0, done.stderr
+
+
+def matrices_in(folder):
+    """The trained ones: an export adds position tables, and may fold other layers together."""
+    tensors = load_file(folder / "model.safetensors")
+    matrices = [tensor for name, tensor in tensors.items() if tensor.ndim > 1 and re.search(r"\.\d\..*weight", name)]
+    assert matrices
+    return matrices
 
 
 @pytest.mark.parametrize("stored", sorted(FIXTURES.glob("format-*/trainer")), ids=lambda path: path.parent.name)
@@ -108,11 +132,3 @@ def test_a_trainers_own_checkpoint_goes_on(stored, tmp_path):
 def test_crops_are_drawn_as_they_were():
     """The stored runs take none."""
     assert crop_boxes([(100, 80)] * 2, (0.3, 1), Draws(0, 5, 2)).tolist() == [[22, 1, 60, 73], [22, 1, 62, 78]]
-
-
-def test_an_image_cache_is_still_found(tmp_path):
-    np.save(source := io.BytesIO(), np.zeros((2, 2, 3), np.uint8))
-    (entry := tmp_path / "50/ece782772d05ebeef9d1e6e0bb6235.npy").parent.mkdir()
-    np.save(entry, np.full((2, 2, 3), 7, np.uint8))
-    reader = CachedReader.open(ImageReader(DataSettings(shrink_to=128)), tmp_path)
-    assert (reader.read(Item(0, None, source.getvalue)) == 7).all()

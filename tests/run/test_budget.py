@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from hf_jepa import Recipe, Trainer, UsageError, train
+from hf_jepa import Recipe, UsageError, train
 from hf_jepa.run.monitor import Monitor
+from hf_jepa.training.loop import TrainingLoop
 from tests.helpers import TINY, assert_same_weights, checkpoint_steps, read_metrics, run_command
 
 BUDGET = 600
@@ -31,10 +32,10 @@ def timed_run(photos, folder, speed, **settings):
         return slowed
 
     with pytest.MonkeyPatch.context() as patched:
-        patched.setattr(Trainer, "_accumulate_gradients", taking_a_step(Trainer._accumulate_gradients))
+        patched.setattr(TrainingLoop, "_accumulate_gradients", taking_a_step(TrainingLoop._accumulate_gradients))
         patched.setattr(Monitor, "measure", taking_a_step(Monitor.measure))
         clock = SimpleNamespace(monotonic=lambda: now[0], perf_counter=lambda: now[0])
-        for module in ("run.train", "run.budget", "training.trainer", "training.deadline"):
+        for module in ("run.train", "run.budget", "training.loop", "training.deadline"):
             patched.setattr(f"hf_jepa.{module}.time", clock)
         own = {"data.train": photos, "output_dir": folder, "max_minutes": BUDGET / 60, "eval_steps": 40}
         train(Recipe.from_layers(TINY, own | {"save_steps": 40, "save_total_limit": 0} | settings))

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from ...common.atomic import PARTIAL_SUFFIX
+from ...common.atomic import PARTIAL_PREFIX
 
 INDEX_SUFFIX = ".ids.csv"
 COLUMNS = {"id", "embedding", "start", "end", "label", "split", "text"}
@@ -24,7 +24,7 @@ def feature_files(names: Collection[str], root: Path | None = None) -> set[str]:
         name
         for name in names
         if name in arrays
-        or f"/{PARTIAL_SUFFIX}-" in f"/{name}"
+        or f"/{PARTIAL_PREFIX}" in f"/{name}"
         or (
             root
             and name.endswith((".parquet", ".csv"))

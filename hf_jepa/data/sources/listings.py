@@ -85,6 +85,7 @@ def open_listing(root: Path, names: list[str], settings: DataSettings, skipped: 
         skipped["tables or archives beside the images"] += len(containers)
         source.notes += unread_annotations(containers)
     source.skipped += skipped
+    source.root, source.names = root, [name for name in names if name not in features]
     source.notes += [masks_note(masks)] if masks else []
     return source
 

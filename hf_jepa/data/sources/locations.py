@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from ...common.errors import HoldsVideos, UsageError
@@ -73,7 +74,7 @@ def _open(location: str, settings: DataSettings) -> Source:
         path = Path(location.replace("\\", "/")).expanduser()
     if path.is_dir():
         if is_saved_dataset(path):
-            return open_saved_dataset(path, settings)
+            return replace(open_saved_dataset(path, settings), root=path, names=list_files(path, Counter()))
         skipped = Counter[str]()
         return open_listing(path, list_files(path, skipped), settings, skipped)
     if path.exists():
@@ -94,6 +95,7 @@ def _open_files(paths: list[str], settings: DataSettings) -> Source:
     if files and all(name.lower().endswith((*CONTAINER_SUFFIXES, *LIST_SUFFIXES)) for name in files):
         source = _as_asked(open_containers(files, settings))
         source.skipped[FEATURE_FILES] += len(features)
+        source.root, source.names = root, list(files)
         return source
     return open_listing(root, names, settings, Counter())
 

@@ -1,7 +1,9 @@
 """`Source`: the splits that were found at one data location."""
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ..image_set import ImageSet
 from ..streams import Stream
@@ -18,6 +20,8 @@ class Source:
     default_split: str = "train"
     location: str = ""  # as the user gave it
     notes: list[str] = field(default_factory=list)  # sentences for the user, mostly on what is not used and why
+    root: Path = Path()
+    names: Sequence[str] = ()  # of the files below `root` that it was opened from
 
     @property
     def skip_notes(self) -> list[str]:
@@ -29,3 +33,9 @@ class Source:
     def image_sets(self) -> list[ImageSet]:
         """The splits that are not streams."""
         return [split for split in self.splits.values() if isinstance(split, ImageSet)]
+
+    def files(self) -> Iterator[str]:
+        """Yield every file that the source reads: those that it was opened from, and those that its tables name."""
+        yield from (f"{self.root}/{name}" for name in self.names)
+        for images in self.image_sets:
+            yield from filter(None, map(images.file, range(len(images))))

@@ -42,7 +42,7 @@ class RunSegmentation(Evaluator):
     def find(cls, run: RunContext) -> "RunSegmentation | None":
         """None if the data has no masks, or has some that cannot be used, which does not stop pretraining."""
         with_masks = [images for images in (run.data.train, run.data.eval) if images and images.has_masks]
-        if not with_masks or run.reader.settings.is_video or (run.first_scores and MIOU not in run.first_scores):
+        if not with_masks or run.reader.settings.is_video or not run.may_score(MIOU):
             return None
         try:
             return cls(run, with_masks[0], with_masks[1] if with_masks[1:] else None)

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 import struct
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ...common.atomic import atomic_file
+from ...common.outputs import csv_cell
 from ...data.sources.feature_files import CSV_PREFIX
 
-SUFFIXES = (".parquet", ".npy", ".safetensors", ".csv")
+ARRAY_SUFFIXES = (".npy", ".safetensors")
+SUFFIXES = (".parquet", *ARRAY_SUFFIXES, ".csv")
 ORIGIN_KEY = "hf_jepa"  # in a Parquet file's metadata
 HEADER_BYTES = 256  # left free, and filled in when the number of rows is known
 ROW_GROUP_BYTES = 32 * 2**20
@@ -29,16 +29,13 @@ def index_path(path: Path) -> Path:
 def write_features(
     batches: Iterable[tuple[Columns, np.ndarray]], path: Path, origin: dict[str, Any] | None = None
 ) -> None:
-    """Write batches of features to a file, which appears only once it is complete. Parquet keeps their `origin`."""
+    """Write batches of features to `path`, and for an array also to its `index_path`. Parquet keeps their `origin`."""
     if path.suffix == ".parquet":
-        with atomic_file(path, shared=True) as table:
-            _write_parquet(batches, table, {ORIGIN_KEY: json.dumps(origin)} if origin else None)
+        _write_parquet(batches, path, {ORIGIN_KEY: json.dumps(origin)} if origin else None)
     elif path.suffix == ".csv":
-        with atomic_file(path, shared=True) as table:
-            _write_csv(batches, table)
+        _write_csv(batches, path)
     else:
-        with atomic_file(index_path(path), shared=True) as index, atomic_file(path, shared=True) as array:
-            _write_array_and_index(batches, array, index)
+        _write_array_and_index(batches, path, index_path(path))
 
 
 class ArrayFile:
@@ -87,19 +84,6 @@ def _write_csv(batches: Iterable[tuple[Columns, np.ndarray]], path: Path) -> Non
                 table.writerow([*columns, *(f"{CSV_PREFIX}{column}" for column in range(features.shape[1]))])
             rows = zip(features, *columns.values(), strict=True)
             table.writerows([*map(csv_cell, cells), *vector] for vector, *cells in rows)
-
-
-def csv_cell(value: Any) -> Any:
-    """Put an apostrophe before text that a spreadsheet would run as a formula.
-
-    Text that begins with one gets another, so removing one leading apostrophe always gives the exact value back.
-    """
-    is_risky = (
-        isinstance(value, str)
-        and re.match(r"['\t\r]|\s*[-=+@]", value)
-        and not re.fullmatch(r"-\d+(\.\d+)?(e[-+]\d+)?", value)
-    )
-    return f"'{value}" if is_risky else value
 
 
 def _write_parquet(batches: Iterable[tuple[Columns, np.ndarray]], path: Path, metadata: dict[str, str] | None) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...common.processes import on_main_process
 from ...data.image_set import ImageSet, Item, Subset
 from ...data.reading import CENTRE, ImageReader
 from ...data.rng import Draws, Purpose, generator
-from ...training.processes import on_main_process
 from ...training.settings import TrainingSettings
 from ..shared.frozen_pass import FrozenPass, RowReader
 from .objective import Adapt, Batches, Stored

@@ -33,7 +33,7 @@ class AdaptVit(Adapt):
         table_size: int | None = None,
         remainder: dict[str, Any] | None = None,
         stem_rate_factor: float = 1.0,
-        depths: Sequence[float] = (1 / 2, 2 / 3, 5 / 6),  # for a checkpoint that names none
+        depths: Sequence[float] = rules.DEPTHS,
     ) -> None:
         """The parent's position table keeps its `table_size`, so that the result also works at other resolutions.
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ...backbones.text_tower import TextTower
     from ...evaluation.evaluator import Evaluator
     from ...evaluation.run_context import RunContext
+    from ...hub.lineage import Lineage
     from ...training.objective import Objective
     from .objective import Contrastive
 
@@ -102,6 +103,10 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
 
         self._files = self._files or TextTower.open(self.text_model).files
         return TextTower(self._files)
+
+    @property
+    def text_lineage(self) -> "Lineage":
+        return self.text_tower.lineage
 
     def tokenizer_files(self) -> dict[str, str]:
         return self.text_tower.tokenizer_files(self.max_text_length)

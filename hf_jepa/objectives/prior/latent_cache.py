@@ -18,7 +18,7 @@ from torch.utils.data import Dataset
 from ...common.atomic import atomic_file
 from ...common.console import progress_bar
 from ...common.errors import UsageError
-from ...data.cache import deciding_settings, identity_of
+from ...data.cache import identity_of, pixel_settings
 from ...data.formats import UnreadableImage
 from ...data.image_set import ImageSet, Item
 from ...data.loading import load_in_workers
@@ -65,7 +65,7 @@ class LatentCache:
     def fill(self, model: Any, images: ImageSet, workers: int) -> float:
         """Write the missing cache files, sharing the work among the processes. Every process must call this."""
         self.tokenizer, reader = model.tokenizer, self.image_reader
-        deciding = deciding_settings(reader.settings, "native_crop", "image_mean", "image_std")
+        deciding = pixel_settings(reader.settings, "native_crop", "image_mean", "image_std")
         self.key = hashlib.sha256(ascii([VERSION, self.views, self.row_shape, reader.image_size, deciding]).encode())
         for tensor in self.tokenizer.state_dict().values():
             self.key.update(tensor.cpu().contiguous().numpy().tobytes())
@@ -135,7 +135,7 @@ class LatentCache:
                 encoded = self.tokenizer.encode(normalize(torch.cat(list(read.values())).to(self.tokenizer.device)))
                 slots[list(read)] = encoded[:, : self.row_shape[1]].reshape(-1, *self.row_shape).cpu().numpy()
         try:
-            with atomic_file(file, shared=True) as partial:
+            with atomic_file(file) as partial:
                 np.save(partial, slots)
         except OSError as error:
             raise UsageError(f"objective.latent_cache: cannot write to {self.folder}: {error.strerror}.") from error

@@ -13,7 +13,7 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ...common.atomic import PARTIAL_SUFFIX, staging_folder
+from ...common.atomic import partial_path, staging_folder
 from ...common.errors import UsageError, first_line
 from ..reporting import METRICS_FILE
 
@@ -41,6 +41,7 @@ class Checkpoint:
     unreadable: dict[str, str]  # why each unreadable image failed, by its name
     run: dict[str, Any] = field(default_factory=dict)  # the caller's description of the run
     private: dict[str, Any] = field(default_factory=dict)  # the part of that description that names local paths
+    folder: Path | None = None  # that it was read from
 
 
 def folder_name(step: int) -> str:
@@ -86,9 +87,7 @@ def publish(partial: Path, folder: Path) -> None:
 
 def delete(folder: Path) -> None:
     """Delete a checkpoint. It is renamed first, so that a half-deleted one is never seen."""
-    doomed = folder.with_name(folder.name + PARTIAL_SUFFIX)
-    shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(folder.rename(doomed))
+    shutil.rmtree(folder.rename(partial_path(folder)))
 
 
 def set_aside(folder: Path) -> None:
@@ -125,6 +124,7 @@ def read(folder: Path) -> Checkpoint:
         private.get("unreadable", {}),
         manifest["run"],
         private.get("run", {}),
+        folder,
     )
 
 

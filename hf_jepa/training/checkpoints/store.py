@@ -1,6 +1,5 @@
 """Writing, rotating and mirroring checkpoints in the background."""
 
-import shutil
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...common.atomic import PARTIAL_SUFFIX
+from ...common.atomic import remove_partial_folders
 from ...common.console import say
 from ...common.errors import first_line
 from ..faults import explained_faults
@@ -44,8 +43,7 @@ class CheckpointStore:
     def begin_after(self, step: int) -> None:
         """Prepare to train from `step`: delete partial checkpoints, set aside later ones, and upload missing ones."""
         self.run = self.describe_run()
-        for partial in self.folder.glob(f"checkpoint-*{PARTIAL_SUFFIX}"):
-            shutil.rmtree(partial)
+        remove_partial_folders(self.folder, "checkpoint-*")
         for later in files.steps_in(self.folder):
             if later > step:
                 files.set_aside(self.folder / files.folder_name(later))

@@ -1,6 +1,9 @@
+import shutil
+
 import pytest
 import torch
 import transformers
+from huggingface_hub import ModelCard
 from transformers import AutoModel, AutoProcessor
 
 from hf_jepa import JepaDualEncoder, JepaVideoEncoderConfig, Recipe, embed, embed_text
@@ -157,3 +160,17 @@ def test_a_text_tower_is_its_models_mean_token(captioned_videos, tmp_path, kind)
 def test_a_prompt_needs_a_place_for_the_label():
     with pytest.raises(ValueError, match=r"objective.prompts: each prompt needs \{\}"):
         Recipe.from_layers({"objective.name": "contrastive", "objective.prompts": "a photo"})
+
+
+@pytest.mark.parametrize(("asked", "stated"), [("mit", "mit"), ("unknown", "cc-by-nc-4.0")])
+def test_the_text_models_terms_reach_the_card(asked, stated, captioned_videos, tmp_path, capsys):
+    text_model = save_text_model(tmp_path / "text")
+    (text_model / "README.md").write_text("---\nlicense: cc-by-nc-4.0\n---\n")
+    settings = contrastive(text_model, {"model.num_frames": 4, "hub_license": asked})
+    run = train_tiny(captioned_videos, tmp_path / "run", settings)
+    assert ("under the terms of cc-by-nc-4.0" in capsys.readouterr().out) == (asked == "mit")
+    shutil.rmtree(text_model)
+    train_tiny(captioned_videos, run, settings | {"resume_from_checkpoint": "auto", "max_steps": 6})
+    card = ModelCard.load(run / "README.md")
+    assert (card.data.license, card.data["inherited_licenses"]) == (stated, ["cc-by-nc-4.0"])
+    assert "the terms of `cc-by-nc-4.0` with its text encoder" in card.text

@@ -2,8 +2,8 @@
 
 import pytest
 
-from hf_jepa import Trainer
 from hf_jepa.recipe.yaml_file import read_recipe_file
+from hf_jepa.training.loop import TrainingLoop
 from tests.helpers import (
     TINY_SLOTS,
     assert_same_run,
@@ -24,7 +24,7 @@ def killed(photos, tmp_path, monkeypatch):
 
     def start(settings=None):
         with monkeypatch.context() as patch:
-            patch.setattr(Trainer, "_update", die)
+            patch.setattr(TrainingLoop, "_update", die)
             assert run_command("train", *tiny_flags(photos, tmp_path / "run", settings)).returncode == 130
         assert not list(tmp_path.rglob("checkpoint-*"))
         return tmp_path / "run"

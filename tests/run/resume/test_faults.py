@@ -3,7 +3,7 @@ import torch
 
 from hf_jepa.cli import main
 from hf_jepa.common.errors import JepaError
-from hf_jepa.training import trainer
+from hf_jepa.training import loop
 from hf_jepa.training.checkpoints import files
 from hf_jepa.training.optim import optimizer
 from tests import sabotage
@@ -22,7 +22,7 @@ def test_a_non_finite_loss_is_skipped_and_counted(tmp_path, capsys):
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_steps_that_are_found_skipped_later_changed_nothing(fused, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(trainer, "seconds_between_checks", lambda device: 1e9)
+    monkeypatch.setattr(loop, "seconds_between_checks", lambda device: 1e9)
     monkeypatch.setattr(optimizer, "FUSED_DEVICES", ("cpu",) if fused else ())
     toy = Toy(lambda output, step: output * (torch.nan if step in (3, 4) else 1))
     toy.register_buffer("sum_of_steps", torch.tensor(0))

@@ -6,10 +6,10 @@ import threading
 import fsspec
 import pytest
 
-from hf_jepa import Trainer
 from hf_jepa.cli import main
 from hf_jepa.training.checkpoints import files
 from hf_jepa.training.checkpoints.mirrors import UrlMirror, mirrored_steps
+from hf_jepa.training.loop import TrainingLoop
 from tests import sabotage
 from tests.helpers import assert_same_run, checkpoint_steps, run_command, tiny_flags, train_tiny
 from tests.processes import train_in_process
@@ -96,7 +96,7 @@ def test_the_printed_command_survives_the_loss_of_the_disk(photos, unbroken, tmp
 
 @pytest.mark.parametrize(("slow", "name", "save_steps"), [(files, "write", 4), (UrlMirror, "upload", 1)])
 def test_training_goes_on_while_saving_is_stuck(slow, name, save_steps, photos, unbroken, tmp_path, monkeypatch):
-    reached_the_end, update, original = threading.Event(), Trainer._update, getattr(slow, name)
+    reached_the_end, update, original = threading.Event(), TrainingLoop._update, getattr(slow, name)
 
     def stuck(*arguments):
         assert reached_the_end.wait(60)
@@ -108,7 +108,7 @@ def test_training_goes_on_while_saving_is_stuck(slow, name, save_steps, photos, 
             reached_the_end.set()
 
     monkeypatch.setattr(slow, name, stuck)
-    monkeypatch.setattr(Trainer, "_update", update_and_tell)
+    monkeypatch.setattr(TrainingLoop, "_update", update_and_tell)
     train_tiny(photos, tmp_path / "run", SIX_STEPS | {"save_steps": save_steps, "mirror_url": tmp_path / "mirror"})
     for place in ("run", "mirror"):
         saved = (folder / "checkpoint-4/weights.safetensors" for folder in (tmp_path / place, unbroken))

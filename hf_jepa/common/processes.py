@@ -8,7 +8,7 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 
-from ..common.errors import JepaError
+from .errors import JepaError
 
 Result = TypeVar("Result")
 
