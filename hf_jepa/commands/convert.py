@@ -55,7 +55,7 @@ OWN_CARD = """\
 
 # Weights of a checkpoint
 
-Step {step:,} of an hf_jepa run with the objective `{objective}`. These weights have not been scored.
+Step {step:,} of an hf_jepa run with the objective `{objective}`. These weights have not been scored. {terms}
 
 ```python
 {usage}
@@ -95,6 +95,7 @@ def _convert_ours(folder: Path, staging: Path, licence: str) -> str:
     licence = recipe.hub_license if licence == "unknown" else licence
     sources = [source for source in (record.lineage, record.teacher_lineage, objective.text_lineage) if source]
     card = OWN_CARD.format(
+        terms=" ".join(source.terms() for source in sources if source.licences),
         metadata=ModelCardData(
             library_name="transformers", license=licence, **lineage_metadata(sources, licence)
         ).to_yaml(),

@@ -1,6 +1,7 @@
 """What a command writes: checked against all that it reads before any work, and written whole by one process."""
 
 import csv
+import itertools
 import json
 import os
 import re
@@ -17,7 +18,8 @@ from .errors import JepaError, UsageError
 
 Place = str | os.PathLike[str]
 
-WEIGHTS_FILES = ("model*.safetensors*", "pytorch_model*")
+WEIGHTS_FILES = ("model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*")
+MODEL_FILES = (*WEIGHTS_FILES, "*config.json", "README.md")
 SCORE_KEYS = {"protocols", "text_protocols", "comparisons", "threshold", "chance"}  # Each command writes one of these.
 MAX_SCORES_BYTES = 2**24
 
@@ -32,6 +34,7 @@ class Outputs:
     def __init__(self) -> None:
         self._flags: dict[Path, str] = {}  # by each output's real path
         self._replaced: set[Path] = set()  # the existing files that must not be inputs
+        self._files: set[Path] = set()
         self._picture_folders: list[Path] = []
 
     def add_file(self, place: Place, flag: str, suffixes: Sequence[str] = ()) -> Path:
@@ -42,6 +45,8 @@ class Outputs:
         if path.exists() and not path.is_file():
             raise UsageError(f"Cannot write {path}: it is a folder or a device. Give a file as {flag}.")
         _check_writable(path.parent, path)
+        self._files.add(path.resolve())
+        self._check_nesting()
         if not _holds_scores(path):
             if _belongs_to_a_model(path) or _belongs_to_a_model(path.resolve()):
                 raise UsageError(f"{path} is part of a model, which would be damaged. Choose another {flag}.")
@@ -53,7 +58,7 @@ class Outputs:
         """Add the file for `--json`. It may have any suffix, but replaces no other kind of file."""
         path = self.add_file(place, "--json")
         if path.resolve() in self._replaced and path.suffix != ".json" and path.stat().st_size:
-            raise UsageError(f"{path} holds something else than scores, and would be lost. Choose another --json.")
+            raise UsageError(f"{path} holds something other than scores, and would be lost. Choose another --json.")
         return path
 
     def add_folder(self, place: Place, flag: str, *, for_pictures: bool = False) -> Path:
@@ -62,6 +67,7 @@ class Outputs:
         if os.path.lexists(folder) and not _is_empty_folder(folder):
             raise UsageError(f"{folder} is taken. Give a new or empty folder as {flag}.")
         _check_writable(folder, folder)
+        self._check_nesting()
         if for_pictures:
             self._picture_folders.append(folder)
         return folder
@@ -128,12 +134,21 @@ class Outputs:
                     raise JepaError(f"{path} has appeared meanwhile, so nothing was written. Choose another folder.")
             move_files(staging, folder, last)
 
+    def _check_nesting(self) -> None:
+        """A file may go into a new folder, unless it has a name that a model there could have."""
+        for inner, outer in itertools.permutations(self._flags, 2):
+            is_model_file = inner.parent == outer and any(map(inner.match, MODEL_FILES))
+            if inner.is_relative_to(outer) and (outer in self._files or is_model_file):
+                raise UsageError(f"{self._flags[outer]} and {self._flags[inner]} would both write {outer}. Move one.")
+
     def _add(self, place: Place, flag: str) -> Path:
         if not os.fspath(place):
             raise UsageError(f"{flag} is empty. Give a path.")
         path = Path(place).expanduser()
         if other := self._flags.get(path.resolve()):
             raise UsageError(f"{other} and {flag} would both write {path}. Give each its own.")
+        if any(map(_is_checkpoint, path.resolve().parents)):
+            raise UsageError(f"{path} is inside a checkpoint, which its run may delete. Choose another {flag}.")
         self._flags[path.resolve()] = flag
         return path
 
@@ -170,14 +185,16 @@ def _identity(file: Place) -> tuple[int, int] | None:
     return None
 
 
+def _is_checkpoint(folder: Path) -> bool:
+    return (folder / "checkpoint.json").exists() and (folder / "weights.safetensors").exists()
+
+
 def _belongs_to_a_model(path: Path) -> bool:
-    """Whether `path` is in a checkpoint, or is one of the files that a model's folder is loaded from."""
+    """Whether `path` is one of the files that a model's folder is loaded from."""
     folder = path.parent
-    if (folder / "checkpoint.json").exists() and (folder / "weights.safetensors").exists():
-        return True
     if not ((folder / "config.json").exists() and any(any(folder.glob(name)) for name in WEIGHTS_FILES)):
         return False
-    return any(map(path.match, (*WEIGHTS_FILES, "*config.json"))) or (path.suffix == ".json" and path.exists())
+    return any(map(path.match, MODEL_FILES)) or (path.suffix == ".json" and path.exists())
 
 
 def _holds_scores(path: Path) -> bool:

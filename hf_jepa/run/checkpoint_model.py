@@ -22,16 +22,15 @@ def export_of(checkpoint: Checkpoint, record: RunRecord, recipe: Recipe) -> Expo
     if not settings.trains_encoder:
         raise UsageError(f"A {settings.name} run trains no encoder, so its checkpoint is only for resuming.")
     data.resize_like(Resizing(*record.resizing))
-    if isinstance(settings, CustomSettings) or settings.needs_labels or "teacher" in type(settings).model_fields:
-        models, pooling = (
-            {"": _encoder_in(checkpoint.weights, model.backbone.build(model, data).model)},
-            model.own_pooling,
-        )
+    has_teacher = "teacher" in type(settings).model_fields
+    if has_teacher or isinstance(settings, CustomSettings) or settings.needs_labels:
+        models = {"": _encoder_in(checkpoint.weights, model.backbone.build(model, data).model)}
     else:
         settings.restore_files(record.files)
         objective = settings.build(model, data)
         restore_weights(objective, checkpoint.weights)
-        models, pooling = objective.exports(), settings.feature_pooling
+        models = objective.exports()
+    pooling = model.own_pooling if has_teacher else settings.feature_pooling
     backbone = trained_backbone(models[""])
     return Export(models, Readout(model.image_size, pooling, backbone.leading_tokens, backbone.patch_axes), data)
 

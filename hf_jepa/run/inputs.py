@@ -23,6 +23,7 @@ from ..data.unreadable import UnreadableFiles
 from ..data.video.reading import reader_for
 from ..evaluation.parent_trial import ParentTrial
 from ..hub.lineage import Lineage
+from ..objectives import OBJECTIVES
 from ..recipe.schema import Recipe
 from ..training.checkpoints.files import Checkpoint
 from .parent import describe_start, inherit_settings
@@ -137,10 +138,17 @@ class RunInputs:
             return
         if not recipe.objective.trains_encoder:
             raise UsageError(f"Cannot resume: {change}. Restore the data, or start a new run.")
+        objective, start = recipe.objective, ["hf-jepa", "train", "--model.init_from", "weights"]
+        if objective.name in OBJECTIVES:
+            start += ["--objective.name", objective.name]
+        if objective.teacher_name:
+            start += ["--objective.teacher", objective.teacher_name]
+        if recipe.data.is_video:
+            start += ["--data.media", "video"]
         raise UsageError(
             f"Cannot resume: {change}. Restore the data, or start a new run from these weights:\n"
             f"  hf-jepa convert {shlex.quote(str(self.checkpoint_folder))} weights\n"
-            "  hf-jepa train --model.init_from weights --data.train DATA"
+            f"  {shlex.join(start)} --data.train DATA"
         )
 
     def _open_either_media(self, recipe: Recipe) -> RunData:

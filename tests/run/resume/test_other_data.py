@@ -13,6 +13,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from hf_jepa import Recipe, Trainer, UsageError, embed, train
+from tests.backbones.makers import save_parent, starting_from
 from tests.data.makers import encoded, write_tar, write_zip
 from tests.data.video.makers import moving_noise, write_video
 from tests.helpers import FIXTURES, TINY, picture, run_command, train_tiny, write_pictures
@@ -79,15 +80,26 @@ def test_other_samples_under_the_same_names_are_refused(write, tmp_path_factory)
     assert resume().returncode == 0
 
 
-def test_the_refusal_gives_commands_that_start_from_the_weights():
-    train_tiny(write_folder(0)[0], Path("run"))
-    picture(99).save("data/b/7.png")
-    message, convert, start = resume().stderr.splitlines()
-    assert "b/7.png has changed" in message
+@pytest.mark.parametrize("name", ["ijepa", "vjepa", "classify", "distill"])
+def test_the_refusal_gives_commands_that_start_from_the_weights(name):
+    save_parent(Path("parent"), "dinov2")
+    write = write_frames if name == "vjepa" else write_folder
+    more = {"classify": starting_from("parent", {"max_steps": 4}), "distill": {"objective.teacher": "parent"}}
+    train_tiny("data", Path("run"), write(0)[1] | more.get(name, {}) | {"objective.name": name})
+    write(100)
+    _, convert, start = resume().stderr.splitlines()
     assert run_command(*shlex.split(convert)[1:]).returncode == 0
     done = run_command(*shlex.split(start.replace("DATA", "data"))[1:], "--max_steps", 0, "--output_dir", "new")
     assert done.returncode == 0, done.stderr
-    np.testing.assert_allclose(embed("new", "data").features, embed("run", "data").features, atol=1e-6)
+    assert json.loads(Path("new/config.json").read_text())["hf_jepa_objective"] == name
+    for model in ("weights", "new"):
+        np.testing.assert_allclose(embed(model, "data").features, embed("run", "data").features, atol=1e-6)
+
+
+def test_one_other_picture_is_named():
+    train_tiny(write_folder(0)[0], Path("run"))
+    picture(99).save("data/b/7.png")
+    assert "b/7.png has changed" in resume().stderr
 
 
 def test_other_evaluation_pictures_are_refused():
