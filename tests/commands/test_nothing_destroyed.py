@@ -158,6 +158,7 @@ def test_a_file_that_appears_meanwhile_is_kept(here):
         "show {}/m {}/flat/0.png --out {}/new.png",
     ],
 )
-def test_one_of_several_processes_writes(words, here, tmp_path):
-    output = launch_forked(DDP, words.replace("{}", str(Path.cwd())).split(), tmp_path, script="hf_jepa")
-    assert output.count("Wrote ") == 1 and len(list(Path().glob("new*"))) == 1 and not list(Path().glob(".partial-*"))
+def test_one_of_several_processes_writes(words, files, tmp_path):
+    root = shutil.copytree(files, tmp_path / "copy", symlinks=True)
+    output = launch_forked(DDP, words.replace("{}", str(root)).split(), tmp_path, script="hf_jepa")
+    assert output.count("Wrote ") == 1 and len(list(root.glob("new*"))) == 1 and not list(root.glob(".partial-*"))
