@@ -11,7 +11,7 @@ import torch
 
 from hf_jepa import evaluate
 from hf_jepa.common.machine import peak_memory
-from hf_jepa.data.sources.sample import SAMPLE_FILE
+from hf_jepa.data.sources.samples import SAMPLE_FILE
 
 CASES = ((10_000, 10), (3_000, 1_000), (100_000, 10))  # training pictures and classes
 TEST_PICTURES = 2_000

@@ -6,17 +6,15 @@ python -m benchmarks.single_frames RUN
 import sys
 
 from hf_jepa import evaluate
-from hf_jepa.data.image_set import ImageSet
-from hf_jepa.data.sources.sample_videos import open_video_sample
+from hf_jepa.data.settings import VIDEO_SAMPLE, DataSettings
+from hf_jepa.data.sources.locations import list_source
 from hf_jepa.evaluation.report.tables import score_table
 
 
 def main(run: str) -> None:
-    splits = [split for split in open_video_sample().splits.values() if isinstance(split, ImageSet)]
+    splits = list_source(VIDEO_SAMPLE, DataSettings(media="video")).tables
     for title, frames in (("Clips", slice(None)), ("One frame, repeated", slice(3, 4))):
-        train, test = (
-            [(item.fetch()[frames], item.label) for item in map(split.item, range(len(split)))] for split in splits
-        )
+        train, test = ([(item.fetch()[frames], item.label) for item in split.items()] for split in splits)
         print(f"{title}\n{score_table(evaluate(run, train, test))}")
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from datasets import ClassLabel, Dataset
 from PIL import Image
 
-from hf_jepa.data.sources.sample import LABEL_NAMES
+from hf_jepa.data.sources.samples import LABEL_NAMES
 from scripts.make_sample import read_split
 
 if __name__ == "__main__":

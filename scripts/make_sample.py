@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hf_jepa.data.sources.sample import LABEL_NAMES, SAMPLE_FILE
+from hf_jepa.data.sources.samples import LABEL_NAMES, SAMPLE_FILE
 
 
 def read_split(folder: Path, prefix: str) -> tuple[np.ndarray, np.ndarray]:

@@ -17,9 +17,9 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from hf_jepa.cli import main
-from hf_jepa.data.image_set import Item
 from hf_jepa.data.reading import ImageReader
 from hf_jepa.data.settings import DataSettings
+from hf_jepa.data.table import Fetched, Item, SampleTable
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -136,3 +136,7 @@ def write_stripes(root, per_class=30):
         (root / "abc"[number % 3]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels.astype(np.uint8)).save(root / "abc"[number % 3] / f"{number}.png")
     return root
+
+
+def table_of(images, labels):
+    return SampleTable.of(Item(row, None, Fetched(image)) for row, image in enumerate(images)).with_labels(labels)

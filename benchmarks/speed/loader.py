@@ -17,10 +17,10 @@ from benchmarks.speed.workload import IMAGE_SIZE
 from hf_jepa import Recipe
 from hf_jepa.common.machine import Machine
 from hf_jepa.data.cache import CachedReader
+from hf_jepa.data.formats import UnreadableFiles
 from hf_jepa.data.loading import BatchLayout, TrainingData
 from hf_jepa.data.opening import open_data
 from hf_jepa.data.survey import survey
-from hf_jepa.data.unreadable import UnreadableFiles
 from hf_jepa.data.video.reading import reader_for
 from hf_jepa.run import plan
 

@@ -9,9 +9,9 @@ from torch.nn import functional as F
 from torchvision.transforms.v2 import functional as TF
 
 from ..common.errors import UsageError
-from ..data.image_set import Item
 from ..data.reading import CENTRE
 from ..data.settings import DataSettings
+from ..data.table import Item
 from ..data.transforms import Normalize, clip_views, without_far_ends
 from ..data.video.reading import ClipReader
 from .backbone import Backbone

@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data.formats import UnreadableImage
-from ..data.image_set import ImageSet
+from ..data.formats import UnreadableFiles, UnreadableImage
 from ..data.reading import ImageReader
 from ..data.rng import Purpose, generator
+from ..data.table import SampleTable
 from ..data.transforms import Normalize
-from ..data.unreadable import UnreadableFiles
 from ..models.encoder import Embeddings
 from ..models.whitening import patch_whitener, unscaled_features, with_white_features
 
@@ -22,7 +21,7 @@ IMAGES_AT_ONCE = 32
 class WhiteningSample:
     """The images from which whitening is estimated. They are the same on every process, and decoded on first use."""
 
-    def __init__(self, images: ImageSet, reader: ImageReader, width: int) -> None:
+    def __init__(self, images: SampleTable, reader: ImageReader, width: int) -> None:
         self.wanted = max(MIN_IMAGES, IMAGES_PER_CHANNEL * width)
         self.images, self.reader = images, reader
         self.normalize = Normalize(reader.settings.image_mean, reader.settings.image_std)

@@ -15,9 +15,9 @@ from ..backbones.saved_model import SavedModel
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
-from ..data.image_set import Item
 from ..data.reading import ImageReader
 from ..data.segmentation_masks import MaskFormat, check_fit
+from ..data.table import Item
 from ..evaluation.dense.anomalies import CELLS, FALSE_ALARMS, Detection, PatchBank, heat_map, image_score
 from ..evaluation.dense.reading import WholeImages
 from ..evaluation.dense.views import DenseSubject, Resolution
@@ -111,9 +111,13 @@ class _Scorer:
     def __init__(self, images: AnomalyData, reader: ImageReader) -> None:
         self.images, self.read = images, WholeImages(reader, len(images.good) + len(images.scored))
         masked = [item for item in images.scored if item.mask and images.is_faulty(item) is not None]
-        self.masks = MaskFormat.find(masked, reader.settings) if masked else None
+        self.masks = MaskFormat.find(masked, reader.settings, marks_faults=True) if masked else None
+        faulty = [item for item in images.scored if images.is_faulty(item)]
         if self.masks:
             say(f"The masks are {self.masks.describe()}.")
+        if lacking := [item for item in faulty if not item.mask]:
+            effect = "so their pixels are not scored" if self.masks else "so there is no pixel AUROC"
+            say(f"Note: no mask was found for {len(lacking):,} of the {len(faulty):,} faulty images, {effect}.")
 
     def bank(self, subject: DenseSubject) -> PatchBank:
         bank = PatchBank(len(self.images.good))

@@ -7,14 +7,12 @@ from typing import Any
 from ..common.console import say
 from ..common.errors import UsageError, did_you_mean
 from ..common.outputs import Outputs
-from ..data.classes import class_names
-from ..data.image_set import ImageSet, Item, label_name
-from ..data.opening import find_split
 from ..data.overlap import relabelled, shared_rows
 from ..data.rng import Purpose, generator
 from ..data.settings import DataSettings
-from ..data.sources.mask_pairs import with_masks_beside
+from ..data.sources.masks import with_masks_beside
 from ..data.sources.source import Source, Split
+from ..data.table import Item, SampleTable, label_name
 from .shared import open_with_any_labels, sample_name, say_notes
 
 GOOD_LABELS = ("good", "ok", "normal")
@@ -40,18 +38,18 @@ class AnomalyData:
         )
         if good is None:
             advice = "Give the good images as --good."
-            known = _whole(find_split(source, "train", advice=advice))
-            splits = {"test": find_split(source, settings.split or "test", "validation", advice=advice)}
+            known = _whole(source.split("train", advice=advice))
+            splits = {"test": source.split(settings.split or "test", "validation", advice=advice)}
         else:
             is_same = isinstance(good, str) and isinstance(data, str) and good == data
             known = _whole(
                 _training_split(source if is_same else say_notes(open_with_any_labels(good, settings, outputs)))
             )
-            splits = {settings.split: find_split(source, settings.split)} if settings.split else source.splits
+            splits = {settings.split: source.split(settings.split)} if settings.split else source.splits
         scored = [
             item._replace(id=sample_name({"id": item.id, "split": len(splits) > 1 and name}))
             for name, split in splits.items()
-            for item in with_masks_beside(_labelled_by(known, _whole(split)), source.location).items()
+            for item in with_masks_beside(_labelled_by(known, _whole(split)), source).items()
         ]
         good_items, names = _good_items(known, good_label), {item.label for item in scored if item.label}
         if len(names) > 1 and not _good_names(names, good_label):
@@ -63,20 +61,20 @@ class AnomalyData:
         return item.label not in self.good_labels if self.good_labels and item.label else None
 
 
-def _labelled_by(known: ImageSet, images: ImageSet) -> ImageSet:
+def _labelled_by(known: SampleTable, images: SampleTable) -> SampleTable:
     """Give `images` the labels that a table of good and faulty ones has for them, unless they have classes."""
-    if len(class_names(known)) < 2 or len(class_names(images)) > 1:
+    if len(known.class_names()) < 2 or len(images.class_names()) > 1:
         return images
     labels = {row: label for row, other in shared_rows(images, known).items() if (label := known.label(other))}
     return relabelled(images, labels) if labels else images
 
 
 def _training_split(source: Source) -> Split:
-    return find_split(source, "train") if len(source.splits) > 1 else next(iter(source.splits.values()))
+    return source.split("train") if len(source.splits) > 1 else next(iter(source.splits.values()))
 
 
-def _whole(split: Split) -> ImageSet:
-    if not isinstance(split, ImageSet):
+def _whole(split: Split) -> SampleTable:
+    if not isinstance(split, SampleTable):
         raise UsageError("Anomalies cannot be found in a stream. Download the data first.")
     return split
 
@@ -85,8 +83,8 @@ def _good_names(names: set[str], asked: str | None) -> set[str]:
     return {name for name in names if name.casefold() in ([asked.casefold()] if asked else GOOD_LABELS)}
 
 
-def _good_items(images: ImageSet, asked: str | None) -> list[Item]:
-    names, rows = class_names(images), list(range(len(images)))
+def _good_items(images: SampleTable, asked: str | None) -> list[Item]:
+    names, rows = images.class_names(), list(range(len(images)))
     if good := _good_names(names, asked):
         rows = [row for row in rows if images.label(row) in good]
         if len(rows) < len(images):

@@ -15,10 +15,10 @@ from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
 from ..data.formats import UnreadableImage
-from ..data.image_set import ImageSet, Item
 from ..data.reading import as_unreadable
 from ..data.sources.source import Split
-from ..data.streams import Fetched, Stream
+from ..data.streams import Stream
+from ..data.table import Fetched, Item, SampleTable
 from ..data.video.reading import ClipReader
 from ..evaluation.features.feature_files import ARRAY_SUFFIXES, SUFFIXES, Columns, index_path, write_features
 from .frozen_model import FrozenModel, splits_to_embed
@@ -67,7 +67,7 @@ def embed(
     if window_step is not None and not (settings.is_video and clips == 1 and 0 < window_step < math.inf):
         raise UsageError("window_step needs a video model, a time above 0, and no clips.")
     splits, encoder = splits_to_embed(open_source(data, settings, outputs), settings), frozen.encoder
-    heads = [split if isinstance(split, ImageSet) else split.head(16) for split in splits.values()]
+    heads = [split if isinstance(split, SampleTable) else split.head(16) for split in splits.values()]
     labelled = any(head.labels for head in heads)
     if isinstance(encoder, VideoEncoder) and window_step:
         reader = encoder.prepare.reader

@@ -8,7 +8,7 @@ from ..backbones.text_tower import TEXTS_AT_ONCE, embed_texts, load_tokenizer, t
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
-from ..data.captions import read_sentences
+from ..data.sources.lists import read_sentences
 from .embed import Embeddings, add_features_file, write_features_file
 from .options import EMBED_FLAGS
 from .shared import data_settings, start
@@ -31,7 +31,9 @@ def embed_text_file(model: Place, file: Path, out: Place, caption_column: str | 
     outputs.check_inputs([file])
     settings = data_settings({"caption_column": caption_column}, EMBED_FLAGS)
     settings.expect_captions(True, "")
-    _embed(model, [sentence.captions[0] for sentence in read_sentences(file.expanduser(), settings)], outputs, path)
+    _embed(
+        model, [sentence.captions[0] for sentence in read_sentences(file.expanduser(), settings, say)], outputs, path
+    )
 
 
 def _embed(model: Place, texts: str | Sequence[str], outputs: Outputs, path: Path | None) -> Embeddings | None:

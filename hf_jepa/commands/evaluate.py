@@ -14,13 +14,9 @@ from ..backbones.video_encoder import VideoEncoder, VideoViews
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
-from ..data.captions import has_captions
-from ..data.classes import class_names
-from ..data.image_set import ImageSet
-from ..data.opening import find_split
-from ..data.prompts import checked_prompts
-from ..data.settings import NO_LABELS, DataSettings
+from ..data.settings import OFF, DataSettings
 from ..data.sources.source import Source, Split
+from ..data.table import SampleTable
 from ..evaluation.advice import recommendation
 from ..evaluation.baselines import Baseline, cost_of
 from ..evaluation.comparison import Comparison, Standing
@@ -33,6 +29,7 @@ from ..evaluation.probes.evaluator import Probes
 from ..evaluation.probes.probe import Probe, probes_named
 from ..evaluation.report.tables import score_table, segmentation_table
 from ..evaluation.text.evaluator import TextScores
+from ..evaluation.text.prompts import checked_prompts
 from ..evaluation.text.table import text_table
 from ..evaluation.text.tasks import Candidates, check_pairs
 from .baselines import baselines_of
@@ -113,13 +110,13 @@ def evaluate(
     if prompts:
         raise UsageError("prompts are for zero-shot scores, which need no --train. Give --test alone.")
     needs_labels = any(probe in PROBES for probe in probes)
-    settings.label_column = settings.label_column if needs_labels else NO_LABELS
+    settings.label_column = settings.label_column if needs_labels else OFF
     sources = open_labelled_sources(
         [train, *[test] * (test is not None)], settings, outputs, needs_labels, uses_masks=SEGMENT in probes
     )
     splits = train_and_test(sources, settings)
     first = first_images(splits[0])
-    if tuple(probes) == DEFAULT_PROBES and len(class_names(first)) < 2 and first.has_masks:
+    if tuple(probes) == DEFAULT_PROBES and len(first.class_names()) < 2 and first.has("mask"):
         probes = [SEGMENT]
     chosen = probes_named((probe for probe in probes if probe in PROBES), label_type=settings.label_type)
     if amounts and not chosen:
@@ -151,7 +148,7 @@ def _check_probes(
     if not settings.has_classes and max(amounts.values(), default=0) >= 1:
         raise UsageError("Tags and numbers have no classes to count samples of. Give shots as shares, such as 10%.")
     for name, probe in probes.items():
-        if not probe.is_pooled and not all(isinstance(split, ImageSet) for split in splits):
+        if not probe.is_pooled and not all(isinstance(split, SampleTable) for split in splits):
             raise UsageError(f"The {name} probe reads images out of order, so it cannot take a stream.")
 
 
@@ -241,15 +238,15 @@ def _amount(shot: str) -> float:
     raise UsageError(f"shots: give a share such as 10%, or a number for each class such as 5, not {shot!r}.")
 
 
-def _captioned_split(test: Any, settings: DataSettings, outputs: Outputs) -> tuple[ImageSet, Candidates]:
+def _captioned_split(test: Any, settings: DataSettings, outputs: Outputs) -> tuple[SampleTable, Candidates]:
     if settings.holdout or settings.streaming:
         raise UsageError("Retrieval compares all of --test with itself, so it takes no data.holdout and no stream.")
     [source] = open_labelled_sources([test], settings, outputs, needs_labels=False, has_train=False)
     named = settings.eval_split or settings.split
-    images = find_split(source, *([named] if named else ["test", "validation", "train"]))
-    if not isinstance(images, ImageSet):
+    images = source.split(*([named] if named else ["test", "validation", "train"]))
+    if not isinstance(images, SampleTable):
         raise UsageError("Retrieval cannot take a stream. Download the data first.")
-    if not has_captions(images) and not (images.labels and len(images.labels.names) > 1):
+    if not images.has_captions and not (images.labels and len(images.labels.names) > 1):
         raise UsageError(f"{source.location} has neither captions nor labels. Give a table with a `text` column.")
     candidates = Candidates.open(images, settings)
     if not images.is_costly_to_describe:

@@ -14,11 +14,10 @@ from ..backbones.saved_model import SavedModel
 from ..backbones.video_encoder import VideoViews
 from ..common.errors import UsageError
 from ..common.outputs import Place
-from ..data.image_set import ImageSet
-from ..data.opening import find_split
+from ..data.formats import UnreadableFiles
 from ..data.settings import DataSettings
 from ..data.sources.source import Source, Split
-from ..data.unreadable import UnreadableFiles
+from ..data.table import SampleTable
 from ..evaluation.evaluator import Subject
 from ..evaluation.features.extraction import Extractor, report_unreadable
 from ..evaluation.features.feature_files import Columns
@@ -80,10 +79,8 @@ class FrozenModel:
         self, splits: dict[str, Split], labelled: bool = False, are_windows: bool = False
     ) -> Iterator[tuple[Columns, np.ndarray]]:
         """Yield the features of all `splits`, with their ids, any spans and splits, and their labels if `labelled`."""
-        heads = (split if isinstance(split, ImageSet) else split.head(16) for split in splits.values())
-        has_spans = are_windows or (
-            self.settings.spans and any(any(map(head.span, range(len(head)))) for head in heads)
-        )
+        heads = (split if isinstance(split, SampleTable) else split.head(16) for split in splits.values())
+        has_spans = are_windows or (self.settings.reads_spans and any(head.has("span") for head in heads))
         unreadable, nothing_yet = UnreadableFiles(self.settings.max_unreadable), True
         for name, split in splits.items():
             failures = UnreadableFiles(unreadable.max_share)
@@ -103,4 +100,4 @@ class FrozenModel:
 
 
 def splits_to_embed(source: Source, settings: DataSettings) -> dict[str, Split]:
-    return {settings.split: find_split(source, settings.split)} if settings.split else source.splits
+    return {settings.split: source.split(settings.split)} if settings.split else source.splits

@@ -16,9 +16,8 @@ from ..common.atomic import atomic_file, writing_to
 from ..common.console import progress_bar
 from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
-from ..data.opening import find_split
+from ..data.formats import UnreadableFiles
 from ..data.settings import DataSettings
-from ..data.unreadable import UnreadableFiles
 from ..evaluation.evaluator import Subject
 from ..evaluation.features.extraction import Extractor, report_unreadable
 from ..evaluation.generation.fidelity import INCEPTION, FeatureNetwork, Statistics
@@ -141,7 +140,7 @@ def _real_statistics(
     """Read or compute the feature statistics of `real`. Images are first resized to match the generated ones."""
     if isinstance(real, str | Path) and str(real).lower().endswith(".npz"):
         return network.read_statistics(Path(real).expanduser())
-    split = find_split(open_source(real, settings, outputs), settings.split or "train")
+    split = open_source(real, settings, outputs).split(settings.split or "train")
     subject = Subject(network.name, lambda views, _: network(shrunk(views, side)), prepare=encoder.prepare.view)
     extract = Extractor(encoder.prepare.reader, [subject], "mean", encoder.batch_size, workers)
     unreadable = UnreadableFiles(settings.max_unreadable)

@@ -6,14 +6,13 @@ from typing import Any
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs
-from ..data.classes import class_names, label_counts, labelled_rows
-from ..data.holdout import check_grouping, divided, held_out_rows
-from ..data.image_set import ImageSet
+from ..data.groups import held_out_rows
+from ..data.label_formats import label_counts
 from ..data.label_types import open_labelled
-from ..data.opening import find_split
-from ..data.overlap import shared_rows, without_rows
+from ..data.overlap import named_like, shared_rows
 from ..data.settings import DataSettings
-from ..data.sources.source import Source, Split
+from ..data.sources.source import Listings, Source, Split
+from ..data.table import SampleTable
 from ..evaluation.features.labelled_features import MAX_CROSS_VALIDATED
 from .shared import open_with_any_labels, say_notes
 
@@ -30,10 +29,13 @@ class _Sources:
     def has_all_labels(self) -> bool:
         """A test set alone may have one sample of each class."""
         first = self.sources[0]
-        return self.has_train and len(first.image_sets) == len(first.splits) and bool(label_counts(first.image_sets))
+        return self.has_train and len(first.tables) == len(first.splits) and bool(label_counts(first.tables))
+
+    def select(self) -> None:
+        """Nothing is kept, so `labelled` is always up to date."""
 
     @property
-    def labelled(self) -> list[ImageSet]:
+    def labelled(self) -> list[SampleTable]:
         return [first_images(split) for source in self.sources for split in source.splits.values()]
 
 
@@ -47,8 +49,10 @@ def open_labelled_sources(
 ) -> list[Source]:
     """Open places or Python data sets, whose labels are all read alike, and say what is not used."""
 
+    listings = Listings()
+
     def open_all() -> _Sources:
-        return _Sources([open_with_any_labels(data, settings, outputs) for data in places], has_train)
+        return _Sources([open_with_any_labels(data, settings, outputs, listings) for data in places], has_train)
 
     sources = open_labelled(open_all, settings, needs_labels).sources
     return [say_notes(source, uses_masks) for source in sources]
@@ -56,41 +60,41 @@ def open_labelled_sources(
 
 def train_and_test(sources: list[Source], settings: DataSettings) -> list[Split]:
     """Find the training and the test split in one source or two. Of one without a test split, return only the first."""
-    check_grouping(settings)
-    fitted = find_split(sources[0], settings.split or "train")
+    fitted = sources[0].split(settings.split or "train")
     wanted = [settings.eval_split] if settings.eval_split else ["test", "validation"]
     scored: Split
     if settings.holdout:
-        if sources[1:] or not isinstance(fitted, ImageSet):
+        if sources[1:] or not isinstance(fitted, SampleTable):
             raise UsageError("data.holdout cannot go with a stream or with --test.")
-        fitted, scored = divided(fitted, held_out_rows(fitted, settings))
+        held_out = held_out_rows(fitted, settings, lambda note: say(f"Note: {note}"))
+        fitted, scored = fitted.without(held_out), fitted.take(held_out)
     elif sources[1:]:
-        scored = find_split(sources[1], *wanted, *([] if settings.eval_split else ["train"]))
+        scored = sources[1].split(*wanted, *([] if settings.eval_split else ["train"]))
     else:
         try:
-            scored = find_split(sources[0], *wanted, advice=GIVE_TEST)
+            scored = sources[0].split(*wanted, advice=GIVE_TEST)
         except UsageError:
             if settings.eval_split:
                 raise
             return [fitted]
-    if isinstance(fitted, ImageSet) and isinstance(scored, ImageSet):
-        shared = list(shared_rows(fitted, scored))
+    if isinstance(fitted, SampleTable) and isinstance(scored, SampleTable):
+        scored, shared = named_like(scored, fitted), list(shared_rows(fitted, scored))
         if 0 < 2 * len(shared) <= len(fitted):  # With more, the user means to score on them, and gets a warning.
             say(f"Left out {len(shared):,} training files that are also test files.")
-            fitted = without_rows(fitted, shared)
+            fitted = fitted.without(shared)
     return [fitted, scored]
 
 
 def check_labels(splits: list[Split], settings: DataSettings) -> None:
     """Refuse a training split, and any test split after it, whose labels cannot be fitted and scored."""
-    names = [class_names(first_images(split)) for split in splits]
+    names = [first_images(split).class_names() for split in splits]
     for own, role in zip(names, ("training", "test"), strict=False):
         if not own:
             raise UsageError(
                 f"The {role} images have no labels. Put them in class folders, pass --data.label_column, or give a "
                 "table of paths and labels as --train, with a first row such as `file,label`."
             )
-    if not isinstance(splits[0], ImageSet):
+    if not isinstance(splits[0], SampleTable):
         return
     if len(names[0]) < 2:
         alike = "are all of one class" if settings.has_classes else "all have the same label"
@@ -100,9 +104,9 @@ def check_labels(splits: list[Split], settings: DataSettings) -> None:
 
 
 def check_cross_validation(split: Split, source: Source) -> None:
-    if not isinstance(split, ImageSet) or len(labelled_rows(split)) > MAX_CROSS_VALIDATED:
+    if not isinstance(split, SampleTable) or len(split.labelled_rows()) > MAX_CROSS_VALIDATED:
         raise UsageError(f"{source.location} has no test split. It has {', '.join(source.splits)}. {GIVE_TEST}")
 
 
-def first_images(split: Split) -> ImageSet:
-    return split if isinstance(split, ImageSet) else split.head(STREAMED_LABELS_CHECKED)
+def first_images(split: Split) -> SampleTable:
+    return split if isinstance(split, SampleTable) else split.head(STREAMED_LABELS_CHECKED)

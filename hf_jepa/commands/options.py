@@ -26,12 +26,13 @@ IMAGE_READING_FLAGS = tuple(f"data.{key}" for key in _READING_KEYS if key not in
 SHOW_FLAGS = ("data.frame_rate", "data.frame_stride", "data.folder_frame_rate")
 _BAND_FLAGS = ("data.bands", "data.intensity_window")
 EMBED_FLAGS = (*READING_FLAGS, *_BAND_FLAGS, "data.caption_column")
-_SCORING_KEYS = ("label_type", "ignore_index", "eval_split", "holdout", "holdout_seed", "group_column", *CAPTION_KEYS)
-EVAL_FLAGS = (*READING_FLAGS, *_BAND_FLAGS, *(f"data.{key}" for key in _SCORING_KEYS))
+_SCORING_KEYS = ("label_type", "eval_split", "holdout", "holdout_seed", "group_column", *CAPTION_KEYS)
+_MASK_FLAGS = ("data.ignore_index", "data.mask_name")
+EVAL_FLAGS = (*READING_FLAGS, *_BAND_FLAGS, *_MASK_FLAGS, *(f"data.{key}" for key in _SCORING_KEYS))
 SEARCH_FLAGS = tuple(flag for flag in (*READING_FLAGS, *_BAND_FLAGS) if flag != "data.label_column")
 PREDICT_FLAGS = (*READING_FLAGS, *_BAND_FLAGS, "data.label_type")
 ANOMALY_FLAGS = tuple(
     flag
-    for flag in (*IMAGE_READING_FLAGS, *_BAND_FLAGS)
+    for flag in (*IMAGE_READING_FLAGS, *_BAND_FLAGS, *_MASK_FLAGS)
     if flag not in ("data.spans", "data.streaming", "data.shrink_to")
 )

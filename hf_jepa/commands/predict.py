@@ -17,11 +17,9 @@ from ..common.console import say
 from ..common.errors import UsageError
 from ..common.fast_linear import use_fast_linears
 from ..common.outputs import Outputs, Place
-from ..data.classes import labelled_rows
-from ..data.image_set import ImageSet, Subset
-from ..data.opening import find_split
-from ..data.settings import NO_LABELS
+from ..data.settings import OFF
 from ..data.sources.source import Split
+from ..data.table import SampleTable
 from ..data.targets import Targets
 from ..evaluation.evaluator import Subject
 from ..evaluation.features.labelled_features import FOLDS, count_repeats
@@ -76,7 +74,7 @@ def predict(
     frozen = FrozenModel.find(model, settings, pooling, image_size, batch_size, num_workers)
     if train is None:
         _check_classifier(frozen, save, pooling)
-    unlabelled = settings.model_copy(update={"label_column": NO_LABELS})
+    unlabelled = settings.model_copy(update={"label_column": OFF})
     splits = splits_to_embed(open_source(data, unlabelled, outputs), settings)
 
     head: Callable[[Tensor], Tensor]
@@ -129,12 +127,12 @@ def _use_classifier(frozen: FrozenModel) -> Targets:
 
 def _labelled_split(train: Any, frozen: FrozenModel, outputs: Outputs) -> Split:
     [source] = open_labelled_sources([train], frozen.settings, outputs)
-    check_labels([split := find_split(source, "train")], frozen.settings)
+    check_labels([split := source.split("train")], frozen.settings)
     if others := [name for name, each in source.splits.items() if each is not split]:
         say(f"Note: only the training split of {source.location} is fitted to, and not {' or '.join(others)}.")
-    if isinstance(split, ImageSet) and len(rows := labelled_rows(split)) < len(split):
+    if isinstance(split, SampleTable) and len(rows := split.labelled_rows()) < len(split):
         say(f"{len(rows):,} of the {len(split):,} samples in {source.location} have a label.")
-        return Subset(split, rows)
+        return split.take(rows)
     return split
 
 

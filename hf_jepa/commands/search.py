@@ -17,8 +17,8 @@ from ..common.console import progress_bar, say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
 from ..common.settings import listed
-from ..data.settings import NO_LABELS
-from ..data.unreadable import UnreadableFiles
+from ..data.formats import UnreadableFiles
+from ..data.settings import OFF
 from ..evaluation.features.feature_files import index_path, write_features
 from ..evaluation.features.gallery import FeatureFile
 from ..evaluation.features.neighbours import nearest_rows
@@ -67,7 +67,7 @@ def search(
     gallery, settings = FeatureFile.find(data), data_settings(data_options, SEARCH_FLAGS)
     if gallery:
         outputs.check_inputs([gallery.path, index_path(gallery.path)])
-    settings.label_column = NO_LABELS
+    settings.label_column = OFF
     origin = gallery.origin if gallery else {}
     pooling = origin.get("pooling") if pooling in (None, "auto") else pooling
     frozen = FrozenModel.find(model, settings, pooling, image_size or origin.get("image_size"), batch_size, num_workers)

@@ -1,6 +1,5 @@
 """What commands do before their work: checking options, starting the processes, and opening the data."""
 
-import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,11 +15,9 @@ from ..common.machine import Machine, asked_threads, keep_freed_memory
 from ..common.outputs import Outputs
 from ..common.scratch import remove_abandoned_folders, scratch_folder
 from ..data.settings import DataSettings
-from ..data.sources.columns import NoColumns
-from ..data.sources.locations import open_location
+from ..data.sources.locations import list_source
 from ..data.sources.masks import MASKS, MASKS_NOTE
-from ..data.sources.python_datasets import open_python_dataset
-from ..data.sources.source import Source
+from ..data.sources.source import Listings, Source
 from ..recipe.schema import Recipe
 from ..training.devices import join_processes
 
@@ -48,35 +45,31 @@ def start(batch_size: int | None, num_workers: int | None) -> tuple[torch.device
 
 def open_source(data: Any, settings: DataSettings, outputs: Outputs) -> Source:
     """Open a place or a Python data set, whose labels are at most copied, and say what is not used."""
-    return say_notes(_open(data, settings, outputs))
+    if (source := open_with_any_labels(data, settings, outputs)).label_error:
+        raise source.label_error
+    return say_notes(source)
 
 
-def open_with_any_labels(data: Any, settings: DataSettings, outputs: Outputs) -> Source:
+def open_with_any_labels(
+    data: Any, settings: DataSettings, outputs: Outputs, listings: Listings | None = None
+) -> Source:
     """Open one of a command's several sources, in silence. `data.label_column` may be meant for another."""
-    try:
-        return _open(data, settings, outputs)
-    except NoColumns:
-        source = _open(data, settings.model_copy(update={"label_column": None}), outputs)
+    outputs.check_inputs([data, settings.root, settings.relevance, settings.sentences])
+    source = list_source(data, settings, listings, by_path=True)
+    outputs.check_files(source.files())
+    if source.label_error:
+        if source.label_error.has_columns:
+            raise source.label_error
         source.notes.append(f"{source.location} has no {settings.label_column!r}, so its labels are its own.")
-        return source
-
-
-def say_notes(source: Source, uses_masks: bool = False) -> Source:
-    if uses_masks and any(images.has_masks for images in source.image_sets):  # They are then not left out.
-        del source.skipped[MASKS]
-        source.notes = [note for note in source.notes if not note.startswith(MASKS_NOTE)]
-    for line in [*source.skip_notes, *(f"Note: {note}" for note in dict.fromkeys(source.notes))]:
-        say(line)
     return source
 
 
-def _open(data: Any, settings: DataSettings, outputs: Outputs) -> Source:
-    outputs.check_inputs([data, settings.root, settings.relevance, settings.sentences])
-    if isinstance(data, str | os.PathLike):
-        source = open_location(os.fspath(data), settings)
-    else:
-        source = open_python_dataset(data, settings, by_path=True)
-    outputs.check_files(source.files())
+def say_notes(source: Source, uses_masks: bool = False) -> Source:
+    if uses_masks and any(table.has("mask") for table in source.tables):  # They are then not left out.
+        del source.skipped[MASKS]
+        source.notes = [note for note in source.notes if not note.startswith(MASKS_NOTE)]
+    for line in [*source.skip_notes, *(f"Note: {note}" for note in source.all_notes)]:
+        say(line)
     return source
 
 

@@ -17,7 +17,7 @@ from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
 from ..data.formats import UnreadableImage
-from ..data.image_set import Item
+from ..data.table import Item
 from ..evaluation.report.pictures import pca_maps, similarity_map, to_picture
 from .decodings import decodings
 from .options import SHOW_FLAGS

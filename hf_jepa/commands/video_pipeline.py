@@ -2,7 +2,6 @@
 
 import inspect
 import os
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,9 @@ from transformers import AutoModel, Pipeline, VideoClassificationPipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
 from ..backbones.video_encoder import VideoViews, views_reader
-from ..data.image_set import Item
 from ..data.settings import DataSettings
-from ..data.sources.files import fetch_file
-from ..data.streams import Fetched
+from ..data.sources.files import File
+from ..data.table import Fetched, Item
 from ..data.video.frames import Frames, is_frame
 from ..hub.files import RUN_ID_KEY
 
@@ -81,7 +79,7 @@ def _read_clips(pipeline: Any, video: Any, clips: int, num_frames: int | None, *
     settings = DataSettings(media="video", num_channels=3, **timing)
     reader = views_reader(pipeline.model.config, pipeline.video_processor, settings, VideoViews(clips, 1, num_frames))
     if isinstance(video, str | os.PathLike):
-        item = Item(os.fspath(video), None, partial(fetch_file, os.path.expanduser(video), Path()))  # noqa: PTH111
+        item = Item(os.fspath(video), None, File(Path(), os.path.expanduser(video)))  # noqa: PTH111
     else:
         item = Item("The video", None, Fetched(video))
     options = {"return_tensors": "pt", "input_data_format": "channels_first"}

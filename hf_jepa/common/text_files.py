@@ -1,42 +1,31 @@
-"""Reading text files in the encodings that editors and spreadsheets use."""
+"""Turning the bytes of a user's file into text."""
 
-from pathlib import Path
+import re
+from collections.abc import Callable
 
 from .errors import UsageError
 
-# Left to choose among all code pages, a detector mistakes one for another in a short file.
-WESTERN = "cp1252"  # what Excel writes in western Europe and the Americas
-ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", WESTERN)
+UTF_8 = ("utf-8", "utf-8-sig")
+NOT_ASCII_WORD = re.compile(rb"(?<![^\0- ,;])[^\0- ,;\x80-\xff]*+[\x80-\xff][^\0- ,;]*")
 
 
-def read_text(path: Path) -> str:
-    try:
-        return decode_text(path.read_bytes(), path)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
-
-
-def decode_text(content: bytes, name: str | Path) -> str:
-    """Decode the file `name`, dropping byte-order marks and normalising newlines. A damaged file is refused."""
+def decode_text(content: bytes, name: object, note: Callable[[str], object]) -> str:
+    """Decode the file `name`, with plain line ends. `note` is told which encoding was read, unless it is UTF-8."""
     import chardet
 
-    # The detector would take DOS's end mark for binary data, and a final accent for the start of a UTF-8 character.
-    sample = content.replace(b"\x1a", b" ") + (b"" if b"\0" in content else b"\n\n")
-    found = chardet.detect(sample, max_bytes=len(sample), include_encodings=ENCODINGS, compat_names=False)["encoding"]
-    encoding = "utf-8" if found is None or (found == WESTERN and _is_mostly_utf8(content)) else found
+    # A table is mostly paths and a few labels over and over, which the detector never takes for Japanese. So it is
+    # shown each other word once. Text with zero bytes is UTF-16 or UTF-32, and has no words of single bytes.
+    sample = content if b"\0" in content else b"  ".join([*dict.fromkeys(NOT_ASCII_WORD.findall(content)), b""])
+    web = chardet.EncodingEra.MODERN_WEB
+    encoding = chardet.detect(sample, encoding_era=web, prefer_superset=True, compat_names=False)["encoding"]
     try:
-        text = content.decode(encoding)
+        text = content.decode(encoding or "utf-8")
     except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(encoding, errors="replace").count("\n") + 1
+        line = error.object[: error.start].count(b"\n") + 1
         raise UsageError(
-            f"{name}, line {line}: the byte {error.object[error.start]:#04x} is not valid {encoding}, so the file is "
-            "damaged or in another encoding. Correct that line, and save the file as UTF-8."
+            f"{name}, line {line}: the byte {error.object[error.start]:#04x} is not valid {error.encoding}, so the "
+            "file is damaged or in another encoding. Correct that line, and save the file as UTF-8."
         ) from error
+    if encoding not in UTF_8 and not text.isascii():
+        note(f"{name} is not UTF-8, and is read as {encoding}. If its text looks wrong, save it as UTF-8.")
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
-
-
-def _is_mostly_utf8(content: bytes) -> bool:
-    """Whether `content` has as many UTF-8 accents as stray bytes. As Windows-1252, each accent would be garbled."""
-    readable = content.decode(errors="ignore")
-    accents = len(readable) - len(readable.encode("ascii", errors="ignore"))
-    return accents >= len(content) - len(readable.encode())

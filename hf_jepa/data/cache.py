@@ -1,4 +1,4 @@
-"""A disk cache of decoded, downscaled images: one file for each, written when the image is first read."""
+"""Caches of decoded images: on disk, with a file for each, and in memory for a small data set."""
 
 import hashlib
 import math
@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +21,16 @@ from ..common.atomic import atomic_file
 from ..common.errors import UsageError
 from .decoding import is_file
 from .formats import UnreadableImage
-from .image_set import ImageSet, Item
-from .loading import load_in_workers
 from .reading import CENTRE, ImageReader, as_unreadable
 from .settings import DataSettings
-from .streams import Fetched
+from .table import Fetched, Item, SampleTable
+from .workers import load_in_workers
 
 VERSION = 3  # Raise it when the same file would be read as other pixels. Caches are then rebuilt.
 DECIDING_KEYS = {"shrink_to", "num_channels", "bands", "high_precision", "intensity_window", "max_pixels"}
 LEAST_FREE_BYTES = 2 * 10**9
 IMAGES_AT_ONCE = 8
+ENTRY_BYTES = 1000  # that Python needs for a tensor and its key
 
 
 def pixel_settings(settings: DataSettings, *more_keys: str) -> dict[str, Any]:
@@ -78,7 +78,7 @@ class CachedReader(ImageReader):
         if entry and not entry.exists():
             self._decode_and_keep(fetched, entry)
 
-    def fill(self, images: ImageSet, rows: range, workers: int, seconds: float) -> None:
+    def fill(self, images: SampleTable, rows: range, workers: int, seconds: float) -> None:
         """Cache `rows` for up to about `seconds`. Give up as soon as it is clear that most would take longer."""
         started = time.monotonic()
         parts = [rows[start : start + IMAGES_AT_ONCE] for start in range(0, len(rows), IMAGES_AT_ONCE)]
@@ -129,7 +129,7 @@ def identity_of(stored: Any) -> bytes:
 @dataclass
 class _Filling(Dataset):
     reader: CachedReader
-    images: ImageSet
+    images: SampleTable
     parts: Sequence[range]
 
     def __len__(self) -> int:
@@ -140,3 +140,27 @@ class _Filling(Dataset):
             with suppress(UnreadableImage):  # Training counts and reports it later.
                 self.reader.add(self.images.item(row))
         return part
+
+
+@dataclass
+class MemoryCache:
+    """Keeps each image of up to `bytes_per_image`, so that a data set which is far too large takes no memory."""
+
+    bytes_per_image: float = 0
+    most_images: int = 1  # A data set that encodes random transforms has endless different files.
+    images: dict[object, Tensor] = field(default_factory=dict)
+
+    def read(self, reader: ImageReader, item: Item, where: tuple[float, float]) -> Tensor:
+        if self.bytes_per_image < ENTRY_BYTES or reader.reads_a_part:
+            return reader.read(item, where)
+        with as_unreadable():
+            stored = item.fetch()
+        key = hashlib.sha256(stored).digest() if isinstance(stored, bytes) else stored
+        # Pixels that a data set hands over may come from a random transform.
+        if not (is_file(stored) and key in self.images):
+            image = reader.read(item._replace(fetch=Fetched(stored)), where)
+            fits = len(self.images) < self.most_images and image.nbytes + ENTRY_BYTES <= self.bytes_per_image
+            if not (is_file(stored) and fits):
+                return image
+            self.images[key] = image
+        return self.images[key].clone()  # A batch builder may write to it.

@@ -3,7 +3,7 @@
 import os
 import time
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,9 @@ import numpy as np
 from torch import Tensor
 
 from .formats import UnreadableImage
-from .image_set import ImageSet
 from .reading import ImageReader, as_unreadable
 from .rng import Purpose, generator
+from .table import SampleTable
 from .video.frames import Frames
 
 MAX_SAMPLES, MIN_SAMPLES = 1000, 32
@@ -23,21 +23,22 @@ BLOCK_BYTES = 64 * 1024  # Of a large file, three blocks are read.
 UNKNOWN = "-"
 
 
-def checksums(images: ImageSet) -> str:
+def checksums(images: SampleTable) -> str:
     """A word for each of some seeded samples. It depends on their bytes, and not on their place or their dates."""
     words, started = list[str](), time.monotonic()
     for row in _rows(images):
+        fetch = images.columns["fetch"][row]
         if len(words) >= MIN_SAMPLES and time.monotonic() - started > MAX_SECONDS:
             break
-        word = _checksum_at(images, row)
-        if images.file(row) is None and word != _checksum_at(images, row):
+        word = _word_for(fetch, images.is_costly_to_describe)
+        if not getattr(fetch, "file", None) and word != _word_for(fetch, images.is_costly_to_describe):
             return ""  # The data set has a random transform.
         words.append(word)
     return " ".join(words)
 
 
 def replaced_sample(
-    images: ImageSet, then: str, now: str, reader: ImageReader, unreadable: Collection[str]
+    images: SampleTable, then: str, now: str, reader: ImageReader, unreadable: Collection[str]
 ) -> str | None:
     """The name of a sample whose `checksums` differ. One that was `unreadable`, or has become so, does not count."""
     for row, before, after in zip(_rows(images), then.split(), now.split(), strict=False):
@@ -48,18 +49,18 @@ def replaced_sample(
     return None
 
 
-def _rows(images: ImageSet) -> list[int]:
+def _rows(images: SampleTable) -> list[int]:
     return generator(0, Purpose.SUBSET).permutation(len(images))[:MAX_SAMPLES].tolist()
 
 
-def _checksum_at(images: ImageSet, row: int) -> str:
-    file = images.file(row)
+def _word_for(fetch: Callable[[], Any], is_costly: bool) -> str:
+    file = getattr(fetch, "file", None)
     if file and "://" in file:
         return UNKNOWN
     try:
         with as_unreadable():
             # A torch data set would decode and transform the file.
-            return f"{_checksum(file if file and images.is_costly_to_describe else images.fetch(row)):08x}"
+            return f"{_checksum(file if file and is_costly else fetch()):08x}"
     except UnreadableImage:
         return UNKNOWN
 

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from .arrays import channels_last, read_npy
+from .arrays import channels_last, read_npy, with_markers_masked
 from .formats import HEADER_BYTES, UnreadableImage, format_of, video_format_of
-from .no_data import with_markers_masked
 from .pictures import from_pillow, read_picture
 from .tiffs import read_tiff
 

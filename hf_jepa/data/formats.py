@@ -1,8 +1,9 @@
-"""Detecting image and video formats, and the limits on their size."""
+"""What can be read: the formats of images and videos, the limits on their size, and counting those that cannot."""
 
 import re
+from dataclasses import dataclass, field
 
-from ..common.errors import JepaError
+from ..common.errors import JepaError, UsageError
 
 # A suffix only saves opening the file. What has none of these is judged by its first bytes.
 IMAGE_SUFFIXES = (
@@ -29,13 +30,26 @@ VIDEO_SIGNATURES = {  # by FFmpeg's name for the format
     "matroska": rb"\x1a\x45\xdf\xa3",
     "gif": SIGNATURES["GIF"],
 }
+SYSTEM_FILES = {
+    "__macosx",
+    "thumbs.db",
+    "desktop.ini",
+    ".ds_store",
+    "@eadir",
+    "$recycle.bin",
+    "system volume information",
+}
 HEADER_BYTES = 32
 MAX_FILE_BYTES = 512 * 2**20  # for what must be held in memory: a member of an archive, or a download
 TOO_LARGE = f"over the limit of {MAX_FILE_BYTES >> 20} MiB for a file in an archive or at a URL"
+NO_CAPTION = "its caption is empty"
 
 _SIGNATURE = re.compile(
     b"|".join(b"(?P<%s>%s)" % (name.encode(), start) for name, start in SIGNATURES.items()), re.DOTALL
 )
+MIN_TO_STOP = 10
+MIN_SEEN = 1000  # A stream has no size, so the share is of what has been read, and noisy at first.
+SHOWN = 3
 
 
 class UnreadableImage(JepaError):
@@ -67,7 +81,31 @@ def has_image_suffix(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
+def is_system_file(name: str) -> bool:
+    return name.startswith("._") or name.lower() in SYSTEM_FILES
+
+
 def check_pixels(values: int, max_pixels: int) -> None:
     """Refuse an image over `max_pixels`. `values` counts every channel, and at least three for each pixel."""
     if values > 3 * max_pixels:
         raise UnreadableImage(f"{values // 3:,} pixels are over data.max_pixels ({max_pixels:,})")
+
+
+@dataclass
+class UnreadableFiles:
+    max_share: float
+    reasons: dict[str, str] = field(default_factory=dict)  # by the image's id
+
+    def check(self, images: int) -> None:
+        count = len(self.reasons)
+        if count >= MIN_TO_STOP and count > self.max_share * images:
+            raise self.error(
+                f"{count:,} of {images:,} images cannot be read, which is over data.max_unreadable ({self.max_share:g})"
+            )
+
+    def check_so_far(self, size: int | None, seen: int) -> None:
+        self.check(size or max(seen, MIN_SEEN))
+
+    def error(self, headline: str) -> UsageError:
+        examples = [f"  {name}: {reason}" for name, reason in list(self.reasons.items())[:SHOWN]]
+        return UsageError("\n".join([f"{headline}." + " For example:" * bool(examples), *examples]))

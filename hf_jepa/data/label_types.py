@@ -8,30 +8,30 @@ from contextlib import suppress
 from typing import Protocol, TypeVar
 
 from ..common.errors import UsageError
-from .classes import (
+from .label_formats import (
     FRACTION,
     INTEGER,
     MAX_GRADES,
+    MAX_TAGS,
+    NumberFormat,
+    TagFormat,
     are_class_numbers,
     are_measurements,
-    class_names,
+    is_hierarchy,
+    is_list,
     joined_labels,
     label_counts,
-    labelled_rows,
+    number_in,
     spelling_notes,
 )
-from .image_set import SEVERAL, ImageSet
-from .label_formats import MAX_TAGS, NumberFormat, TagFormat, is_list, number_in
-from .settings import NO_LABELS, DataSettings, LabelType
-from .sources.annotations import listed
-from .sources.columns import MissingColumn
-from .sources.source import Source
+from .settings import OFF, DataSettings, LabelType
+from .sources.columns import listed
+from .sources.source import MissingColumn, Source
+from .table import SEVERAL, SampleTable
 
 TAG_COLUMNS = ("labels", "tags", "label")  # They are tried only where work cannot go on without labels.
 SLIP_ROWS, SLIP_SHARE = 2, 0.2  # If no more rows than this give a file different labels, those may be mistakes.
-WITHOUT_LABELS = (
-    f" Pretraining needs labels only for its scores, so --data.label_column {NO_LABELS} goes on without them."
-)
+WITHOUT_LABELS = f" Pretraining needs labels only for its scores, so --data.label_column {OFF} goes on without them."
 
 
 class Opened(Protocol):
@@ -39,25 +39,27 @@ class Opened(Protocol):
     def sources(self) -> list[Source]: ...
 
     @property
-    def labelled(self) -> list[ImageSet]:
-        """The sets whose labels will be used. For a stream, only its first samples."""
+    def labelled(self) -> list[SampleTable]:
+        """The tables whose labels will be used. For a stream, only its first samples."""
 
     @property
     def has_all_labels(self) -> bool:
-        """Whether a label that is not repeated in those sets is not repeated at all."""
+        """Whether a label that is not repeated in those tables is not repeated at all."""
+
+    def select(self) -> None:
+        """Take those tables from the sources again."""
 
 
 _Opened = TypeVar("_Opened", bound=Opened)
 
 
 def open_labelled(open_all: Callable[[], _Opened], settings: DataSettings, needs_labels: bool) -> _Opened:
-    """Call `open_all`, and settle `data.label_type`. Tags and numbers are then opened again, in their standard form."""
-    settings.read_labels_with(None)
+    """Call `open_all`, and settle `data.label_type`. Tags and numbers are then rewritten in their standard form."""
     opened = open_all()
     if needs_labels and settings.label_column is None and not _has_labels(opened):
-        opened = _with_tag_column(open_all, settings) or opened
+        opened = _with_tag_column(open_all, settings) or open_all()
     counts, place = label_counts(opened.labelled), " or ".join(source.location for source in opened.sources)
-    advice = "" if needs_labels else WITHOUT_LABELS
+    advice, notes = "" if needs_labels else WITHOUT_LABELS, opened.sources[0].notes
     if not settings.is_set("label_type"):
         are_sets = bool(counts) and all(map(is_list, counts)) and ("[]" in counts or "," in str(settings.label_column))
         settings.label_type = "multilabel" if are_sets else _label_type(counts, place, opened.has_all_labels, advice)
@@ -65,20 +67,25 @@ def open_labelled(open_all: Callable[[], _Opened], settings: DataSettings, needs
     if settings.label_type == "multiclass":
         if several := next((label for label in counts if SEVERAL in label), None):
             raise UsageError(f"{_several(place, several)} Keep one, or pass --data.label_type multilabel.{advice}")
-        opened.sources[0].notes += spelling_notes(counts) + _number_notes(counts)
+        notes += spelling_notes(counts) + _number_notes(counts)
         return opened
     if settings.reads_captions:
-        raise UsageError(f"Beside captions, labels must be classes. Pass --data.label_column {NO_LABELS}.")
+        raise UsageError(f"Beside captions, labels must be classes. Pass --data.label_column {OFF}.")
 
-    labels = counts or {name for images in opened.labelled for name in class_names(images)}
-    settings.read_labels_with((TagFormat if settings.label_type == "multilabel" else NumberFormat).find(labels))
-    before, opened = sum(len(labelled_rows(images)) for images in opened.labelled), open_all()
-    opened.sources[0].notes += _reading_notes(opened.labelled, settings.label_type, before)
+    labels = counts or {name for table in opened.labelled for name in table.class_names()}
+    rewrite = (TagFormat if settings.label_type == "multilabel" else NumberFormat).find(labels)
+    for source in opened.sources:
+        source.drop_repeats()
+        source.rewrite_labels(rewrite)
+    opened.select()
+    notes += _reading_notes(
+        opened.labelled, settings.label_type, sum(counts[label] for label in counts if not rewrite(label))
+    )
     return opened
 
 
 def _has_labels(opened: Opened) -> bool:
-    return any(len(class_names(images)) > 1 for images in opened.labelled)
+    return any(len(table.class_names()) > 1 for table in opened.labelled)
 
 
 def _with_tag_column(open_all: Callable[[], _Opened], settings: DataSettings) -> _Opened | None:
@@ -103,7 +110,7 @@ def _label_type(counts: Counter[str], place: str, are_whole: bool, advice: str) 
                 f"In {place}, {joined.example[:60]!r} may be several labels or one number. Say which: "
                 f"--data.label_type multilabel or regression.{advice}"
             )
-        if joined.separator in ("+", "/", " "):
+        if joined.separator in ("+", "/", " ") or is_hierarchy(counts, joined.separator):
             raise UsageError(
                 f"In {place}, {joined.example[:60]!r} may be several labels or one class. Say which: "
                 f"--data.label_type multilabel or multiclass.{advice}"
@@ -139,18 +146,19 @@ def _number_notes(counts: Counter[str]) -> list[str]:
     return [f"The {len(counts):,} labels count as classes. If they are amounts, pass --data.label_type regression."]
 
 
-def _reading_notes(sets: list[ImageSet], label_type: LabelType, labelled_before: int) -> list[str]:
+def _reading_notes(sets: list[SampleTable], label_type: LabelType, lost: int) -> list[str]:
     """Say how labels in their standard form were understood."""
-    labels = {name for images in sets for name in class_names(images)}
+    labels = {name for images in sets for name in images.class_names()}
     if not labels:
         return []
     if label_type == "regression":
-        numbers, lost = list(map(float, labels)), labelled_before - sum(len(labelled_rows(each)) for each in sets)
+        numbers = list(map(float, labels))
         note = f"The labels are numbers, from {min(numbers):g} to {max(numbers):g}."
-        return [note + f" {lost:,} that hold none count as missing." * (lost > 0)]
+        return [f"{note} {lost:,} that hold none count as missing." if lost else note]
     tags = Counter(tag for label in labels for tag in json.loads(label))
     if len(tags) > MAX_TAGS:
         raise UsageError(f"The labels hold {len(tags):,} different tags, and {MAX_TAGS:,} is the limit.")
     note = f"The labels are sets of {len(tags):,} tags, such as {min(tags, default='')[:30]!r}."
-    has_gaps = any(len(labelled_rows(images)) < len(images) for images in sets)
-    return [note + " An empty cell means unlabelled; write [] for no tags." * has_gaps, *spelling_notes(tags)]
+    if any(len(images.labelled_rows()) < len(images) for images in sets):
+        note += " An empty cell means unlabelled; write [] for no tags."
+    return [note, *spelling_notes(tags)]

@@ -1,37 +1,24 @@
-"""The endless stream of training batches, and the one way in which anything is loaded by workers."""
+"""The endless stream of training batches."""
 
 import itertools
-import multiprocessing
-import os
-import signal
-import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cache, partial
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, default_convert
+from torch.utils.data import Dataset
 
-from ..common.console import say
-from ..common.errors import JepaError, first_line
-from ..common.machine import STOP_SIGNALS, check_workers
-from ..common.spawning import obstacle_to_workers
-from .captions import NO_CAPTION
-from .formats import UnreadableImage
-from .handover import Packer
-from .image_set import Item
-from .memory_cache import MemoryCache
+from ..common.errors import JepaError
+from .cache import MemoryCache
+from .formats import NO_CAPTION, UnreadableFiles, UnreadableImage
 from .reading import CENTRE, ImageReader
 from .rng import Draws, Purpose, generator
 from .samplers import Sampler
-from .unreadable import UnreadableFiles
+from .table import Item
+from .workers import load_in_workers, prepare_training_worker
 
 Batch = dict[str, Any]
-
-MORE_SHARED_MEMORY = "enlarge /dev/shm (in Docker, with --shm-size 8g)"
 
 
 @dataclass(frozen=True)
@@ -95,7 +82,7 @@ class TrainingData:
             workers,
             sampler=itertools.count(steps_done * layout.accumulation),
             pin_memory=pin_memory,
-            prepare_worker=_prepare_training_worker,
+            prepare_worker=prepare_training_worker,
         )
         self.newly_unreadable = {}
         with closing(loaded):
@@ -145,89 +132,3 @@ class _MicroBatches(Dataset):
             except UnreadableImage as error:
                 unreadable[item.name] = str(error)
         raise UnreadableFiles(0, unreadable).error("The images can no longer be read")
-
-
-def load_in_workers(
-    dataset: Dataset,
-    workers: int,
-    *,
-    batch_size: int | None = None,
-    collate: Callable[[Any], Any] = default_convert,
-    prepare_worker: Callable[[], None] | None = None,
-    **options: Any,
-) -> Generator[Any, None, None]:
-    """Yield what a `DataLoader` with these `options` would, also with little shared memory or with spawned workers.
-
-    If workers cannot start, this process does their work. Closing the generator ends them.
-    """
-    check_workers(workers, "num_workers")
-    # Without a generator of its own, a loader would draw from the global one.
-    loader = partial(DataLoader, dataset, batch_size, generator=torch.Generator(), **options)
-    loaded = None
-    if workers:
-        start_worker = partial(_start_worker, prepare_worker)
-        loaded = _started(loader(num_workers=workers, collate_fn=Packer(collate, workers), worker_init_fn=start_worker))
-    if loaded is None:
-        yield from loader(collate_fn=collate)
-        return
-    try:
-        for result, took_the_pipe in loaded:
-            if took_the_pipe:
-                _warn_once(f"shared memory is short, so loading is slower. For full speed, {MORE_SHARED_MEMORY}.")
-            yield result
-    finally:
-        _stop_workers(loaded)
-
-
-def _started(loader: DataLoader) -> Iterator | None:
-    """Start the workers of `loader`. If they cannot start, say why and return None."""
-    if not (obstacle := obstacle_to_workers(loader.dataset)):
-        others = set(multiprocessing.active_children())
-        try:
-            multiprocessing.Lock()  # Even this needs shared memory, and a loader would fail less cleanly.
-            return iter(loader)
-        except (OSError, RuntimeError) as error:
-            for worker in set(multiprocessing.active_children()) - others:
-                worker.kill()
-            obstacle = f"they could not be started ({first_line(error)}). Ask for fewer, or {MORE_SHARED_MEMORY}."
-    _warn_once(f"loading without workers, because {obstacle}")
-    return None
-
-
-def _stop_workers(loaded: Any) -> None:
-    """End the workers now. At the interpreter's exit, one that ignores SIGTERM would be waited for."""
-    try:
-        loaded._shutdown_workers()
-    finally:
-        for worker in loaded._workers:
-            worker.kill()
-
-
-@cache
-def _warn_once(text: str) -> None:
-    say(f"Warning: {text}")
-
-
-def _start_worker(prepare: Callable[[], None] | None, worker: int) -> None:
-    threading.Thread(target=_exit_with_the_parent, daemon=True).start()
-    if prepare:
-        prepare()
-
-
-def _exit_with_the_parent() -> None:
-    """Without this, the worker of a killed run would wait for ever to write to a full pipe."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
-
-
-def _prepare_training_worker() -> None:
-    # Signals reach the whole process group, and the trainer needs its workers to finish the step.
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    hide_worker_from_datasets()
-
-
-def hide_worker_from_datasets() -> None:
-    """Hide torch's worker info, or an iterable data set would shard data that the sampler has already sharded."""
-    torch.utils.data._utils.worker._worker_info = None

@@ -2,221 +2,313 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import numpy as np
 
 from ..common.errors import HoldsVideos, UsageError, first_line
-from .captions import check_captioned, has_captions
-from .classes import labelled_rows
 from .contents import checksums, replaced_sample
-from .evaluation_labels import labelled_by
-from .holdout import check_grouping, divided, held_out_rows
-from .image_set import UNLABELLED, ImageSet, Joined, Subset
+from .groups import held_out_rows
 from .label_types import open_labelled
-from .overlap import each_file_once, without_held_out
+from .overlap import labels_from_list, named_like, relabelled, shared_rows, without_repeats
 from .reading import ImageReader
 from .samplers import Bookmarks, MixedSampler, Sampler, ShuffledSampler
 from .settings import DataSettings
-from .sources.columns import MissingColumn, NoColumns
-from .sources.locations import open_location, open_together
-from .sources.python_datasets import open_python_dataset
-from .sources.source import Source, Split
-from .sources.splits import HELD_OUT, TRAIN, VIDEOS, split_named
-from .streams import InMemoryImages, Stream, StreamSampler
+from .sources.lists import LIST_SUFFIXES
+from .sources.locations import list_source, training_places
+from .sources.source import HELD_OUT, REPEATED, VIDEOS, Listings, Source, Split, split_named
+from .streams import Stream, StreamSampler
+from .table import TRAIN, SampleTable
 from .targets import Targets
 
 SUPERVISED_HOLDOUT = 0.1
-
-_Opened = TypeVar("_Opened", Source, Source | None)
 
 
 @dataclass(frozen=True)
 class RunData:
     sampler: Sampler
     size: int | None  # None with a stream
-    train: ImageSet  # for a stream, only its first images
-    eval: ImageSet | None
+    train: SampleTable  # for a stream, only its first images
+    eval: SampleTable | None
     eval_is_test: bool  # A test set must not be used for model selection.
     sources: list[Source]
     other_splits: dict[str, int | None]  # found and not trained on, with their sizes
     targets: Targets  # of the training samples' labels
-    is_annotated: bool  # with spans or captions
     notes: list[str]  # sentences for the plan, mostly on what is not used and why
-    is_from_python: bool
+    is_comparable: bool  # An iterable from Python is not, because a random transform in it would not show.
 
     @property
     def skipped(self) -> Counter[str]:
         return sum((source.skipped for source in self.sources), Counter())
 
     @property
-    def _sets(self) -> dict[str, ImageSet | None]:
+    def tables(self) -> dict[str, SampleTable | None]:
         return {"data.train": self.train, "data.eval": self.eval}
 
     @cached_property
     def fingerprints(self) -> dict[str, str | None]:
-        return {key: images.fingerprint(self.is_annotated) if images else None for key, images in self._sets.items()}
+        return {key: table.fingerprint() if table else None for key, table in self.tables.items()}
 
     @cached_property
     def contents(self) -> dict[str, str]:
-        """Checksums of some samples. An iterable from Python has none, because a random transform would not show."""
-        return {
-            key: checksums(images)
-            for key, images in self._sets.items()
-            if images and not (self.is_from_python and isinstance(images, InMemoryImages))
-        }
+        """Checksums of some samples."""
+        return {key: checksums(table) for key, table in self.tables.items() if table and self.is_comparable}
+
+    def as_begun(self, fingerprints: dict[str, str | None]) -> "RunData":
+        """Take the labels off each table that had none when `fingerprints` were taken, so that the scores compare."""
+        tables = self.tables
+        for key, table in tables.items():
+            if table and self.fingerprints[key] != fingerprints[key]:
+                bare = replace(table, labels=None)
+                tables[key] = bare if bare.fingerprint() == fingerprints[key] else table
+        if tables == self.tables:
+            return self
+        return replace(self, train=tables["data.train"] or self.train, eval=tables["data.eval"])
 
     def replaced(self, contents: dict[str, str], reader: ImageReader, unreadable: Collection[str]) -> str | None:
         """Say which sample is not what it was when `contents` were taken. None if none is known to differ."""
-        for key, images in self._sets.items():
+        for key, table in self.tables.items():
             then, now = contents.get(key, ""), self.contents.get(key, "")
-            if images and (name := replaced_sample(images, then, now, reader, unreadable)):
+            if table and (name := replaced_sample(table, then, now, reader, unreadable)):
                 return f"{key} does not hold the {reader.settings.noun} that the run began with: {name} has changed"
         return None
 
 
-class _OpenedSplits(NamedTuple):
-    train_sources: list[Source]
-    eval_source: Source | None
-    names: list[str]  # of the training sources, for the ids of their samples
-    splits: list[Split]  # that are trained on
-    heads: list[ImageSet]  # the same, but of a stream only its first images
-    evaluation: ImageSet | None
-    is_test: bool
+def open_data(
+    settings: DataSettings,
+    dataset: Any = None,
+    eval_dataset: Any = None,
+    supervised: bool = False,
+    listings: Listings | None = None,
+) -> RunData:
+    """Open a run's training and evaluation data, and build its sampler.
+
+    `supervised` training takes only labelled samples. Like training with captions, it needs an evaluation set, so one
+    is held out by default if the data has none. A caller that may open the data again keeps its `listings`.
+    """
+    _check_apart(settings)
+    places = [dataset] if dataset is not None else training_places(settings)
+    eval_place = settings.eval if eval_dataset is None else eval_dataset
+    opened, listings = _Opened(settings), {} if listings is None else listings
+    open_labelled(lambda: opened.open(places, eval_place, listings), settings, supervised)
+    settings.fill(spans=settings.reads_captions or any(table.has("span") for table in opened.labelled))
+    opened.remove_overlaps(supervised)
+    opened.check_annotations(supervised)
+
+    sources, evaluation, streamed = opened.train_sources, opened.evaluation, not opened.has_all_labels
+    train = whole = SampleTable.joined(opened.heads, opened.names)
+    needs_holdout = (supervised or settings.reads_captions) and evaluation is None and not streamed
+    share = SUPERVISED_HOLDOUT if supervised else min(SUPERVISED_HOLDOUT, settings.knn_query_size / len(whole))
+    settings.fill(holdout=share if needs_holdout else 0.0)
+    held_out = np.empty(0, dtype=np.int64)
+    if settings.holdout:
+        if streamed or eval_dataset is not None:
+            raise UsageError("data.holdout cannot go with a stream or an evaluation set. Give data.eval alone.")
+        held_out = held_out_rows(whole, settings, opened.notes.append)
+        train, evaluation = whole.without(held_out), whole.take(held_out)
+    if supervised and train.labels and len(train.class_names()) < 2:
+        advice = "Shuffle the stream's shards." if streamed else "There is nothing to tell apart."
+        raise UsageError(f"The {'first' if streamed else 'training'} {settings.noun} have only one class. {advice}")
+
+    sampler = opened.mixed_sampler(whole, held_out) if streamed or settings.weights else ShuffledSampler(train)
+    declared = [name for split in opened.splits if isinstance(split, Stream) for name in split.class_names]
+    labels = [*declared, *(whole.labels.names if whole.labels else ())] if settings.has_classes else whole.all_labels()
+    if settings.label_type == "multilabel":
+        labels.append(json.dumps(declared))
+    return RunData(
+        sampler,
+        None if streamed else len(train),
+        train,
+        evaluation,
+        opened.is_test,
+        sources,
+        opened.other_splits(),
+        Targets.of(settings.label_type, labels),
+        list(dict.fromkeys([*(note for source in opened.sources for note in source.all_notes), *opened.notes])),
+        is_comparable=not any(source.is_iterable for source in opened.sources),
+    )
+
+
+class _Opened:
+    """A run's sources, and the tables that it takes from them."""
+
+    def __init__(self, settings: DataSettings) -> None:
+        self.settings = settings
+
+    def open(self, places: list[Any], eval_place: Any, listings: Listings) -> "_Opened":
+        self.train_sources = [list_source(place, self.settings, listings) for place in places]
+        self.eval_source = None if eval_place is None else list_source(eval_place, self.settings, listings)
+        self.sources = [*self.train_sources, *filter(None, [self.eval_source])]
+        if all(source.label_error for source in self.sources):  # `data.label_column` need be in only one.
+            raise self.sources[-1].label_error or UsageError
+        # Without the path, so that ids stay the same when the data moves.
+        self.names = [f"{number}:{Path(each.location).name}" for number, each in enumerate(self.train_sources, start=1)]
+        self.select()
+        return self
+
+    def select(self) -> None:
+        """Take the training splits, their `heads`, which of a stream are its first rows, and the evaluation rows."""
+        settings, size = self.settings, self.settings.knn_bank_size + self.settings.knn_query_size
+        self.notes = self.eval_source.skip_notes if self.eval_source else []
+        self.splits = [source.split(settings.split or TRAIN) for source in self.train_sources]
+        self.heads = [_head(*each, size) for each in zip(self.splits, self.train_sources, strict=True)]
+        self.evaluation, self.is_test = (None, False) if settings.holdout else self._evaluation_rows()
 
     @property
-    def sources(self) -> list[Source]:
-        return [*self.train_sources, *filter(None, [self.eval_source])]
-
-    @property
-    def labelled(self) -> list[ImageSet]:
+    def labelled(self) -> list[SampleTable]:
         return [*self.heads, *filter(None, [self.evaluation])]
 
     @property
     def has_all_labels(self) -> bool:
         return not any(isinstance(split, Stream) for split in self.splits)
 
-
-def open_data(
-    settings: DataSettings, dataset: Any = None, eval_dataset: Any = None, supervised: bool = False
-) -> RunData:
-    """Open a run's training and evaluation data, and build its sampler.
-
-    `supervised` training takes only labelled samples. Like training with captions, it needs an evaluation set, so one
-    is held out by default if the data has none.
-    """
-    check_grouping(settings)
-    _check_apart(settings)
-    opened = open_labelled(partial(_open_splits, settings, dataset, eval_dataset), settings, supervised)
-    sources, eval_source, names, splits, heads, evaluation, is_test = opened
-    streamed = any(isinstance(split, Stream) for split in splits)
-    notes = [note for source in opened.sources for note in source.notes]
-    notes += eval_source.skip_notes if eval_source else []
-
-    if not streamed and not settings.reads_captions:
-        heads = each_file_once(heads, sources, settings)
-        if eval_source and evaluation and not supervised:
-            heads, evaluation = labelled_by(eval_source, evaluation, heads, settings, notes)
-            is_test &= evaluation is not None
-    is_scored = evaluation and (evaluation.labels or has_captions(evaluation))
-    heads = without_held_out(heads, splits, sources, evaluation if is_scored else None, notes)
-    if supervised:
-        heads = [_labelled(*each) if len(each[0]) else each[0] for each in zip(heads, splits, sources, strict=True)]
-    for head, source in zip(heads, sources, strict=True) if settings.reads_captions else ():
-        check_captioned(head, source)
-    train = whole = Joined.of(list(zip(names, heads, strict=True)))
-
-    needs_scores = supervised or settings.reads_captions
-    if needs_scores and evaluation is not None and not (len(labelled_rows(evaluation)) or has_captions(evaluation)):
-        if settings.eval or settings.eval_split or eval_dataset is not None:
-            lacking = "no labels" if supervised else "neither captions nor labels"
+    def _evaluation_rows(self) -> tuple[SampleTable | None, bool]:
+        """The evaluation rows, and whether any come from a split or a location that is named test."""
+        settings, named = self.settings, dict(zip(self.names, self.train_sources, strict=True))
+        wanted: tuple[str, ...] = (settings.eval_split,) if settings.eval_split else HELD_OUT
+        if self.eval_source:
+            named, wanted = {"": self.eval_source}, wanted if settings.eval_split else (*HELD_OUT, TRAIN)
+        parts, is_test = {}, False
+        for name, source in named.items():
+            unseen = [split for split in map(source.find, wanted) if split is not None and split not in self.splits]
+            if unseen:
+                parts[name] = named_like(_head(unseen[0], source, settings.knn_query_size), self.heads[0])
+                is_test |= unseen[0] is source.find("test") or split_named(Path(source.location).stem) == "test"
+            if self.eval_source and len(unseen) > 1 and unseen[1] is source.find("test"):
+                self.notes.append(f"The test split of {source.location} is not scored. See --data.eval_split.")
+        if not parts and (settings.eval_split or settings.eval):
+            first = next(iter(named.values()))
             raise UsageError(
-                f"The evaluation {settings.noun} have {lacking}. Use a folder for each class.{_why(eval_source)}"
+                f"{first.location} has no {wanted[0]} split to score on. It has {', '.join(first.splits)}."
             )
-        evaluation, is_test = None, False  # as a competition's test split
-    if (settings.relevance or settings.sentences) and not (evaluation and has_captions(evaluation)):
-        raise UsageError("data.relevance and data.sentences need held-out samples with captions. Give --data.eval.")
-    share = SUPERVISED_HOLDOUT if supervised else min(SUPERVISED_HOLDOUT, settings.knn_query_size / len(whole))
-    settings.fill(holdout=share if needs_scores and evaluation is None and not streamed else 0.0)
-    is_held_out = np.zeros(len(whole), dtype=bool)
-    if settings.holdout:
-        if streamed or eval_dataset is not None:
-            raise UsageError("data.holdout cannot go with a stream or an evaluation set. Give data.eval alone.")
-        is_held_out = held_out_rows(whole, settings)
-        train, evaluation = divided(whole, is_held_out)
+        return SampleTable.joined(list(parts.values()), list(parts)) if parts else None, is_test
 
-    if supervised and train.labels and len(np.setdiff1d(train.labels.ids, UNLABELLED)) < 2:
-        advice = "Shuffle the stream's shards." if streamed else "There is nothing to tell apart."
-        raise UsageError(f"The {'first' if streamed else 'training'} {settings.noun} have only one class. {advice}")
+    def remove_overlaps(self, supervised: bool) -> None:
+        """Keep each file in one training source, and in none if it is held out."""
+        if self.has_all_labels and not self.settings.reads_captions:
+            kept = without_repeats(self.heads)
+            for source, before, after in zip(self.train_sources, self.heads, kept, strict=True):
+                if self.settings.weights and not len(after):
+                    raise UsageError(
+                        f"Every file of {source.location} is in another source too. Leave it and its weight out."
+                    )
+                source.skipped[REPEATED] += len(before) - len(after)
+            self.heads = kept
+            if self.eval_source and self.evaluation and not supervised:
+                self._take_labels_from(self.eval_source, self.evaluation)
 
-    sampler = (
-        _mixed_sampler(splits, whole, heads, is_held_out, settings)
-        if streamed or settings.weights
-        else ShuffledSampler(train)
-    )
-    declared = [name for split in splits if isinstance(split, Stream) for name in split.class_names]
-    if settings.has_classes:
-        labels: list[str | None] = [*declared, *(whole.labels.names if whole.labels else ())]
-    else:
-        labels = [*map(whole.label, range(len(whole))), *[json.dumps(declared)] * (settings.label_type == "multilabel")]
-    targets = Targets.of(settings.label_type, labels)
-    size = None if streamed else len(train)
-    others, is_annotated = _other_splits(sources, splits), settings.spans or settings.reads_captions
-    notes, is_from_python = list(dict.fromkeys(notes)), dataset is not None or eval_dataset is not None
-    return RunData(
-        sampler, size, train, evaluation, is_test, sources, others, targets, is_annotated, notes, is_from_python
-    )
+        held_out = [
+            split
+            for source, trained in zip(self.train_sources, self.splits, strict=True)
+            for name, split in source.splits.items()
+            if split_named(name) in HELD_OUT and isinstance(split, SampleTable) and split is not trained
+        ]
+        if self.evaluation and (self.evaluation.labels or self.evaluation.has_captions):
+            held_out.append(self.evaluation)
+        shared = [
+            [] if isinstance(split, Stream) else list({row for table in held_out for row in shared_rows(head, table)})
+            for head, split in zip(self.heads, self.splits, strict=True)
+        ]
+        if 2 * (count := sum(map(len, shared))) > sum(map(len, self.heads)):  # Then the user means to score on them.
+            self.notes.append(f"{count:,} files are both trained on and held out. They stay, being most of the data.")
+            return
+        for source, rows in zip(self.train_sources, shared, strict=True):
+            source.skipped["files that are also held out"] += len(rows)
+        self.heads = list(map(SampleTable.without, self.heads, shared))
+
+    def _take_labels_from(self, source: Source, evaluation: SampleTable) -> None:
+        """Label training images that have no classes of their own from `source`, if it is a list of some of them."""
+        settings, listed, train = self.settings, source.find(TRAIN), SampleTable.joined(self.heads)
+        is_list = source.location.lower().endswith(LIST_SUFFIXES) and source.location not in settings.train
+        if not isinstance(listed, SampleTable) or (train.labels and not is_list) or not evaluation.class_names():
+            return
+        own = train.without(list(shared_rows(train, evaluation))).class_names()
+        if not own.isdisjoint(evaluation.class_names()) if settings.has_classes else len(own) > 1:
+            return  # They can score `evaluation` as they are. Numbers and sets of tags need not recur.
+        labels, is_inside = labels_from_list(train, listed)
+        is_all = len(source.splits) == 1
+        if not labels or (is_all and not is_inside):
+            return
+        self.notes.append(
+            f"{source.location} labels {len(labels):,} of the training {settings.noun} for the scores. Pretraining "
+            f"sees those {settings.noun}, but not their labels."
+        )
+        if unmatched := len(listed.labelled_rows()) - len(labels):
+            self.notes[-1] += f" Its other {unmatched:,} rows are not used."
+        train = relabelled(train, labels)
+        self.heads = [
+            replace(head, labels=train.take(rows).labels) for head, rows in zip(self.heads, self._rows(), strict=True)
+        ]
+        if is_all:
+            self.evaluation, self.is_test = None, False
+
+    def check_annotations(self, supervised: bool) -> None:
+        """Keep only the samples that training can use, and refuse evaluation data that cannot be scored."""
+        settings, evaluation = self.settings, self.evaluation
+        for number, (head, source) in enumerate(zip(self.heads, self.train_sources, strict=True)):
+            if supervised and len(head):
+                self.heads[number] = _only_labelled(head, self.splits[number], source)
+            if settings.reads_captions:
+                _check_captioned(head, source)
+        if (settings.relevance or settings.sentences) and not (evaluation and evaluation.has_captions):
+            raise UsageError("data.relevance and data.sentences need held-out samples with captions. Give --data.eval.")
+        if evaluation is None or evaluation.class_names() or evaluation.has_captions:
+            return
+        if supervised or settings.reads_captions:
+            if self.eval_source or settings.eval_split:
+                lacking = "no labels" if supervised else "neither captions nor labels"
+                raise UsageError(
+                    f"The evaluation {settings.noun} have {lacking}. Use a folder for each class."
+                    + _why(self.eval_source)
+                )
+            self.evaluation, self.is_test = None, False  # as a competition's test split
+        if not (settings.ignores_labels or evaluation.has("mask")):
+            self.notes.append(f"The {len(evaluation):,} evaluation {settings.noun} have no labels, so are not scored.")
+
+    def mixed_sampler(self, whole: SampleTable, held_out: np.ndarray) -> Sampler:
+        settings = self.settings
+        if len(self.splits) > 1 and not settings.weights:
+            raise UsageError("A stream has no size to mix it by. Give --data.weights, one for each source.")
+        bookmarks: Bookmarks = {}
+        samplers: list[Sampler] = []
+        for number, (split, rows) in enumerate(zip(self.splits, self._rows(), strict=True)):
+            if not len(own := whole.take(np.setdiff1d(rows, held_out))):
+                advice = "Try another data.holdout_seed." if settings.holdout else "Leave it and its weight out."
+                raise UsageError(f"Holding out leaves nothing of {settings.train[number]}. {advice}")
+            if isinstance(split, Stream):
+                samplers.append(StreamSampler(split, own, settings, bookmarks, str(number)))
+            else:
+                samplers.append(ShuffledSampler(own))
+        return samplers[0] if len(samplers) == 1 else MixedSampler(samplers, settings.weights, bookmarks)
+
+    def other_splits(self) -> dict[str, int | None]:
+        others: dict[str, int | None] = {}
+        for source, used in zip(self.train_sources, self.splits, strict=True):
+            for name, split in source.splits.items():
+                if split is not used:
+                    others[name] = None if isinstance(split, Stream) else (others.get(name) or 0) + len(split)
+        return others
+
+    def _rows(self) -> list[np.ndarray]:
+        """The rows of each training source, once they are joined."""
+        sizes = [len(head) for head in self.heads]
+        return np.split(np.arange(sum(sizes)), np.cumsum(sizes[:-1], dtype=int))
 
 
-def _open_splits(settings: DataSettings, dataset: Any, eval_dataset: Any) -> _OpenedSplits:
-    sources, eval_source = _open_sources(settings, dataset, eval_dataset)
-    # Without the path, so that ids stay the same when the data moves.
-    names = [f"{number}:{Path(source.location).name}" for number, source in enumerate(sources, start=1)]
-    splits = [find_split(source, settings.split or TRAIN) for source in sources]
-    heads = [
-        _readable(split, source, settings.knn_bank_size + settings.knn_query_size)
-        for split, source in zip(splits, sources, strict=True)
-    ]
-    evaluation, is_test = None, False
-    if not settings.holdout:
-        evaluation, is_test = _evaluation_images(sources, names, splits, settings, eval_source)
-    return _OpenedSplits(sources, eval_source, names, splits, heads, evaluation, is_test)
-
-
-def _open_sources(settings: DataSettings, dataset: Any, eval_dataset: Any) -> tuple[list[Source], Source | None]:
-    """Open the training sources and the evaluation source. `data.label_column` needs to be in only one of them."""
-    missing: list[MissingColumn] = []
-
-    def opened(open_with: Callable[[DataSettings], _Opened]) -> _Opened:
-        try:
-            return open_with(settings)
-        except MissingColumn as error:
-            if error.setting != "label_column":
-                raise
-            missing.append(error)
-            return open_with(settings.model_copy(update={"label_column": None}))
-
-    if dataset is not None:
-        sources = [opened(partial(open_python_dataset, dataset))]
-    elif not settings.weights and (together := opened(partial(open_together, settings.train))):
-        sources = [together]
-    else:
-        sources = [opened(partial(open_location, location)) for location in settings.train]
-    eval_source = None
-    if eval_dataset is not None:
-        eval_source = opened(partial(open_python_dataset, eval_dataset))
-    elif settings.eval:
-        eval_source = opened(partial(open_location, settings.eval))
-    if len(missing) == len(sources) + (eval_source is not None):
-        raise missing[-1]
-    sources[0].notes += [
-        f"{error} That source keeps its own labels, if any." for error in missing if not isinstance(error, NoColumns)
-    ]
-    return sources, eval_source
+def _head(split: Split, source: Source, size: int) -> SampleTable:
+    try:
+        table = split.head(size) if isinstance(split, Stream) else split
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"Cannot stream {source.location}: {first_line(error)}") from error
+    if len(table) == 0:
+        raise UsageError(f"{source.location} holds nothing that can be read.")
+    return table
 
 
 def _why(source: Source | None) -> str:
@@ -224,17 +316,28 @@ def _why(source: Source | None) -> str:
     return "".join(f" {note}" for note in dict.fromkeys(source.notes if source else ()))
 
 
-def _labelled(images: ImageSet, split: Split, source: Source) -> ImageSet:
-    if not len(rows := labelled_rows(images)):
+def _only_labelled(head: SampleTable, split: Split, source: Source) -> SampleTable:
+    if not len(rows := head.labelled_rows()):
         if source.skipped[VIDEOS]:
             raise HoldsVideos(f"{source.location} has no labelled images. For its videos, pass --data.media video.")
         raise UsageError(
             f"{source.location} has no labels. Use a folder for each class, or pass --data.label_column.{_why(source)}"
         )
-    if len(rows) == len(images) or isinstance(split, Stream):
-        return images
-    source.skipped["samples with no label"] += len(images) - len(rows)
-    return Subset(images, rows)
+    if len(rows) == len(head) or isinstance(split, Stream):
+        return head
+    source.skipped["samples with no label"] += len(head) - len(rows)
+    return head.take(rows)
+
+
+def _check_captioned(head: SampleTable, source: Source) -> None:
+    if head.has_captions:
+        return
+    if source.skipped[VIDEOS]:
+        raise HoldsVideos(f"{source.location} has no images with captions. For its videos, pass --data.media video.")
+    raise UsageError(
+        f"{source.location} has no captions. Give a table with a `text` column, name another with "
+        "--data.caption_column, or put a .txt file beside each sample."
+    )
 
 
 def _check_apart(settings: DataSettings) -> None:
@@ -247,80 +350,3 @@ def _check_apart(settings: DataSettings) -> None:
             raise UsageError(
                 f"data.eval lies inside {location}, and would be trained on. Move it out, or name it test."
             )
-
-
-def find_split(source: Source, *names: str, advice: str = "Name one with --data.split.") -> Split:
-    """Return the first split in `names` that `source` has, or raise `UsageError`."""
-    if (split := _find(source, *names)) is None:
-        raise UsageError(f"{source.location} has no {names[0]} split. It has {', '.join(source.splits)}. {advice}")
-    return split
-
-
-def _find(source: Source, *names: str) -> Split | None:
-    by_meaning = {split_named(name) or name: split for name, split in source.splits.items()} | source.splits
-    by_meaning |= {TRAIN: source.splits[source.default_split]} if source.default_split != TRAIN else {}
-    return next((by_meaning[key] for name in names for key in (name, split_named(name)) if key in by_meaning), None)
-
-
-def _readable(split: Split, source: Source, head_size: int) -> ImageSet:
-    try:
-        images = split.head(head_size) if isinstance(split, Stream) else split
-    except UsageError:
-        raise
-    except Exception as error:
-        raise UsageError(f"Cannot stream {source.location}: {first_line(error)}") from error
-    if len(images) == 0:
-        raise UsageError(f"{source.location} holds nothing that can be read.")
-    return images
-
-
-def _evaluation_images(
-    sources: list[Source], names: list[str], trained: list[Split], settings: DataSettings, eval_source: Source | None
-) -> tuple[ImageSet | None, bool]:
-    """Return the evaluation images, and whether any come from a split or a location that is named test."""
-    wanted: tuple[str, ...] = (settings.eval_split,) if settings.eval_split else HELD_OUT
-    if eval_source:
-        sources, names, wanted = [eval_source], [""], wanted if settings.eval_split else (*HELD_OUT, TRAIN)
-    parts, is_test = [], False
-    for name, source in zip(names, sources, strict=True):
-        found = (_find(source, split_name) for split_name in wanted)
-        unseen = [split for split in found if split is not None and not any(split is other for other in trained)]
-        if unseen:
-            parts.append((name, _readable(unseen[0], source, settings.knn_query_size)))
-            is_test |= unseen[0] is _find(source, "test") or split_named(Path(source.location).stem) == "test"
-    if not parts and (settings.eval_split or settings.eval):
-        raise UsageError(
-            f"{sources[0].location} has no {wanted[0]} split to score on. It has {', '.join(sources[0].splits)}."
-        )
-    return Joined.of(parts) if parts else None, is_test
-
-
-def _mixed_sampler(
-    splits: list[Split], whole: ImageSet, heads: list[ImageSet], is_held_out: np.ndarray, settings: DataSettings
-) -> Sampler:
-    if len(splits) > 1 and not settings.weights:
-        raise UsageError("A stream has no size to mix it by. Give --data.weights, one for each source.")
-    bookmarks: Bookmarks = {}
-    samplers: list[Sampler] = []
-    for number, rows in enumerate(
-        np.split(np.arange(len(whole)), np.cumsum([len(head) for head in heads[:-1]], dtype=int))
-    ):
-        own, split = Subset(whole, rows[~is_held_out[rows]]), splits[number]
-        if len(own) == 0:
-            advice = "Try another data.holdout_seed." if settings.holdout else "Leave it and its weight out."
-            raise UsageError(f"Holding out leaves nothing of {settings.train[number]}. {advice}")
-        samplers.append(
-            StreamSampler(split, own, settings, bookmarks, str(number))
-            if isinstance(split, Stream)
-            else ShuffledSampler(own)
-        )
-    return samplers[0] if len(samplers) == 1 else MixedSampler(samplers, settings.weights, bookmarks)
-
-
-def _other_splits(sources: list[Source], trained: list[Split]) -> dict[str, int | None]:
-    others: dict[str, int | None] = {}
-    for source, used in zip(sources, trained, strict=True):
-        for name, split in source.splits.items():
-            if split is not used:
-                others[name] = None if isinstance(split, Stream) else (others.get(name) or 0) + len(split)
-    return others

@@ -1,112 +1,93 @@
-"""Keeping a file from being counted twice, or from being both trained on and held out."""
+"""Where tables share files: counting each once, keeping held-out ones out of training, and passing labels on."""
 
 import os
+from collections import Counter
 from collections.abc import Hashable, Sequence
+from functools import cache
 
-import numpy as np
-
-from ..common.errors import UsageError
-from .image_set import ImageSet, Labels, Subset
-from .settings import DataSettings
-from .sources.source import Source, Split
-from .sources.splits import HELD_OUT, REPEATED, split_named
-
-ALSO_HELD_OUT = "files that are also held out"
+from .sources.matching import FileIndex
+from .sources.source import folder_classes
+from .table import SampleTable
 
 
-def each_file_once(heads: list[ImageSet], sources: list[Source], settings: DataSettings) -> list[ImageSet]:
-    """Remove the files that several sources share from all but one of their training sets, `heads`."""
-    kept = without_repeats(heads)
-    for source, before, after in zip(sources, heads, kept, strict=True):
-        if settings.weights and not len(after):
-            raise UsageError(f"Every file of {source.location} is in another source too. Leave it and its weight out.")
-        source.skipped[REPEATED] += len(before) - len(after)
-    return kept
-
-
-def without_held_out(
-    heads: list[ImageSet], splits: list[Split], sources: list[Source], evaluation: ImageSet | None, notes: list[str]
-) -> list[ImageSet]:
-    """Leave out of training the files that are also in the evaluation set, or in any source's held-out splits."""
-    held_out = [
-        split
-        for source, trained in zip(sources, splits, strict=True)
-        for name, split in source.splits.items()
-        if split_named(name) in HELD_OUT and isinstance(split, ImageSet) and split not in (trained, evaluation)
-    ]
-    held_out += [evaluation] if evaluation else []
-    shared = [
-        list({row for images in held_out for row in shared_rows(head, images)}) if isinstance(split, ImageSet) else []
-        for head, split in zip(heads, splits, strict=True)
-    ]
-    count = sum(map(len, shared))
-    # Where most are shared, the user means to score on the training data.
-    if 2 * count > sum(map(len, heads)):
-        notes.append(f"{count:,} files are both trained on and held out. They stay, being most of the data.")
-        return heads
-    for source, rows in zip(sources, shared, strict=True):
-        source.skipped[ALSO_HELD_OUT] += len(rows)
-    return list(map(without_rows, heads, shared))
-
-
-def shared_rows(images: ImageSet, others: ImageSet) -> dict[int, int]:
-    """Map each row of `images` whose file is also in `others` to its row there."""
-    other_files = _files(others)
-    files = _files(images) if other_files else {}
+def shared_rows(table: SampleTable, others: SampleTable) -> dict[int, int]:
+    """Map each row of `table` whose file and span are also in `others` to its row there."""
+    other_files = others.files()
+    files = table.files() if any(other_files) else [None] * len(table)
     # Following links is slow, so only files of the same name are compared.
-    names = set(map(_name, files.values())) & set(map(_name, other_files.values()))
+    names = {_name(file) for file in files if file} & {_name(file) for file in other_files if file}
+    real_folder = cache(os.path.realpath)
 
-    def identities(owner: ImageSet, own_files: dict[int, str]) -> dict[int, Hashable]:
+    def identity(file: str) -> str:
+        if "://" in file:
+            return file
+        folder, name = os.path.split(file)
+        return os.path.realpath(file) if os.path.islink(file) else f"{real_folder(folder)}/{name}"  # noqa: PTH114
+
+    def identities(owner: SampleTable, own_files: Sequence[str | None]) -> dict[int, Hashable]:
+        spans = owner.columns["span"]
         return {
-            row: (file if "://" in file else os.path.realpath(file), owner.span(row))
-            for row, file in own_files.items()
-            if _name(file) in names
+            row: (identity(file), spans[row]) for row, file in enumerate(own_files) if file and _name(file) in names
         }
 
-    row_in_others = {identity: row for row, identity in identities(others, other_files).items()}
-    return {row: row_in_others[key] for row, key in identities(images, files).items() if key in row_in_others}
+    row_in_others = {key: row for row, key in identities(others, other_files).items()}
+    return {row: row_in_others[key] for row, key in identities(table, files).items() if key in row_in_others}
 
 
-def without_rows(images: ImageSet, rows: Sequence[int]) -> ImageSet:
-    return Subset(images, np.setdiff1d(np.arange(len(images)), rows)) if rows else images
+def relabelled(table: SampleTable, labels: dict[int, str]) -> SampleTable:
+    """Give `labels` to those rows of `table`. Folder names that are none of these classes are dropped."""
+    own = table.labels
+    if own and own.are_declared and set(own.names).isdisjoint(labels.values()):
+        return table.with_labels(map(labels.get, range(len(table))))
+    return table.with_labels(labels.get(row, label) for row, label in enumerate(table.all_labels()))
 
 
-def relabelled(images: ImageSet, labels: dict[int, str]) -> ImageSet:
-    """Give `labels` to those rows of `images`. Folder names that are none of these classes are dropped."""
-    own = images.labels
-    keeps_own = own and not (own.are_declared and set(own.names).isdisjoint(labels.values()))
-    result = Subset(images, np.arange(len(images)))
-    result.labels = Labels.from_values(
-        labels.get(row, images.label(row) if keeps_own else None) for row in range(len(images))
-    )
-    return result
+def without_repeats(tables: Sequence[SampleTable]) -> list[SampleTable]:
+    """Keep a file that is in several `tables` only in the smallest, which may have been picked out to weigh more.
 
-
-def without_repeats(sets: Sequence[ImageSet]) -> list[ImageSet]:
-    """Keep a file that is in several `sets` only in the smallest, which may have been picked out to weigh more.
-
-    Its label is that of a table rather than a folder, and any label rather than none.
+    Its label is that of a list rather than a folder, and any label rather than none.
     """
-    kept = list(sets)
-    with_files = [number for number, images in enumerate(sets) if len(images) and images.file(0)]
-    by_size = sorted(with_files, key=lambda number: len(sets[number]))
+    kept = list(tables)
+    with_files = [number for number, table in enumerate(tables) if len(table) and table.take([0]).files()[0]]
+    by_size = sorted(with_files, key=lambda number: len(tables[number]))
     for place, large in enumerate(by_size):
         for small in by_size[:place]:
             if shared := shared_rows(kept[large], kept[small]):
                 kept[small] = _with_labels_of(kept[small], kept[large], {row: own for own, row in shared.items()})
-                kept[large] = without_rows(_with_labels_of(kept[large], kept[small], shared), list(shared))
+                kept[large] = _with_labels_of(kept[large], kept[small], shared).without(list(shared))
     return kept
 
 
-def _with_labels_of(images: ImageSet, others: ImageSet, shared: dict[int, int]) -> ImageSet:
-    if not others.labels or (images.labels and (others.labels.are_declared or not images.labels.are_declared)):
-        return images
+def labels_from_list(train: SampleTable, listed: SampleTable) -> tuple[dict[int, str], bool]:
+    """The labels that `listed` gives to rows of `train`, and whether all its files that exist are in `train`.
+
+    A row that names no file on disk is looked up among the training images, which may be in an archive.
+    """
+    rows, files = shared_rows(listed, train), listed.files()
+    elsewhere = [row for row in listed.labelled_rows().tolist() if row not in rows]
+    missing = [row for row in elsewhere if (file := files[row]) and "://" not in file and not os.path.lexists(file)]
+    if missing:
+        found = FileIndex([str(id) for id in train.columns["id"]]).match(listed.take(missing))
+        rows = {row: own[0] for row, own in zip(missing, found, strict=True) if len(own) == 1} | rows
+    labels = {own: label for row, own in rows.items() if (label := listed.label(row))}
+    return labels, len(missing) == len(elsewhere)
+
+
+def named_like(table: SampleTable, train: SampleTable) -> SampleTable:
+    """If the classes of `table` are folders, which the list `train` calls otherwise, use that list's names."""
+    if not (table.labels and table.labels.are_declared and train.labels) or table.class_names() & train.class_names():
+        return table
+    pairs = set(zip(folder_classes([str(id) for id in train.columns["id"]]), train.all_labels(), strict=True))
+    meanings = Counter(folder for folder, _ in pairs)
+    label_of = {folder: label for folder, label in pairs if meanings[folder] == 1}
+    return table.with_labels((label_of.get(label or "", label) for label in table.all_labels()), are_declared=True)
+
+
+def _with_labels_of(table: SampleTable, others: SampleTable, shared: dict[int, int]) -> SampleTable:
+    if not others.labels or (table.labels and (others.labels.are_declared or not table.labels.are_declared)):
+        return table
     labels = {row: label for row, other in shared.items() if (label := others.label(other))}
-    return relabelled(images, labels) if labels else images
-
-
-def _files(images: ImageSet) -> dict[int, str]:
-    return {row: file for row in range(len(images)) if (file := images.file(row))}
+    return relabelled(table, labels) if labels else table
 
 
 def _name(file: str) -> str:

@@ -8,8 +8,7 @@ import numpy as np
 from PIL import Image
 
 from .formats import HEADER_BYTES, UnreadableImage, check_pixels
-from .metadata import STRIPPERS
-from .orientation import orientation_in_exif, orientation_of, upright
+from .metadata import STRIPPERS, orientation_in_exif, orientation_of, upright
 
 ONE_CHANNEL_MODES = ("L", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 

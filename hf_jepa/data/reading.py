@@ -15,8 +15,8 @@ from torchvision.transforms.v2 import functional as TF
 from ..common.errors import UsageError, first_line
 from .decoding import decode, is_file
 from .formats import UnreadableImage
-from .image_set import Item
 from .settings import DataSettings
+from .table import Item
 from .transforms import evaluation_view
 from .value_ranges import OtherScale, check_from_0_to_1, check_like_training, has_own_range, scaled
 

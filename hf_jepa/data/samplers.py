@@ -6,8 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
-from .image_set import ImageSet, Item
 from .rng import Purpose, generator
+from .table import Item, SampleTable
 
 Bookmarks = dict[str, list[int]]
 
@@ -26,7 +26,7 @@ class Sampler(Protocol):
 class ShuffledSampler:
     """Every epoch visits each image once. Batches run on across the ends of epochs."""
 
-    def __init__(self, images: ImageSet) -> None:
+    def __init__(self, images: SampleTable) -> None:
         self.images = images
         self.bookmarks: Bookmarks = {}
         self._epoch: tuple[int, int] | None = None
@@ -43,7 +43,7 @@ class ShuffledSampler:
         yield from substitutes(self.images, position, seed)
 
 
-def substitutes(images: ImageSet, position: int, seed: int) -> Iterator[Item]:
+def substitutes(images: SampleTable, position: int, seed: int) -> Iterator[Item]:
     """Yield replacements for an unreadable image. They are seeded by `position`, so a resume needs no record."""
     random = generator(seed, Purpose.SUBSTITUTE, position)
     for index in random.choice(len(images), min(len(images), MAX_SUBSTITUTES), replace=False):

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -12,15 +12,16 @@ from PIL import Image
 from ..common.errors import UsageError
 from .decoding import decode, is_file, open_file
 from .formats import HEADER_BYTES, UnreadableImage, check_pixels, format_of
-from .image_set import Item
-from .orientation import orientation_of, upright
+from .metadata import orientation_of, upright
 from .pictures import open_picture
 from .reading import as_unreadable
-from .settings import DataSettings
+from .settings import OFF, DataSettings
+from .table import Item
 
 IGNORED = -1
 USUAL_IGNORE_INDEX, MAX_CLASSES = 255, 255
 COLOURED = 1 << 24  # is added to a packed colour, to tell it from a grey value
+SMALL_VALUE = 32  # Below it, greys look alike, so they were meant as class numbers and not to be looked at.
 WHITES = (255, 65535)
 FEW_VALUES = 16  # With more, of which most lie only along edges, the masks have been smoothed.
 MID_GREYS, MID_GREY_SHARE = range(32, 224), 0.2  # Areas of these are further classes, and not a soft edge.
@@ -28,9 +29,13 @@ FORMS = {
     "palette": "palette images, whose indices are the classes",
     "grey": "grey images, whose values are the classes",
     "binary": "black and white, with white as the object",
+    "mixed": "of one object, which some store as 1 and others as 255",
     "soft": "black and white with soft edges, which are cut at 128",
     "colour": "colour images, with a class for each colour",
 }
+
+
+Form = Literal["palette", "grey", "binary", "mixed", "soft", "colour"]
 
 
 class StoredMask(NamedTuple):
@@ -43,40 +48,51 @@ class StoredMask(NamedTuple):
         """Raises `UsageError` for a damaged mask, because leaving it out would change the score."""
         assert item.mask is not None
         try:
-            with as_unreadable(), ExitStack() as files:
-                stored, kind = item.mask(), None
-                if is_file(stored):
-                    kind = format_of((file := files.enter_context(open_file(stored))).read(HEADER_BYTES))
-                    picture = open_picture(file, kind) if kind and kind != "NPY" else None
-                    stored = picture if picture and picture.mode == "P" else stored
-                indices = None
-                if isinstance(stored, Image.Image) and stored.mode == "P":
-                    check_pixels(3 * stored.width * stored.height, max_pixels)
-                    indices = upright(np.array(stored), orientation_of(stored))
-                return cls(_shades(np.asarray(decode(stored, max_pixels))), indices, kind == "JPEG")
+            with as_unreadable():
+                stored = item.mask()
+                if not isinstance(stored, list):
+                    return cls._decode(stored, max_pixels)
+                parts = [cls._decode(part, max_pixels) for part in stored]
+                return cls(np.max([part.shades for part in parts], axis=0), None, any(part.is_lossy for part in parts))
         except UnreadableImage as error:
             raise UsageError(f"Cannot read the mask of {item.name}: {error}. Mend or remove that mask.") from error
+
+    @classmethod
+    def _decode(cls, stored: Any, max_pixels: int) -> "StoredMask":
+        with ExitStack() as files:
+            kind = indices = None
+            if is_file(stored):
+                kind = format_of((file := files.enter_context(open_file(stored))).read(HEADER_BYTES))
+                picture = open_picture(file, kind) if kind and kind != "NPY" else None
+                stored = picture if picture and picture.mode == "P" else stored
+            if isinstance(stored, Image.Image) and stored.mode == "P":
+                check_pixels(3 * stored.width * stored.height, max_pixels)
+                indices = upright(np.array(stored), orientation_of(stored))
+            return cls(_shades(np.asarray(decode(stored, max_pixels))), indices, kind == "JPEG")
 
 
 @dataclass(frozen=True)
 class MaskFormat:
-    form: Literal["palette", "grey", "binary", "soft", "colour"]
+    form: Form
     values: list[int]  # as they are stored, one for each class
     ignored: list[int]
     max_pixels: int
 
     @classmethod
-    def find(cls, items: Sequence[Item], settings: DataSettings) -> "MaskFormat":
-        """Look at the masks of all `items`."""
+    def find(cls, items: Sequence[Item], settings: DataSettings, marks_faults: bool = False) -> "MaskFormat":
+        """Look at the masks of all `items`. Where they mark faults, no value is ignored unless the settings say so."""
+        shades_by_mask, indices_by_mask = list[dict[int, int]](), list[dict[int, int]]()
         pixels, in_areas = Counter[int](), Counter[int]()
         palette: set[tuple[int, int]] = set()
         have_palettes, is_lossy = True, False
         for item in items:
             mask = StoredMask.read(item, settings.max_pixels)
-            pixels.update(_counts(mask.shades))
+            shades_by_mask.append(_counts(mask.shades))
+            pixels.update(shades_by_mask[-1])
             in_areas.update(_counts(_inside_areas(mask.shades)))
             have_palettes, is_lossy = have_palettes and mask.indices is not None, is_lossy or mask.is_lossy
             if mask.indices is not None:
+                indices_by_mask.append(_counts(mask.indices))
                 indices, places = np.unique(mask.indices, return_index=True)
                 palette |= set(zip(indices.tolist(), mask.shades.ravel()[places].tolist(), strict=True))
             if len(pixels) > 2**16:
@@ -84,7 +100,7 @@ class MaskFormat:
 
         on_edges = {value for value in pixels if 2 * in_areas[value] < pixels[value]}
         is_smoothed = is_lossy or len(pixels) > max(FEW_VALUES, 2 * (len(pixels) - len(on_edges)))
-        form: Literal["palette", "grey", "binary", "soft", "colour"]
+        form: Form
         if len(pixels) <= 2 and max(pixels) in WHITES and pixels.keys() <= {0, *WHITES} and len(dict(palette)) <= 2:
             form, values = "binary", [0, max(pixels)]
         elif is_smoothed:
@@ -95,10 +111,15 @@ class MaskFormat:
         else:
             form, values = "colour" if max(pixels) >= COLOURED else "grey", sorted(pixels)
 
-        usual = [USUAL_IGNORE_INDEX] * (form in ("palette", "grey") and len(values) > 2)
-        by_shade = {shade: index for index, shade in palette} if form == "palette" else None
-        asked = [_value_of(text, by_shade) for text in settings.ignore_index]
-        ignored = [value for value in values if value in asked] or [value for value in values if value in usual]
+        by_mask = indices_by_mask if form == "palette" else shades_by_mask
+        if settings.ignore_index or marks_faults:
+            by_shade = {shade: index for index, shade in palette} if form == "palette" else None
+            asked = [_value_of(text, by_shade) for text in settings.ignore_index if text != OFF]
+            ignored = [value for value in values if value in asked]
+        elif form == "grey" and values == [0, 1, 255] and not any(1 in own and 255 in own for own in by_mask):
+            form, values, ignored = "mixed", [0, 1], []
+        else:
+            ignored = [USUAL_IGNORE_INDEX] if form in ("palette", "grey") and _is_unlabelled(values, by_mask) else []
         if len(values) - len(ignored) > MAX_CLASSES:
             raise UsageError(
                 f"The masks have {len(values):,} different values, and {MAX_CLASSES} classes is the limit."
@@ -110,24 +131,23 @@ class MaskFormat:
         return ["background", "object"] if self._is_binary and not self.ignored else list(map(self._name, self.values))
 
     def describe(self) -> str:
-        ignored = (
-            f", and {' and '.join(map(self._name, self.ignored))} is not scored"
-            if self.ignored
-            else ", and every pixel is scored"
-        )
-        return f"{FORMS[self.form]}; {len(self.values)} classes{ignored}"
+        text = f"{FORMS[self.form]}; {len(self.values)} classes"
+        if not self.ignored:
+            return f"{text}, and every pixel is scored"
+        return f"{text}, and {' and '.join(map(self._name, self.ignored))} is not scored (see --data.ignore_index)"
 
     def read(self, item: Item) -> np.ndarray:
         """Return each pixel's class number or `IGNORED`, as (height, width)."""
         mask = StoredMask.read(item, self.max_pixels)
         stored = mask.indices if self.form == "palette" and mask.indices is not None else mask.shades
         stored = 255 * (stored >= 128) if self.form == "soft" else stored
+        stored = stored.clip(max=1) if self.form == "mixed" else stored
         numbers = np.searchsorted(self.values, stored).clip(max=len(self.values) - 1)
         return np.where(np.array(self.values)[numbers] == stored, numbers, IGNORED)
 
     @property
     def _is_binary(self) -> bool:
-        return self.form in ("binary", "soft")
+        return self.form in ("binary", "mixed", "soft")
 
     def _name(self, value: int) -> str:
         return (
@@ -145,6 +165,23 @@ def check_fit(item: Item, image_shape: Sequence[int], mask_shape: Sequence[int])
             f"{item.name} is {width} x {height} pixels, and its mask {columns} x {rows}. If the photograph is stored "
             "turned, save both upright."
         )
+
+
+def _is_unlabelled(values: list[int], by_mask: list[dict[int, int]]) -> bool:
+    """Whether 255 stands for no label. It does beside class numbers, and not beside greys such as 128."""
+    others = [value for value in values if value != USUAL_IGNORE_INDEX]
+    if not 2 <= len(others) < len(values) or max(others) > USUAL_IGNORE_INDEX:
+        return False
+    if max(others) >= SMALL_VALUE and min(np.diff(others)) > 1:
+        return False
+    holders = [own for own in by_mask if USUAL_IGNORE_INDEX in own]
+    share = sum(own[USUAL_IGNORE_INDEX] for own in holders) / sum(sum(own.values()) for own in by_mask)
+    if share > 0.5 or all(own.keys() <= {0, USUAL_IGNORE_INDEX} for own in holders):
+        raise UsageError(
+            f"In the masks, 255 covers {share:.0%} of the pixels, and may be a class or mean unlabelled. Say which: "
+            f"--data.ignore_index {OFF} or --data.ignore_index 255."
+        )
+    return True
 
 
 def _shades(pixels: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The `data.*` settings."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -13,7 +13,7 @@ from .resizing import PLAIN_RESIZING, Resizing
 SAMPLE = "sample:fashion-mnist"
 VIDEO_SAMPLE = "sample:moving-fashion"
 FROM_PYTHON = "python:dataset"  # stands in the saved recipe for a data set that `train` was handed
-NO_LABELS = "off"  # as `data.label_column`; "none" on the command line means the default
+OFF = "off"  # as `data.label_column` and the like; "none" on the command line means the default
 
 
 Media = Literal["image", "video"]
@@ -26,7 +26,7 @@ RECORDED_VIDEO_KEYS = (*FRAME_SAMPLING_KEYS, "folder_frame_rate", "intensity_win
 
 
 Location = Annotated[str, Field(min_length=1)]
-MaskValue = Annotated[str, Field(pattern=r"^(-?\d{1,9}|#[0-9a-fA-F]{6})$")]
+MaskValue = Annotated[str, Field(pattern=r"^(-?\d{1,9}|#[0-9a-fA-F]{6}|off)$")]
 Locations = Annotated[
     list[Location], BeforeValidator(listed), PlainSerializer(lambda places: places[0] if len(places) == 1 else places)
 ]
@@ -61,7 +61,11 @@ class DataSettings(Settings):
     )
     ignore_index: Annotated[list[MaskValue], BeforeValidator(listed)] = setting(
         [],
-        "Values, or colours such as '#000000', of unlabelled pixels in masks. Default: 255, unless it is the object.",
+        "Values, or colours such as '#000000', of unlabelled pixels in masks, or `off` to score every pixel. Default: "
+        "255, where it lies beside small class numbers.",
+    )
+    mask_name: str | None = setting(
+        None, "Where images have several masks: a part of the paths of those to use, or their column.", min_length=1
     )
     root: Location | None = setting(
         None, "The folder that a table's file paths are relative to. Default: the folder of the table."
@@ -89,7 +93,7 @@ class DataSettings(Settings):
         None, "Sample every Nth frame of a video, instead of using `data.frame_rate`.", ge=1, le=100_000
     )
     spans: bool = auto(
-        False, "Read only the part of a video between its table row's `start` and `end`. On when captions are read."
+        False, "Read only the part of a video between its row's start and end. On if a table has such columns."
     )
     spread_frames: bool = auto(
         False, "Spread a clip's frames evenly over its whole video or span, instead of using `data.frame_rate`."
@@ -108,7 +112,8 @@ class DataSettings(Settings):
     holdout_seed: int = setting(0, "Random seed that chooses the held-out images.", ge=0)
     group_column: str | None = setting(
         None,
-        "A column, such as a patient id, whose groups `data.holdout` never splits between training and evaluation.",
+        "A column, such as a patient id, whose groups are never split between fitting and scoring, or `off` for no "
+        "groups. Default: each video, folder of frames and set of exact copies is a group.",
     )
 
     streaming: bool = setting(
@@ -163,7 +168,6 @@ class DataSettings(Settings):
 
     _resizing: Resizing = PLAIN_RESIZING
     _reads_captions: bool = False
-    _label_format: Callable[[str], str | None] | None = None
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -190,11 +194,6 @@ class DataSettings(Settings):
         if not wanted and (ignored := self.changed(CAPTION_KEYS)):
             raise UsageError(f"data.{ignored[0]} does not apply to {user}, which reads no captions.")
         self._reads_captions = wanted
-        self.fill(spans=wanted)
-
-    def read_labels_with(self, label_format: Callable[[str], str | None] | None) -> None:
-        """Have the labels of all data that is opened from now on rewritten by `label_format`."""
-        self._label_format = label_format
 
     def expect(self, media: Media, user: str) -> None:
         """Set `media`, and refuse the settings of the other kind. `user` names the method or model in errors."""
@@ -241,8 +240,8 @@ class DataSettings(Settings):
         return self._reads_captions
 
     @property
-    def label_format(self) -> Callable[[str], str | None] | None:
-        return self._label_format
+    def reads_spans(self) -> bool:
+        return self.is_video and (self.spans or not self.is_set("spans"))
 
     @property
     def has_classes(self) -> bool:
@@ -250,7 +249,7 @@ class DataSettings(Settings):
 
     @property
     def ignores_labels(self) -> bool:
-        return self.label_column == NO_LABELS
+        return self.label_column == OFF
 
     @property
     def named_label_column(self) -> str | None:

@@ -4,15 +4,16 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import tenacity
 
 from ..common.errors import JepaError, first_line
-from .image_set import Description, ImageSet, Item, Labels
 from .rng import Purpose, generator
 from .samplers import Bookmarks, substitutes
 from .settings import DataSettings
+from .table import TRAIN, Item, SampleTable
 
 Shard = Callable[[], Iterator[Item]]  # picklable; gives the same items each time, fetched but not decoded
 
@@ -21,16 +22,17 @@ HEAD_BYTES = 256 * 2**20
 RETRY_SECONDS = (1, 4, 16)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Stream:
     shards: Sequence[Shard]
     class_names: Sequence[str] = ()  # if its metadata has them
+    split: str = TRAIN
 
     def items(self) -> Iterator[Item]:
         """Yield every item once, in the stored order."""
         return (item for shard in self.shards for item in shard())
 
-    def head(self, images: int) -> "InMemoryImages":
+    def head(self, images: int) -> SampleTable:
         """The first images of a few shards, which represent the stream in data statistics and evaluation."""
         held: list[Item] = []
         spread = min(HEAD_SHARDS, len(self.shards))
@@ -42,47 +44,15 @@ class Stream:
                 if size > HEAD_BYTES / spread:
                     break
         # The chosen shards may all be empty.
-        return InMemoryImages(held or list(itertools.islice(self.items(), images)))
+        return SampleTable.of(held or itertools.islice(self.items(), images))
+
+    def with_labels_rewritten(self, rewrite: Callable[[str], str | None] | None) -> "Stream":
+        shards = [partial(_rewritten, shard, rewrite) for shard in self.shards]
+        return Stream(shards, self.class_names if rewrite else (), self.split)
 
 
-@dataclass(frozen=True)
-class Fetched:
-    """An `Item.fetch` that returns data already in memory, or raises the error from fetching it."""
-
-    stored: Any
-
-    @property
-    def size(self) -> int:
-        if hasattr(self.stored, "getbands"):  # a PIL image
-            return 4 * self.stored.width * self.stored.height
-        return len(self.stored) if isinstance(self.stored, bytes) else getattr(self.stored, "nbytes", 0)
-
-    def __call__(self) -> Any:
-        if isinstance(self.stored, Exception):
-            raise self.stored
-        return self.stored
-
-
-class InMemoryImages(ImageSet):
-    def __init__(self, items: list[Item]) -> None:
-        self.held = items
-        self.labels = Labels.from_values(item.label for item in items)
-        self.spans = [item.span for item in items]
-
-    def __len__(self) -> int:
-        return len(self.held)
-
-    def fetch(self, index: int) -> Any:
-        return self.held[index].fetch()
-
-    def id(self, index: int) -> str | int:
-        return self.held[index].id
-
-    def description(self, index: int) -> Description | None:
-        return self.held[index].description
-
-    def item(self, index: int) -> Item:
-        return self.held[index]._replace(label=self.label(index))
+def _rewritten(shard: Shard, rewrite: Callable[[str], str | None] | None) -> Iterator[Item]:
+    return (item._replace(label=rewrite(item.label) if rewrite and item.label else None) for item in shard())
 
 
 class StreamSampler:
@@ -92,7 +62,9 @@ class StreamSampler:
     images, at the price of reading some of them twice.
     """
 
-    def __init__(self, stream: Stream, head: ImageSet, settings: DataSettings, bookmarks: Bookmarks, name: str) -> None:
+    def __init__(
+        self, stream: Stream, head: SampleTable, settings: DataSettings, bookmarks: Bookmarks, name: str
+    ) -> None:
         self.stream = stream
         self.head = head
         self.settings = settings
@@ -118,7 +90,7 @@ class StreamSampler:
         self.bookmarks[key] = reader.bookmark
 
         yield reader.buffer[index - reader.bookmark[0]]
-        yield from substitutes(InMemoryImages(reader.buffer), position, seed)
+        yield from substitutes(SampleTable.of(reader.buffer), position, seed)
         yield from substitutes(self.head, position, seed)
 
 

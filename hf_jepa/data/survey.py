@@ -7,15 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from .formats import UnreadableImage
-from .image_set import ImageSet
+from .formats import UnreadableFiles, UnreadableImage
 from .input_checks import Glimpse, check_inputs
 from .reading import ImageReader
 from .rng import Purpose, generator
 from .settings import DataSettings
-from .unreadable import UnreadableFiles
+from .table import SampleTable
 from .value_ranges import needs_high_precision
-from .video.reading import ClipReader, middle_frame, reader_for
+from .video.reading import ClipReader, is_cut_to, middle_frame, reader_for
 
 MAX_IMAGES = 256
 MIN_IMAGES = 16
@@ -35,7 +34,7 @@ class Survey:
     contrast_share: float = 1.0  # of the pixels' variance: that within images, and not between their mean colours
 
 
-def survey(images: ImageSet, size: int | None, settings: DataSettings, unreadable: UnreadableFiles) -> Survey:
+def survey(images: SampleTable, size: int | None, settings: DataSettings, unreadable: UnreadableFiles) -> Survey:
     """Estimate statistics from a sample of `images`, and choose `data.num_channels` and `data.high_precision`.
 
     Data from which nothing could be learned is refused.
@@ -49,8 +48,9 @@ def survey(images: ImageSet, size: int | None, settings: DataSettings, unreadabl
             if isinstance(reader, ClipReader):
                 with reader.opened(item) as video:
                     pixels = middle_frame(video)
-                start, end = item.span or (0, video.length / video.rate)
-                timings.append((max(min(end, video.length / video.rate) - start, 1 / video.rate), video.rate))
+                length = video.length / video.rate
+                start, end = item.span if item.span and not is_cut_to(item.span, length) else (0, length)
+                timings.append((max(min(end, length) - start, 1 / video.rate), video.rate))
             else:
                 pixels = reader.stored_pixels(item)
         except UnreadableImage as error:
@@ -93,7 +93,7 @@ def survey(images: ImageSet, size: int | None, settings: DataSettings, unreadabl
     return Survey(size, side, _rounded(mean), _rounded(std), seconds, rate, len(images), share)
 
 
-def peek_at_channels(images: ImageSet, settings: DataSettings) -> tuple[int, bool]:
+def peek_at_channels(images: SampleTable, settings: DataSettings) -> tuple[int, bool]:
     """How many channels an RGB model would find in most images, and whether they hold more than 8 bits."""
     reader = ImageReader(
         settings if settings.is_set("num_channels") else settings.model_copy(update={"num_channels": 3})

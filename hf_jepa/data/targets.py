@@ -7,8 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from .image_set import UNLABELLED
 from .settings import LabelType
+from .table import UNLABELLED
 
 VALUE = "value"  # the name of a regression's one output
 PROBLEM_TYPES: dict[LabelType, str] = {  # as transformers calls them

@@ -10,10 +10,9 @@ import numpy as np
 import tifffile
 from tifffile import PHOTOMETRIC
 
-from .arrays import channels_last, check_array
+from .arrays import channels_last, check_array, masked, where_equal
 from .formats import UnreadableImage, check_pixels
-from .no_data import masked, where_equal
-from .orientation import upright
+from .metadata import upright
 from .pictures import read_picture
 
 NO_DATA_TAG = 42113  # GDAL's

@@ -11,9 +11,9 @@ from torch.nn import functional as F
 from ..backbones.parent import Parent
 from ..common.errors import UsageError
 from ..data.formats import UnreadableImage
-from ..data.image_set import ImageSet
 from ..data.reading import ImageReader
 from ..data.settings import DataSettings
+from ..data.table import SampleTable
 from ..data.transforms import Normalize
 from .features.eval_subset import sample_items
 
@@ -59,7 +59,13 @@ class ParentTrial(NamedTuple):
     @classmethod
     @torch.no_grad()
     def run(
-        cls, parent: Parent, images: ImageSet, data: DataSettings, device: torch.device, processes: int, seconds: float
+        cls,
+        parent: Parent,
+        images: SampleTable,
+        data: DataSettings,
+        device: torch.device,
+        processes: int,
+        seconds: float,
     ) -> "ParentTrial":
         """Encode a few images at the parent's resolution, and stop early once that has taken `seconds`."""
         backbone, size = parent.backbone, parent.image_size

@@ -14,9 +14,9 @@ from ..training.settings import TrainingSettings
 if TYPE_CHECKING:
     from ..backbones.parent import Parent
     from ..backbones.teacher import Teacher
-    from ..data.image_set import ImageSet
     from ..data.opening import RunData
     from ..data.reading import ImageReader
+    from ..data.table import SampleTable
     from ..data.targets import Targets
     from ..evaluation.evaluator import Evaluator
     from ..evaluation.parent_trial import ParentTrial
@@ -52,10 +52,10 @@ class FeatureCache(Protocol):
         """The reader that returns an image's cached features, once `fill` has run."""
 
     @property
-    def subset(self) -> "ImageSet | None":
+    def subset(self) -> "SampleTable | None":
         """The images to train on, if not all."""
 
-    def fill(self, model: Any, images: "ImageSet", workers: int) -> float:
+    def fill(self, model: Any, images: "SampleTable", workers: int) -> float:
         """Fill the cache using the main exported `model`. Every process calls this, after a resume loads weights.
 
         Returns the seconds of work that a dry run left out.

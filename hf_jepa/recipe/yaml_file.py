@@ -1,6 +1,7 @@
 """Recipes as YAML files."""
 
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +63,7 @@ def _read(path: Path) -> str:
         raise UsageError(f"Cannot read the recipe {path}: {error.strerror}.") from error
     if len(content) > MAX_BYTES:
         raise UsageError(f"{path} is over the limit of {MAX_BYTES // 1024} KiB for a recipe.")
-    text = decode_text(content, path).replace("\xa0", " ")  # as pasted from a web page
+    text = decode_text(content, path, warnings.warn).replace("\xa0", " ")  # as pasted from a web page
     text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(4), text)
     return re.sub(r"(?m)[ \t]+$|(?<=:)\t+|\t+(?=#)", " ", text)
 

@@ -9,7 +9,6 @@ from accelerate.utils import broadcast_object_list
 
 from ..common.errors import UsageError
 from ..common.machine import Machine
-from ..data.classes import class_names
 from ..data.opening import RunData
 from ..data.reading import ImageReader
 from ..evaluation.features.subset_size import affordable_bank_size, subset_sizes
@@ -74,7 +73,7 @@ class StepTiming:
 def fit_scoring_to_models(recipe: Recipe, data: RunData, parent: ParentTrial | None, teacher_speed: float) -> bool:
     """Score on fewer samples where a parent or teacher would use up `max_minutes` on them. Returns whether it did."""
     settings, seconds = recipe.data, 60 * (recipe.max_minutes or 0)
-    has_labels = max(len(class_names(data.train)), len(class_names(data.eval))) > 1
+    has_labels = any(len(table.class_names()) > 1 for table in data.tables.values() if table)
     # Without labels few are scored anyway, and a stream's first samples, which these sizes set, have other uses.
     if not seconds or settings.changed(["knn_bank_size", "knn_query_size"]) or not (has_labels or data.size):
         return False

@@ -10,8 +10,7 @@ from accelerate.utils import gather_object
 from ..common.console import say
 from ..common.machine import Machine
 from ..common.scratch import scratch_folder
-from ..data.cache import CachedReader
-from ..data.memory_cache import MemoryCache
+from ..data.cache import CachedReader, MemoryCache
 from ..data.opening import RunData
 from ..data.reading import ImageReader
 from ..recipe.schema import Recipe

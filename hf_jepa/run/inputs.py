@@ -14,12 +14,12 @@ from ..common.errors import HoldsVideos, UsageError
 from ..common.fast_linear import use_fast_linears
 from ..common.machine import Machine, asked_threads, keep_freed_memory
 from ..common.processes import on_main_process
-from ..data.captions import without_captions
+from ..data.formats import NO_CAPTION, UnreadableFiles
 from ..data.opening import RunData, open_data
 from ..data.resizing import Resizing
 from ..data.settings import FROM_PYTHON
+from ..data.sources.source import Listings
 from ..data.survey import Survey, survey
-from ..data.unreadable import UnreadableFiles
 from ..data.video.reading import reader_for
 from ..evaluation.parent_trial import ParentTrial
 from ..hub.lineage import Lineage
@@ -63,6 +63,7 @@ class RunInputs:
         if recipe.objective.needs_labels:
             recipe.objective.set_targets(self.data.targets)
         if self.record:
+            self.data = self.data.as_begun(self.record.fingerprints)
             self._check_same_data(self.record, recipe)
 
     def open_parent(self, recipe: Recipe) -> None:
@@ -91,7 +92,9 @@ class RunInputs:
             _inherit_terms(recipe, lineage.hub_id or "the text model", lineage)
 
     def survey(self, recipe: Recipe) -> Survey:
-        lacking = without_captions(self.data.train) if recipe.data.reads_captions else {}
+        train, lacking = self.data.train, {}
+        if recipe.data.reads_captions and not train.is_costly_to_describe:  # Otherwise training finds them as it goes.
+            lacking = {item.name: NO_CAPTION for item in train.items() if not item.captions}
         self.unreadable = UnreadableFiles(recipe.data.max_unreadable, lacking)
         found = survey(self.data.train, self.data.size, recipe.data, self.unreadable)
         self._unreadable_in_survey = dict(self.unreadable.reasons)
@@ -153,16 +156,16 @@ class RunInputs:
 
     def _open_either_media(self, recipe: Recipe) -> RunData:
         """Open the data. A method that takes images or videos tries images first, unless a video setting is given."""
-        objective, as_given = recipe.objective, recipe.data.model_copy(deep=True)
+        objective, as_given, listings = recipe.objective, recipe.data.model_copy(deep=True), Listings()
         try:
             recipe.data.expect(objective.media or recipe.implied_media, objective.title)
-            return open_data(recipe.data, self.dataset, self.eval_dataset, objective.needs_labels)
+            return open_data(recipe.data, self.dataset, self.eval_dataset, objective.needs_labels, listings)
         except HoldsVideos:
             if objective.media or as_given.is_set("media"):
                 raise
             recipe.data = as_given
             recipe.data.expect("video", objective.title)
-            return open_data(recipe.data, self.dataset, self.eval_dataset, objective.needs_labels)
+            return open_data(recipe.data, self.dataset, self.eval_dataset, objective.needs_labels, listings)
 
 
 def _inherit_terms(recipe: Recipe, name: str, lineage: Lineage) -> None:

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from ..backbones.text_tower import LINEAGE_FILE
+from ..data.settings import OFF
 from ..hub.files import CONFIG_FILE
 from ..hub.lineage import Lineage
 from ..hub.settings import REPO_ID_PATTERN
 
 # Keys that are `auto` today, with the values that were in force before they existed.
 ADDED_KEYS = {"data.label_type": "multiclass", "model.trainable_layers": "all"}
+GROUP_KEY = "data.group_column"  # Without one, the samples that a run held out were in no groups.
 
 
 def migrated(record: dict[str, Any]) -> dict[str, Any]:
@@ -22,7 +24,7 @@ def migrated(record: dict[str, Any]) -> dict[str, Any]:
     added: dict[str, Any] = {"first_per_query": {}, "resizing": [], "baselines": []}
     record = added | {key: value for key, value in record.items() if key != "data_version"}
     return record | {
-        "settings": ADDED_KEYS | record["settings"],
+        "settings": ADDED_KEYS | record["settings"] | {GROUP_KEY: record["settings"].get(GROUP_KEY) or OFF},
         "contents": {},  # Nothing was recorded that could show a replaced picture.
         # The release that kept no result for each query never cross-validated, and later scores must compare.
         "may_cross_validate": bool(record["first_per_query"]),

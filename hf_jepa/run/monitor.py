@@ -12,7 +12,7 @@ from ..backbones.whitening import WhiteningSample
 from ..common.console import say
 from ..common.errors import JepaError, UsageError
 from ..common.processes import on_main_process
-from ..data.unreadable import UnreadableFiles
+from ..data.formats import UnreadableFiles
 from ..evaluation.baselines import Variant, cost_of
 from ..evaluation.evaluator import Judgement, Measurement, PerQuery, merged, per_query_as_text, per_query_from_text
 from ..evaluation.features.eval_subset import FeaturesNotFinite

@@ -8,8 +8,8 @@ from ..backbones.parent import Parent
 from ..backbones.settings import ModelSettings
 from ..common.errors import UsageError
 from ..common.settings import listed
-from ..data.image_set import ImageSet
 from ..data.survey import peek_at_channels
+from ..data.table import SampleTable
 from ..objectives import objective_after
 from ..recipe.schema import Recipe
 
@@ -21,7 +21,7 @@ SHARED_WITH_PARENT = (  # prefixes of the keys that a parent's pretraining run s
 )
 
 
-def inherit_settings(recipe: Recipe, parent: Parent, images: ImageSet) -> Parent:
+def inherit_settings(recipe: Recipe, parent: Parent, images: SampleTable) -> Parent:
     """Fill in the settings that `parent` decides, and return it as the run can use it on `images`."""
     model, config = recipe.model, parent.encoder.config
     if parent.backbone.is_video and not recipe.data.is_video:
@@ -65,7 +65,7 @@ def _cut_for_student(parent: Parent, model: ModelSettings) -> Parent:
     return replace(parent, encoder=encoder, left_out=[*parent.left_out, f"the last {extra} of its blocks"])
 
 
-def _inherit_pixels(recipe: Recipe, parent: Parent, images: ImageSet) -> Parent:
+def _inherit_pixels(recipe: Recipe, parent: Parent, images: SampleTable) -> Parent:
     """Read pixels as the parent does. An RGB parent is given a stem for any other bands, with their own statistics."""
     data, processor, channels = recipe.data, parent.processor, parent.encoder.config.num_channels
     if not data.is_video:

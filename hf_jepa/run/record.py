@@ -8,13 +8,14 @@ from typing import Any
 from ..common.console import say
 from ..common.errors import UsageError
 from ..data.opening import RunData
+from ..data.settings import OFF
 from ..evaluation.baselines import BaselineScores
 from ..hub.lineage import Lineage
 from ..hub.settings import HubSettings
 from ..recipe.schema import LENGTH_KEYS, Recipe, text_keys
 from ..training.checkpoints.files import Checkpoint
 from ..training.settings import FREE_ON_RESUME
-from .migration import migrated
+from .migration import GROUP_KEY, migrated
 
 BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 HISTORY = "length_history"
@@ -112,6 +113,8 @@ class RunRecord:
         saved = self.settings | (NO_REMOTE_PLACES if is_fork else {})
         if kept.get("hub_license") == "unknown":
             del kept["hub_license"]  # The inherited one stays.
+        if kept.get(GROUP_KEY, "") is None:
+            del kept[GROUP_KEY]  # The recorded groups stay.
         if given.get("push_to_hub") is False:
             saved = saved | {"hub_strategy": "end"}
         machine = {key: self.settings[key] for key in MACHINE_KEYS if key in self.settings}
@@ -177,6 +180,8 @@ class RunRecord:
 
 def changed_keys(given: dict[str, Any], saved: dict[str, Any]) -> list[str]:
     """List the `given` settings that would make another run of the `saved` one."""
+    if given.get(GROUP_KEY, "") is None and saved.get(GROUP_KEY) == OFF:
+        saved = saved | {GROUP_KEY: None}
     return [key for key in given if key not in MAY_CHANGE and _differs(given[key], saved.get(key, given[key]))]
 
 

@@ -10,7 +10,7 @@ from ..backbones.kinds import trained_backbone
 from ..common.machine import Machine
 from ..data.opening import RunData
 from ..data.settings import FROM_PYTHON, DataSettings
-from ..data.sources.splits import looks_held_out
+from ..data.sources.source import looks_held_out
 from ..data.video.reading import ClipReader
 from ..evaluation.report.page import REPORT_FILE
 from ..evaluation.report.tables import score_table, segmentation_table

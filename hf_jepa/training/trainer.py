@@ -7,11 +7,11 @@ from typing import Any
 from ..common.errors import UsageError
 from ..common.processes import on_main_process
 from ..common.settings import AUTO, Settings
+from ..data.formats import UnreadableFiles
 from ..data.loading import TrainingData
 from ..data.opening import open_data
 from ..data.reading import ImageReader
 from ..data.settings import DataSettings
-from ..data.unreadable import UnreadableFiles
 from .checkpoints import files
 from .checkpoints.search import newest_intact
 from .checkpoints.store import CheckpointStore, RunInfo

@@ -87,7 +87,7 @@ def assert_clean(data):
 
 
 def ids(images):
-    return [images.id(index) for index in range(len(images))]
+    return [item.id for item in images.items()]
 
 
 def in_pieces(files, *sizes):

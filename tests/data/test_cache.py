@@ -13,10 +13,10 @@ from hf_jepa.common.errors import UsageError
 from hf_jepa.data import reading
 from hf_jepa.data.cache import CachedReader
 from hf_jepa.data.formats import UnreadableImage
-from hf_jepa.data.image_set import Item
 from hf_jepa.data.reading import ImageReader
 from hf_jepa.data.settings import DataSettings
-from hf_jepa.data.sources.locations import open_location
+from hf_jepa.data.sources.locations import list_source
+from hf_jepa.data.table import Item
 from hf_jepa.training.loop import TrainingLoop
 from tests.helpers import assert_same_run, picture, read_file, tiny_flags, train_tiny
 
@@ -165,7 +165,7 @@ def test_a_time_budget_times_its_steps_on_a_full_cache(large_photos, tmp_path, m
 
 def test_filling_takes_its_own_rows_and_stops_in_time(large_photos, tmp_path):
     reader = cached_reader(tmp_path / "filled")
-    images = open_location(str(large_photos), reader.settings).splits["train"]
+    images = list_source(str(large_photos), reader.settings).splits["train"]
     reader.fill(images, range(1, 12, 2), workers=1, seconds=1e6)
     assert len(list(reader.folder.glob("*/*.npy"))) == 6
     reader.fill(images, range(12), workers=0, seconds=-1)

@@ -8,12 +8,10 @@ import pytest
 
 from hf_jepa import UsageError
 from hf_jepa.data.formats import UnreadableImage
-from hf_jepa.data.image_set import Description, ImageSet, Item
 from hf_jepa.data.settings import DataSettings
-from hf_jepa.data.sources.locations import open_location
-from hf_jepa.data.sources.python_datasets import open_python_dataset
-from hf_jepa.data.video.reading import ClipReader
-from hf_jepa.data.video.sampling import FrameSampler
+from hf_jepa.data.sources.locations import list_source
+from hf_jepa.data.table import Description, Item, SampleTable
+from hf_jepa.data.video.reading import ClipReader, FrameSampler
 from tests.data.video.makers import numbered, numbers_in, video_settings, write_video
 from tests.helpers import picture, train_tiny, write_pictures
 from tests.objectives.contrastive.makers import contrastive, write_table
@@ -22,9 +20,9 @@ from tests.objectives.contrastive.makers import contrastive, write_table
 def items_of(data, is_video=False, split="train", **given):
     settings = (video_settings if is_video else DataSettings)(**given)
     settings.expect_captions(True, "the test")
-    source = open_location(str(data), settings) if hasattr(data, "exists") else open_python_dataset(data, settings)
+    source = list_source(data, settings)
     split = source.splits[split]
-    return [split.item(row) for row in range(len(split))] if isinstance(split, ImageSet) else list(split.items())
+    return [split.item(row) for row in range(len(split))] if isinstance(split, SampleTable) else list(split.items())
 
 
 def frames_of(item, at=0.5, **given):
@@ -140,8 +138,8 @@ def test_spans_are_read_wherever_captions_are_and_elsewhere_on_request(tmp_path)
     for data in (tmp_path, in_python):
         assert [item.span for item in items_of(data, is_video=True)] == [(0, 1), (1, 2)]
     for spans, wanted in ((True, [(0, 1), (1, 2)]), (False, [None])):
-        images = open_location(str(tmp_path), video_settings(spans=spans)).splits["train"]
-        assert [images.span(row) for row in range(len(images))] == wanted
+        images = list_source(str(tmp_path), video_settings(spans=spans)).splits["train"]
+        assert [item.span for item in images.items()] == wanted
     with pytest.raises(UsageError, match="'start_frame' counts frames"):
         items_of([{"video": "a.mp4", "start_frame": 3, "text": "x"}], is_video=True)
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from hf_jepa import UsageError, embed, evaluate
-from hf_jepa.data.classes import class_names
 from hf_jepa.data.opening import open_data
 from hf_jepa.data.settings import DataSettings
 from tests.data.makers import FILES, opened, write_files, write_tar
@@ -85,7 +84,7 @@ def test_labels_that_could_mean_either_get_a_question(labels, label_type, first,
     with pytest.raises(UsageError, match=f"Say which: --data.label_type [a-z ]*{label_type}.*label_column off"):
         opened(listed(tmp_path, labels))
     assert read(opened(listed(tmp_path, labels), label_type=label_type))[0] == first
-    assert class_names(opened(listed(tmp_path, labels), label_type="multiclass").train) == set(map(str, labels))
+    assert opened(listed(tmp_path, labels), label_type="multiclass").train.class_names() == set(map(str, labels))
 
 
 @pytest.mark.parametrize(
@@ -188,7 +187,7 @@ def test_minus_one_is_a_number_among_measurements():
     ids=lambda labels: str(labels[-1]),
 )
 def test_unusual_classes_are_kept(labels, tmp_path):
-    assert class_names(opened(listed(tmp_path, labels)).train) == set(map(str, labels))
+    assert opened(listed(tmp_path, labels)).train.class_names() == set(map(str, labels))
 
 
 def test_a_folder_for_each_case_is_no_measurement(tmp_path):

@@ -6,7 +6,6 @@ import datasets
 import pytest
 
 from hf_jepa import UsageError, embed, evaluate
-from hf_jepa.data.classes import class_names
 from tests.data.makers import (
     FILES,
     LABELS,
@@ -70,7 +69,7 @@ def test_an_unknown_column_is_named_and_can_then_be_chosen(pics, tmp_path):
     labels = write_labels(tmp_path / "labels.csv", "path,defect")
     plan = run_command("train", *tiny_flags(pics, tmp_path / "run", {"data.eval": labels}), "--dry_run").stdout
     assert "pass --data.label_column defect" in plan and "the data has no labels" not in plan
-    assert class_names(opened(pics, eval=labels, label_column="defect").train) == {"cat", "dog"}
+    assert opened(pics, eval=labels, label_column="defect").train.class_names() == {"cat", "dog"}
     with pytest.raises(UsageError, match="Did you mean defect"):
         opened(pics, eval=labels, label_column="defekt")
     with pytest.raises(UsageError, match="has no table or sidecars with 'defect'"):
@@ -84,7 +83,7 @@ def test_eval_takes_a_column_that_only_its_test_list_has(finished_run, photos, t
 
 def test_labelled_evaluation_images_serve_as_their_own_neighbours(pics, tmp_path):
     data = opened(pics, eval=write_files(tmp_path / "other", FILES))
-    assert (data.size, data.train.labels, len(class_names(data.eval))) == (30, None, 2)
+    assert (data.size, data.train.labels, len(data.eval.class_names())) == (30, None, 2)
 
 
 @pytest.mark.parametrize("kind", WRITERS)
@@ -109,8 +108,8 @@ def test_a_table_among_the_images_gives_labels_and_splits(cell, name, kind, tmp_
 
 @pytest.mark.parametrize("kind", WRITERS)
 def test_metadata_that_matches_nothing_is_refused(kind, tmp_path):
-    files = FLAT | {"metadata.csv": csv("file_name,label,split", "x{0}.png,{1},{2}")}
-    with pytest.raises(UsageError, match=r"metadata.csv names none of the images: it has 'x0.png'.*'images/0.png'"):
+    files = FLAT | {"metadata.csv": csv("file_name,label,split", "x1{0}.png,{1},{2}")}
+    with pytest.raises(UsageError, match=r"metadata.csv names none of the images: it has 'x10.png'.*'images/0.png'"):
         opened(WRITERS[kind](tmp_path / kind, files))
 
 
@@ -140,7 +139,7 @@ def test_class_folders_come_before_a_table_unless_its_column_is_named(tmp_path):
     root = write_files(tmp_path, FILES | {"labels.csv": csv("path,label", "{1}/{0}.png,big {1}", ROWS[:6])})
     assert_clean(data := opened(root))
     assert "labels.csv are not used" in notes_of(data) and "--data.label_column label" in notes_of(data)
-    assert class_names(opened(root, label_column="label").train) == {"big cat", "big dog"}
+    assert opened(root, label_column="label").train.class_names() == {"big cat", "big dog"}
 
 
 def test_a_competition_with_ids_and_a_form_for_predictions(tmp_path):
@@ -155,7 +154,7 @@ def test_a_competition_with_ids_and_a_form_for_predictions(tmp_path):
 
 def test_a_table_of_class_numbers_labels_no_image(tmp_path):
     data = opened(write_files(tmp_path, FLAT | {"classes.csv": b"id,label\n0,cat\n1,dog\n"}))
-    assert "cat" not in class_names(data.train) and "classes.csv is not used" in notes_of(data)
+    assert "cat" not in data.train.class_names() and "classes.csv is not used" in notes_of(data)
 
 
 def test_tables_that_disagree_are_both_named(tmp_path):
@@ -316,7 +315,7 @@ def test_a_streamed_array_keeps_its_dtype():
         datasets.List(datasets.List(datasets.List(datasets.Value("uint8")))),
     ):
         rows = datasets.Dataset.from_dict({"image": [[[[200] * 3] * 2] * 2]}, datasets.Features(image=feature))
-        assert opened("unused", rows.to_iterable_dataset()).train.fetch(0).dtype == "uint8"
+        assert opened("unused", rows.to_iterable_dataset()).train.item(0).fetch().dtype == "uint8"
 
 
 def test_a_run_is_scored_on_labelled_images_that_it_does_not_train_on(pics, photos, tmp_path):

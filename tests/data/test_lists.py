@@ -46,7 +46,7 @@ def test_a_list_reads_like_the_clean_one(name, root):
 
 def test_a_bare_list_of_paths_with_commas(root):
     (root / "list.txt").write_text(rows("{path}"))
-    assert opened(root / "list.txt").train.id(0) == "été, 2026/cat/0.png"
+    assert opened(root / "list.txt").train.item(0).id == "été, 2026/cat/0.png"
 
 
 def test_lists_named_for_splits_divide_their_folder(root):

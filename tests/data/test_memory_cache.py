@@ -3,10 +3,10 @@ import pytest
 
 from hf_jepa import Recipe
 from hf_jepa.common.machine import Machine
-from hf_jepa.data.image_set import Item
-from hf_jepa.data.memory_cache import MemoryCache
+from hf_jepa.data.cache import MemoryCache
 from hf_jepa.data.reading import CENTRE, ImageReader
 from hf_jepa.data.settings import DataSettings
+from hf_jepa.data.table import Item
 from hf_jepa.run.cache import memory_cache
 from tests.helpers import assert_same_weights, picture, train_tiny
 

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from hf_jepa.common.errors import JepaError
 from hf_jepa.data import streams
-from hf_jepa.data.image_set import Item
 from hf_jepa.data.loading import BatchLayout
 from hf_jepa.data.samplers import ShuffledSampler
 from hf_jepa.data.settings import DataSettings
-from hf_jepa.data.streams import InMemoryImages, Stream, StreamSampler
+from hf_jepa.data.streams import Stream, StreamSampler
+from hf_jepa.data.table import Item, SampleTable
 
 SEEDS = st.integers(0, 2**40)
 SHARD_SIZES = st.lists(st.integers(0, 12), min_size=1, max_size=6).filter(sum)
@@ -27,7 +27,7 @@ def shard(number, size, opened=None):
 def stream_sampler(sizes, readers=1, turn=1, buffer=4, bookmarks=None, read=None):
     stream = Stream([partial(shard, number, size, read) for number, size in enumerate(sizes)])
     settings = DataSettings(num_readers=readers, reader_turn=turn, shuffle_buffer=buffer)
-    return StreamSampler(stream, InMemoryImages([]), settings, dict(bookmarks or {}), "0")
+    return StreamSampler(stream, SampleTable.of([]), settings, dict(bookmarks or {}), "0")
 
 
 def ids_at(sampler, positions, seed=0):
@@ -36,7 +36,7 @@ def ids_at(sampler, positions, seed=0):
 
 @given(st.integers(1, 60), SEEDS, st.integers(0, 10**9))
 def test_every_epoch_is_a_permutation_that_depends_on_the_position_alone(size, seed, epoch):
-    images = InMemoryImages([Item(index, None, None) for index in range(size)])
+    images = SampleTable.of([Item(index, None, None) for index in range(size)])
     positions = range(epoch * size, (epoch + 2) * size)
     order = ids_at(ShuffledSampler(images), positions, seed)
     assert sorted(order[:size]) == sorted(order[size:]) == list(range(size))

@@ -9,11 +9,13 @@ import pytest
 from PIL import Image, ImageFilter
 
 from hf_jepa import UsageError
-from hf_jepa.data.image_set import Item
 from hf_jepa.data.segmentation_masks import MaskFormat, check_fit
 from hf_jepa.data.settings import DataSettings
-from hf_jepa.data.sources.mask_pairs import paired_masks, with_masks_beside
-from tests.data.makers import opened, write_files
+from hf_jepa.data.sources.locations import list_source
+from hf_jepa.data.sources.masks import with_masks_beside
+from hf_jepa.data.table import Item
+from tests.data.makers import encoded, opened, write_files
+from tests.helpers import picture
 from tests.labelled import COLOURS, scene, write_scenes
 
 CLASSES = [scene(seed, 32, 48)[1] for seed in range(3)] + [np.full((32, 48), 2)]  # The last lacks two classes.
@@ -118,15 +120,22 @@ def test_a_damaged_or_turned_mask_is_refused():
         {"train/good/0.png": None, "test/good/0.png": None, "test/cut/0.png": "ground_truth/cut/0_mask.png"},
     ],
 )
-def test_each_image_gets_its_own_mask(pairs):
-    found = paired_masks(list(pairs), set(filter(None, pairs.values())), str)
-    assert [fetch and fetch() for fetch in found] == list(pairs.values())
+def test_each_image_gets_its_own_mask(pairs, tmp_path):
+    source = list_source(with_masks(tmp_path, pairs, filter(None, pairs.values())), DataSettings())
+    found = {item.id: item.mask and item.mask() for table in source.tables for item in table.items()}
+    assert found == {image: mask and tmp_path / mask for image, mask in pairs.items()}
 
 
-def test_two_masks_for_one_image_are_not_chosen_between():
-    [fetch] = paired_masks(["a.jpg"], {"a_mask1.png", "a_mask2.png"}, str)
-    with pytest.raises(UsageError, match="several masks"):
-        fetch()
+def with_masks(root, images, masks):
+    photo, mask = encoded(picture(0)), encoded(grey(CLASSES[0]))
+    return write_files(root, dict.fromkeys(images, photo) | dict.fromkeys(masks, mask))
+
+
+def test_two_masks_for_one_image_are_chosen_between_by_name(tmp_path):
+    with_masks(tmp_path, ["a.jpg"], ["a_mask1.png", "a_mask2.png"])
+    with pytest.raises(UsageError, match=r"several masks.*--data\.mask_name mask1"):
+        opened(tmp_path).train.item(0).mask()
+    assert opened(tmp_path, mask_name="mask2").train.item(0).mask().name == "a_mask2.png"
 
 
 def test_masks_come_from_tables_and_data_sets_too(tmp_path):
@@ -149,4 +158,25 @@ def test_a_folder_with_lists_of_its_splits_keeps_its_masks(tmp_path):
         "2.png",
         "1.png",
     ]
-    assert with_masks_beside(opened(root / "val.txt").train, str(root / "val.txt")).mask(0)() == root / "masks/1.png"
+    listed = opened(root / "val.txt")
+    assert with_masks_beside(listed.train, listed.sources[0]).item(0).mask() == root / "masks/1.png"
+
+
+@pytest.mark.parametrize(
+    ("stored", "settings"),
+    [([0, 128, 255], {}), ([0, 1, 255], {"ignore_index": "off"}), ([0, 1, 255], {"ignore_index": 9})],
+)
+def test_255_can_be_a_class(stored, settings):
+    np.testing.assert_array_equal(read([grey(np.array(stored)[each]) for each in CLASSES], **settings)[1], CLASSES)
+
+
+def test_one_object_may_be_1_in_some_masks_and_255_in_others():
+    objects = [values == 1 for values in CLASSES[:2]]
+    np.testing.assert_array_equal(read([grey(objects[0]), grey(255 * objects[1])])[1], objects)
+
+
+def test_255_that_never_meets_another_class_is_asked_about():
+    images = [grey(CLASSES[0]), grey(255 * (CLASSES[1] == 1))]
+    with pytest.raises(UsageError, match="may be a class or mean unlabelled"):
+        read(images)
+    assert MaskFormat.find(items(images), DataSettings(), marks_faults=True).values == [0, 1, 2, 255]

@@ -14,7 +14,7 @@ import torchvision
 
 from hf_jepa import Recipe, UsageError, train
 from hf_jepa.data.sources import archives
-from hf_jepa.data.sources.sample import SAMPLE_FILE
+from hf_jepa.data.sources.samples import SAMPLE_FILE
 from tests.data.makers import (
     FILES,
     LABELS,

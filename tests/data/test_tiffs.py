@@ -8,9 +8,9 @@ import tifffile
 import torch
 import yaml
 
-from hf_jepa.data.image_set import Item
 from hf_jepa.data.reading import ImageReader
 from hf_jepa.data.settings import DataSettings
+from hf_jepa.data.table import Item
 from tests.data.makers import write_files
 from tests.data.test_damaged_metadata import pixels
 from tests.data.test_decoding import COLOUR, npy, tiff

@@ -6,10 +6,10 @@ import torch
 import transformers
 
 from hf_jepa import Recipe, UsageError, embed, evaluate, train
+from hf_jepa.data.formats import UnreadableFiles
 from hf_jepa.data.opening import open_data
 from hf_jepa.data.settings import FROM_PYTHON, DataSettings
 from hf_jepa.data.survey import survey
-from hf_jepa.data.unreadable import UnreadableFiles
 from tests.data.makers import encoded, write_files
 from tests.data.test_decoding import npy
 from tests.data.video.makers import moving_noise, video_settings

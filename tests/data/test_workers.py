@@ -11,8 +11,7 @@ import pytest
 import torch
 
 from hf_jepa import UsageError
-from hf_jepa.data import handover, loading
-from hf_jepa.data.loading import load_in_workers
+from hf_jepa.data.workers import _warn_once, load_in_workers
 from tests import sabotage
 from tests.helpers import (
     ROOT,
@@ -35,7 +34,7 @@ LARGEST_FILE = 2_000_000  # which also limits shared memory
 
 @pytest.fixture(autouse=True)
 def nothing_said_yet():
-    loading._warn_once.cache_clear()
+    _warn_once.cache_clear()
 
 
 def fail(error):
@@ -52,7 +51,7 @@ def assert_loads_the_rows():
 
 
 def test_shared_memory_is_used_if_there_is_room(monkeypatch, capsys):
-    monkeypatch.setattr(handover, "_free_shared_memory", lambda: 10**9)
+    monkeypatch.setattr("hf_jepa.data.workers._free_shared_memory", lambda: 10**9)
     assert all(row.is_shared() for row in assert_loads_the_rows()) and not capsys.readouterr().out
 
 
@@ -106,7 +105,7 @@ def test_a_run_with_little_shared_memory_ends_with_its_workers(number, photos, t
 
 
 def test_the_latent_cache_is_filled_with_little_shared_memory(photos, slots_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(handover, "_free_shared_memory", lambda: 0)
+    monkeypatch.setattr("hf_jepa.data.workers._free_shared_memory", lambda: 0)
     monkeypatch.setattr("hf_jepa.training.loop.TrainingLoop.train", fail(KeyboardInterrupt()))
     settings = TINY_PRIOR | {"objective.tokenizer": slots_run, "objective.latent_cache": tmp_path / "cache"}
     run_words = tiny_flags(photos, tmp_path / "run", settings | {"dataloader_num_workers": 1})

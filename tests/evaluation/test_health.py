@@ -5,14 +5,13 @@ import pytest
 import torch
 
 from hf_jepa import Recipe, UsageError, train
-from hf_jepa.data.image_set import Labels
 from hf_jepa.data.reading import ImageReader
 from hf_jepa.data.settings import DataSettings
-from hf_jepa.data.sources.sample import ArrayImages
 from hf_jepa.evaluation.evaluator import Subject
 from hf_jepa.evaluation.features.eval_subset import EvalSubset
 from hf_jepa.evaluation.health import feature_health, health_warnings, position_share
 from hf_jepa.evaluation.probes.evaluator import RunProbes
+from tests.helpers import table_of
 
 READER = ImageReader(DataSettings(), 4)
 
@@ -76,7 +75,7 @@ def test_a_run_that_is_made_to_collapse_says_so(tmp_path, capsys, whitened):
 
 
 def shades(names, levels):
-    return ArrayImages(np.array(levels, np.uint8)[:, None, None].repeat(4, 1).repeat(4, 2), Labels.from_values(names))
+    return table_of(np.array(levels, np.uint8)[:, None, None].repeat(4, 1).repeat(4, 2), names)
 
 
 def run_probes(train, held_out, is_test=False):
@@ -92,9 +91,7 @@ def test_classes_are_matched_by_name():
 
 def test_queries_from_the_training_set_do_not_vote_for_themselves():
     random = np.random.default_rng(0)
-    images = ArrayImages(
-        random.integers(256, size=(500, 4, 4), dtype=np.uint8), Labels.from_values(random.integers(10, size=500))
-    )
+    images = table_of(random.integers(256, size=(500, 4, 4), dtype=np.uint8), random.integers(10, size=500))
     assert run_probes(images, None).pixel_scores["knn"] < 0.25
 
 

@@ -8,7 +8,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from hf_jepa.data.sources.sample import SAMPLE_FILE
+from hf_jepa.data.sources.samples import SAMPLE_FILE
 from hf_jepa.evaluation.features import labelled_features
 from hf_jepa.evaluation.features.labelled_features import LabelledFeatures, stratified_folds, stratified_mask
 from hf_jepa.evaluation.intervals import wilson_interval

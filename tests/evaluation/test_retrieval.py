@@ -5,9 +5,8 @@ import pytest
 import torch
 
 from hf_jepa import UsageError
-from hf_jepa.data.image_set import Description, Item
 from hf_jepa.data.settings import DataSettings
-from hf_jepa.data.streams import InMemoryImages
+from hf_jepa.data.table import Description, Item, SampleTable
 from hf_jepa.evaluation.text import retrieval
 from hf_jepa.evaluation.text.retrieval import average_precision, class_relevance, normalized_dcg, retrieval_scores
 from hf_jepa.evaluation.text.tasks import Candidates, TextTasks
@@ -70,7 +69,7 @@ def test_listed_sentences_take_the_classes_of_their_samples(tmp_path):
     (tmp_path / "s.csv").write_text("narration_id,narration\n1,b\n2,a\n")
     settings = DataSettings(sentences=tmp_path / "s.csv")
     settings.expect_captions(True, "")
-    tasks = TextTasks(rows[:1], [0], Candidates.open(InMemoryImages(rows), settings), (), (), settings)
+    tasks = TextTasks(rows[:1], [0], Candidates.open(SampleTable.of(rows), settings), (), (), settings)
     assert tasks.relevance.tolist() == [[0.5, 1]]
 
 
@@ -79,7 +78,7 @@ def test_two_right_answers_are_no_certainty():
 
 
 def test_relevance_from_an_array(tmp_path):
-    images = InMemoryImages(items("a", "b", "c"))
+    images = SampleTable.of(items("a", "b", "c"))
     np.save(tmp_path / "r.npy", RELEVANCE[:, 1:])
     (tmp_path / "s.txt").write_text("b\nc\n")
     settings = DataSettings(relevance=tmp_path / "r.npy", sentences=tmp_path / "s.txt")
@@ -100,4 +99,4 @@ def test_relevance_from_an_array(tmp_path):
 def test_bad_arrays_are_refused(tmp_path, save, message):
     save(tmp_path / "r.npy")
     with pytest.raises(UsageError, match=message):
-        Candidates.open(InMemoryImages(items("a", "b")), DataSettings(relevance=tmp_path / "r.npy"))
+        Candidates.open(SampleTable.of(items("a", "b")), DataSettings(relevance=tmp_path / "r.npy"))

@@ -7,10 +7,8 @@ import pytest
 from scipy.stats import binomtest
 
 from hf_jepa import Recipe, UsageError, evaluate, train
-from hf_jepa.data.image_set import Labels
 from hf_jepa.data.reading import ImageReader
 from hf_jepa.data.settings import DataSettings
-from hf_jepa.data.sources.sample import ArrayImages
 from hf_jepa.evaluation.comparison import Standing, compare, sign_test
 from hf_jepa.evaluation.evaluator import Judgement
 from hf_jepa.evaluation.features.eval_subset import EvalSubset
@@ -19,7 +17,7 @@ from hf_jepa.evaluation.metrics import Accuracy
 from hf_jepa.evaluation.probes.knn import KnnProbe
 from hf_jepa.evaluation.probes.verdict import decline_warnings, probe_verdict
 from hf_jepa.run.budget import StepTiming
-from tests.helpers import TINY, run_command, train_tiny, write_pictures
+from tests.helpers import TINY, run_command, table_of, train_tiny, write_pictures
 
 
 def hits(right, queries=1000, start=0):
@@ -129,7 +127,7 @@ def test_a_resumed_run_is_paired_with_its_step_0(tmp_path, monkeypatch):
 
 
 def test_a_small_bank_takes_whole_classes():
-    images = ArrayImages(np.zeros((3000, 2, 2), np.uint8), Labels.from_values(np.arange(3000) % 1000))
+    images = table_of(np.zeros((3000, 2, 2), np.uint8), np.arange(3000) % 1000)
     whole, small = (
         EvalSubset(images, None, ImageReader(DataSettings(knn_bank_size=size), 2), 8) for size in (5000, 300)
     )

@@ -33,7 +33,8 @@ CASES = {
     "vjepa": f"{TRAIN} {VIT} --objective.name vjepa --model.num_frames 4 --data.train clips",
     "classify": f"{CLASSIFY} --data.train split",
     "contrastive": f"{CONTRASTIVE} --data.train captions.csv",
-    "contrastive_spans": f"{CONTRASTIVE} --data.train spans.csv --data.media video --model.num_frames 4",
+    "contrastive_spans": f"{CONTRASTIVE} --data.train spans.csv --data.media video --model.num_frames 4 "
+    "--data.group_column off",
     "slots": f"{TRAIN} {GENERATOR} {SIZE} --objective.name slots --model.init_from ijepa --objective.num_slots 2 "
     "--data.train photos",
     "prior": f"{TRAIN} {GENERATOR} --objective.name prior --objective.tokenizer slots --objective.head_layers 1 "

@@ -1,1 +1,1 @@
-"""Data sources: folders, archives, tables and data sets, each opened as a `Source`."""
+"""Data sources. Each is a function from a place to rows: a list of tables or streams, whose rows name their splits."""

@@ -1,9 +1,14 @@
-"""Images that are files, on a disk or at a URL."""
+"""Files on a disk or at a URL: listing those below a folder, and fetching one."""
 
 import io
+import os
 import unicodedata
 import urllib.error
 import urllib.request
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from http.client import HTTPException
 from pathlib import Path
 from typing import IO, Any, cast
@@ -13,37 +18,63 @@ import fsspec
 import tenacity
 
 from ...common.errors import UsageError
-from ..formats import MAX_FILE_BYTES, TOO_LARGE, VIDEO_SUFFIXES, UnreadableImage
-from ..image_set import ImageSet
+from ..decoding import open_file
+from ..formats import MAX_FILE_BYTES, TOO_LARGE, VIDEO_SUFFIXES, UnreadableImage, is_system_file
+from ..reading import as_unreadable
 from ..settings import DataSettings
+from .source import Source
 
 TIMEOUT_SECONDS = 30
 ATTEMPTS = 3
 
 
-class FileImages(ImageSet):
-    def __init__(self, root: Path, files: list[str]) -> None:
-        self.root = root
-        self.files = files
-        self.paths = files  # as they are on disk, which a list may spell otherwise
+@dataclass(slots=True)
+class File:
+    """An `Item.fetch` for a path below `root`, an absolute path or a URL."""
 
-    def __len__(self) -> int:
-        return len(self.files)
+    root: Path
+    path: str
+    is_video: bool = False
 
-    def fetch(self, index: int) -> Path | bytes:
-        return fetch_file(self.paths[index], self.root)
+    @property
+    def file(self) -> str:
+        return self.path if is_url(self.path) or self.path.startswith("/") else f"{self.root}/{self.path}"
 
-    def id(self, index: int) -> str:
-        return self.files[index]
+    def __call__(self) -> Path | bytes:
+        if is_url(self.path):
+            return _download(self.path)
+        if self.path.isascii() and not self.is_video:
+            return self.root / self.path
+        # macOS stores accents apart from their letters, and most editors save them joined.
+        spellings = dict.fromkeys([self.path, *(unicodedata.normalize(form, self.path) for form in ("NFC", "NFD"))])
+        # A table often gives only a video's id.
+        suffixes = ["", *VIDEO_SUFFIXES, *map(str.upper, VIDEO_SUFFIXES)] if self.is_video else [""]
+        paths = (self.root / f"{name}{suffix}" for suffix in suffixes for name in spellings)
+        return next(filter(Path.exists, paths), self.root / self.path)
 
-    def file(self, index: int) -> str:
-        path = self.paths[index]
-        return path if is_url(path) or path.startswith("/") else f"{self.root}/{path}"
 
+@dataclass(frozen=True)
+class Listing:
+    """The files below a folder or in an archive."""
 
-class FileVideos(FileImages):
-    def fetch(self, index: int) -> Path | bytes:
-        return fetch_video(self.paths[index], self.root)
+    root: Path
+    names: list[str]  # sorted, relative paths
+    skipped: Counter[str] = field(default_factory=Counter)
+    members: dict[str, Callable[[], bytes]] | None = None  # of an archive
+
+    @classmethod
+    def of_folder(cls, root: Path, source: Source) -> "Listing":
+        return source.listed(root.absolute(), partial(_list_folder, root))
+
+    def fetcher(self, name: str) -> Callable[[], Any]:
+        return File(self.root, name) if self.members is None else self.members[name]
+
+    def read(self, name: str, size: int = -1) -> bytes:
+        try:
+            with as_unreadable(), open_file(self.fetcher(name)()) as file:
+                return file.read(size)
+        except UnreadableImage as error:
+            raise UsageError(f"Cannot read {self.root / name}: {error}.") from error
 
 
 def files_root(settings: DataSettings, table_folder: Path) -> Path:
@@ -54,27 +85,42 @@ def files_root(settings: DataSettings, table_folder: Path) -> Path:
     return root
 
 
-def fetch_video(location: str, root: Path) -> Path | bytes:
-    """Find or download a video. Video suffixes are tried too, because tables often give only an id."""
-    found = fetch_file(location, root)
-    if isinstance(found, bytes) or found.exists():
-        return found
-    names = (f"{location}{spelling}" for suffix in VIDEO_SUFFIXES for spelling in (suffix, suffix.upper()))
-    return next((path for name in names if isinstance(path := fetch_file(name, root), Path) and path.exists()), found)
-
-
 def is_url(location: str) -> bool:
     return "://" in location
 
 
-def fetch_file(location: str, root: Path) -> Path | bytes:
-    if is_url(location):
-        return _download(location)
-    if location.isascii():
-        return root / location
-    # macOS stores accents apart from their letters, and most editors save them joined.
-    spellings = [location, *(unicodedata.normalize(form, location) for form in ("NFC", "NFD"))]
-    return next((root / name for name in spellings if (root / name).exists()), root / location)
+def _list_folder(root: Path) -> Listing:
+    """List the files below `root`. Links are followed, except those that lead back up."""
+    files, skipped = [], Counter[str]()
+    to_visit = [("", frozenset[str]())]
+    while to_visit:
+        prefix, above = to_visit.pop()
+        real = os.path.realpath(root / prefix)
+        if real in above or any(Path(folder).is_relative_to(real) for folder in above):
+            skipped["links that lead back up"] += 1
+            continue
+        try:
+            with os.scandir(root / prefix) as entries:
+                for entry in entries:
+                    if is_system_file(entry.name):
+                        continue
+                    if not _is_folder(entry):
+                        if entry.is_file(follow_symlinks=False) or not Path(entry).exists() or Path(entry).is_file():
+                            files.append(prefix + entry.name)  # A broken link is reported when it is read.
+                    elif entry.name.startswith("."):
+                        skipped["hidden folders"] += 1
+                    else:
+                        to_visit.append((f"{prefix}{entry.name}/", above | {real}))
+        except OSError as error:
+            skipped[f"folders that cannot be listed ({error.strerror})"] += 1
+    return Listing(root, sorted(files), skipped)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link to itself
+        return False
 
 
 def open_url(url: str) -> IO[bytes]:

@@ -1,95 +1,179 @@
-"""Labels and splits from the tables that lie among the images of a folder or an archive."""
+"""The tables that lie among the files of a folder or an archive, and what they say about its samples."""
 
+import os
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from ...common.errors import UsageError
-from ..classes import class_names, why_no_classes
-from ..image_set import SEVERAL, ImageSet, Joined, Labels, Subset
-from ..settings import DataSettings
-from .columns import NoColumns
-from .frame_folders import GatheredVideos
-from .lists import LIST_SUFFIXES, ListedFiles, read_list
+import numpy as np
+
+from ...common.errors import HoldsVideos, UsageError
+from ..label_formats import why_no_classes
+from ..table import SEVERAL, TRAIN, Item, SampleTable
+from .files import Listing, is_url
+from .lists import LIST_SUFFIXES, ListRows, join, one_row_each, read_list, with_files, with_folder_classes
 from .matching import FileIndex
-from .sidecars import beside_samples, unread_annotations
-from .source import Source, Split
-from .splits import HELD_OUT, NOT_IMAGES, TRAIN, divide_by_column, divide_by_folders, splits_of_files, unknown_splits
+from .source import HELD_OUT, OUTSIDE_SPLITS, MissingColumn, Parts, Source, divide_by_folders, splits_of_files
 
 METADATA_FILES = ("metadata.csv", "metadata.jsonl")
-LABELLING_NAME = re.compile(r"(?i)label|annot|split|truth|metadata|(?<![a-z])gt(?![a-z])")
+LABELLING_NAME = re.compile(r"(?i)label|annot|split|truth|metadata|caption|(?<![a-z])gt(?![a-z])")
 MAX_TABLES = 50  # besides metadata files
+UNLISTED = "images that no list names"
 
 
 @dataclass
-class _Table:
-    """What a table says about the samples that it names, each by the sample's row."""
-
+class FoundTable:
     name: str
-    labels: dict[int, str] = field(default_factory=dict)
-    groups: dict[int, str] = field(default_factory=dict)
-    splits: dict[int, str] = field(default_factory=dict)
-    label_column: str | None = None
-    notes: list[str] = field(default_factory=list)
+    named_split: str | None
+    rows: ListRows
+    samples: list[int | None]  # the sample that each row is about
+
+    def by_sample(self, values: list[str | None]) -> dict[int, str]:
+        """The `values` of the rows by their samples. Those of several rows for one sample are joined."""
+        found: dict[int, str] = {}
+        for sample, value in zip(self.samples, values, strict=True):
+            if sample is not None and value and value not in (known := found.setdefault(sample, value)).split(SEVERAL):
+                found[sample] = known + SEVERAL + value
+        return found
+
+    @cached_property
+    def labels(self) -> dict[int, str]:
+        return self.by_sample(self.rows.table.all_labels())
+
+    @property
+    def splits(self) -> list[str | None]:
+        """Each row's own split, or else the one that the table is named for."""
+        return [self.named_split or split if split == TRAIN else split for split in self.rows.table.columns["split"]]
 
 
 def is_metadata(name: str) -> bool:
     return name.rpartition("/")[2].lower() in METADATA_FILES
 
 
-class LabelledFiles:
-    """The samples of a folder or an archive, and the other files there, which may label and split them.
-
-    `root` is the folder or archive, and `read` returns one of the `others`. A sample that no table names is kept.
-    """
+class TablesAmongFiles:
+    """The `samples` of a listing, and its `others`, which may be tables of them. `frames` gives each frame's sample."""
 
     def __init__(
-        self, root: Path, samples: ImageSet, others: Sequence[str], read: Callable[[str], bytes], settings: DataSettings
+        self, listing: Listing, samples: SampleTable, frames: dict[str, int], others: list[str], source: Source
     ) -> None:
-        self.root, self.samples, self.others, self.read, self.settings = root, samples, others, read, settings
-        self.names = [str(samples.id(row)) for row in range(len(samples))]
-        self.skipped = Counter[str]()
-        self.notes: list[str] = []
+        self.listing, self.samples, self.source, self.settings = listing, samples, source, source.settings
+        self.frames = frames
+        self.tables = [table for name, split in self._names(others).items() if (table := self._open(name, split))]
 
-    def source(self, public_name: str, known_splits: dict[int, str] | None = None) -> Source:
-        """Divide the samples by their folders and tables. The source's notes name what is not used.
+    def as_lists(self) -> dict[str, SampleTable] | None:
+        """The rows of `train.csv` and its siblings, by their names. None if there are no such lists."""
+        lists = [table for table in self.tables if table.named_split and "/" not in table.name]
+        if self.listing.members is not None or not any(table.named_split == TRAIN for table in lists):
+            return None
+        self.source.notes += [
+            f"{table.name} is not used, because the lists that are named for splits come first."
+            for table in self.tables
+            if table not in lists
+        ]
+        rows = {}
+        for table in lists:
+            self.source.notes += table.rows.notes
+            classed = with_folder_classes(table.rows, self._with_files(table), self.source)
+            rows[table.name] = one_row_each(classed, table.name, self.source)
+        return rows
 
-        `known_splits` are those that some samples' own sidecars give, by row.
-        """
-        by_folder = divide_by_folders(self.samples, self.names, self.skipped)
-        sidecars = beside_samples(self.names, [name for name in self.others if not is_metadata(name)])
-        named = self._table_names([name for name in self.others if name not in sidecars])
-        tables = [table for name, split in named.items() if (table := self._open(name, split))]
-        self.skipped[NOT_IMAGES] += len(self.others) - len(tables)
+    def unlisted(self, tables: list[FoundTable], splits: set[str], keeps_all: bool = False) -> Parts:
+        """The samples that `tables` do not name. Only those in a held-out folder that has no list are kept."""
+        listed, parts = [sample for table in tables for sample in table.samples if sample is not None], Parts()
+        for rows, part in divide_by_folders(self.samples):
+            left = part.take(np.flatnonzero(~np.isin(rows, listed)))
+            if keeps_all or part.columns["split"][0] in set(HELD_OUT) - splits:
+                parts.append(left)
+            else:
+                self.source.skipped[UNLISTED] += len(left)
+        return parts
 
-        if labelling := self._labelling(tables, by_folder):
-            labels = {row: label for table in labelling for row, label in table.labels.items()}
-            self.samples.labels = Labels.from_values(map(labels.get, range(len(self.names))))
-            by_folder = divide_by_folders(self.samples, self.names, Counter())
-        if groups := {row: group for table in tables for row, group in table.groups.items()}:
-            self.samples.groups = Labels.from_values(map(groups.get, range(len(self.names))))
-            by_folder = divide_by_folders(self.samples, self.names, Counter())
-        if self.names and self.settings.named_label_column and not self.samples.labels:
-            problem = f"data.label_column: {self.root} has no table or sidecars with {self.settings.label_column!r}."
-            raise NoColumns(" ".join([problem, *self.notes]), "label_column")
+    def as_described(self) -> Parts | None:
+        """The rows of the tables that have captions or spans, of which a file may have several. None without any."""
+        tables = [each for each in self.tables if each.rows.table.has("description") or each.rows.table.has("span")]
+        if self.samples.has("description") or any(is_metadata(table.name) for table in tables):
+            tables = [table for table in tables if is_metadata(table.name)]
+        if not tables:
+            return None
+        in_folders = {
+            int(row): item
+            for rows, part in divide_by_folders(self.samples)
+            for row, item in zip(rows, part.items(), strict=True)
+        }
+        items: list[Item] = []
+        for table in tables:
+            self._note_matches(table, "describes")
+            rows = self._with_files(table)
+            found = [
+                item if sample is None else in_folders[sample]
+                for item, sample in zip(rows.items(), table.samples, strict=True)
+            ]
+            splits = [
+                own if own != TRAIN or table.named_split else file.split
+                for own, file in zip(table.splits, found, strict=True)
+            ]
+            labels = [own or file.label for own, file in zip(rows.all_labels(), found, strict=True)]
+            rows = rows.with_columns(id=(file.id for file in found), split=splits).with_labels(labels)
+            items += one_row_each(rows, table.name, self.source).items()
+        self.source.notes += [
+            f"{table.name} is not used, because {tables[0].name} has the captions or times."
+            for table in self.tables
+            if table not in tables
+        ]
+        splits = list(dict.fromkeys(item.split for item in items))
+        # A video that has no span is still a sample, but its folder is no class among the spans' own.
+        unlisted = self.unlisted(tables, set(filter(None, splits)), keeps_all=not self.settings.reads_captions)
+        if not self.settings.reads_captions and any(table.rows.label_column for table in tables):
+            unlisted = [part.with_labels(()) for part in unlisted if isinstance(part, SampleTable)]
+        return [*(SampleTable.of(item for item in items if item.split == split) for split in splits), *unlisted]
 
-        listed = {row: split for table in tables for row, split in table.splits.items()}
-        splits = self._moved(by_folder, (known_splits or {}) | listed)
-        if not any(isinstance(split, ImageSet) and len(class_names(split)) > 1 for split in splits.values()):
-            self.notes += _tables_next_to(self.root, self.settings)
-        self.notes += unknown_splits(splits) + unread_annotations(self.others, sidecars)
-        return Source(splits, public_name, skipped=self.skipped, notes=self.notes)
+    def as_files(self) -> Parts:
+        """The samples, divided and labelled by their folders and tables. One that no table names is kept."""
+        samples, source, everyone = self.samples, self.source, range(len(self.samples))
+        by_folder = divide_by_folders(samples)
+        if labels := {row: label for table in self._labelling(by_folder) for row, label in table.labels.items()}:
+            samples = samples.with_labels(map(labels.get, everyone))
+        if self.settings.named_label_column and len(samples) and not samples.labels:
+            problem = (
+                f"data.label_column: {self.listing.root} has no table or sidecars with {self.settings.label_column!r}."
+            )
+            raise MissingColumn(" ".join([problem, *source.notes]), "label_column", has_columns=False)
 
-    def _table_names(self, others: list[str]) -> dict[str, str | None]:
+        groups, splits = samples.columns["group"].tolist(), samples.columns["split"].tolist()
+        for table in self.tables:
+            for sample, group, split in zip(
+                table.samples, table.rows.table.columns["group"], table.splits, strict=True
+            ):
+                if sample is not None:
+                    groups[sample] = group or groups[sample]
+                    splits[sample] = split if split and split != TRAIN else splits[sample]
+        if self.tables:
+            by_folder = divide_by_folders(samples.with_columns(group=groups))
+        parts = Parts()
+        for rows, part in by_folder:
+            if (split := part.columns["split"][0]) is None:
+                source.skipped[OUTSIDE_SPLITS] += len(part)
+            else:  # Only training samples can be moved.
+                parts.append(part.with_columns(split=np.array(splits, object)[rows]) if split == TRAIN else part)
+        if not any(len(part.class_names()) > 1 for _, part in by_folder):
+            self._note_tables_outside()
+        return source.note_unknown_splits(parts)
+
+    def _names(self, others: list[str]) -> dict[str, str | None]:
         """The files that may be tables of the samples, each with the split that it is named for."""
         lists = [name for name in others if name.lower().endswith(LIST_SUFFIXES)]
+        lists = [
+            name
+            for name in lists
+            if not name.lower().endswith(".json") or (self.settings.reads_captions and _sounds_like_labels(name))
+        ]
         splits = splits_of_files([name for name in lists if "/" not in name])
         for name in lists:
             file = name.rpartition("/")[2]
-            splits.setdefault(name, splits_of_files([file])[file] if re.fullmatch(r"[a-zA-Z]+\d*\.\w+", file) else None)
+            is_plain = re.fullmatch(r"(captions_)?[a-zA-Z]+\d*\.\w+", file)
+            splits.setdefault(name, splits_of_files([file])[file] if is_plain else None)
         # Deeper down, most text files are notes.
         tables = [
             name
@@ -97,135 +181,130 @@ class LabelledFiles:
             if splits[name] or "/" not in name or not name.lower().endswith(".txt") or _sounds_like_labels(name)
         ]
         if len(optional := [name for name in tables if not is_metadata(name)]) > MAX_TABLES:
-            self.notes.append(f"{len(optional):,} tables such as {optional[0]} are too many to search for labels.")
+            self.source.notes.append(
+                f"{len(optional):,} tables such as {optional[0]} are too many to search for labels."
+            )
             tables = [name for name in tables if is_metadata(name) or ("/" not in name and splits[name])]
-        return {name: splits[name] for name in tables if self.names}
+        return {name: splits[name] for name in tables if len(self.samples)}
 
-    def _open(self, name: str, named_split: str | None) -> _Table | None:
-        """Read a table. One that cannot be used is noted, or refused if it is a metadata file."""
+    def _open(self, name: str, named_split: str | None) -> FoundTable | None:
+        """Read a table and join it to the samples. One that cannot be used is noted, unless it is plainly meant."""
         try:
-            rows = read_list(self.root / name, self.settings, self.read(name))
-            return self._with_classes_only(self._matched(name, rows, named_split))
-        except (UsageError, OSError) as error:
-            if is_metadata(name) and not self.settings.ignores_labels:
-                raise error if isinstance(error, UsageError) else UsageError(f"Cannot read {name}: {error}") from None
+            return self._joined(
+                name, named_split, read_list(self.listing.root / name, self.listing.read(name), self.source)
+            )
+        except UsageError as error:
+            is_meant = is_metadata(name) and not self.settings.ignores_labels
+            is_meant |= self.settings.reads_captions and Path(name).stem.lower() == "captions"
+            if named_split and "/" not in name and self.listing.members is None:  # unless the folders give the splits
+                is_meant |= self._has_training_list and len(divide_by_folders(self.samples)) == 1
+            if is_meant or isinstance(error, HoldsVideos):
+                raise
             if named_split or _sounds_like_labels(name) or not name.lower().endswith(".txt"):
-                self.notes.append(f"{name} is not used. {error}")
+                self.source.notes.append(f"{name} is not used. {error}")
             return None
 
-    def _with_classes_only(self, table: _Table) -> _Table:
-        """Drop the labels of a table that was merely found, such as one of sizes or boxes, if they are no classes."""
-        is_meant = is_metadata(table.name) or self.settings.named_label_column or "label" in table.name.lower()
-        is_meant = is_meant or not self.settings.has_classes
-        if not is_meant and (problem := why_no_classes(Counter(table.labels.values()), table.name)):
-            advice = f"To use them, pass --data.label_column {table.label_column}." * (table.label_column != "2")
-            self.notes.append(f"The labels in {table.name} are not used. {problem}. {advice}".strip())
-            table.labels = {}
-        return table
+    @property
+    def _has_training_list(self) -> bool:
+        lists = [name for name in self.listing.names if "/" not in name and name.lower().endswith(LIST_SUFFIXES[:-1])]
+        return TRAIN in splits_of_files(lists).values()
 
-    def _matched(self, name: str, rows: ListedFiles, named_split: str | None) -> _Table:
-        cells, unmatched = rows.images.files, []
-        table = _Table(name, label_column=rows.label_column, notes=rows.notes)
-        labels = [rows.images.label(index) for index in range(len(cells))]
-        splits = [named_split if split == TRAIN and named_split in HELD_OUT else split for split in rows.splits]
-        file_index, sample_of = self._index
-        matches = file_index.match(cells, list(zip(labels, splits, strict=True)), name[: name.rfind("/") + 1])
-        for index, (cell, label, split, files) in enumerate(zip(cells, labels, splits, matches, strict=True)):
-            found = sorted({sample_of[file] for file in files})
-            if len(found) > 1:
-                raise UsageError(
-                    f"{self.root / name}: {cell} could be {self.names[found[0]]} or {self.names[found[1]]}. "
-                    "Write each file's path from the table's folder, or move the table away to go on without it."
-                )
-            if not found:
-                unmatched.append(cell)
-                continue
-            [row] = found
-            if label and label not in (known := table.labels.setdefault(row, label)).split(SEVERAL):
-                table.labels[row] = known + SEVERAL + label
-            if group := rows.images.groups and rows.images.groups.name(index):
-                table.groups[row] = group
-            if split and split != TRAIN:
-                table.splits[row] = split
-        if len(unmatched) == len(cells):
+    def _joined(self, name: str, named_split: str | None, rows: ListRows) -> FoundTable:
+        table, root, folder = rows.table, self.listing.root, name[: name.rfind("/") + 1]
+        if self.settings.root and self.listing.members is None:
+            paths, folder = (str(file) for file in table.files()), ""
+            table = table.with_columns(id=(path if is_url(path) else os.path.relpath(path, root) for path in paths))
+        index, sample_of = self._index
+        found = FoundTable(name, named_split, rows, [])
+        files = join(table.with_columns(split=found.splits), index, root / name, folder)
+        found.samples = [None if file is None else sample_of[file] for file in files]
+        cells, labels = table.columns["id"], rows.table.all_labels()
+        is_elsewhere = (
+            named_split and self._has_training_list and (is_url(cells[0]) or Path(str(table.files()[0])).exists())
+        )
+        if files.count(None) == len(files) and not is_elsewhere:
             raise UsageError(
-                f"{self.root / name} names none of the {self.settings.noun}: it has {unmatched[0]!r}, and they have "
-                f"names like {self.names[0]!r}. Correct its paths, or move it away to go on without it."
+                f"{root / name} names none of the {self.settings.noun}: it has {cells[0]!r}, and they have names like "
+                f"{index.names[0]!r}. Correct its paths, or move it away to go on without it."
             )
-        if table.labels and len(set(labels)) == len(labels) < len(self.names) and all(map(str.isdecimal, cells)):
-            raise UsageError(f"{self.root / name} seems to number the classes, and not to label the files.")
-        self.skipped[f"rows of {name} that match no file"] += len(unmatched)
-        return table
+        if found.labels and len(set(labels)) == len(labels) < len(self.samples) and all(map(str.isdecimal, cells)):
+            raise UsageError(f"{root / name} seems to number the classes, and not to label the files.")
+        return found
 
     @cached_property
     def _index(self) -> tuple[FileIndex, list[int]]:
         """The names that a table may use, and each one's sample. A folder of frames may be listed frame by frame."""
-        rows = {name: row for row, name in enumerate(self.names)}
-        if isinstance(self.samples, GatheredVideos):
-            rows |= self.samples.rows_by_file()
+        rows = {name: row for row, name in enumerate(self.samples.columns["id"])} | self.frames
         return FileIndex(list(rows)), list(rows.values())
 
-    def _labelling(self, tables: list[_Table], by_folder: dict[str, Split]) -> list[_Table]:
+    def _with_files(self, table: FoundTable) -> SampleTable:
+        """The table's own rows, with the files and any masks of their samples."""
+        fetchers, masks = (
+            [None if sample is None else self.samples.columns[name][sample] for sample in table.samples]
+            for name in ("fetch", "mask")
+        )
+        rows = with_files(table.rows.table, fetchers)
+        return rows if rows.has("mask") else rows.with_columns(mask=masks)
+
+    def _labelling(self, by_folder: list[tuple[np.ndarray, SampleTable]]) -> list[FoundTable]:
         """Choose the tables whose labels are used: metadata files, or else any others if the folders are no classes."""
-        given = {
-            int(row): split.label(index)
-            for split in by_folder.values()
-            if isinstance(split, Subset) and any(table.labels for table in tables)
-            for index, row in enumerate(split.rows)
-        }
-        has_classes = len(set(given.values()) - {None}) > 1
-        self.notes += [note for table in tables if not has_classes for note in table.notes]
-        tables = [table for table in tables if table.labels]
-        chosen = [table for table in tables if is_metadata(table.name)]
-        if chosen:
+        notes, settings = self.source.notes, self.settings
+        for table in self.tables:
+            self.source.skipped[f"rows of {table.name} that match no file"] += table.samples.count(None)
+        tables = [table for table in self.tables if table.labels and self._holds_labels(table)]
+        has_classes = len(set().union(*(part.class_names() for _, part in by_folder))) > 1
+        if not has_classes:
+            notes += [note for table in self.tables for note in table.rows.notes]
+        if chosen := [table for table in tables if is_metadata(table.name)]:
             reason = f"{chosen[0].name} comes first"
-        elif has_classes and not self.settings.named_label_column:
+        elif has_classes and not settings.named_label_column:
             reason = "the folders or sidecars are the classes. To use the table, pass --data.label_column {column}"
         else:
             # A form for predictions gives every sample the same label.
             varied = [table for table in tables if len(set(table.labels.values())) > 1]
-            chosen = varied or (tables if self.settings.named_label_column else [])
-            reason = "they are all the same"
-            if not _agree(chosen):
+            chosen, reason = varied or (tables if settings.named_label_column else []), "they are all the same"
+            labels: dict[int, str] = {}
+            if any(labels.setdefault(row, label) != label for table in chosen for row, label in table.labels.items()):
                 chosen, reason = [], "another table gives others. Name the right one metadata.csv"
+        given = {
+            row: label
+            for rows, part in by_folder
+            if tables
+            for row, label in zip(rows.tolist(), part.all_labels(), strict=True)
+        }
         for table in tables:
-            if table in chosen and not is_metadata(table.name):
-                self.notes.append(f"{table.name} labels {len(table.labels):,} of the {self.settings.noun}.")
-            elif table not in chosen and any(given.get(row) != label for row, label in table.labels.items()):
-                why = reason.replace("{column}", str(table.label_column))
-                self.notes.append(f"The labels in {table.name} are not used, because {why}.")
+            if table in chosen:
+                self._note_matches(table, "labels")
+            elif any(given.get(row) != label for row, label in table.labels.items()):
+                why = reason.replace("{column}", str(table.rows.label_column))
+                notes.append(f"The labels in {table.name} are not used, because {why}.")
         return chosen
 
-    def _moved(self, splits: dict[str, Split], split_of: dict[int, str]) -> dict[str, Split]:
-        """Return `splits` with each training sample in `split_of` moved to the split that it gives."""
-        train = splits.get(TRAIN)
-        if not split_of or not isinstance(train, Subset):
-            return splits
-        moved = divide_by_column(train, [split_of.get(int(row), TRAIN) for row in train.rows], Counter())
-        others = {name: split for name, split in splits.items() if name != TRAIN}
-        return others | {
-            name: Joined([("listed", split), (name, other)])
-            if isinstance(other := others.get(name), ImageSet) and isinstance(split, ImageSet)
-            else split
-            for name, split in moved.items()
-        }
+    def _holds_labels(self, table: FoundTable) -> bool:
+        """A table that was merely found, such as one of sizes or boxes, labels nothing unless it has classes."""
+        is_meant = is_metadata(table.name) or self.settings.named_label_column or "label" in table.name.lower()
+        if is_meant or not self.settings.has_classes:
+            return True
+        if problem := why_no_classes(Counter(table.labels.values()), table.name):
+            advice = f"To use them, pass --data.label_column {table.rows.label_column}."
+            self.source.notes.append(f"The labels in {table.name} are not used. {problem}. {advice}")
+        return not problem
 
+    def _note_matches(self, table: FoundTable, verb: str) -> None:
+        count = len(table.labels if verb == "labels" else set(table.samples) - {None})
+        self.source.notes.append(f"{table.name} {verb} {count:,} of the {len(self.samples):,} {self.settings.noun}.")
 
-def _tables_next_to(folder: Path, settings: DataSettings) -> list[str]:
-    """A note on each table of labels that lies next to `folder`, unless the settings name other data too."""
-    is_only_data = not settings.eval and len(settings.train) == 1 and not settings.ignores_labels
-    tables = sorted(folder.absolute().parent.glob("*.[ct]sv")) if is_only_data and folder.is_dir() else []
-    return [
-        f"{table} is not used, because it lies outside {folder}. Give it as the data, or to a run as --data.eval."
-        for table in tables
-        if _sounds_like_labels(table.name)
-    ]
+    def _note_tables_outside(self) -> None:
+        """Point out each table of labels that lies next to the folder, unless the settings name other data too."""
+        folder, settings = self.listing.root, self.settings
+        if settings.eval or len(settings.train) > 1 or settings.ignores_labels or not folder.is_dir():
+            return
+        self.source.notes += [
+            f"{table} is not used, because it lies outside {folder}. Give it as the data, or to a run as --data.eval."
+            for table in sorted(folder.absolute().parent.glob("*.[ct]sv"))
+            if _sounds_like_labels(table.name) and (settings.reads_captions or "caption" not in table.name.lower())
+        ]
 
 
 def _sounds_like_labels(name: str) -> bool:
     return LABELLING_NAME.search(name.rpartition("/")[2]) is not None
-
-
-def _agree(tables: list[_Table]) -> bool:
-    labels: dict[int, str] = {}
-    return all(labels.setdefault(row, label) == label for table in tables for row, label in table.labels.items())

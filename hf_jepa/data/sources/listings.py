@@ -1,145 +1,239 @@
-"""Opening a folder's files as a source: images, or the tables and archives that hold them."""
+"""The rows of a folder or an archive: its images or videos, with their masks and the small files beside each."""
 
-import os
-from collections import Counter
-from pathlib import Path
+import json
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import Any
 
 from ...common.errors import UsageError
-from ..formats import OTHER_VIDEO_SUFFIXES, has_video_suffix
-from ..image_set import ImageSet
-from ..settings import DataSettings
-from .containers import CONTAINER_SUFFIXES, open_containers
-from .described_folders import UNLISTED, caption_files, listed_path, open_described, read_captions, unlisted_count
-from .feature_files import FEATURE_FILES, feature_files
-from .files import FileImages
-from .folders import is_media_file
-from .frame_folders import gather_frames
-from .label_tables import LabelledFiles, is_metadata
-from .lists import LIST_SUFFIXES, open_list
-from .mask_pairs import paired_masks, share_masks
-from .masks import MASKS, find_masks, masks_note
-from .sidecars import beside_samples, unread_annotations
-from .source import Source
-from .splits import (
-    HELD_OUT,
-    NOT_IMAGES,
-    TRAIN,
-    VIDEOS,
-    divide_by_folders,
-    splits_of_files,
+from ...common.text_files import decode_text
+from ..formats import (
+    HEADER_BYTES,
+    OTHER_VIDEO_SUFFIXES,
+    has_image_suffix,
+    has_media_suffix,
+    has_video_suffix,
+    is_media,
 )
+from ..settings import OFF, DataSettings
+from ..table import TRAIN, Description, Item, SampleTable, label_name
+from ..video.frames import Frames, in_natural_order
+from .columns import Columns, captions_in
+from .feature_files import FEATURE_FILES, feature_files
+from .files import Listing
+from .label_tables import TablesAmongFiles, is_metadata
+from .masks import MASKS, find_masks, masks_note, with_masks
+from .matching import folded
+from .source import NOT_IMAGES, VIDEOS, Parts, Source, split_in_cell
 
-NAMED_TABLES = 5
+SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods")
+ANNOTATION_SUFFIXES = (".json", ".geojson", ".xml", ".mat", ".parquet", *SPREADSHEET_SUFFIXES)
+SIDECAR_SUFFIXES = (*ANNOTATION_SUFFIXES, ".txt", ".csv", ".cls")
+MAX_SIDECAR_BYTES = 2**20
+NAMED_FILES = 3
 
 
-def open_listing(root: Path, names: list[str], settings: DataSettings, skipped: Counter[str]) -> Source:
-    """Open the files `names`, which are relative to `root`, as one source."""
-    images: list[str] = []
-    others: list[str] = []
-    features = feature_files(names, root)
-    for name in names:
-        if name in features:
-            skipped[FEATURE_FILES] += 1
-        elif not settings.is_video and has_video_suffix(name):
-            skipped[VIDEOS] += 1
-        elif name.lower().endswith(OTHER_VIDEO_SUFFIXES):
-            skipped["videos in formats that are not read"] += 1
-        else:
-            (images if is_media_file(root, name, settings.is_video) else others).append(name)
-    if masks := find_masks(images, root.joinpath):
-        skipped[MASKS] += len(masks)
-        images = [name for name in images if name not in masks]
-    stills = FileImages(root, images)
-    stills.masks = paired_masks(images, masks, root.joinpath)
-    files, images = gather_frames(stills, images, settings, skipped)
-    containers = [name for name in others if name.lower().endswith(CONTAINER_SUFFIXES)]
-    lists = [name for name in others if name.lower().endswith(LIST_SUFFIXES) and "/" not in name]
-    tables = [name for name in lists if not name.lower().endswith(".txt")]
-    metadata = [name for name in others if is_metadata(name)]
-    sidecars = caption_files(images, others) if settings.reads_captions else {}
+@dataclass
+class Files:
+    """The files of a listing, by what they are."""
 
-    if source := _open_split_lists(root, lists, images, settings):
-        share_masks(stills, source.image_sets)
-        unused = [name for name in others if not splits_of_files(lists).get(name)]
-        skipped[NOT_IMAGES] += sum(name not in lists for name in others)
-        source.notes += _unused(images, unused, "the lists that are named for splits come first")
-    elif containers and (len(containers) >= len(images) or TRAIN in splits_of_files(containers).values()):
-        source = open_containers({name: str(root / name) for name in containers}, settings)
-        skipped["loose images beside the tables or archives"] += len(images)
-        skipped[NOT_IMAGES] += len(others) - len(containers)
-        unused = [name for name in others if name not in containers]
-        source.notes += _unused(images, unused, "labels are read only from inside the archives or tables beside it")
-    elif described := open_described(root, files, images, _describing(metadata, lists, sidecars, settings), settings):
-        source, used = described
-        skipped[NOT_IMAGES] += len(others) - len(used)
-    elif not images and tables:
-        source = open_containers({name: str(root / name) for name in tables}, settings)
-        skipped[NOT_IMAGES] += len(others) - len(tables)
+    listing: Listing
+    media: list[str] = field(default_factory=list)
+    masks: set[str] = field(default_factory=set)
+    others: list[str] = field(default_factory=list)
+
+    @classmethod
+    def sort(cls, listing: Listing, source: Source) -> "Files":
+        files, settings, skipped, is_archive = (
+            cls(listing),
+            source.settings,
+            source.skipped,
+            listing.members is not None,
+        )
+        features = feature_files(listing.names, None if is_archive else listing.root)
+        skipped.update(listing.skipped)
+        for name in listing.names:
+            if name in features:
+                skipped[FEATURE_FILES] += 1
+            elif not settings.is_video and has_video_suffix(name):
+                skipped[VIDEOS] += 1
+            elif name.lower().endswith(OTHER_VIDEO_SUFFIXES):
+                skipped["videos in formats that are not read"] += 1
+            elif not (has_media_suffix(name, settings.is_video) or _looks_like_media(listing, name, settings.is_video)):
+                files.others.append(name)
+            else:
+                files.media.append(name)
+        if not is_archive:
+            source.opened_from.append((listing.root, [name for name in listing.names if name not in features]))
+        elif extension := settings.image_column:  # In a shard, a column is an extension.
+            chosen = [name for name in files.media if name.lower() == f"{sample_key(name)}.{extension}".lower()]
+            skipped[f"images that are not .{extension}"] += len(files.media) - len(chosen)
+            files.media = chosen
+        files.masks = find_masks(files.media, lambda name: listing.fetcher(name)())
+        files.media = [name for name in files.media if name not in files.masks]
+        return files
+
+    def table(self, source: Source) -> SampleTable:
+        """A row for each image or video file, with what its sidecars say."""
+        if not self._sidecars(source.settings):
+            return SampleTable.of_files(self.media, map(self.listing.fetcher, self.media))
+        table = SampleTable.of(self.rows(source))
+        if table.has("description"):
+            return table.with_columns(description=(each or Description(()) for each in table.columns["description"]))
+        return table
+
+    def rows(self, source: Source) -> Iterator[Item]:
+        """Yield the rows of `table`. The sidecars that they use are then no longer among `others`."""
+        settings, listing, sidecars = source.settings, self.listing, self._sidecars(source.settings)
+        used: set[str] = set()
+
+        def read(name: str, extension: str | None) -> str | None:
+            """The text of `a.b.cls` or else `a.cls`, for the image `a.b.jpg`."""
+            folder, slash, stem = name.lower().rpartition("/")
+            while stem and extension:
+                if sidecar := sidecars.get(f"{folder}{slash}{stem}.{extension.lower()}"):
+                    if _uses_json(settings) or extension != "json":
+                        used.add(sidecar)
+                    content = listing.read(sidecar, MAX_SIDECAR_BYTES)
+                    return decode_text(content, f"A .{extension} file beside the samples", source.notes.append)
+                stem = stem.rpartition(".")[0]
+            return None
+
+        for name in self.media:
+            record: dict[str, Any] = {}
+            with suppress(ValueError, TypeError, RecursionError):
+                record = dict(json.loads(read(name, "json") or "{}"))
+            description = Columns.of_captions(record, settings).description(record) if record else None
+            if settings.reads_captions and (text := read(name, settings.caption_column or "txt")) is not None:
+                description = Description(captions_in(text.splitlines()))
+            label = read(name, settings.named_label_column or "cls") or record.get(settings.named_label_column or "")
+            group = read(name, settings.group_column) or record.get(settings.group_column or "")
+            split = split_in_cell(record.get("split")) if listing.members is not None else None
+            fetch = listing.fetcher(name)
+            yield Item(name, label_name(label), fetch, None, description, None, label_name(group), split or TRAIN)
+        self.others = [name for name in self.others if name not in used]
+
+    def _sidecars(self, settings: DataSettings) -> dict[str, str]:
+        """The files whose extensions the settings make columns of, by their names in lower case."""
+        wanted = [settings.named_label_column or "cls", settings.group_column]
+        if settings.reads_captions:
+            wanted.append(settings.caption_column or "txt")
+        if _uses_json(settings) or self.listing.members is not None:  # A shard's may name a split.
+            wanted.append("json")
+        extensions = tuple(f".{extension.lower()}" for extension in wanted if extension)
+        return {name.lower(): name for name in self.others if name.lower().endswith(extensions)}
+
+
+def listing_rows(files: Files, source: Source, join_lists: Callable[[dict[str, SampleTable]], Parts]) -> Parts:
+    """The samples among `files`. `join_lists` makes splits of the rows of lists that are named for them."""
+    listing, settings = files.listing, source.settings
+    samples = files.table(source)
+    if files.masks:
+        samples = with_masks(samples, files.media, files.masks, listing, settings)
+        source.skipped[MASKS] += len(files.masks)
+        count = sum(map(bool, samples.columns["mask"]))
+        source.notes += [masks_note(files.masks), f"{count:,} of the {len(samples):,} images have a mask."]
+    frames: dict[str, int] = {}
+    if settings.is_video and settings.frame_folders:
+        samples, frames = _as_videos(samples, files, source)
+
+    sidecars = beside_samples(samples.columns["id"].tolist(), [name for name in files.others if not is_metadata(name)])
+    among = TablesAmongFiles(listing, samples, frames, [name for name in files.others if name not in sidecars], source)
+    if (lists := among.as_lists()) is not None:
+        parts = join_lists(lists)
+        splits = {name for part in parts if isinstance(part, SampleTable) for name in part.columns["split"]}
+        parts += among.unlisted([table for table in among.tables if table.name in lists], splits)
     else:
-        if sidecars:
-            files.descriptions = [read_captions(root, sidecars.get(name)) for name in images]
-        captions = set(sidecars.values())
-        others = [name for name in others if name not in captions and name not in containers]
-        labelled = LabelledFiles(root, files, others, lambda name: (root / name).read_bytes(), settings)
-        source = labelled.source(f"a local {settings.media} folder")
-        skipped["tables or archives beside the images"] += len(containers)
-        source.notes += unread_annotations(containers)
-    source.skipped += skipped
-    source.root, source.names = root, [name for name in names if name not in features]
-    source.notes += [masks_note(masks)] if masks else []
-    return source
+        parts = among.as_described() or among.as_files()
+    unread = [name for name in files.others if name not in {table.name for table in among.tables}]
+    source.skipped[NOT_IMAGES] += len(unread)
+    source.notes += unread_annotations(unread, sidecars)
+    return parts
 
 
-def _unused(images: list[str], others: list[str], reason: str) -> list[str]:
-    """Notes on the files among `others` that may hold labels. `reason` says why tables are not used."""
-    sidecars = beside_samples(images, others)
-    tables = [name for name in others if name.lower().endswith((".csv", ".tsv", ".jsonl")) and name not in sidecars]
-    notes = [f"{name} is not used, because {reason}." for name in tables[:NAMED_TABLES]]
-    return notes + unread_annotations(others, sidecars)
+def sample_key(name: str) -> str:
+    """A file's path without its extensions, which the files of one sample share. A dot before a digit is no such."""
+    folder, slash, file = name.rpartition("/")
+    parts = file.split(".")
+    while len(parts) > 1 and not parts[-1][:1].isdecimal():
+        parts.pop()
+    return folder + slash + ".".join(parts)
 
 
-def _describing(metadata: list[str], lists: list[str], sidecars: dict[str, str], settings: DataSettings) -> list[str]:
-    """The tables of a folder that may hold its captions or spans."""
-    if not settings.reads_captions:
-        return metadata if settings.spans and settings.is_video else []
-    if metadata or sidecars:
-        return metadata
-    return [name for name in lists if not name.lower().endswith(".txt") or name.lower() == "captions.txt"]
+def beside_samples(samples: Sequence[str], others: Sequence[str]) -> set[str]:
+    """The `others` that each annotate one sample and share its name, as `labels/a.txt` does with `images/a.jpg`."""
+    candidates = [name for name in others if name.lower().endswith(SIDECAR_SUFFIXES)]
+    keys = {folded(sample_key(name.rpartition("/")[2])) for name in samples} if candidates else set()
+    sidecars = {name for name in candidates if folded(sample_key(name.rpartition("/")[2])) in keys}
+    if len(sidecars) == 1 and (len(samples) > 1 or min(sidecars).lower().endswith(".csv")):
+        return set()  # `test.csv` may lie beside a `test.png`.
+    return sidecars
 
 
-def _open_split_lists(root: Path, lists: list[str], images: list[str], settings: DataSettings) -> Source | None:
-    """Open `train.csv` and its siblings. None if there are none, or they do not list the folder's images."""
-    named = {name: str(root / name) for name, split in splits_of_files(lists).items() if split}
-    if TRAIN not in splits_of_files(list(named)).values():
-        return None
-    try:
-        listed = _listed_files(root, list(named), settings)
-    except UsageError:
-        if TRAIN in splits_of_files(images).values():
-            return None  # The folders say what the splits are.
-        raise
-    unlisted = unlisted_count(images, listed)
-    if images and unlisted == len(images) and TRAIN in splits_of_files(images).values():
-        return None
-    source = open_containers(named, settings)
-    if unlisted:  # The lists may spell them otherwise.
-        listed |= {os.path.relpath(str(rows.file(row)), root) for rows in source.image_sets for row in range(len(rows))}
-        unlisted = unlisted_count(images, listed)
-    by_folder = divide_by_folders(FileImages(root, images), images, Counter())
-    for name in set(HELD_OUT) & by_folder.keys() - source.splits.keys():
-        held_out = by_folder[name]
-        if isinstance(held_out, ImageSet) and not any(held_out.id(index) in listed for index in range(len(held_out))):
-            source.splits[name] = held_out
-            unlisted -= len(held_out)
-    source.skipped[UNLISTED] += unlisted
-    return source
+def unread_annotations(others: Sequence[str], sidecars: Collection[str] = ()) -> list[str]:
+    """A note for each kind of file among `others` that may hold labels, in a format that is not read."""
+    by_suffix: dict[str, list[str]] = {}
+    for name in others:
+        if name in sidecars or name.lower().endswith(ANNOTATION_SUFFIXES):
+            by_suffix.setdefault(PurePosixPath(name).suffix.lower(), []).append(name)
+    notes = []
+    for suffix, names in by_suffix.items():
+        reason = f"Annotations in {suffix} files are not read, but a metadata.csv can give each sample a class."
+        if suffix in SPREADSHEET_SUFFIXES:
+            reason = "Spreadsheets are not read. If there are labels in it, save it as CSV."
+        elif suffix == ".json":
+            reason += " If each sample has one, --data.label_column can name a key."
+        more = f" and {len(names) - NAMED_FILES:,} more" if len(names) > NAMED_FILES else ""
+        notes.append(f"Not used: {', '.join(names[:NAMED_FILES])}{more}. {reason}")
+    return notes
 
 
-def _listed_files(root: Path, tables: list[str], settings: DataSettings) -> set[str]:
-    """The paths that `tables` list, relative to `root`."""
-    return {
-        listed_path(root, table, str(split.id(index)), settings)
-        for table in tables
-        for split in open_list(root / table, settings, search=False).image_sets
-        for index in range(len(split))
-    }
+def _uses_json(settings: DataSettings) -> bool:
+    return bool(settings.named_label_column or settings.group_column not in (None, OFF) or settings.reads_captions)
+
+
+def _looks_like_media(listing: Listing, name: str, videos_too: bool) -> bool:
+    with suppress(UsageError):
+        return not name.lower().endswith(SIDECAR_SUFFIXES) and is_media(listing.read(name, HEADER_BYTES), videos_too)
+    return False
+
+
+def _as_videos(table: SampleTable, files: Files, source: Source) -> tuple[SampleTable, dict[str, int]]:
+    """Make one row of each folder of images, with the label of its first. Also returns each frame's row."""
+    videos: dict[str, list[int]] = {}
+    frames: dict[str, list[int]] = {}
+    names = files.media
+    for row, name in enumerate(names):
+        if has_image_suffix(name) and not name.lower().endswith(".gif"):
+            frames.setdefault(name.rpartition("/")[0], []).append(row)
+        else:
+            videos[name] = [row]
+    for name in [name for name in videos if name.lower().endswith(".gif")]:
+        if len(frames.get(name.rpartition("/")[0], ())) > 1:
+            del videos[name]
+            source.skipped["GIFs among a video's frames"] += 1
+    folders = {name.rpartition("/")[0] for name in (*videos, *filter(None, frames))}
+    not_leaves = {"/".join(folder.split("/")[:depth]) for folder in folders for depth in range(folder.count("/") + 2)}
+    for folder, rows in frames.items():
+        if folder in not_leaves:
+            source.skipped["images beside videos or folders of frames"] += len(rows)
+        else:
+            videos[folder or (names[rows[0]] if len(rows) == 1 else ".")] = rows
+
+    videos, fetchers = dict(sorted(videos.items())), table.columns["fetch"]
+
+    def fetcher(name: str, rows: list[int]) -> Callable[[], Any]:
+        in_order = fetchers[sorted(rows, key=lambda row: in_natural_order(names[row]))].tolist()
+        file = None if files.listing.members else f"{files.listing.root}/{name}"
+        return Frames(in_order, file) if len(rows) > 1 else in_order[0]
+
+    gathered = table.take([rows[0] for rows in videos.values()])
+    gathered = gathered.with_columns(id=videos, fetch=(fetcher(*video) for video in videos.items()))
+    if source.settings.reads_captions and frames:  # A folder's caption lies beside it.
+        beside = Files(files.listing, list(videos), others=files.others)
+        described = beside.table(source).columns["description"]
+        if any(described):
+            gathered, files.others = gathered.with_columns(description=described), beside.others
+    return gathered, {names[frame]: row for row, rows in enumerate(videos.values()) for frame in rows}

@@ -3,152 +3,268 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ...common.errors import HoldsVideos, UsageError
+from ...common.text_files import decode_text
 from ..formats import has_image_suffix, has_media_suffix, has_video_suffix
-from ..image_set import SEVERAL, Labels
 from ..settings import DataSettings
-from .annotations import CAPTION_NAMES, Annotations, class_name, merged_rows
+from ..table import SEVERAL, Description, SampleTable
 from .columns import (
+    CAPTION_NAMES,
     ID_NAMES,
-    LABEL_NAMES,
     MASK_NAMES,
+    Columns,
+    captions_in,
+    class_name,
     find_column,
-    find_split_column,
-    flag_columns,
     media_names,
     names_only_videos,
     plain_name,
-    tags_in,
-    unused_columns,
+    without_thousands,
 )
-from .files import FileImages, FileVideos, fetch_file, files_root, is_url
-from .listed_paths import locate
-from .source import Source
-from .splits import TRAIN, divide_by_column, split_in_cell, unknown_splits
-from .tables import Table, read_table
+from .files import File, Listing, files_root, is_url
+from .masks import find_masks
+from .matching import FileIndex, as_on_disk, is_named_for
+from .source import SPLIT_WORDS, Parts, Source, folder_classes, split_in_cell
+from .tables import Cues, Table, read_table
 
-LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
-SNIFFED_ROWS = 100
+LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json")
+SNIFFED_ROWS, ROWS_LOOKED_FOR = 100, 1000
+NAMED_ID = re.compile(r"\w*(video|clip|youtube|image|photo|picture|file)(id|name)")
 
 
-@dataclass(frozen=True)
-class ListedFiles:
-    """The rows of a list, with each one's split."""
-
-    images: FileImages
-    splits: list[str | None]
+class ListRows(NamedTuple):
+    table: SampleTable  # whose ids are the paths as they are listed
     label_column: str | None
-    notes: list[str]
+    notes: list[str]  # on the columns that might hold labels
 
 
-def open_list(path: Path, settings: DataSettings, search: bool = True) -> Source:
-    """Open a list of files. Paths are relative to `data.root`, or else to the list. A `split` column divides it.
-
-    With `search`, files that are not where the list says are looked for.
-    """
-    rows = read_list(path, settings)
-    images = rows.images
-    notes = rows.notes + (locate(images, rows.splits, path.name, settings) if search else [])
-    skipped = Counter({"rows with no file": images.files.count("")})
-    named = [split if file else ... for file, split in zip(images.files, rows.splits, strict=True)]
-    if not images.descriptions:
-        repeats = _join_repeated_rows(images)
-        if not settings.has_classes:  # A row for each tag is one sample, which must not be both fitted and scored.
-            firsts = {(images.files[row], images.span(row), named[row]): row for row in reversed(range(len(images)))}
-            kept = set(firsts.values())
-            named = [split if row in kept else ... for row, split in enumerate(named)]
-        elif repeats:
-            notes.append(
-                f"{repeats:,} rows of {path.name} repeat an earlier row's file, which then counts more than once."
-            )
-    elif not settings.relevance:  # A relevance matrix needs the rows unmerged.
-        is_left = merged_rows(images, list(zip(images.files, map(str, named), strict=True)))
-        named = [split if stays else ... for split, stays in zip(named, is_left, strict=True)]
-    splits = divide_by_column(images, named, skipped)
-    return Source(splits, f"a local list of {settings.noun}", skipped=skipped, notes=notes + unknown_splits(splits))
+def list_rows(path: Path, source: Source) -> Parts:
+    """The rows of a list. Its paths are relative to `data.root`, or else to the list."""
+    rows = read_list(path, _read(path), source)
+    source.notes += rows.notes
+    table = _located(rows.table, path, source)
+    return source.note_unknown_splits([one_row_each(with_folder_classes(rows, table, source), path.name, source)])
 
 
-def read_list(path: Path, settings: DataSettings, content: bytes | None = None) -> ListedFiles:
-    """Read the rows of the list at `path`. `content` is the file's, if it is already read."""
-    root = files_root(settings, path.parent)
+def read_list(path: Path, content: bytes, source: Source) -> ListRows:
+    """Read the list at `path` as it is, without looking for its files."""
+    settings, root = source.settings, files_root(source.settings, path.parent)
     headings = {*media_names(settings), *ID_NAMES, plain_name(settings.image_column or "image")}
     headings |= set(CAPTION_NAMES if settings.reads_captions else ())
     is_sample = partial(_names_a_sample, root if settings.is_video else None)
-    table = read_table(path, lambda cell: plain_name(cell) in headings, is_sample, partial(_is_one_path, root), content)
-    table = _with_spaced_labels(table, is_sample)
+
+    def is_heading(cell: str) -> bool:
+        return (name := plain_name(cell)) in headings or bool(NAMED_ID.fullmatch(name))
+
+    table = read_table(path, content, Cues(is_heading, is_sample, partial(_is_one_path, root)), source.notes.append)
     if not any(table.values()):
         raise UsageError(f"{path} lists no files.")
     if settings.reads_captions and not settings.is_video and _lists_videos(table, settings):
         raise HoldsVideos(f"{path} lists videos. Pass --data.media video.")
     file_column = _file_column(table, settings, path, is_sample)
-    images = (FileVideos if settings.is_video else FileImages)(root, [_tidy_path(cell) for cell in table[file_column]])
+    paths = [_tidy_path(cell) for cell in table.pop(file_column)]
+    if re.fullmatch(r"(?i)(grand )?total:?", paths[-1]):  # a spreadsheet's last row
+        paths[-1] = ""
+    columns = Columns.find(table, settings, source.notes.append, table.__getitem__)
+    if file_column.isdecimal() and all(map(str.isdecimal, table)):
+        columns = _with_unnamed_columns(columns, table, settings)
+    if len(columns.labels) == 1:
+        cells = table[columns.labels[0]]
+        name_of = {cell: class_name(cell) for cell in set(map(str, cells))}
+        table[columns.labels[0]] = [name_of[cell] if isinstance(cell, str) else class_name(cell) for cell in cells]
 
-    if flags := flag_columns(table, settings):
-        rows = zip(*map(table.__getitem__, flags), strict=True)
-        table = table | {str(settings.label_column): [tags_in(dict(zip(flags, row, strict=True))) for row in rows]}
-    label_column = find_column(table, settings.label_column, LABEL_NAMES, "label_column")
-    annotations = Annotations.find(table, settings)
-    if label_column is None and list(table) == ["1", "2"] and (settings.reads_captions or not settings.ignores_labels):
-        other = "2" if file_column == "1" else "1"
-        label_column, annotations = (None, Annotations((other,))) if settings.reads_captions else (other, annotations)
-    group_column = find_column(table, settings.group_column, (), "group_column")
-    images.labels, images.groups = (
-        Labels.from_values(map(class_name, table[column])) if column else None
-        for column in (label_column, group_column)
+    masks: list[Any] = [None] * len(paths)
+    others = [name for name in table if name not in columns.used]
+    if mask_column := find_column(others, None, (plain_name(settings.mask_name or "mask"), *MASK_NAMES), ""):
+        masks = [File(root, mask) if has_image_suffix(mask) else None for mask in map(_tidy_path, table[mask_column])]
+    used = {name: table[name] for name in columns.used} | without_thousands(table, columns)
+    rows = SampleTable.of(
+        columns.item(file, File(root, file, settings.is_video), {name: used[name][row] for name in used}, masks[row])
+        for row, file in enumerate(paths)
     )
-    annotations.attach(images, table)
-    if (mask_column := find_column(table, None, MASK_NAMES, "")) and mask_column not in (file_column, label_column):
-        paths = map(_tidy_path, table[mask_column])
-        images.masks = [partial(fetch_file, path, root) if has_image_suffix(path) else None for path in paths]
+    notes = columns.note_unused(path.name, [name for name in table if name != mask_column or not any(masks)], settings)
+    return ListRows(rows, next(iter(columns.labels), None), notes)
 
-    split_column = find_split_column(table, table.__getitem__)
-    cells = (
-        ["" if cell is None else str(cell) for cell in table[split_column]] if split_column else [TRAIN] * len(images)
+
+def with_folder_classes(rows: ListRows, table: SampleTable, source: Source) -> SampleTable:
+    """A list that says nothing else of its files takes their classes from the folders in their paths."""
+    if rows.label_column or rows.notes or source.settings.reads_captions or table.has("mask"):
+        return table
+    classes = folder_classes(["" if is_url(fetch.path) else fetch.path for fetch in table.columns["fetch"]])
+    return table.with_labels(classes, are_declared=True) if len(set(classes) - {""}) > 1 else table
+
+
+def one_row_each(table: SampleTable, name: str, source: Source) -> SampleTable:
+    """Drop the rows with no file, and join those of one sample, which must not be both fitted to and scored on."""
+    ids, settings = table.columns["id"], source.settings
+    source.skipped["rows with no file"] += len(empty := np.flatnonzero(ids == ""))
+    if settings.reads_captions and table.has("description"):
+        table = table.without(empty)
+        return with_captions_merged(table, table.columns["id"].tolist(), settings)
+    if len(set(ids)) == len(ids):
+        return table.without(empty)
+    samples = list(zip(ids, table.columns["span"], strict=True))
+    labels: dict[Hashable, dict[str | None, None]] = {}
+    for sample, label in zip(samples, table.all_labels(), strict=True):
+        labels.setdefault(sample, {})[label if sample[0] else None] = None
+    are_declared = bool(table.labels and table.labels.are_declared)
+    table = table.with_labels((SEVERAL.join(filter(None, labels[sample])) for sample in samples), are_declared)
+    if repeats := sum(count - 1 for (file, _), count in Counter(samples).items() if file):
+        source.repeats += [
+            f"{repeats:,} rows of {name} repeat an earlier row's file, which then counts more than once."
+        ]
+    return table.without(empty)
+
+
+def with_captions_merged(table: SampleTable, keys: Sequence[Hashable], settings: DataSettings) -> SampleTable:
+    """Merge the captions of rows with the same key, span and split into the first, unless a matrix counts the rows."""
+    if settings.relevance:
+        return table
+    descriptions, merged = table.columns["description"].tolist(), []
+    first_rows: dict[Hashable, int] = {}
+    for row, (own, *rest) in enumerate(
+        zip(descriptions, keys, table.columns["span"], table.columns["split"], strict=True)
+    ):
+        # An empty row stays, to be reported.
+        if own.captions and (first := first_rows.setdefault((own.verb, own.nouns, *rest), row)) != row:
+            descriptions[first] = own._replace(
+                captions=tuple(dict.fromkeys(descriptions[first].captions + own.captions))
+            )
+            merged.append(row)
+    return table.with_columns(description=descriptions).without(merged)
+
+
+def join(table: SampleTable, index: FileIndex, name: Path, folder: str = "") -> list[int | None]:
+    """The file in `index` of each row of the list `name`, or None. The list lies in `folder`, which ends in "/"."""
+    matches = index.match(table, folder)
+    for id, files in zip(table.columns["id"], matches, strict=True):
+        if len(files) > 1:
+            raise UsageError(
+                f"{name}: {id} could be {index.names[files[0]]} or {index.names[files[1]]}. Write each file's whole "
+                "path, or give the list as the data, with the folder that its paths start from as --data.root."
+            )
+    return [files[0] if files else None for files in matches]
+
+
+def with_files(table: SampleTable, fetchers: Sequence[Any]) -> SampleTable:
+    """Give rows the files that they were joined to. One that is named for its row's span is already cut to that."""
+    fetchers = [found or own for found, own in zip(fetchers, table.columns["fetch"], strict=True)]
+    spans = zip(fetchers, table.columns["span"], strict=True)
+    kept = [None if span and is_named_for(getattr(fetch, "file", ""), span) else span for fetch, span in spans]
+    return table.with_columns(fetch=fetchers, span=kept)
+
+
+def read_sentences(path: Path, settings: DataSettings, note: Callable[[str], object]) -> list[Description]:
+    """Read one `Description` for each line of a `.txt` file, or for each caption in a table."""
+    if path.suffix.lower() == ".txt":
+        rows = [Description(captions_in([line])) for line in decode_text(_read(path), path, note).split("\n")]
+    else:
+        headings = {*CAPTION_NAMES, plain_name(settings.caption_column or "text")}
+        table = read_table(path, _read(path), Cues(lambda cell: plain_name(cell) in headings), note)
+        if not (columns := Columns.of_captions(table, settings)).captions:
+            raise UsageError(f"{path} has no `text` column. Name one with --data.caption_column, or give a .txt file.")
+        records = (dict(zip(table, cells, strict=True)) for cells in zip(*table.values(), strict=True))
+        rows = [description for record in records if (description := columns.description(record))]
+    if not (sentences := [row._replace(captions=(caption,)) for row in rows for caption in row.captions]):
+        raise UsageError(f"{path} holds no sentences.")
+    return sentences
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _located(table: SampleTable, path: Path, source: Source) -> SampleTable:
+    """Find the files of a list that spells them otherwise.
+
+    Other folders are searched only if no file is in place. Otherwise a missing file might be taken for a namesake.
+    """
+    settings, root = source.settings, files_root(source.settings, path.parent)
+    local = [row for row, id in enumerate(table.columns["id"]) if id and not is_url(id)]
+    looked_for = local[:: 1 + len(local) // ROWS_LOOKED_FOR]
+    if all(map(_exists, table.columns["fetch"][looked_for])):
+        return with_files(table, table.columns["fetch"].tolist()) if table.has("span") else table
+    table = with_files(
+        table, [File(root, name, settings.is_video) for name in as_on_disk(root, table.columns["id"].tolist())]
     )
-    split_of = {cell: split_in_cell(cell) for cell in set(cells)}
-    used = (file_column, split_column, group_column, *annotations.columns)
-    notes = [] if label_column else unused_columns(path.name, table, used, settings)
-    return ListedFiles(images, [split_of[cell] for cell in cells], label_column, notes)
+    if any(map(_exists, table.columns["fetch"][looked_for])):
+        return table
+
+    listing = Listing.of_folder(root, source)
+    names = [name for name in listing.names if has_media_suffix(name, settings.is_video)]
+    names = sorted(set(names) - find_masks(names, root.joinpath))
+    if settings.is_video and settings.frame_folders:
+        names = sorted({name.rpartition("/")[0] if has_image_suffix(name) else name for name in names} - {""})
+    found = dict(zip(local, join(table.take(local), FileIndex(names), path), strict=True))
+    if matched := {row: names[file] for row, file in found.items() if file is not None}:
+        row, name = next(iter(matched.items()))
+        source.notes.append(
+            f"{len(matched):,} of the {len(local):,} files of {path.name} are found by their names, such as {name} for "
+            f"{table.columns['id'][row]}."
+        )
+    return with_files(table, [File(root, matched[row]) if row in matched else None for row in range(len(table))])
 
 
-def _join_repeated_rows(images: FileImages) -> int:
-    """Give each row all the labels that its sample has in any row, and count the rows that repeat a sample."""
-    if len(set(images.files)) == len(images):
-        return 0
-    samples = [(file, images.span(row)) for row, file in enumerate(images.files)]
-    labels: dict[Any, dict[str | None, None]] = {}
-    for row, sample in enumerate(samples):
-        labels.setdefault(sample, {})[images.label(row) if sample[0] else None] = None
-    images.labels = Labels.from_values(SEVERAL.join(filter(None, labels[sample])) for sample in samples)
-    return sum(count - 1 for (file, _), count in Counter(samples).items() if file)
+def _exists(fetch: File) -> bool:
+    try:
+        return os.path.lexists(fetch())
+    except OSError:  # a cell that is too long for a name
+        return False
+
+
+def _with_unnamed_columns(columns: Columns, table: Table, settings: DataSettings) -> Columns:
+    """Tell the columns of a list with no header by their cells. `table` lacks the column of files."""
+    left = [name for name in table if name not in columns.used]
+    split = next((name for name in left if {*map(split_in_cell, table[name])} <= {*SPLIT_WORDS.values()}), None)
+    left = [name for name in left if name != split]
+    if settings.reads_spans and len(left) > 2:
+        for start, end in zip(left, left[1:], strict=False):  # noqa: RUF007
+            with suppress(UsageError):  # They hold no times.
+                spans = [
+                    Columns(start=start, end=end).span({start: a, end: b})
+                    for a, b in zip(table[start], table[end], strict=True)
+                ]
+                if not columns.start and all(span and span[0] < span[1] for span in spans):
+                    columns = replace(columns, start=start, end=end)
+    left = [name for name in left if name not in columns.used]
+    if settings.reads_captions:
+        longest = max(left, key=lambda name: sum(map(len, table[name])), default=None)
+        return replace(columns, split=split, captions=columns.captions or tuple(filter(None, [longest])))
+    # Classes recur, which a count of frames or a row's number seldom does.
+    classes = left if len(left) == 1 else [name for name in left if 1 < len(set(table[name])) <= len(table[name]) / 2]
+    if columns.labels or settings.ignores_labels or len(classes) != 1:
+        return replace(columns, split=split)
+    return replace(columns, split=split, labels=tuple(classes))
 
 
 def _lists_videos(table: Table, settings: DataSettings) -> bool:
     columns = [find_column(table, settings.image_column, (), "image_column")] if settings.image_column else table
-    cells = [str(cell).strip() for column in columns for cell in table[str(column)][:SNIFFED_ROWS]]
+    cells = [_tidy_path(cell) for column in columns for cell in table[str(column)][:SNIFFED_ROWS]]
     return not any(map(has_image_suffix, cells)) and (any(map(has_video_suffix, cells)) or names_only_videos(table))
 
 
 def _names_a_sample(frames_root: Path | None, cell: str) -> bool:
     """Whether `cell` names a media file, a URL, or for a video model a folder of frames below `frames_root`."""
-    if has_media_suffix(cell, videos_too=True) or (is_url(cell) and " " not in cell.partition("://")[0]):
+    name = _tidy_path(cell)
+    if has_media_suffix(name, videos_too=True) or (is_url(cell) and " " not in cell.partition("://")[0]):
         return True
-    if frames_root and (name := _tidy_path(cell)):
+    if frames_root and name:
         with suppress(OSError, ValueError), os.scandir(frames_root / name) as entries:
             # A label may well be the name of a folder too, but of one that holds videos.
-            kinds = {
-                has_image_suffix(entry.name)
-                for entry in entries
-                if entry.is_dir() or has_media_suffix(entry.name, True)
-            }
-            return kinds == {True}
+            media = [entry.name for entry in entries if entry.is_dir() or has_media_suffix(entry.name, True)]
+            return bool(media) and all(map(has_image_suffix, media))
     return False
 
 
@@ -160,33 +276,28 @@ def _is_one_path(root: Path, line: str) -> bool:
     return False
 
 
-def _with_spaced_labels(table: Table, is_sample: Callable[[str], bool]) -> Table:
-    """Reads lines of `path label`, the form of ImageNet's lists."""
-    if list(table) != ["1"] or any(has_media_suffix(cell, videos_too=True) for cell in table["1"]):
-        return table
-    if any(is_sample(cell) and not is_url(cell) for cell in table["1"][:SNIFFED_ROWS]):  # folders with spaces
-        return table
-    halves = [cell.rsplit(maxsplit=1) for cell in table["1"]]
-    if not all(len(half) == 2 for half in halves):
-        return table
-    return {"1": [half[0] for half in halves], "2": [half[1] for half in halves]}
-
-
 def _file_column(table: Table, settings: DataSettings, path: Path, is_sample: Callable[[str], bool]) -> str:
-    named = find_column(table, settings.image_column, (), "image_column")
     with_files = [
         name
         for name, cells in table.items()
         if any(isinstance(cell, str) and is_sample(cell.strip()) for cell in cells[:SNIFFED_ROWS])
     ]
-    column = named or find_column(with_files or table, None, (*media_names(settings), *ID_NAMES), "image_column")
-    if column is None and len(with_files or table) == 1:
-        [column] = with_files or table
+    candidates = with_files or list(table)
+    ids = [plain_name(name) for name in candidates if NAMED_ID.fullmatch(plain_name(name))]
+    column = find_column(table, settings.image_column, (), "image_column")
+    column = column or find_column(candidates, None, (*media_names(settings), *ID_NAMES[:-1], *ids, "id"), "")
+    if column is None and (len(candidates) == 1 or (not with_files and list(table)[:1] == ["1"])):
+        column = candidates[0]
     if column is None:
         raise UsageError(f"{path}: name the column of files with --data.image_column. It has {', '.join(table)}.")
     return column
 
 
 def _tidy_path(cell: Any) -> str:
+    """A cell as a path, without the number of a caption after `#`, or the decimals that a spreadsheet gives an id."""
     text = "" if cell is None else str(cell).strip()
-    return text if is_url(text) else text.replace("\\", "/").removeprefix("./").rstrip("/")
+    if is_url(text):
+        return text
+    if text[-1:].isdecimal():
+        text = re.sub(r"(\.[a-zA-Z]\w{2,3})#\d+$|^(\d+)[.,]0{1,2}$", r"\1\2", text)
+    return text.replace("\\", "/").removeprefix("./").rstrip("/")

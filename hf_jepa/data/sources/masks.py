@@ -1,22 +1,26 @@
-"""Telling segmentation masks from the images that they annotate."""
+"""Telling segmentation masks from the images that they annotate, and giving each image its mask."""
 
-import io
+import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from ...common.errors import UsageError
+from ..decoding import open_file
 from ..formats import has_image_suffix
-from .matching import stem
+from ..settings import DataSettings
+from ..table import Fetched, SampleTable
+from .files import Listing
+from .matching import IMAGE_WORD, MASK_WORD, masks_of_images, name_words, stem
+from .source import Source, folder_classes
 
-MASK_WORD = r"masks?|labels?|annotations?|segmentations?|segs?|trimaps?|gt|ground[ _-]?truths?"
-IMAGE_WORD = r"images?|imgs?|photos?|pictures?|pics|rgb|inputs?"
-MASK_NAME = re.compile(
-    rf"(?i)(?:(?P<before>.+)[ _.-])?(?:{MASK_WORD})(?(before)(?:[ _-]?\d)?)|(?:{MASK_WORD})[ _.-](?P<after>.+)"
-)
+MASK_NAME = re.compile(rf"(?i).+[ _.-]({MASK_WORD})([ _-]?\d)?|({MASK_WORD})([ _.-].+)?")
 PLAINLY_MASKS = r"(?i)masks?|segmentations?|gt|ground[ _-]?truths?"  # beside `images/`, whatever they look like
 NEGATION = r"no|non|not|without"
 MAX_FOLDERS_BESIDE = 20  # More are classes or cases.
@@ -26,6 +30,9 @@ MAX_PIXELS_LOOKED_AT = 50_000_000
 MASK_COLOURS, MASK_COVER = 8, 0.9  # A mask's few commonest colours cover nearly all of it.
 
 MASKS, MASKS_NOTE = "masks", "Masks such as"
+LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jfif")
+PAIRED_SHARE = 0.8
+FOLDERS_ABOVE = 2  # `test/crack` of the MVTec layout is two below the folder that holds its `ground_truth`
 
 Fetch = Callable[[str], Path | bytes]
 
@@ -44,9 +51,9 @@ def find_masks(names: Sequence[str], fetch: Fetch) -> set[str]:
     subfolders = _subfolders(by_folder)
     for folder, files in by_folder.items():
         may_be_named = re.search(MASK_WORD, " ".join(files).lower())  # One search spares most folders the rest.
-        named = {file: image for file in files if (image := image_of_mask(file))} if may_be_named else {}
-        stems = {image_stem(file) for file in files if file not in named} if named else set()
-        beside_their_images = {file for file, image in named.items() if image in stems}
+        named = [file for file in files if is_named_like_a_mask(file)] if may_be_named else []
+        others = sorted(set(files) - set(named)) if named else []
+        beside_their_images = {named[mask] for own in masks_of_images(others, named).values() for mask in own}
         likely.setdefault("", []).extend(sorted(beside_their_images))
         if (place := mask_folder(folder)) and _is_beside_images(place, subfolders):
             name = place.rpartition("/")[2]
@@ -61,7 +68,66 @@ def find_masks(names: Sequence[str], fetch: Fetch) -> set[str]:
     alike = {file for files in suspects.values() if _look_like_masks(files, fetch) for file in files}
     images = [file for files in by_folder.values() for file in files if file not in alike and file not in masks]
     # Among drawings or flat colours, having few colours shows nothing.
-    return masks | alike if alike and images and not _look_like_masks(images, fetch) else masks
+    if alike and (not images or _look_like_masks(images, fetch)):
+        return masks
+    return masks | alike | _in_parallel_folders(images, fetch)
+
+
+def _in_parallel_folders(names: list[str], fetch: Fetch) -> set[str]:
+    """The files of a folder of any name that are drawn in areas, each for a picture of its name and size elsewhere."""
+    branches: dict[str, list[str]] = {}
+    for name, branch in zip(names, folder_classes(names), strict=True):
+        branches.setdefault(branch, []).append(name)
+    masks: set[str] = set()
+    for branch, files in branches.items() if 1 < len(branches) <= MAX_FOLDERS_BESIDE else ():
+        if files[0].lower().endswith(LOSSY_SUFFIXES) or not _look_like_masks(files, fetch):
+            continue
+        pictures = [name for other, own in branches.items() if other != branch for name in own]
+        pairs = [(pictures[image], files[own[0]]) for image, own in masks_of_images(pictures, files).items()]
+        fits = [_outlines(fetch, *pair) for pair in _a_few(pairs)]
+        if len(pairs) >= PAIRED_SHARE * len(files) and sum(fits) > len(fits) / 2:
+            masks.update(files)
+    return masks
+
+
+def with_masks(
+    table: SampleTable, paths: Sequence[str], masks: Iterable[str], listing: Listing, settings: DataSettings
+) -> SampleTable:
+    """Give each row of `table` its mask. `paths` are the rows' own, and like `masks` are relative to the listing."""
+    chosen = sorted(mask for mask in masks if (settings.mask_name or "").casefold() in mask.casefold())
+    # The files in a folder that is named for one image are the parts of its mask.
+    stems, places = {name_words(path) for path in paths}, {part for path in paths for part in path.split("/")[:-1]}
+    parts: dict[str, list[str]] = {}
+    for mask in chosen:
+        folder = mask.rpartition("/")[0]
+        is_part = name_words(folder) and name_words(folder) in stems and folder.rpartition("/")[2] not in places
+        parts.setdefault(folder if is_part else mask, []).append(mask)
+    names, column = list(parts), list[Any]([None] * len(table))
+    for image, own in masks_of_images(paths, names).items():
+        fetchers = [listing.fetcher(mask) for mask in parts[names[own[0]]]]
+        column[image] = fetchers[0] if len(fetchers) == 1 else partial(_fetch_all, fetchers)
+        if len(own) > 1:
+            column[image] = Fetched(_several_masks(paths[image], names[own[0]], names[own[1]]))
+    return table.with_columns(mask=column)
+
+
+def with_masks_beside(table: SampleTable, source: Source) -> SampleTable:
+    """If a folder or a list of images came without masks, look for them in folders such as `masks` beside it."""
+    folder = Path(source.location).expanduser().absolute()
+    if table.has("mask") or not folder.exists():
+        return table
+    for root in folder.parents[: FOLDERS_ABOVE if folder.is_dir() else 1]:
+        beside = [each for each in root.glob("*/") if is_named_for_masks(each.name) and not folder.is_relative_to(each)]
+        masks = [f"{each.name}/{name}" for each in beside for name in Listing.of_folder(each, source).names]
+        # The folders beside this one have pictures of the same names, whose masks must not be taken for its own.
+        others = {each.name for each in (*root.glob("*/"), *folder.parent.glob("*/"))} - set(folder.parts)
+        if folder.is_dir():
+            masks = [mask for mask in masks if others.isdisjoint(mask.split("/")[1:-1])]
+        paths = [os.path.relpath(file or folder, root) for file in table.files()] if masks else []
+        paired = with_masks(table, paths, filter(has_image_suffix, masks), Listing(root, []), source.settings)
+        if paired.has("mask"):
+            return paired
+    return table
 
 
 def masks_note(masks: set[str]) -> str:
@@ -71,10 +137,20 @@ def masks_note(masks: set[str]) -> str:
     )
 
 
-def image_of_mask(name: str) -> str | None:
-    """The stem of the image that `name` annotates, if it is named like a mask."""
-    match = MASK_NAME.fullmatch(stem(name.rpartition("/")[2]))
-    return (match["before"] or match["after"] or "image").lower() if match else None
+def _several_masks(image: str, first: str, second: str) -> UsageError:
+    word = next((part for part in re.split(r"[/_. -]", first) if part not in second), first)
+    return UsageError(
+        f"{image} has several masks, such as {first} and {second}. Choose them by a part of their paths, as in "
+        f"--data.mask_name {word}."
+    )
+
+
+def _fetch_all(fetchers: list[Callable[[], Any]]) -> list[Any]:
+    return [fetch() for fetch in fetchers]
+
+
+def is_named_like_a_mask(name: str) -> bool:
+    return MASK_NAME.fullmatch(stem(name.rpartition("/")[2])) is not None
 
 
 def mask_folder(folder: str) -> str:
@@ -82,10 +158,6 @@ def mask_folder(folder: str) -> str:
     while folder and not is_named_for_masks(folder):
         folder = folder.rpartition("/")[0]
     return folder
-
-
-def image_stem(name: str) -> str:
-    return re.sub(rf"[ _.-]({IMAGE_WORD})$|^({IMAGE_WORD})[ _.-]", "", stem(name.rpartition("/")[2]).lower())
 
 
 def _has_word(folder: str, word: str) -> bool:
@@ -118,17 +190,42 @@ def _is_beside_images(place: str, subfolders: dict[str, set[str]]) -> bool:
 
 def _look_like_masks(files: list[str], fetch: Fetch, or_grey: bool = False) -> bool:
     """Whether most of a few `files` have few colours. `or_grey` also admits masks with soft edges."""
-    looked_at = files[:: max(1, len(files) // FILES_LOOKED_AT)][:FILES_LOOKED_AT]
-    return sum(_has_few_colours(file, fetch, or_grey) for file in looked_at) > len(looked_at) / 2
+    looked_at = [_thumbnail(fetch, file)[1] for file in _a_few(files)]
+    return sum(_has_few_colours(pixels, or_grey) for pixels in looked_at) > len(looked_at) / 2
 
 
-def _has_few_colours(name: str, fetch: Fetch, or_grey: bool) -> bool:
-    with suppress(Exception):  # An unreadable file is reported when it is read as data.
-        stored = fetch(name)
-        with Image.open(io.BytesIO(stored) if isinstance(stored, bytes) else stored) as image:
-            if image.width * image.height <= MAX_PIXELS_LOOKED_AT:
-                pixels = np.asarray(image.resize((SIDE_LOOKED_AT, SIDE_LOOKED_AT), Image.Resampling.NEAREST))
-                colours, counts = np.unique(pixels.reshape(SIDE_LOOKED_AT**2, -1), axis=0, return_counts=True)
-                is_grey = (colours[:, :3] == colours[:, :1]).all()
-                return bool((or_grey and is_grey) or np.sort(counts)[-MASK_COLOURS:].sum() >= MASK_COVER * counts.sum())
-    return False
+def _a_few(things: list[Any]) -> list[Any]:
+    return things[:: max(1, len(things) // FILES_LOOKED_AT)][:FILES_LOOKED_AT]
+
+
+def _has_few_colours(pixels: np.ndarray | None, or_grey: bool = False) -> bool:
+    if pixels is None:
+        return False
+    colours, counts = np.unique(pixels.reshape(SIDE_LOOKED_AT**2, -1), axis=0, return_counts=True)
+    is_grey = (colours[:, :3] == colours[:, :1]).all()
+    return bool((or_grey and is_grey) or np.sort(counts)[-MASK_COLOURS:].sum() >= MASK_COVER * counts.sum())
+
+
+def _outlines(fetch: Fetch, picture: str, mask: str) -> bool:
+    """Whether `mask` could be that of `picture`: it has its size, and shows areas rather than lines or one colour."""
+    (size, pixels), (mask_size, areas) = _thumbnail(fetch, picture), _thumbnail(fetch, mask)
+    if areas is None or size != mask_size or _has_few_colours(pixels):
+        return False
+    _, numbers, counts = np.unique(
+        areas.reshape(SIDE_LOOKED_AT**2, -1), axis=0, return_inverse=True, return_counts=True
+    )
+    grid = numbers.reshape(SIDE_LOOKED_AT, SIDE_LOOKED_AT)
+    is_drawn, is_inside = (
+        grid[1:, 1:] != counts.argmax(),
+        (grid[1:, 1:] == grid[:-1, 1:]) & (grid[1:, 1:] == grid[1:, :-1]),
+    )
+    return bool((is_drawn & is_inside).sum() > 0.7 * is_drawn.sum())
+
+
+def _thumbnail(fetch: Fetch, name: str) -> tuple[tuple[int, int] | None, np.ndarray | None]:
+    """An image's size, and some of its pixels."""
+    with suppress(Exception), open_file(fetch(name)) as file:  # An unreadable file is reported when it is read as data.
+        image = Image.open(file)
+        if image.width * image.height <= MAX_PIXELS_LOOKED_AT:
+            return image.size, np.asarray(image.resize((SIDE_LOOKED_AT, SIDE_LOOKED_AT), Image.Resampling.NEAREST))
+    return None, None

@@ -1,16 +1,26 @@
-"""Finding the file that a table's cell means, when it is not spelt as the file's path."""
+"""The one join by names: of the rows of a table to files, and of masks to pictures."""
 
 import os
+import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 
 from ..formats import has_media_suffix
-from .splits import split_named
+from ..table import SampleTable
+from .source import split_named
 
 Parts = tuple[str, ...]
 Hints = Collection[str | None]
+Words = tuple[str, ...]
+
+MASK_WORD = r"masks?|labels?|ann|anns|annots?|annotations?|segmentations?|segs?|trimaps?|gt|ground[ _-]?truths?"
+IMAGE_WORD = r"images?|imgs?|photos?|pictures?|pics|rgb|inputs?"
+MAX_SEARCHED_BY_PARTS = 300_000  # files; any stray table would otherwise slow the start
+MAX_WORDS = 16  # of a name
+RAREST_FORM = 0.1  # Fewer names than this share with the same prefix and suffix fit only by chance.
 
 
 def folded(name: str) -> str:
@@ -23,22 +33,23 @@ def stem(name: str) -> str:
 
 
 class FileIndex:
-    """Relative paths of files, which can be looked up in another case, by their last parts, or by their stem."""
+    """Relative paths of files, which can be looked up in another case, by their last parts, or by a shared part."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names
         self.row_of = {name: row for row, name in enumerate(names)}
 
-    def match(self, cells: Sequence[str], hints: Sequence[Hints] = (), folder: str = "") -> list[list[int]]:
-        """For each of a table's `cells`, the rows of the files that fit it best: none, one, or several.
+    def match(self, table: SampleTable, folder: str = "") -> list[list[int]]:
+        """For each row of `table`, the files that fit its id best: none, one, or several.
 
-        A cell's `hints`, such as its split and class, may break a tie. The table lies in `folder`, which ends in "/".
+        A row's class, split and span may break a tie. The table lies in `folder`, which ends in "/".
         """
+        cells = [str(id) for id in table.columns["id"]]
         exact = [self.row_of.get(folder + cell) for cell in cells]
         if None not in exact:
             return [[row] for row in exact if row is not None]
         # The row of a missing file must not go to a namesake: one with its own row, or one beyond the table's folder.
-        taken = set(exact)
+        taken, hints = set(exact), list(zip(table.all_labels(), table.columns["split"], strict=True))
         within = folder if any(name.startswith(folder) for name in self.names) else ""
 
         def find(cell: str, own_hints: Hints, is_renamed: bool) -> list[int]:
@@ -49,11 +60,22 @@ class FileIndex:
         for is_renamed in (False, True):  # Folders are taken to have been renamed only if nothing else fits.
             found = [
                 find(cell, own_hints, is_renamed) if row is None else [row]
-                for cell, row, own_hints in zip(cells, exact, hints or [()] * len(cells), strict=True)
+                for cell, row, own_hints in zip(cells, exact, hints, strict=True)
             ]
             if any(found):
-                break
-        return found
+                return found
+        if len(self.names) > MAX_SEARCHED_BY_PARTS:
+            return found
+        rows = [row for row, name in enumerate(self.names) if name.startswith(within)]
+        found = [[rows[index] for index in own] for own in _by_shared_part(cells, [self.names[row] for row in rows])]
+        named = [
+            [row for row in own if is_named_for(self.names[row], span)]
+            for own, span in zip(found, table.columns["span"], strict=True)
+        ]
+        return [
+            self._closest(own_named or own, _parts(folder + cell), own_hints)
+            for cell, own, own_named, own_hints in zip(cells, found, named, hints, strict=True)
+        ]
 
     def _namesakes(self, cell: str, is_renamed: bool) -> list[int]:
         """The files whose paths share the longest ending with `cell`, suffixes aside."""
@@ -100,6 +122,110 @@ class FileIndex:
             for start in range(len(path)):
                 rows.setdefault((*path[start:-1], stem(path[-1])), []).append(row)
         return rows
+
+
+def _by_shared_part(cells: Sequence[str], files: Sequence[str]) -> list[list[int]]:
+    """For each cell, the files whose names hold its own, or failing that whose names it holds. Half must fit."""
+    distinct = list(dict.fromkeys(cells))
+    keys, names = ([name_words(path) for path in paths] for paths in (distinct, files))
+    pairs = [(cell, file) for file, own in enumerate(_keys_within(names, keys)) for cell in own]
+    pairs = pairs or [(cell, file) for cell, own in enumerate(_keys_within(keys, names)) for file in own]
+    # `cat/7` is not `dog/img_7.png`.
+    known = {word for file in files for word in _folder_words(file)}
+    found: dict[str, list[int]] = {}
+    for cell, file in pairs:
+        if keys[cell] and names[file] and _folder_words(distinct[cell]) & known <= _folder_words(files[file]):
+            found.setdefault(distinct[cell], []).append(file)
+    return [found.get(cell, []) if 2 * len(found) >= min(len(distinct), len(files)) else [] for cell in cells]
+
+
+def masks_of_images(images: Sequence[str], masks: Sequence[str]) -> dict[int, list[int]]:
+    """The masks of each image that has any. All are paths.
+
+    A mask's name holds that of its image, less what all images' names share. If several images have that name, their
+    folders decide, and then a test image comes first.
+    """
+    keys, folders = [name_words(image) for image in images], [_folder_words(image) for image in images]
+    names = [name_words(mask) for mask in masks]
+    if not any(candidates := _keys_within(names, keys)):
+        candidates = _keys_within(names, _without_shared_ends(keys))
+    by_place: dict[tuple[Words, frozenset[str]], list[int]] = {}
+    for image, place in enumerate(zip(keys, folders, strict=True)):
+        by_place.setdefault(place, []).append(image)
+    known, found = frozenset().union(*set(folders)), dict[int, list[int]]()
+    distances = [(len(words), "test" not in words) for words in folders]
+    for mask, own in enumerate(candidates):
+        words = _folder_words(masks[mask]) & known
+        in_place = by_place.get((keys[own[0]], words)) if own else None  # Thousands of cases may each have a `0.png`.
+        fitting = in_place or [image for image in own if words <= folders[image]]
+        least = min((distances[image] for image in fitting), default=None)
+        nearest = [image for image in fitting if distances[image] == least]
+        if len(nearest) == 1:
+            found.setdefault(nearest[0], []).append(mask)
+    return found
+
+
+def name_words(path: str) -> Words:
+    """The words and numbers in a file's name, but for those that say whether it is an image or a mask."""
+    return _words(stem(path.rpartition("/")[2]))[:MAX_WORDS]
+
+
+def is_named_for(path: str, span: tuple[float, float] | None) -> bool:
+    """Whether a video's name ends in the start and end of `span`, which shows that it was cut to that."""
+    return span is not None and name_words(path)[-2:] == tuple(f"{seconds:g}" for seconds in span)
+
+
+def _words(text: str) -> Words:
+    spaced = re.sub(r"(?<=\d)(?=\D)|(?<=\D)(?=\d)|[\W_]+", " ", folded(text))
+    return tuple(word.lstrip("0") or "0" for word in re.sub(rf"\b({MASK_WORD}|{IMAGE_WORD})\b", " ", spaced).split())
+
+
+def _folder_words(path: str) -> frozenset[str]:
+    return _words_of_folder(path.rpartition("/")[0])
+
+
+@lru_cache(maxsize=100_000)
+def _words_of_folder(folder: str) -> frozenset[str]:
+    return frozenset(split_named(word) or word for word in _words(folder))
+
+
+def _keys_within(names: Sequence[Words], keys: Sequence[Words]) -> list[list[int]]:
+    """For each of `names`, the `keys` that are its longest part. The rest of it is a prefix and a suffix."""
+    rows: dict[Words, list[int]] = {}
+    for row, key in enumerate(keys):
+        rows.setdefault(key, []).append(row)
+    lengths = sorted({len(key) for key in rows if key}, reverse=True)
+
+    def readings(name: Words) -> list[tuple[Words, tuple[Words, Words]]]:
+        if name in rows:
+            return [(name, ((), ()))]
+        for length in lengths:
+            starts = [start for start in range(len(name) - length + 1) if name[start : start + length] in rows]
+            if starts:
+                return [(name[start : start + length], (name[:start], name[start + length :])) for start in starts]
+        return []
+
+    def form(ends: tuple[Words, Words]) -> tuple[Words, ...]:
+        return tuple(tuple("#" if word.isdecimal() else word for word in end) for end in ends)
+
+    # `7_2` may be the second of 7 or the seventh of 2. The reading whose ends most names share is the right one.
+    options = list(map(readings, names))
+    ends_seen = Counter(ends for own in options for _, ends in own)
+    chosen = [max(own, key=lambda reading: ends_seen[reading[1]], default=None) for own in options]
+    forms_seen = Counter(form(reading[1]) for reading in chosen if reading)
+    least = min(len(names), max(2, RAREST_FORM * min(len(names), len(keys))))
+    return [
+        rows[reading[0]] if reading and (not any(reading[1]) or forms_seen[form(reading[1])] >= least) else []
+        for reading in chosen
+    ]
+
+
+def _without_shared_ends(keys: list[Words]) -> list[Words]:
+    """Take off the words, but not the numbers, with which all of `keys` begin or end."""
+    for end, rest in ((0, slice(1, None)), (-1, slice(-1))):
+        while all(len(key) > 1 and key[end] == keys[0][end] and not key[end].isdecimal() for key in keys) and keys:
+            keys = [key[rest] for key in keys]
+    return keys
 
 
 def as_on_disk(root: Path, names: Sequence[str]) -> list[str]:

@@ -1,53 +1,52 @@
-"""Data sets handed over in Python: those of `datasets`, of torch, or any sequence of images."""
+"""The rows of a data set that is handed over in Python: one of `datasets`, of torch, or any sequence of images."""
 
 import os
-from collections import Counter
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from ...common.errors import UsageError
-from ..image_set import Description, ImageSet, Item, Labels, Span, label_name
 from ..settings import DataSettings
-from ..streams import Fetched, Stream
+from ..streams import Stream
+from ..table import Description, Fetched, Item, Labels, SampleTable, label_name
 from ..video.frames import is_frame
-from .annotations import Annotations, captions_in
-from .columns import LABEL_NAMES, find_column, find_split_column, media_names, unused_columns
-from .hf_datasets import splits_of
-from .relabelling import with_wanted_labels
-from .source import Source, Split
-from .splits import TRAIN, divide_by_column, unknown_splits
-from .torch_labels import declared_labels, file_of
+from .columns import Columns, captions_in, find_column, media_names
+from .hf_datasets import dataset_rows, with_usable_splits
+from .source import Parts, Source
 
 MAX_ITEMS_READ_FOR_LABELS = 10_000
-FIRST_ITEMS = 8
+ITEMS_LOOKED_AT = 8
 
 
-def open_python_dataset(dataset: Any, settings: DataSettings, by_path: bool = False) -> Source:
-    """Open a data set, or one image. With `by_path`, a list of paths has those as its ids, in place of row numbers."""
+def python_rows(dataset: Any, source: Source, by_path: bool) -> Parts:
+    """The rows of a data set, or one image. With `by_path`, a list of paths has those as ids, and not row numbers."""
     import datasets
-    from torch.utils.data import IterableDataset
 
-    notes: list[str] = []
-    location = f"the {type(dataset).__name__}"
-    dataset = [dataset] if _is_one_image(dataset, settings) else dataset
+    source.is_iterable = isinstance(dataset, IterableDataset | datasets.IterableDataset | datasets.IterableDatasetDict)
     if isinstance(
         dataset, datasets.Dataset | datasets.IterableDataset | datasets.DatasetDict | datasets.IterableDatasetDict
     ):
-        splits: dict[str, Split] = splits_of(dataset, settings, notes)
-    elif isinstance(dataset, IterableDataset):
-        splits = {"train": Stream([partial(_items, dataset, settings)])}
-    elif hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not isinstance(dataset, str | Mapping):
-        images = SequenceImages(dataset, settings, by_path)
-        splits = images.by_split()
-        notes += images.label_notes() + unknown_splits(splits)
-    else:
+        return dataset_rows(dataset, source)
+    if isinstance(dataset, IterableDataset):
+        return [Stream([partial(_streamed_rows, dataset, source.settings)])]
+    dataset = [dataset] if _is_one_image(dataset, source.settings) else dataset
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(dataset, Mapping):
         raise UsageError(f"A {type(dataset).__name__} is not a data set. Paths go in the recipe's data.train.")
-    return with_wanted_labels(Source(splits, "a local data set", location=location, notes=notes), settings)
+    if not len(dataset):
+        return []
+    table = _sequence_table(dataset, source)
+    return [
+        table.with_columns(id=table.files())
+        if by_path and isinstance(dataset, list | tuple) and all(table.files())
+        else table
+    ]
 
 
 def _is_one_image(data: Any, settings: DataSettings) -> bool:
@@ -58,127 +57,110 @@ def _is_one_image(data: Any, settings: DataSettings) -> bool:
     return isinstance(data, Image.Image)
 
 
-class SequenceImages(ImageSet):
-    def __init__(self, dataset: Any, settings: DataSettings, by_path: bool) -> None:
-        self.dataset = dataset
-        self.settings = settings
-        self.is_costly_to_describe = not isinstance(dataset, list | tuple)
-        self.by_path = by_path and not self.is_costly_to_describe and all(map(self.file, range(len(dataset))))
-        if hasattr(dataset, "targets") and len(dataset.targets) == len(dataset):  # as torchvision's have
-            names = getattr(dataset, "classes", None)
-            targets = map(_scalar, dataset.targets)
-            self.labels = Labels.from_values(
-                (names[int(target)] if names and target else target for target in targets), are_declared=bool(names)
-            )
-        else:
-            self.labels = declared_labels(dataset, self._label) or self._labels_of_items()
+@dataclass(slots=True)
+class _Entry:
+    """An `Item.fetch` for an entry of a sequence."""
+
+    dataset: Any
+    row: int
+    settings: DataSettings
+    columns: Columns  # if the entries are dictionaries
+
+    def __call__(self) -> Any:
+        return _image_in(self.dataset[self.row], self.settings)
 
     @property
-    def _is_quick_to_read(self) -> bool:
-        return not self.is_costly_to_describe or len(self) <= MAX_ITEMS_READ_FOR_LABELS
-
-    def by_split(self) -> dict[str, Split]:
-        """Divide dictionaries by their `split` key."""
-        first = self._entry(0) if self._is_quick_to_read else None
-        if not (isinstance(first, Mapping) and (key := find_split_column(first, self._cells))):
-            return {TRAIN: self}
-        cells = self._cells(key)
-        return {TRAIN: self} if len(set(cells)) == 1 else divide_by_column(self, cells, Counter())
-
-    def _cells(self, key: str) -> list[str]:
-        return [_scalar((self._entry(row) or {}).get(key)) or "no split" for row in range(len(self))]
-
-    def label_notes(self) -> list[str]:
-        """Say why there are no labels, if the items seem to have some."""
-        if self.labels or self.settings.ignores_labels or self.settings.reads_captions:
-            return []
-        if self._starts_with_labels():
-            return [
-                f"The labels of more than {MAX_ITEMS_READ_FOR_LABELS:,} items are not read, because each comes with "
-                "its decoded image. Give the data set a `targets` list."
-            ]
-        if isinstance(first := self._entry(0), Mapping):
-            others = [key for key in first if _scalar(first[key]) and first[key] is not _parts(first, self.settings)[0]]
-            return unused_columns("the data set", others, ("split",), self.settings)
-        is_pair = isinstance(first, tuple | list) and len(first) == 2 and not self.settings.is_video
-        return ["The second part of each item is not used, because it is not one class."] * is_pair
-
-    def _starts_with_labels(self) -> bool:
-        return any(map(self._label, range(min(len(self), FIRST_ITEMS))))
-
-    def _labels_of_items(self) -> Labels | None:
-        is_worth_reading = len(self) <= MAX_ITEMS_READ_FOR_LABELS and self._starts_with_labels()
-        return Labels.from_values(map(self._label, range(len(self)))) if is_worth_reading else None
-
-    def _label(self, index: int) -> str | None:
-        return _parts(self._entry(index), self.settings)[1]
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def fetch(self, index: int) -> Any:
-        return _parts(self.dataset[index], self.settings)[0]
-
-    def id(self, index: int) -> str | int:
-        return str(self.file(index)) if self.by_path else index
-
-    def file(self, index: int) -> str | None:
-        stored = (
-            file_of(self.dataset, index) if self.is_costly_to_describe else _parts(self._entry(index), self.settings)[0]
-        )
+    def file(self) -> str | None:
+        if isinstance(self.dataset, list | tuple):
+            stored = _image_in(_entry(self.dataset, self.row), self.settings)
+        else:  # an `ImageFolder` or the like
+            inner, index = _innermost(self.dataset, self.row)
+            samples = getattr(inner, "samples", None)
+            is_known = isinstance(samples, list) and isinstance(samples[0], tuple) and len(samples) == len(inner)
+            stored = samples[index][0] if is_known else None  # type: ignore[index]
         return os.fsdecode(stored) if isinstance(stored, str | os.PathLike) else None
 
-    def span(self, index: int) -> Span | None:
-        return _span(self._entry(index), self.settings) if self.settings.is_video and self.settings.spans else None
+    def item(self) -> Item:
+        return _item(self.row, self, _entry(self.dataset, self.row), self.columns, self.settings)
 
-    def description(self, index: int) -> Description | None:
-        return _description(self._entry(index), self.settings) if self.settings.reads_captions else None
-
-    def _entry(self, index: int) -> Any:
-        try:
-            return self.dataset[index]
-        except Exception:  # It is counted and reported when its image is read.
-            return None
+    def described(self, item: Item) -> Item:
+        if not (self.settings.reads_captions or self.columns.start or self.columns.end):
+            return item
+        own = self.item()
+        return item._replace(span=own.span, description=own.description)
 
 
-def _items(dataset: Any, settings: DataSettings) -> Iterator[Item]:
-    for number, entry in enumerate(dataset):
-        image, label = _parts(entry, settings)
-        yield Item(number, label, Fetched(image), _span(entry, settings), _description(entry, settings))
+def _sequence_table(dataset: Any, source: Source) -> SampleTable:
+    """Reading an entry of a torch data set decodes its image, so the entries of a long one are left unread."""
+    settings, is_costly, rows = source.settings, not isinstance(dataset, list | tuple), range(len(dataset))
+    first = next((entry for row in rows[:ITEMS_LOOKED_AT] if (entry := _entry(dataset, row)) is not None), None)
+    is_short, columns = len(dataset) <= MAX_ITEMS_READ_FOR_LABELS, Columns()
+    if isinstance(first, Mapping):
 
+        def cells(key: str) -> Iterator[Any]:
+            return (_scalar((_entry(dataset, row) or {}).get(key)) for row in rows)
 
-def _span(entry: Any, settings: DataSettings) -> Span | None:
-    return Annotations.find(entry, settings).span(entry) if isinstance(entry, Mapping) else None
+        columns = Columns.find(first, settings, source.notes.append, cells if is_short or not is_costly else None)
+    entries = [_Entry(dataset, row, settings, columns) for row in rows]
+    declared = _declared_labels(dataset, entries)
+    starts_with_labels = not declared and any(entry.item().label for entry in entries[:ITEMS_LOOKED_AT])
+    if not is_costly or (is_short and (starts_with_labels or columns.split or columns.group)):
+        table = with_usable_splits(SampleTable.of(entry.item() for entry in entries), columns, source)
+    else:
+        table = SampleTable.of_files(rows, entries)
+    if is_costly:  # `described` adds these.
+        table = table.with_columns(span=[None] * len(rows), description=[None] * len(rows))
+    table = replace(table, labels=declared or (table.labels if is_short else None), is_costly_to_describe=is_costly)
 
-
-def _description(entry: Any, settings: DataSettings) -> Description | None:
-    """The captions of a dictionary entry, or of an (image, captions) pair."""
-    if isinstance(entry, Mapping):
-        return Annotations.find(entry, settings).description(entry)
-    return Description(captions_in(entry[1])) if _is_captioned_pair(entry, settings) else None
-
-
-def _is_captioned_pair(entry: Any, settings: DataSettings) -> bool:
-    is_pair = isinstance(entry, tuple | list) and len(entry) > 1
-    return settings.reads_captions and is_pair and isinstance(entry[1], str | list | tuple)
-
-
-def _parts(entry: Any, settings: DataSettings) -> tuple[Any, str | None]:
-    """The image and label of an image, a pair or a dictionary."""
-    if isinstance(entry, Mapping):
-        image = find_column(
-            entry, settings.image_column, (*media_names(settings), "pixelvalues", "pixelvaluesvideos"), "image_column"
+    if table.labels or settings.ignores_labels or settings.reads_captions:
+        return table
+    if starts_with_labels:
+        source.notes.append(
+            f"The labels of more than {MAX_ITEMS_READ_FOR_LABELS:,} items are not read, because each comes with its "
+            "decoded image. Give the data set a `targets` list."
         )
-        if image is None:
+    elif isinstance(first, Mapping):
+        others = [key for key in first if _scalar(first[key]) and first[key] is not _image_in(first, settings)]
+        source.notes += replace(columns, labels=()).note_unused("the data set", others, settings)
+    elif isinstance(first, tuple | list) and len(first) == 2 and not settings.is_video:
+        source.notes.append("The second part of each item is not used, because it is not one class.")
+    return table
+
+
+def _streamed_rows(dataset: Any, settings: DataSettings) -> Iterator[Item]:
+    for number, entry in enumerate(dataset):
+        columns = Columns.find(entry, settings, lambda _: None) if isinstance(entry, Mapping) else Columns()
+        yield _item(number, Fetched(_image_in(entry, settings)), entry, columns, settings)
+
+
+def _entry(dataset: Any, row: int) -> Any:
+    try:
+        return dataset[row]
+    except Exception:  # It is counted and reported when its image is read.
+        return None
+
+
+def _image_in(entry: Any, settings: DataSettings) -> Any:
+    if isinstance(entry, Mapping):
+        usual = (*media_names(settings), "pixelvalues", "pixelvaluesvideos")
+        if (key := find_column(entry, settings.image_column, usual, "image_column")) is None:
             raise UsageError(f"No key holds {settings.noun}. Name one of {', '.join(entry)} with data.image_column.")
-        return entry[image], _scalar(entry.get(find_column(entry, settings.label_column, LABEL_NAMES, "label_column")))
-    if _is_captioned_pair(entry, settings):
-        return entry[0], None
-    if settings.is_video and isinstance(entry, tuple | list) and all(map(is_frame, entry)):
-        return list(entry), None  # the frames of one video
-    if isinstance(entry, tuple | list):
-        return entry[0], _scalar(entry[1]) if len(entry) > 1 else None
-    return entry, None
+        return entry[key]
+    if not isinstance(entry, tuple | list):
+        return entry
+    return list(entry) if settings.is_video and all(map(is_frame, entry)) else entry[0]
+
+
+def _item(id: int, fetch: Any, entry: Any, columns: Columns, settings: DataSettings) -> Item:
+    """The row of an image, a pair or a dictionary."""
+    if isinstance(entry, Mapping):
+        scalars = {key: _scalar(entry.get(key)) for key in (*columns.labels, columns.group, columns.split) if key}
+        return columns.item(id, fetch, {**entry, **scalars})
+    is_frames = settings.is_video and isinstance(entry, tuple | list) and all(map(is_frame, entry))
+    second = entry[1] if isinstance(entry, tuple | list) and len(entry) > 1 and not is_frames else None
+    if settings.reads_captions and isinstance(second, str | list | tuple):
+        return Item(id, None, fetch, description=Description(captions_in(second)))
+    return Item(id, _scalar(second), fetch)
 
 
 def _scalar(label: Any) -> str | None:
@@ -186,3 +168,38 @@ def _scalar(label: Any) -> str | None:
     if getattr(label, "shape", None) == ():
         label = label.item()
     return label_name(label) if isinstance(label, str | int | float) else None
+
+
+def _declared_labels(dataset: Any, entries: list[_Entry]) -> Labels | None:
+    """The labels in torchvision's `targets` and `classes`, also through a `Subset` or a `ConcatDataset`.
+
+    They go by name, because two sets that have different classes number them differently.
+    """
+    if hasattr(dataset, "targets") and len(dataset.targets) == len(dataset):
+        names = getattr(dataset, "classes", None)
+        own = (names[int(target)] if names and target else target for target in map(_scalar, dataset.targets))
+        return Labels.from_values(own, are_declared=bool(names))
+    if not isinstance(dataset, Subset | ConcatDataset):
+        return None
+    targets: list[tuple[int, str]] = []
+    for row in range(len(entries)):
+        inner, index = _innermost(dataset, row)
+        try:
+            if (number := int(inner.targets[index])) != inner.targets[index] or number < 0:
+                return None
+            targets.append((number, label_name(inner.classes[number] if hasattr(inner, "classes") else number) or ""))
+        except (AttributeError, LookupError, TypeError, ValueError):
+            return None
+    compared = entries[:: 1 + len(entries) // ITEMS_LOOKED_AT]
+    if any(entry.item().label not in (None, str(targets[entry.row][0])) for entry in compared):
+        return None  # The items have been given other labels, as by a `target_transform`.
+    return Labels.in_order((name for _, name in targets), list(dict.fromkeys(name for _, name in sorted(set(targets)))))
+
+
+def _innermost(dataset: Any, index: int) -> tuple[Any, int]:
+    if isinstance(dataset, Subset):
+        return _innermost(dataset.dataset, int(dataset.indices[index]) % len(dataset.dataset))  # type: ignore[arg-type]
+    if isinstance(dataset, ConcatDataset):
+        part = bisect_right(dataset.cumulative_sizes, index)
+        return _innermost(dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0))
+    return dataset, index

@@ -12,18 +12,21 @@ import numpy as np
 from torch import Tensor
 from torchvision.transforms.v2 import functional as TF
 
-from ..formats import UnreadableImage, has_image_suffix
-from ..image_set import Item
+from ..formats import UnreadableImage, has_image_suffix, is_system_file
 from ..reading import ImageReader
 from ..settings import DataSettings
-from ..sources.splits import is_system_file
+from ..table import Item
 
 
 @dataclass(frozen=True)
 class Frames:
-    """A video that is kept as one image for each frame."""
+    """A video that is kept as one image for each frame. It is its own `Item.fetch`."""
 
     fetchers: Sequence[Callable[[], Any]]
+    file: str | None = None  # their folder
+
+    def __call__(self) -> "Frames":
+        return self
 
 
 def is_frame(value: Any) -> bool:

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from ...common.console import progress_bar
-from ...data.formats import UnreadableImage
-from ...data.image_set import Item
+from ...data.formats import UnreadableFiles, UnreadableImage
 from ...data.reading import ImageReader, TrainedReader
-from ...data.unreadable import UnreadableFiles
+from ...data.table import Item
 
 
 class WholeImages:

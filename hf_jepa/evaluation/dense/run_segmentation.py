@@ -5,17 +5,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ...common.errors import UsageError
-from ...data.image_set import ImageSet
+from ...data.groups import every_nth, groups_of
+from ...data.table import SampleTable
 from ...training.progress import Scores
 from ..comparison import Standing
 from ..evaluator import Evaluator, Judgement, Measurement, Stopwatch, Subject
 from ..probes.verdict import TRENDS
 from ..run_context import RunContext
-from .segmentation import CELLS, MIOU, Segmentation, masked_items
+from .segmentation import CELLS, MIOU, Segmentation, masked_rows
 from .views import DenseSubject, Resolution, WholeView
 
 MIN_IMAGES, MAX_IMAGES = 4, 32  # to fit to, and again to score on
+MASKS_LOOKED_AT = 128  # to tell what their values mean
 BANK_SHARE = 1 / 8  # of `data.knn_bank_size`, which is fitted to the run's time and kept for a resume
 HARMFUL_LOSS = 0.02
 
@@ -25,15 +29,18 @@ class RunSegmentation(Evaluator):
 
     prefixes, shown = ("segment_",), (MIOU,)
 
-    def __init__(self, run: RunContext, fitted: ImageSet, scored: ImageSet | None) -> None:
+    def __init__(self, run: RunContext, fitted: SampleTable, scored: SampleTable | None) -> None:
         count = int(min(max(BANK_SHARE * run.reader.settings.knn_bank_size, MIN_IMAGES), MAX_IMAGES))
-        train, test = masked_items(fitted, 2 * count), masked_items(scored, count) if scored else []
-        self.is_held_out = bool(test)
-        train, test = (train[:count], test) if test else (train[::2], train[1::2])
+        rows = masked_rows(fitted, MASKS_LOOKED_AT)
+        test = list(masked_rows(scored, count).items()) if scored else []
+        self.is_held_out, used = bool(test), min(len(rows), count if test else 2 * count)
+        train, others = (list(rows.take(part).items()) for part in (range(used), range(used, len(rows))))
         if not test:
-            raise UsageError("Only one image has a mask.")
-        self.probe = Segmentation(train, test, run.reader, is_quiet=True)
-
+            if used < 2:
+                raise UsageError("Only one image has a mask.")
+            is_scored = every_nth(groups_of(rows.take(range(used)), run.reader.settings), 2, first=1)
+            train, test = (list(rows.take(np.flatnonzero(part)).items()) for part in (~is_scored, is_scored))
+        self.probe = Segmentation(train, test, others, run.reader, is_quiet=True)
         self.probe.check()
         self.resolution, self.own_size = Resolution.of(train, self.probe.images.reader, CELLS), run.reader.image_size
         self.view_and_pixels: tuple[WholeView, Measurement] | None = None  # once there is a model to try shapes on
@@ -41,7 +48,7 @@ class RunSegmentation(Evaluator):
     @classmethod
     def find(cls, run: RunContext) -> "RunSegmentation | None":
         """None if the data has no masks, or has some that cannot be used, which does not stop pretraining."""
-        with_masks = [images for images in (run.data.train, run.data.eval) if images and images.has_masks]
+        with_masks = [images for images in (run.data.train, run.data.eval) if images and images.has("mask")]
         if not with_masks or run.reader.settings.is_video or not run.may_score(MIOU):
             return None
         try:

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...common.errors import UsageError
-from ...data.image_set import ImageSet, Item
 from ...data.reading import ImageReader
 from ...data.rng import Purpose, generator
 from ...data.segmentation_masks import IGNORED, MaskFormat, check_fit
+from ...data.table import Item, SampleTable
 from ...training.progress import Scores
 from ..evaluator import Measurement
 from ..features.labelled_features import LabelledFeatures
@@ -39,9 +39,12 @@ PROTOCOL = (
 class Segmentation:
     """Fits the probe to the masks of `train`, and scores it on those of `test`."""
 
-    def __init__(self, train: list[Item], test: list[Item], reader: ImageReader, is_quiet: bool = False) -> None:
+    def __init__(
+        self, train: list[Item], test: list[Item], others: list[Item], reader: ImageReader, is_quiet: bool = False
+    ) -> None:
+        """The masks of `others` only help to tell what the values mean."""
         self.train, self.test, self.images = train, test, WholeImages(reader, len(train) + len(test), is_quiet)
-        self.masks = MaskFormat.find([*train, *test], reader.settings)
+        self.masks = MaskFormat.find([*train, *test, *others], reader.settings)
         if len(self.masks.values) < 2:
             raise UsageError("The masks hold only one class, so there is nothing to tell apart.")
 
@@ -97,10 +100,10 @@ class Segmentation:
             yield item, image, mask
 
 
-def masked_items(images: ImageSet, most: int | None = None) -> list[Item]:
+def masked_rows(images: SampleTable, most: int | None = None) -> SampleTable:
     """The samples that have masks, or `most` of them, in a seeded order."""
-    rows = [row for row in range(len(images)) if images.mask(row)]
-    return [images.item(int(row)) for row in generator(0, Purpose.SUBSET).permutation(rows)[:most]]
+    rows = [row for row, mask in enumerate(images.columns["mask"]) if mask]
+    return images.take(generator(0, Purpose.SUBSET).permutation(rows)[:most])
 
 
 def class_shares(mask: np.ndarray, rows: int, columns: int, classes: int) -> np.ndarray:

@@ -15,9 +15,9 @@ from torchvision.transforms.v2 import functional as TF
 
 from ...backbones.encoder import Encoder
 from ...data.formats import UnreadableImage
-from ...data.image_set import Item
 from ...data.reading import ImageReader
 from ...data.settings import DataSettings
+from ...data.table import Item
 from ..evaluator import Subject
 from ..features.pixels import MEAN, STD
 

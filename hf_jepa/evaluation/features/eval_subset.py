@@ -10,13 +10,12 @@ from accelerate.utils import gather_object
 from torch import Tensor
 
 from ...common.errors import JepaError, UsageError
-from ...data.classes import class_names, labelled_rows
-from ...data.formats import UnreadableImage
-from ...data.image_set import ImageSet, Item
+from ...data.formats import UnreadableFiles, UnreadableImage
+from ...data.groups import divided_near, groups_of
 from ...data.reading import ImageReader
 from ...data.rng import Purpose, generator
+from ...data.table import Item, SampleTable
 from ...data.targets import Targets
-from ...data.unreadable import UnreadableFiles
 from ...hub.usage import POOLING_WORDS
 from ..evaluator import Subject
 from .labelled_features import MAX_CROSS_VALIDATED, LabelledFeatures
@@ -39,8 +38,8 @@ class EvalSubset:
 
     def __init__(
         self,
-        train: ImageSet,
-        held_out: ImageSet | None,
+        train: SampleTable,
+        held_out: SampleTable | None,
         reader: ImageReader,
         batch_size: int,
         may_cross_validate: bool = True,
@@ -48,12 +47,12 @@ class EvalSubset:
         pooling: str = "mean",
     ) -> None:
         self.reader, self.batch_size, self.pooling = reader, batch_size, pooling
-        self.has_only_held_out_labels = len(class_names(train)) < 2 <= len(class_names(held_out))
+        self.has_only_held_out_labels = len(train.class_names()) < 2 <= len(held_out.class_names() if held_out else ())
         if held_out and self.has_only_held_out_labels:
             train, held_out = held_out, None
         bank_size, query_size = subset_sizes(reader)
-        has_classes, self.has_labels = reader.settings.has_classes, len(class_names(train)) > 1
-        self.all_classes = len(class_names(train)) * has_classes
+        has_classes, self.has_labels = reader.settings.has_classes, len(train.class_names()) > 1
+        self.all_classes = len(train.class_names()) * has_classes
         self.classes = classes_to_score(train, bank_size) * has_classes
         if len(self.classes) < self.all_classes:
             train, held_out = only_classes(train, self.classes), held_out and only_classes(held_out, self.classes)
@@ -61,19 +60,24 @@ class EvalSubset:
         given = sample_items(held_out, query_size, labelled=True) if held_out and self.has_labels else []
         wanted = bank_size + (0 if given else query_size) if self.has_labels else min(UNLABELLED_IMAGES, bank_size)
         queries, query_views, self.unreadable_held_out = read_views(given, reader)
-        bank, bank_views, self.unreadable = read_views(sample_items(train, wanted, self.has_labels), reader)
+        sampled, in_last_groups = sample_items(train, wanted, self.has_labels), None
+        most = min(MAX_CROSS_VALIDATED, len(sampled) if always_cross_validates else min(query_size, bank_size))
+        if self.has_labels and not given and not (may_cross_validate and len(sampled) <= most):
+            sampled, in_last_groups = _with_queries_last(sampled, bank_size, query_size, reader)
+        bank, bank_views, self.unreadable = read_views(sampled, reader)
         if self.has_only_held_out_labels:
             self.unreadable, self.unreadable_held_out = {}, self.unreadable
         self.items = bank + queries
         self.views = (bank_views, query_views)
         self.has_held_out = bool(given)
-        most = min(MAX_CROSS_VALIDATED, len(bank) if always_cross_validates else min(query_size, bank_size))
         is_few = may_cross_validate and len(bank) <= most
         self.is_cross_validated = self.has_labels and not given and is_few
         if given or self.is_cross_validated:
             self.queries = len(queries if given else bank)
+        elif in_last_groups:
+            self.queries = sum(item.name in in_last_groups for item in bank)
         else:
-            self.queries = max(1, len(bank) - bank_size, min(query_size, int(QUERY_SHARE * len(bank))))
+            self.queries = _query_count(len(bank), bank_size, query_size)
         if not self.items or (self.has_labels and (len(self.items) < 2 or 0 in self.sizes)):
             failures = UnreadableFiles(0, self.unreadable_held_out or self.unreadable)
             raise failures.error(f"Too few {reader.settings.noun} can be read to measure the run on")
@@ -180,7 +184,22 @@ def read_views(items: list[Item], reader: ImageReader) -> tuple[list[Item], list
     return [item for item in items if item.name not in failed], views, failed
 
 
-def sample_items(images: ImageSet, most: int, labelled: bool) -> list[Item]:
+def _query_count(samples: int, bank_size: int, query_size: int) -> int:
+    return max(1, samples - bank_size, min(query_size, int(QUERY_SHARE * samples)))
+
+
+def _with_queries_last(
+    items: list[Item], bank_size: int, query_size: int, reader: ImageReader
+) -> tuple[list[Item], set[str] | None]:
+    """Put whole groups at the end of `items`, and name their samples. There are no names if no group has two."""
+    groups = groups_of(SampleTable.of(items), reader.settings)
+    if len(set(groups)) == len(items):
+        return items, None
+    bank, queries = divided_near(groups, _query_count(len(items), bank_size, query_size))
+    return [items[row] for row in (*bank, *queries)], {items[row].name for row in queries}
+
+
+def sample_items(images: SampleTable, most: int, labelled: bool) -> list[Item]:
     """Sample up to `most` items, independently of the run's seed, so that the scores of runs can be compared."""
-    rows = labelled_rows(images) if labelled else np.arange(len(images))
+    rows = images.labelled_rows() if labelled else np.arange(len(images))
     return [images.item(int(row)) for row in generator(0, Purpose.SUBSET).permutation(rows)[:most]]

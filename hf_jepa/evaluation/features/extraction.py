@@ -16,13 +16,11 @@ from torch.utils.data import Dataset
 
 from ...common.console import progress_bar, say
 from ...common.errors import JepaError
-from ...data.formats import UnreadableImage
-from ...data.image_set import ImageSet, Item
-from ...data.loading import hide_worker_from_datasets, load_in_workers
+from ...data.formats import UnreadableFiles, UnreadableImage
 from ...data.reading import ImageReader
 from ...data.sources.source import Split
-from ...data.streams import Fetched
-from ...data.unreadable import UnreadableFiles
+from ...data.table import Fetched, Item, SampleTable
+from ...data.workers import hide_worker_from_datasets, load_in_workers
 from ..evaluator import Subject
 
 
@@ -46,9 +44,9 @@ class Extractor:
         """Yield all batches on every process, so all must iterate to the end. With no `title`, one works alone."""
         state = PartialState()
         rank, processes = (state.process_index, state.num_processes) if title else (0, 1)
-        size = len(split) if isinstance(split, ImageSet) else None
+        size = len(split) if isinstance(split, SampleTable) else None
         preparations = {id(subject.prepare): subject.prepare for subject in self.subjects}  # Subjects may share one.
-        decoder = _Decoder(split if isinstance(split, ImageSet) else None, self.reader, preparations)
+        decoder = _Decoder(split if isinstance(split, SampleTable) else None, self.reader, preparations)
         batches, workers = self._own_batches(split, rank, processes), self.workers
         first = list(itertools.islice(batches, 1))
         if decoder.images is None and not all(_is_encoded(item) for batch in first for item in batch):
@@ -75,7 +73,7 @@ class Extractor:
     def _own_batches(self, split: Split, rank: int, processes: int) -> Iterator:
         """This process's batches, as rows of a set or items of a stream. A stream is read here, not in each worker."""
         size = self.batch_size
-        if isinstance(split, ImageSet):
+        if isinstance(split, SampleTable):
             batches: Iterator = (range(len(split))[first : first + size] for first in range(0, len(split), size))
         else:
             items = split.items()
@@ -109,12 +107,12 @@ def _is_encoded(item: Item) -> bool:
 class _Decoder(Dataset):
     """Turns rows of `images`, or a list of a stream's items, into a batch."""
 
-    images: ImageSet | None
+    images: SampleTable | None
     reader: ImageReader
     preparations: dict[int, Callable[[Tensor], Tensor]]
 
     def __getitem__(self, work: range | list[Item]) -> tuple:
-        items = map(cast(ImageSet, self.images).item, work) if isinstance(work, range) else work
+        items = map(cast(SampleTable, self.images).item, work) if isinstance(work, range) else work
         read, inputs, failures = [], [], {}
         for item in items:
             try:

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from torchvision.transforms.v2 import functional as TF
 
 from ...data.formats import UnreadableImage
-from ...data.image_set import ImageSet
 from ...data.reading import ImageReader
+from ...data.table import SampleTable
 from ...data.transforms import evaluation_view
 from ..evaluator import Subject
 
@@ -52,7 +52,7 @@ def _small(images: Tensor) -> Tensor:
     return (TF.to_dtype(images, torch.float32, scale=True) - MEAN) / STD
 
 
-def view_side(images: ImageSet, reader: ImageReader) -> int:
+def view_side(images: SampleTable, reader: ImageReader) -> int:
     """Choose the resolution of the pixel baseline: the images' median short side, up to `LARGEST_SIDE`."""
     sides = []
     for index in range(0, len(images), max(1, len(images) // 16)):

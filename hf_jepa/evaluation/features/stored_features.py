@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ...common.console import say
 from ...common.errors import UsageError
-from ...data.image_set import ImageSet, Subset
+from ...data.formats import UnreadableFiles
 from ...data.sources.source import Split
+from ...data.table import SampleTable
 from ...data.targets import Targets
-from ...data.unreadable import UnreadableFiles
 from ..evaluator import Subject
 from .extraction import Extractor, report_unreadable
 from .feature_files import ArrayFile
@@ -28,7 +28,7 @@ class StoredSplit:
     """The features and labels of a split's labelled, readable images. Only the main process has the features."""
 
     split: Split
-    ids: list[str | int]
+    names: list[str]
     labels: list[str]
     features: dict[Subject, np.ndarray]
     extract: Extractor
@@ -38,23 +38,23 @@ class StoredSplit:
         """Extract all subjects' features to `scratch`, decoding each image once. Every process must call this."""
         kept_here = extract.subjects if PartialState().is_main_process else ()
         files = {subject: ArrayFile(scratch / f"{name}-{number}.npy") for number, subject in enumerate(kept_here)}
-        ids: list[str | int] = []
+        names: list[str] = []
         labels: list[str] = []
         unreadable, unlabelled = UnreadableFiles(extract.reader.settings.max_unreadable), 0
         for batch in extract(split, unreadable, name):
             kept = [row for row, item in enumerate(batch.items) if item.label is not None]
             unlabelled += len(batch.items) - len(kept)
-            ids += [batch.items[row].id for row in kept]
+            names += [batch.items[row].name for row in kept]
             labels += [str(batch.items[row].label) for row in kept]
             for file, features in zip(files.values(), batch.features, strict=False):
                 file.append(features[kept])
-        if not ids:
+        if not names:
             raise unreadable.error(f"None of the {name} images can be read")
         report_unreadable(unreadable)
         if unlabelled:
             say(f"Left out {unlabelled:,} {name} images that have no label.")
         stored = {subject: np.load(file.finish(), mmap_mode="r") for subject, file in files.items()}
-        return cls(split, ids, labels, stored, extract)
+        return cls(split, names, labels, stored, extract)
 
     def labelled(self, subject: Subject, targets: Targets) -> LabelledFeatures:
         tokens = _TokensOnDemand(self, replace(self.extract, subjects=[subject], pooling="tokens"))
@@ -67,7 +67,7 @@ class StoredSplits:
 
     def __init__(self, train: StoredSplit, test: StoredSplit | None, views: str = "") -> None:
         self.train, self.test, self.views, self.pooling = train, test, views, train.extract.pooling
-        self.sizes = len(train.ids), len((test or train).ids)
+        self.sizes = len(train.names), len((test or train).names)
         settings, tested = train.extract.reader.settings, test.labels if test else []
         self.targets = Targets.of(settings.label_type, sorted(train.labels) + ([] if settings.has_classes else tested))
         if test is None and len(set(train.labels)) < 2:
@@ -96,13 +96,13 @@ class _TokensOnDemand:
 
     def of_rows(self, rows: np.ndarray) -> Tokens:
         images, size, device = self.stored.split, self.batch_size, PartialState().device
-        assert isinstance(images, ImageSet)
-        index_of = {images.id(index): index for index in range(len(images))}
-        indices = np.array([index_of[self.stored.ids[row]] for row in rows])
+        assert isinstance(images, SampleTable)
+        index_of = {item.name: index for index, item in enumerate(images.items())}
+        indices = np.array([index_of[self.stored.names[row]] for row in rows])
 
         def encoded(order: np.ndarray) -> Iterator[tuple[Tensor, np.ndarray]]:
             failures = UnreadableFiles(1)
-            for number, batch in enumerate(self.extract(Subset(images, indices[order]), failures)):
+            for number, batch in enumerate(self.extract(images.take(indices[order]), failures)):
                 if failures.reasons:
                     raise failures.error("Images that could be read a moment ago no longer can")
                 yield torch.as_tensor(batch.features[0], device=device), order[number * size : (number + 1) * size]

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...data.classes import class_names, labelled_rows
-from ...data.image_set import ImageSet, Subset
 from ...data.reading import ImageReader
 from ...data.rng import Purpose, generator
+from ...data.table import SampleTable
 from ...data.targets import Targets
 from ...data.video.reading import ClipReader
 from .labelled_features import FOLDS
@@ -36,9 +35,9 @@ def probe_seconds(samples: int, classes: int, is_cross_validated: bool = False) 
     return samples * width * classes * SECONDS_PER_PRODUCT
 
 
-def affordable_bank_size(train: ImageSet, targets: Targets, bank_size: int, seconds: float) -> int:
+def affordable_bank_size(train: SampleTable, targets: Targets, bank_size: int, seconds: float) -> int:
     """Halve `bank_size` until the probes can be fitted in about `seconds`, or no further halving makes sense."""
-    labelled = len(labelled_rows(train))
+    labelled = len(train.labelled_rows())
     while bank_size > MIN_BANK_SIZE:
         outputs = classes_to_score(train, bank_size) if targets.label_type == "multiclass" else targets.names
         if probe_seconds(min(bank_size, labelled), len(outputs)) <= seconds:
@@ -47,17 +46,17 @@ def affordable_bank_size(train: ImageSet, targets: Targets, bank_size: int, seco
     return bank_size
 
 
-def classes_to_score(train: ImageSet, bank_size: int) -> list[str]:
+def classes_to_score(train: SampleTable, bank_size: int) -> list[str]:
     """All classes, or a seeded choice of them if the bank would hold too few samples of each to vote."""
-    names = sorted(class_names(train))
+    names = sorted(train.class_names())
     chosen = generator(0, Purpose.SUBSET).permutation(len(names))[: max(MIN_CLASSES, bank_size // MIN_PER_CLASS)]
     return [names[number] for number in sorted(chosen)]
 
 
-def only_classes(images: ImageSet, classes: Sequence[str]) -> ImageSet:
+def only_classes(images: SampleTable, classes: Sequence[str]) -> SampleTable:
     """The samples of these classes, or all samples if there is none."""
     wanted, labels = set(classes), images.labels
     if labels is None:
         return images
     rows = np.flatnonzero(np.isin(labels.ids, [number for number, name in enumerate(labels.names) if name in wanted]))
-    return Subset(images, rows) if len(rows) else images
+    return images.take(rows) if len(rows) else images

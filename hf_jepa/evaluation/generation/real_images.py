@@ -7,9 +7,9 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...data.image_set import ImageSet, Item
+from ...data.formats import UnreadableFiles
 from ...data.reading import ImageReader
-from ...data.unreadable import UnreadableFiles
+from ...data.table import Item, SampleTable
 from ..features.eval_subset import read_views, sample_items
 
 
@@ -22,7 +22,7 @@ class RealImages:
     unreadable: dict[str, str]
 
     @classmethod
-    def read(cls, images: ImageSet, most: int, reader: ImageReader, side: int, labelled: bool) -> "RealImages":
+    def read(cls, images: SampleTable, most: int, reader: ImageReader, side: int, labelled: bool) -> "RealImages":
         items, own, failed = read_views(sample_items(images, most, labelled), reader)
         if not items:
             raise UnreadableFiles(0, failed).error("Too few images can be read to measure the run on")

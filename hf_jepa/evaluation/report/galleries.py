@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...data.formats import UnreadableImage
-from ...data.image_set import Description, Item
 from ...data.loading import Sample
 from ...data.rng import Draws
+from ...data.table import Description, Item
 from ...training.objective import Objective
 from ..evaluator import Evaluator, Measurement, Subject
 from ..features.eval_subset import EvalSubset

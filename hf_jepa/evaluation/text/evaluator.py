@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from ...backbones.text_tower import embed_texts
-from ...data.captions import NO_CAPTION
-from ...data.image_set import ImageSet
+from ...data.formats import NO_CAPTION, UnreadableFiles
 from ...data.rng import Purpose, generator
-from ...data.unreadable import UnreadableFiles
+from ...data.table import SampleTable
 from ...training.progress import Scores
 from ..evaluator import NOT_HELD_OUT, Evaluator, Judgement, Measurement, Subject
 from ..features.eval_subset import map_views, read_views
@@ -70,7 +69,7 @@ class TextScores(Evaluator):
 
     @classmethod
     def for_split(
-        cls, images: ImageSet, candidates: Candidates, extract: Extractor, tokenizer: Any, prompts: Sequence[str]
+        cls, images: SampleTable, candidates: Candidates, extract: Extractor, tokenizer: Any, prompts: Sequence[str]
     ) -> "TextScores":
         """Build the evaluator for all of `images`, and embed them with each subject of `extract`."""
         settings = extract.reader.settings

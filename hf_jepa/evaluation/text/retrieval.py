@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.image_set import Description
+from ...data.table import Description
 from ..intervals import Z_95
 
 RECALLS = (1, 5, 10)

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ...common.console import say
 from ...common.errors import UsageError, first_line
-from ...data.captions import read_sentences
-from ...data.image_set import Description, ImageSet, Item
-from ...data.prompts import prompts_for
 from ...data.settings import DataSettings
+from ...data.sources.lists import read_sentences
+from ...data.table import Description, Item, SampleTable
+from .prompts import prompts_for
 from .retrieval import average_precision_bytes, class_relevance, retrieval_scores
 
 MAX_PAIRS = 200_000_000  # of a sample and a sentence
@@ -27,8 +28,8 @@ class Candidates:
     relevance: np.ndarray | None = None  # (all samples, sentences)
 
     @classmethod
-    def open(cls, images: ImageSet, settings: DataSettings) -> "Candidates":
-        sentences = read_sentences(Path(settings.sentences).expanduser(), settings) if settings.sentences else None
+    def open(cls, images: SampleTable, settings: DataSettings) -> "Candidates":
+        sentences = read_sentences(Path(settings.sentences).expanduser(), settings, say) if settings.sentences else None
         if not settings.relevance:
             return cls(sentences and _with_classes(sentences, images))
         if sentences is None:
@@ -109,9 +110,9 @@ def check_pairs(samples: int, sentences: int) -> None:
         )
 
 
-def _with_classes(sentences: list[Description], images: ImageSet) -> list[Description]:
+def _with_classes(sentences: list[Description], images: SampleTable) -> list[Description]:
     """A sentence with no verb or noun takes those of the first sample that it is a caption of, as in EK-100."""
-    described = filter(None, map(images.description, reversed(range(len(images)))))
+    described = reversed([item.description for item in images.items() if item.description])
     first = {text: sample._replace(captions=(text,)) for sample in described for text in sample.captions}
     return [each if each.verb or each.nouns else first.get(each.captions[0], each) for each in sentences]
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ...common.processes import on_main_process
-from ...data.image_set import ImageSet, Item, Subset
 from ...data.reading import CENTRE, ImageReader
 from ...data.rng import Draws, Purpose, generator
+from ...data.table import Item, SampleTable
 from ...training.settings import TrainingSettings
 from ..shared.frozen_pass import FrozenPass, RowReader
 from .objective import Adapt, Batches, Stored
@@ -38,11 +38,11 @@ class ViewReader(ImageReader):
 class ViewStore:
     """Runs the parent over the fixed views, to fit the targets and, if the run has a cache, to fill it."""
 
-    def __init__(self, objective: Adapt, reader: ImageReader, images: ImageSet, training: TrainingSettings) -> None:
+    def __init__(self, objective: Adapt, reader: ImageReader, images: SampleTable, training: TrainingSettings) -> None:
         settings, self.objective, self.training = objective.settings, objective, training
         order = generator(training.seed, Purpose.VIEWS).permutation(len(images))
         self.fitted_images = settings.num_fitted_images
-        self.chosen = Subset(images, order[: settings.num_images or self.fitted_images])
+        self.chosen = images.take(order[: settings.num_images or self.fitted_images])
         self.subset = self.chosen if settings.num_images else None
         self.is_cached = bool(settings.num_images and settings.cache_gb and training.max_steps)
         rows = {item.name: row for row, item in enumerate(self.chosen.items())}
@@ -53,7 +53,7 @@ class ViewStore:
         )
         self.reader = self.rows if self.is_cached else self.views if settings.num_images else reader
 
-    def fill(self, model: Any, images: ImageSet, workers: int) -> float:
+    def fill(self, model: Any, images: SampleTable, workers: int) -> float:
         objective = self.objective
         if not self.training.max_steps or (objective.shared.is_fitted and not self.is_cached):
             return 0.0

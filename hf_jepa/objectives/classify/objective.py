@@ -9,9 +9,9 @@ from torch.nn import functional as F
 from ...backbones.heads import head_config
 from ...backbones.kinds import trained_backbone
 from ...backbones.settings import ModelSettings
-from ...data.image_set import UNLABELLED
 from ...data.loading import Batch, BatchBuilder
 from ...data.settings import DataSettings
+from ...data.table import UNLABELLED
 from ...data.targets import PROBLEM_TYPES
 from ...data.transforms import Augmentation, Normalize
 from ...evaluation.metrics import METRICS

@@ -12,8 +12,8 @@ from ...backbones.settings import ModelSettings
 from ...common.errors import UsageError
 from ...common.settings import auto, setting
 from ...data.augmentation_settings import AugmentationSettings
-from ...data.prompts import Prompts
 from ...data.settings import DataSettings
+from ...evaluation.text.prompts import Prompts
 from ...training.settings import TrainingSettings
 from ..settings import NEW_HEAD_LR_FACTOR, Budget, HeadSettings, PatchDropoutSettings
 

@@ -8,9 +8,9 @@ from accelerate import PartialState
 from torch import Tensor
 
 from ...common.errors import UsageError
-from ...data.image_set import ImageSet, Item, Subset
 from ...data.reading import ImageReader
 from ...data.rng import Purpose, generator
+from ...data.table import Item, SampleTable
 from ...data.transforms import evaluation_view
 from ...training.settings import TrainingSettings
 from ..shared.frozen_pass import FrozenPass, RowReader
@@ -23,17 +23,19 @@ IMAGES_AT_ONCE = 8  # on a CPU, whose caches hold no more; a GPU takes 16 times 
 class TargetStore:
     """Runs the teacher, to measure its features and, if the run has fixed images, to store them."""
 
-    def __init__(self, objective: Distill, reader: ImageReader, images: ImageSet, training: TrainingSettings) -> None:
+    def __init__(
+        self, objective: Distill, reader: ImageReader, images: SampleTable, training: TrainingSettings
+    ) -> None:
         self.objective, self.training, count = objective, training, objective.settings.num_images
         order = generator(training.seed, Purpose.VIEWS).permutation(len(images))
-        self.chosen = Subset(images, order[: count or MEASURED_IMAGES])
+        self.chosen = images.take(order[: count or MEASURED_IMAGES])
         self.subset = self.chosen if count else None
         rows = {item.name: row for row, item in enumerate(self.chosen.items())}
         self.rows = RowReader(reader.settings, reader.image_size, rows, "the images and the teacher's features")
         self.reader = self.rows if count and training.max_steps else reader
         self.read_square = partial(_central_square, reader, objective.batches.view_size)
 
-    def fill(self, model: Any, images: ImageSet, workers: int) -> float:
+    def fill(self, model: Any, images: SampleTable, workers: int) -> float:
         objective, device = self.objective, PartialState().device
         is_measured = bool(objective.pooled_head.mean.any())
         if not self.training.max_steps or (is_measured and not self.subset):

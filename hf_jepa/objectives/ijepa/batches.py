@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 
 from ...data.loading import Batch, Sample
-from ...data.masks.basic import MaskSampler, RandomMasks, RectangleMasks
-from ...data.masks.grown_blocks import BlockGroup, GrownBlocks
-from ...data.masks.reference import ReferenceMasks
 from ...data.rng import Draws
 from ...data.transforms import Augmentation
+from ..shared.masks.basic import MaskSampler, RandomMasks, RectangleMasks
+from ..shared.masks.grown_blocks import BlockGroup, GrownBlocks
+from ..shared.masks.reference import ReferenceMasks
 from . import IJepaSettings
 
 

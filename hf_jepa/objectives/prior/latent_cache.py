@@ -20,10 +20,10 @@ from ...common.console import progress_bar
 from ...common.errors import UsageError
 from ...data.cache import identity_of, pixel_settings
 from ...data.formats import UnreadableImage
-from ...data.image_set import ImageSet, Item
-from ...data.loading import load_in_workers
 from ...data.reading import CENTRE, ImageReader, as_unreadable
+from ...data.table import Item, SampleTable
 from ...data.transforms import Normalize
+from ...data.workers import load_in_workers
 from .views import fixed_view
 
 VERSION = 1  # Raise it when the same tokenizer and image would give other slots.
@@ -62,7 +62,7 @@ class LatentCache:
         self.row_shape = (len(views), *slot_shape)
         self.reader = LatentReader(images.settings, images.image_size)
 
-    def fill(self, model: Any, images: ImageSet, workers: int) -> float:
+    def fill(self, model: Any, images: SampleTable, workers: int) -> float:
         """Write the missing cache files, sharing the work among the processes. Every process must call this."""
         self.tokenizer, reader = model.tokenizer, self.image_reader
         deciding = pixel_settings(reader.settings, "native_crop", "image_mean", "image_std")
@@ -92,12 +92,12 @@ class LatentCache:
         self.reader.built.extend(gather_object(missing))
         return 0.0
 
-    def _file(self, images: ImageSet, rows: range) -> Path:
+    def _file(self, images: SampleTable, rows: range) -> Path:
         digest = self.key.copy()
         for row in rows:
             identity = b""
             with suppress(UnreadableImage), as_unreadable():
-                identity = identity_of(images.fetch(row))
+                identity = identity_of(images.item(row).fetch())
             digest.update(hashlib.sha256(identity).digest())
         return self.folder / f"{digest.hexdigest()[:32]}.npy"
 
@@ -106,7 +106,7 @@ class LatentCache:
             return np.lib.format.open_memmap(file, mode="r").shape == (len(rows), *self.row_shape)
         return False
 
-    def _is_usable(self, file: Path, images: ImageSet, rows: range) -> bool:
+    def _is_usable(self, file: Path, images: SampleTable, rows: range) -> bool:
         """Whether a cache file is complete, and lacks no image that has since become readable, as after a timeout."""
         if not self._is_whole(file, rows):
             return False
@@ -124,7 +124,7 @@ class LatentCache:
             raise UsageError(f"objective.latent_cache needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free.")
 
     @torch.no_grad()
-    def _write(self, file: Path, images: ImageSet, rows: range, workers: int) -> None:
+    def _write(self, file: Path, images: SampleTable, rows: range, workers: int) -> None:
         """Encode the images at `rows`, and write their slots to `file`. An unreadable image's row is NaN."""
         config, slots = self.tokenizer.config, np.full((len(rows), *self.row_shape), np.nan, dtype=np.float32)
         normalize = Normalize(config.image_mean, config.image_std).to(self.tokenizer.device)
@@ -143,7 +143,7 @@ class LatentCache:
 
 @dataclass
 class _Viewed(Dataset):
-    images: ImageSet
+    images: SampleTable
     rows: range
     views: range
     reader: ImageReader

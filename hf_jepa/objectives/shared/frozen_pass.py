@@ -14,11 +14,10 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ...common.console import progress_bar
-from ...data.formats import UnreadableImage
-from ...data.image_set import ImageSet, Item
-from ...data.loading import load_in_workers
+from ...data.formats import UnreadableFiles, UnreadableImage
 from ...data.reading import CENTRE, ImageReader
-from ...data.unreadable import UnreadableFiles
+from ...data.table import Item, SampleTable
+from ...data.workers import load_in_workers
 from ...training.settings import TrainingSettings
 
 DRY_RUN_ROUNDS = 3
@@ -52,7 +51,7 @@ class Outputs(NamedTuple):
 class FrozenPass:
     """Shares the images out among the processes, and gives each process all results."""
 
-    images: ImageSet
+    images: SampleTable
     read: Callable[[Item], Tensor]
     training: TrainingSettings
     unreadable: dict[str, str]  # to which it adds the images that cannot be read
@@ -106,7 +105,7 @@ class FrozenPass:
 
 @dataclass
 class _Parts(Dataset):
-    images: ImageSet
+    images: SampleTable
     read: Callable[[Item], Tensor]
     parts: list[range]
 

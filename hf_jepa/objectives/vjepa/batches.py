@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 
 from ...data.loading import Batch, Sample
-from ...data.masks.basic import MaskSampler, RandomMasks, RectangleMasks
-from ...data.masks.grown_blocks import BlockGroup, GrownBlocks
-from ...data.masks.video import InEveryFrame, ReferenceBlocks
 from ...data.rng import Draws
 from ...data.transforms import Augmentation
 from ...models.positions import Grid
+from ..shared.masks.basic import MaskSampler, RandomMasks, RectangleMasks
+from ..shared.masks.grown_blocks import BlockGroup, GrownBlocks
+from ..shared.masks.video import InEveryFrame, ReferenceBlocks
 from . import VJepaSettings
 
 

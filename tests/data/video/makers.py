@@ -5,8 +5,8 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from hf_jepa.data.image_set import Item
 from hf_jepa.data.settings import DataSettings
+from hf_jepa.data.table import Item
 from hf_jepa.data.video.reading import ClipReader
 
 CODECS = {".webm": "libvpx-vp9", ".avi": "mpeg4", ".gif": "gif"}

@@ -9,10 +9,9 @@ from PIL import Image
 
 from hf_jepa import UsageError
 from hf_jepa.data.formats import UnreadableImage
-from hf_jepa.data.image_set import Item
+from hf_jepa.data.table import Item
 from hf_jepa.data.video.files import VideoFile
-from hf_jepa.data.video.reading import ClipReader
-from hf_jepa.data.video.sampling import FrameSampler
+from hf_jepa.data.video.reading import ClipReader, FrameSampler
 from tests.data.video.makers import numbered, numbers_in, read_clip, video_settings, write_video
 from tests.helpers import run_python, tiny_flags
 

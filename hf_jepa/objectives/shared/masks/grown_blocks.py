@@ -7,8 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ...models.positions import Grid
-from ..rng import Draws
+from ....data.rng import Draws
+from ....models.positions import Grid
 from .basic import Masks
 
 

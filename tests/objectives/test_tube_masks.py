@@ -3,10 +3,10 @@ import math
 import numpy as np
 import pytest
 
-from hf_jepa.data.masks.basic import RandomMasks
-from hf_jepa.data.masks.grown_blocks import BlockGroup, GrownBlocks
-from hf_jepa.data.masks.video import ReferenceBlocks
 from hf_jepa.data.rng import Draws
+from hf_jepa.objectives.shared.masks.basic import RandomMasks
+from hf_jepa.objectives.shared.masks.grown_blocks import BlockGroup, GrownBlocks
+from hf_jepa.objectives.shared.masks.video import ReferenceBlocks
 
 GRID = (8, 14, 14)
 CELLS = math.prod(GRID)

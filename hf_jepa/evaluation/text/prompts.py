@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator
 
-from ..common.errors import UsageError
-from ..common.settings import listed
+from ...common.errors import UsageError
+from ...common.settings import listed
 
 PLACE = "{}"
 

@@ -1,0 +1,162 @@
+"""Which samples belong together, and splits that keep them so. A score means little on a sample's own copy."""
+
+import hashlib
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from ..common.errors import UsageError
+from .formats import UnreadableImage
+from .reading import as_unreadable
+from .rng import Purpose, generator
+from .settings import OFF, DataSettings
+from .table import UNLABELLED, Labels, SampleTable
+
+MIN_CLIPS = 3
+MAX_SEARCHED_FOR_COPIES = 200_000
+GLANCE_BYTES = 4096
+
+
+def groups_of(table: SampleTable, settings: DataSettings) -> np.ndarray:
+    """Number each row's group: by `data.group_column`, or else by its video, its clip's folder and its exact copies.
+
+    Those are numbered by their first rows, so a table without any has the groups 0, 1, 2 and so on.
+    """
+    if settings.group_column == OFF:
+        return np.arange(len(table))
+    if settings.group_column:
+        return _named_groups(table, settings.group_column)
+    links = [table.columns["id"].tolist(), [] if settings.is_video else _clip_folders(table, settings.has_classes)]
+    if len(table) <= MAX_SEARCHED_FOR_COPIES:
+        links.append(_contents(table))
+    return _connected(len(table), links)
+
+
+def held_out_rows(table: SampleTable, settings: DataSettings, note: Callable[[str], object]) -> np.ndarray:
+    """The rows to hold out: whole groups, in a seeded order, as near to `data.holdout` as possible."""
+    groups, noun = groups_of(table, settings), settings.noun
+    distinct, sizes = np.unique(groups, return_counts=True)
+    if not settings.group_column:
+        if len(table) > MAX_SEARCHED_FOR_COPIES:
+            note(f"Copies are not looked for among over {MAX_SEARCHED_FOR_COPIES:,} {noun}, so some may be held out.")
+        if len(distinct) == 1 < len(table):
+            note(f"All {noun} are spans or copies of one, so those that are held out are no new data.")
+            groups = distinct = np.arange(len(table))
+            sizes = np.ones_like(groups)
+        elif len(distinct) < len(table):
+            note(
+                f"The {len(table):,} {noun} are held out in {len(distinct):,} groups, which keep copies and the parts "
+                f"of a video together. To choose, pass --data.group_column with a column or `{OFF}`."
+            )
+    if len(distinct) < 2:
+        raise UsageError("data.holdout needs at least two images, or two groups, to divide.")
+    order = generator(settings.holdout_seed, Purpose.HOLDOUT).permutation(len(distinct))
+    taken = 1 + np.abs(sizes[order].cumsum()[:-1] - settings.holdout * len(table)).argmin()
+    return np.flatnonzero(np.isin(groups, distinct[order[:taken]]))
+
+
+def divided_near(groups: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Divide rows, in their order, into the rest and about `count` last ones. Only a lone group is cut in two."""
+    _, first_rows, numbers = np.unique(groups, return_index=True, return_inverse=True)
+    order = np.argsort(first_rows[numbers], kind="stable")
+    borders = np.flatnonzero(np.diff(groups[order])) + 1
+    border = borders[np.abs(len(groups) - count - borders).argmin()] if len(borders) else len(groups) - count
+    return order[:border], order[border:]
+
+
+def every_nth(groups: np.ndarray, n: int, first: int = 0) -> np.ndarray:
+    """Mark the rows of every `n`th group, in the order in which they occur. Only a lone group is cut up."""
+    _, first_rows, numbers = np.unique(groups, return_index=True, return_inverse=True)
+    ranks = first_rows.argsort().argsort()[numbers] if len(first_rows) > 1 else np.arange(len(groups))
+    return ranks % n == first
+
+
+def _named_groups(table: SampleTable, column: str) -> np.ndarray:
+    if (groups := Labels.from_values(table.columns["group"])) is None:
+        raise UsageError(f"data.group_column: the data has no column {column!r} with values in it.")
+    if len(missing := np.flatnonzero(groups.ids == UNLABELLED)):
+        raise UsageError(f"data.group_column: {table.columns['id'][missing[0]]} has no {column}.")
+    return groups.ids
+
+
+def _connected(rows: int, links: Iterable[list[Hashable]]) -> np.ndarray:
+    """Join the rows that share a key in any of `links`. None is no key."""
+    leaders = list(range(rows))
+
+    def leader(row: int) -> int:
+        while leaders[row] != row:
+            leaders[row] = leaders[leaders[row]]
+            row = leaders[row]
+        return row
+
+    for keys in links:
+        first_rows: dict[Hashable, int] = {}
+        for row, key in enumerate(keys):
+            if key is not None and (first := first_rows.setdefault(key, row)) != row:
+                earlier, later = sorted((leader(first), leader(row)))
+                leaders[later] = earlier
+    return np.array([leader(row) for row in range(rows)], dtype=np.int64)
+
+
+def _clip_folders(table: SampleTable, has_classes: bool) -> list[Hashable]:
+    """Each image's folder, if that holds frames: its names differ only by a number, and it is no class's folder.
+
+    Without classes to show that, the folder must be numbered, or the word "frame" must be in the path.
+    """
+    paths = [str(file or id).rpartition("/") for file, id in zip(table.files(), table.columns["id"], strict=True)]
+    patterns: dict[str, set[str]] = {}
+    folders_of: dict[str | None, set[str]] = {}
+    for (folder, _, name), label in zip(paths, table.all_labels(), strict=True):
+        own_name = folder.rpartition("/")[2]
+        may_be_a_clip = (
+            own_name != label if label and has_classes else re.search(r"(?i)\d.*/|frame", f"{own_name}/{name}")
+        )
+        if may_be_a_clip and "." in name:
+            patterns.setdefault(folder, set()).add(re.sub(r"\d+(?=\D*$)", "#", name.rpartition(".")[0]))
+            folders_of.setdefault(label, set()).add(folder)
+    clips = {folder for folder, own in patterns.items() if len(own) == 1}
+    in_one_folder = [len(folders) == 1 for label, folders in folders_of.items() if label]
+    if len(clips) < MIN_CLIPS or (has_classes and 2 * sum(in_one_folder) > len(in_one_folder)):
+        return []
+    return [folder if folder in clips else None for folder, _, _ in paths]
+
+
+def _contents(table: SampleTable) -> list[Hashable]:
+    """A key that each row shares with its exact copies. Few files are read whole: the others differ sooner."""
+    fetchers, files = table.columns["fetch"], table.files()
+
+    def key_of(row: int, depth: int) -> Hashable:
+        if "://" in (files[row] or "") or (table.is_costly_to_describe and not files[row]):
+            return None  # It would have to be downloaded or decoded.
+        with suppress(UnreadableImage), as_unreadable():
+            return _content_key(files[row] if table.is_costly_to_describe else fetchers[row](), depth)
+        return None
+
+    keys: list[Hashable] = [()] * len(table)
+    for depth in range(3):
+        counts = Counter(keys)
+        keys = [
+            (key, deeper) if key is not None and counts[key] > 1 and (deeper := key_of(row, depth)) else None
+            for row, key in enumerate(keys)
+        ]
+    return keys
+
+
+def _content_key(stored: object, depth: int) -> Hashable:
+    """At depth 0 a file's size, at 1 a glance at its middle, and at 2 its hash. Data in memory is hashed at once."""
+    if not isinstance(stored, str | os.PathLike):
+        content = stored if isinstance(stored, bytes) else np.asarray(stored, dtype=np.float32).tobytes()
+        return content and hashlib.sha256(content).digest()
+    size = Path(stored).stat().st_size
+    if depth == 0:
+        return size
+    with Path(stored).open("rb") as file:
+        if depth == 2:
+            return hashlib.file_digest(file, "sha256").digest()
+        file.seek(size // 2)
+        return hash(file.read(GLANCE_BYTES))
