@@ -100,8 +100,8 @@ if TYPE_CHECKING:
     from .commands.predict import Predictions, predict
     from .commands.search import Match, search
     from .common.errors import JepaError, UsageError
+    from .common.rng import Draws
     from .data.loading import Sample
-    from .data.rng import Draws
     from .models.classifiers import JepaForImageClassification, JepaForVideoClassification
     from .models.dual_encoder import JepaDualEncoder
     from .models.encoder import JepaEncoder, JepaEncoderConfig
@@ -129,5 +129,5 @@ def __getattr__(name: str) -> Any:
 
 
 # For the same reason, our models and our pipeline are registered only once transformers is there to take them.
-register_post_import_hook(lambda _: import_module(f"{__name__}.backbones.registration"), "transformers")
+register_post_import_hook(lambda _: import_module(f"{__name__}.pretrained.registration"), "transformers")
 register_post_import_hook(lambda _: import_module(f"{__name__}.commands.video_pipeline"), "transformers.pipelines")

@@ -26,10 +26,10 @@ def test_every_module_is_in_a_layer():
     assert {path.name for path in PACKAGE.glob("*.py")} == {"__init__.py", "__main__.py"}
 
 
-def test_only_backbones_and_models_know_model_types():
+def test_only_the_folders_of_models_know_model_types():
     assert not [
         place
-        for place, node in nodes_outside("backbones", "models")
+        for place, node in nodes_outside("pretrained", "backbones", "models")
         if isinstance(node, ast.Compare | ast.Subscript | ast.Attribute) and "model_type" in words_in(node)
     ]
 
@@ -37,7 +37,7 @@ def test_only_backbones_and_models_know_model_types():
 def test_only_objectives_compare_an_objectives_name():
     compared = [
         (place, node)
-        for place, node in nodes_outside("objectives", "backbones", "models")
+        for place, node in nodes_outside("objectives", "pretrained", "backbones", "models")
         if isinstance(node, ast.Compare)
     ]
     assert compared and not [place for place, node in compared if words_in(node) & OBJECTIVES.keys()]

@@ -1,1 +1,1 @@
-"""Encoders: their `model.*` settings, what each family can do, and how saved models are loaded and exported."""
+"""The encoders that a run can build and train: their settings, and a wrapper for each family."""

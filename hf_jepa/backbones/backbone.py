@@ -3,7 +3,8 @@
 import inspect
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -28,6 +29,7 @@ class Backbone:
 
     model: Any
     is_resized: bool = False  # whether its input has another resolution than it was trained at
+    _found: dict[str, nn.Module] = field(default_factory=dict, init=False, repr=False)
 
     is_video: ClassVar[bool] = False
 
@@ -61,7 +63,7 @@ class Backbone:
             return states[:, 0]
         if pooling == "last4":
             # The last of them is `last_hidden_state`, and the others are normalised like it.
-            norm = getattr(self.model, "layernorm", nn.Identity())
+            norm = self._final_norm(pixel_values)
             earlier = output.hidden_states[1:][-JOINED_LAYERS:-1]
             layers = [norm(layer) if layer.shape == states.shape else layer for layer in earlier]
             return torch.cat([self._grid(layer, pixel_values).mean((1, 2)) for layer in (*layers, states)], dim=1)
@@ -83,6 +85,27 @@ class Backbone:
         if self.is_resized and "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters:
             options["interpolate_pos_encoding"] = True
         return options
+
+    def _final_norm(self, pixel_values: Tensor) -> nn.Module:
+        """The norm whose output is `last_hidden_state`, if any. Its name varies, so a pass is watched."""
+        if "norm" not in self._found:
+            outputs: dict[nn.Module, Tensor] = {}
+            with ExitStack() as hooks:
+                for module in self.model.modules():
+                    if "Norm" in type(module).__name__:
+                        hooks.enter_context(
+                            module.register_forward_hook(lambda norm, _, out: outputs.update({norm: out}))
+                        )
+                states = self.model(
+                    pixel_values=pixel_values[:1], **self.options(pixel_values[:1], "mean")
+                ).last_hidden_state
+            # That of a last block has been applied to its output already, as the other blocks' have.
+            in_blocks = {
+                inner for each in self.model.modules() if isinstance(each, nn.ModuleList) for inner in each.modules()
+            }
+            final = (norm for norm, out in outputs.items() if out is states and norm not in in_blocks)
+            self._found["norm"] = next(final, nn.Identity())
+        return self._found["norm"]
 
     def _grid(self, states: Tensor, pixel_values: Tensor) -> Tensor:
         """Arrange the patch features as (batch, rows, columns, width), without class and register tokens."""

@@ -2,16 +2,13 @@
 
 import json
 import re
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, NewType, get_args
+from typing import Annotated, Any, Literal, NamedTuple, NewType, get_args
 
 from pydantic import BeforeValidator
 
 from ..common.errors import UsageError, did_you_mean
 from ..common.settings import auto, setting
 from .mixer_settings import MIXER_KEYS, MixerSettings
-
-if TYPE_CHECKING:
-    from .backbone import TrainableBackbone
 
 SizeName = Literal["nano", "micro", "tiny", "small", "base", "large", "huge", "giant"]
 Architecture = Literal["jepa", "vit", "dinov2", "clip", "dinov3", "siglip", "resnet", "convnext"]
@@ -156,13 +153,6 @@ class ModelSettings(MixerSettings):
     )
 
     @property
-    def backbone(self) -> "type[TrainableBackbone]":
-        """The family of encoders that `architecture` names."""
-        from .kinds import ARCHITECTURES
-
-        return ARCHITECTURES[self.architecture.partition("/")[0]]
-
-    @property
     def has_given_shape(self) -> bool:
         """Whether other keys give the encoder's shape, so that no rule should choose `size`."""
         has_layers = bool(self.mixer_pattern) or len(self.mixer) > 1
@@ -199,8 +189,8 @@ class ModelSettings(MixerSettings):
 
     @property
     def can_whiten(self) -> bool:
-        """Whether whitening can be folded into the weights. Rotary positions and an attention pool rule that out."""
-        return self.backbone.can_whiten and self.architecture not in ("dinov3", "siglip")
+        """Whether whitening fits into the weights. It takes a ViT with no rotary positions or attention pool."""
+        return self.architecture in ("jepa", "vit", "dinov2", "clip")
 
     def can_whiten_patches(self, channels: int) -> bool:
         return self.can_whiten and not self.init_from and channels * self.patch_size**2 <= MAX_WHITENED_VALUES

@@ -53,7 +53,11 @@ def run_embed(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
     if [arguments.data, arguments.text, arguments.text_file].count(None) != 2:
         raise UsageError("Give one of DATA, --text and --text_file. See `hf-jepa embed --help`.")
     if arguments.data is None:
-        column = only_flags(flags, ("data.caption_column",)).get("data.caption_column")
+        column = only_flags(flags, () if arguments.text else ("data.caption_column",)).get("data.caption_column")
+        given = _model_options(arguments, {}) | {"window_step": arguments.window_step}
+        defaults = {"pooling": ("auto", "aligned"), "clips": (1,), "crops": (1,)}
+        if unused := [name for name, value in given.items() if value not in defaults.get(name, (None,))]:
+            raise UsageError(f"--{unused[0]} is for images and videos, and not for text. Leave it out.")
 
         from ..commands.embed_text import embed_text, embed_text_file
 

@@ -11,19 +11,21 @@ import numpy as np
 from accelerate import PartialState
 from torch import Tensor
 
-from ..backbones.saved_model import SavedModel
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
+from ..data.copies import copy_sets, thumbnail
+from ..data.groups import check_group_column, groups_of
 from ..data.reading import ImageReader
 from ..data.segmentation_masks import MaskFormat, check_fit
-from ..data.table import Item
+from ..data.table import Item, SampleTable
 from ..evaluation.dense.anomalies import CELLS, FALSE_ALARMS, Detection, PatchBank, heat_map, image_score
 from ..evaluation.dense.reading import WholeImages
 from ..evaluation.dense.views import DenseSubject, Resolution
 from ..evaluation.features.extraction import report_unreadable
 from ..evaluation.report.overlays import heat_overlay
 from ..evaluation.report.tables import SUBJECT_TITLES, markdown_table
+from ..pretrained.saved_model import SavedModel
 from .anomaly_data import AnomalyData
 from .options import ANOMALY_FLAGS
 from .shared import data_settings, start
@@ -91,7 +93,7 @@ def anomalies(
         "images": len(scores),
         "anomalies": int((scores > threshold).sum()),
     }
-    results |= {"good_images": len(bank.rows), "image_size": ours.view.side}
+    results |= {"good_images": len(bank.group_of), "image_size": ours.view.side}
     _say_threshold(results, len(bank.held_out))
     if path:
         outputs.write_csv(
@@ -113,17 +115,27 @@ class _Scorer:
         masked = [item for item in images.scored if item.mask and images.is_faulty(item) is not None]
         self.masks = MaskFormat.find(masked, reader.settings, marks_faults=True) if masked else None
         faulty = [item for item in images.scored if images.is_faulty(item)]
+        self.good, self.groups = self._grouped(images.good)
         if self.masks:
             say(f"The masks are {self.masks.describe()}.")
         if lacking := [item for item in faulty if not item.mask]:
             effect = "so their pixels are not scored" if self.masks else "so there is no pixel AUROC"
             say(f"Note: no mask was found for {len(lacking):,} of the {len(faulty):,} faulty images, {effect}.")
 
+    def _grouped(self, good: list[Item]) -> tuple[list[Item], dict[str, int]]:
+        """The readable good images, and the group of each by its name."""
+        read = [(item, thumbnail(image).numpy()) for item, image in self.read(good, "Looking for copies")]
+        table = SampleTable.of(item for item, _ in read)
+        copies = copy_sets(np.array([picture for _, picture in read]), np.zeros(len(read), dtype=int), FALSE_ALARMS)
+        check_group_column([table], self.read.settings)
+        groups = groups_of(table, self.read.settings, copies)
+        return list(table.items()), dict(zip(table.names(), groups.tolist(), strict=True))
+
     def bank(self, subject: DenseSubject) -> PatchBank:
         bank = PatchBank(len(self.images.good))
-        for _, image in self.read(self.images.good, f"Good images ({subject.subject.name})"):
-            bank.add(subject.grid(image), _key(image))
-        if len(bank.rows) < 2:
+        for item, image in self.read(self.good, f"Good images ({subject.subject.name})"):
+            bank.add(subject.grid(image), _key(image), self.groups[item.name])
+        if len(bank.held_out) < 2:
             raise UsageError("At least two different good images are needed, and twenty or more are better.")
         return bank
 
@@ -132,7 +144,7 @@ class _Scorer:
     ) -> Iterator[tuple[Item, Tensor, Tensor]]:
         """Yield each item with its pixels and its patches' distances, and add the labelled ones to `detection`."""
         for item, image in self.read(items, f"Scoring ({subject.subject.name})"):
-            distances = bank.distances(subject.grid(image), _key(image))
+            distances = bank.distances(subject.grid(image), bank.group_of.get(_key(image)))
             if (is_faulty := self.images.is_faulty(item)) is not None:
                 detection.add(distances, is_faulty, self._mask(item, image, is_faulty))
             yield item, image, distances
@@ -165,7 +177,7 @@ def _say_threshold(results: dict[str, Any], held_out: int) -> None:
     share = max(FALSE_ALARMS, 1 / (held_out + 1))
     above = f"{results['anomalies']:,} of {results['images']:,} images"
     say(f"{above} score above the threshold, {results['threshold']:.3g}.")
-    say(f"It was set on {held_out} good images, held out in turn. About {share:.0%} of new good ones will exceed it.")
+    say(f"It was set on {held_out} distinct good images. About {share:.0%} of new good ones will exceed it.")
 
 
 def _say_aurocs(by_subject: dict[str, dict[str, float]], detection: Detection, threshold: float) -> None:

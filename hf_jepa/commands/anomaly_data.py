@@ -7,10 +7,10 @@ from typing import Any
 from ..common.console import say
 from ..common.errors import UsageError, did_you_mean
 from ..common.outputs import Outputs
-from ..data.overlap import relabelled, shared_rows
-from ..data.rng import Purpose, generator
+from ..common.rng import Purpose, generator
 from ..data.settings import DataSettings
 from ..data.sources.masks import with_masks_beside
+from ..data.sources.overlap import relabelled, shared_rows
 from ..data.sources.source import Source, Split
 from ..data.table import Item, SampleTable, label_name
 from .shared import open_with_any_labels, sample_name, say_notes

@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..backbones.saved_model import SavedModel
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Place
@@ -12,6 +11,7 @@ from ..evaluation.baselines import Baseline, find_baselines
 from ..hub.files import OBJECTIVE_KEY
 from ..hub.lineage import Lineage
 from ..objectives import OBJECTIVES
+from ..pretrained.saved_model import SavedModel
 from ..recipe.yaml_file import RECIPE_FILE, read_recipe_file
 
 

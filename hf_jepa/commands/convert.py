@@ -8,10 +8,7 @@ from typing import Any
 from huggingface_hub import ModelCardData
 from torch import Tensor
 
-from ..backbones.export import export_models, export_processor, export_tokenizer
-from ..backbones.kinds import exported_kind
 from ..backbones.settings import SIZES, check_heads
-from ..backbones.weights import load_strictly, read_restricted_pickle
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs
@@ -23,6 +20,9 @@ from ..hub.usage import Readout
 from ..models import layouts
 from ..models.encoder import JepaEncoder, JepaEncoderConfig
 from ..models.predictor import JepaPredictor, JepaPredictorConfig
+from ..pretrained.export import export_models, export_processor, export_tokenizer
+from ..pretrained.kinds import exported_kind
+from ..pretrained.weights import load_strictly, read_restricted_pickle
 from ..recipe.reference_config import REFERENCE_BEHAVIOUR
 from ..recipe.schema import Recipe
 from ..run.checkpoint_model import export_of

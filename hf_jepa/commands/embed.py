@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from accelerate import PartialState
 
-from ..backbones.video_encoder import VideoEncoder, VideoViews
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
@@ -20,7 +19,14 @@ from ..data.sources.source import Split
 from ..data.streams import Stream
 from ..data.table import Fetched, Item, SampleTable
 from ..data.video.reading import ClipReader
-from ..evaluation.features.feature_files import ARRAY_SUFFIXES, SUFFIXES, Columns, index_path, write_features
+from ..evaluation.features.feature_files import (
+    SUFFIXES,
+    Columns,
+    files_beside,
+    write_features,
+)
+from ..pretrained.feature_spec import FeatureSpec
+from ..pretrained.video_encoder import VideoEncoder, VideoViews
 from .frozen_model import FrozenModel, splits_to_embed
 from .options import EMBED_FLAGS
 from .shared import data_settings, open_source
@@ -73,12 +79,13 @@ def embed(
         reader = encoder.prepare.reader
         splits = {name: Stream([partial(_windows, split, reader, window_step)]) for name, split in splits.items()}
     elif isinstance(encoder, VideoEncoder):
-        say(f"Of each video: {encoder.describe()}." + " For more of it, pass --clips or --window_step." * (clips == 1))
+        advice = " For more of it, pass --clips or --window_step." if clips == 1 else ""
+        say(f"Of each video: {encoder.describe()}.{advice}")
 
     batches = frozen.batches(splits, labelled, bool(window_step))
     if path is None:
         return _collect(list(batches))
-    write_features_file(outputs, path, batches, frozen.origin())
+    write_features_file(outputs, path, batches, frozen.spec())
     for _ in batches:  # The other processes encode their share for the one that writes.
         pass
     return None
@@ -86,18 +93,18 @@ def embed(
 
 def add_features_file(outputs: Outputs, out: Place) -> Path:
     path = outputs.add_file(out, "--out", SUFFIXES)
-    if path.suffix in ARRAY_SUFFIXES:
-        outputs.add_file(index_path(path), "--out")
+    for beside in files_beside(path):
+        outputs.add_file(beside, "--out")
     return path
 
 
 def write_features_file(
-    outputs: Outputs, path: Path, batches: Iterable[tuple[Columns, np.ndarray]], origin: dict[str, Any] | None = None
+    outputs: Outputs, path: Path, batches: Iterable[tuple[Columns, np.ndarray]], spec: FeatureSpec
 ) -> None:
     if PartialState().is_main_process:
         with outputs.writing_into(path.parent, last=path.name) as staging:
-            write_features(batches, staging / path.name, origin)
-        say(f"Wrote {path} and {index_path(path)}" if path.suffix in ARRAY_SUFFIXES else f"Wrote {path}")
+            write_features(batches, staging / path.name, spec)
+        say(f"Wrote {' and '.join(map(str, [path, *files_beside(path)]))}")
 
 
 def _windows(split: Split, reader: ClipReader, step_seconds: float) -> Iterator[Item]:

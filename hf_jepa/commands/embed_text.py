@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..backbones.saved_model import SavedModel
-from ..backbones.text_tower import TEXTS_AT_ONCE, embed_texts, load_tokenizer, tokenized
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
 from ..data.sources.lists import read_sentences
+from ..pretrained.feature_spec import FeatureSpec, sum_of_weights
+from ..pretrained.saved_model import SavedModel
+from ..pretrained.text_tower import TEXTS_AT_ONCE, embed_texts, load_tokenizer, tokenized
 from .embed import Embeddings, add_features_file, write_features_file
 from .options import EMBED_FLAGS
 from .shared import data_settings, start
@@ -50,5 +51,6 @@ def _embed(model: Place, texts: str | Sequence[str], outputs: Outputs, path: Pat
         say(f"Warning: {truncated:,} texts are cut off at the model's {tokenizer.model_max_length} tokens.")
     if path is None:
         return Embeddings(list(texts), None, embed_texts(dual, tokenizer, texts).numpy())
-    write_features_file(outputs, path, (({"id": part}, embed_texts(dual, tokenizer, part).numpy()) for part in parts))
+    batches = (({"id": part}, embed_texts(dual, tokenizer, part).numpy()) for part in parts)
+    write_features_file(outputs, path, batches, FeatureSpec(sum_of_weights(dual), "aligned"))
     return None

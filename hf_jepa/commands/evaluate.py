@@ -7,22 +7,18 @@ from typing import Any
 
 from accelerate import PartialState
 
-from ..backbones.encoder import Encoder
-from ..backbones.saved_model import SavedModel
-from ..backbones.text_tower import load_tokenizer
-from ..backbones.video_encoder import VideoEncoder, VideoViews
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
 from ..data.settings import OFF, DataSettings
 from ..data.sources.source import Source, Split
 from ..data.table import SampleTable
-from ..evaluation.advice import recommendation
-from ..evaluation.baselines import Baseline, cost_of
+from ..evaluation.advice import predict_command, recommendation
+from ..evaluation.baselines import Baseline
 from ..evaluation.comparison import Comparison, Standing
-from ..evaluation.evaluator import Stopwatch, Subject, merged
+from ..evaluation.evaluator import Subject, merged
 from ..evaluation.features.extraction import Extractor
-from ..evaluation.features.pixels import pixel_baseline, view_side
+from ..evaluation.features.pixels import pixel_baseline, thumbnails_of, view_side
 from ..evaluation.features.stored_features import StoredSplit, StoredSplits
 from ..evaluation.probes import DEFAULT_PROBES, PROBES
 from ..evaluation.probes.evaluator import Probes
@@ -32,6 +28,10 @@ from ..evaluation.text.evaluator import TextScores
 from ..evaluation.text.prompts import checked_prompts
 from ..evaluation.text.table import text_table
 from ..evaluation.text.tasks import Candidates, check_pairs
+from ..pretrained.encoder import Encoder
+from ..pretrained.saved_model import SavedModel
+from ..pretrained.text_tower import load_tokenizer
+from ..pretrained.video_encoder import VideoEncoder, VideoViews
 from .baselines import baselines_of
 from .evaluate_masks import masked_splits, score_masks
 from .labelled_data import check_cross_validation, check_labels, first_images, open_labelled_sources, train_and_test
@@ -89,13 +89,15 @@ def evaluate(
     video_views = VideoViews(clips, crops, num_frames)
     saved = SavedModel.find(model)
     saved.expect_its_data(settings, video_views)
-    pooling = saved.pooling(pooling)
+    asked_pooling, pooling = None if pooling == "auto" else pooling, saved.pooling(pooling)
     others = baselines_of(saved, baselines, can_score=train is not None)
     settings.expect_captions(train is None, "a probe")
     if train is None:
         saved.check_aligns_text("Probes need --train. Scoring without it needs")
         if test is None or amounts or tuple(probes) != DEFAULT_PROBES:
             raise UsageError("Give --test alone for retrieval and zero-shot scores, or --train for probes and shots.")
+        if asked_pooling not in (None, "aligned"):
+            raise UsageError("Retrieval and zero-shot scores take the pooling `aligned`. Leave --pooling out.")
         prompts = checked_prompts([prompts] if isinstance(prompts, str) else prompts)
         images, candidates = _captioned_split(test, settings, outputs)
         encoder, tokenizer = saved.load_encoder(settings, device, image_size, video_views), load_tokenizer(saved.name)
@@ -112,15 +114,17 @@ def evaluate(
     needs_labels = any(probe in PROBES for probe in probes)
     settings.label_column = settings.label_column if needs_labels else OFF
     sources = open_labelled_sources(
-        [train, *[test] * (test is not None)], settings, outputs, needs_labels, uses_masks=SEGMENT in probes
+        [train] if test is None else [train, test], settings, outputs, needs_labels, uses_masks=SEGMENT in probes
     )
     splits = train_and_test(sources, settings)
     first = first_images(splits[0])
     if tuple(probes) == DEFAULT_PROBES and len(first.class_names()) < 2 and first.has("mask"):
         probes = [SEGMENT]
     chosen = probes_named((probe for probe in probes if probe in PROBES), label_type=settings.label_type)
-    if amounts and not chosen:
-        raise UsageError("shots are for the probes on labels, and not for the segment probe.")
+    if (amounts or asked_pooling) and not chosen:
+        raise UsageError("shots and pooling are for the probes on labels, and not for the segment probe.")
+    if settings.ignore_index and SEGMENT not in probes:
+        raise UsageError(f"data.ignore_index is for masks. Add {SEGMENT} to --probes, or leave it out.")
     if chosen:
         _check_probes(chosen, splits, sources[0], amounts, settings)
     if SEGMENT in probes and settings.is_video:
@@ -129,7 +133,13 @@ def evaluate(
 
     encoder = saved.load_encoder(settings, device, image_size, video_views)
     extract = Extractor(encoder.prepare.reader, (), pooling, batch_size or encoder.batch_size, workers)
-    results = _score_probes(encoder, extract, chosen, splits, others, amounts) if chosen else {}
+    results = {}
+    if chosen:
+        models = [other.loaded(encoder.prepare.reader.settings, encoder.image_size, device) for other in others]
+        if models:
+            smallest = min(each.image_size for model in models for each in model.encoders.values())
+            models.insert(0, Baseline.of(saved, encoder, asked_pooling, 0 if image_size else smallest))
+        results = _score_probes(encoder, extract, chosen, splits, models, amounts)
     if masked and PartialState().is_main_process:
         results = merged(results, score_masks(encoder, *masked, others, image_size))
     if json_path:
@@ -157,38 +167,34 @@ def _score_probes(
     extract: Extractor,
     chosen: dict[str, Probe],
     splits: list[Split],
-    others: list[Baseline],
+    models: list[Baseline],
     amounts: dict[str, float],
 ) -> dict[str, Any]:
-    device = PartialState().device
+    """If there are other models to compare with, `models` has the encoder and then those."""
     pixels = pixel_baseline(view_side(first_images(splits[0]), encoder.prepare.reader))
-    subjects = [*_subjects(encoder), pixels]
-    others = [other.loaded(encoder.prepare.reader.settings, encoder.image_size, device) for other in others]
-    every_subject = [*subjects, *(subject for other in others for subject in other.encoders)]
-    extract = replace(extract, subjects=every_subject)
+    subjects, thumbnails = [*_subjects(encoder)[1 if models else 0 :], pixels], thumbnails_of(pixels)
+    extract = replace(extract, subjects=[*subjects, thumbnails, *(each for model in models for each in model.encoders)])
     with features_folder() as scratch:
         fitted = StoredSplit.extract_from(splits[0], "train", extract, scratch)
         scored = StoredSplit.extract_from(splits[1], "test", extract, scratch) if splits[1:] else None
         if not PartialState().is_main_process:
             return {}  # Waiting for the probes could exceed the process group's timeout.
-        views = encoder.describe() if isinstance(encoder, VideoEncoder) else ""
-        evaluator = Probes(StoredSplits(fitted, scored, views), chosen, pixels)
-        if evaluator.repeats:
-            say(f"Warning: {evaluator.repeats:,} test images are also training images, which flatters the scores.")
-        results = evaluator.compare_with(subjects, others)
-        if amounts:
-            results["low_shot"] = {
-                name: evaluator.compare_with_few_labels(subjects, amount, others) for name, amount in amounts.items()
-            }
-    results["image_size"] = encoder.image_size
-    if others:
-        results |= cost_of(subjects[0], encoder.backbone.model)
+        stored = StoredSplits(
+            fitted, scored, thumbnails, encoder.describe() if isinstance(encoder, VideoEncoder) else ""
+        )
+        stored.pooling = "" if models else extract.pooling  # Each has its own.
+        for warning in stored.warnings:
+            say(f"Warning: {warning}")
+        results = Probes(stored, chosen).compare_with(subjects, models, amounts)
+    results = {"image_size": encoder.image_size, **results, "warnings": stored.warnings}
+    if models:
         results["recommendation"] = recommendation(results)
+        results["recommendation"]["command"] = predict_command(results, models[0].saved.name)
     return results
 
 
 def _subjects(encoder: Encoder) -> list[Subject]:
-    return [replace(Subject.of(encoder), encode=Stopwatch(encoder)), Subject.of(encoder.untrained(), "untrained")]
+    return [Subject.of(encoder), Subject.of(encoder.untrained(), "untrained")]
 
 
 def report_scores(results: dict[str, Any]) -> None:
@@ -202,7 +208,8 @@ def report_scores(results: dict[str, Any]) -> None:
         say(f"\n{segmentation_table(results)}")
     _say_comparisons(results)
     if "recommendation" in results:
-        say(f"\n{results['recommendation']['text']}")
+        say(f"\n{results['recommendation']['text']} To label new images with it:")
+        say(f"  {results['recommendation']['command']}")
 
 
 def _say_probes(results: dict[str, Any]) -> None:
@@ -211,6 +218,8 @@ def _say_probes(results: dict[str, Any]) -> None:
         sizes = f"{results['test_images']:,} test samples; fitted to {scores['train_images']:,}{share}"
         if results["is_cross_validated"]:
             sizes = f"{results['test_images']:,} samples, each scored against the others"
+        if results["test_groups"] < results["test_images"]:
+            sizes += f"; {results['test_groups']:,} groups of copies, frames or spans"
         say(f"\n{sizes}; 95% intervals")
         say(score_table(scores))
     say("\n" + "\n".join(f"{probe}: {protocol}" for probe, protocol in results["protocols"].items()))

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from ..backbones.encoder import Encoder
 from ..common.console import say
 from ..common.errors import UsageError
 from ..data.groups import every_nth, groups_of
@@ -20,6 +19,7 @@ from ..evaluation.dense.segmentation import CELLS, MIOU, Segmentation, masked_ro
 from ..evaluation.dense.views import DenseSubject, Resolution
 from ..evaluation.evaluator import Measurement
 from ..evaluation.features.extraction import report_unreadable
+from ..pretrained.encoder import Encoder
 
 MAX_FITTED_IMAGES, MAX_MASKS_LOOKED_AT = 1000, 5000
 HELD_OUT_EVERY = 5

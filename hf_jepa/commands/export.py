@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..backbones.onnx_graph import INPUT, Graph, check_installed
-from ..backbones.saved_model import SavedModel
 from ..common.console import say
 from ..common.errors import JepaError, UsageError
 from ..common.outputs import Outputs, Place
 from ..common.processes import on_main_process
 from ..data.settings import DataSettings
 from ..hub.usage import POOLING_WORDS
+from ..pretrained.onnx_graph import INPUT, Graph, check_installed
+from ..pretrained.saved_model import SavedModel
 from .export_backbone import export_backbone
 from .options import EXPORT_FORMATS, EXPORT_POOLINGS
 from .shared import start
@@ -26,8 +26,9 @@ NOTES = """\
 
 `{input}` is {dtype}, of shape (batch, {channels}, {size}, {size}). The batch may have any size.
 
-1. {reading}
-2. {resizing}
+1. Turn the image upright, by its EXIF orientation.
+2. {reading}
+3. {resizing}
 
 The graph normalises the values itself.
 
@@ -115,7 +116,7 @@ def _notes(name: str, graph: Graph) -> str:
         channels=data.num_channels,
         size=size,
         reading=_reading(data),
-        resizing=resize * (not data.native_crop) + crop,
+        resizing=crop if data.native_crop else resize + crop,
         outputs="\n".join(outputs),
     )
 
@@ -124,6 +125,9 @@ def _reading(data: DataSettings) -> str:
     bands = f"the bands {', '.join(map(str, data.bands))}, counted from 1" if data.bands else "all bands"
     if not data.high_precision:
         return f"Read {bands if data.bands else 'the image as red, green and blue'}, with values from 0 to 255."
+    scale = "Divide integers of 8 or 16 bits by the largest value of their type."
     if data.intensity_window:
-        return "Read {}. Map {:g} to 0 and {:g} to 1, and clip to that range.".format(bands, *data.intensity_window)
-    return f"Read {bands}. Divide integers of 8 or 16 bits by the largest value of their type. Make any NaN 0."
+        scale = "Map {:g} to 0 and {:g} to 1, and clip to that range.".format(*data.intensity_window)
+    return (
+        f"Read {bands}. {scale} Then make 0 of all that stood for no data: NaN, the file's marker, or one like -9999."
+    )

@@ -5,14 +5,14 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from ..backbones.export import export_processor
-from ..backbones.feature_maps import difference, write_backbone
-from ..backbones.saved_model import SavedModel
 from ..common.console import say
 from ..common.errors import JepaError
 from ..common.outputs import Outputs
 from ..hub.files import CARD_FILE, CONFIG_FILE, MODEL_PLACEHOLDER
 from ..hub.lineage import Lineage, lineage_metadata
+from ..pretrained.export import export_processor
+from ..pretrained.feature_maps import difference, write_backbone
+from ..pretrained.saved_model import SavedModel
 
 LARGEST_ERROR = 1e-3  # as a share of the largest feature
 CARD = """\

@@ -4,14 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 
-from ..backbones.encoder import Encoder
-from ..backbones.saved_model import SavedModel
-from ..backbones.video_encoder import VideoViews
 from ..common.errors import UsageError
 from ..common.outputs import Place
 from ..data.formats import UnreadableFiles
@@ -21,6 +17,10 @@ from ..data.table import SampleTable
 from ..evaluation.evaluator import Subject
 from ..evaluation.features.extraction import Extractor, report_unreadable
 from ..evaluation.features.feature_files import Columns
+from ..pretrained.encoder import Encoder
+from ..pretrained.feature_spec import FeatureSpec
+from ..pretrained.saved_model import SavedModel
+from ..pretrained.video_encoder import VideoViews
 from .options import POOLINGS
 from .shared import start
 
@@ -69,11 +69,8 @@ class FrozenModel:
         size = self.batch_size or encoder.batch_size
         return Extractor(encoder.prepare.reader, [subject], self.pooling, size, self.workers)
 
-    def origin(self) -> dict[str, Any]:
-        """What must be the same for two sets of features to compare. The weights are told by a sum."""
-        tensors = (self.encoder.dual or self.encoder.backbone.model).state_dict().values()
-        weights = math.fsum(float(tensor.detach().cpu().double().abs().sum()) for tensor in tensors)
-        return {"pooling": self.pooling, "image_size": self.image_size, "weights": weights}
+    def spec(self) -> FeatureSpec:
+        return FeatureSpec.of(self.encoder, self.pooling)
 
     def batches(
         self, splits: dict[str, Split], labelled: bool = False, are_windows: bool = False

@@ -9,9 +9,6 @@ import numpy as np
 import torch
 from accelerate import PartialState
 
-from ..backbones.encoder import Encoder
-from ..backbones.saved_model import SavedModel
-from ..backbones.video_encoder import VideoViews
 from ..common.atomic import atomic_file, writing_to
 from ..common.console import progress_bar
 from ..common.errors import UsageError
@@ -24,6 +21,9 @@ from ..evaluation.generation.fidelity import INCEPTION, FeatureNetwork, Statisti
 from ..evaluation.generation.real_images import shrunk
 from ..evaluation.generation.sampling import gather_in_order, generated, own_batches
 from ..evaluation.report.pictures import to_picture
+from ..pretrained.encoder import Encoder
+from ..pretrained.saved_model import SavedModel
+from ..pretrained.video_encoder import VideoViews
 from .options import IMAGE_READING_FLAGS
 from .shared import data_settings, open_source, start
 

@@ -6,12 +6,12 @@ from typing import Any
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs
-from ..data.groups import held_out_rows
-from ..data.label_formats import label_counts
+from ..data.groups import check_group_column, held_out_rows
 from ..data.label_types import open_labelled
-from ..data.overlap import named_like, shared_rows
 from ..data.settings import DataSettings
-from ..data.sources.source import Listings, Source, Split
+from ..data.sources.label_formats import label_counts
+from ..data.sources.overlap import named_like, overlapping_rows
+from ..data.sources.source import OTHER_HELD_OUT_WORDS, Listings, Source, Split
 from ..data.table import SampleTable
 from ..evaluation.features.labelled_features import MAX_CROSS_VALIDATED
 from .shared import open_with_any_labels, say_notes
@@ -55,13 +55,15 @@ def open_labelled_sources(
         return _Sources([open_with_any_labels(data, settings, outputs, listings) for data in places], has_train)
 
     sources = open_labelled(open_all, settings, needs_labels).sources
+    if settings.group_column:
+        check_group_column(map(first_images, sources[0].splits.values()), settings)
     return [say_notes(source, uses_masks) for source in sources]
 
 
 def train_and_test(sources: list[Source], settings: DataSettings) -> list[Split]:
     """Find the training and the test split in one source or two. Of one without a test split, return only the first."""
     fitted = sources[0].split(settings.split or "train")
-    wanted = [settings.eval_split] if settings.eval_split else ["test", "validation"]
+    wanted = [settings.eval_split] if settings.eval_split else ["test", "validation", *OTHER_HELD_OUT_WORDS]
     scored: Split
     if settings.holdout:
         if sources[1:] or not isinstance(fitted, SampleTable):
@@ -78,7 +80,7 @@ def train_and_test(sources: list[Source], settings: DataSettings) -> list[Split]
                 raise
             return [fitted]
     if isinstance(fitted, SampleTable) and isinstance(scored, SampleTable):
-        scored, shared = named_like(scored, fitted), list(shared_rows(fitted, scored))
+        scored, shared = named_like(scored, fitted), overlapping_rows(fitted, scored)
         if 0 < 2 * len(shared) <= len(fitted):  # With more, the user means to score on them, and gets a warning.
             say(f"Left out {len(shared):,} training files that are also test files.")
             fitted = fitted.without(shared)

@@ -14,6 +14,7 @@ _READING_KEYS = (
     "image_column",
     "label_column",
     "root",
+    "mask_name",
     "spans",
     "streaming",
     "shrink_to",
@@ -27,12 +28,11 @@ SHOW_FLAGS = ("data.frame_rate", "data.frame_stride", "data.folder_frame_rate")
 _BAND_FLAGS = ("data.bands", "data.intensity_window")
 EMBED_FLAGS = (*READING_FLAGS, *_BAND_FLAGS, "data.caption_column")
 _SCORING_KEYS = ("label_type", "eval_split", "holdout", "holdout_seed", "group_column", *CAPTION_KEYS)
-_MASK_FLAGS = ("data.ignore_index", "data.mask_name")
-EVAL_FLAGS = (*READING_FLAGS, *_BAND_FLAGS, *_MASK_FLAGS, *(f"data.{key}" for key in _SCORING_KEYS))
+EVAL_FLAGS = (*READING_FLAGS, *_BAND_FLAGS, "data.ignore_index", *(f"data.{key}" for key in _SCORING_KEYS))
 SEARCH_FLAGS = tuple(flag for flag in (*READING_FLAGS, *_BAND_FLAGS) if flag != "data.label_column")
-PREDICT_FLAGS = (*READING_FLAGS, *_BAND_FLAGS, "data.label_type")
+PREDICT_FLAGS = (*READING_FLAGS, *_BAND_FLAGS, "data.label_type", "data.group_column")
 ANOMALY_FLAGS = tuple(
     flag
-    for flag in (*IMAGE_READING_FLAGS, *_BAND_FLAGS, *_MASK_FLAGS)
+    for flag in (*IMAGE_READING_FLAGS, *_BAND_FLAGS, "data.ignore_index", "data.group_column")
     if flag not in ("data.spans", "data.streaming", "data.shrink_to")
 )

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..backbones.heads import targets_of
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.fast_linear import use_fast_linears
@@ -21,13 +20,21 @@ from ..data.settings import OFF
 from ..data.sources.source import Split
 from ..data.table import SampleTable
 from ..data.targets import Targets
+from ..evaluation.baselines import Baseline, Splits, chosen_variant
 from ..evaluation.evaluator import Subject
-from ..evaluation.features.labelled_features import FOLDS, count_repeats
-from ..evaluation.features.stored_features import StoredSplit
-from ..evaluation.metrics import ERROR, metric_of
-from ..evaluation.probes.predictor import Predictor
+from ..evaluation.features.labelled_features import FOLDS, MAX_CROSS_VALIDATED, LabelledFeatures
+from ..evaluation.features.pixels import pixel_baseline, thumbnails_of, view_side
+from ..evaluation.features.stored_features import StoredSplit, StoredSplits
+from ..evaluation.metrics import ERROR, METRICS, interval_of, metric_of, recalls, reported
+from ..evaluation.probes import DEFAULT_PROBES
+from ..evaluation.probes.evaluator import Probes
+from ..evaluation.probes.linear import LinearFit, fit_linear
+from ..evaluation.probes.probe import probes_named
+from ..evaluation.report.tables import recall_lines
+from ..hub.usage import POOLING_WORDS
+from ..pretrained.heads import targets_of
 from .frozen_model import FrozenModel, splits_to_embed
-from .labelled_data import check_labels, open_labelled_sources
+from .labelled_data import check_labels, first_images, open_labelled_sources
 from .options import PREDICT_FLAGS
 from .saved_classifier import NewClassifier
 from .shared import data_settings, features_folder, open_source, sample_name
@@ -78,15 +85,18 @@ def predict(
     splits = splits_to_embed(open_source(data, unlabelled, outputs), settings)
 
     head: Callable[[Tensor], Tensor]
+    expected: dict[str, Any]
     if train is None:
         targets, head, expected = _use_classifier(frozen), torch.clone, {}
     else:
         classifier = None if folder is None else NewClassifier.plan(frozen, outputs, folder, pooling in (None, "auto"))
         labelled = _labelled_split(train, frozen, outputs)
-        targets, predictor = _fit(labelled, frozen, classifier)
-        head, expected = predictor.layer, predictor.expected
+        if classifier:
+            classifier.match()
+        targets, layer, expected = _fit(labelled, frozen, may_choose=pooling in (None, "auto") and not classifier)
+        head = layer
         if classifier and PartialState().is_main_process:
-            classifier.write(targets, predictor.layer, _expectation(expected))
+            classifier.write(targets, layer, _expectation(expected))
 
     ids, labels, confidences = list[str | int](), list[Any](), list[float]()
     for columns, features in frozen.batches(splits):
@@ -108,6 +118,8 @@ def _check_classifier(frozen: FrozenModel, save: Place | None, pooling: str | No
         raise UsageError(f"{saved.name} is no image classifier. Give labelled samples to learn from as --train.")
     if save is not None or pooling not in (None, "auto"):
         raise UsageError("--save and --pooling are for a model that is fitted to --train.")
+    if unused := frozen.settings.changed(("label_column", "label_type", "group_column")):
+        raise UsageError(f"data.{unused[0]} is for the labels in --train. Leave it out.")
 
 
 def _use_classifier(frozen: FrozenModel) -> Targets:
@@ -136,29 +148,72 @@ def _labelled_split(train: Any, frozen: FrozenModel, outputs: Outputs) -> Split:
     return split
 
 
-def _fit(labelled: Split, frozen: FrozenModel, classifier: NewClassifier | None) -> tuple[Targets, Predictor]:
-    if classifier:
-        classifier.match()
+def _fit(labelled: Split, frozen: FrozenModel, may_choose: bool) -> tuple[Targets, nn.Linear, dict[str, Any]]:
+    """Fit the linear probe, and say what to expect of it. If it `may_choose`, it pools as `eval` would."""
+    pixels = pixel_baseline(view_side(first_images(labelled), frozen.extractor.reader))
+    thumbnails, model = thumbnails_of(pixels), Baseline.of(frozen.saved, frozen.encoder, None)
+    has_choice = may_choose and len(model.poolings) > 1 and frozen.pooling in model.poolings
+    [subject] = model.encoders if has_choice else frozen.extractor.subjects
+    fitted = None
     with features_folder() as scratch:
-        stored = StoredSplit.extract_from(labelled, "train", frozen.extractor, scratch)
-        if len(set(stored.labels)) < 2:
+        train = StoredSplit.extract_from(
+            labelled, "train", replace(frozen.extractor, subjects=[subject, thumbnails]), scratch
+        )
+        if len(train.rows.class_names()) < 2:
             raise UsageError("The training samples that can be read all have the same label.")
-        targets = Targets.of(frozen.settings.label_type, sorted(stored.labels))
-        predictor = None
         if PartialState().is_main_process:
-            rows = stored.labelled(frozen.extractor.subjects[0], targets)
-            if repeats := count_repeats(rows, None):
-                say(f"Warning: {repeats:,} training samples repeat others, which flatters the expected score.")
-            predictor = Predictor.fit(rows)
-            say(_expectation(predictor.expected))
-            if predictor.expected["interval"][0] <= predictor.expected["chance"]:
-                say("Warning: the model is not clearly better than that. Label more samples, or try another encoder.")
-    if frozen.settings.has_classes and (
-        rare := [name for name, count in Counter(stored.labels).most_common()[::-1] if count < FOLDS]
-    ):
-        say(f"Warning: some classes have fewer than {FOLDS} samples, such as {', '.join(rare[:NAMED_CLASSES])}.")
-    [shared] = broadcast_object_list([predictor])
-    return targets, shared
+            stored = StoredSplits(train, None, thumbnails)
+            rows, pooling = stored.train_and_test(subject)[0], frozen.pooling
+            if has_choice:
+                probes = Probes(
+                    stored, probes_named(DEFAULT_PROBES, frozen.settings.label_type), queries_are_test=False
+                )
+                form = chosen_variant(model.score(lambda _: _for_choosing(rows), probes.measure_variant).variants)
+                pooling, (_, (rows, _)) = (
+                    form.pooling,
+                    model.splits_of(form._replace(center=None), stored.train_and_test),
+                )
+                say(f"The features are {POOLING_WORDS[pooling]}, which scored best on the labels.")
+            fit = fit_linear(rows)
+            fitted = stored.targets, fit.model.as_layer(), _expected(fit, stored) | {"pooling": pooling}
+    [(targets, layer, expected)] = broadcast_object_list([fitted])
+    if has_choice:
+        frozen.pooling = expected["pooling"]
+        frozen.extractor = replace(frozen.extractor, pooling=frozen.pooling)
+    for line in [
+        _expectation(expected),
+        *recall_lines(expected),
+        *(f"Warning: {each}" for each in expected["warnings"]),
+    ]:
+        say(line)
+    return targets, layer, expected
+
+
+def _for_choosing(rows: LabelledFeatures) -> Splits:
+    if len(rows) <= MAX_CROSS_VALIDATED or not (held_out := rows.for_validation()).any():
+        return rows, None
+    return rows.take(~held_out), rows.take(held_out)
+
+
+def _expected(fit: LinearFit, stored: StoredSplits) -> dict[str, Any]:
+    """The cross-validated scores, with their warnings."""
+    scored, targets = fit.held_out, stored.targets
+    metric, warnings = METRICS[targets.label_type], []
+    scores = metric.scores(metric.name, fit.predictions, scored.labels, scored.groups)
+    expected: dict[str, Any] = {"metric": metric.name, **reported(scores, [metric.name])}
+    expected |= {"interval": interval_of(scores, metric.name, len(scored)), "chance": metric.chance(scored.labels)}
+    expected |= {"train_images": stored.sizes[0], "train_groups": stored.queries.group_count}
+    if expected["interval"][0] <= expected["chance"]:
+        warnings.append("The model is not clearly better than that. Label more samples, or try another encoder.")
+    if targets.label_type == "multiclass":
+        names = [targets.names[label] for label in scored.labels]
+        expected["recall"] = {"linear": recalls(fit.predictions == scored.labels, names)}
+        counts = Counter(label for label, _ in set(zip(stored.queries.labels, stored.queries.groups, strict=True)))
+        if rare := sorted(str(name) for name, count in counts.items() if count < FOLDS):
+            warnings.append(
+                f"Some classes have fewer than {FOLDS} samples or groups, such as {', '.join(rare[:NAMED_CLASSES])}."
+            )
+    return expected | {"warnings": warnings}
 
 
 def _expectation(expected: dict[str, Any]) -> str:
@@ -169,8 +224,11 @@ def _expectation(expected: dict[str, Any]) -> str:
         if (error := expected.get(metric.name + ERROR)) is not None
         else ""
     )
+    samples = f"{expected['train_images']:,} labelled samples"
+    if expected["train_groups"] < expected["train_images"]:
+        samples += f" in {expected['train_groups']:,} groups"
     return (
-        f"By cross-validation on {expected['train_images']:,} labelled samples, expect {metric.title} {score}{error}. "
+        f"By cross-validation on {samples}, expect {metric.title} {score}{error}. "
         f"{metric.guess.capitalize()} would get {metric.title} {metric.text(expected['chance'])}."
     )
 

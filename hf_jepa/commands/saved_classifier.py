@@ -9,10 +9,6 @@ import torch
 from huggingface_hub import ModelCardData
 from torch import Tensor, nn
 
-from ..backbones.export import export_models, export_processor
-from ..backbones.heads import head_config, last_layers
-from ..backbones.kinds import exported_kind, trained_backbone
-from ..backbones.parent import Parent
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs
@@ -21,6 +17,10 @@ from ..evaluation.evaluator import Subject
 from ..hub.files import CARD_FILE, CONFIG_FILE, LABEL_TYPE_KEY, MODEL_PLACEHOLDER
 from ..hub.lineage import lineage_metadata
 from ..hub.usage import Readout
+from ..pretrained.export import export_models, export_processor
+from ..pretrained.heads import head_config, last_layers
+from ..pretrained.kinds import exported_kind, trained_backbone
+from ..pretrained.parent import Parent
 from ..training.progress import Progress
 from .frozen_model import FrozenModel
 

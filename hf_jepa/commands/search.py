@@ -1,6 +1,5 @@
 """`hf-jepa search`: the samples that are most like given ones, or like each other."""
 
-import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -19,9 +18,10 @@ from ..common.outputs import Outputs, Place
 from ..common.settings import listed
 from ..data.formats import UnreadableFiles
 from ..data.settings import OFF
-from ..evaluation.features.feature_files import index_path, write_features
+from ..evaluation.features.feature_files import files_beside, write_features
 from ..evaluation.features.gallery import FeatureFile
 from ..evaluation.features.neighbours import nearest_rows
+from ..pretrained.video_encoder import VideoViews
 from .frozen_model import FrozenModel, splits_to_embed
 from .options import SEARCH_FLAGS
 from .shared import data_settings, features_folder, open_source, sample_name
@@ -64,13 +64,17 @@ def search(
         raise UsageError("A search compares one vector for each sample, so it cannot take the pooling `dense`.")
     outputs = Outputs()
     path = None if out is None else outputs.add_file(out, "--out", [".csv"])
-    gallery, settings = FeatureFile.find(data), data_settings(data_options, SEARCH_FLAGS)
-    if gallery:
-        outputs.check_inputs([gallery.path, index_path(gallery.path)])
+    if gallery := FeatureFile.find(data):
+        outputs.check_inputs([gallery.path, *files_beside(gallery.path)])
+    pooling, views = None if pooling == "auto" else pooling, None
+    if gallery and (spec := gallery.spec):  # A query is read as the gallery was.
+        if image_size and spec.image_size is None and spec.pooling != "aligned":
+            raise UsageError(f"{gallery.path} was made at the model's own image_size. Leave --image_size out.")
+        pooling, image_size, views = pooling or spec.pooling, image_size or spec.image_size, VideoViews(**spec.views)
+        data_options = {**(spec.reading or {}), **data_options}
+    settings = data_settings(data_options, SEARCH_FLAGS)
     settings.label_column = OFF
-    origin = gallery.origin if gallery else {}
-    pooling = origin.get("pooling") if pooling in (None, "auto") else pooling
-    frozen = FrozenModel.find(model, settings, pooling, image_size or origin.get("image_size"), batch_size, num_workers)
+    frozen = FrozenModel.find(model, settings, pooling, image_size, batch_size, num_workers, views)
     splits = None if gallery else splits_to_embed(open_source(data, settings, outputs), settings)
     queries = None if like is None else _embed_queries(like, frozen, gallery, outputs)
 
@@ -100,19 +104,28 @@ def _embed_queries(
     are_places = all(isinstance(each, str | os.PathLike) for each in given)
     if not given:
         raise UsageError("like is empty. To find near-duplicates, leave it out.")
-    if gallery and gallery.origin:
-        _check_origin(gallery, frozen)
+    if gallery:
+        _check_spec(gallery, frozen)
     settings = frozen.settings.model_copy(update={"image_column": None, "root": None})
     ids, features = list[str | int](), []
     for place in given if are_places else [like]:
         is_one_file = are_places and Path(place).expanduser().is_file()
-        for split in open_source(place, settings, outputs).splits.values():
+        splits = open_source(place, settings, outputs).splits
+        for name, split in splits.items():
             failures = UnreadableFiles(1)
             batches = list(frozen.extractor(split, failures))
             if failures.reasons:
                 raise failures.error("An image to search for cannot be read")
-            own = [item.id for batch in batches for item in batch.items]
-            ids += [os.fspath(place)] if is_one_file and own == [Path(place).name] else own
+            items = [item for batch in batches for item in batch.items]
+            own = [
+                sample_name({"id": item.name if item.span else item.id, "split": len(splits) > 1 and name})
+                for item in items
+            ]
+            if is_one_file and own == [Path(place).name]:
+                own = [os.fspath(place)]
+            elif are_places and len(given) > 1:  # Two folders may have files of the same name.
+                own = [f"{os.fspath(place).rstrip('/')}/{id}" for id in own]
+            ids += own
             features += [batch.features[0] for batch in batches]
     if gallery and features[0].shape[1] != gallery.width:
         raise UsageError(
@@ -122,13 +135,15 @@ def _embed_queries(
     return ids, torch.from_numpy(np.concatenate(features)).to(frozen.device)
 
 
-def _check_origin(gallery: FeatureFile, frozen: FrozenModel) -> None:
-    then, now = gallery.origin, frozen.origin()
-    if not math.isclose(then["weights"], now["weights"], rel_tol=1e-9):
+def _check_spec(gallery: FeatureFile, frozen: FrozenModel) -> None:
+    if gallery.spec is None:
+        say(
+            f"Warning: {gallery.path} does not say how it was made. The matches hold only for the same model and flags."
+        )
+    elif not gallery.spec.has_model_of(now := frozen.spec()):
         raise UsageError(f"{gallery.path} was not made by {frozen.saved.name}. Give the model that `embed` had.")
-    for key in ("pooling", "image_size"):
-        if then[key] != now[key]:
-            raise UsageError(f"{gallery.path} was made with another {key}. Leave --{key} out.")
+    elif flags := gallery.spec.differing_flags(now):
+        raise UsageError(f"{gallery.path} was made with another {flags[0]}. Leave --{flags[0]} out.")
 
 
 def _nearest(gallery: FeatureFile, ids: list[str | int], queries: Tensor, top: int) -> list[Match]:

@@ -10,15 +10,15 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from ..backbones.encoder import Encoder
-from ..backbones.saved_model import SavedModel
-from ..backbones.video_encoder import VideoEncoder, VideoViews
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
 from ..data.formats import UnreadableImage
 from ..data.table import Item
 from ..evaluation.report.pictures import pca_maps, similarity_map, to_picture
+from ..pretrained.encoder import Encoder
+from ..pretrained.saved_model import SavedModel
+from ..pretrained.video_encoder import VideoEncoder, VideoViews
 from .decodings import decodings
 from .options import SHOW_FLAGS
 from .shared import data_settings, start

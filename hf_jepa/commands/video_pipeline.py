@@ -9,12 +9,12 @@ import torch
 from transformers import AutoModel, Pipeline, VideoClassificationPipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
-from ..backbones.video_encoder import VideoViews, views_reader
 from ..data.settings import DataSettings
 from ..data.sources.files import File
 from ..data.table import Fetched, Item
 from ..data.video.frames import Frames, is_frame
 from ..hub.files import RUN_ID_KEY
+from ..pretrained.video_encoder import VideoViews, views_reader
 
 TASK = "video-feature-extraction"
 

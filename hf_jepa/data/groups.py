@@ -4,42 +4,80 @@ import hashlib
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from ..common.errors import UsageError
+from ..common.rng import Purpose, generator
+from .copies import copy_sets, thumbnail
 from .formats import UnreadableImage
-from .reading import as_unreadable
-from .rng import Purpose, generator
+from .reading import ImageReader, as_unreadable
 from .settings import OFF, DataSettings
 from .table import UNLABELLED, Labels, SampleTable
 
 MIN_CLIPS = 3
 MAX_SEARCHED_FOR_COPIES = 200_000
 GLANCE_BYTES = 4096
+MAX_DECODED, MAX_DECODED_BYTES, LEAST_DECODED_SIDE = 5000, 10**9, 32  # to find near copies before a holdout
+MOST_LEFT_OUT = 0.9  # of a test split
 
 
-def groups_of(table: SampleTable, settings: DataSettings) -> np.ndarray:
-    """Number each row's group: by `data.group_column`, or else by its video, its clip's folder and its exact copies.
+def groups_of(table: SampleTable, settings: DataSettings, copies: list[list[int]] | None = None) -> np.ndarray:
+    """Number each row's group: by `data.group_column`, or else by its video and its clip's folder, and by its copies.
 
-    Those are numbered by their first rows, so a table without any has the groups 0, 1, 2 and so on.
+    `copies` are lists of rows, from `copy_sets`. Without them, only files with the same bytes are copies. Groups are
+    numbered by their first rows, so a table without any has the groups 0, 1, 2 and so on.
     """
     if settings.group_column == OFF:
         return np.arange(len(table))
+    links: list[list[Hashable]] = [[file or id for file, id in zip(table.files(), table.columns["id"], strict=True)]]
     if settings.group_column:
-        return _named_groups(table, settings.group_column)
-    links = [table.columns["id"].tolist(), [] if settings.is_video else _clip_folders(table, settings.has_classes)]
-    if len(table) <= MAX_SEARCHED_FOR_COPIES:
+        links = [table.columns["group"].tolist()]
+    elif not settings.is_video:
+        links.append(_clip_folders(table, settings.has_classes))
+    if copies is None and len(table) <= MAX_SEARCHED_FOR_COPIES:
         links.append(_contents(table))
-    return _connected(len(table), links)
+    return _connected(len(table), links, copies or [])
+
+
+def scored_groups(parts: Sequence[SampleTable], thumbnails: np.ndarray, settings: DataSettings) -> np.ndarray:
+    """The group of each row of a training table and any test table. The numbers do not depend on the rows' order."""
+    table = SampleTable.joined(parts, [str(number) for number in range(len(parts))])
+    order = np.argsort([f"{id}{span}" for id, span in zip(table.columns["id"], table.columns["span"], strict=True)])
+    table = table.take(order)
+    copies = [] if settings.group_column == OFF else copy_sets(thumbnails[order], _classes(table, settings))
+    return groups_of(table, settings, copies)[np.argsort(order)]
+
+
+def without_leaks(train_groups: np.ndarray, test_groups: np.ndarray, noun: str) -> tuple[np.ndarray, list[str]]:
+    """The test rows to score, and a warning if any share a group with a training row."""
+    leaks = np.isin(test_groups, train_groups)
+    if not leaks.any():
+        return np.arange(len(leaks)), []
+    found = f"{leaks.sum():,} of the {len(leaks):,} test {noun} are copies of training {noun}, or of their groups"
+    if leaks.mean() > MOST_LEFT_OUT:
+        return np.arange(len(leaks)), [
+            f"{found}. Too few others are left, so the scores include them and are too high."
+        ]
+    return np.flatnonzero(~leaks), [f"{found}, and are left out of the scores. See --data.group_column."]
+
+
+def check_group_column(tables: Iterable[SampleTable], settings: DataSettings) -> None:
+    if settings.group_column not in (None, OFF) and not any(table.has("group") for table in tables):
+        raise UsageError(f"data.group_column: the data has no column {settings.group_column!r} with values in it.")
 
 
 def held_out_rows(table: SampleTable, settings: DataSettings, note: Callable[[str], object]) -> np.ndarray:
     """The rows to hold out: whole groups, in a seeded order, as near to `data.holdout` as possible."""
-    groups, noun = groups_of(table, settings), settings.noun
+    if settings.group_column not in (None, OFF):
+        groups = _named_groups(table, settings)
+    else:
+        groups = groups_of(table, settings, None if settings.group_column else _near_copies(table, settings))
+    noun = settings.noun
     distinct, sizes = np.unique(groups, return_counts=True)
     if not settings.group_column:
         if len(table) > MAX_SEARCHED_FOR_COPIES:
@@ -56,6 +94,8 @@ def held_out_rows(table: SampleTable, settings: DataSettings, note: Callable[[st
     if len(distinct) < 2:
         raise UsageError("data.holdout needs at least two images, or two groups, to divide.")
     order = generator(settings.holdout_seed, Purpose.HOLDOUT).permutation(len(distinct))
+    if not settings.group_column and len(distinct) < len(table):  # A few large groups may all be of one class.
+        order = order[_spread_evenly(_classes(table, settings)[distinct[order]])]
     taken = 1 + np.abs(sizes[order].cumsum()[:-1] - settings.holdout * len(table)).argmin()
     return np.flatnonzero(np.isin(groups, distinct[order[:taken]]))
 
@@ -76,16 +116,55 @@ def every_nth(groups: np.ndarray, n: int, first: int = 0) -> np.ndarray:
     return ranks % n == first
 
 
-def _named_groups(table: SampleTable, column: str) -> np.ndarray:
-    if (groups := Labels.from_values(table.columns["group"])) is None:
-        raise UsageError(f"data.group_column: the data has no column {column!r} with values in it.")
+def _named_groups(table: SampleTable, settings: DataSettings) -> np.ndarray:
+    check_group_column([table], settings)
+    groups, column = Labels.from_values(table.columns["group"]), settings.group_column
+    assert groups
     if len(missing := np.flatnonzero(groups.ids == UNLABELLED)):
         raise UsageError(f"data.group_column: {table.columns['id'][missing[0]]} has no {column}.")
     return groups.ids
 
 
-def _connected(rows: int, links: Iterable[list[Hashable]]) -> np.ndarray:
-    """Join the rows that share a key in any of `links`. None is no key."""
+def _classes(table: SampleTable, settings: DataSettings) -> np.ndarray:
+    return table.labels.ids if table.labels and settings.has_classes else np.zeros(len(table), dtype=np.int64)
+
+
+def _spread_evenly(classes: np.ndarray) -> np.ndarray:
+    """An order in which each class comes at its own even pace."""
+    places = np.empty(len(classes))
+    for label in np.unique(classes):
+        own = classes == label
+        places[own] = (np.arange(own.sum()) + 0.5) / own.sum()
+    return np.argsort(places, kind="stable")
+
+
+def _near_copies(table: SampleTable, settings: DataSettings) -> list[list[int]] | None:
+    """The `copy_sets` among local images. None if they are too many to decode before the work begins."""
+    if settings.is_video or table.is_costly_to_describe or len(table) > MAX_DECODED:
+        return None
+    files = list(filter(None, table.files()))
+    if any("://" in file for file in files) or sum(map(_size, files)) > MAX_DECODED_BYTES:
+        return None
+    reader, thumbnails = ImageReader(settings), {}
+    for row, item in enumerate(table.items()):
+        with suppress(UnreadableImage):  # It is reported when it is read as data.
+            pixels = np.ma.filled(reader.stored_pixels(item, LEAST_DECODED_SIDE)[..., :3], 0).astype(np.float32)
+            thumbnails[row] = thumbnail(torch.from_numpy(pixels).permute(2, 0, 1))[
+                [0, pixels.shape[2] // 2, -1]
+            ].numpy()
+    rows = np.array(list(thumbnails), dtype=np.int64)
+    found = copy_sets(np.array(list(thumbnails.values())), _classes(table, settings)[rows])
+    return [rows[own].tolist() for own in found]
+
+
+def _size(file: str) -> int:
+    with suppress(OSError, ValueError):
+        return Path(file).stat().st_size
+    return 0
+
+
+def _connected(rows: int, links: Iterable[list[Hashable]], sets: Iterable[list[int]]) -> np.ndarray:
+    """Join the rows of each of `sets`, and those that share a key in any of `links`. None is no key."""
     leaders = list(range(rows))
 
     def leader(row: int) -> int:
@@ -94,12 +173,18 @@ def _connected(rows: int, links: Iterable[list[Hashable]]) -> np.ndarray:
             row = leaders[row]
         return row
 
+    def join(first: int, second: int) -> None:
+        earlier, later = sorted((leader(first), leader(second)))
+        leaders[later] = earlier
+
     for keys in links:
         first_rows: dict[Hashable, int] = {}
         for row, key in enumerate(keys):
             if key is not None and (first := first_rows.setdefault(key, row)) != row:
-                earlier, later = sorted((leader(first), leader(row)))
-                leaders[later] = earlier
+                join(first, row)
+    for first, *others in sets:
+        for row in others:
+            join(first, row)
     return np.array([leader(row) for row in range(rows)], dtype=np.int64)
 
 
@@ -120,8 +205,10 @@ def _clip_folders(table: SampleTable, has_classes: bool) -> list[Hashable]:
             patterns.setdefault(folder, set()).add(re.sub(r"\d+(?=\D*$)", "#", name.rpartition(".")[0]))
             folders_of.setdefault(label, set()).add(folder)
     clips = {folder for folder, own in patterns.items() if len(own) == 1}
-    in_one_folder = [len(folders) == 1 for label, folders in folders_of.items() if label]
-    if len(clips) < MIN_CLIPS or (has_classes and 2 * sum(in_one_folder) > len(in_one_folder)):
+    # A class in one or two folders came in batches, unless the names say otherwise.
+    least = 2 if any(re.search("(?i)frame|clip|vid", folder + min(patterns[folder])) for folder in clips) else MIN_CLIPS
+    in_few_folders = [len(folders) < least for label, folders in folders_of.items() if label]
+    if len(clips) < MIN_CLIPS or (has_classes and 2 * sum(in_few_folders) > len(in_few_folders)):
         return []
     return [folder if folder in clips else None for folder, _, _ in paths]
 

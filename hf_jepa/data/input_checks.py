@@ -8,11 +8,11 @@ import torch
 
 from ..common.console import say
 from ..common.errors import UsageError
+from .arrays import LARGEST_NORMALISED, OVERSHOOT, UNNORMALISED, WILD_DEVIATIONS, has_own_range, looks_normalised
 from .formats import UnreadableImage
 from .reading import ImageReader
 from .settings import FROM_PYTHON, DataSettings
 from .table import Item
-from .value_ranges import LARGEST_NORMALISED, OVERSHOOT, UNNORMALISED, WILD_DEVIATIONS, has_own_range, looks_normalised
 from .video.reading import ClipReader
 
 FRAMES_COMPARED = 8

@@ -8,7 +8,9 @@ from contextlib import suppress
 from typing import Protocol, TypeVar
 
 from ..common.errors import UsageError
-from .label_formats import (
+from .settings import OFF, DataSettings, LabelType
+from .sources.columns import listed
+from .sources.label_formats import (
     FRACTION,
     INTEGER,
     MAX_GRADES,
@@ -24,8 +26,6 @@ from .label_formats import (
     number_in,
     spelling_notes,
 )
-from .settings import OFF, DataSettings, LabelType
-from .sources.columns import listed
 from .sources.source import MissingColumn, Source
 from .table import SEVERAL, SampleTable
 

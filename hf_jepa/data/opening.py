@@ -12,15 +12,15 @@ import numpy as np
 
 from ..common.errors import HoldsVideos, UsageError, first_line
 from .contents import checksums, replaced_sample
-from .groups import held_out_rows
+from .groups import check_group_column, held_out_rows
 from .label_types import open_labelled
-from .overlap import labels_from_list, named_like, relabelled, shared_rows, without_repeats
 from .reading import ImageReader
 from .samplers import Bookmarks, MixedSampler, Sampler, ShuffledSampler
 from .settings import DataSettings
 from .sources.lists import LIST_SUFFIXES
 from .sources.locations import list_source, training_places
-from .sources.source import HELD_OUT, REPEATED, VIDEOS, Listings, Source, Split, split_named
+from .sources.overlap import named_like, overlapping_rows, relabelled, rows_in_list, shared_rows, without_repeats
+from .sources.source import HELD_OUT, OTHER_HELD_OUT_WORDS, REPEATED, VIDEOS, Listings, Source, Split, split_named
 from .streams import Stream, StreamSampler
 from .table import TRAIN, SampleTable
 from .targets import Targets
@@ -59,12 +59,14 @@ class RunData:
         return {key: checksums(table) for key, table in self.tables.items() if table and self.is_comparable}
 
     def as_begun(self, fingerprints: dict[str, str | None]) -> "RunData":
-        """Take the labels off each table that had none when `fingerprints` were taken, so that the scores compare."""
+        """Leave out labels and evaluation data that were not there at the `fingerprints`, so that scores compare."""
         tables = self.tables
         for key, table in tables.items():
             if table and self.fingerprints[key] != fingerprints[key]:
                 bare = replace(table, labels=None)
                 tables[key] = bare if bare.fingerprint() == fingerprints[key] else table
+        if fingerprints["data.eval"] is None:
+            tables["data.eval"] = None
         if tables == self.tables:
             return self
         return replace(self, train=tables["data.train"] or self.train, eval=tables["data.eval"])
@@ -96,6 +98,7 @@ def open_data(
     opened, listings = _Opened(settings), {} if listings is None else listings
     open_labelled(lambda: opened.open(places, eval_place, listings), settings, supervised)
     settings.fill(spans=settings.reads_captions or any(table.has("span") for table in opened.labelled))
+    check_group_column(opened.labelled, settings)
     opened.remove_overlaps(supervised)
     opened.check_annotations(supervised)
 
@@ -169,16 +172,20 @@ class _Opened:
     def _evaluation_rows(self) -> tuple[SampleTable | None, bool]:
         """The evaluation rows, and whether any come from a split or a location that is named test."""
         settings, named = self.settings, dict(zip(self.names, self.train_sources, strict=True))
-        wanted: tuple[str, ...] = (settings.eval_split,) if settings.eval_split else HELD_OUT
+        wanted: tuple[str, ...] = (settings.eval_split,) if settings.eval_split else (*HELD_OUT, *OTHER_HELD_OUT_WORDS)
         if self.eval_source:
-            named, wanted = {"": self.eval_source}, wanted if settings.eval_split else (*HELD_OUT, TRAIN)
+            named, wanted = {"": self.eval_source}, wanted if settings.eval_split else (*wanted, TRAIN)
         parts, is_test = {}, False
         for name, source in named.items():
             unseen = [split for split in map(source.find, wanted) if split is not None and split not in self.splits]
             if unseen:
                 parts[name] = named_like(_head(unseen[0], source, settings.knn_query_size), self.heads[0])
                 is_test |= unseen[0] is source.find("test") or split_named(Path(source.location).stem) == "test"
-            if self.eval_source and len(unseen) > 1 and unseen[1] is source.find("test"):
+            if (
+                self.eval_source
+                and unseen
+                and source.find("test") in [split for split in unseen if split is not unseen[0]]
+            ):
                 self.notes.append(f"The test split of {source.location} is not scored. See --data.eval_split.")
         if not parts and (settings.eval_split or settings.eval):
             first = next(iter(named.values()))
@@ -210,7 +217,9 @@ class _Opened:
         if self.evaluation and (self.evaluation.labels or self.evaluation.has_captions):
             held_out.append(self.evaluation)
         shared = [
-            [] if isinstance(split, Stream) else list({row for table in held_out for row in shared_rows(head, table)})
+            []
+            if isinstance(split, Stream)
+            else list({row for table in held_out for row in overlapping_rows(head, table)})
             for head, split in zip(self.heads, self.splits, strict=True)
         ]
         if 2 * (count := sum(map(len, shared))) > sum(map(len, self.heads)):  # Then the user means to score on them.
@@ -229,7 +238,8 @@ class _Opened:
         own = train.without(list(shared_rows(train, evaluation))).class_names()
         if not own.isdisjoint(evaluation.class_names()) if settings.has_classes else len(own) > 1:
             return  # They can score `evaluation` as they are. Numbers and sets of tags need not recur.
-        labels, is_inside = labels_from_list(train, listed)
+        rows, is_inside = rows_in_list(train, listed)
+        labels = {own: label for own, row in rows.items() if (label := listed.label(row))}
         is_all = len(source.splits) == 1
         if not labels or (is_all and not is_inside):
             return
@@ -239,9 +249,14 @@ class _Opened:
         )
         if unmatched := len(listed.labelled_rows()) - len(labels):
             self.notes[-1] += f" Its other {unmatched:,} rows are not used."
-        train = relabelled(train, labels)
+        groups = [
+            listed.columns["group"][rows[row]] if row in rows else own for row, own in enumerate(train.columns["group"])
+        ]
+        train = relabelled(train, labels).with_columns(group=groups)
+        parts = map(train.take, self._rows())
         self.heads = [
-            replace(head, labels=train.take(rows).labels) for head, rows in zip(self.heads, self._rows(), strict=True)
+            replace(head, labels=part.labels).with_columns(group=part.columns["group"])
+            for head, part in zip(self.heads, parts, strict=True)
         ]
         if is_all:
             self.evaluation, self.is_test = None, False

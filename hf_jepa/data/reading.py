@@ -13,12 +13,12 @@ from torch.nn import functional as F
 from torchvision.transforms.v2 import functional as TF
 
 from ..common.errors import UsageError, first_line
+from .arrays import OtherScale, check_from_0_to_1, check_like_training, has_own_range, scaled
 from .decoding import decode, is_file
 from .formats import UnreadableImage
 from .settings import DataSettings
 from .table import Item
 from .transforms import evaluation_view
-from .value_ranges import OtherScale, check_from_0_to_1, check_like_training, has_own_range, scaled
 
 CENTRE = (0.5, 0.5)
 
@@ -53,8 +53,11 @@ class ImageReader:
             raise UsageError(f"Image {item.name} of the data set cannot be used: {error}.") from error
 
     def read_view(self, item: Item) -> Tensor:
-        """Read the centre crop used for evaluation. It is a copy, so that the whole image can be freed."""
-        return evaluation_view(self.read(item), self.image_size, self.settings.resizing).clone()
+        return self.view_of(self.read(item))
+
+    def view_of(self, image: Tensor) -> Tensor:
+        """The centre crop used for evaluation. It is a copy, so that the whole image can be freed."""
+        return evaluation_view(image, self.image_size, self.settings.resizing).clone()
 
     def stored_pixels(self, item: Item, least_side: int = 0) -> np.ndarray:
         """Decode `item` to (height, width, channels), in the file's own values and dtype."""

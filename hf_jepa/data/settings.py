@@ -65,7 +65,9 @@ class DataSettings(Settings):
         "255, where it lies beside small class numbers.",
     )
     mask_name: str | None = setting(
-        None, "Where images have several masks: a part of the paths of those to use, or their column.", min_length=1
+        None,
+        "A part of the paths of the masks to use, or their column, or `off` to take no files for masks.",
+        min_length=1,
     )
     root: Location | None = setting(
         None, "The folder that a table's file paths are relative to. Default: the folder of the table."

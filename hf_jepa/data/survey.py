@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from ..common.rng import Purpose, generator
+from .arrays import needs_high_precision
 from .formats import UnreadableFiles, UnreadableImage
 from .input_checks import Glimpse, check_inputs
 from .reading import ImageReader
-from .rng import Purpose, generator
 from .settings import DataSettings
 from .table import SampleTable
-from .value_ranges import needs_high_precision
 from .video.reading import ClipReader, is_cut_to, middle_frame, reader_for
 
 MAX_IMAGES = 256

@@ -174,6 +174,14 @@ class SampleTable:
     def all_labels(self) -> list[str | None]:
         return _objects([*self.labels.names, None])[self.labels.ids].tolist() if self.labels else [None] * len(self)
 
+    def names(self) -> list[str]:
+        """Each row's `Item.name`."""
+        if self.is_costly_to_describe and self.has("span"):
+            return [item.name for item in self.items()]
+        return [
+            Item(id, None, bytes, span).name for id, span in zip(self.columns["id"], self.columns["span"], strict=True)
+        ]
+
     def files(self) -> list[str | None]:
         """The path or URL of each sample that is a file of its own. They show where two tables overlap."""
         return [getattr(fetch, "file", None) for fetch in self.columns["fetch"]]

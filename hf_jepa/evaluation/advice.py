@@ -58,4 +58,18 @@ def recommendation(results: dict[str, Any], is_the_parent: bool = False) -> dict
 
 
 def describe_method(method: dict[str, Any]) -> str:
-    return f"{POOLING_WORDS[method['pooling']]}{', centred,' * method['is_centered']} at {method['image_size']} px"
+    centred = ", centred," if method["is_centered"] else ""
+    return f"{POOLING_WORDS[method['pooling']]}{centred} at {method['image_size']} px"
+
+
+def method_of(model: dict[str, Any]) -> dict[str, Any]:
+    """The form in which a model was scored, which is the same for every probe."""
+    return next(iter(model["methods"].values()))
+
+
+def predict_command(results: dict[str, Any], own_name: str) -> str:
+    """The command that uses the recommended model in the form in which it was scored."""
+    name = results["recommendation"]["model"]
+    method = method_of(results["baselines"]["models"][name] if name else results)
+    flags = f"--pooling {method['pooling']} --image_size {method['image_size']}"
+    return f"hf-jepa predict {shlex.quote(name or own_name)} DATA --train LABELLED {flags}"

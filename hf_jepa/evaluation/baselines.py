@@ -1,4 +1,4 @@
-"""Scoring other pretrained models beside ours, each at its best pooling, centring and resolution."""
+"""Scoring other pretrained models beside ours, each at the pooling, centring and resolution that suit it best."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backbones.encoder import Encoder
-from ..backbones.saved_model import SavedModel
 from ..common.errors import UsageError
 from ..data.settings import DataSettings
-from .comparison import compare
-from .evaluator import Measurement, Stopwatch, Subject, per_query_as_text, per_query_from_text
+from ..pretrained.encoder import Encoder
+from ..pretrained.saved_model import SavedModel
+from .evaluator import Evaluator, Measurement, Stopwatch, Subject, per_query_as_text, per_query_from_text
 from .features.labelled_features import LabelledFeatures
 from .metrics import interval_of, reported
+
+VALIDATION = "selection_"  # before a probe's name: its score on training samples, where the queries are a test split
 
 Splits = tuple[LabelledFeatures, LabelledFeatures | None]
 
@@ -34,11 +35,20 @@ class Variant(NamedTuple):
     def method(self) -> dict[str, Any]:
         return {"image_size": self.image_size, "pooling": self.pooling, "is_centered": self.center is not None}
 
+    def measurement(self) -> Measurement:
+        return Measurement(self.scores, per_query=per_query_from_text(self.hits))
+
 
 def best_variant(variants: Sequence[Variant], score: str) -> Variant:
     """The variant with the highest `score`. Among equals it has the best other scores, and then comes first."""
     scored = (variant for variant in variants if score in variant.scores)
     return max(scored, key=lambda variant: (variant.scores[score], sum(variant.scores.values())))
+
+
+def chosen_variant(variants: Sequence[Variant]) -> Variant:
+    """The first variant with the highest mean score. The labels of a test split have no say."""
+    names = [VALIDATION + name for name in variants[0].hits if VALIDATION + name in variants[0].scores]
+    return max(variants, key=lambda variant: sum(variant.scores[name] for name in names or variant.hits))
 
 
 class BaselineScores(NamedTuple):
@@ -54,25 +64,21 @@ class BaselineScores(NamedTuple):
         scores = cls(*stored)
         return scores._replace(variants=[Variant._make(variant) for variant in scores.variants])
 
-    def results(self, probes: Sequence[str], ours: Measurement, is_cross_validated: bool) -> dict[str, Any]:
-        """This baseline's part of the results. Each probe takes its best variant, which can only favour it."""
-        best = {probe: best_variant(self.variants, probe) for probe in probes}
-        scores = {name: score for probe in probes for name, score in reported(best[probe].scores, [probe]).items()}
-        facts = {"parameters": self.parameters, "milliseconds": best[probes[0]].milliseconds}
-        facts |= {"is_parent": self.is_parent, "is_local": self.is_local} | (
-            {"is_teacher": True} if self.is_teacher else {}
-        )
-        parts: dict[str, Any] = {"intervals": {}, "comparisons": {}}
-        for probe in probes:
-            hits = per_query_from_text(best[probe].hits)[probe]
-            parts["intervals"][probe] = interval_of(best[probe].scores, probe, len(hits))
-            test = compare(ours.scores[probe], scores[probe], ours.per_query[probe], hits, is_cross_validated)
-            parts["comparisons"][probe] = test.to_json()
-        entry = scores | facts | {"methods": {probe: best[probe].method() for probe in probes}}
+    def results(self, evaluator: Evaluator, ours: Measurement) -> dict[str, Any]:
+        """This baseline's part of the results of the probes that are the `evaluator`."""
+        best, probes = chosen_variant(self.variants), evaluator.shown
+        theirs = best.measurement()
+        entry: dict[str, Any] = {**reported(best.scores, probes), "parameters": self.parameters}
+        entry |= {"milliseconds": best.milliseconds, "is_parent": self.is_parent, "is_local": self.is_local}
+        if self.is_teacher:
+            entry["is_teacher"] = True
+        entry["methods"] = dict.fromkeys(probes, best.method())
+        intervals = {probe: interval_of(best.scores, probe, len(theirs.per_query[probe])) for probe in probes}
+        tests = {probe: evaluator.paired_test(probe, ours, theirs) for probe in probes}
         return {
             "baselines": {"models": {self.name: entry}},
-            "intervals": {"baselines": {"models": {self.name: parts["intervals"]}}},
-            "comparisons": {"models": {self.name: parts["comparisons"]}},
+            "intervals": {"baselines": {"models": {self.name: intervals}}},
+            "comparisons": {"models": {self.name: tests}},
         }
 
 
@@ -85,6 +91,15 @@ class Baseline:
     encoders: dict[Subject, Encoder] = field(default_factory=dict)
     sees_our_pixels: bool = True
     is_teacher: bool = False
+    poolings: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, saved: SavedModel, own: Encoder, pooling: str | None, other_size: int = 0) -> "Baseline":
+        """Treat the model that a command is about like a baseline. A `pooling` that was asked for is its only one."""
+        poolings = [pooling] if pooling else _poolings(saved, own)
+        encoders = _at_both_sizes(saved, own, own.prepare.reader.settings, other_size)
+        subjects = {_timed("encoder", each, each.prepare, poolings): each for each in encoders}
+        return cls(saved, False, subjects, poolings=poolings)
 
     @classmethod
     def find(cls, name: str, is_parent: bool = False) -> "Baseline":
@@ -97,22 +112,22 @@ class Baseline:
     def loaded(self, data: DataSettings, image_size: int, device: torch.device) -> "Baseline":
         """Load it to take images as `data` reads them. `image_size` is that of our model."""
         own = self.saved.load_encoder(DataSettings(), device)
-        encoders = [own]
-        if image_size < own.image_size and own.backbone.takes_size(image_size):
-            encoders.append(self.saved.encoder_in(own.dual or own.backbone.model, DataSettings(), image_size))
-        subjects = {self._timed(each, each.prepare.for_images_of(data, self.saved.name)): each for each in encoders}
+        poolings, name = _poolings(self.saved, own), self.saved.name
+        subjects = {
+            _timed(name, each, each.prepare.for_images_of(data, name), poolings): each
+            for each in _at_both_sizes(self.saved, own, DataSettings(), image_size)
+        }
         borrows = next(iter(subjects)).prepare is not own.prepare  # the statistics of `data`
         theirs = own.prepare.as_settings()
         is_alike = borrows or (theirs.image_mean, theirs.image_std) == (list(data.image_mean), list(data.image_std))
-        return replace(self, encoders=subjects, sees_our_pixels=is_alike and not data.native_crop)
+        return replace(self, encoders=subjects, sees_our_pixels=is_alike and not data.native_crop, poolings=poolings)
 
-    def _timed(self, encoder: Encoder, prepare: Callable[[Tensor], Tensor]) -> Subject:
-        def encode(pixel_values: Tensor, pooling: str) -> Tensor:
-            if pooling == "tokens":
-                return encoder(pixel_values, pooling)
-            return encoder(pixel_values, "+".join(_poolings(encoder))).flatten(1)
-
-        return Subject(self.saved.name, Stopwatch(encode), prepare=prepare)
+    def splits_of(self, variant: Variant, features_of: Callable[[Subject], Splits]) -> tuple[Subject, Splits]:
+        """The features in the form of `variant`."""
+        subject = next(each for each, encoder in self.encoders.items() if encoder.image_size == variant.image_size)
+        forms = _variants(features_of(subject), self.poolings)
+        wanted = variant.pooling, variant.center is None
+        return subject, next(splits for pooling, center, splits in forms if (pooling, center is None) == wanted)
 
     def score(
         self, features_of: Callable[[Subject], Splits], measure: Callable[[Subject, Splits, bool], Measurement]
@@ -121,7 +136,7 @@ class Baseline:
         variants: list[Variant] = []
         for subject, encoder in self.encoders.items():
             assert isinstance(subject.encode, Stopwatch)
-            for pooling, center, splits in _variants(features_of(subject), _poolings(encoder)):
+            for pooling, center, splits in _variants(features_of(subject), self.poolings):
                 found = measure(subject, splits, center is not None)
                 scores, hits = dict(found.scores), per_query_as_text(found.per_query)
                 if center is not None:  # A probe that standardises its features scores the same.
@@ -155,8 +170,27 @@ def count_parameters(model: Any) -> int:
     return sum(tensor.numel() for tensor in model.base_model.state_dict().values())
 
 
-def _poolings(encoder: Encoder) -> list[str]:
-    return list(dict.fromkeys([encoder.backbone.own_pooling, "mean"]))
+def _poolings(saved: SavedModel, encoder: Encoder) -> list[str]:
+    return list(dict.fromkeys([encoder.backbone.own_pooling, saved.pooling(None), "mean"]))
+
+
+def _at_both_sizes(saved: SavedModel, own: Encoder, settings: DataSettings, image_size: int) -> list[Encoder]:
+    if 0 < image_size < own.image_size and own.backbone.takes_size(image_size):
+        return [own, saved.encoder_in(own.dual or own.backbone.model, settings, image_size)]
+    return [own]
+
+
+def _timed(name: str, encoder: Encoder, prepare: Callable[[Tensor], Tensor], poolings: Sequence[str]) -> Subject:
+    """A subject that gives the features of all `poolings` side by side."""
+
+    def encode(pixel_values: Tensor, pooling: str) -> Tensor:
+        return (
+            encoder(pixel_values, pooling)
+            if pooling == "tokens"
+            else encoder(pixel_values, "+".join(poolings)).flatten(1)
+        )
+
+    return Subject(name, Stopwatch(encode), prepare=prepare)
 
 
 def _variants(splits: Splits, poolings: Sequence[str]) -> Iterator[tuple[str, list[float] | None, Splits]]:

@@ -32,7 +32,7 @@ class Comparison(NamedTuple):
         """Put it in words, such as "above raw pixels"."""
         if self.standing is Standing.UNKNOWN:
             return f"too few labels to tell it from {baseline}"
-        return f"{self.standing}{' with' * (self.standing is Standing.LEVEL)} {baseline}"
+        return f"level with {baseline}" if self.standing is Standing.LEVEL else f"{self.standing} {baseline}"
 
 
 def compare(
@@ -41,14 +41,18 @@ def compare(
     per_query: np.ndarray,
     others_per_query: np.ndarray | None,
     is_cross_validated: bool = False,
+    groups: np.ndarray | None = None,
 ) -> Comparison:
-    """Compare two mean scores by the queries on which they differ. For accuracies this is McNemar's exact test.
+    """Compare two mean scores by the queries, or groups, on which they differ.
 
-    If the other's result for each query is not known, the two are taken to differ on as many as they could.
+    For accuracies this is McNemar's exact test. If the other's result for each query is not known, the two are taken to
+    differ on as many as they could.
     """
-    queries = len(per_query)
-    if others_per_query is not None and len(others_per_query) == queries:
-        wins, losses = int((per_query > others_per_query).sum()), int((per_query < others_per_query).sum())
+    distinct, numbers = np.unique(np.arange(len(per_query)) if groups is None else groups, return_inverse=True)
+    queries = len(distinct)
+    if others_per_query is not None and len(others_per_query) == len(per_query):
+        leads = np.bincount(numbers, per_query.astype(float) - others_per_query)
+        wins, losses = int((leads > 0).sum()), int((leads < 0).sum())
     else:
         wins, losses = round(queries * min(score, 1 - other)), round(queries * min(other, 1 - score))
     p_value = sign_test(wins, losses)

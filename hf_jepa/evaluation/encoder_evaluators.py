@@ -3,10 +3,10 @@
 from .dense.run_segmentation import RunSegmentation
 from .evaluator import Evaluator
 from .features.eval_subset import EvalSubset
+from .galleries import Pictures
 from .health import Health
 from .objective_scores import ObjectiveScores
 from .probes.evaluator import RunProbes
-from .report.galleries import Pictures
 from .run_context import RunContext
 
 
@@ -27,12 +27,8 @@ def encoder_evaluators(
     run.unreadable_held_out |= subset.unreadable_held_out
     evaluators: list[Evaluator] = [Health(subset, run.objective.targets_of)]
     if subset.has_labels and run.may_score("knn"):
-        evaluators.append(probes := RunProbes(subset, run.data.eval_is_test, trains_on_labels, is_classifier))
-        if probes.repeats:
-            noun = run.reader.settings.noun
-            run.warnings.append(
-                f"{probes.repeats:,} {noun} are both fitted to and scored on, which flatters the scores."
-            )
+        evaluators.append(RunProbes(subset, run.data.eval_is_test, trains_on_labels, is_classifier))
+        run.warnings += subset.warnings
     return [
         *evaluators,
         ObjectiveScores(run, subset),

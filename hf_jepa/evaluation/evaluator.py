@@ -3,14 +3,14 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from ..backbones.encoder import Encoder
+from ..pretrained.encoder import Encoder
 from ..training.progress import Scores
 from .comparison import Comparison, compare
 from .report.page import Gallery
@@ -77,25 +77,22 @@ class Judgement:
     latest: Scores
     first_per_query: PerQuery
     per_query: PerQuery
-    is_cross_validated: bool = False
+    evaluators: Sequence["Evaluator"] = ()
     verdict: str = ""
     warnings: list[str] = field(default_factory=list)
 
     def against_first(self, name: str) -> Comparison:
         """Compare the latest score of this name with that at step 0."""
-        return compare(
-            self.latest[name],
-            self.first[name],
-            self.per_query[name],
-            self.first_per_query.get(name),
-            self.is_cross_validated,
-        )
+        return self._compare(name, self.first[name], self.first_per_query.get(name))
 
     def against(self, name: str, other: str) -> Comparison:
         """Compare two of the latest scores, such as `knn` and `knn_pixels`."""
-        return compare(
-            self.latest[name], self.latest[other], self.per_query[name], self.per_query[other], self.is_cross_validated
-        )
+        return self._compare(name, self.latest[other], self.per_query[other])
+
+    def _compare(self, name: str, other: float, others_per_query: np.ndarray | None) -> Comparison:
+        is_cross_validated = any(evaluator.is_cross_validated for evaluator in self.evaluators)
+        groups = next((evaluator.groups for evaluator in self.evaluators if name in evaluator.shown), None)
+        return compare(self.latest[name], other, self.per_query[name], others_per_query, is_cross_validated, groups)
 
 
 class Evaluator(ABC):
@@ -113,6 +110,9 @@ class Evaluator(ABC):
     is_cross_validated = False
     """Whether its queries are scored against each other, which calls for a stricter paired test."""
 
+    groups: np.ndarray | None = None
+    """The group of each query, if they have any. Intervals and paired tests count groups."""
+
     @abstractmethod
     def measure(self, subject: Subject) -> Measurement: ...
 
@@ -124,6 +124,14 @@ class Evaluator(ABC):
         """Build this evaluator's part of `results.json`, with intervals and protocols, from each subject's scores."""
         return {}
 
+    def recalls(self, per_query: PerQuery) -> dict[str, dict[str, float]]:
+        """Each class's recall, for each of this evaluator's accuracies."""
+        return {}
+
+    def paired_test(self, name: str, ours: Measurement, theirs: Measurement) -> dict[str, Any]:
+        scores, per_query = (ours.scores[name], theirs.scores[name]), (ours.per_query[name], theirs.per_query[name])
+        return compare(*scores, *per_query, self.is_cross_validated, self.groups).to_json()
+
     def judge(self, judgement: Judgement) -> None:  # noqa: B027
         """Add warnings, and replace the verdict if this evaluator's scores are more informative than earlier ones."""
 
@@ -134,14 +142,11 @@ class Evaluator(ABC):
     def compare_measured(self, by_subject: Mapping[str, Measurement]) -> dict[str, Any]:
         measured = dict(by_subject)
         results, ours = self.results({name: each.scores for name, each in measured.items()}), measured.pop("encoder")
-        results["comparisons"] = {baseline: {} for baseline in measured}
-        for baseline, theirs in measured.items():
-            for name, per_query in ours.per_query.items():
-                test = compare(
-                    ours.scores[name], theirs.scores[name], per_query, theirs.per_query[name], self.is_cross_validated
-                )
-                results["comparisons"][baseline][name] = test.to_json()
-        return results
+        results["comparisons"] = {
+            baseline: {name: self.paired_test(name, ours, theirs) for name in ours.per_query}
+            for baseline, theirs in measured.items()
+        }
+        return results | ({"recall": recalls} if (recalls := self.recalls(ours.per_query)) else {})
 
 
 def merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,18 +1,21 @@
 """How predictions are scored for each type of label: by accuracy, by mean average precision, or by R²."""
 
+import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..data.rng import Purpose, generator
+from ..common.rng import Purpose, generator
 from ..data.settings import LabelType
-from .intervals import Z_95, wilson_interval
 
+Z_95 = 1.959964
 LOW, HIGH, ERROR = "_low", "_high", "_mae"  # after a score's name: its 95% interval, and the mean absolute error
 MIN_RESAMPLES, MAX_RESAMPLES, MAX_RESAMPLED_VALUES = 30, 200, 20_000_000
 
+Groups = np.ndarray | None  # of each query; None if each is its own
 Weighted = Callable[[np.ndarray], float]  # a score, from the number of times that each query counts
 
 
@@ -33,9 +36,9 @@ class Metric(ABC):
     def score(self, predictions: np.ndarray, labels: np.ndarray) -> float:
         return self.weighted(predictions, labels)(np.ones(len(labels)))
 
-    def scores(self, name: str, predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    def scores(self, name: str, predictions: np.ndarray, labels: np.ndarray, groups: Groups = None) -> dict[str, float]:
         """Return the score under `name`, and any further figures under names that begin with it."""
-        return bootstrapped(name, self.weighted(predictions, labels), len(labels), labels.size, self.lowest)
+        return bootstrapped(name, self.weighted(predictions, labels), len(labels), labels.size, self.lowest, groups)
 
     @abstractmethod
     def weighted(self, predictions: np.ndarray, labels: np.ndarray) -> Weighted: ...
@@ -53,8 +56,8 @@ class Accuracy(Metric):
     name = title = "accuracy"
     guess = "always naming one class"
 
-    def scores(self, name: str, predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-        return {name: self.score(predictions, labels)}
+    def scores(self, name: str, predictions: np.ndarray, labels: np.ndarray, groups: Groups = None) -> dict[str, float]:
+        return accuracy_scores(name, predictions == labels, groups)
 
     def weighted(self, predictions: np.ndarray, labels: np.ndarray) -> Weighted:
         return lambda weights: float(weights @ (predictions == labels) / len(labels))
@@ -104,14 +107,15 @@ class RSquared(Metric):
     def text(self, score: float) -> str:
         return f"{score:.3f}"
 
-    def scores(self, name: str, predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-        return super().scores(name, predictions, labels) | {name + ERROR: float(abs(predictions - labels).mean())}
+    def scores(self, name: str, predictions: np.ndarray, labels: np.ndarray, groups: Groups = None) -> dict[str, float]:
+        error = float(abs(predictions - labels).mean())
+        return super().scores(name, predictions, labels, groups) | {name + ERROR: error}
 
     def weighted(self, predictions: np.ndarray, labels: np.ndarray) -> Weighted:
         values, errors = labels[:, 0], (predictions - labels)[:, 0]
 
         def score(weights: np.ndarray) -> float:
-            spread = weights @ (values - weights @ values / len(values)) ** 2
+            spread = weights @ (values - weights @ values / weights.sum()) ** 2
             return float(1 - weights @ errors**2 / spread) if np.ptp(values[weights > 0]) else 0.0
 
         return score
@@ -147,11 +151,40 @@ def reported(scores: Mapping[str, float], names: Sequence[str]) -> dict[str, flo
     return {key: scores[key] for key in (*names, *(name + ERROR for name in names)) if key in scores}
 
 
-def bootstrapped(name: str, score: Weighted, queries: int, cost: int, lowest: float = 0.0) -> dict[str, float]:
-    """A score of at most 1, with an interval from its spread over resampled queries. `cost` is the values it reads."""
+def accuracy_scores(name: str, hits: np.ndarray, groups: Groups) -> dict[str, float]:
+    """An accuracy. With groups it has an interval of its own, which takes each group's queries for one."""
+    accuracy = float(hits.mean())
+    if groups is None or (sizes := np.unique(groups, return_counts=True)[1]).max() == 1:
+        return {name: accuracy}
+    low, high = wilson_interval(accuracy, sizes.sum() ** 2 / np.square(sizes).sum())
+    return {name: accuracy, name + LOW: low, name + HIGH: high}
+
+
+def recalls(hits: np.ndarray, labels: Sequence[str | None]) -> dict[str, float]:
+    """The share of each class's queries that are classified rightly, the lowest first."""
+    totals, right = (
+        Counter(map(str, labels)),
+        Counter(str(label) for label, hit in zip(labels, hits, strict=True) if hit),
+    )
+    return dict(sorted(((name, right[name] / totals[name]) for name in totals), key=lambda each: each[::-1]))
+
+
+def wilson_interval(accuracy: float, queries: float) -> list[float]:
+    """Return the 95% Wilson interval of an accuracy."""
+    spread = Z_95**2 / queries
+    half = math.sqrt(spread * (accuracy * (1 - accuracy) + spread / 4))
+    return [round(float(accuracy + spread / 2 + sign * half) / float(1 + spread), 4) + 0.0 for sign in (-1, 1)]
+
+
+def bootstrapped(
+    name: str, score: Weighted, queries: int, cost: int, lowest: float = 0.0, groups: Groups = None
+) -> dict[str, float]:
+    """A score of at most 1, with an interval from its spread over resampled groups. `cost` is the values it reads."""
     count = min(max(MAX_RESAMPLED_VALUES // max(1, cost), MIN_RESAMPLES), MAX_RESAMPLES)
     random, value = generator(0, Purpose.SUBSET), score(np.ones(queries))
-    resamples = (np.bincount(random.integers(queries, size=queries), minlength=queries) for _ in range(count))
+    numbers = np.arange(queries) if groups is None or not np.ptp(groups) else np.unique(groups, return_inverse=True)[1]
+    size = numbers.max() + 1
+    resamples = (np.bincount(random.integers(size, size=size), minlength=size)[numbers] for _ in range(count))
     half = Z_95 * float(np.std(list(map(score, resamples))))
     return {name: value, name + LOW: max(lowest, value - half), name + HIGH: min(1.0, value + half)}
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ..backbones.kinds import trained_backbone
+from ..pretrained.kinds import trained_backbone
 from ..training.progress import Scores
-from .evaluator import Evaluator, Judgement, Measurement, Subject
+from .evaluator import Evaluator, Judgement, Measurement, PerQuery, Subject
 from .features.eval_subset import EvalSubset
-from .metrics import METRICS, Metric, interval_of
+from .metrics import METRICS, Metric, accuracy_scores, interval_of, recalls
 from .probes.verdict import classifier_verdict
 from .run_context import RunContext
 
@@ -27,13 +27,16 @@ class ObjectiveScores(Evaluator):
     prefixes = shown = ("accuracy", "top5_accuracy", "mean_average_precision", "r2", "r2_mae", "validation_loss")
     headlines = ("accuracy", "mean_average_precision", "r2", "map", "ndcg", "zero_shot")
 
+    def __post_init__(self) -> None:
+        self.groups = self.subset.queries.groups if self.subset.has_labels else None
+
     @property
     def metric(self) -> Metric:
         return METRICS[self.subset.targets.label_type]
 
     @property
     def labels(self) -> list[str | None]:
-        return [item.label for item in self.subset.items[-self.subset.queries :]]
+        return self.subset.queries.labels
 
     def outputs(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         return self.subset.map_queries(self.run.on_views(function))
@@ -44,13 +47,20 @@ class ObjectiveScores(Evaluator):
         scores = {name: float(hits[name].mean() if name in hits else each) for name, each in own.items()}
         scores = {name: score for name, score in scores.items() if not name.endswith(PER_QUERY)}
         hits = {name.removesuffix(PER_QUERY): each for name, each in hits.items()}
+        if self.recalls(hits):
+            scores |= accuracy_scores("accuracy", hits["accuracy"], self.groups)
         return Measurement(scores | trained_backbone(subject.model).validation_metrics(self.outputs), per_query=hits)
 
     def results(self, scores: Mapping[str, Scores]) -> dict[str, Any]:
         if (headline := self.metric.name) not in (latest := scores["encoder"]):
             return {}
-        intervals = {headline: interval_of(latest, headline, self.subset.queries)}
+        intervals = {headline: interval_of(latest, headline, self.subset.query_count)}
         return {name: latest[name] for name in self.shown if name in latest} | {"intervals": intervals}
+
+    def recalls(self, per_query: PerQuery) -> dict[str, dict[str, float]]:
+        if not self.subset.has_labels or len(per_query.get("accuracy", ())) != len(self.labels):
+            return {}
+        return {"accuracy": recalls(per_query["accuracy"], self.labels)}
 
     def judge(self, judgement: Judgement) -> None:
         if "unknown_class_share" not in (latest := judgement.latest):  # Only a classifier has it.

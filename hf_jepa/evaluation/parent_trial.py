@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..backbones.parent import Parent
 from ..common.errors import UsageError
 from ..data.formats import UnreadableImage
 from ..data.reading import ImageReader
 from ..data.settings import DataSettings
 from ..data.table import SampleTable
 from ..data.transforms import Normalize
+from ..pretrained.parent import Parent
 from .features.eval_subset import sample_items
 
 MIN_IMAGES, MAX_IMAGES, IMAGES_AT_ONCE = 24, 64, 8

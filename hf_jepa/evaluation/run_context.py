@@ -9,12 +9,12 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from ..backbones.encoder import features_of
-from ..backbones.kinds import trained_backbone
 from ..data.loading import BatchLayout
 from ..data.opening import RunData
 from ..data.reading import ImageReader
 from ..data.transforms import Normalize
+from ..pretrained.encoder import features_of
+from ..pretrained.kinds import trained_backbone
 from ..training.objective import Objective
 from ..training.progress import Scores
 from .evaluator import Stopwatch, Subject

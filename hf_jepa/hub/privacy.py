@@ -1,11 +1,11 @@
-"""Taking the paths of local baseline models out of results that are published."""
+"""Taking the paths of local baseline models, and the names of classes, out of results that are published."""
 
 import shlex
 from typing import Any
 
 
 def without_local_names(results: dict[str, Any]) -> dict[str, Any]:
-    """Copy `results`, with a description in place of the name of each baseline that is a folder."""
+    """Copy `results`, with a description in place of each class and of each baseline that is a folder."""
     models = results.get("baselines", {}).get("models", {})
     local = [name for name in models if models[name]["is_local"]]
     titles = {
@@ -23,4 +23,12 @@ def without_local_names(results: dict[str, Any]) -> dict[str, Any]:
             value = value.replace(f"init_from {shlex.quote(name)},", f"init_from {title},")
         return value
 
+    if "recall" in results:  # A class may be a person's name.
+        numbers = {
+            name: number for number, name in enumerate(sorted(set().union(*results["recall"].values())), start=1)
+        }
+        recalls = {
+            score: {f"class {numbers[name]}": own[name] for name in own} for score, own in results["recall"].items()
+        }
+        results = results | {"recall": recalls}
     return cleaned(results)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..data.arrays import USUAL_MARKERS
 from ..data.settings import DataSettings
 
 
@@ -121,18 +122,27 @@ from transformers import {auto_class}
 model = {auto_class}.from_pretrained({model}{trust}){tower}
 
 
-def {verb}(array):
-    \"\"\"For an array of (height, width) or (height, width, channels), in the file's own values.\"\"\"
-    image = torch.from_numpy(np.atleast_3d(array).astype("float32")).permute(2, 0, 1){bands}
+def {verb}(array, no_data=None):
+    \"\"\"For an array in the file's own values, with any channels first or last.\"\"\"
+    image = torch.from_numpy(np.atleast_3d(array).astype("float32"))
+    first, middle, last = image.shape
+    if array.ndim == 2 or not (middle == last != first or middle != first < last):
+        image = image.permute(2, 0, 1)
+    missing = ~(image.abs() < 1e36) | (image == float(no_data or "nan"))
+    lowest = image.masked_fill(missing, 0).min()
+    if lowest in torch.tensor({markers}) and not ((lowest < image) & (image < lowest / 2)).any():
+        missing |= image == lowest  # a usual marker for no data
     {scale}
-    image = image.nan_to_num(0, 0, 0).expand({channels}, -1, -1){resize}
+    image = image.masked_fill(missing, 0){bands}.expand({channels}, -1, -1){resize}
     top, left = ((side - {size}) // 2 for side in image.shape[1:])
     image = F.normalize(image[:, top : top + {size}, left : left + {size}], {mean}, {std})
     with torch.no_grad():
         return {answer}
 
 
-{result} = {verb}(tifffile.imread("image.tif"))  # or np.load("image.npy"), or np.array(PIL.Image.open("image.png"))"""
+# Or pass np.load("image.npy"), or np.array(PIL.ImageOps.exif_transpose(PIL.Image.open("image.png"))).
+with tifffile.TiffFile("image.tif") as file:
+    {result} = {verb}(file.asarray(), file.pages[0].tags.valueof("GDAL_NODATA"))"""
 
 WHOLE_RANGE = 'image /= np.iinfo(array.dtype).max if array.dtype.kind in "ui" and array.itemsize <= 2 else 1'
 WINDOW = "image = ((image - {0}) / ({1} - {0})).clamp(0, 1)"
@@ -162,7 +172,7 @@ def encoder_usage(
 
     A model that `pools_itself` has remote code whose `pooler_output` is the mean. `tower` leads to a model's encoder.
     """
-    shared = {"model": model, "trust": ", trust_remote_code=True" * has_remote_code, "tower": tower}
+    shared = {"model": model, "trust": ", trust_remote_code=True" if has_remote_code else "", "tower": tower}
     if is_classifier and (data.is_video or data.is_plain_rgb):
         first = "import hf_jepa  # has the pipeline choose and decode frames as in training\n" * data.is_video
         file = "clip.mp4" if data.is_video else "photo.jpg"
@@ -178,7 +188,7 @@ def encoder_usage(
     words = POOLING_WORDS[readout.pooling]
     if tower or readout.pooling == "pooler" or not readout.leading_tokens:
         return TOWER.format(**shared, features=readout.from_output, words=words)
-    leading = "the class token" + " and registers" * (readout.leading_tokens > 1)
+    leading = "the class token and registers" if readout.leading_tokens > 1 else "the class token"
     return CLASS_TOKEN.format(**shared, leading=leading, features=readout.from_tokens, words=words)
 
 
@@ -198,6 +208,7 @@ def _own_pixels_usage(shared: dict[str, str], data: DataSettings, readout: Reado
         answer=label if is_classifier else f"model(image[None]){readout.from_output}",
         bands=f"[{[band - 1 for band in data.bands]}]" if data.bands else "",
         scale=WINDOW.format(*data.intensity_window) if data.intensity_window else WHOLE_RANGE,
+        markers=[float(marker) for marker in USUAL_MARKERS],
         channels=data.num_channels,
         resize="" if data.native_crop else RESIZE.format(sides, resizing.interpolation.upper()),
         size=readout.image_size,

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
+from ..backbones.architectures import backbone_class
 from ..backbones.settings import ModelSettings
 from ..common.errors import UsageError
 from ..common.settings import Settings, auto
@@ -12,8 +13,6 @@ from ..data.settings import DataSettings, Media
 from ..training.settings import TrainingSettings
 
 if TYPE_CHECKING:
-    from ..backbones.parent import Parent
-    from ..backbones.teacher import Teacher
     from ..data.opening import RunData
     from ..data.reading import ImageReader
     from ..data.table import SampleTable
@@ -22,6 +21,8 @@ if TYPE_CHECKING:
     from ..evaluation.parent_trial import ParentTrial
     from ..evaluation.run_context import RunContext
     from ..hub.lineage import Lineage
+    from ..pretrained.parent import Parent
+    from ..pretrained.teacher import Teacher
     from ..training.objective import Objective
 
 NEW_HEAD_LR_FACTOR = 20.0  # A new head's learning rate over a pretrained encoder's: the usual rate for random weights.
@@ -165,7 +166,7 @@ class ObjectiveSettings(Settings):
         return {}
 
     def check_backbone(self, model: ModelSettings) -> None:
-        if not (self.takes_any_backbone or model.backbone.can_drop_tokens):
+        if not (self.takes_any_backbone or backbone_class(model).can_drop_tokens):
             raise UsageError(
                 f"objective.name {self.name} needs a vision transformer whose tokens it can drop, and "
                 f"model.architecture is {model.architecture}. Use --objective.name lejepa, adapt, distill or classify."
@@ -212,7 +213,7 @@ class ObjectiveSettings(Settings):
 
     def build_on(self, parent: "Parent", model: ModelSettings, data: DataSettings) -> "Objective":
         """Build the objective, and load the weights of `parent` into it."""
-        from .shared.parent_weights import load_weights, undo_whitening
+        from .parent_weights import load_weights, undo_whitening
 
         undo_whitening(parent, model)
         objective = self.build(model, data)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, get_args
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, field_validator
 from pydantic.fields import FieldInfo
 
+from ..backbones.architectures import backbone_class
 from ..backbones.settings import ModelSettings
 from ..common.errors import UsageError, did_you_mean
 from ..common.settings import Settings, auto, listed, setting
@@ -107,7 +108,7 @@ class Recipe(HubSettings, TrainingSettings):
     @property
     def compares_samples(self) -> bool:
         """Whether the loss or the encoder compares the samples of a pass, so that accumulation is no larger batch."""
-        return self.objective.compares_samples or self.model.backbone.has_batch_norm(self.model)
+        return self.objective.compares_samples or backbone_class(self.model).has_batch_norm(self.model)
 
     def flat(self, *, only_given: bool = False) -> dict[str, Any]:
         """The settings by dotted key, as JSON values."""

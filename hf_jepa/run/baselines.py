@@ -6,16 +6,17 @@ from typing import Any
 
 import torch
 
+from ..backbones.architectures import backbone_class
 from ..backbones.vit.backbone import Vit
 from ..common.console import say
 from ..common.errors import UsageError
 from ..data.resizing import Resizing
 from ..evaluation.advice import describe_method, recommendation
-from ..evaluation.baselines import Baseline, BaselineScores, Variant, best_variant, find_baselines
+from ..evaluation.baselines import VALIDATION, Baseline, BaselineScores, Variant, best_variant, find_baselines
 from ..evaluation.evaluator import Measurement, merged
 from ..evaluation.features.eval_subset import EvalSubset
 from ..evaluation.metrics import metric_of
-from ..evaluation.probes.evaluator import VALIDATION, RunProbes
+from ..evaluation.probes.evaluator import RunProbes
 from ..evaluation.run_context import RunContext
 from ..hub.usage import POOLING_WORDS
 from ..recipe.schema import Recipe
@@ -32,8 +33,6 @@ def find_run_baselines(recipe: Recipe, probes: RunProbes | None) -> list[Baselin
     wants_parent = probes and (recipe.baselines or recipe.objective.fits_to_parent)
     parent = recipe.model.init_from if wants_parent else None
     found = find_baselines(recipe.baselines, parent, recipe.objective.teacher_name)
-    if recipe.baselines and probes is None:
-        say("Warning: the data has no labels, so the baselines cannot be scored. Give a labelled --data.eval.")
     return found if probes else []
 
 
@@ -81,11 +80,11 @@ def _loaded(baselines: list[Baseline], recipe: Recipe, device: torch.device) -> 
 
 
 def with_baselines(
-    results: dict[str, Any], baselines: list[BaselineScores], ours: Measurement, is_the_parent: bool
+    results: dict[str, Any], baselines: list[BaselineScores], probes: RunProbes, ours: Measurement, is_the_parent: bool
 ) -> dict[str, Any]:
     """Add the baselines to a run's results, and end its verdict with the model to use."""
     for baseline in baselines:
-        results = merged(results, baseline.results(list(results["protocols"]), ours, results["is_cross_validated"]))
+        results = merged(results, baseline.results(probes, ours))
     advice = recommendation(results, is_the_parent)
     return results | {"recommendation": advice, "verdict": f"{results['verdict']} {advice['text']}"}
 
@@ -103,7 +102,7 @@ class CenteredParent:
     def find(cls, recipe: Recipe, samples: EvalSubset) -> "CenteredParent | None":
         is_left_alone = recipe.objective.guards_parent and not recipe.max_steps and not samples.has_labels
         may_center = len(samples.items) >= MIN_IMAGES_TO_CENTER and not recipe.model.is_vision_tower
-        return cls(samples) if is_left_alone and may_center and recipe.model.backbone.can_whiten else None
+        return cls(samples) if is_left_alone and may_center and backbone_class(recipe.model).can_whiten else None
 
     def describe(self, results: dict[str, Any]) -> dict[str, Any]:
         centred = f"The export is the parent, with its features centred on {len(self.samples.items):,} of the images."
@@ -128,7 +127,7 @@ class BetterParent:
             for baseline in baselines
             for variant in baseline.variants
             if baseline.is_parent and variant.sees_our_pixels
-            if variant.center is None or recipe.model.backbone.can_whiten
+            if variant.center is None or backbone_class(recipe.model).can_whiten
             if variant.center is None or variant.pooling != "mean" or recipe.model.exports_normed_patches
         ]
 

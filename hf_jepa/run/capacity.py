@@ -6,6 +6,7 @@ Every estimate here is far below the true need, so that a run that could work is
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..backbones.architectures import backbone_class
 from ..backbones.whitening import MIN_IMAGES as WHITENING_IMAGES
 from ..common.errors import UsageError
 from ..common.machine import Machine, check_workers
@@ -74,7 +75,7 @@ def _needs(recipe: Recipe, sizes: dict[str, int], survey: Survey, machine: Machi
 
     for keys in (ENCODER, *HEADS):
         width, depth, mlp = (sizes.get(key, 1) for key in keys)
-        if keys == ENCODER and not recipe.model.backbone.can_drop_tokens:  # Only its last block need be so wide.
+        if keys == ENCODER and not backbone_class(recipe.model).can_drop_tokens:  # Only its last block need be so wide.
             depth = mlp = 1
         is_trained = recipe.max_steps > 0 and not (keys == ENCODER and recipe.objective.freezes_encoder)
         # Every process builds all weights. FSDP2 shards the gradients and the optimiser's moment.

@@ -4,11 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ..backbones.kinds import trained_backbone
+from ..backbones.architectures import backbone_class
 from ..common.errors import UsageError
 from ..data.resizing import Resizing
 from ..hub.usage import Readout
 from ..objectives.custom import CustomSettings
+from ..pretrained.kinds import trained_backbone
 from ..recipe.schema import Recipe
 from ..training.checkpoints.files import Checkpoint
 from ..training.checkpoints.tensors import restore_weights
@@ -24,7 +25,7 @@ def export_of(checkpoint: Checkpoint, record: RunRecord, recipe: Recipe) -> Expo
     data.resize_like(Resizing(*record.resizing))
     has_teacher = "teacher" in type(settings).model_fields
     if has_teacher or isinstance(settings, CustomSettings) or settings.needs_labels:
-        models = {"": _encoder_in(checkpoint.weights, model.backbone.build(model, data).model)}
+        models = {"": _encoder_in(checkpoint.weights, backbone_class(model).build(model, data).model)}
     else:
         settings.restore_files(record.files)
         objective = settings.build(model, data)

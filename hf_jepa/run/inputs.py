@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from accelerate import PartialState
 
-from ..backbones.parent import Parent
-from ..backbones.teacher import Teacher
 from ..common.console import say
 from ..common.errors import HoldsVideos, UsageError
 from ..common.fast_linear import use_fast_linears
@@ -24,6 +22,8 @@ from ..data.video.reading import reader_for
 from ..evaluation.parent_trial import ParentTrial
 from ..hub.lineage import Lineage
 from ..objectives import OBJECTIVES
+from ..pretrained.parent import Parent
+from ..pretrained.teacher import Teacher
 from ..recipe.schema import Recipe
 from ..training.checkpoints.files import Checkpoint
 from .parent import describe_start, inherit_settings

@@ -6,11 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..backbones.text_tower import LINEAGE_FILE
 from ..data.settings import OFF
 from ..hub.files import CONFIG_FILE
 from ..hub.lineage import Lineage
 from ..hub.settings import REPO_ID_PATTERN
+from ..pretrained.text_tower import LINEAGE_FILE
 
 # Keys that are `auto` today, with the values that were in force before they existed.
 ADDED_KEYS = {"data.label_type": "multiclass", "model.trainable_layers": "all"}

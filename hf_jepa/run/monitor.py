@@ -6,24 +6,24 @@ from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
-from ..backbones.encoder import untrained_copy
-from ..backbones.kinds import trained_backbone
 from ..backbones.whitening import WhiteningSample
 from ..common.console import say
 from ..common.errors import JepaError, UsageError
 from ..common.processes import on_main_process
 from ..data.formats import UnreadableFiles
-from ..evaluation.baselines import Variant, cost_of
+from ..evaluation.baselines import VALIDATION, Variant, cost_of
 from ..evaluation.evaluator import Judgement, Measurement, PerQuery, merged, per_query_as_text, per_query_from_text
 from ..evaluation.features.eval_subset import FeaturesNotFinite
 from ..evaluation.health import COLLAPSED, Health
 from ..evaluation.metrics import metric_of
-from ..evaluation.probes.evaluator import VALIDATION, RunProbes
+from ..evaluation.probes.evaluator import RunProbes
 from ..evaluation.report.page import Cell, Gallery, write_report
-from ..evaluation.report.tables import baseline_methods, score_rows
+from ..evaluation.report.tables import baseline_methods, recall_lines, score_rows
 from ..evaluation.run_context import RunContext
 from ..hub.files import RESULTS_FILE
 from ..hub.usage import Readout
+from ..pretrained.encoder import untrained_copy
+from ..pretrained.kinds import trained_backbone
 from ..recipe.schema import Recipe
 from ..training.contract import RESERVED_METRICS
 from ..training.loop import TrainingLoop
@@ -85,10 +85,16 @@ class Monitor:
 
         inputs.add_unreadable(self.context.unreadable)
         if held_out := self.context.unreadable_held_out:
-            count = f"{len(held_out):,} held-out {recipe.data.noun}"
-            say(f"Warning: {UnreadableFiles(0, held_out).error(f'{count} cannot be read')}")
+            count = f"{len(held_out):,} held-out {recipe.data.noun} cannot be read"
+            say(f"Warning: {UnreadableFiles(0, held_out).error(count)}")
+        if recipe.baselines and self.probes is None:
+            self.context.warnings.append(
+                "The data has no labels, so the baselines cannot be scored. Give a labelled --data.eval."
+            )
         for warning in self.context.warnings:
             say(f"Warning: {warning}")
+        if held_out:  # without the names, since a card shows it
+            self.context.warnings.append(f"{count}.")
 
     def describe(self) -> str:
         """Describe what the run is scored on, or return "" if nothing."""
@@ -147,7 +153,8 @@ class Monitor:
         shown = [name for evaluator in reversed(self.evaluators) for name in evaluator.shown if name in scores]
         say(f"Step {results['steps']}: " + ", ".join(f"{name} {scores[name]:.3g}" for name in shown))
         for warning in results["warnings"]:
-            say(f"Warning: {warning}")
+            if warning not in self.context.warnings:  # Those were printed at the start.
+                say(f"Warning: {warning}")
         if not self._parent_above(scores):
             on_main_process(lambda: self._keep_if_best(models, results))
         final = self.results(scores, self._better_parent(scores))
@@ -194,8 +201,9 @@ class Monitor:
         if better:
             latest = latest | {name: first[name] for name in first if name.startswith(claimed)} | better.variant.scores
             per_query = {**per_query, **per_query_from_text(self.first_per_query | better.variant.hits)}
-        judgement = Judgement(progress.step, first, latest, per_query_from_text(self.first_per_query), per_query)
-        judgement.is_cross_validated = any(evaluator.is_cross_validated for evaluator in self.evaluators)
+        judgement = Judgement(
+            progress.step, first, latest, per_query_from_text(self.first_per_query), per_query, self.evaluators
+        )
         scores = {
             "encoder": latest,
             **self._baselines(first),
@@ -203,6 +211,7 @@ class Monitor:
         }
         for evaluator in self.evaluators:
             evaluator.judge(judgement)
+        recalls = {name: own for evaluator in self.evaluators for name, own in evaluator.recalls(per_query).items()}
         health = {name: score for name, score in latest.items() if not name.startswith(claimed)}
         results = {
             "steps": progress.step,
@@ -210,16 +219,19 @@ class Monitor:
             **self._comparisons(judgement, "start" if "start" in scores else "untrained"),
             **({SELECTION: latest[SELECTION]} if SELECTION in latest else {}),
             "verdict": judgement.verdict,
-            "warnings": judgement.warnings,
+            "warnings": [*judgement.warnings, *self.context.warnings],
+            **({"recall": recalls} if recalls else {}),
             **({"health": health} if health else {}),
             "skipped_steps": progress.skipped_steps,
             "unreadable_images": len(self.trainer.data.unreadable.reasons),
         }
         results = better.describe(results | self.cost, self.context.pooling) if better else results | self.cost
-        if not self.baseline_scores:
+        if not (self.baseline_scores and self.probes):
             return self.centered_parent.describe(results) if self.centered_parent else results
         is_the_parent = bool(better) or (self.recipe.objective.guards_parent and not progress.step)
-        return with_baselines(results, self.baseline_scores, Measurement(latest, per_query=per_query), is_the_parent)
+        return with_baselines(
+            results, self.baseline_scores, self.probes, Measurement(latest, per_query=per_query), is_the_parent
+        )
 
     def _comparisons(self, judgement: Judgement, first: str) -> dict[str, Any]:
         """The paired tests against step 0, whose baseline is named `first`, and against raw pixels."""
@@ -263,13 +275,19 @@ class Monitor:
         shown = RESERVED_METRICS | self.trainer.progress.score_names()
         lines = [{key: line[key] for key in line.keys() & shown} for line in lines]
         name, scoring = self.recipe.run_name or self.folder.resolve().name, self.describe()
-        notes = [f"{self.trainer.objective.describe()}.", *[f"Scores: {scoring}."] * bool(scoring)]
+        notes = [
+            f"{self.trainer.objective.describe()}.",
+            f"Scores: {scoring}." if scoring else "",
+            *recall_lines(results),
+        ]
+        if results.get("is_the_parent"):
+            notes.append(NOT_THE_EXPORT)
         text = {
             "title": f"{name}: step {results['steps']:,} of {self.recipe.max_steps:,}",
             "verdict": results["verdict"],
             "metric": metric_of(results).title,
             "warnings": results["warnings"],
-            "notes": notes + [NOT_THE_EXPORT] * results.get("is_the_parent", False),
+            "notes": list(filter(None, notes)),
         }
         if "recommendation" in results:
             table = [[Cell(text.replace("`", "")) for text in row] for row in score_rows(results)]

@@ -4,13 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..backbones.parent import Parent
 from ..backbones.settings import ModelSettings
 from ..common.errors import UsageError
 from ..common.settings import listed
 from ..data.survey import peek_at_channels
 from ..data.table import SampleTable
 from ..objectives import objective_after
+from ..pretrained.parent import Parent
 from ..recipe.schema import Recipe
 
 PARENT_FOLDER = "encoder"

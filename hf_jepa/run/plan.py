@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Protocol
 
+from ..backbones.architectures import backbone_class
 from ..backbones.settings import IMAGE_KEYS, VIDEO_KEYS
 from ..common.errors import UsageError
 from ..common.machine import Machine, asked_precision, asked_threads
@@ -213,7 +214,7 @@ def _resolve_encoder(recipe: Recipe, survey: Survey, machine: Machine) -> None:
         model.fill(num_frames=1, tubelet_size=1, positions="image", factorized=False, scale_init_by_depth=False)
     if not model.can_whiten and (asked := model.changed(IMAGE_KEYS)):
         raise UsageError(f"model.{asked[0]} cannot go with model.architecture {model.architecture}. Turn it off.")
-    model.backbone.resolve(model, recipe.data, survey, _has_gpu(machine), recipe.objective.cpu_grid)
+    backbone_class(model).resolve(model, recipe.data, survey, _has_gpu(machine), recipe.objective.cpu_grid)
     model.fill(trainable_layers="all")
     if (layers := model.trainable_layers) == "all":
         return
@@ -269,14 +270,14 @@ def _resolve_batch(recipe: Recipe, survey: Survey, machine: Machine) -> None:
 
 def _samples_that_fit(recipe: Recipe, machine: Machine) -> float:
     """Estimate cautiously how many samples fit in one device's memory."""
-    parameters = recipe.model.backbone.memory(recipe.model, recipe.gradient_checkpointing).parameters
+    parameters = backbone_class(recipe.model).memory(recipe.model, recipe.gradient_checkpointing).parameters
     # Weights, gradients, two moments, the EMA and cast copies
     return (0.6 * machine.memory - 24 * parameters) / _bytes_per_sample(recipe)
 
 
 def _bytes_per_sample(recipe: Recipe) -> float:
     """Estimate cautiously the activations that one sample keeps for the backward pass."""
-    memory = recipe.model.backbone.memory(recipe.model, recipe.gradient_checkpointing)
+    memory = backbone_class(recipe.model).memory(recipe.model, recipe.gradient_checkpointing)
     bytes_per_value = 4 if recipe.mixed_precision == "no" else 2.5
     return recipe.objective.tokens_per_sample(recipe.model) * memory.activations_per_cell * bytes_per_value
 

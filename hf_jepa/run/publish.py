@@ -5,9 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..backbones.export import export_models, export_processor, export_tokenizer
-from ..backbones.kinds import exported_kind
-from ..backbones.model_kind import ModelKind
 from ..common.atomic import move_files, remove_partial_folders, staging_folder
 from ..data.opening import RunData
 from ..data.settings import DataSettings
@@ -18,6 +15,9 @@ from ..hub.files import CARD_FILE, MODEL_PLACEHOLDER, RESULTS_FILE
 from ..hub.lineage import Lineage
 from ..hub.privacy import without_local_names
 from ..hub.usage import Readout
+from ..pretrained.export import export_models, export_processor, export_tokenizer
+from ..pretrained.kinds import exported_kind
+from ..pretrained.model_kind import ModelKind
 from ..recipe.schema import Recipe
 from .folder import previous_path
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..backbones.kinds import trained_backbone
 from ..common.machine import Machine
 from ..data.opening import RunData
 from ..data.settings import FROM_PYTHON, DataSettings
@@ -15,6 +14,7 @@ from ..data.video.reading import ClipReader
 from ..evaluation.report.page import REPORT_FILE
 from ..evaluation.report.tables import score_table, segmentation_table
 from ..evaluation.text.table import text_table
+from ..pretrained.kinds import trained_backbone
 from ..recipe.schema import Recipe
 from ..training.loader_state import UNREADABLE_FILE
 from ..training.loop import TrainingLoop

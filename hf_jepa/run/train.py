@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from ..backbones.parent import Parent
 from ..backbones.whitening import WhiteningSample
 from ..common.atomic import atomic_file, cleanup_on_sigterm
 from ..common.console import say
@@ -24,8 +23,9 @@ from ..data.video.reading import reader_for
 from ..hub.push import check_licence, claim_repository, push
 from ..objectives.custom import CustomSettings
 from ..objectives.custom.parts import Parts
+from ..objectives.parent_weights import freeze_lower_stages
 from ..objectives.settings import FeatureCache
-from ..objectives.shared.parent_weights import freeze_lower_stages
+from ..pretrained.parent import Parent
 from ..recipe.schema import Recipe
 from ..recipe.yaml_file import RECIPE_FILE, recipe_text
 from ..training.checkpoints import files

@@ -9,8 +9,8 @@ import transformers
 from transformers import AutoModel, AutoVideoProcessor, pipeline
 
 from hf_jepa import JepaEncoder, JepaEncoderConfig, Recipe, UsageError, embed, train
-from hf_jepa.backbones.export import export_models
 from hf_jepa.models.classifiers import JepaForImageClassification
+from hf_jepa.pretrained.export import export_models
 from hf_jepa.run import train as run
 from tests.helpers import TINY, read_metrics, run_python, train_tiny
 

@@ -13,6 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from hf_jepa import embed, evaluate
+from hf_jepa.backbones.architectures import backbone_class
 from hf_jepa.backbones.settings import ModelSettings
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from tests.backbones.makers import STOCK, save_convnet, save_timm, starting_from
@@ -140,13 +141,13 @@ def test_two_processes_equal_one(name, launch, script, photos, tmp_path):
 )
 def test_presets_are_the_published_networks(name, size, parameters):
     model = ModelSettings(architecture=name, size=size)
-    model.backbone.choose_shape(model, 224, has_gpu=False)
-    assert sum(weight.numel() for weight in model.backbone.sketch(model).model.parameters()) == parameters
+    backbone_class(model).choose_shape(model, 224, has_gpu=False)
+    assert sum(weight.numel() for weight in backbone_class(model).sketch(model).model.parameters()) == parameters
 
 
 def test_a_class_token_that_timm_does_not_declare_is_no_patch():
     settings = ModelSettings(architecture="timm/coat_lite_tiny", image_size=64)
-    assert settings.backbone.sketch(settings).leading_tokens == 1
+    assert backbone_class(settings).sketch(settings).leading_tokens == 1
 
 
 def test_a_given_config_is_the_whole_shape(photos, tmp_path):

@@ -155,8 +155,8 @@ def test_bad_rows_are_counted_and_named(videos, captioned_videos, text_model, tm
     run = train_tiny(tmp_path / "a.csv", tmp_path / "run", settings | {"max_steps": 6})
     assert sorted((run / "unreadable.txt").read_text().splitlines()) == [
         f"gone from 0.00 to 1.00 s: there is no file {videos / 'gone'}",
-        "left/0 from 1.00 to 9.00 s: the video ends at 1.20 s, before this span does",
-        "left/0 from 5.00 to 6.00 s: the video ends at 1.20 s, before this span does",
+        "left/0 from 1.00 to 9.00 s: the video ends at 1.20 s, before this span does (see --data.spans)",
+        "left/0 from 5.00 to 6.00 s: the video ends at 1.20 s, before this span does (see --data.spans)",
         "left/2 from 1.00 to 0.50 s: a span must start at 0 or later, and not end before it starts",
         "left/4 from 0.10 to 0.30 s: its caption is empty",
     ]

@@ -38,7 +38,7 @@ def test_the_queries_of_a_run_are_whole_clips(tmp_path):
     reader = ImageReader(DataSettings(knn_query_size=8), 8)
     subset = EvalSubset(opened(clips(tmp_path)).train, None, reader, 8)
     names = [item.name for item in subset.items]
-    assert subset.queries == 8 and folders(names[:-8]).isdisjoint(folders(names[-8:]))
+    assert subset.query_count == 8 and folders(names[:-8]).isdisjoint(folders(names[-8:]))
 
 
 @pytest.mark.parametrize("settings", [{}, {"label_column": "off"}])

@@ -38,6 +38,8 @@ def spans(root, text, name="actions.csv", **settings):
         "video,start,end,label\na.mp4,1,2.5,run\na.mp4,1200,1300,sit",
         "video_id,time_start,time_end,label\na,1,2.5,run\na,1200,1300,sit",
         "video,Begin (ms),End (ms),label\na.mp4,1000,2500,run\na.mp4,1200000,1300000,sit",
+        "video,temporal_segment_start,temporal_segment_end,label\na.mp4,1,2.5,run\na.mp4,1200,1300,sit",
+        "video,in,out,label\na.mp4,1,2.5,run\na.mp4,1200,1300,sit",
         "video,onset,offset,label\na.mp4,00:01,00:02.5,run\na.mp4,20:00,21:40,sit",
         "video,start,duration,label\na.mp4,1,1.5,run\na.mp4,1200,100,sit",
         'video,start,end,label\na.mp4,1,2.5,run\na.mp4,"1,200","1,300",sit\nTotal,1201,1302.5,',
@@ -127,3 +129,59 @@ def test_a_run_lists_each_folder_once(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "scandir", lambda path: listed.update([Path(path)]) or scandir(path))
     assert open_data(DataSettings(train=tmp_path), supervised=True).targets.names == ["a", "b"]
     assert listed[tmp_path] == listed[tmp_path / "x"] == 1
+
+
+SIX = {f"images/pic{number}.png": encoded(picture(number)) for number in range(6)}
+LISTS = {"train.txt": b"pic0\npic1\npic2\npic3\n", "test.txt": b"pic4\npic5\n"}
+
+
+def table(header, row):
+    return "\n".join([header, *(row.format(number, "ab"[number % 2]) for number in range(6))]).encode()
+
+
+@pytest.mark.parametrize("folder", ["", "splits/"])
+@pytest.mark.parametrize(("column", "settings"), [("label", {}), ("breed", {"label_column": "breed"})])
+def test_lists_of_splits_go_with_a_table_of_labels(folder, column, settings, tmp_path):
+    lists = {folder + name: text for name, text in LISTS.items()}
+    data = opened(
+        write_files(tmp_path, SIX | lists | {"labels.csv": table(f"image,{column}", "pic{0}.png,{1}")}), **settings
+    )
+    assert (data.train.all_labels(), data.eval.all_labels()) == (list("abab"), list("ab"))
+
+
+@pytest.mark.parametrize("folder", ["", "splits/"])
+def test_lists_of_splits_go_with_a_table_of_captions(folder, tmp_path):
+    lists = {folder + name: text for name, text in LISTS.items()}
+    write_files(tmp_path, SIX | lists | {"captions.csv": table("image,text", "pic{0}.png,{1}")})
+    assert list(captioned(tmp_path)) == list(SIX)[:4]
+
+
+def test_a_column_of_names_comes_before_row_numbers(tmp_path):
+    rows = "".join(f"{row},pic{5 - row},{'ab'[row % 2]}\n" for row in range(6))
+    data = opened(write_files(tmp_path, SIX | {"labels.csv": f"id,name,label\n{rows}".encode()}))
+    assert data.train.all_labels() == list("bababa")
+
+
+def test_a_table_of_test_labels_labels_no_training_image(tmp_path):
+    files = {f"{split}/{number}.png": encoded(picture(number)) for split in ("train", "test") for number in range(6)}
+    data = opened(write_files(tmp_path, files | {"test_labels.csv": table("id,label", "{0},{1}"), "a.csv": b"x"}))
+    assert (data.train.labels, data.eval.all_labels()) == (None, list("ababab"))
+
+
+def test_ids_may_have_lost_their_zeros(tmp_path):
+    files = {f"{number:02}.png": encoded(picture(number)) for number in (9, 10)}
+    assert opened(write_files(tmp_path, files | {"metadata.csv": b"id,label\n9,a\n10,b"})).train.all_labels() == [
+        "a",
+        "b",
+    ]
+
+
+def test_a_lone_time_of_day_is_no_span(tmp_path):
+    assert spans(tmp_path, "file,start_time\na.mp4,14:30:00") == [(None, None)]
+
+
+def test_no_span_of_a_held_out_video_is_trained_on(tmp_path):
+    lists = {"train.csv": b"video,start,end\na.mp4,0,2\nb.mp4,0,2\nc.mp4,0,2", "test.csv": b"video,label\na.mp4,x"}
+    lists |= dict.fromkeys(["a.mp4", "b.mp4", "c.mp4"], b"")
+    write_files(tmp_path, lists)
+    assert ids(opened(tmp_path / "train.csv", eval=tmp_path / "test.csv", media="video").train) == ["b.mp4", "c.mp4"]

@@ -116,6 +116,7 @@ def test_a_damaged_or_turned_mask_is_refused():
         {"train_images/a.jpg": "train_masks/a.png", "test_images/a.jpg": None},
         {"A.jpg": "A_mask.png", "b_image.jpg": "b_mask.png"},
         {"1_sat.jpg": "1_mask.png", "2_sat.jpg": "2_mask.png"},
+        {f"images/a_{number}_leftImg8bit.png": f"gtFine/a_{number}_gtFine_labelIds.png" for number in range(2)},
         {"JPEGImages/a.jpg": "SegmentationClass/a.png"},
         {"train/good/0.png": None, "test/good/0.png": None, "test/cut/0.png": "ground_truth/cut/0_mask.png"},
     ],

@@ -8,9 +8,9 @@ from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as TF
 
 from hf_jepa import embed
-from hf_jepa.backbones.saved_model import SavedModel
 from hf_jepa.data.settings import DataSettings
 from hf_jepa.data.transforms import clip_views, evaluation_view
+from hf_jepa.pretrained.saved_model import SavedModel
 
 PROCESSORS = {
     "cropping": transformers.BitImageProcessor(size={"shortest_edge": 18}, crop_size={"height": 16, "width": 16}),

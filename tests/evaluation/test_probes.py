@@ -10,12 +10,12 @@ from sklearn.preprocessing import StandardScaler
 
 from hf_jepa.data.sources.samples import SAMPLE_FILE
 from hf_jepa.evaluation.features import labelled_features
-from hf_jepa.evaluation.features.labelled_features import LabelledFeatures, stratified_folds, stratified_mask
-from hf_jepa.evaluation.intervals import wilson_interval
+from hf_jepa.evaluation.features.labelled_features import LabelledFeatures, stratified_mask
+from hf_jepa.evaluation.metrics import wilson_interval
 from hf_jepa.evaluation.probes import linear, linear_models
 from hf_jepa.evaluation.probes.attentive import attentive_predict
 from hf_jepa.evaluation.probes.knn import KnnProbe, knn_predict
-from hf_jepa.evaluation.probes.linear import LinearClassifier, choose_strength
+from hf_jepa.evaluation.probes.linear import LinearClassifier, fit_linear
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +48,8 @@ def test_the_linear_probe_agrees_with_scikit_learn_at_any_scale(scale, streamed,
         monkeypatch.setattr(labelled_features, "CHUNK_ROWS", 700)
         monkeypatch.setattr(linear_models, "MAX_CACHED_VALUES", 0)
     train, test = (LabelledFeatures.of(features * scale, labels) for features, labels in fashion)
-    strength = choose_strength(train)
-    assert strength == choose_strength(LabelledFeatures.of(*fashion[0]))
+    strength = fit_linear(train).strength
+    assert strength == fit_linear(LabelledFeatures.of(*fashion[0])).strength
     ours = accuracy(LinearClassifier(train).fit(strength), test)
     for c, tolerance in ((strength, 0.003), (1.0, 0.01)):
         theirs = make_pipeline(StandardScaler(), LogisticRegression(C=c, max_iter=2000)).fit(*fashion[0])
@@ -62,7 +62,9 @@ def accuracy(model, rows):
 
 def test_leave_one_out_agrees_with_scikit_learn(fashion):
     features, labels = (part[:100] for part in fashion[0])
-    theirs = KNeighborsClassifier(20, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07))
+    theirs = KNeighborsClassifier(
+        100 // 10 // 2, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07)
+    )
     expected = cross_val_predict(theirs, features, labels, cv=LeaveOneOut())
     assert KnnProbe().cross_predict(LabelledFeatures.of(features, labels)).tolist() == expected.tolist()
 
@@ -70,24 +72,16 @@ def test_leave_one_out_agrees_with_scikit_learn(fashion):
 @pytest.mark.parametrize("samples", [40, 200])  # fewer than the features, and more
 def test_the_folds_of_a_run_agree_with_scikit_learn(samples, fashion):
     features, labels = StandardScaler().fit_transform(fashion[0][0][:samples]), fashion[0][1][:samples] % 4
-    expected = cross_val_predict(
-        LogisticRegression(max_iter=2000), features, labels, cv=PredefinedSplit(stratified_folds(labels))
-    )
-    ours = linear.LinearProbe(quick=True).cross_predict(LabelledFeatures.of(features, labels))
+    fit = fit_linear(rows := LabelledFeatures.of(features, labels))
+    theirs = LogisticRegression(C=fit.strength, max_iter=2000)
+    expected = cross_val_predict(theirs, features, labels, cv=PredefinedSplit(rows.folds()))
+    ours = linear.LinearProbe().cross_predict(rows)
     assert (ours == expected).mean() >= 0.97 and (ours == labels).mean() < 0.9
-
-
-def test_the_penalty_is_chosen_on_a_sample_of_a_large_set(fashion, monkeypatch):
-    sizes, build = [], LinearClassifier.__init__
-    monkeypatch.setattr(linear, "MAX_SEARCHED_ROWS", 200)
-    monkeypatch.setattr(LinearClassifier, "__init__", lambda self, rows: sizes.append(len(rows)) or build(self, rows))
-    linear.LinearProbe().predict(*(LabelledFeatures.of(*split) for split in fashion))
-    assert sizes == [pytest.approx(160, abs=10), 2000]
 
 
 def test_constant_features_score_chance():
     constant = LabelledFeatures.of(np.full((100, 4), 0.3), np.arange(100) % 4)
-    assert accuracy(LinearClassifier(constant).fit(choose_strength(constant)), constant) == 0.25
+    assert accuracy(fit_linear(constant).model, constant) == 0.25
 
 
 def test_the_attentive_probe_finds_what_the_mean_hides():
@@ -103,7 +97,9 @@ def test_the_attentive_probe_finds_what_the_mean_hides():
 
     means = LabelledFeatures.of(tokens.mean(1).numpy(), labels)
     assert accuracy(LinearClassifier(means.take(np.arange(300))).fit(1), means.take(np.arange(300, 400))) < 0.65
-    assert (attentive_predict(batches(0), labels[:300], batches(300), 100, 32) == labels[300:]).mean() > 0.95
+    assert (
+        attentive_predict(batches(0), labels[:300], np.arange(300) >= 240, batches(300), 100, 32) == labels[300:]
+    ).mean() > 0.95
 
 
 @pytest.mark.parametrize(("amount", "expected"), [(0.01, [2, 1, 1]), (0.1, [20, 5, 1]), (5, [5, 5, 3])])

@@ -3,9 +3,9 @@ import torch
 from transformers import VJEPA2Config, VJEPA2Model
 
 from hf_jepa import JepaVideoEncoder, JepaVideoEncoderConfig, JepaVideoPredictor, JepaVideoPredictorConfig
-from hf_jepa.backbones.parent import Parent
 from hf_jepa.backbones.settings import ModelSettings
 from hf_jepa.models.positions import coordinates_of, rotation_3d, rotation_in_time, sincos_table_3d
+from hf_jepa.pretrained.parent import Parent
 from tests.backbones.makers import scrambled
 
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 12, "patch_size": 4}

@@ -9,7 +9,6 @@ from torch.nn import functional as F
 from transformers import ViTImageProcessor
 
 from hf_jepa import Recipe, embed, evaluate
-from hf_jepa.backbones.parent import Parent
 from hf_jepa.backbones.vit.backbone import Vit
 from hf_jepa.backbones.vit.stages import Stages
 from hf_jepa.evaluation import parent_trial
@@ -17,6 +16,7 @@ from hf_jepa.evaluation.baselines import Variant
 from hf_jepa.evaluation.parent_trial import Spread
 from hf_jepa.objectives.adapt import rules
 from hf_jepa.objectives.adapt.targets import SharedFeatures
+from hf_jepa.pretrained.parent import Parent
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from hf_jepa.run.baselines import BetterParent
 from tests.backbones.makers import adapting, save_parent, starting_from

@@ -13,7 +13,7 @@ from transformers import AutoModel
 import hf_jepa
 from examples.custom_objective import VicReg
 from hf_jepa import Interrupted, Loss, ParameterGroup, Recipe, Trainer, UsageError, embed, train
-from hf_jepa.backbones.parent import Parent
+from hf_jepa.pretrained.parent import Parent
 from hf_jepa.training.optim.ema import frozen_copy
 from tests.helpers import ROOT, TINY, assert_same_run, losses, read_metrics, run_command, run_script
 from tests.training.toy import Toy, toy_trainer

@@ -8,10 +8,10 @@ import torch
 from huggingface_hub import ModelCard
 from transformers import AutoModel
 
-from hf_jepa.backbones.teacher import Teacher
+from hf_jepa.common.rng import Draws
 from hf_jepa.data.augmentation_settings import AugmentationSettings
-from hf_jepa.data.rng import Draws
 from hf_jepa.objectives.distill.objective import Batches, _cropped
+from hf_jepa.pretrained.teacher import Teacher
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from tests.backbones.makers import STOCK, adapting, save_convnet, save_parent, save_timm, starting_from
 from tests.helpers import ROOT, assert_same_run, losses, run_command, tiny_flags, train_tiny, write_stripes

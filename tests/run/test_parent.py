@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForImageClassification, AutoModelForVideoClassification
 
 from hf_jepa import JepaEncoder, JepaVideoEncoder, embed
-from hf_jepa.backbones.parent import Parent
 from hf_jepa.cli import main
+from hf_jepa.pretrained.parent import Parent
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from tests.backbones.makers import PIXELS, save_parent, starting_from
 from tests.helpers import (

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoImageProcessor, AutoModel, AutoModelForImageClassification
 
 from hf_jepa import embed
-from hf_jepa.backbones.parent import Parent
+from hf_jepa.pretrained.parent import Parent
 from tests.backbones.makers import PIXELS, adapting, save_parent, starting_from
 from tests.helpers import picture, run_command, tiny_flags, train_tiny
 

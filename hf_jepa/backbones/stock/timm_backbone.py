@@ -134,7 +134,13 @@ class Timm(StockBackbone):
 
     @property
     def own_pooling(self) -> str:
-        return "cls" if self.leading_tokens and getattr(self.model.timm_model, "global_pool", "") == "token" else "mean"
+        pooling = getattr(self.model.timm_model, "global_pool", "")
+        return "pooler" if pooling == "map" else "cls" if self.leading_tokens and pooling == "token" else "mean"
+
+    def pool(self, output: Any, pixel_values: Tensor, pooling: str) -> Tensor:
+        if pooling == "pooler":
+            return self.model.timm_model.forward_head(output.last_hidden_state, pre_logits=True)
+        return super().pool(output, pixel_values, pooling)
 
     def options(self, pixel_values: Tensor, pooling: str) -> dict[str, Any]:
         if pooling == "last4":

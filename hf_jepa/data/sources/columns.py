@@ -13,7 +13,7 @@ from typing import Any
 from ...common.errors import UsageError, did_you_mean
 from ..settings import OFF, DataSettings
 from ..table import TRAIN, Description, Item, Span, label_name
-from .source import HELD_OUT, MissingColumn, split_in_cell
+from .source import HELD_OUT, OTHER_HELD_OUT_WORDS, MissingColumn, split_in_cell
 
 IMAGE_NAMES = ("image", "img", "path", "filepath", "imagepath", "file", "filename", "imagefile", "url", "imageurl")
 ID_NAMES = ("imageid", "imagename", "imgid", "fileid", "id")  # which may hold the names of files, without suffixes
@@ -21,15 +21,30 @@ VIDEO_NAMES = ("video", "videopath", "videofile", "videourl", "clip", "mp4", "fr
 LABEL_NAMES = ("label", "class", "cls", "classname", "labelname", "category", "target")
 MASK_NAMES = ("mask", "maskpath", "maskfile", "segmentation", "segmentationmask", "annotation")
 OTHER_SPLIT_NAMES = r"(sub|data)?set|partition|phase|stage|usage|datasplit|splitname|fold"
-CAPTION_NAMES = ("text", "caption", "captions", "texts", "narration", "sentence", "sentences", "description", "txt")
+CAPTION_NAMES = (
+    "text",
+    "caption",
+    "captions",
+    "texts",
+    "narration",
+    "sentence",
+    "sentences",
+    "description",
+    "txt",
+    "comment",
+)
 VERB_NAMES = ("verbclass", "verb")
 NOUN_NAMES = ("allnounclasses", "nounclasses", "allnouns", "nouns", "nounclass", "noun")
 # Such as `start`, `Start (s)`, `time_start`, `segment_begin_ms` and `onset`
 TIME_NAME = (
-    r"(t|ts|time|timestamp|clip|seg|segment|action|event|span|video|frame)?({})(time|timestamp|ts|t)?(in)?"
-    r"(s|secs?|seconds?|ms|msecs?|millis|milliseconds?|frames?|frameidx|frameindex)?"
+    r"(t|ts|time|timestamp|frame)?({})(time|timestamp|ts|t)?(in)?"
+    r"(s|secs?|seconds?|ms|msecs?|millis|milliseconds?|mins?|minutes?|frames?|frameidx|frameindex)?"
 )
-TIME_WORDS = [("start|begin|beginning", "end|stop|finish"), ("onset", "offset"), ("from", "to")]
+TIME_WORDS = [
+    (r"\w*(start|begin|beginning)", r"\w*(end|stop|finish)"),
+    (r"\w*onset", r"\w*offset"),
+    *(("from", "to"), ("in", "out"), ("tmin", "tmax"), ("t0", "t1"), ("t1", "t2")),
+]
 QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+["]"""
 NAMED_COLUMNS = 8
 FLAGS = {**dict.fromkeys(("1", "true", "yes", "y", "x"), True), **dict.fromkeys(("0", "false", "no", "n", ""), False)}
@@ -85,6 +100,10 @@ class Columns:
         start, end = next((pair for pair in pairs if all(pair)), pairs[0])
         if not settings.is_video or not (start or end):
             return self
+        duration = None if end else _time_column(names, r"\w*(duration|dur|length)")
+        if not (start and (end or duration)) and not settings.spans and not settings.reads_captions:
+            note(f"The column {start or end} is not used alone. If it is a time in each video, pass --data.spans.")
+            return self
         if not settings.reads_spans:
             note(f"The times in {' and '.join(filter(None, (start, end)))} are not used, because data.spans is false.")
             return self
@@ -93,7 +112,7 @@ class Columns:
                 f"The column {column!r} counts frames, and spans are read in seconds. Add `start` and `end` columns, "
                 "or pass --data.spans false if each file is already cut to its span."
             )
-        return replace(self, start=start, end=end, duration=None if end else _time_column(names, "duration|dur|length"))
+        return replace(self, start=start, end=end, duration=duration)
 
     @property
     def used(self) -> list[str]:
@@ -169,8 +188,8 @@ def find_column(columns: Collection[str], named: str | None, usual: Collection[s
     if named is None:
         return next((by_plain_name[name] for name in usual if name in by_plain_name), None)
     if plain_name(named) not in by_plain_name:
-        hint = did_you_mean(named, columns) or f" The columns are {', '.join(columns)}."
-        raise MissingColumn(f"data.{setting}: there is no column {named!r}.{hint}", setting)
+        hint = did_you_mean(named, columns) or f" The columns are {', '.join(columns) or 'only the files'}."
+        raise MissingColumn(f"data.{setting}: there is no column {named!r}.{hint}", setting, has_columns=bool(columns))
     return by_plain_name[plain_name(named)]
 
 
@@ -196,7 +215,7 @@ def _split_column(names: Collection[str], cells_of: Callable[[str], Iterable[Any
         name
         for name in names
         if re.fullmatch(OTHER_SPLIT_NAMES, plain_name(name))
-        and any(split_in_cell(cell) in HELD_OUT for cell in set(map(str, cells_of(name))))
+        and any(split_in_cell(cell) in (*HELD_OUT, *OTHER_HELD_OUT_WORDS) for cell in set(map(str, cells_of(name))))
     )
     return find_column(names, None, ("split",), "split") or next(others, None)
 
@@ -204,7 +223,9 @@ def _split_column(names: Collection[str], cells_of: Callable[[str], Iterable[Any
 def _time_column(names: Collection[str], words: str) -> str | None:
     """The column that is named for one of `words`. One in seconds comes before one in frames."""
     found = [name for name in names if re.fullmatch(TIME_NAME.format(words), plain_name(name))]
-    return min(found, key=lambda name: ("frame" in plain_name(name), "sec" not in plain_name(name)), default=None)
+    return min(
+        found, key=lambda name: ("frame" in plain_name(name), "sec" not in plain_name(name), len(name)), default=None
+    )
 
 
 def _seconds(record: Mapping[str, Any], column: str | None) -> float | None:
@@ -216,7 +237,9 @@ def _seconds(record: Mapping[str, Any], column: str | None) -> float | None:
         parts = [float(part) for part in number.split(":")]
         if len(parts) <= 3 and all(map(math.isfinite, parts)):
             seconds = sum(part * 60**place for place, part in enumerate(reversed(parts)))
-            return seconds / 1000 if re.search("ms(ecs?)?$|milli", plain_name(column)) and ":" not in text else seconds
+            if ":" not in text and re.search("ms(ecs?)?$|milli", plain_name(column)):
+                return seconds / 1000
+            return seconds * 60 if ":" not in text and re.search(r"\w{3}min(ute)?s?$", plain_name(column)) else seconds
     raise UsageError(
         f"The column {column!r} holds {text[:40]!r}, which is no time in a video. Give seconds or HH:MM:SS.ff, or pass "
         "--data.spans false to read whole files."

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...common.atomic import PARTIAL_PREFIX
 
-INDEX_SUFFIX = ".ids.csv"
+INDEX_SUFFIX, SPEC_SUFFIX = ".ids.csv", ".spec.json"
 COLUMNS = {"id", "embedding", "start", "end", "label", "split", "text"}
 
 CSV_PREFIX = "embedding_"  # before the number of each column of features
@@ -24,6 +24,7 @@ def feature_files(names: Collection[str], root: Path | None = None) -> set[str]:
         name
         for name in names
         if name in arrays
+        or name.endswith((f".npy{SPEC_SUFFIX}", f".csv{SPEC_SUFFIX}"))
         or f"/{PARTIAL_PREFIX}" in f"/{name}"
         or (
             root

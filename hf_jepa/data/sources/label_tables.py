@@ -3,27 +3,40 @@
 import os
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from ...common.errors import HoldsVideos, UsageError
-from ..label_formats import why_no_classes
+from ..settings import OFF
 from ..table import SEVERAL, TRAIN, Item, SampleTable
 from .files import Listing, is_url
+from .label_formats import why_no_classes
 from .lists import LIST_SUFFIXES, ListRows, join, one_row_each, read_list, with_files, with_folder_classes
 from .matching import FileIndex
-from .source import HELD_OUT, OUTSIDE_SPLITS, MissingColumn, Parts, Source, divide_by_folders, splits_of_files
+from .source import (
+    HELD_OUT,
+    OUTSIDE_SPLITS,
+    SPLIT_WORDS,
+    MissingColumn,
+    Parts,
+    Source,
+    divide_by_folders,
+    splits_of_files,
+)
 
 METADATA_FILES = ("metadata.csv", "metadata.jsonl")
 LABELLING_NAME = re.compile(r"(?i)label|annot|split|truth|metadata|caption|(?<![a-z])gt(?![a-z])")
+SPLIT_HINTS = SPLIT_WORDS | dict.fromkeys(("solution", "submission"), "test")  # in a table's name
 MAX_TABLES = 50  # besides metadata files
 UNLISTED = "images that no list names"
 
+Divided = list[tuple[np.ndarray, SampleTable]]  # the splits by folders, each with its row numbers
 
-@dataclass
+
+@dataclass(eq=False)
 class FoundTable:
     name: str
     named_split: str | None
@@ -48,6 +61,15 @@ class FoundTable:
         return [self.named_split or split if split == TRAIN else split for split in self.rows.table.columns["split"]]
 
 
+def _describes(table: FoundTable) -> bool:
+    return table.rows.table.has("description") or table.rows.table.has("span")
+
+
+def _without_samples_of(tables: list[FoundTable], divided: Divided) -> list[SampleTable]:
+    listed = [sample for table in tables for sample in table.samples if sample is not None]
+    return [part.take(np.flatnonzero(~np.isin(rows, listed))) for rows, part in divided]
+
+
 def is_metadata(name: str) -> bool:
     return name.rpartition("/")[2].lower() in METADATA_FILES
 
@@ -67,24 +89,41 @@ class TablesAmongFiles:
         lists = [table for table in self.tables if table.named_split and "/" not in table.name]
         if self.listing.members is not None or not any(table.named_split == TRAIN for table in lists):
             return None
+        if self._described and not any(table in lists for table in self._described):
+            return None
+        others, lack_labels = (
+            [table for table in self.tables if table not in lists],
+            not any(table.labels for table in lists),
+        )
         self.source.notes += [
-            f"{table.name} is not used, because the lists that are named for splits come first."
-            for table in self.tables
-            if table not in lists
+            f"The labels in {table.name} are not used, because the lists that are named for splits have their own."
+            for table in others
+            if table.labels and not lack_labels
         ]
+        annotated = self._annotated(others, with_labels=lack_labels)
         rows = {}
         for table in lists:
             self.source.notes += table.rows.notes
-            classed = with_folder_classes(table.rows, self._with_files(table), self.source)
-            rows[table.name] = one_row_each(classed, table.name, self.source)
+            own = self._with_files(table)
+            files = [
+                item if sample is None else annotated.item(sample)
+                for item, sample in zip(own.items(), table.samples, strict=True)
+            ]
+            own = own.with_columns(
+                group=(group or file.group for group, file in zip(own.columns["group"], files, strict=True))
+            )
+            if lack_labels and annotated.labels:
+                own = own.with_labels(file.label for file in files)
+            else:
+                own = with_folder_classes(table.rows, own, self.source)
+            rows[table.name] = one_row_each(own, table.name, self.source)
         return rows
 
-    def unlisted(self, tables: list[FoundTable], splits: set[str], keeps_all: bool = False) -> Parts:
+    def unlisted(self, tables: list[FoundTable], splits: set[str]) -> Parts:
         """The samples that `tables` do not name. Only those in a held-out folder that has no list are kept."""
-        listed, parts = [sample for table in tables for sample in table.samples if sample is not None], Parts()
-        for rows, part in divide_by_folders(self.samples):
-            left = part.take(np.flatnonzero(~np.isin(rows, listed)))
-            if keeps_all or part.columns["split"][0] in set(HELD_OUT) - splits:
+        parts = Parts()
+        for left in _without_samples_of(tables, divide_by_folders(self.samples)):
+            if len(left) and left.columns["split"][0] in set(HELD_OUT) - splits:
                 parts.append(left)
             else:
                 self.source.skipped[UNLISTED] += len(left)
@@ -92,74 +131,90 @@ class TablesAmongFiles:
 
     def as_described(self) -> Parts | None:
         """The rows of the tables that have captions or spans, of which a file may have several. None without any."""
-        tables = [each for each in self.tables if each.rows.table.has("description") or each.rows.table.has("span")]
-        if self.samples.has("description") or any(is_metadata(table.name) for table in tables):
-            tables = [table for table in tables if is_metadata(table.name)]
-        if not tables:
+        if not (tables := self._described):
             return None
-        in_folders = {
-            int(row): item
-            for rows, part in divide_by_folders(self.samples)
-            for row, item in zip(rows, part.items(), strict=True)
-        }
+        others = [table for table in self.tables if table not in tables]
+        self.source.notes += [
+            f"The captions or times in {table.name} are not used, because {tables[0].name} comes first."
+            for table in others
+            if _describes(table)
+        ]
+        divided = self._divided(others)
+        files = {int(row): item for rows, part in divided for row, item in zip(rows, part.items(), strict=True)}
         items: list[Item] = []
         for table in tables:
             self._note_matches(table, "describes")
-            rows = self._with_files(table)
-            found = [
-                item if sample is None else in_folders[sample]
-                for item, sample in zip(rows.items(), table.samples, strict=True)
-            ]
-            splits = [
-                own if own != TRAIN or table.named_split else file.split
-                for own, file in zip(table.splits, found, strict=True)
-            ]
-            labels = [own or file.label for own, file in zip(rows.all_labels(), found, strict=True)]
-            rows = rows.with_columns(id=(file.id for file in found), split=splits).with_labels(labels)
-            items += one_row_each(rows, table.name, self.source).items()
-        self.source.notes += [
-            f"{table.name} is not used, because {tables[0].name} has the captions or times."
-            for table in self.tables
-            if table not in tables
-        ]
-        splits = list(dict.fromkeys(item.split for item in items))
+            rows = []
+            for item, sample, split in zip(self._with_files(table).items(), table.samples, table.splits, strict=True):
+                file = item if sample is None else files[sample]
+                split = split if split != TRAIN or table.named_split else file.split
+                rows.append(
+                    item._replace(
+                        id=file.id, label=item.label or file.label, group=item.group or file.group, split=split
+                    )
+                )
+            items += one_row_each(SampleTable.of(rows), table.name, self.source).items()
+        splits = dict.fromkeys(item.split for item in items)
+        parts: Parts = [SampleTable.of(item for item in items if item.split == split) for split in splits]
+        if self.settings.reads_captions:
+            return parts + self.unlisted(tables, set(filter(None, splits)))
         # A video that has no span is still a sample, but its folder is no class among the spans' own.
-        unlisted = self.unlisted(tables, set(filter(None, splits)), keeps_all=not self.settings.reads_captions)
-        if not self.settings.reads_captions and any(table.rows.label_column for table in tables):
-            unlisted = [part.with_labels(()) for part in unlisted if isinstance(part, SampleTable)]
-        return [*(SampleTable.of(item for item in items if item.split == split) for split in splits), *unlisted]
+        has_labels = any(table.rows.label_column for table in tables)
+        return parts + [part.with_labels(()) if has_labels else part for part in _without_samples_of(tables, divided)]
 
     def as_files(self) -> Parts:
         """The samples, divided and labelled by their folders and tables. One that no table names is kept."""
-        samples, source, everyone = self.samples, self.source, range(len(self.samples))
-        by_folder = divide_by_folders(samples)
-        if labels := {row: label for table in self._labelling(by_folder) for row, label in table.labels.items()}:
-            samples = samples.with_labels(map(labels.get, everyone))
-        if self.settings.named_label_column and len(samples) and not samples.labels:
-            problem = (
-                f"data.label_column: {self.listing.root} has no table or sidecars with {self.settings.label_column!r}."
-            )
-            raise MissingColumn(" ".join([problem, *source.notes]), "label_column", has_columns=False)
+        parts = Parts()
+        for _, part in (divided := self._divided(self.tables)):
+            if part.columns["split"][0] is None:
+                self.source.skipped[OUTSIDE_SPLITS] += len(part)
+            else:
+                parts.append(part)
+        if not any(len(part.class_names()) > 1 for _, part in divided):
+            self._note_tables_outside()
+        return self.source.note_unknown_splits(parts)
 
+    def check_label_column(self) -> None:
+        column = self.settings.named_label_column
+        if column and len(self.samples) and not (self.samples.labels or any(table.labels for table in self.tables)):
+            problem = f"data.label_column: {self.listing.root} has no table or sidecars with {column!r}."
+            raise MissingColumn(" ".join([problem, *self.source.notes]), "label_column", has_columns=False)
+
+    @cached_property
+    def _described(self) -> list[FoundTable]:
+        tables = list(filter(_describes, self.tables))
+        if self.samples.has("description") or any(is_metadata(table.name) for table in tables):
+            return [table for table in tables if is_metadata(table.name)]
+        return tables
+
+    def _annotated(self, tables: list[FoundTable], with_labels: bool = True) -> SampleTable:
+        """The samples, with the labels, groups and splits that `tables` give them."""
+        if not tables:
+            return self.samples
+        samples = self.samples
         groups, splits = samples.columns["group"].tolist(), samples.columns["split"].tolist()
-        for table in self.tables:
+        for table in tables:
             for sample, group, split in zip(
                 table.samples, table.rows.table.columns["group"], table.splits, strict=True
             ):
                 if sample is not None:
                     groups[sample] = group or groups[sample]
                     splits[sample] = split if split and split != TRAIN else splits[sample]
-        if self.tables:
-            by_folder = divide_by_folders(samples.with_columns(group=groups))
-        parts = Parts()
-        for rows, part in by_folder:
-            if (split := part.columns["split"][0]) is None:
-                source.skipped[OUTSIDE_SPLITS] += len(part)
-            else:  # Only training samples can be moved.
-                parts.append(part.with_columns(split=np.array(splits, object)[rows]) if split == TRAIN else part)
-        if not any(len(part.class_names()) > 1 for _, part in by_folder):
-            self._note_tables_outside()
-        return source.note_unknown_splits(parts)
+        chosen = self._labelling(tables) if with_labels else []
+        if labels := {row: label for table in chosen for row, label in table.labels.items()}:
+            samples = samples.with_labels(map(labels.get, range(len(samples))))
+        return samples.with_columns(group=groups, split=splits)
+
+    def _divided(self, tables: list[FoundTable]) -> Divided:
+        """Divide those by their folders. Only the training samples among them can be moved by a table."""
+        samples = self._annotated(tables)
+        return [
+            (
+                rows,
+                part.with_columns(split=samples.columns["split"][rows]) if part.columns["split"][0] == TRAIN else part,
+            )
+            for rows, part in divide_by_folders(samples)
+        ]
 
     def _names(self, others: list[str]) -> dict[str, str | None]:
         """The files that may be tables of the samples, each with the split that it is named for."""
@@ -190,9 +245,7 @@ class TablesAmongFiles:
     def _open(self, name: str, named_split: str | None) -> FoundTable | None:
         """Read a table and join it to the samples. One that cannot be used is noted, unless it is plainly meant."""
         try:
-            return self._joined(
-                name, named_split, read_list(self.listing.root / name, self.listing.read(name), self.source)
-            )
+            return self._joined(name, named_split, self._read(name, named_split, self.source))
         except UsageError as error:
             is_meant = is_metadata(name) and not self.settings.ignores_labels
             is_meant |= self.settings.reads_captions and Path(name).stem.lower() == "captions"
@@ -203,6 +256,19 @@ class TablesAmongFiles:
             if named_split or _sounds_like_labels(name) or not name.lower().endswith(".txt"):
                 self.source.notes.append(f"{name} is not used. {error}")
             return None
+
+    def _read(self, name: str, named_split: str | None, source: Source) -> ListRows:
+        is_meant = bool(named_split) or _sounds_like_labels(name)
+        try:
+            return read_list(
+                self.listing.root / name, self.listing.read(name), source, lambda: self._index[0].names, is_meant
+            )
+        except MissingColumn as error:
+            # A list that only says which samples are held out need not have the columns that the settings name.
+            if not named_split or (named_split == TRAIN and error.has_columns) or error.setting in ("", "image_column"):
+                raise
+            without = {error.setting: OFF if error.setting == "label_column" else None}
+            return self._read(name, named_split, replace(source, settings=source.settings.model_copy(update=without)))
 
     @property
     def _has_training_list(self) -> bool:
@@ -216,7 +282,12 @@ class TablesAmongFiles:
             table = table.with_columns(id=(path if is_url(path) else os.path.relpath(path, root) for path in paths))
         index, sample_of = self._index
         found = FoundTable(name, named_split, rows, [])
-        files = join(table.with_columns(split=found.splits), index, root / name, folder)
+        hints = found.splits
+        if not named_split and (
+            mentioned := next(filter(None, map(SPLIT_HINTS.get, re.findall("[a-z]+", name.lower()))), None)
+        ):
+            hints = [mentioned if split == TRAIN else split for split in hints]
+        files = join(table.with_columns(split=hints), index, root / name, folder)
         found.samples = [None if file is None else sample_of[file] for file in files]
         cells, labels = table.columns["id"], rows.table.all_labels()
         is_elsewhere = (
@@ -246,15 +317,16 @@ class TablesAmongFiles:
         rows = with_files(table.rows.table, fetchers)
         return rows if rows.has("mask") else rows.with_columns(mask=masks)
 
-    def _labelling(self, by_folder: list[tuple[np.ndarray, SampleTable]]) -> list[FoundTable]:
+    def _labelling(self, candidates: list[FoundTable]) -> list[FoundTable]:
         """Choose the tables whose labels are used: metadata files, or else any others if the folders are no classes."""
-        notes, settings = self.source.notes, self.settings
-        for table in self.tables:
+        notes, settings, by_folder = self.source.notes, self.settings, divide_by_folders(self.samples)
+        for table in candidates:
             self.source.skipped[f"rows of {table.name} that match no file"] += table.samples.count(None)
-        tables = [table for table in self.tables if table.labels and self._holds_labels(table)]
+        tables = [table for table in candidates if table.labels and self._holds_labels(table)]
         has_classes = len(set().union(*(part.class_names() for _, part in by_folder))) > 1
-        if not has_classes:
-            notes += [note for table in self.tables for note in table.rows.notes]
+        for table in candidates:
+            if not has_classes or table.named_split or _sounds_like_labels(table.name):
+                notes += table.rows.notes
         if chosen := [table for table in tables if is_metadata(table.name)]:
             reason = f"{chosen[0].name} comes first"
         elif has_classes and not settings.named_label_column:

@@ -71,7 +71,8 @@ class Files:
             chosen = [name for name in files.media if name.lower() == f"{sample_key(name)}.{extension}".lower()]
             skipped[f"images that are not .{extension}"] += len(files.media) - len(chosen)
             files.media = chosen
-        files.masks = find_masks(files.media, lambda name: listing.fetcher(name)())
+        if settings.mask_name != OFF:
+            files.masks = find_masks(files.media, lambda name: listing.fetcher(name)())
         files.media = [name for name in files.media if name not in files.masks]
         return files
 
@@ -141,6 +142,7 @@ def listing_rows(files: Files, source: Source, join_lists: Callable[[dict[str, S
 
     sidecars = beside_samples(samples.columns["id"].tolist(), [name for name in files.others if not is_metadata(name)])
     among = TablesAmongFiles(listing, samples, frames, [name for name in files.others if name not in sidecars], source)
+    among.check_label_column()
     if (lists := among.as_lists()) is not None:
         parts = join_lists(lists)
         splits = {name for part in parts if isinstance(part, SampleTable) for name in part.columns["split"]}

@@ -32,7 +32,7 @@ from .columns import (
 )
 from .files import File, Listing, files_root, is_url
 from .masks import find_masks
-from .matching import FileIndex, as_on_disk, is_named_for
+from .matching import FileIndex, as_on_disk, is_named_for, stem
 from .source import SPLIT_WORDS, Parts, Source, folder_classes, split_in_cell
 from .tables import Cues, Table, read_table
 
@@ -49,14 +49,17 @@ class ListRows(NamedTuple):
 
 def list_rows(path: Path, source: Source) -> Parts:
     """The rows of a list. Its paths are relative to `data.root`, or else to the list."""
-    rows = read_list(path, _read(path), source)
+    root = files_root(source.settings, path.parent)
+    rows = read_list(path, _read(path), source, lambda: Listing.of_folder(root, source).names)
     source.notes += rows.notes
     table = _located(rows.table, path, source)
     return source.note_unknown_splits([one_row_each(with_folder_classes(rows, table, source), path.name, source)])
 
 
-def read_list(path: Path, content: bytes, source: Source) -> ListRows:
-    """Read the list at `path` as it is, without looking for its files."""
+def read_list(
+    path: Path, content: bytes, source: Source, files: Callable[[], Sequence[str]], is_meant: bool = True
+) -> ListRows:
+    """Read the list at `path`, which may name some of `files`. Only one that `is_meant` has its labels guessed."""
     settings, root = source.settings, files_root(source.settings, path.parent)
     headings = {*media_names(settings), *ID_NAMES, plain_name(settings.image_column or "image")}
     headings |= set(CAPTION_NAMES if settings.reads_captions else ())
@@ -70,13 +73,13 @@ def read_list(path: Path, content: bytes, source: Source) -> ListRows:
         raise UsageError(f"{path} lists no files.")
     if settings.reads_captions and not settings.is_video and _lists_videos(table, settings):
         raise HoldsVideos(f"{path} lists videos. Pass --data.media video.")
-    file_column = _file_column(table, settings, path, is_sample)
+    file_column = _file_column(table, settings, path, is_sample, files)
     paths = [_tidy_path(cell) for cell in table.pop(file_column)]
     if re.fullmatch(r"(?i)(grand )?total:?", paths[-1]):  # a spreadsheet's last row
         paths[-1] = ""
     columns = Columns.find(table, settings, source.notes.append, table.__getitem__)
     if file_column.isdecimal() and all(map(str.isdecimal, table)):
-        columns = _with_unnamed_columns(columns, table, settings)
+        columns = _with_unnamed_columns(columns, table, settings, is_meant)
     if len(columns.labels) == 1:
         cells = table[columns.labels[0]]
         name_of = {cell: class_name(cell) for cell in set(map(str, cells))}
@@ -92,6 +95,12 @@ def read_list(path: Path, content: bytes, source: Source) -> ListRows:
         for row, file in enumerate(paths)
     )
     notes = columns.note_unused(path.name, [name for name in table if name != mask_column or not any(masks)], settings)
+    source.notes += [
+        f"The column {name} of {path.name} is not used. To divide the samples, write train, validation or test in a "
+        "column `split`."
+        for name in others
+        if re.fullmatch("is(valid|val|test|train)", plain_name(name))
+    ]
     return ListRows(rows, next(iter(columns.labels), None), notes)
 
 
@@ -224,7 +233,7 @@ def _exists(fetch: File) -> bool:
         return False
 
 
-def _with_unnamed_columns(columns: Columns, table: Table, settings: DataSettings) -> Columns:
+def _with_unnamed_columns(columns: Columns, table: Table, settings: DataSettings, may_guess: bool) -> Columns:
     """Tell the columns of a list with no header by their cells. `table` lacks the column of files."""
     left = [name for name in table if name not in columns.used]
     split = next((name for name in left if {*map(split_in_cell, table[name])} <= {*SPLIT_WORDS.values()}), None)
@@ -244,7 +253,7 @@ def _with_unnamed_columns(columns: Columns, table: Table, settings: DataSettings
         return replace(columns, split=split, captions=columns.captions or tuple(filter(None, [longest])))
     # Classes recur, which a count of frames or a row's number seldom does.
     classes = left if len(left) == 1 else [name for name in left if 1 < len(set(table[name])) <= len(table[name]) / 2]
-    if columns.labels or settings.ignores_labels or len(classes) != 1:
+    if columns.labels or settings.ignores_labels or len(classes) != 1 or (len(left) > 1 and not may_guess):
         return replace(columns, split=split)
     return replace(columns, split=split, labels=tuple(classes))
 
@@ -276,12 +285,20 @@ def _is_one_path(root: Path, line: str) -> bool:
     return False
 
 
-def _file_column(table: Table, settings: DataSettings, path: Path, is_sample: Callable[[str], bool]) -> str:
+def _file_column(
+    table: Table,
+    settings: DataSettings,
+    path: Path,
+    is_sample: Callable[[str], bool],
+    files: Callable[[], Sequence[str]],
+) -> str:
     with_files = [
         name
         for name, cells in table.items()
         if any(isinstance(cell, str) and is_sample(cell.strip()) for cell in cells[:SNIFFED_ROWS])
     ]
+    if not (with_files or settings.image_column) and len(table) > 1:
+        with_files = _columns_of_stems(table, files())
     candidates = with_files or list(table)
     ids = [plain_name(name) for name in candidates if NAMED_ID.fullmatch(plain_name(name))]
     column = find_column(table, settings.image_column, (), "image_column")
@@ -291,6 +308,17 @@ def _file_column(table: Table, settings: DataSettings, path: Path, is_sample: Ca
     if column is None:
         raise UsageError(f"{path}: name the column of files with --data.image_column. It has {', '.join(table)}.")
     return column
+
+
+def _columns_of_stems(table: Table, files: Sequence[str]) -> list[str]:
+    """The columns whose cells are mostly the names of `files` without their suffixes. Numbers could be by chance."""
+    stems = {stem(name.rpartition("/")[2]) for name in files if has_media_suffix(name, videos_too=True)}
+    stems = {name for name in stems if not name.isdecimal()}
+    sniffed = {
+        column: [_tidy_path(cell).rpartition("/")[2] for cell in cells[:SNIFFED_ROWS]]
+        for column, cells in table.items()
+    }
+    return [column for column, cells in sniffed.items() if 2 * sum(cell in stems for cell in cells) > len(cells)]
 
 
 def _tidy_path(cell: Any) -> str:

@@ -11,7 +11,6 @@ from typing import Any
 
 from ...common.errors import HoldsVideos, UsageError
 from ..formats import is_system_file
-from ..overlap import named_like, without_repeats
 from ..settings import FROM_PYTHON, DataSettings
 from ..streams import Stream
 from ..table import TRAIN, SampleTable
@@ -21,6 +20,7 @@ from .files import Listing, is_url
 from .hf_datasets import hub_rows, is_saved_dataset, parquet_rows, saved_rows
 from .listings import Files, beside_samples, listing_rows, unread_annotations
 from .lists import LIST_SUFFIXES, list_rows
+from .overlap import named_like, without_repeats
 from .python_datasets import python_rows
 from .samples import SAMPLES
 from .source import (

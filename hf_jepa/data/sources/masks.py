@@ -14,13 +14,13 @@ from PIL import Image
 from ...common.errors import UsageError
 from ..decoding import open_file
 from ..formats import has_image_suffix
-from ..settings import DataSettings
+from ..settings import OFF, DataSettings
 from ..table import Fetched, SampleTable
 from .files import Listing
 from .matching import IMAGE_WORD, MASK_WORD, masks_of_images, name_words, stem
 from .source import Source, folder_classes
 
-MASK_NAME = re.compile(rf"(?i).+[ _.-]({MASK_WORD})([ _-]?\d)?|({MASK_WORD})([ _.-].+)?")
+MASK_NAME = re.compile(rf"(?i).+[ _.-]({MASK_WORD})([ _-]?\d)?|(?!ann\b|ann_)({MASK_WORD})([ _.-].+)?")
 PLAINLY_MASKS = r"(?i)masks?|segmentations?|gt|ground[ _-]?truths?"  # beside `images/`, whatever they look like
 NEGATION = r"no|non|not|without"
 MAX_FOLDERS_BESIDE = 20  # More are classes or cases.
@@ -67,16 +67,19 @@ def find_masks(names: Sequence[str], fetch: Fetch) -> set[str]:
     masks |= {file for files in likely.values() if _look_like_masks(files, fetch, or_grey=True) for file in files}
     alike = {file for files in suspects.values() if _look_like_masks(files, fetch) for file in files}
     images = [file for files in by_folder.values() for file in files if file not in alike and file not in masks]
+    for branches in (folder_classes(images), [name.rpartition("/")[0].rpartition("/")[2] for name in images]):
+        masks |= _in_parallel_folders(images, branches, fetch)
+    images = [file for file in images if file not in masks]
     # Among drawings or flat colours, having few colours shows nothing.
     if alike and (not images or _look_like_masks(images, fetch)):
         return masks
-    return masks | alike | _in_parallel_folders(images, fetch)
+    return masks | alike
 
 
-def _in_parallel_folders(names: list[str], fetch: Fetch) -> set[str]:
+def _in_parallel_folders(names: list[str], folders: list[str], fetch: Fetch) -> set[str]:
     """The files of a folder of any name that are drawn in areas, each for a picture of its name and size elsewhere."""
     branches: dict[str, list[str]] = {}
-    for name, branch in zip(names, folder_classes(names), strict=True):
+    for name, branch in zip(names, folders, strict=True):
         branches.setdefault(branch, []).append(name)
     masks: set[str] = set()
     for branch, files in branches.items() if 1 < len(branches) <= MAX_FOLDERS_BESIDE else ():
@@ -114,7 +117,7 @@ def with_masks(
 def with_masks_beside(table: SampleTable, source: Source) -> SampleTable:
     """If a folder or a list of images came without masks, look for them in folders such as `masks` beside it."""
     folder = Path(source.location).expanduser().absolute()
-    if table.has("mask") or not folder.exists():
+    if table.has("mask") or source.settings.mask_name == OFF or not folder.exists():
         return table
     for root in folder.parents[: FOLDERS_ABOVE if folder.is_dir() else 1]:
         beside = [each for each in root.glob("*/") if is_named_for_masks(each.name) and not folder.is_relative_to(each)]
@@ -133,7 +136,7 @@ def with_masks_beside(table: SampleTable, source: Source) -> SampleTable:
 def masks_note(masks: set[str]) -> str:
     return (
         f"{MASKS_NOTE} {min(masks)} are left out of the samples, and serve only for scores. If they are ordinary "
-        "images, name all the files in a list."
+        f"images, pass --data.mask_name {OFF}."
     )
 
 

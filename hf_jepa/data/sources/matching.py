@@ -62,8 +62,16 @@ class FileIndex:
                 find(cell, own_hints, is_renamed) if row is None else [row]
                 for cell, row, own_hints in zip(cells, exact, hints, strict=True)
             ]
-            if any(found):
-                return found
+            if any(found):  # A spreadsheet drops the zeros before some ids.
+                return [
+                    own
+                    or [
+                        row
+                        for row in self._by_number.get(cell, ())
+                        if row not in taken and self.names[row].startswith(within)
+                    ]
+                    for cell, own in zip(cells, found, strict=True)
+                ]
         if len(self.names) > MAX_SEARCHED_BY_PARTS:
             return found
         rows = [row for row, name in enumerate(self.names) if name.startswith(within)]
@@ -112,6 +120,14 @@ class FileIndex:
         return [_parts(name) or (name,) for name in self.names]
 
     @cached_property
+    def _by_number(self) -> dict[str, list[int]]:
+        rows: dict[str, list[int]] = {}
+        for row, path in enumerate(self._paths):
+            if path[-1].startswith("0") and (name := stem(path[-1])).isdecimal():
+                rows.setdefault(name.lstrip("0") or "0", []).append(row)
+        return rows
+
+    @cached_property
     def _folders(self) -> set[str]:
         return {folder for path in self._paths for folder in path[:-1]}
 
@@ -128,6 +144,11 @@ def _by_shared_part(cells: Sequence[str], files: Sequence[str]) -> list[list[int
     """For each cell, the files whose names hold its own, or failing that whose names it holds. Half must fit."""
     distinct = list(dict.fromkeys(cells))
     keys, names = ([name_words(path) for path in paths] for paths in (distinct, files))
+    if distinct in ([str(row) for row in range(first, first + len(distinct))] for first in (0, 1)):
+        # Row numbers would fit by chance, unless each file has one number, and its own.
+        numbers = [tuple(filter(str.isdecimal, name)) for name in names]
+        if len(set(numbers)) < len(set(names)) or any(len(own) > 1 for own in numbers):
+            return [[] for _ in cells]
     pairs = [(cell, file) for file, own in enumerate(_keys_within(names, keys)) for cell in own]
     pairs = pairs or [(cell, file) for cell, own in enumerate(_keys_within(keys, names)) for file in own]
     # `cat/7` is not `dog/img_7.png`.
@@ -147,8 +168,9 @@ def masks_of_images(images: Sequence[str], masks: Sequence[str]) -> dict[int, li
     """
     keys, folders = [name_words(image) for image in images], [_folder_words(image) for image in images]
     names = [name_words(mask) for mask in masks]
-    if not any(candidates := _keys_within(names, keys)):
-        candidates = _keys_within(names, _without_shared_ends(keys))
+    if not all(candidates := _keys_within(names, keys)):
+        shortened = _keys_within(names, _without_shared_ends(keys))
+        candidates = [own or other for own, other in zip(candidates, shortened, strict=True)]
     by_place: dict[tuple[Words, frozenset[str]], list[int]] = {}
     for image, place in enumerate(zip(keys, folders, strict=True)):
         by_place.setdefault(place, []).append(image)
@@ -160,6 +182,7 @@ def masks_of_images(images: Sequence[str], masks: Sequence[str]) -> dict[int, li
         fitting = in_place or [image for image in own if words <= folders[image]]
         least = min((distances[image] for image in fitting), default=None)
         nearest = [image for image in fitting if distances[image] == least]
+        nearest = [image for image in nearest if _own_stem(images[image]) == _own_stem(masks[mask])] or nearest
         if len(nearest) == 1:
             found.setdefault(nearest[0], []).append(mask)
     return found
@@ -167,12 +190,16 @@ def masks_of_images(images: Sequence[str], masks: Sequence[str]) -> dict[int, li
 
 def name_words(path: str) -> Words:
     """The words and numbers in a file's name, but for those that say whether it is an image or a mask."""
-    return _words(stem(path.rpartition("/")[2]))[:MAX_WORDS]
+    return _words(_own_stem(path))[:MAX_WORDS]
 
 
 def is_named_for(path: str, span: tuple[float, float] | None) -> bool:
     """Whether a video's name ends in the start and end of `span`, which shows that it was cut to that."""
     return span is not None and name_words(path)[-2:] == tuple(f"{seconds:g}" for seconds in span)
+
+
+def _own_stem(path: str) -> str:
+    return stem(path.rpartition("/")[2])
 
 
 def _words(text: str) -> Words:
@@ -221,9 +248,11 @@ def _keys_within(names: Sequence[Words], keys: Sequence[Words]) -> list[list[int
 
 
 def _without_shared_ends(keys: list[Words]) -> list[Words]:
-    """Take off the words, but not the numbers, with which all of `keys` begin or end."""
-    for end, rest in ((0, slice(1, None)), (-1, slice(-1))):
-        while all(len(key) > 1 and key[end] == keys[0][end] and not key[end].isdecimal() for key in keys) and keys:
+    """Take off the words with which all of `keys` end or begin. The names of splits count as one word."""
+    for end, rest in ((-1, slice(-1)), (0, slice(1, None))):
+        while all(len(key) > 1 for key in keys) and len({bool(split_named(key[end])) or key[end] for key in keys}) == 1:
+            if keys[0][end].isdecimal() and len(set(keys)) == 1:
+                break
             keys = [key[rest] for key in keys]
     return keys
 

@@ -146,7 +146,7 @@ class Source:
         names = (
             name for part in parts if isinstance(part, SampleTable) for name in dict.fromkeys(part.columns["split"])
         )
-        if unknown := [name for name in dict.fromkeys(names) if name and not split_named(name)]:
+        if unknown := [name for name in dict.fromkeys(names) if name and not _split_of_list(name)]:
             self.notes.append(
                 f"Splits named {', '.join(map(repr, unknown[:NAMED_SPLITS]))} are not train, validation or test, so "
                 "they are trained or scored on only if --data.split or --data.eval_split names them."
@@ -181,10 +181,15 @@ def splits_of_files(paths: Sequence[str]) -> dict[str, str | None]:
         words = [word for word in re.findall(r"[^\W\d_]+", name.partition(".")[0].lower()) if word != "of"]
         word = re.sub("(list|files|ids|split)$", "", "".join(words))
         by_folder = next(filter(None, map(split_named, folders)), None)
-        strict[path] = by_folder or (split_named(word) or OTHER_HELD_OUT_WORDS.get(word) if len(words) <= 2 else None)
-        mentioned = set(filter(None, map(split_named, re.findall(r"[^\W\d_]+", name))))
+        strict[path] = by_folder or (_split_of_list(word) if len(words) <= 2 else None)
+        others = (word for word in re.findall(r"[^\W\d_]+", name) if word.lower() not in OTHER_HELD_OUT_WORDS)
+        mentioned = set(filter(None, map(_split_of_list, others)))
         loose[path] = strict[path] or (mentioned.pop() if len(mentioned) == 1 else None)
     return loose if (TRAIN in loose.values() and set(loose.values()) & set(HELD_OUT)) or all(loose.values()) else strict
+
+
+def _split_of_list(word: str) -> str | None:
+    return split_named(word) or OTHER_HELD_OUT_WORDS.get(word.lower().removesuffix("images"))
 
 
 def divide_by_folders(table: SampleTable) -> list[tuple[np.ndarray, SampleTable]]:

@@ -177,7 +177,7 @@ def _records(path: Path, text: str) -> list[dict[str, Any]]:
     with suppress(json.JSONDecodeError, RecursionError):
         whole = json.loads(text)
         if isinstance(whole, dict) and isinstance(whole.get("images"), list):
-            whole = _with_captions(path, whole["images"], whole.get("annotations", []))
+            whole = _with_captions(path, whole["images"], whole.get("annotations") or [])
         if isinstance(whole, list) and all(isinstance(record, dict) for record in whole):
             return whole
     records = []

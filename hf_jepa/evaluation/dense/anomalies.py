@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.transforms.v2 import functional as TF
 
-from ...data.rng import Purpose, generator
+from ...common.rng import Purpose, generator
 
 CELLS = 32  # along an image's shorter side
 MAX_PATCHES, PATCHES_AT_ONCE = 50_000, 4096
@@ -21,42 +21,44 @@ BINS = 2**16  # of the pixels' scores
 
 
 class PatchBank:
-    """Patches of good images. Each image has a key, and is never compared with its own patches."""
+    """Patches of good images. A good image is never compared with the patches of its own group."""
 
     def __init__(self, images: int) -> None:
         """`images` is the number that will be added."""
         self.quota, self.random = max(2, MAX_PATCHES // images), generator(0, Purpose.SUBSET)
         self.patches = torch.empty(0)
-        self.rows: dict[bytes, range] = {}
-        self.held_out: dict[bytes, Tensor] = {}
+        self.group_of: dict[bytes, int] = {}
+        self.held_out: dict[int, Tensor] = {}  # the first image of each group
+        self.groups = torch.empty(0, dtype=torch.int64)  # of the patches
 
-    def add(self, grid: Tensor, key: bytes) -> None:
+    def add(self, grid: Tensor, key: bytes, group: int) -> None:
         """Keep the patches of `grid` (rows, columns, width). Of too many, half are random and half the most novel."""
-        if key in self.rows:
+        if key in self.group_of:
             return
         if len(self.held_out) < MAX_HELD_OUT:
-            self.held_out[key] = grid
+            self.held_out.setdefault(group, grid)
         patches = F.normalize(grid.flatten(0, 1), dim=1)
         if len(patches) > self.quota:
             order = torch.from_numpy(self.random.permutation(len(patches))).to(grid.device)
             rest = order[self.quota // 2 :]
-            novel = rest[self.distances(patches[rest], key).argsort(descending=True, stable=True)]
+            novel = rest[self.distances(patches[rest]).argsort(descending=True, stable=True)]
             patches = patches[torch.cat([order[: self.quota // 2], novel])[: self.quota]]
-        self.rows[key] = range(len(self.patches), len(self.patches) + len(patches))
+        self.group_of[key] = group
+        self.groups = torch.cat([self.groups, torch.full((len(patches),), group)])
         self.patches = torch.cat([self.patches.to(patches), patches])
 
-    def distances(self, grid: Tensor, key: bytes) -> Tensor:
-        """The cosine distance from each patch of `grid` (..., width) to the nearest of another image, from 0 to 2."""
-        queries, own = F.normalize(grid.flatten(0, -2), dim=1), self.rows.get(key, range(0))
+    def distances(self, grid: Tensor, group: int | None = None) -> Tensor:
+        """The cosine distance from each patch of `grid` (..., width) to the nearest outside `group`, from 0 to 2."""
+        queries = F.normalize(grid.flatten(0, -2), dim=1)
         best = queries.new_full((len(queries),), -1.0)
-        for others in (self.patches[: own.start], self.patches[own.stop :]):
-            for part in others.split(PATCHES_AT_ONCE) if len(others) else ():
-                best = best.maximum((queries @ part.T).amax(dim=1))
+        others = self.patches if group is None else self.patches[self.groups != group]
+        for start in range(0, len(others), PATCHES_AT_ONCE):
+            best = best.maximum((queries @ others[start : start + PATCHES_AT_ONCE].T).amax(dim=1))
         return (1 - best).clamp(0, 2).view(grid.shape[:-1])
 
     def threshold(self) -> float:
         """The score that a new good image exceeds with a chance of at most `FALSE_ALARMS`, given 19 or more."""
-        scores = sorted(image_score(self.distances(grid, key)) for key, grid in self.held_out.items())
+        scores = sorted(image_score(self.distances(grid, group)) for group, grid in self.held_out.items())
         return scores[min(len(scores), math.ceil((len(scores) + 1) * (1 - FALSE_ALARMS))) - 1]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...common.console import say
 from ...common.errors import UsageError
 from ...data.groups import every_nth, groups_of
 from ...data.table import SampleTable
@@ -54,7 +55,8 @@ class RunSegmentation(Evaluator):
         try:
             return cls(run, with_masks[0], with_masks[1] if with_masks[1:] else None)
         except UsageError as error:
-            run.warnings.append(f"The masks are not scored. {error}")
+            say(f"The masks cannot be used. {error}")  # It may name files, which a warning would publish.
+            run.warnings.append("The masks are not scored.")
             return None
 
     def describe(self) -> str:

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...common.errors import UsageError
+from ...common.rng import Purpose, generator
 from ...data.reading import ImageReader
-from ...data.rng import Purpose, generator
 from ...data.segmentation_masks import IGNORED, MaskFormat, check_fit
 from ...data.table import Item, SampleTable
 from ...training.progress import Scores
@@ -26,7 +26,7 @@ from .views import DenseSubject, WholeView
 MIOU, PIXEL_ACCURACY, IOU = "segment_miou", "segment_pixel_accuracy", "segment_iou_"  # the last before a class
 CELLS = 24  # along an image's shorter side
 MAX_PATCHES = 100_000
-STRENGTH, ITERATIONS = 0.01, 100
+STRENGTH = 0.01
 BALANCE = 0.25  # A class's weight in the loss is its frequency to minus this power.
 SHOWN, CHECKED_CELLS = 6, 4
 MAX_LOGITS = 2**25  # that are resized at once
@@ -92,7 +92,7 @@ class Segmentation:
         targets *= targets.mean(axis=0).clip(min=1e-4) ** -BALANCE
         targets /= targets.sum(axis=1).mean()
         rows = LabelledFeatures.of(np.concatenate(features), targets, grid.device)
-        return LinearClassifier(rows).fit(STRENGTH, ITERATIONS)
+        return LinearClassifier(rows).fit(STRENGTH)
 
     def _read(self, items: list[Item], title: str) -> Iterator[tuple[Item, Tensor, np.ndarray]]:
         for item, image in self.images(items, title):

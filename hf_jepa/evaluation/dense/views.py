@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.transforms.v2 import functional as TF
 
-from ...backbones.encoder import Encoder
 from ...data.formats import UnreadableImage
 from ...data.reading import ImageReader
 from ...data.settings import DataSettings
 from ...data.table import Item
+from ...pretrained.encoder import Encoder
 from ..evaluator import Subject
 from ..features.pixels import MEAN, STD
 
@@ -96,8 +96,8 @@ class DenseSubject:
         resized = replace(encoder, backbone=replace(encoder.backbone, is_resized=True))
         side_for = partial(resolution.side, encoder.image_size, encoder.backbone.model.config)
         view = WholeView.find(resized, encoder.prepare.reader.settings.num_channels, encoder.image_size, side_for)
-        normalize = encoder.prepare.normalizer_for(data, name)
-        return cls(Subject(name, resized, prepare=lambda image: normalize(view(image))), view)
+        normalize = encoder.pixel_map(data, name)
+        return cls(Subject(name, resized, prepare=lambda image: normalize(view(image)[None])[0]), view)
 
     @classmethod
     def of_pixels(cls, view: WholeView) -> "DenseSubject":

@@ -10,15 +10,16 @@ from accelerate.utils import gather_object
 from torch import Tensor
 
 from ...common.errors import JepaError, UsageError
+from ...common.rng import Purpose, generator
 from ...data.formats import UnreadableFiles, UnreadableImage
-from ...data.groups import divided_near, groups_of
+from ...data.groups import divided_near, scored_groups, without_leaks
 from ...data.reading import ImageReader
-from ...data.rng import Purpose, generator
 from ...data.table import Item, SampleTable
 from ...data.targets import Targets
 from ...hub.usage import POOLING_WORDS
 from ..evaluator import Subject
-from .labelled_features import MAX_CROSS_VALIDATED, LabelledFeatures
+from .labelled_features import MAX_CROSS_VALIDATED, LabelledFeatures, Queries
+from .pixels import pixel_baseline, pixel_features, thumbnails, view_side
 from .subset_size import classes_to_score, only_classes, probe_seconds, subset_sizes
 
 QUERY_SHARE = 0.2  # of the labelled training images, when there are no others to classify
@@ -59,38 +60,63 @@ class EvalSubset:
 
         given = sample_items(held_out, query_size, labelled=True) if held_out and self.has_labels else []
         wanted = bank_size + (0 if given else query_size) if self.has_labels else min(UNLABELLED_IMAGES, bank_size)
-        queries, query_views, self.unreadable_held_out = read_views(given, reader)
-        sampled, in_last_groups = sample_items(train, wanted, self.has_labels), None
-        most = min(MAX_CROSS_VALIDATED, len(sampled) if always_cross_validates else min(query_size, bank_size))
-        if self.has_labels and not given and not (may_cross_validate and len(sampled) <= most):
-            sampled, in_last_groups = _with_queries_last(sampled, bank_size, query_size, reader)
-        bank, bank_views, self.unreadable = read_views(sampled, reader)
+        self.pixels = pixel_baseline(view_side(train, reader) if self.has_labels else 1)
+        small_queries, small_bank = list[Tensor](), list[Tensor]()  # the views of the pixel baseline
+        queries, query_views, self.unreadable_held_out = read_views(given, reader, self._keeper(small_queries))
+        sampled = sample_items(train, wanted, self.has_labels)
+        bank, bank_views, self.unreadable = read_views(sampled, reader, self._keeper(small_bank))
         if self.has_only_held_out_labels:
             self.unreadable, self.unreadable_held_out = {}, self.unreadable
-        self.items = bank + queries
-        self.views = (bank_views, query_views)
-        self.has_held_out = bool(given)
-        is_few = may_cross_validate and len(bank) <= most
-        self.is_cross_validated = self.has_labels and not given and is_few
+        self.views, self.has_held_out = (bank_views, query_views), bool(given)
+        most = min(MAX_CROSS_VALIDATED, len(bank) if always_cross_validates else min(query_size, bank_size))
+        self.is_cross_validated = self.has_labels and not given and may_cross_validate and len(bank) <= most
         if given or self.is_cross_validated:
-            self.queries = len(queries if given else bank)
-        elif in_last_groups:
-            self.queries = sum(item.name in in_last_groups for item in bank)
+            self.query_count = len(queries if given else bank)
         else:
-            self.queries = _query_count(len(bank), bank_size, query_size)
+            self.query_count = max(1, len(bank) - bank_size, min(query_size, int(QUERY_SHARE * len(bank))))
+        self.items = bank + queries
+        self.order = self.groups = np.arange(len(self.items))  # `order` gives each item's place among the views.
+        self.leaks, self.warnings = 0, list[str]()
         if not self.items or (self.has_labels and (len(self.items) < 2 or 0 in self.sizes)):
             failures = UnreadableFiles(0, self.unreadable_held_out or self.unreadable)
             raise failures.error(f"Too few {reader.settings.noun} can be read to measure the run on")
 
+        self._features: WeakKeyDictionary[Subject, Tensor] = WeakKeyDictionary()
+        if self.has_labels:
+            small = (small_bank, small_queries)
+            self._keep_groups_apart(bank, queries, map_views(thumbnails, small, batch_size))
+            self._features[self.pixels] = map_views(pixel_features, small, batch_size)[self.order]
+
         labels = [item.label for item in self.items]
         self.targets = Targets.of(reader.settings.label_type, labels[: self.sizes[0]] if has_classes else labels)
         self.labels = self.targets.encode(labels)
-        if has_classes and self.has_held_out and (self.labels[-self.queries :] < 0).all():
+        if has_classes and self.has_held_out and (self.labels[-self.query_count :] < 0).all():
             raise UsageError(
                 f"The evaluation images share no class with the training images: they have {labels[-1]!r} "
                 f"and so on, in place of {labels[0]!r} and so on."
             )
-        self._features: WeakKeyDictionary[Subject, Tensor] = WeakKeyDictionary()
+
+    def _keeper(self, views: list[Tensor]) -> Callable[[Tensor], None]:
+        return lambda image: views.append(self.pixels.prepare(image).clone())
+
+    def _keep_groups_apart(self, bank: list[Item], given: list[Item], pictures: Tensor) -> None:
+        """Leave out the held-out samples that leak, or if none were given, make the queries of whole groups."""
+        parts = [SampleTable.of(part) for part in (bank, given) if part]
+        groups = scored_groups(parts, pictures.numpy(), self.reader.settings)
+        if given:
+            fitted, tested = np.split(groups, [len(bank)])
+            scored, self.warnings = without_leaks(fitted, tested, self.reader.settings.noun)
+            self.order, self.query_count = np.concatenate([np.arange(len(bank)), len(bank) + scored]), len(scored)
+            self.leaks = int(np.isin(tested, fitted).sum())
+        elif not self.is_cross_validated:
+            fitted, scored = divided_near(groups, self.query_count)
+            self.order, self.query_count = np.concatenate([fitted, scored]), len(scored)
+        self.items, self.groups = [self.items[row] for row in self.order], groups[self.order]
+
+    @property
+    def queries(self) -> Queries:
+        labels = [item.label for item in self.items[-self.query_count :]]
+        return Queries(labels, self.groups[-self.query_count :], self.is_cross_validated)
 
     def describe(self) -> str:
         noun, (bank, queries) = self.reader.settings.noun, self.sizes
@@ -100,9 +126,11 @@ class EvalSubset:
         )
         if self.is_cross_validated:
             text = f"{queries:,} labelled {kind} {noun}, each against the others"
-        return text + f", from {len(self.classes):,} of the {self.all_classes:,} classes" * (
-            len(self.classes) < self.all_classes
-        )
+        if (groups := self.queries.group_count) < queries:
+            text += f", in {groups:,} groups"
+        if len(self.classes) < self.all_classes:
+            text += f", from {len(self.classes):,} of the {self.all_classes:,} classes"
+        return text
 
     def probe_seconds(self) -> float:
         return probe_seconds(self.sizes[0], len(self.classes or self.targets.names), self.is_cross_validated)
@@ -112,7 +140,7 @@ class EvalSubset:
         if subject not in self._features:
             self._features[subject] = map_views(
                 lambda views: subject.encode(views, self.pooling), self.views, self.batch_size
-            )
+            )[self.order]
         return self._features[subject]
 
     def extract(self, subject: Subject, image_size: int) -> None:
@@ -137,7 +165,7 @@ class EvalSubset:
             tokens = subject.encode(views, "dense").flatten(1, -2)
             return torch.cat([tokens.mean(1), function(tokens)], dim=1)
 
-        self._features[subject], rows = map_views(with_pooled, self.views, self.batch_size).chunk(2, dim=1)
+        self._features[subject], rows = map_views(with_pooled, self.views, self.batch_size)[self.order].chunk(2, dim=1)
         if not self._features[subject].isfinite().all():
             raise FeaturesNotFinite
         return rows
@@ -145,16 +173,20 @@ class EvalSubset:
     def map_queries(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """Apply `function` to the views of the queries, or to those of all items if there are no labels."""
         if self.has_held_out:
-            return map_views(function, self.views[1:], self.batch_size)
-        return map_views(function, self.views, self.batch_size)[-self.queries if self.has_labels else 0 :]
+            return map_views(function, self.views[1:], self.batch_size)[self.order[-self.query_count :] - self.sizes[0]]
+        return map_views(function, self.views, self.batch_size)[
+            self.order[-self.query_count if self.has_labels else 0 :]
+        ]
 
     @property
     def sizes(self) -> tuple[int, int]:
-        return len(self.items) - self.queries * (not self.is_cross_validated), self.queries
+        return len(self.items) - (0 if self.is_cross_validated else self.query_count), self.query_count
 
     def train_and_test(self, subject: Subject) -> tuple[LabelledFeatures, LabelledFeatures | None]:
-        rows = LabelledFeatures.of(self.features(subject).numpy(), self.labels, PartialState().device)
-        is_query = np.arange(len(rows)) >= len(rows) - self.queries
+        rows = LabelledFeatures.of(
+            self.features(subject).numpy(), self.labels, PartialState().device, groups=self.groups
+        )
+        is_query = np.arange(len(rows)) >= len(rows) - self.query_count
         return (rows, None) if self.is_cross_validated else (rows.take(~is_query), rows.take(is_query))
 
     def protocol(self, method: str, is_pooled: bool) -> str:
@@ -171,32 +203,23 @@ def map_views(function: Callable[[Tensor], Tensor], groups: Sequence[list[Tensor
     return torch.from_numpy(np.concatenate(parts))
 
 
-def read_views(items: list[Item], reader: ImageReader) -> tuple[list[Item], list[Tensor], dict[str, str]]:
+def read_views(
+    items: list[Item], reader: ImageReader, on_image: Callable[[Tensor], None] | None = None
+) -> tuple[list[Item], list[Tensor], dict[str, str]]:
     """Decode `items`. Return the readable ones, this process's share of their views, and the errors of the others."""
     views, failures = [], []
     with PartialState().split_between_processes(items) as own_items:
         for item in own_items:
             try:
-                views.append(reader.read_view(item))
+                image = reader.read(item)
             except UnreadableImage as error:
                 failures.append((item.name, str(error)))
+                continue
+            views.append(reader.view_of(image))
+            if on_image:
+                on_image(image)
     failed = dict(gather_object(failures))
     return [item for item in items if item.name not in failed], views, failed
-
-
-def _query_count(samples: int, bank_size: int, query_size: int) -> int:
-    return max(1, samples - bank_size, min(query_size, int(QUERY_SHARE * samples)))
-
-
-def _with_queries_last(
-    items: list[Item], bank_size: int, query_size: int, reader: ImageReader
-) -> tuple[list[Item], set[str] | None]:
-    """Put whole groups at the end of `items`, and name their samples. There are no names if no group has two."""
-    groups = groups_of(SampleTable.of(items), reader.settings)
-    if len(set(groups)) == len(items):
-        return items, None
-    bank, queries = divided_near(groups, _query_count(len(items), bank_size, query_size))
-    return [items[row] for row in (*bank, *queries)], {items[row].name for row in queries}
 
 
 def sample_items(images: SampleTable, most: int, labelled: bool) -> list[Item]:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import struct
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from ...common.outputs import csv_cell
-from ...data.sources.feature_files import CSV_PREFIX
+from ...data.sources.feature_files import CSV_PREFIX, SPEC_SUFFIX
+from ...pretrained.feature_spec import FeatureSpec
 
 ARRAY_SUFFIXES = (".npy", ".safetensors")
 SUFFIXES = (".parquet", *ARRAY_SUFFIXES, ".csv")
-ORIGIN_KEY = "hf_jepa"  # in a Parquet file's metadata
+SPEC_KEY = "hf_jepa"  # in the metadata of Parquet and safetensors
 HEADER_BYTES = 256  # left free, and filled in when the number of rows is known
 ROW_GROUP_BYTES = 32 * 2**20
 
@@ -26,25 +28,39 @@ def index_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.ids.csv")
 
 
-def write_features(
-    batches: Iterable[tuple[Columns, np.ndarray]], path: Path, origin: dict[str, Any] | None = None
-) -> None:
-    """Write batches of features to `path`, and for an array also to its `index_path`. Parquet keeps their `origin`."""
+def spec_path(path: Path) -> Path:
+    """Return the path of the JSON file with the spec, for output formats that have no metadata."""
+    return path.with_name(path.name + SPEC_SUFFIX)
+
+
+def files_beside(path: Path) -> list[Path]:
+    beside = [index_path(path)] if path.suffix in ARRAY_SUFFIXES else []
+    return [*beside, spec_path(path)] if path.suffix in (".npy", ".csv") else beside
+
+
+def write_features(batches: Iterable[tuple[Columns, np.ndarray]], path: Path, spec: FeatureSpec | None = None) -> None:
+    """Write batches of features and their spec to `path`, and to the `files_beside` it."""
+    metadata = {SPEC_KEY: spec.to_json()} if spec else {}
     if path.suffix == ".parquet":
-        _write_parquet(batches, path, {ORIGIN_KEY: json.dumps(origin)} if origin else None)
+        _write_parquet(batches, path, metadata)
     elif path.suffix == ".csv":
         _write_csv(batches, path)
     else:
-        _write_array_and_index(batches, path, index_path(path))
+        _write_array_and_index(batches, ArrayFile(path, metadata), index_path(path))
+    if spec and spec_path(path) in files_beside(path):
+        spec_path(path).write_text(f"{spec.to_json()}\n")
 
 
 class ArrayFile:
     """A float32 array in `.npy` or safetensors form that grows by rows. Neither library can append."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, metadata: dict[str, str] | None = None) -> None:
+        self.path, self.metadata = path, (metadata or {}) if path.suffix == ".safetensors" else {}
         self.shape: tuple[int, ...] = (0,)
-        path.write_bytes(bytes(HEADER_BYTES))
+        self.header_bytes = HEADER_BYTES * (
+            1 + math.ceil(len(json.dumps(self.metadata)) / HEADER_BYTES) if self.metadata else 1
+        )
+        path.write_bytes(bytes(self.header_bytes))
 
     def append(self, rows: np.ndarray) -> None:
         self.shape = (self.shape[0] + len(rows), *rows.shape[1:])
@@ -56,16 +72,15 @@ class ArrayFile:
             start = np.lib.format.magic(1, 0) + struct.pack("<H", HEADER_BYTES - 10)
             text = repr({"descr": "<f4", "fortran_order": False, "shape": self.shape}).ljust(HEADER_BYTES - 11) + "\n"
         else:
-            start = struct.pack("<Q", HEADER_BYTES - 8)
-            tensor = {"dtype": "F32", "shape": self.shape, "data_offsets": [0, self.path.stat().st_size - HEADER_BYTES]}
-            text = json.dumps({"embedding": tensor}).ljust(HEADER_BYTES - 8)
+            start, size = struct.pack("<Q", self.header_bytes - 8), self.path.stat().st_size - self.header_bytes
+            tensor = {"dtype": "F32", "shape": self.shape, "data_offsets": [0, size]}
+            text = json.dumps({"__metadata__": self.metadata, "embedding": tensor}).ljust(self.header_bytes - 8)
         with self.path.open("r+b") as file:
             file.write(start + text.encode())
         return self.path
 
 
-def _write_array_and_index(batches: Iterable[tuple[Columns, np.ndarray]], path: Path, ids: Path) -> None:
-    array = ArrayFile(path)
+def _write_array_and_index(batches: Iterable[tuple[Columns, np.ndarray]], array: ArrayFile, ids: Path) -> None:
     with ids.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
         index = csv.writer(file)
         for columns, features in batches:

@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,7 +14,8 @@ from torch import Tensor
 
 from ...common.errors import UsageError, first_line
 from ...data.sources.feature_files import CSV_PREFIX, holds_features
-from .feature_files import ORIGIN_KEY, index_path
+from ...pretrained.feature_spec import FeatureSpec
+from .feature_files import SPEC_KEY, index_path, spec_path
 
 VALUES_AT_ONCE = 2**21
 
@@ -25,10 +25,13 @@ Row = dict[str, Any]  # an id, and any split, start and end
 class FeatureFile(ABC):
     count: int
     width: int
-    origin: dict[str, Any] = {}  # the `pooling`, `image_size` and `weights` that made them, if the format keeps that
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.spec = FeatureSpec.from_json(spec_path(path).read_bytes()) if spec_path(path).exists() else None
+
+    def _take_spec(self, text: str | bytes | None) -> None:
+        self.spec = FeatureSpec.from_json(text) if text else None
 
     @staticmethod
     def find(data: Any) -> "FeatureFile | None":
@@ -71,6 +74,8 @@ class _Array(FeatureFile):
         super().__init__(path)
         array = self._mapped()
         self._set_shape(array.shape if isinstance(array, np.ndarray) else array.get_shape())
+        if path.suffix == ".safetensors":
+            self._take_spec((safe_open(path, "np").metadata() or {}).get(SPEC_KEY))
 
     def _mapped(self) -> Any:
         if self.path.suffix == ".npy":
@@ -95,7 +100,7 @@ class _Parquet(FeatureFile):
         self.file = pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
         first = next(self.file.iter_batches(1, columns=["embedding"]))[0][0].as_py()
         self._set_shape((self.file.metadata.num_rows, *np.shape(first)))
-        self.origin = json.loads((self.file.schema_arrow.metadata or {}).get(ORIGIN_KEY.encode(), "{}"))
+        self._take_spec((self.file.schema_arrow.metadata or {}).get(SPEC_KEY.encode()))
 
     def _arrays(self, rows: int) -> Iterator[np.ndarray]:
         for batch in self.file.iter_batches(rows, columns=["embedding"]):

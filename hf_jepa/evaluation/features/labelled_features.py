@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.rng import Purpose, generator
+from ...common.rng import Purpose, generator
 from ...data.settings import LabelType
 from ...data.targets import label_type_of
 
@@ -34,12 +34,25 @@ class TokenSource(Protocol):
         """Return a reader of the tokens of `rows`, which it numbers from 0."""
 
 
+class Queries(NamedTuple):
+    """The samples that are scored."""
+
+    labels: list[str | None]
+    groups: np.ndarray
+    are_cross_validated: bool
+
+    @property
+    def group_count(self) -> int:
+        return len(np.unique(self.groups))
+
+
 @dataclass(frozen=True)
 class LabelledFeatures:
     """A selection of rows from an array of pooled features, with their labels."""
 
     features: np.ndarray  # (all rows, width), perhaps mapped from a file
     all_labels: np.ndarray  # from `Targets.encode`; -1 is a class that the training rows lack, and so always a miss
+    all_groups: np.ndarray  # Rows with the same number are never on both sides of a fold.
     chosen: np.ndarray  # the indices of the selected rows
     device: torch.device
     token_source: TokenSource | None = None
@@ -52,8 +65,10 @@ class LabelledFeatures:
         labels: np.ndarray,
         device: torch.device | str = "cpu",
         token_source: TokenSource | None = None,
+        groups: np.ndarray | None = None,
     ) -> "LabelledFeatures":
-        return cls(features, labels, np.arange(len(labels)), torch.device(device), token_source)
+        rows = np.arange(len(labels))
+        return cls(features, labels, rows if groups is None else groups, rows, torch.device(device), token_source)
 
     def __len__(self) -> int:
         return len(self.chosen)
@@ -61,6 +76,10 @@ class LabelledFeatures:
     @property
     def labels(self) -> np.ndarray:
         return self.all_labels[self.chosen]
+
+    @property
+    def groups(self) -> np.ndarray:
+        return self.all_groups[self.chosen]
 
     @property
     def label_type(self) -> LabelType:
@@ -73,8 +92,22 @@ class LabelledFeatures:
 
     @property
     def strata(self) -> np.ndarray:
-        """The group of each row that folds and shares are balanced over: its class, or one group for all."""
+        """What shares are balanced over: each row's class, or the same number for all."""
         return self.labels if self.all_labels.ndim == 1 else np.zeros(len(self), dtype=np.int64)
+
+    def folds(self) -> np.ndarray:
+        """Give each row the number of its fold. Every fold gets its share of the groups of each class or rare tag."""
+        strata = self.strata
+        if self.label_type == "multilabel":
+            strata = np.where(self.labels, self.labels.sum(axis=0), len(self) + 1).argmin(axis=1)
+            strata[~self.labels.any(axis=1)] = -1
+        first_rows, numbers = _groups_to_divide(self.groups)
+        return np.argsort(_shuffled_by_class(strata[first_rows]))[numbers] % FOLDS
+
+    def for_validation(self) -> np.ndarray:
+        """A mask that holds out a fifth of the groups of each class. Classes of one or two groups give none."""
+        first_rows, numbers = _groups_to_divide(self.groups)
+        return stratified_mask(self.strata[first_rows], VALIDATION_SHARE, at_least=0)[numbers]
 
     def take(self, rows: np.ndarray) -> "LabelledFeatures":
         return replace(self, chosen=self.chosen[rows])
@@ -107,22 +140,10 @@ def stratified_mask(labels: np.ndarray, amount: float, at_least: int = 1) -> np.
     return mask
 
 
-def for_validation(labels: np.ndarray) -> np.ndarray:
-    """Return a mask that holds out a fifth of each class. Classes of one or two rows give none."""
-    return stratified_mask(labels, VALIDATION_SHARE, at_least=0)
-
-
-def stratified_folds(labels: np.ndarray) -> np.ndarray:
-    """Give each row the number of its fold, so that every fold has its share of each class."""
-    return np.argsort(_shuffled_by_class(labels)) % FOLDS
-
-
-def count_repeats(train: LabelledFeatures, test: LabelledFeatures | None) -> int:
-    """Count the rows of `test` that are also in `train`, or with no `test` the rows that repeat an earlier one."""
-    seen = {hash(train.features[row].tobytes()) for row in train.chosen}
-    if test is None:
-        return len(train) - len(seen)
-    return sum(hash(test.features[row].tobytes()) in seen for row in test.chosen)
+def _groups_to_divide(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first row of each group, and each row's group. A lone group must be cut up."""
+    _, first_rows, numbers = np.unique(groups, return_index=True, return_inverse=True)
+    return (first_rows, numbers) if len(first_rows) > 1 else (np.arange(len(groups)), np.arange(len(groups)))
 
 
 def _shuffled_by_class(labels: np.ndarray) -> np.ndarray:

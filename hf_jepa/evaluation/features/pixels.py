@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.transforms.v2 import functional as TF
 
+from ...data.copies import thumbnail
 from ...data.formats import UnreadableImage
 from ...data.reading import ImageReader
 from ...data.table import SampleTable
@@ -28,6 +29,15 @@ def pixel_baseline(side: int) -> Subject:
         return pixel_tokens(images) if pooling == "tokens" else pixel_features(images)
 
     return Subject("pixels", encode, prepare=partial(evaluation_view, size=side))
+
+
+def thumbnails_of(pixels: Subject) -> Subject:
+    """A subject whose features are the thumbnails that show near copies. It shares the preparation of `pixels`."""
+    return Subject("thumbnails", lambda images, _: thumbnails(images), prepare=pixels.prepare)
+
+
+def thumbnails(images: Tensor) -> Tensor:
+    return torch.stack(list(map(thumbnail, images)))
 
 
 def pixel_features(images: Tensor) -> Tensor:

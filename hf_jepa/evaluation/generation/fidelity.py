@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForImageClassification
 
-from ...backbones.loading import load_model
-from ...backbones.saved_model import SavedModel
 from ...common.errors import UsageError, first_line
 from ...data.settings import DataSettings
+from ...pretrained.loading import load_model
+from ...pretrained.saved_model import SavedModel
 
 INCEPTION = "inception"
 IMAGES_AT_ONCE = 50

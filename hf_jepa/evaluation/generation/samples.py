@@ -13,7 +13,7 @@ from ...training.progress import Scores
 from ..evaluator import Evaluator, Judgement, Measurement, Subject
 from ..features.labelled_features import LabelledFeatures
 from ..features.pixels import pixel_features
-from ..intervals import wilson_interval
+from ..metrics import wilson_interval
 from ..probes.knn import knn_accuracy
 from ..report.page import Gallery, Tile
 from ..report.pictures import to_picture

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...data.rng import Purpose, generator
-from ..features.labelled_features import LabelledFeatures, Tokens, for_validation
+from ...common.rng import Purpose, generator
+from ..features.labelled_features import LabelledFeatures, Tokens
 from .probe import Probe
 
 LEARNING_RATES = (3e-4, 1e-3, 3e-3, 1e-2)
@@ -21,6 +21,7 @@ class AttentiveProbe(Probe):
     """Fits an `AttentiveClassifier`. It trains on all crops of a video, and averages their probabilities to predict."""
 
     is_pooled = False
+    ignores_centering = True
 
     def protocol(self) -> str:
         return (
@@ -32,7 +33,9 @@ class AttentiveProbe(Probe):
     def predict(self, train: LabelledFeatures, test: LabelledFeatures) -> np.ndarray:
         assert train.token_source and test.token_source
         train_tokens, test_tokens = train.token_source.of_rows(train.chosen), test.token_source.of_rows(test.chosen)
-        return attentive_predict(train_tokens, train.labels, test_tokens, len(test), train.token_source.batch_size)
+        return attentive_predict(
+            train_tokens, train.labels, train.for_validation(), test_tokens, len(test), train.token_source.batch_size
+        )
 
 
 class AttentiveClassifier(nn.Module):
@@ -58,10 +61,9 @@ class AttentiveClassifier(nn.Module):
 
 
 def attentive_predict(
-    train: Tokens, train_labels: np.ndarray, test: Tokens, test_size: int, batch_size: int
+    train: Tokens, train_labels: np.ndarray, held_out: np.ndarray, test: Tokens, test_size: int, batch_size: int
 ) -> np.ndarray:
     """Train a probe per learning rate in the same passes, and classify `test` with the best on validation."""
-    held_out = for_validation(train_labels)
     fitted = np.flatnonzero(~held_out)
     batches = math.ceil(len(fitted) / batch_size)
     epochs = max(EPOCHS, math.ceil(MIN_STEPS / batches))

@@ -8,18 +8,16 @@ import numpy as np
 
 from ...common.console import say
 from ...training.progress import Scores
-from ..baselines import Baseline, Splits
-from ..evaluator import NOT_HELD_OUT, Evaluator, Judgement, Measurement, Subject, merged
+from ..baselines import VALIDATION, Baseline, BaselineScores, Splits, chosen_variant
+from ..evaluator import NOT_HELD_OUT, Evaluator, Judgement, Measurement, PerQuery, Subject, merged, per_query_as_text
 from ..features.eval_subset import EvalSubset
 from ..features.labelled_features import (
     MAX_CROSS_VALIDATED,
     LabelledFeatures,
-    count_repeats,
-    for_validation,
+    Queries,
     stratified_mask,
 )
-from ..features.pixels import pixel_baseline
-from ..metrics import METRICS
+from ..metrics import METRICS, Accuracy, recalls
 from ..report.confusion import confusion_matrix
 from ..report.page import Gallery
 from ..report.tables import scores_with_intervals
@@ -29,11 +27,15 @@ from .probe import Probe, probes_named
 from .verdict import decline_warnings, probe_verdict
 
 SECONDS_IN_SILENCE = 5
-VALIDATION = "selection_"  # before a probe's name: its score on training samples, where the queries are a test split
 
 
 class ProbeData(Protocol):
     """Labelled samples: a run's `EvalSubset`, or the `StoredSplits` of `hf-jepa eval`."""
+
+    leaks: int  # test samples that share a group with a training sample
+
+    @property
+    def queries(self) -> Queries: ...
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -47,84 +49,107 @@ class ProbeData(Protocol):
 
 
 class Probes(Evaluator):
-    """Fits and scores probes. `pixels` is the raw-pixel baseline, which also finds duplicates of training images."""
+    """Fits and scores probes."""
 
-    def __init__(self, data: ProbeData, probes: Mapping[str, Probe], pixels: Subject) -> None:
+    def __init__(self, data: ProbeData, probes: Mapping[str, Probe], queries_are_test: bool = True) -> None:
         self.data, self.probes = data, probes
         self.prefixes = self.shown = tuple(probes)
-        train, test = data.train_and_test(pixels)
-        self.repeats, self.is_cross_validated = count_repeats(train, test), test is None
-        self.metric = METRICS[train.label_type]
+        self.groups, self.is_cross_validated = data.queries.groups, data.queries.are_cross_validated
+        self.queries_are_test = queries_are_test
+        self.metric = METRICS[next(iter(probes.values())).label_type]
 
     def measure(self, subject: Subject) -> Measurement:
-        return self.score(subject, *self.data.train_and_test(subject))
+        return self.score(subject, *self.data.train_and_test(subject), is_quiet=False)
 
     def measure_variant(self, subject: Subject, splits: Splits, is_centered: bool) -> Measurement:
-        """Score one way of taking a baseline's features. If they are centred, skip the probes that ignore that."""
-        return self.score(subject, *splits, is_centered, quiet=True)
+        """Score one form of a model's features. If they are centred, skip the probes that ignore that.
+
+        If the queries are a test split, also score the training samples alone, by which a form is then chosen.
+        """
+        probes = {name: probe for name, probe in self.probes.items() if not is_centered or not probe.ignores_centering}
+        measured, bank = self.score(subject, *splits, probes), splits[0]
+        if not self.queries_are_test or splits[1] is None:
+            return measured
+        held_out, pooled = bank.for_validation(), {name: probe for name, probe in probes.items() if probe.is_pooled}
+        is_few = 1 < len(bank) <= MAX_CROSS_VALIDATED
+        parts = (bank, None) if is_few else (bank.take(~held_out), bank.take(held_out) if held_out.any() else bank)
+        validated = self.score(subject, parts[0], parts[1], pooled).scores
+        return measured._replace(scores=measured.scores | {VALIDATION + name: each for name, each in validated.items()})
 
     def score(
         self,
         subject: Subject,
         train: LabelledFeatures,
         test: LabelledFeatures | None,
-        is_centered: bool = False,
-        quiet: bool = False,
+        probes: Mapping[str, Probe] | None = None,
+        is_quiet: bool = True,
     ) -> Measurement:
         scores: Scores = {}
-        per_query, labels = {}, (train if test is None else test).labels
-        for name, probe in self.probes.items():
-            if is_centered and (probe.ignores_centering or not probe.is_pooled):
-                continue
-            if not (probe.quick or quiet):
+        per_query, scored = {}, train if test is None else test
+        for name, probe in (self.probes if probes is None else probes).items():
+            if not is_quiet:
                 say(f"Fitting the {name} probe ({subject.name}, {len(train):,} images)")
             predictions = probe.cross_predict(train) if test is None else probe.predict(train, test)
-            scores |= self.metric.scores(name, predictions, labels)
-            per_query[name] = self.metric.per_query(predictions, labels)
+            scores |= self.metric.scores(name, predictions, scored.labels, scored.groups)
+            per_query[name] = self.metric.per_query(predictions, scored.labels)
         return Measurement(scores, per_query=per_query)
+
+    def recalls(self, per_query: PerQuery) -> dict[str, dict[str, float]]:
+        if not isinstance(self.metric, Accuracy):
+            return {}
+        return {name: recalls(per_query[name], self.data.queries.labels) for name in self.probes}
 
     def results(self, scores: Mapping[str, Scores]) -> dict[str, Any]:
         train, test = self.data.sizes
-        protocols = {
-            name: self.data.protocol(probe.protocol(), probe.is_pooled)
-            + f"; {probe.cross_validation}" * self.is_cross_validated
-            for name, probe in self.probes.items()
-        }
-        counts = {"train_images": train, "test_images": test, "repeated_test_images": self.repeats}
-        return (
-            self._with_intervals(scores)
-            | {"protocols": protocols, "is_cross_validated": self.is_cross_validated}
-            | counts
-        )
+        protocols = {name: self.data.protocol(probe.protocol(), probe.is_pooled) for name, probe in self.probes.items()}
+        if self.is_cross_validated:
+            protocols = {name: f"{protocols[name]}; {probe.cross_validation}" for name, probe in self.probes.items()}
+        counts = {"train_images": train, "test_images": test, "test_groups": self.data.queries.group_count}
+        facts = {"protocols": protocols, "is_cross_validated": self.is_cross_validated}
+        return self._with_intervals(scores) | facts | counts | {"repeated_test_images": self.data.leaks}
 
     def _with_intervals(self, scores: Mapping[str, Scores]) -> dict[str, Any]:
         return scores_with_intervals(scores, list(self.probes), self.data.sizes[1]) | {"metric": self.metric.name}
 
-    def compare_with(self, subjects: list[Subject], baselines: Sequence[Baseline]) -> dict[str, Any]:
-        """Like `compare`, with other models too. The first of `subjects` is ours."""
-        measured = {subject.name: self.measure(subject) for subject in subjects}
-        results = self.compare_measured(measured)
-        for baseline in baselines:
-            say(f"Fitting the probes to {baseline.saved.name}, at each pooling, centring and resolution")
-            scores = baseline.score(self.data.train_and_test, self.measure_variant)
-            results = merged(results, scores.results(list(self.probes), measured["encoder"], self.is_cross_validated))
+    def compare_with(
+        self, subjects: list[Subject], models: Sequence[Baseline], shots: Mapping[str, float]
+    ) -> dict[str, Any]:
+        """Like `compare`. If there are `models`, the first is the encoder, and each is scored in its chosen form.
+
+        `shots` are numbers of training samples for each class, or shares if they are below 1.
+        """
+        scored = []
+        for model in models:
+            say(f"Fitting the probes to {model.saved.name}, at each pooling, centring and resolution")
+            found = model.score(self.data.train_and_test, self.measure_variant)
+            scored.append(found._replace(variants=[chosen_variant(found.variants)]))
+        results = self._compared(scored, {subject.name: self.measure(subject) for subject in subjects})
+        for name, per_class in shots.items():
+            few, with_few = partial(self._few, per_class), []
+            for model, own in zip(models, scored, strict=True):
+                subject, splits = model.splits_of(own.variants[0], few)
+                scores, _, hits = self.score(subject, *splits)
+                with_few.append(
+                    own._replace(variants=[own.variants[0]._replace(scores=scores, hits=per_query_as_text(hits))])
+                )
+            measured = {subject.name: self.score(subject, *few(subject), is_quiet=False) for subject in subjects}
+            own_results = self._compared(with_few, measured) | {"train_images": len(few(subjects[0])[0])}
+            results.setdefault("low_shot", {})[name] = own_results
         return results
 
-    def compare_with_few_labels(
-        self, subjects: list[Subject], per_class: float, baselines: Sequence[Baseline] = ()
-    ) -> dict[str, Any]:
-        """Like `compare`, with only `per_class` training samples of each class, or that fraction if it is below 1."""
+    def _few(self, per_class: float, subject: Subject) -> Splits:
+        train, test = self.data.train_and_test(subject)
+        return train.take(np.flatnonzero(stratified_mask(train.strata, per_class))), test
 
-        def few(subject: Subject) -> Splits:
-            train, test = self.data.train_and_test(subject)
-            return train.take(np.flatnonzero(stratified_mask(train.strata, per_class))), test
-
-        measured = {subject.name: self.score(subject, *few(subject)) for subject in subjects}
-        results = self._with_intervals({name: each.scores for name, each in measured.items()})
-        for baseline in baselines:
-            scores = baseline.score(few, self.measure_variant)
-            results = merged(results, scores.results(list(self.probes), measured["encoder"], False))
-        return results | {"train_images": len(few(subjects[0])[0])}
+    def _compared(self, models: Sequence[BaselineScores], measured: dict[str, Measurement]) -> dict[str, Any]:
+        if not models:
+            return self.compare_measured(measured)
+        [form] = models[0].variants
+        results = self.compare_measured({"encoder": form.measurement(), **measured})
+        for other in models[1:]:
+            results = merged(results, other.results(self, form.measurement()))
+        cost = {"parameters": models[0].parameters, "milliseconds": form.milliseconds, "image_size": form.image_size}
+        return results | cost | {"methods": dict.fromkeys(self.probes, form.method())}
 
 
 class RunProbes(Probes):
@@ -133,23 +158,24 @@ class RunProbes(Probes):
     data: EvalSubset
 
     def __init__(self, subset: EvalSubset, queries_are_test: bool, trains_on_labels: bool, is_classifier: bool) -> None:
-        pixels = pixel_baseline(subset.reader.image_size)
-        super().__init__(subset, probes_named(DEFAULT_PROBES, True, subset.targets.label_type), pixels)
-        self.queries_are_test = queries_are_test and (subset.has_held_out or subset.has_only_held_out_labels)
+        is_test = queries_are_test and (subset.has_held_out or subset.has_only_held_out_labels)
+        self.may_choose = not (is_test and subset.has_only_held_out_labels)  # Then all labels are the test's.
+        super().__init__(subset, probes_named(DEFAULT_PROBES, subset.targets.label_type), is_test and self.may_choose)
         self.prefixes += (VALIDATION,)
         self.trains_on_labels, self.is_classifier = trains_on_labels, is_classifier
         if subset.probe_seconds() > SECONDS_IN_SILENCE:
             say(f"Fitting the probes to the raw pixels of {subset.describe()}.")
-        self.pixel_scores, _, self.pixel_hits = self.score(pixels, *subset.train_and_test(pixels))
+        self.pixel_scores, _, self.pixel_hits = self.score(subset.pixels, *subset.train_and_test(subset.pixels))
 
     def describe(self) -> str:
-        return f"{f'{self.metric.title}, ' * self.is_classifier}kNN and a linear probe, on {self.data.describe()}"
+        own = f"{self.metric.title}, " if self.is_classifier else ""
+        return f"{own}kNN and a linear probe, on {self.data.describe()}"
 
     def measure(self, subject: Subject) -> Measurement:
         splits = self.data.train_and_test(subject)
         scores, _, hits = self.measure_variant(subject, splits, False)
-        names = (VALIDATION * self.queries_are_test + probe for probe in self.probes)
-        choosing = [scores[name] for name in names if name in scores]
+        prefix = VALIDATION if self.queries_are_test else ""
+        choosing = [scores[prefix + probe] for probe in self.probes] if self.may_choose else []
         return Measurement(
             scores
             | {f"{name}_pixels": score for name, score in self.pixel_scores.items()}
@@ -157,17 +183,6 @@ class RunProbes(Probes):
             partial(self._draw, *splits),
             {**hits, **{f"{name}_pixels": each for name, each in self.pixel_hits.items()}},
         )
-
-    def measure_variant(self, subject: Subject, splits: Splits, is_centered: bool) -> Measurement:
-        """If the queries are a test split, also score the bank alone: choosing by the test would spoil its score."""
-        measured, bank = self.score(subject, *splits, is_centered), splits[0]
-        if not self.queries_are_test or self.data.has_only_held_out_labels:
-            return measured
-        held_out = for_validation(bank.strata)
-        is_few = 1 < len(bank) <= MAX_CROSS_VALIDATED
-        parts = (bank, None) if is_few else (bank.take(~held_out), bank.take(held_out) if held_out.any() else bank)
-        validated = self.score(subject, parts[0], parts[1], is_centered).scores
-        return measured._replace(scores=measured.scores | {VALIDATION + name: each for name, each in validated.items()})
 
     def _draw(self, train: LabelledFeatures, test: LabelledFeatures | None) -> list[Gallery]:
         if train.label_type != "multiclass":
@@ -179,6 +194,7 @@ class RunProbes(Probes):
         return super().results({**scores, "pixels": self.pixel_scores}) | {"image_size": self.data.reader.image_size}
 
     def judge(self, judgement: Judgement) -> None:
-        judgement.warnings += [NOT_HELD_OUT] * (self.trains_on_labels and not self.data.has_held_out)
+        if self.trains_on_labels and not self.data.has_held_out:
+            judgement.warnings.append(NOT_HELD_OUT)
         judgement.verdict = probe_verdict(judgement, self.metric)
         judgement.warnings += decline_warnings(judgement, self.metric)

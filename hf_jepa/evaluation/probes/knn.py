@@ -19,7 +19,7 @@ class KnnProbe(Probe):
     takes_any_labels = True
 
     def protocol(self) -> str:
-        return f"cosine similarity, k = {NEIGHBOURS}, votes weighted by exp(similarity / {TEMPERATURE})"
+        return f"cosine similarity, k up to {NEIGHBOURS}, votes weighted by exp(similarity / {TEMPERATURE})"
 
     def predict(self, train: LabelledFeatures, test: LabelledFeatures) -> np.ndarray:
         return knn_predict(train, test)
@@ -27,7 +27,8 @@ class KnnProbe(Probe):
     def cross_predict(self, rows: LabelledFeatures) -> np.ndarray:
         features, _ = next(rows.chunks(len(rows)))
         unit = F.normalize(features, dim=1)
-        similarity, nearest = (unit @ unit.T).fill_diagonal_(-torch.inf).topk(min(NEIGHBOURS, len(rows) - 1))
+        groups = torch.as_tensor(rows.groups if np.ptp(rows.groups) else np.arange(len(rows)), device=rows.device)
+        similarity, nearest = (unit @ unit.T).masked_fill(groups[:, None] == groups, -torch.inf).topk(_neighbours(rows))
         return _vote(similarity, nearest, rows)
 
 
@@ -35,9 +36,14 @@ def knn_predict(bank: LabelledFeatures, queries: LabelledFeatures) -> np.ndarray
     """Predict each query. Memory depends on the chunk size, not on the size of the bank or queries."""
     predictions = []
     for chunk, _ in queries.chunks(QUERIES_AT_ONCE):
-        similarity, nearest = nearest_rows(chunk, (features for features, _ in bank.chunks()), NEIGHBOURS)
+        similarity, nearest = nearest_rows(chunk, (features for features, _ in bank.chunks()), _neighbours(bank))
         predictions.append(_vote(similarity, nearest, bank))
     return np.concatenate(predictions)
+
+
+def _neighbours(bank: LabelledFeatures) -> int:
+    """At most half of a usual class. With more, the largest class would win, and a left-out row's own would lose."""
+    return int(np.clip(len(bank) // (2 * max(2, len(np.unique(bank.strata)))), 1, NEIGHBOURS))
 
 
 def _vote(similarity: Tensor, nearest: Tensor, bank: LabelledFeatures) -> np.ndarray:

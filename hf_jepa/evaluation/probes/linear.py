@@ -1,20 +1,26 @@
-"""The linear probe: logistic or ridge regression on standardised features."""
+"""The linear probe of a run, `eval` and `predict`: logistic or ridge regression on standardised features."""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from ..features.labelled_features import FOLDS, LabelledFeatures, for_validation, stratified_folds, stratified_mask
-from ..metrics import METRICS
-from .linear_models import ITERATIONS, LinearClassifier, LinearModel, Ridge, lbfgs
+from ..features.labelled_features import FOLDS, LabelledFeatures, label_tensor
+from .linear_models import LinearClassifier, LinearModel, Ridge, losses
 from .probe import Probe
 
 # As scikit-learn's C: the inverse of the L2 penalty, relative to the summed loss.
-STRENGTHS = (1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
-DEFAULT_STRENGTH = 1.0
-QUICK_ITERATIONS = 100
-MAX_SEARCHED_ROWS = 20_000  # The search fits several times, so on more it would be most of the work.
+STRENGTHS = (1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0, 100.0)
+MAX_FOR_ALL_FOLDS = 2000  # With more rows, one fold is enough to score on.
+NOTABLE_RISE = 0.01  # in the held-out loss, at which the search for the penalty ends
+
+
+class LinearFit(NamedTuple):
+    model: LinearModel  # fitted to all rows
+    held_out: LabelledFeatures  # the rows that a fold left out: all, unless they are many
+    predictions: np.ndarray  # for those, each by the fold that did not see it
+    strength: float | None = None
 
 
 class LinearProbe(Probe):
@@ -23,65 +29,43 @@ class LinearProbe(Probe):
     def protocol(self) -> str:
         if self.label_type == "regression":
             return "ridge regression on standardised features, the L2 penalty chosen by generalised cross-validation"
-        fixed, chosen = f"with C = {DEFAULT_STRENGTH:g}", "the L2 penalty chosen on a fifth of the training images"
-        return f"logistic regression on standardised features, by L-BFGS, {fixed if self.quick else chosen}"
+        return "logistic regression on standardised features, the L2 penalty chosen on held-out training images"
 
     def predict(self, train: LabelledFeatures, test: LabelledFeatures) -> np.ndarray:
-        if train.label_type == "regression":
-            return _predict(Ridge(train).fit(), test)
-        strength, iterations = (
-            (DEFAULT_STRENGTH, QUICK_ITERATIONS) if self.quick else (choose_strength(train), ITERATIONS)
-        )
-        return _predict(LinearClassifier(train).fit(strength, iterations), test)
+        model = Ridge(train).fit() if train.label_type == "regression" else fit_linear(train).model
+        return _decided(model.outputs(test), test)
 
     def cross_predict(self, rows: LabelledFeatures) -> np.ndarray:
-        is_one_problem = self.quick and rows.label_type == "multiclass"
-        return _predict_all_folds(rows) if is_one_problem else super().cross_predict(rows)
+        return fit_linear(rows, FOLDS).predictions
 
 
-def choose_strength(train: LabelledFeatures) -> float:
-    """Choose the C that scores best on a fifth of `train`. The search ends when two weaker penalties do not help."""
-    if len(train) > MAX_SEARCHED_ROWS:
-        train = train.take(stratified_mask(train.strata, MAX_SEARCHED_ROWS / len(train)))
-    held_out = for_validation(train.strata)
-    if not held_out.any():
-        return DEFAULT_STRENGTH
-    probe, validation, scores = LinearClassifier(train.take(~held_out)), train.take(held_out), []
-    for strength in STRENGTHS:
-        predictions = _predict(probe.fit(strength), validation)
-        scores.append(METRICS[train.label_type].score(predictions, validation.labels))
-        if len(scores) > 2 and max(scores[-2:]) < max(scores):
+def fit_linear(rows: LabelledFeatures, folds: int | None = None) -> LinearFit:
+    """The penalty is the one with the lowest cross-validated loss, which also makes the confidences about right."""
+    fold_of = rows.folds()
+    held_out = fold_of[:, None] == np.unique(fold_of)[: folds or (FOLDS if len(rows) <= MAX_FOR_ALL_FOLDS else 1)]
+    scored = rows.take(held_out.any(axis=1))
+    if rows.label_type == "regression":
+        numbers = np.zeros_like(rows.labels)
+        for own in held_out.T:
+            numbers[own] = Ridge(rows.take(~own)).fit().outputs(rows.take(own))
+        return LinearFit(Ridge(rows).fit(), scored, numbers[held_out.any(axis=1)])
+
+    # A class that lies in one fold is unknown to it, and would outweigh all others.
+    folds_of_class = np.bincount(np.unique(rows.strata * FOLDS + fold_of) // FOLDS)
+    is_known = torch.from_numpy(folds_of_class[scored.strata] > 1)
+    truth, model = label_tensor(scored.labels, torch.device("cpu"))[is_known], LinearClassifier(rows, held_out)
+    best, best_loss = None, torch.inf
+    for strength in STRENGTHS if is_known.any() else [1.0]:
+        logits = model.fit(strength).held_out_logits()
+        loss = float(losses(logits[is_known, None], truth).mean())
+        if best and loss > (1 + NOTABLE_RISE) * best_loss:
             break
-    return STRENGTHS[scores.index(max(scores))]
+        if not best or loss < best_loss:
+            best, best_loss = (model.weight, model.bias, logits, strength), loss
+    assert best
+    model.weight, model.bias, logits, strength = best
+    return LinearFit(model, scored, _decided(logits, rows), strength)
 
 
-def _predict(model: LinearModel, rows: LabelledFeatures) -> np.ndarray:
-    outputs = model.outputs(rows)
+def _decided(outputs: Tensor, rows: LabelledFeatures) -> np.ndarray:
     return (outputs.argmax(1) if rows.label_type == "multiclass" else outputs).numpy()
-
-
-def _predict_all_folds(rows: LabelledFeatures) -> np.ndarray:
-    """Cross-validate with the default C. A run does this often, so all folds are fitted as one problem."""
-    features, labels = (part.cpu() for part in next(rows.chunks(len(rows))))
-    std, mean = torch.std_mean(features, dim=0, correction=0)
-    features = (features - mean) * torch.where(std > 1e-6 * mean.abs(), 1 / std, 0)
-    if features.shape[1] > len(features):  # The weights lie in the span of the rows, so no more axes are needed.
-        features = torch.linalg.qr(features.T, mode="r").R.T
-    folds = torch.from_numpy(stratified_folds(rows.labels))
-    targets = labels[:, None].where(folds[:, None] != torch.arange(FOLDS), -1)  # (rows, folds); -1 is held out
-    weight = torch.zeros(features.shape[1], rows.outputs * FOLDS, requires_grad=True)
-    bias = torch.zeros(rows.outputs * FOLDS, requires_grad=True)
-    optimizer = lbfgs([weight, bias], QUICK_ITERATIONS)
-
-    def logits() -> Tensor:
-        return (features @ weight + bias).unflatten(1, (rows.outputs, FOLDS))
-
-    def loss_and_gradient() -> Tensor:
-        optimizer.zero_grad()
-        penalty = weight.square().sum() / (2 * DEFAULT_STRENGTH)
-        loss = (F.cross_entropy(logits(), targets, ignore_index=-1, reduction="sum") + penalty) / len(rows)
-        loss.backward()
-        return loss
-
-    optimizer.step(loss_and_gradient)
-    return logits().argmax(1)[torch.arange(len(rows)), folds].numpy()

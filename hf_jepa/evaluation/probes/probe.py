@@ -10,13 +10,12 @@ import numpy as np
 
 from ...common.errors import UsageError
 from ...data.settings import LabelType
-from ..features.labelled_features import FOLDS, LabelledFeatures, stratified_folds
+from ..features.labelled_features import FOLDS, LabelledFeatures
 from . import PROBES
 
 
 @dataclass(frozen=True)
 class Probe(ABC):
-    quick: bool = False  # Skip any hyperparameter search, because a run evaluates often.
     label_type: LabelType = "multiclass"
 
     is_pooled: ClassVar[bool] = True  # Otherwise it reads `token_source`, which a stream cannot give.
@@ -36,14 +35,14 @@ class Probe(ABC):
         """
 
     def cross_predict(self, rows: LabelledFeatures) -> np.ndarray:
-        """Predict each row by a fit that did not see that row."""
-        folds = stratified_folds(rows.strata)
+        """Predict each row by a fit that saw none of its group."""
+        folds = rows.folds()
         parts = [self.predict(rows.take(folds != fold), rows.take(folds == fold)) for fold in np.unique(folds)]
         return np.concatenate(parts)[np.argsort(np.argsort(folds, kind="stable"))]
 
 
-def probes_named(names: Iterable[str], quick: bool = False, label_type: LabelType = "multiclass") -> dict[str, Probe]:
-    probes = {name: pkgutil.resolve_name(f"{__package__}.{PROBES[name]}")(quick, label_type) for name in names}
+def probes_named(names: Iterable[str], label_type: LabelType = "multiclass") -> dict[str, Probe]:
+    probes = {name: pkgutil.resolve_name(f"{__package__}.{PROBES[name]}")(label_type) for name in names}
     if limited := [name for name, probe in probes.items() if label_type != "multiclass" and not probe.takes_any_labels]:
         raise UsageError(f"The {limited[0]} probe predicts only classes, and data.label_type is {label_type}.")
     return probes

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..advice import describe_method
+from ..advice import describe_method, method_of
 from ..metrics import ERROR, Accuracy, interval_of, metric_of, reported
 
 SUBJECT_TITLES = {
@@ -13,6 +13,7 @@ SUBJECT_TITLES = {
     "untrained": "Untrained encoder",
     "pixels": "Raw pixels",
 }
+NAMED_CLASSES = 10
 ABOUT_THE_START = "The starting weights are the parent at step 0: with the run's pooling and resolution, not centred."
 
 
@@ -31,7 +32,19 @@ def scores_with_intervals(
 def score_table(results: dict[str, Any]) -> str:
     """The probes' scores as a Markdown table, with 95% intervals, and how any other model was read."""
     rows = [[cell.replace("|", "\\|") for cell in row] for row in score_rows(results)]
-    return "\n\n".join(filter(None, [markdown_table(rows), baseline_methods(results)]))
+    return "\n\n".join(
+        filter(None, [markdown_table(rows), baseline_methods(results), "\n".join(recall_lines(results))])
+    )
+
+
+def recall_lines(results: Mapping[str, Any]) -> list[str]:
+    """A line for each accuracy, with the recall of each class or of the lowest. An accuracy can hide a rare class."""
+    lines = []
+    for score, own in results.get("recall", {}).items():
+        listed = ", ".join(f"{name} {recall:.1%}" for name, recall in list(own.items())[:NAMED_CLASSES])
+        which = "each class" if len(own) <= NAMED_CLASSES else f"the lowest {NAMED_CLASSES} of {len(own):,} classes"
+        lines.append(f"Recall of {which} ({score}): {listed}.")
+    return lines
 
 
 def score_rows(results: dict[str, Any]) -> list[list[str]]:
@@ -72,14 +85,16 @@ def segmentation_table(results: dict[str, Any]) -> str:
 
 
 def baseline_methods(results: dict[str, Any]) -> str:
-    """Say which pooling, centring and resolution gave each other model its best scores."""
+    """Say which pooling, centring and resolution was chosen for each model."""
+    models = {f"`{name}`": own for name, own in results["baselines"].get("models", {}).items()}
     lines = [
-        f"`{name}` is at its best: "
-        + "; ".join(f"{probe} with {describe_method(method)}" for probe, method in own["methods"].items())
-        + "."
-        for name, own in results["baselines"].get("models", {}).items()
+        f"{name} is read with {describe_method(method_of(own))}."
+        for name, own in ({SUBJECT_TITLES["encoder"]: results} | models).items()
+        if "methods" in own
     ]
-    return "\n".join(lines + [ABOUT_THE_START] * bool(lines and "start" in results["baselines"]))
+    if lines and "start" in results["baselines"]:
+        lines.append(ABOUT_THE_START)
+    return "\n".join(lines)
 
 
 def markdown_table(rows: list[list[str]]) -> str:

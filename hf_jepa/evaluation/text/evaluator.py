@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...backbones.text_tower import embed_texts
+from ...common.rng import Purpose, generator
 from ...data.formats import NO_CAPTION, UnreadableFiles
-from ...data.rng import Purpose, generator
 from ...data.table import SampleTable
+from ...pretrained.text_tower import embed_texts
 from ...training.progress import Scores
 from ..evaluator import NOT_HELD_OUT, Evaluator, Judgement, Measurement, Subject
 from ..features.eval_subset import map_views, read_views
 from ..features.extraction import Extractor, report_unreadable
 from ..features.subset_size import subset_sizes
-from ..intervals import wilson_interval
+from ..metrics import wilson_interval
 from ..probes.verdict import TRENDS, UNHEALTHY
 from ..run_context import RunContext
 from .table import NAMES, SKIPPED

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...data.table import Description
-from ..intervals import Z_95
+from ..metrics import Z_95
 
 RECALLS = (1, 5, 10)
 DIRECTIONS = ("to_text", "from_text")  # The queries are samples, or sentences.

@@ -6,6 +6,7 @@ This file has its `objective.*` settings, and imports no torch.
 import json
 from typing import TYPE_CHECKING, Any, Literal, cast
 
+from ...backbones.architectures import backbone_class
 from ...backbones.settings import ModelSettings
 from ...common.errors import UsageError
 from ...common.settings import auto, setting
@@ -16,11 +17,11 @@ from ..settings import Budget, FeatureCache, FixedImagesSettings, PatchDropoutSe
 from . import rules
 
 if TYPE_CHECKING:
-    from ...backbones.parent import Parent
     from ...data.opening import RunData
     from ...data.reading import ImageReader
     from ...evaluation.evaluator import Evaluator
     from ...evaluation.run_context import RunContext
+    from ...pretrained.parent import Parent
     from ...training.objective import Objective
     from .objective import Adapt
 
@@ -73,6 +74,8 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
 
     def inherit(self, parent: "Parent") -> None:
         own = parent.backbone.own_pooling
+        if own == "pooler" and not parent.backbone.can_drop_tokens:  # Only its stages are adapted, and not its head.
+            own = "mean"
         self.fill(pooling=own)
         if self.pooling not in (own, "mean"):
             raise UsageError(f"objective.pooling is {self.pooling}, which {parent.name} lacks. Try {own}.")
@@ -98,12 +101,14 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
     def resolve(self, model: ModelSettings, data: DataSettings) -> None:
         self.fill(crop_scale=(0.5, 1.0), horizontal_flip=True, patch_dropout=rules.patch_dropout(model, data))
         self.fill(anchor_weight=rules.ANCHOR_WEIGHT if self.reads_class_token(model) else 0.0)
-        if not model.backbone.can_drop_tokens and (self.patch_dropout or self.anchor_weight or self.parent_share):
+        if not backbone_class(model).can_drop_tokens and (
+            self.patch_dropout or self.anchor_weight or self.parent_share
+        ):
             raise UsageError(
                 f"model.architecture {model.architecture} is adapted on whole views and with no anchor. Leave out "
                 "objective.patch_dropout, objective.anchor_weight and objective.parent_share."
             )
-        if not model.backbone.can_drop_tokens and model.trainable_layers == 0:
+        if not backbone_class(model).can_drop_tokens and model.trainable_layers == 0:
             raise UsageError(f"model.trainable_layers 0 leaves a {model.architecture} nothing to learn. Raise it.")
         self.resolve_views(model.image_size, data)
         if self.num_images and self.cache_gb:  # Each image is decoded once.
@@ -120,7 +125,7 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
             raise UsageError("Adapting needs attention in every layer, and whitens its targets itself. Try lejepa.")
 
     def reads_class_token(self, model: ModelSettings) -> bool:
-        return self.pooling != "mean" and model.architecture != "siglip" and model.backbone.can_drop_tokens
+        return self.pooling != "mean" and model.architecture != "siglip" and backbone_class(model).can_drop_tokens
 
     def kept_patches(self, model: ModelSettings) -> int:
         return max(1, round((1 - self.patch_dropout) * model.cells))
@@ -132,7 +137,7 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
         from .stock import AdaptStock
         from .vit import AdaptVit
 
-        kind = AdaptVit if model.backbone.can_drop_tokens else AdaptStock
+        kind = AdaptVit if backbone_class(model).can_drop_tokens else AdaptStock
         return kind(self, model, data, **json.loads(self._files.get(PARENT_FILE, "{}")))
 
     def take_weights(self, objective: "Objective", parent: "Parent") -> None:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from ...backbones.architectures import backbone_class
 from ...backbones.settings import ModelSettings
 from ...data.settings import DataSettings
 from ...training.settings import TrainingSettings
@@ -43,11 +44,11 @@ class Family(NamedTuple):
 
     @classmethod
     def of(cls, model: ModelSettings) -> "Family":
-        if model.backbone.can_drop_tokens:
+        if backbone_class(model).can_drop_tokens:
             return cls(5e-4, 0.4, 8, 12, 0)
         # Steps on whole views are dear. With that many views, the rest of the time holds about `MIN_STEPS`.
         smallest, wanted = (math.ceil(size / model.patch_size) for size in (SMALLEST_STOCK_SIZE, WANTED_STOCK_SIZE))
-        has_batch_norm = model.backbone.has_batch_norm(model)
+        has_batch_norm = backbone_class(model).has_batch_norm(model)
         return cls(2e-3 if has_batch_norm else 5e-4, 0.25, smallest, wanted, 18_000, has_batch_norm)
 
 
@@ -58,7 +59,9 @@ def fit_to_budget(settings: "AdaptSettings", training: TrainingSettings, model: 
         model.fill(image_size=budget.parent.image_size)
     is_told_to_train = budget.samples is not None or model.is_set("trainable_layers")
     if budget.parent.spread.is_risky and not is_told_to_train:
-        model.fill(image_size=budget.parent.image_size, trainable_layers=0 if model.backbone.can_drop_tokens else 1)
+        model.fill(
+            image_size=budget.parent.image_size, trainable_layers=0 if backbone_class(model).can_drop_tokens else 1
+        )
         training.fill(max_steps=0)
 
     family = Family.of(model)
@@ -92,7 +95,7 @@ def read_depths(shares: Iterable[float], depth: int) -> list[int]:
 
 def patch_dropout(model: ModelSettings, data: DataSettings) -> float:
     """Keep two patches for each row of the grid. Dropping them before a stem that learns loses more, so keep half."""
-    if not model.backbone.can_drop_tokens:
+    if not backbone_class(model).can_drop_tokens:
         return 0.0
     learns_stem = model.trainable_layers == "all" or data.num_channels != 3
     return 0.5 if learns_stem else round(1 - min(1, max(16, 2 * model.grid_size) / model.cells), 3)
@@ -107,7 +110,9 @@ def stem_rate_factor(weights: Iterable[Any]) -> float:
 def view_gb(model: ModelSettings, channels: int) -> float:
     """The memory for one stored view: its tokens, or its pixels if the stem is trained or there are no tokens."""
     pixels, tokens = channels * model.image_size**2, (model.cells + 1 + model.num_register_tokens) * model.hidden_size
-    if not model.backbone.can_drop_tokens:  # Its stages' features in fp32, about twice its width, can be as large.
+    if not backbone_class(
+        model
+    ).can_drop_tokens:  # Its stages' features in fp32, about twice its width, can be as large.
         return BYTES_PER_VALUE * (pixels + 4 * model.hidden_size) / 1e9
     learns_stem = model.trainable_layers == "all" or channels != 3
     return BYTES_PER_VALUE * (pixels if learns_stem else tokens) / 1e9

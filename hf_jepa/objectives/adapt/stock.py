@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backbones.architectures import backbone_class
 from ...backbones.settings import ModelSettings
 from ...backbones.stock.backbone import StockBackbone
 from ...data.loading import Batch
@@ -31,8 +32,9 @@ class AdaptStock(Adapt):
         """The targets are made from the parent's grids at `depths`, which are shares of its stages."""
         super().__init__(settings, model, data, stem_rate_factor)
         self.depth_shares = depths
-        assert issubclass(model.backbone, StockBackbone)
-        self.backbone = model.backbone.build(model, data)
+        family = backbone_class(model)
+        assert issubclass(family, StockBackbone)
+        self.backbone = family.build(model, data)
         self.encoder, self.original = self.backbone.model, frozen_copy(self.backbone.model)
         _, features = self.parent_features(torch.zeros(1, data.num_channels, model.image_size, model.image_size), None)
         self.shared = self.new_targets([each.shape[1] for each in features])

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...backbones.remainder import REMAINDER, Remainder
 from ...backbones.settings import ModelSettings
 from ...backbones.vit.backbone import Vit, vit_config
 from ...backbones.vit.stages import Stages
 from ...data.loading import Batch
 from ...data.settings import DataSettings
 from ...models.encoder import JepaEncoder
+from ...pretrained.remainder import REMAINDER, Remainder
 from ...training.objective import Clock, Loss
 from ...training.optim.ema import frozen_copy
 from ...training.sharding import local_shard, whole

@@ -17,8 +17,8 @@ from ...training.settings import TrainingSettings
 from ..settings import NEW_HEAD_LR_FACTOR, Budget, HeadSettings
 
 if TYPE_CHECKING:
-    from ...backbones.parent import Parent
     from ...data.targets import Targets
+    from ...pretrained.parent import Parent
     from .objective import Classify
 
 
@@ -86,7 +86,7 @@ class ClassifySettings(AugmentationSettings, HeadSettings):
         """A regression is trained on standardised numbers, and exported to give them in their own unit."""
         if self.targets.label_type != "regression":
             return model
-        from ...backbones.heads import with_scaled_outputs
+        from ...pretrained.heads import with_scaled_outputs
 
         return with_scaled_outputs(model, self.targets.std, self.targets.mean)
 

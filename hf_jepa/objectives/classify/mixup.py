@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ...data.rng import Purpose, generator
+from ...common.rng import Purpose, generator
 
 
 class Mixup(nn.Module):

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...backbones.heads import head_config
-from ...backbones.kinds import trained_backbone
+from ...backbones.architectures import backbone_class
 from ...backbones.settings import ModelSettings
 from ...data.loading import Batch, BatchBuilder
 from ...data.settings import DataSettings
@@ -16,6 +15,8 @@ from ...data.targets import PROBLEM_TYPES
 from ...data.transforms import Augmentation, Normalize
 from ...evaluation.metrics import METRICS
 from ...evaluation.objective_scores import PER_QUERY
+from ...pretrained.heads import head_config
+from ...pretrained.kinds import trained_backbone
 from ...training.objective import Clock, HeldOut, Loss, Objective, ParameterGroup
 from ...training.optim.ema import frozen_copy
 from . import ClassifySettings
@@ -36,7 +37,7 @@ class Classify(Objective):
             head["problem_type"] = PROBLEM_TYPES["multilabel"]  # so that the pipelines apply a sigmoid too
         by_type = {"multiclass": settings.label_loss, "multilabel": "sigmoid", "regression": "squared error"}
         self.loss_name = by_type[self.targets.label_type]
-        self.model = model.backbone.build_classifier(model, data, head)
+        self.model = backbone_class(model).build_classifier(model, data, head)
         self.backbone = trained_backbone(self.model)
         self.average = frozen_copy(self.model) if settings.ema else None
         self.mixup = Mixup(settings.mixup_alpha) if settings.mixup_alpha else None

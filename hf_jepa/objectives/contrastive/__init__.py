@@ -18,11 +18,11 @@ from ...training.settings import TrainingSettings
 from ..settings import NEW_HEAD_LR_FACTOR, Budget, HeadSettings, PatchDropoutSettings
 
 if TYPE_CHECKING:
-    from ...backbones.parent import Parent
-    from ...backbones.text_tower import TextTower
     from ...evaluation.evaluator import Evaluator
     from ...evaluation.run_context import RunContext
     from ...hub.lineage import Lineage
+    from ...pretrained.parent import Parent
+    from ...pretrained.text_tower import TextTower
     from ...training.objective import Objective
     from .objective import Contrastive
 
@@ -99,7 +99,7 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
 
     @property
     def text_tower(self) -> "TextTower":
-        from ...backbones.text_tower import TextTower
+        from ...pretrained.text_tower import TextTower
 
         self._files = self._files or TextTower.open(self.text_model).files
         return TextTower(self._files)
@@ -138,7 +138,7 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
         self._pads_fully = training.compiles
 
     def resolve(self, model: ModelSettings, data: DataSettings) -> None:
-        from ...backbones.text_tower import USUAL_LENGTH
+        from ...pretrained.text_tower import USUAL_LENGTH
 
         self.fill(
             text_model=SMALL_TEXT_MODEL,
@@ -184,7 +184,7 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
         return self.kept_cells(model) + model.cells * bool(self.slow_frames) + text
 
     def build(self, model: ModelSettings, data: DataSettings) -> "Contrastive":
-        from ...backbones.text_tower import text_weights
+        from ...pretrained.text_tower import text_weights
         from .objective import Contrastive
 
         objective = Contrastive(self, model, data, self.text_tower)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...backbones.text_tower import tokenized
+from ...common.rng import Draws
 from ...data.loading import Batch, Sample
-from ...data.rng import Draws
 from ...data.transforms import Augmentation
+from ...pretrained.text_tower import tokenized
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ import torch
 from torch import nn
 
 from ...backbones.settings import ModelSettings
-from ...backbones.text_tower import TextTower, tokenized
 from ...backbones.vit.backbone import vit_config
 from ...common.errors import UsageError, first_line
 from ...data.loading import Batch, BatchBuilder
 from ...data.settings import DataSettings
 from ...data.transforms import Augmentation, Normalize
 from ...models.dual_encoder import JepaDualEncoder, JepaDualEncoderConfig
+from ...pretrained.text_tower import TextTower, tokenized
 from ...training.objective import Clock, Loss, Objective, ParameterGroup
 from . import ContrastiveSettings
 from .batches import CaptionedViews

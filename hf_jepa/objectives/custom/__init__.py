@@ -14,7 +14,7 @@ from ...training.settings import TrainingSettings
 from ..settings import Budget, ObjectiveSettings
 
 if TYPE_CHECKING:
-    from ...backbones.parent import Parent
+    from ...pretrained.parent import Parent
     from ...training.objective import Objective
 
 
@@ -71,8 +71,8 @@ class CustomSettings(AugmentationSettings, ObjectiveSettings):
 
     def build_on(self, parent: "Parent", model: ModelSettings, data: DataSettings) -> "Objective":
         """Build the objective on a parent. The weights are loaded first, as the user's class may copy the encoder."""
-        from ...backbones.kinds import trained_backbone
-        from ..shared.parent_weights import undo_whitening
+        from ...pretrained.kinds import trained_backbone
+        from ..parent_weights import undo_whitening
         from .parts import build_custom, parts_for
 
         undo_whitening(parent, model)

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...backbones.architectures import backbone_class
 from ...backbones.settings import ModelSettings
 from ...common.errors import UsageError
+from ...common.rng import Draws
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.loading import Sample
-from ...data.rng import Draws
 from ...data.settings import DataSettings
 from ...data.transforms import Augmentation, Normalize
 from ...training.objective import Objective
@@ -28,7 +29,7 @@ class Parts:
 
 
 def parts_for(views: AugmentationSettings, classes: list[str], model: ModelSettings, data: DataSettings) -> Parts:
-    encoder = model.backbone.build(model, data).model
+    encoder = backbone_class(model).build(model, data).model
     augment = partial(_views, Augmentation(model.image_size, views))
     return Parts(encoder, augment, Normalize(data.image_mean, data.image_std), classes)
 

@@ -16,13 +16,13 @@ from ...training.settings import TrainingSettings
 from ..settings import NEW_HEAD_LR_FACTOR, Budget, FeatureCache, FixedImagesSettings, HeadSettings
 
 if TYPE_CHECKING:
-    from ...backbones.parent import Parent
-    from ...backbones.teacher import Teacher
     from ...data.opening import RunData
     from ...data.reading import ImageReader
     from ...evaluation.evaluator import Evaluator
     from ...evaluation.run_context import RunContext
     from ...hub.lineage import Lineage
+    from ...pretrained.parent import Parent
+    from ...pretrained.teacher import Teacher
     from ...training.objective import Objective
     from .objective import Distill
 
@@ -94,7 +94,7 @@ class DistillSettings(AugmentationSettings, FixedImagesSettings, HeadSettings):
         if self._teacher is None:
             import torch
 
-            from ...backbones.teacher import Teacher
+            from ...pretrained.teacher import Teacher
 
             self.learn_from(Teacher.open(self.teacher_name, torch.device("cpu")))
         self._pooling = model.own_pooling

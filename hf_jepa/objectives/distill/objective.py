@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.transforms.v2 import functional as TF
 
+from ...backbones.architectures import backbone_class
 from ...backbones.settings import ModelSettings
-from ...backbones.teacher import Teacher, pooled_and_grid
+from ...common.rng import Draws
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.loading import Batch, BatchBuilder, Sample
-from ...data.rng import Draws
 from ...data.settings import DataSettings
 from ...data.transforms import Augmentation, Normalize, crop_boxes
+from ...pretrained.teacher import Teacher, pooled_and_grid
 from ...training.objective import Clock, Loss, Objective, ParameterGroup
 from . import DistillSettings
 
@@ -85,7 +86,7 @@ class Distill(Objective):
         self.pooling = f"{settings.feature_pooling}+dense"
         self.stored_grid = settings.stored_grid(model)
         self.normalize, self.teacher_pixels = Normalize(data.image_mean, data.image_std), teacher.pixel_map(data)
-        self.backbone = model.backbone.build(model, data)
+        self.backbone = backbone_class(model).build(model, data)
         self.encoder = self.backbone.model
         self.pooled_head = Head(self.backbone.width, teacher.width)
         self.patch_head = Head(self.backbone.width, teacher.width) if settings.patch_weight else None

@@ -11,7 +11,7 @@ from ...data.settings import DataSettings
 from ..shared.masked_settings import SMALLEST_FINE_GRID, MaskedSettings
 
 if TYPE_CHECKING:
-    from ...backbones.parent import Parent
+    from ...pretrained.parent import Parent
     from .objective import IJepa
 
 MaskName = Literal["random", "blocks", "rectangles", "reference"]

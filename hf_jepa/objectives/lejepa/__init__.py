@@ -5,6 +5,7 @@ This file has its `objective.*` settings, and imports no torch.
 
 from typing import TYPE_CHECKING, Literal
 
+from ...backbones.architectures import backbone_class
 from ...backbones.settings import ModelSettings
 from ...common.errors import UsageError
 from ...common.settings import ShareRange, auto, setting
@@ -14,7 +15,7 @@ from ...training.settings import TrainingSettings
 from ..settings import NEW_HEAD_LR_FACTOR, Budget, HeadSettings, PatchDropoutSettings, SigRegSettings
 
 if TYPE_CHECKING:
-    from ...backbones.parent import Parent
+    from ...pretrained.parent import Parent
     from .objective import LeJepa
 
 LOCAL_SHARE = 96 / 224  # of the image's side, as published
@@ -81,7 +82,7 @@ class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, S
 
     def resolve(self, model: ModelSettings, data: DataSettings) -> None:
         model.fill(whiten_patches=model.can_whiten_patches(len(data.image_mean)))
-        if not model.backbone.can_drop_tokens:
+        if not backbone_class(model).can_drop_tokens:
             self.fill(patch_dropout=0.0)
         if self._are_images_flat and data.is_plain_rgb and not self.is_set("color_distortion"):
             self.fill(color_distortion=0.2, grayscale_probability=0.0)
@@ -98,11 +99,11 @@ class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, S
         self.resolve_views(model.image_size, data)
         self.fill(sigreg_slices=min(1024, 4 * self.projector_output_size))
 
-        if self.patch_dropout and not model.backbone.can_drop_tokens:
+        if self.patch_dropout and not backbone_class(model).can_drop_tokens:
             raise UsageError(
                 f"model.architecture {model.architecture} cannot drop patches. Set objective.patch_dropout to 0."
             )
-        if self.num_local_views and not model.backbone.takes_other_sizes(model):
+        if self.num_local_views and not backbone_class(model).takes_other_sizes(model):
             raise UsageError(f"{model.architecture} takes one size of image. Set objective.num_local_views to 0.")
         if self.num_global_views + self.num_local_views < 2:
             raise UsageError("LeJEPA compares views, so it needs two. Raise objective.num_global_views.")

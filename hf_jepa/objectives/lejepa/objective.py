@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from ...backbones.architectures import backbone_class
 from ...backbones.settings import ModelSettings
 from ...data.loading import Batch, BatchBuilder
 from ...data.settings import DataSettings
@@ -24,7 +25,7 @@ class LeJepa(Objective):
         self.settings = settings
         self.views = ImageViews(settings, model)
         self.normalize = Normalize(data.image_mean, data.image_std)
-        self.backbone = model.backbone.build(model, data)
+        self.backbone = backbone_class(model).build(model, data)
         self.encoder = self.backbone.model
         for bias in self.backbone.output_biases():
             # Batch normalisation cancels it, so its gradient is rounding noise, which Adam would follow.

@@ -16,11 +16,11 @@ from ..settings import FeatureCache
 from ..shared.generator_settings import GeneratorSettings
 
 if TYPE_CHECKING:
-    from ...backbones.parent import Parent
     from ...data.opening import RunData
     from ...data.reading import ImageReader
     from ...evaluation.evaluator import Evaluator
     from ...evaluation.run_context import RunContext
+    from ...pretrained.parent import Parent
     from ...training.objective import Objective
     from .objective import Prior
 
@@ -110,7 +110,7 @@ class PriorSettings(GeneratorSettings):
         return "frozen"
 
     def resolve(self, model: ModelSettings, data: DataSettings) -> None:
-        from ...backbones.parent import Parent
+        from ...pretrained.parent import Parent
 
         if not self._files:
             self.inherit(Parent.open(self.tokenizer))

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...backbones.kinds import trained_backbone
 from ...backbones.vit.backbone import inner_loss_metrics
 from ...data.loading import Batch
 from ...data.settings import DataSettings
 from ...data.transforms import Normalize
 from ...models.mixer import take_tokens
 from ...models.standardizer import TargetStandardizer
+from ...pretrained.kinds import trained_backbone
 from ...training.objective import Clock, Loss, Objective, ParameterGroup
 from ...training.optim.ema import frozen_copy
 from ...training.optim.schedules import in_steps

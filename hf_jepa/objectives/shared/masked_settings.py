@@ -13,7 +13,7 @@ from ...data.settings import DataSettings
 from ..settings import NEW_HEAD_LR_FACTOR, HeadSettings, SigRegSettings
 
 if TYPE_CHECKING:
-    from ...backbones.parent import Parent
+    from ...pretrained.parent import Parent
 
 # Below this many patches a side, blocks are one or two patches and crops leave little to see.
 SMALLEST_FINE_GRID = 7

@@ -15,9 +15,9 @@ from ..settings import Budget
 from ..shared.generator_settings import GeneratorSettings
 
 if TYPE_CHECKING:
-    from ...backbones.parent import Parent
     from ...evaluation.evaluator import Evaluator
     from ...evaluation.run_context import RunContext
+    from ...pretrained.parent import Parent
     from ...training.objective import Objective
     from .objective import Slots
 

@@ -14,7 +14,7 @@ from ...data.settings import DataSettings
 from ..shared.masked_settings import SMALLEST_FINE_GRID, MaskedSettings
 
 if TYPE_CHECKING:
-    from ...backbones.parent import Parent
+    from ...pretrained.parent import Parent
     from .objective import VJepa
 
 _GROUP_OPTIONS = {"group_blocks", "group_scales", "group_durations", "target_aspect"}

@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers.image_utils import SizeDict
 
+from ..backbones.backbone import Backbone
 from ..common.errors import UsageError, first_line
 from ..data.reading import ImageReader, TrainedReader
 from ..data.resizing import Resizing
 from ..data.settings import DataSettings
 from ..data.transforms import Normalize, evaluation_view, without_far_ends
-from .backbone import Backbone
+from .pixel_map import PixelMap
 
 LARGEST_USUAL_INPUT = 1e4  # once normalised
 READING_KEYS = ("num_channels", "bands", "high_precision", "intensity_window")
@@ -66,11 +67,6 @@ class Preprocessor:
     def for_images_of(self, data: DataSettings, model_name: str) -> Callable[[Tensor], Tensor]:
         """Return the preprocessing for images as `data` reads them: this one, if they are of the kind that it takes."""
         return self if self._takes(data, model_name) else partial(self._view_as_rgb, data)
-
-    def normalizer_for(self, data: DataSettings, model_name: str) -> Callable[[Tensor], Tensor]:
-        """Like `for_images_of`, with no resizing or cropping."""
-        own = self.as_settings()
-        return Normalize(own.image_mean, own.image_std) if self._takes(data, model_name) else partial(_as_rgb, data)
 
     def _takes(self, data: DataSettings, model_name: str) -> bool:
         own = self.reader.settings
@@ -135,6 +131,10 @@ class Encoder:
         except Exception as error:  # Fail now, and not when half of the data has been read.
             raise UsageError(f"Cannot use {name} as an image encoder: {first_line(error)}") from error
         return encoder
+
+    def pixel_map(self, data: DataSettings, model_name: str) -> PixelMap:
+        """What `prepare` does to the values of images that are read by `data`, without its resizing and cropping."""
+        return PixelMap(self.prepare.for_images_of(data, model_name), data, self.image_size)
 
     def untrained(self) -> "Encoder":
         """Return a copy with random weights, for use as a baseline."""

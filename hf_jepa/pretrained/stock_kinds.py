@@ -10,13 +10,13 @@ from typing import Any
 from torch import Tensor
 from transformers import AutoModel, AutoModelForImageClassification, BitImageProcessor
 
-from ...common.errors import UsageError
-from ...data.resizing import Resizing
-from ...data.settings import DataSettings
-from ..loading import from_pretrained, loading
-from ..model_kind import Config, ModelKind, ParentModels
-from ..processor import processor_for
-from .timm_backbone import Timm, import_timm
+from ..backbones.stock.timm_backbone import Timm, import_timm
+from ..common.errors import UsageError
+from ..data.resizing import Resizing
+from ..data.settings import DataSettings
+from .loading import from_pretrained, loading
+from .model_kind import Config, ModelKind, ParentModels
+from .processor import processor_for
 
 
 @dataclass(frozen=True)

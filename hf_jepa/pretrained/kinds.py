@@ -1,30 +1,21 @@
-"""The registries of models: the architectures that a run can build, and the kinds of saved model."""
+"""The kinds of saved model, by their `model_type`."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from ..backbones.backbone import Backbone, MaskedAutoencoder, TrainableBackbone, VisionTower
+from ..backbones.stock.convnets import ConvNext, ResNet
+from ..backbones.stock.timm_backbone import Timm
+from ..backbones.vit.backbone import VideoVit, Vit
 from ..hub.files import DUAL_FILES, GENERATIVE_CODE, MODEL_CODE
 from ..models import layouts
 from ..models.layouts import VJEPA2_ENCODER
-from .backbone import Backbone, MaskedAutoencoder, TrainableBackbone, VisionTower
 from .composites import DualKind, PriorKind, SlotsKind
 from .model_kind import ModelKind
 from .remainder import REMAINDER
-from .stock.convnets import ConvNext, ResNet
-from .stock.kinds import ConvNetKind, TimmKind
-from .stock.timm_backbone import Timm
+from .stock_kinds import ConvNetKind, TimmKind
 from .two_towers import VISION_TOWER, ClipKind, TwoTowerKind
-from .vit.backbone import VideoVit, Vit
-from .vit.kinds import VideoVitKind, VitKind
-from .vit.stock_formats import PARTS
-
-ARCHITECTURES: dict[str, type[TrainableBackbone]] = {
-    **dict.fromkeys(PARTS, Vit),
-    "resnet": ResNet,
-    "convnext": ConvNext,
-    "timm": Timm,
-}
-"""The backbone class for each value of `model.architecture`, up to any "/"."""
+from .vit_kinds import VideoVitKind, VitKind
 
 TIMM_TYPE = "timm_wrapper"
 _DINOV2: dict[str, Any] = {"takes_any_size": True, "layout": layouts.DINOV2, "gated_layout": layouts.GATED_DINOV2}

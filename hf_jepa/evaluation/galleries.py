@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...data.formats import UnreadableImage
-from ...data.loading import Sample
-from ...data.rng import Draws
-from ...data.table import Description, Item
-from ...training.objective import Objective
-from ..evaluator import Evaluator, Measurement, Subject
-from ..features.eval_subset import EvalSubset
-from .page import Gallery, Tile
-from .pictures import masked_picture, pca_maps, to_picture
+from ..common.rng import Draws
+from ..data.formats import UnreadableImage
+from ..data.loading import Sample
+from ..data.table import Description, Item
+from ..training.objective import Objective
+from .evaluator import Evaluator, Measurement, Subject
+from .features.eval_subset import EvalSubset
+from .report.page import Gallery, Tile
+from .report.pictures import masked_picture, pca_maps, to_picture
 
 SHOWN_IMAGES = 10
 NEIGHBOUR_ROWS, NEIGHBOURS = 5, 9

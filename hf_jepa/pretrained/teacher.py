@@ -54,7 +54,7 @@ class Teacher:
         return {} if settings.is_plain_rgb else {key: getattr(settings, key) for key in READING_KEYS}
 
     def pixel_map(self, data: DataSettings) -> PixelMap:
-        return PixelMap(self.encoder.prepare.for_images_of(data, self.name), data, self.image_size)
+        return self.encoder.pixel_map(data, self.name)
 
     @torch.no_grad()
     def features(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..backbones.backbone import TrainableBackbone
 from ..common.errors import UsageError, first_line
 from ..common.settings import Settings
 from ..data.resizing import Resizing, crops_by_share
 from ..hub.files import JOINT_PROCESSOR_FILE, OBJECTIVE_KEY, PROCESSOR_FILE, VIDEO_PROCESSOR_FILE
 from ..hub.lineage import Lineage
-from .backbone import TrainableBackbone
 from .kinds import trained_backbone
 from .loading import read_json
 from .model_kind import ParentModels

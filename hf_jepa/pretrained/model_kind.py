@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 from torch import Tensor
 from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoModelForImageClassification
 
+from ..backbones.backbone import Backbone, TrainableBackbone
 from ..data.settings import DataSettings, Media
 from ..hub.card import CardIntro
 from ..hub.files import RUN_ID_KEY
 from ..hub.usage import Readout, encoder_usage
 from ..models.dual_encoder import text_model_class
-from .backbone import Backbone, TrainableBackbone
 from .loading import from_pretrained, load_model
 from .remainder import Remainder
 

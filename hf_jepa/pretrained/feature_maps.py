@@ -10,6 +10,8 @@ from safetensors.torch import save_file
 from torch.nn import functional as F
 from transformers import MODEL_FOR_BACKBONE_MAPPING, AutoConfig
 
+from ..backbones.stock.timm_backbone import import_timm
+from ..backbones.vit.stock_formats import architecture_of, picked, stock_type
 from ..common.errors import UsageError
 from ..models import layouts
 from ..models.encoder import JepaEncoder
@@ -19,8 +21,6 @@ from .kinds import TIMM_TYPE, trained_backbone
 from .loading import loading, quietly
 from .parent import Parent
 from .saved_model import SavedModel
-from .stock.timm_backbone import import_timm
-from .vit.stock_formats import architecture_of, picked, stock_type
 
 LEVELS = 4  # the number of feature maps that most heads take
 ADDED_NORMS = "hidden_states_norms"  # Some backbones norm each map, which their encoders do not.

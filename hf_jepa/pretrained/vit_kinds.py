@@ -9,20 +9,27 @@ from typing import Any
 from torch import Tensor
 from transformers import AutoConfig, AutoVideoProcessor, VJEPA2VideoProcessor
 
-from ...common.errors import UsageError
-from ...data.settings import DataSettings, Media
-from ...hub.files import CONFIG_FILE, LABEL_TYPE_KEY, PREDICTOR_FOLDER
-from ...hub.usage import Readout, encoder_usage
-from ...models import layouts
-from ...models.encoder import JepaEncoder, JepaEncoderConfig
-from ...models.predictor import JepaPredictor, JepaPredictorConfig
-from ...models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
-from ...models.video_predictor import JepaVideoPredictor, JepaVideoPredictorConfig
-from ..loading import from_pretrained, read_json
-from ..model_kind import Config, ModelKind, ParentModels
-from ..remainder import Remainder
-from ..weights import load_strictly, read_weights
-from .stock_formats import PLACEHOLDER_KEY, own_encoder, own_predictor_config, picked, stock_config, stock_type
+from ..backbones.vit.stock_formats import (
+    PLACEHOLDER_KEY,
+    own_encoder,
+    own_predictor_config,
+    picked,
+    stock_config,
+    stock_type,
+)
+from ..common.errors import UsageError
+from ..data.settings import DataSettings, Media
+from ..hub.files import CONFIG_FILE, LABEL_TYPE_KEY, PREDICTOR_FOLDER
+from ..hub.usage import Readout, encoder_usage
+from ..models import layouts
+from ..models.encoder import JepaEncoder, JepaEncoderConfig
+from ..models.predictor import JepaPredictor, JepaPredictorConfig
+from ..models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
+from ..models.video_predictor import JepaVideoPredictor, JepaVideoPredictorConfig
+from .loading import from_pretrained, read_json
+from .model_kind import Config, ModelKind, ParentModels
+from .remainder import Remainder
+from .weights import load_strictly, read_weights
 
 # Parts of stock models that lie outside the encoder. They are named in the plan, and are no error.
 HEADS = ("pooler", "classifier", "pre_logits", "embeddings.mask_token")

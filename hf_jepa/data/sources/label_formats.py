@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..common.errors import UsageError
-from .sources.columns import class_name, listed
-from .sources.matching import folded
-from .table import SEVERAL, UNLABELLED, SampleTable
+from ...common.errors import UsageError
+from ..table import SEVERAL, UNLABELLED, SampleTable
+from .columns import class_name, listed
+from .matching import folded
 
 INTEGER = re.compile(r"[-+]?\d{1,18}")
 FRACTION = re.compile(r"[$€£¥~<>]?[-+]?(\d[\d,. ]*)?[.,]\d+([eE][-+]?\d+)? ?\D{0,4}")  # perhaps with a unit

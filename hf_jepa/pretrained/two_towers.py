@@ -14,7 +14,7 @@ from ..hub.usage import Readout, encoder_usage
 from .loading import load_model
 from .model_kind import Alignment, Config, ModelKind, ParentModels
 from .remainder import Remainder
-from .vit.kinds import VitKind
+from .vit_kinds import VitKind
 from .weights import read_weights
 
 VISION_TOWER, TEXT_TOWER = "vision_model.", "text_model."

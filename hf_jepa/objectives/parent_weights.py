@@ -1,10 +1,10 @@
 """Putting a parent's weights into an objective that has just been built."""
 
-from ...backbones.kinds import trained_backbone
-from ...backbones.parent import Parent
-from ...backbones.settings import ModelSettings
-from ...backbones.vit.backbone import load_resized
-from ...training.objective import Objective
+from ..backbones.settings import ModelSettings
+from ..backbones.vit.backbone import load_resized
+from ..pretrained.kinds import trained_backbone
+from ..pretrained.parent import Parent
+from ..training.objective import Objective
 
 
 def load_weights(objective: Objective, parent: Parent) -> None:

@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.transforms.v2 import functional as TF
 
+from ..backbones.backbone import Backbone
 from ..common.errors import UsageError
 from ..data.reading import CENTRE
 from ..data.settings import DataSettings
 from ..data.table import Item
 from ..data.transforms import Normalize, clip_views, without_far_ends
 from ..data.video.reading import ClipReader
-from .backbone import Backbone
 from .encoder import Encoder, Preprocessor
 
 PUBLISHED_FRAME_RATE = 4.0  # for a model that does not record its own

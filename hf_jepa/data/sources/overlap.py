@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from functools import cache
 
-from .sources.matching import FileIndex
-from .sources.source import folder_classes
-from .table import SampleTable
+from ..table import SampleTable
+from .matching import FileIndex
+from .source import folder_classes
 
 
 def shared_rows(table: SampleTable, others: SampleTable) -> dict[int, int]:
@@ -34,6 +34,15 @@ def shared_rows(table: SampleTable, others: SampleTable) -> dict[int, int]:
     return {row: row_in_others[key] for row, key in identities(table, files).items() if key in row_in_others}
 
 
+def overlapping_rows(table: SampleTable, others: SampleTable) -> list[int]:
+    """The `shared_rows`, and those whose video one of the tables has whole."""
+    rows = set(shared_rows(table, others))
+    if table.has("span") or others.has("span"):
+        whole, others_whole = (each.with_columns(span=[None] * len(each)) for each in (table, others))
+        rows |= {*shared_rows(whole, others), *shared_rows(table, others_whole)}
+    return sorted(rows)
+
+
 def relabelled(table: SampleTable, labels: dict[int, str]) -> SampleTable:
     """Give `labels` to those rows of `table`. Folder names that are none of these classes are dropped."""
     own = table.labels
@@ -58,8 +67,8 @@ def without_repeats(tables: Sequence[SampleTable]) -> list[SampleTable]:
     return kept
 
 
-def labels_from_list(train: SampleTable, listed: SampleTable) -> tuple[dict[int, str], bool]:
-    """The labels that `listed` gives to rows of `train`, and whether all its files that exist are in `train`.
+def rows_in_list(train: SampleTable, listed: SampleTable) -> tuple[dict[int, int], bool]:
+    """The row in `listed` of each row of `train` that has one, and whether all its files that exist are in `train`.
 
     A row that names no file on disk is looked up among the training images, which may be in an archive.
     """
@@ -69,8 +78,7 @@ def labels_from_list(train: SampleTable, listed: SampleTable) -> tuple[dict[int,
     if missing:
         found = FileIndex([str(id) for id in train.columns["id"]]).match(listed.take(missing))
         rows = {row: own[0] for row, own in zip(missing, found, strict=True) if len(own) == 1} | rows
-    labels = {own: label for row, own in rows.items() if (label := listed.label(row))}
-    return labels, len(missing) == len(elsewhere)
+    return {own: row for row, own in rows.items() if listed.label(row)}, len(missing) == len(elsewhere)
 
 
 def named_like(table: SampleTable, train: SampleTable) -> SampleTable:

@@ -1,0 +1,93 @@
+"""Finding near copies by their thumbnails: second shots, re-saved or mirrored files, and the frames of a clip.
+
+A few samples are copies if they are much nearer to each other than to any other. That needs no fixed distance, so it
+also holds where all pictures look alike. It uses no model, so all models are scored on the same groups.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torchvision.transforms.v2 import functional as TF
+
+SIDE, FRAMES = 8, 4
+NEIGHBOURS, ROWS_AT_ONCE = 12, 1024
+NEARNESS = 0.5  # of the longest link among copies, to the distance from them to any other sample
+# A larger part of a class is a kind of picture that will come again, as a part on a production line does.
+LARGEST_SHARE, FEW = 0.25, 4
+MAX_COMPARED = 100_000
+
+
+def thumbnail(image: Tensor) -> Tensor:
+    """Shrink an image (channels, height, width) or a clip to (planes, SIDE, SIDE)."""
+    if image.ndim == 4:
+        image = image[torch.linspace(0, len(image) - 1, FRAMES).round().long()].flatten(0, 1)
+    return F.adaptive_avg_pool2d(TF.to_dtype(image, torch.float32, scale=True), SIDE)
+
+
+def copy_sets(thumbnails: np.ndarray, classes: np.ndarray, largest_share: float = LARGEST_SHARE) -> list[list[int]]:
+    """Lists of rows that are copies, which may overlap. `classes` has each row's class, or the same number for all."""
+    same: dict[int, list[int]] = {}
+    for row, pixels in enumerate(thumbnails):
+        same.setdefault(hash(pixels.tobytes()), []).append(row)
+    found, distinct = list(same.values()), np.array([rows[0] for rows in same.values()])
+    if FEW < len(distinct) <= MAX_COMPARED:
+        plain = torch.from_numpy(thumbnails[distinct]).nan_to_num()
+        contrasts = plain - plain.mean((1, 2, 3), keepdim=True)  # They are the same at another exposure.
+        contrasts = F.normalize(contrasts.flatten(1), dim=1).view_as(plain)
+        for pictures in (plain - plain.mean(), contrasts):
+            found += (
+                distinct[rows].tolist() for rows in _clusters(*_neighbours(pictures), classes[distinct], largest_share)
+            )
+    return [rows for rows in found if len(rows) > 1]
+
+
+def _neighbours(pictures: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """The distances to each picture's nearest others, as they are or mirrored, and their rows."""
+    vectors, mirrored = pictures.flatten(1), pictures.flip(-1).flatten(1)
+    squares, distances, rows = vectors.square().sum(1), [], []
+    for start in range(0, len(vectors), ROWS_AT_ONCE):
+        own = slice(start, start + ROWS_AT_ONCE)
+        closeness = 2 * (vectors[own] @ vectors.T).maximum(mirrored[own] @ vectors.T) - squares
+        closeness.diagonal(start).fill_(-torch.inf)
+        nearest = closeness.topk(min(NEIGHBOURS, len(vectors) - 1)).indices
+        # Measured again, because a difference of large products hides small distances.
+        plain, turned = ((vectors[nearest] - each[own, None]).norm(dim=2) for each in (vectors, mirrored))
+        distances.append(plain.minimum(turned))
+        rows.append(nearest)
+    return torch.cat(distances).numpy(), torch.cat(rows).numpy()
+
+
+def _clusters(
+    distances: np.ndarray, neighbours: np.ndarray, classes: np.ndarray, largest_share: float
+) -> Iterator[list[int]]:
+    """Link the nearest rows first. Yield each cluster whose next link is much longer than its own, or that has none."""
+    members, cluster_of = {row: [row] for row in range(len(classes))}, list(range(len(classes)))
+    longest, class_sizes = [0.0] * len(classes), Counter(classes.tolist())
+
+    def is_small(rows: list[int]) -> bool:
+        [(label, count)] = Counter(classes[rows].tolist()).most_common(1)
+        return count <= largest_share * class_sizes[label] or len(rows) <= min(FEW, class_sizes[label] / 2)
+
+    order = np.argsort(distances, axis=None, kind="stable")
+    links = zip(
+        distances.ravel()[order].tolist(),
+        (order // distances.shape[1]).tolist(),
+        neighbours.ravel()[order].tolist(),
+        strict=True,
+    )
+    for length, first, second in links:
+        kept, joined = sorted((cluster_of[first], cluster_of[second]), key=lambda cluster: -len(members[cluster]))
+        if kept == joined:
+            continue
+        for cluster in (kept, joined):
+            if len(members[cluster]) > 1 and longest[cluster] < NEARNESS * length and is_small(members[cluster]):
+                yield list(members[cluster])
+        for row in members[joined]:
+            cluster_of[row] = kept
+        members[kept] += members.pop(joined)
+        longest[kept] = length
+    yield from filter(is_small, members.values())
