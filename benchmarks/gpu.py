@@ -25,8 +25,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from hf_jepa import Objective, Recipe, Trainer
 from hf_jepa.common.errors import JepaError, first_line
 from hf_jepa.common.machine import Machine, peak_memory
-from hf_jepa.common.rng import Draws
 from hf_jepa.data.loading import Batch, Sample
+from hf_jepa.data.rng import Draws
 from hf_jepa.data.survey import Survey
 from hf_jepa.run import plan
 from hf_jepa.training.objective import Clock

@@ -8,8 +8,8 @@ import torch
 
 from hf_jepa import Objective, Recipe
 from hf_jepa.common.machine import Machine
-from hf_jepa.common.rng import Draws
 from hf_jepa.data.loading import Sample
+from hf_jepa.data.rng import Draws
 from hf_jepa.data.survey import Survey
 from hf_jepa.run import plan
 from hf_jepa.training.objective import Clock

@@ -100,8 +100,8 @@ if TYPE_CHECKING:
     from .commands.predict import Predictions, predict
     from .commands.search import Match, search
     from .common.errors import JepaError, UsageError
-    from .common.rng import Draws
     from .data.loading import Sample
+    from .data.rng import Draws
     from .models.classifiers import JepaForImageClassification, JepaForVideoClassification
     from .models.dual_encoder import JepaDualEncoder
     from .models.encoder import JepaEncoder, JepaEncoderConfig

@@ -26,7 +26,7 @@ def lightly() -> Peer:
     from lightly.models import utils
     from lightly.models.modules import IJEPAPredictorTIMM, MaskedVisionTransformerTIMM
 
-    from hf_jepa.common.rng import Draws
+    from hf_jepa.data.rng import Draws
     from hf_jepa.objectives.shared.masks.reference import ReferenceMasks
 
     encoder = MaskedVisionTransformerTIMM(timm.create_model(TIMM_MODEL, num_classes=0))

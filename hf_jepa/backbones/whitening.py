@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..common.rng import Purpose, generator
 from ..data.formats import UnreadableFiles, UnreadableImage
 from ..data.reading import ImageReader
+from ..data.rng import Purpose, generator
 from ..data.table import SampleTable
 from ..data.transforms import Normalize
 from ..models.encoder import Embeddings

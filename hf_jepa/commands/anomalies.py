@@ -14,8 +14,8 @@ from torch import Tensor
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
-from ..data.copies import copy_sets, thumbnail
-from ..data.groups import check_group_column, groups_of
+from ..data.copies import thumbnail
+from ..data.groups import check_group_column, scored_groups
 from ..data.reading import ImageReader
 from ..data.segmentation_masks import MaskFormat, check_fit
 from ..data.table import Item, SampleTable
@@ -126,9 +126,8 @@ class _Scorer:
         """The readable good images, and the group of each by its name."""
         read = [(item, thumbnail(image).numpy()) for item, image in self.read(good, "Looking for copies")]
         table = SampleTable.of(item for item, _ in read)
-        copies = copy_sets(np.array([picture for _, picture in read]), np.zeros(len(read), dtype=int), FALSE_ALARMS)
         check_group_column([table], self.read.settings)
-        groups = groups_of(table, self.read.settings, copies)
+        groups = scored_groups([table.with_labels(())], np.array([picture for _, picture in read]), self.read.settings)
         return list(table.items()), dict(zip(table.names(), groups.tolist(), strict=True))
 
     def bank(self, subject: DenseSubject) -> PatchBank:

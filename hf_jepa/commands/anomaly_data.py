@@ -7,7 +7,7 @@ from typing import Any
 from ..common.console import say
 from ..common.errors import UsageError, did_you_mean
 from ..common.outputs import Outputs
-from ..common.rng import Purpose, generator
+from ..data.rng import Purpose, generator
 from ..data.settings import DataSettings
 from ..data.sources.masks import with_masks_beside
 from ..data.sources.overlap import relabelled, shared_rows

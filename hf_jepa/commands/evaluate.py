@@ -208,8 +208,8 @@ def report_scores(results: dict[str, Any]) -> None:
         say(f"\n{segmentation_table(results)}")
     _say_comparisons(results)
     if "recommendation" in results:
-        say(f"\n{results['recommendation']['text']} To label new images with it:")
-        say(f"  {results['recommendation']['command']}")
+        say(f"\nTo label new images with the best model as it was scored:\n  {results['recommendation']['command']}")
+        say(f"\n{results['recommendation']['text']}")
 
 
 def _say_probes(results: dict[str, Any]) -> None:
@@ -218,6 +218,8 @@ def _say_probes(results: dict[str, Any]) -> None:
         sizes = f"{results['test_images']:,} test samples; fitted to {scores['train_images']:,}{share}"
         if results["is_cross_validated"]:
             sizes = f"{results['test_images']:,} samples, each scored against the others"
+        if results["repeated_test_images"]:
+            sizes += f"; {results['repeated_test_images']:,} had copies among the training samples"
         if results["test_groups"] < results["test_images"]:
             sizes += f"; {results['test_groups']:,} groups of copies, frames or spans"
         say(f"\n{sizes}; 95% intervals")

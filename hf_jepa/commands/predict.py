@@ -199,7 +199,7 @@ def _expected(fit: LinearFit, stored: StoredSplits) -> dict[str, Any]:
     """The cross-validated scores, with their warnings."""
     scored, targets = fit.held_out, stored.targets
     metric, warnings = METRICS[targets.label_type], []
-    scores = metric.scores(metric.name, fit.predictions, scored.labels, scored.groups)
+    scores = metric.scores(metric.name, fit.predictions, scored.labels, scored.groups, len(scored) == stored.sizes[0])
     expected: dict[str, Any] = {"metric": metric.name, **reported(scores, [metric.name])}
     expected |= {"interval": interval_of(scores, metric.name, len(scored)), "chance": metric.chance(scored.labels)}
     expected |= {"train_images": stored.sizes[0], "train_groups": stored.queries.group_count}

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..common.rng import Purpose, generator
 from .formats import UnreadableImage
 from .reading import ImageReader, as_unreadable
+from .rng import Purpose, generator
 from .table import SampleTable
 from .video.frames import Frames
 

@@ -16,8 +16,9 @@ from torchvision.transforms.v2 import functional as TF
 SIDE, FRAMES = 8, 4
 NEIGHBOURS, ROWS_AT_ONCE = 12, 1024
 NEARNESS = 0.5  # of the longest link among copies, to the distance from them to any other sample
-# A larger part of a class is a kind of picture that will come again, as a part on a production line does.
-LARGEST_SHARE, FEW = 0.25, 4
+# A larger share of a class is a kind of picture that will come again, as a part on a production line does.
+CLASS_SHARE, UNLABELLED_SHARE, FEW = 1 / 8, 1 / 20, 4
+IN_A_ROW_FACTOR = 4  # by which that share may be larger if the names come in a row, as those of a clip's frames do
 MAX_COMPARED = 100_000
 
 
@@ -28,8 +29,11 @@ def thumbnail(image: Tensor) -> Tensor:
     return F.adaptive_avg_pool2d(TF.to_dtype(image, torch.float32, scale=True), SIDE)
 
 
-def copy_sets(thumbnails: np.ndarray, classes: np.ndarray, largest_share: float = LARGEST_SHARE) -> list[list[int]]:
-    """Lists of rows that are copies, which may overlap. `classes` has each row's class, or the same number for all."""
+def copy_sets(thumbnails: np.ndarray, classes: np.ndarray) -> list[list[int]]:
+    """Lists of rows that are copies, which may overlap. The rows are in the order of their names.
+
+    `classes` has each row's class, or the same number for all.
+    """
     same: dict[int, list[int]] = {}
     for row, pixels in enumerate(thumbnails):
         same.setdefault(hash(pixels.tobytes()), []).append(row)
@@ -39,9 +43,7 @@ def copy_sets(thumbnails: np.ndarray, classes: np.ndarray, largest_share: float 
         contrasts = plain - plain.mean((1, 2, 3), keepdim=True)  # They are the same at another exposure.
         contrasts = F.normalize(contrasts.flatten(1), dim=1).view_as(plain)
         for pictures in (plain - plain.mean(), contrasts):
-            found += (
-                distinct[rows].tolist() for rows in _clusters(*_neighbours(pictures), classes[distinct], largest_share)
-            )
+            found += (distinct[rows].tolist() for rows in _clusters(*_neighbours(pictures), classes[distinct]))
     return [rows for rows in found if len(rows) > 1]
 
 
@@ -61,16 +63,17 @@ def _neighbours(pictures: Tensor) -> tuple[np.ndarray, np.ndarray]:
     return torch.cat(distances).numpy(), torch.cat(rows).numpy()
 
 
-def _clusters(
-    distances: np.ndarray, neighbours: np.ndarray, classes: np.ndarray, largest_share: float
-) -> Iterator[list[int]]:
+def _clusters(distances: np.ndarray, neighbours: np.ndarray, classes: np.ndarray) -> Iterator[list[int]]:
     """Link the nearest rows first. Yield each cluster whose next link is much longer than its own, or that has none."""
     members, cluster_of = {row: [row] for row in range(len(classes))}, list(range(len(classes)))
     longest, class_sizes = [0.0] * len(classes), Counter(classes.tolist())
 
     def is_small(rows: list[int]) -> bool:
         [(label, count)] = Counter(classes[rows].tolist()).most_common(1)
-        return count <= largest_share * class_sizes[label] or len(rows) <= min(FEW, class_sizes[label] / 2)
+        share = CLASS_SHARE if len(class_sizes) > 1 else UNLABELLED_SHARE
+        if max(rows) - min(rows) < 1.25 * len(rows):
+            share *= IN_A_ROW_FACTOR
+        return count <= share * class_sizes[label] or len(rows) <= min(FEW, class_sizes[label] / 2)
 
     order = np.argsort(distances, axis=None, kind="stable")
     links = zip(

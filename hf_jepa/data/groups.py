@@ -12,18 +12,19 @@ import numpy as np
 import torch
 
 from ..common.errors import UsageError
-from ..common.rng import Purpose, generator
 from .copies import copy_sets, thumbnail
 from .formats import UnreadableImage
 from .reading import ImageReader, as_unreadable
+from .rng import Purpose, generator
 from .settings import OFF, DataSettings
 from .table import UNLABELLED, Labels, SampleTable
+from .video.frames import in_natural_order
 
-MIN_CLIPS = 3
+MIN_CLIPS, MIN_UNNAMED_CLIPS = 3, 12
 MAX_SEARCHED_FOR_COPIES = 200_000
 GLANCE_BYTES = 4096
 MAX_DECODED, MAX_DECODED_BYTES, LEAST_DECODED_SIDE = 5000, 10**9, 32  # to find near copies before a holdout
-MOST_LEFT_OUT = 0.9  # of a test split
+NOTABLE_LEAK, MOST_LEFT_OUT = 0.02, 0.9  # shares of a test split
 
 
 def groups_of(table: SampleTable, settings: DataSettings, copies: list[list[int]] | None = None) -> np.ndarray:
@@ -47,17 +48,17 @@ def groups_of(table: SampleTable, settings: DataSettings, copies: list[list[int]
 def scored_groups(parts: Sequence[SampleTable], thumbnails: np.ndarray, settings: DataSettings) -> np.ndarray:
     """The group of each row of a training table and any test table. The numbers do not depend on the rows' order."""
     table = SampleTable.joined(parts, [str(number) for number in range(len(parts))])
-    order = np.argsort([f"{id}{span}" for id, span in zip(table.columns["id"], table.columns["span"], strict=True)])
+    order = _by_name(table)
     table = table.take(order)
     copies = [] if settings.group_column == OFF else copy_sets(thumbnails[order], _classes(table, settings))
     return groups_of(table, settings, copies)[np.argsort(order)]
 
 
 def without_leaks(train_groups: np.ndarray, test_groups: np.ndarray, noun: str) -> tuple[np.ndarray, list[str]]:
-    """The test rows to score, and a warning if any share a group with a training row."""
+    """The test rows to score, and a warning if many share a group with a training row."""
     leaks = np.isin(test_groups, train_groups)
-    if not leaks.any():
-        return np.arange(len(leaks)), []
+    if leaks.sum() <= NOTABLE_LEAK * len(leaks):
+        return np.flatnonzero(~leaks), []
     found = f"{leaks.sum():,} of the {len(leaks):,} test {noun} are copies of training {noun}, or of their groups"
     if leaks.mean() > MOST_LEFT_OUT:
         return np.arange(len(leaks)), [
@@ -125,6 +126,11 @@ def _named_groups(table: SampleTable, settings: DataSettings) -> np.ndarray:
     return groups.ids
 
 
+def _by_name(table: SampleTable) -> list[int]:
+    names = [f"{id}{span or ''}" for id, span in zip(table.columns["id"], table.columns["span"], strict=True)]
+    return sorted(range(len(table)), key=lambda row: in_natural_order(names[row]))
+
+
 def _classes(table: SampleTable, settings: DataSettings) -> np.ndarray:
     return table.labels.ids if table.labels and settings.has_classes else np.zeros(len(table), dtype=np.int64)
 
@@ -146,9 +152,11 @@ def _near_copies(table: SampleTable, settings: DataSettings) -> list[list[int]] 
     if any("://" in file for file in files) or sum(map(_size, files)) > MAX_DECODED_BYTES:
         return None
     reader, thumbnails = ImageReader(settings), {}
-    for row, item in enumerate(table.items()):
+    for row in _by_name(table):
         with suppress(UnreadableImage):  # It is reported when it is read as data.
-            pixels = np.ma.filled(reader.stored_pixels(item, LEAST_DECODED_SIDE)[..., :3], 0).astype(np.float32)
+            pixels = np.ma.filled(reader.stored_pixels(table.item(row), LEAST_DECODED_SIDE)[..., :3], 0).astype(
+                np.float32
+            )
             thumbnails[row] = thumbnail(torch.from_numpy(pixels).permute(2, 0, 1))[
                 [0, pixels.shape[2] // 2, -1]
             ].numpy()
@@ -205,10 +213,13 @@ def _clip_folders(table: SampleTable, has_classes: bool) -> list[Hashable]:
             patterns.setdefault(folder, set()).add(re.sub(r"\d+(?=\D*$)", "#", name.rpartition(".")[0]))
             folders_of.setdefault(label, set()).add(folder)
     clips = {folder for folder, own in patterns.items() if len(own) == 1}
-    # A class in one or two folders came in batches, unless the names say otherwise.
-    least = 2 if any(re.search("(?i)frame|clip|vid", folder + min(patterns[folder])) for folder in clips) else MIN_CLIPS
-    in_few_folders = [len(folders) < least for label, folders in folders_of.items() if label]
-    if len(clips) < MIN_CLIPS or (has_classes and 2 * sum(in_few_folders) > len(in_few_folders)):
+    are_named = any(
+        re.search("(?i)frame|clip|vid", folder.rpartition("/")[2] + min(patterns[folder])) for folder in clips
+    )
+    by_class = [len(folders) for label, folders in folders_of.items() if label and has_classes]
+    # A class in one or two folders came in batches, and a few numbered folders may be classes.
+    in_batches = 2 * sum(count < (2 if are_named else MIN_CLIPS) for count in by_class) > len(by_class)
+    if in_batches or len(clips) < (MIN_CLIPS if are_named or by_class else MIN_UNNAMED_CLIPS):
         return []
     return [folder if folder in clips else None for folder, _, _ in paths]
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ..common.errors import JepaError
-from ..common.rng import Draws, Purpose, generator
 from .cache import MemoryCache
 from .formats import NO_CAPTION, UnreadableFiles, UnreadableImage
 from .reading import CENTRE, ImageReader
+from .rng import Draws, Purpose, generator
 from .samplers import Sampler
 from .table import Item
 from .workers import load_in_workers, prepare_training_worker

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ..common.rng import Purpose, generator
+from .rng import Purpose, generator
 from .table import Item, SampleTable
 
 Bookmarks = dict[str, list[int]]

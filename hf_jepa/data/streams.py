@@ -10,7 +10,7 @@ from typing import Any
 import tenacity
 
 from ..common.errors import JepaError, first_line
-from ..common.rng import Purpose, generator
+from .rng import Purpose, generator
 from .samplers import Bookmarks, substitutes
 from .settings import DataSettings
 from .table import TRAIN, Item, SampleTable

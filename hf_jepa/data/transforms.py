@@ -10,10 +10,10 @@ from torch.nn import functional as F
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as TF
 
-from ..common.rng import Draws
 from . import colours
 from .augmentation_settings import AugmentationSettings
 from .resizing import PLAIN_RESIZING, Resizing
+from .rng import Draws
 
 CROP_ASPECT = (3 / 4, 4 / 3)
 CROP_ATTEMPTS = 10

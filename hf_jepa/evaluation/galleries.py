@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..common.rng import Draws
 from ..data.formats import UnreadableImage
 from ..data.loading import Sample
+from ..data.rng import Draws
 from ..data.table import Description, Item
 from ..training.objective import Objective
 from .evaluator import Evaluator, Measurement, Subject

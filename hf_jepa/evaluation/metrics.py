@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..common.rng import Purpose, generator
+from ..data.rng import Purpose, generator
 from ..data.settings import LabelType
 
 Z_95 = 1.959964
+# In cross-validation each sample is also fitted to, so a lucky draw counts twice.
+CROSS_VALIDATED_VARIANCE = 2
 LOW, HIGH, ERROR = "_low", "_high", "_mae"  # after a score's name: its 95% interval, and the mean absolute error
 MIN_RESAMPLES, MAX_RESAMPLES, MAX_RESAMPLED_VALUES = 30, 200, 20_000_000
 
@@ -36,9 +38,17 @@ class Metric(ABC):
     def score(self, predictions: np.ndarray, labels: np.ndarray) -> float:
         return self.weighted(predictions, labels)(np.ones(len(labels)))
 
-    def scores(self, name: str, predictions: np.ndarray, labels: np.ndarray, groups: Groups = None) -> dict[str, float]:
+    def scores(
+        self,
+        name: str,
+        predictions: np.ndarray,
+        labels: np.ndarray,
+        groups: Groups = None,
+        is_cross_validated: bool = False,
+    ) -> dict[str, float]:
         """Return the score under `name`, and any further figures under names that begin with it."""
-        return bootstrapped(name, self.weighted(predictions, labels), len(labels), labels.size, self.lowest, groups)
+        score = self.weighted(predictions, labels)
+        return bootstrapped(name, score, len(labels), labels.size, self.lowest, groups, is_cross_validated)
 
     @abstractmethod
     def weighted(self, predictions: np.ndarray, labels: np.ndarray) -> Weighted: ...
@@ -56,8 +66,15 @@ class Accuracy(Metric):
     name = title = "accuracy"
     guess = "always naming one class"
 
-    def scores(self, name: str, predictions: np.ndarray, labels: np.ndarray, groups: Groups = None) -> dict[str, float]:
-        return accuracy_scores(name, predictions == labels, groups)
+    def scores(
+        self,
+        name: str,
+        predictions: np.ndarray,
+        labels: np.ndarray,
+        groups: Groups = None,
+        is_cross_validated: bool = False,
+    ) -> dict[str, float]:
+        return accuracy_scores(name, predictions == labels, groups, is_cross_validated)
 
     def weighted(self, predictions: np.ndarray, labels: np.ndarray) -> Weighted:
         return lambda weights: float(weights @ (predictions == labels) / len(labels))
@@ -107,9 +124,16 @@ class RSquared(Metric):
     def text(self, score: float) -> str:
         return f"{score:.3f}"
 
-    def scores(self, name: str, predictions: np.ndarray, labels: np.ndarray, groups: Groups = None) -> dict[str, float]:
+    def scores(
+        self,
+        name: str,
+        predictions: np.ndarray,
+        labels: np.ndarray,
+        groups: Groups = None,
+        is_cross_validated: bool = False,
+    ) -> dict[str, float]:
         error = float(abs(predictions - labels).mean())
-        return super().scores(name, predictions, labels, groups) | {name + ERROR: error}
+        return super().scores(name, predictions, labels, groups, is_cross_validated) | {name + ERROR: error}
 
     def weighted(self, predictions: np.ndarray, labels: np.ndarray) -> Weighted:
         values, errors = labels[:, 0], (predictions - labels)[:, 0]
@@ -151,12 +175,14 @@ def reported(scores: Mapping[str, float], names: Sequence[str]) -> dict[str, flo
     return {key: scores[key] for key in (*names, *(name + ERROR for name in names)) if key in scores}
 
 
-def accuracy_scores(name: str, hits: np.ndarray, groups: Groups) -> dict[str, float]:
-    """An accuracy. With groups it has an interval of its own, which takes each group's queries for one."""
+def accuracy_scores(name: str, hits: np.ndarray, groups: Groups, is_cross_validated: bool = False) -> dict[str, float]:
+    """An accuracy. If its queries are not independent it has an interval of its own, which takes a group for one."""
     accuracy = float(hits.mean())
-    if groups is None or (sizes := np.unique(groups, return_counts=True)[1]).max() == 1:
+    sizes = np.ones(len(hits)) if groups is None else np.unique(groups, return_counts=True)[1]
+    queries = sizes.sum() ** 2 / np.square(sizes).sum() / (CROSS_VALIDATED_VARIANCE if is_cross_validated else 1)
+    if queries == len(hits):
         return {name: accuracy}
-    low, high = wilson_interval(accuracy, sizes.sum() ** 2 / np.square(sizes).sum())
+    low, high = wilson_interval(accuracy, queries)
     return {name: accuracy, name + LOW: low, name + HIGH: high}
 
 
@@ -177,7 +203,13 @@ def wilson_interval(accuracy: float, queries: float) -> list[float]:
 
 
 def bootstrapped(
-    name: str, score: Weighted, queries: int, cost: int, lowest: float = 0.0, groups: Groups = None
+    name: str,
+    score: Weighted,
+    queries: int,
+    cost: int,
+    lowest: float = 0.0,
+    groups: Groups = None,
+    is_cross_validated: bool = False,
 ) -> dict[str, float]:
     """A score of at most 1, with an interval from its spread over resampled groups. `cost` is the values it reads."""
     count = min(max(MAX_RESAMPLED_VALUES // max(1, cost), MIN_RESAMPLES), MAX_RESAMPLES)
@@ -185,7 +217,8 @@ def bootstrapped(
     numbers = np.arange(queries) if groups is None or not np.ptp(groups) else np.unique(groups, return_inverse=True)[1]
     size = numbers.max() + 1
     resamples = (np.bincount(random.integers(size, size=size), minlength=size)[numbers] for _ in range(count))
-    half = Z_95 * float(np.std(list(map(score, resamples))))
+    variance = float(np.var(list(map(score, resamples)))) * (CROSS_VALIDATED_VARIANCE if is_cross_validated else 1)
+    half = Z_95 * math.sqrt(variance)
     return {name: value, name + LOW: max(lowest, value - half), name + HIGH: min(1.0, value + half)}
 
 

@@ -14,8 +14,8 @@ from ..common.batch_norm import shared_batch_norms
 from ..common.fast_linear import use_fast_linears
 from ..common.machine import peak_memory
 from ..common.processes import max_over_processes, on_main_process
-from ..common.rng import Purpose, generator
 from ..data.loading import Batch, BatchLayout, TrainingData
+from ..data.rng import Purpose, generator
 from .averages import Averages, mean_over_processes
 from .checkpoints import tensors
 from .checkpoints.files import Checkpoint

@@ -63,8 +63,8 @@ def test_a_table_of_faults_is_not_taken_for_good(tiles, finished_run, tmp_path):
 def test_the_threshold_lets_a_twentieth_of_new_good_images_through():
     grids, bank = torch.randn(1100, 3, 3, 8, generator=torch.Generator().manual_seed(0)), method.PatchBank(100)
     for number, grid in enumerate(grids[:100]):
-        bank.add(grid, bytes([number]))
-    scores = np.array([method.image_score(bank.distances(grid, b"new")) for grid in grids[100:]])
+        bank.add(grid, bytes([number]), number)
+    scores = np.array([method.image_score(bank.distances(grid)) for grid in grids[100:]])
     assert 0.01 < (scores > bank.threshold()).mean() < 0.11
 
 
@@ -73,9 +73,9 @@ def test_a_full_bank_keeps_rare_patches(monkeypatch):
     common, bank = torch.tensor([1.0, 0]).repeat(10, 10, 1), method.PatchBank(2)
     rare = common.clone()
     rare[5, 5] = torch.tensor([0, 1.0])
-    bank.add(common, b"a")
-    bank.add(rare, b"b")
-    assert len(bank.patches) == 8 and bank.distances(rare, b"new").max() == 0
+    bank.add(common, b"a", 0)
+    bank.add(rare, b"b", 1)
+    assert len(bank.patches) == 8 and bank.distances(rare).max() == 0
 
 
 def test_both_aurocs_are_scikit_learns():

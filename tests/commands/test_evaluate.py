@@ -77,7 +77,7 @@ def test_scoring_on_the_training_images_gets_a_warning(finished_run, photos, tmp
     scores = evaluate(finished_run, photos, photos, probes=["knn"], shots="15")
     assert (scores["repeated_test_images"], scores["image_size"], list(scores["low_shot"])) == (20, 16, ["15"])
     train_tiny(photos, tmp_path, {"data.eval": photos})
-    assert capsys.readouterr().out.count("flatters the scores") == 2
+    assert capsys.readouterr().out.count("the scores include them and are too high") == 2
 
 
 def test_a_holdout_serves_as_the_test_set(finished_run, photos):

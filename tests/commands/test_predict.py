@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import numpy as np
 import pytest
@@ -33,7 +34,7 @@ def test_a_short_table_labels_a_flat_folder(finished_run, tmp_path):
         rows = rows_of(folder / "out.csv")
         assert {row["id"]: row["label"] for row in rows} == {f"{n}.png": ("good", "'=rusty")[n % 2] for n in range(48)}
         assert all(0.5 < float(row["confidence"]) <= 1 for row in rows)
-        assert "on 20 labelled samples, expect accuracy 100.0%" in done.stdout
+        assert re.search(r"on 20 labelled samples( in 1\d groups)?, expect accuracy 100\.0%", done.stdout)
     assert json.loads((tmp_path / "expected.json").read_text())["chance"] == 0.5
 
 

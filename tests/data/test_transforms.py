@@ -3,9 +3,9 @@ import pytest
 import torch
 from torchvision.transforms.v2.functional import gaussian_blur
 
-from hf_jepa.common.rng import Draws
 from hf_jepa.data.augmentation_settings import AugmentationSettings
 from hf_jepa.data.colours import blur_kernels, blurred, solarized
+from hf_jepa.data.rng import Draws
 from hf_jepa.data.transforms import Augmentation
 
 

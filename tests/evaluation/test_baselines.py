@@ -56,10 +56,10 @@ def test_a_run_and_eval_agree_and_both_include_the_parent(adapted, data, models)
     run, again = json.loads((adapted / "results.json").read_text()), evaluate(adapted, data, baselines=[models / "vit"])
     names = [str(models / "dinov2"), str(models / "vit")]
     assert list(run["baselines"]["models"]) == list(again["baselines"]["models"]) == names
-    assert run["knn"] == again["knn"] and "the class token" in run["protocols"]["knn"]
+    assert run["knn"] == evaluate(adapted, data, baselines=[])["knn"] and "the class token" in run["protocols"]["knn"]
     for name in names:
         assert run["baselines"]["models"][name]["knn"] == again["baselines"]["models"][name]["knn"]
-        assert run["comparisons"]["models"][name]["knn"] == again["comparisons"]["models"][name]["knn"]
+        assert run["baselines"]["models"][name]["methods"] == again["baselines"]["models"][name]["methods"]
     assert run["verdict"].endswith(run["recommendation"]["text"])
 
 

@@ -97,7 +97,10 @@ def test_queries_from_the_training_set_do_not_vote_for_themselves():
 
 @pytest.mark.parametrize("is_test", [False, True])
 def test_a_test_split_has_no_say_in_the_best_step(is_test):
-    images, mislabelled = shades(["dark", "light"] * 10, [0, 255] * 10), shades(["dark"], [250])
+    images, mislabelled = (
+        shades(["dark"] * 10 + ["light"] * 10, [*range(10), *range(246, 256)]),
+        shades(["dark"], [200]),
+    )
     subject = Subject("encoder", lambda views, _: views.float().mean((2, 3)) - 128)
     scores = run_probes(images, mislabelled, is_test).measure(subject).scores
     assert (scores["knn"], scores["selection_score"]) == (0, is_test)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from hf_jepa import evaluate
-from hf_jepa.evaluation.probes import PROBES, knn, linear
+from hf_jepa.evaluation.probes import PROBES, knn
 from hf_jepa.evaluation.probes.evaluator import Probes
 from hf_jepa.evaluation.probes.probe import Probe
 from hf_jepa.evaluation.text.evaluator import TextScores
@@ -26,14 +26,11 @@ def splits(tmp_path_factory):
 
 def count_calls(monkeypatch, owner, name):
     calls, original = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *parts: (calls.append(None), original(*parts))[1])
+    monkeypatch.setattr(owner, name, lambda *parts, **more: (calls.append(None), original(*parts, **more))[1])
     return calls
 
 
 def test_a_run_and_eval_agree_on_the_probes(splits, tmp_path, monkeypatch):
-    # Their one difference: `eval` searches for the linear probe's penalty, and fits it for longer.
-    monkeypatch.setattr(linear, "STRENGTHS", (linear.DEFAULT_STRENGTH,))
-    monkeypatch.setattr(linear, "QUICK_ITERATIONS", linear.ITERATIONS)
     calls = count_calls(monkeypatch, Probes, "score")
     run = json.loads((train_tiny(splits, tmp_path, LEARNING) / "results.json").read_text())
     in_the_run = len(calls)

@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import load_file
 
 from hf_jepa import Recipe
-from hf_jepa.common.rng import Draws
 from hf_jepa.data.loading import Sample
 from hf_jepa.data.opening import open_data
+from hf_jepa.data.rng import Draws
 from hf_jepa.data.video.reading import reader_for
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from hf_jepa.training.loop import TrainingLoop

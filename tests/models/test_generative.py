@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_jepa import JepaEncoderConfig, JepaPredictorConfig, JepaSlotPrior
-from hf_jepa.common.rng import Draws
+from hf_jepa.data.rng import Draws
 from hf_jepa.models.flow import euler_sample, flow_loss, guided, stochastic_sample
 from hf_jepa.models.slot_prior import JepaSlotPriorConfig, guidance_of_slots, swiglu_width
 from hf_jepa.models.slot_tokenizer import JepaSlotTokenizerConfig

@@ -12,8 +12,8 @@ from torch.nn import functional as F
 from transformers import AutoModelForImageClassification, pipeline
 
 from hf_jepa import Clock, Recipe, UsageError, embed, train
-from hf_jepa.common.rng import Draws
 from hf_jepa.data.loading import Sample
+from hf_jepa.data.rng import Draws
 from hf_jepa.data.targets import Targets
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from tests.helpers import TINY, picture, read_metrics, train_tiny, write_pictures

@@ -8,8 +8,8 @@ import torch
 from huggingface_hub import ModelCard
 from transformers import AutoModel
 
-from hf_jepa.common.rng import Draws
 from hf_jepa.data.augmentation_settings import AugmentationSettings
+from hf_jepa.data.rng import Draws
 from hf_jepa.objectives.distill.objective import Batches, _cropped
 from hf_jepa.pretrained.teacher import Teacher
 from hf_jepa.recipe.yaml_file import read_recipe_file

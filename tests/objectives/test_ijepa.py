@@ -5,8 +5,8 @@ import torch
 
 from hf_jepa import Recipe
 from hf_jepa.common.machine import Machine
-from hf_jepa.common.rng import Draws
 from hf_jepa.data.loading import Sample
+from hf_jepa.data.rng import Draws
 from hf_jepa.data.survey import Survey
 from hf_jepa.models.standardizer import TargetStandardizer
 from hf_jepa.recipe.yaml_file import read_recipe_file

@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import load_file
 
 from hf_jepa import Recipe, UsageError, train
-from hf_jepa.common.rng import Draws
 from hf_jepa.data.loading import Sample
+from hf_jepa.data.rng import Draws
 from hf_jepa.data.transforms import Augmentation, finished
 from hf_jepa.objectives.lejepa.objective import invariance_loss
 from hf_jepa.recipe.yaml_file import read_recipe_file

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_jepa.common.rng import Draws
+from hf_jepa.data.rng import Draws
 from hf_jepa.objectives.shared.masks.basic import RandomMasks, RectangleMasks
 from hf_jepa.objectives.shared.masks.grown_blocks import BlockGroup, GrownBlocks
 from hf_jepa.objectives.shared.masks.reference import ReferenceMasks

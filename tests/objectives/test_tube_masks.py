@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from hf_jepa.common.rng import Draws
+from hf_jepa.data.rng import Draws
 from hf_jepa.objectives.shared.masks.basic import RandomMasks
 from hf_jepa.objectives.shared.masks.grown_blocks import BlockGroup, GrownBlocks
 from hf_jepa.objectives.shared.masks.video import ReferenceBlocks

@@ -4,8 +4,8 @@ from torch.nn import functional as F
 
 from hf_jepa import Recipe
 from hf_jepa.common.machine import Machine
-from hf_jepa.common.rng import Draws
 from hf_jepa.data.loading import Sample
+from hf_jepa.data.rng import Draws
 from hf_jepa.data.survey import Survey
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from hf_jepa.run import plan

@@ -121,13 +121,19 @@ def with_masks_beside(table: SampleTable, source: Source) -> SampleTable:
         return table
     for root in folder.parents[: FOLDERS_ABOVE if folder.is_dir() else 1]:
         beside = [each for each in root.glob("*/") if is_named_for_masks(each.name) and not folder.is_relative_to(each)]
-        masks = [f"{each.name}/{name}" for each in beside for name in Listing.of_folder(each, source).names]
+        masks = []
+        for each in beside:  # Outside the data, a name alone shows too little.
+            names = [f"{each.name}/{name}" for name in Listing.of_folder(each, source).names if has_image_suffix(name)]
+            if (root == folder.parent or re.fullmatch(f"(?i){MASK_WORD}", each.name)) and _look_like_masks(
+                names, root.joinpath, or_grey=True
+            ):
+                masks += names
         # The folders beside this one have pictures of the same names, whose masks must not be taken for its own.
         others = {each.name for each in (*root.glob("*/"), *folder.parent.glob("*/"))} - set(folder.parts)
         if folder.is_dir():
             masks = [mask for mask in masks if others.isdisjoint(mask.split("/")[1:-1])]
         paths = [os.path.relpath(file or folder, root) for file in table.files()] if masks else []
-        paired = with_masks(table, paths, filter(has_image_suffix, masks), Listing(root, []), source.settings)
+        paired = with_masks(table, paths, masks, Listing(root, []), source.settings)
         if paired.has("mask"):
             return paired
     return table

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ...common.errors import HoldsVideos
-from ...common.rng import Purpose, generator
+from ..rng import Purpose, generator
 from ..settings import SAMPLE, VIDEO_SAMPLE
 from ..table import Description, Fetched, Item, SampleTable
 from .source import Parts, Source

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.transforms.v2 import functional as TF
 
-from ...common.rng import Purpose, generator
+from ...data.rng import Purpose, generator
 
 CELLS = 32  # along an image's shorter side
 MAX_PATCHES, PATCHES_AT_ONCE = 50_000, 4096

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...common.errors import UsageError
-from ...common.rng import Purpose, generator
 from ...data.reading import ImageReader
+from ...data.rng import Purpose, generator
 from ...data.segmentation_masks import IGNORED, MaskFormat, check_fit
 from ...data.table import Item, SampleTable
 from ...training.progress import Scores

@@ -10,16 +10,16 @@ from accelerate.utils import gather_object
 from torch import Tensor
 
 from ...common.errors import JepaError, UsageError
-from ...common.rng import Purpose, generator
 from ...data.formats import UnreadableFiles, UnreadableImage
 from ...data.groups import divided_near, scored_groups, without_leaks
 from ...data.reading import ImageReader
+from ...data.rng import Purpose, generator
 from ...data.table import Item, SampleTable
 from ...data.targets import Targets
 from ...hub.usage import POOLING_WORDS
 from ..evaluator import Subject
 from .labelled_features import MAX_CROSS_VALIDATED, LabelledFeatures, Queries
-from .pixels import pixel_baseline, pixel_features, thumbnails, view_side
+from .pixels import LARGEST_SIDE, pixel_baseline, pixel_features, thumbnails, view_side
 from .subset_size import classes_to_score, only_classes, probe_seconds, subset_sizes
 
 QUERY_SHARE = 0.2  # of the labelled training images, when there are no others to classify
@@ -60,7 +60,7 @@ class EvalSubset:
 
         given = sample_items(held_out, query_size, labelled=True) if held_out and self.has_labels else []
         wanted = bank_size + (0 if given else query_size) if self.has_labels else min(UNLABELLED_IMAGES, bank_size)
-        self.pixels = pixel_baseline(view_side(train, reader) if self.has_labels else 1)
+        self.pixels = pixel_baseline(view_side(train, reader) if self.has_labels else LARGEST_SIDE)
         small_queries, small_bank = list[Tensor](), list[Tensor]()  # the views of the pixel baseline
         queries, query_views, self.unreadable_held_out = read_views(given, reader, self._keeper(small_queries))
         sampled = sample_items(train, wanted, self.has_labels)
@@ -96,8 +96,8 @@ class EvalSubset:
                 f"and so on, in place of {labels[0]!r} and so on."
             )
 
-    def _keeper(self, views: list[Tensor]) -> Callable[[Tensor], None]:
-        return lambda image: views.append(self.pixels.prepare(image).clone())
+    def _keeper(self, views: list[Tensor]) -> Callable[[Tensor], None] | None:
+        return (lambda image: views.append(self.pixels.prepare(image).clone())) if self.has_labels else None
 
     def _keep_groups_apart(self, bank: list[Item], given: list[Item], pictures: Tensor) -> None:
         """Leave out the held-out samples that leak, or if none were given, make the queries of whole groups."""
@@ -128,6 +128,8 @@ class EvalSubset:
             text = f"{queries:,} labelled {kind} {noun}, each against the others"
         if (groups := self.queries.group_count) < queries:
             text += f", in {groups:,} groups"
+        if self.leaks and not np.isin(self.queries.groups, self.groups[:bank]).any():
+            text += f", without {self.leaks:,} that have copies among those"
         if len(self.classes) < self.all_classes:
             text += f", from {len(self.classes):,} of the {self.all_classes:,} classes"
         return text

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...common.rng import Purpose, generator
+from ...data.rng import Purpose, generator
 from ...data.settings import LabelType
 from ...data.targets import label_type_of
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...common.rng import Purpose, generator
 from ...data.reading import ImageReader
+from ...data.rng import Purpose, generator
 from ...data.table import SampleTable
 from ...data.targets import Targets
 from ...data.video.reading import ClipReader

@@ -9,7 +9,7 @@ from accelerate.utils import gather_object
 from torch import Tensor
 
 from ...common.errors import JepaError
-from ...common.rng import Purpose, generator
+from ...data.rng import Purpose, generator
 
 
 class Generated(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...common.rng import Purpose, generator
+from ...data.rng import Purpose, generator
 from ..features.labelled_features import LabelledFeatures, Tokens
 from .probe import Probe
 

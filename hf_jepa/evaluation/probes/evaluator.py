@@ -90,7 +90,9 @@ class Probes(Evaluator):
             if not is_quiet:
                 say(f"Fitting the {name} probe ({subject.name}, {len(train):,} images)")
             predictions = probe.cross_predict(train) if test is None else probe.predict(train, test)
-            scores |= self.metric.scores(name, predictions, scored.labels, scored.groups)
+            scores |= self.metric.scores(
+                name, predictions, scored.labels, scored.groups, is_cross_validated=test is None
+            )
             per_query[name] = self.metric.per_query(predictions, scored.labels)
         return Measurement(scores, per_query=per_query)
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...common.rng import Purpose, generator
 from ...data.formats import NO_CAPTION, UnreadableFiles
+from ...data.rng import Purpose, generator
 from ...data.table import SampleTable
 from ...pretrained.text_tower import embed_texts
 from ...training.progress import Scores

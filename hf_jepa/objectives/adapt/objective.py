@@ -10,8 +10,8 @@ from torch.nn import functional as F
 
 from ...backbones.backbone import TrainableBackbone
 from ...backbones.settings import ModelSettings
-from ...common.rng import Draws
 from ...data.loading import Batch, BatchBuilder, Sample
+from ...data.rng import Draws
 from ...data.settings import DataSettings
 from ...data.transforms import Augmentation, Normalize
 from ...training.objective import Objective, ParameterGroup

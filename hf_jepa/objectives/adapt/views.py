@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ...common.processes import on_main_process
-from ...common.rng import Draws, Purpose, generator
 from ...data.reading import CENTRE, ImageReader
+from ...data.rng import Draws, Purpose, generator
 from ...data.table import Item, SampleTable
 from ...training.settings import TrainingSettings
 from ..shared.frozen_pass import FrozenPass, RowReader

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torchvision.transforms import v2
 
-from ...common.rng import Draws
 from ...data.loading import Batch, Sample
+from ...data.rng import Draws
 from ...data.targets import Targets
 from ...data.transforms import Augmentation
 from ..shared.labels import check_known

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ...common.rng import Purpose, generator
+from ...data.rng import Purpose, generator
 
 
 class Mixup(nn.Module):

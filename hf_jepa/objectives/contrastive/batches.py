@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...common.rng import Draws
 from ...data.loading import Batch, Sample
+from ...data.rng import Draws
 from ...data.transforms import Augmentation
 from ...pretrained.text_tower import tokenized
 

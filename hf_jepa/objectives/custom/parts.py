@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from ...backbones.architectures import backbone_class
 from ...backbones.settings import ModelSettings
 from ...common.errors import UsageError
-from ...common.rng import Draws
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.loading import Sample
+from ...data.rng import Draws
 from ...data.settings import DataSettings
 from ...data.transforms import Augmentation, Normalize
 from ...training.objective import Objective

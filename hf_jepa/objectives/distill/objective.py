@@ -11,9 +11,9 @@ from torchvision.transforms.v2 import functional as TF
 
 from ...backbones.architectures import backbone_class
 from ...backbones.settings import ModelSettings
-from ...common.rng import Draws
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.loading import Batch, BatchBuilder, Sample
+from ...data.rng import Draws
 from ...data.settings import DataSettings
 from ...data.transforms import Augmentation, Normalize, crop_boxes
 from ...pretrained.teacher import Teacher, pooled_and_grid

@@ -8,8 +8,8 @@ from accelerate import PartialState
 from torch import Tensor
 
 from ...common.errors import UsageError
-from ...common.rng import Purpose, generator
 from ...data.reading import ImageReader
+from ...data.rng import Purpose, generator
 from ...data.table import Item, SampleTable
 from ...data.transforms import evaluation_view
 from ...training.settings import TrainingSettings

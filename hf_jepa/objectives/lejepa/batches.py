@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from ...backbones.settings import ModelSettings
-from ...common.rng import Draws
 from ...data.loading import Batch, Sample
+from ...data.rng import Draws
 from ...data.transforms import Augmentation, Drafts, patches_of
 from . import LeJepaSettings
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ...common.rng import Draws
 from ...data.loading import Batch, Sample
+from ...data.rng import Draws
 from ..shared.labels import numbered
 from .views import fixed_view
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...common.global_batch import global_mean, process_count
-from ...common.rng import Purpose, generator
+from ...data.rng import Purpose, generator
 
 KNOTS, LAST_KNOT = 17, 3.0
 

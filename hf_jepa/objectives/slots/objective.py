@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...common.rng import Draws
 from ...data.loading import Batch, BatchBuilder, Sample
+from ...data.rng import Draws
 from ...data.transforms import Augmentation, Normalize
 from ...evaluation.generation.real_images import shrunk
 from ...models.flow import flow_loss

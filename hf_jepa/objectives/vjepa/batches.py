@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ...common.rng import Draws
 from ...data.loading import Batch, Sample
+from ...data.rng import Draws
 from ...data.transforms import Augmentation
 from ...models.positions import Grid
 from ..shared.masks.basic import MaskSampler, RandomMasks, RectangleMasks

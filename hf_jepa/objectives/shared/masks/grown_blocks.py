@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ....common.rng import Draws
+from ....data.rng import Draws
 from ....models.positions import Grid
 from .basic import Masks
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ....common.rng import Draws
+from ....data.rng import Draws
 from .basic import Masks, Shape
 
 FAILURES_PER_CONCESSION = 20

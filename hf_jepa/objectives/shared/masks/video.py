@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ....common.rng import Draws
+from ....data.rng import Draws
 from ....models.positions import Grid
 from .basic import Masks, MaskSampler
 from .grown_blocks import BlockGroup, through_time
