@@ -13,7 +13,7 @@ from ...data.rng import Purpose, generator
 from ...data.settings import LabelType
 from ...data.targets import label_type_of
 
-CHUNK_ROWS = 8192
+CHUNK_ROWS = 2048
 VALIDATION_SHARE = 0.2
 FOLDS = 5
 MAX_CROSS_VALIDATED = 1000  # samples; with more, a fifth of them is enough to score on

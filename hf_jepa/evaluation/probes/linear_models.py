@@ -15,6 +15,7 @@ from ..features.labelled_features import LabelledFeatures
 
 ITERATIONS = 100
 MAX_CACHED_VALUES = 250_000_000
+MAX_AXES_IN_DOUBLE = 2000  # More are raw pixels, whose decomposition would take half a gigabyte.
 LEAST_VARIANCE = 1e-7  # of an axis, to the largest; below it lies only rounding error
 USUAL_CURVATURE = 0.02  # of the loss along a logit
 RIDGE_PENALTIES = torch.logspace(-4, 4, 33, dtype=torch.float64)  # as multiples of the number of rows
@@ -55,11 +56,12 @@ class LinearModel:
     def _principal_axes(self) -> tuple[Tensor, Tensor]:
         """The variances (axes,) and the axes (width, axes), from the smaller of the two Gram matrices."""
         count, is_wide = len(self.rows), len(self.rows) < len(self.mean)
+        dtype = torch.float64 if min(count, len(self.mean)) <= MAX_AXES_IN_DOUBLE else torch.float32
         if is_wide:
-            features = torch.cat([chunk for chunk, _ in self._standardised()]).cpu().double()
+            features = torch.cat([chunk for chunk, _ in self._standardised()]).to("cpu", dtype)
             gram = features @ features.T
         else:
-            gram = torch.zeros(len(self.mean), len(self.mean), dtype=torch.float64)
+            gram = torch.zeros(len(self.mean), len(self.mean), dtype=dtype)
             for chunk, _ in self._standardised():
                 gram += (chunk.T @ chunk).cpu()
         squares, vectors = torch.linalg.eigh(gram)
