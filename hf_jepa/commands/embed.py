@@ -104,7 +104,8 @@ def write_features_file(
     if PartialState().is_main_process:
         with outputs.writing_into(path.parent, last=path.name) as staging:
             write_features(batches, staging / path.name, spec)
-        say(f"Wrote {' and '.join(map(str, [path, *files_beside(path)]))}")
+        beside = list(map(str, files_beside(path)))
+        say(f"Wrote {path}, with {' and '.join(beside)}" if beside else f"Wrote {path}")
 
 
 def _windows(split: Split, reader: ClipReader, step_seconds: float) -> Iterator[Item]:

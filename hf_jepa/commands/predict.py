@@ -31,6 +31,7 @@ from ..evaluation.probes.evaluator import Probes
 from ..evaluation.probes.linear import LinearFit, fit_linear
 from ..evaluation.probes.probe import probes_named
 from ..evaluation.report.tables import recall_lines
+from ..hub.privacy import without_local_names
 from ..hub.usage import POOLING_WORDS
 from ..pretrained.heads import targets_of
 from .frozen_model import FrozenModel, splits_to_embed
@@ -96,7 +97,9 @@ def predict(
         targets, layer, expected = _fit(labelled, frozen, may_choose=pooling in (None, "auto") and not classifier)
         head = layer
         if classifier and PartialState().is_main_process:
-            classifier.write(targets, layer, _expectation(expected))
+            classifier.write(
+                targets, layer, " ".join([_expectation(expected), *recall_lines(without_local_names(expected))])
+            )
 
     ids, labels, confidences = list[str | int](), list[Any](), list[float]()
     for columns, features in frozen.batches(splits):
