@@ -13,7 +13,7 @@ from torch import nn
 
 from benchmarks.speed import workload
 from hf_jepa import Clock, Objective, Recipe, train
-from hf_jepa.objectives.shared.masked import MaskedPrediction
+from hf_jepa.objectives.jepa.prediction import MaskedPrediction
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from hf_jepa.training.loop import TrainingLoop
 

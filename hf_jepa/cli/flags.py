@@ -41,7 +41,9 @@ def section_of(key: str) -> str:
     section, _, name = key.rpartition(".")
     if section == "objective":
         owners = [objective for objective, settings in OBJECTIVES.items() if name in settings.model_fields]
-        return "Objective" + f": {', '.join(f'`{owner}`' for owner in owners)}" * (len(owners) < len(OBJECTIVES))
+        return "Objective" + (
+            f": {', '.join(f'`{owner}`' for owner in owners)}" if len(owners) < len(OBJECTIVES) else ""
+        )
     return "Token mixers" if section == "model" and name in MIXER_KEYS else section.capitalize() or "Run"
 
 

@@ -61,9 +61,9 @@ def _model_parser(commands: Any, name: str, text: str, data_flags: tuple[str, ..
             help="How patch tokens become features: their mean, the means of the last four layers (last4), "
             "the class token (cls), CLIP's or SigLIP's own vector (pooler), or a dual encoder's text-aligned "
             "embedding (aligned)."
-            + " dense keeps every patch." * (name == "embed")
+            + (" dense keeps every patch." if name == "embed" else "")
             + " Default: auto, which is "
-            + "aligned for a dual encoder, otherwise " * (name == "embed")
+            + ("aligned for a dual encoder, otherwise " if name == "embed" else "")
             + "the pooling that the model's export records, or else mean.",
         )
         parser.add_argument(

@@ -50,8 +50,9 @@ def _resume_flags(words: list[str], output_dir: str) -> list[str]:
         flags += [] if skipping else [word]
     file = Path(output_dir, RECIPE_FILE)  # which is not there while a parent is being pretrained
     saved = read_recipe_file(file) if file.exists() else {}
-    needed = ["mirror_url"] * bool(saved.get("mirror_url"))
-    needed += ["push_to_hub", "hub_model_id", "hub_strategy"] * (saved.get("hub_strategy", "end") != "end")
+    needed = ["mirror_url"] if saved.get("mirror_url") else []
+    if saved.get("hub_strategy", "end") != "end":
+        needed += ["push_to_hub", "hub_model_id", "hub_strategy"]
     for key in needed:
         flags += [] if f"--{key}" in flags else [f"--{key}", saved[key]]
     return [*flags, "--output_dir", output_dir, "--resume_from_checkpoint", "auto"]

@@ -36,7 +36,7 @@ def baselines_of(model: SavedModel, asked: Sequence[Place] | Place | None, can_s
 def _parent_name(model: SavedModel) -> str | None:
     """The `model.init_from` of the run that wrote the model or its `best/`, or else the base model in its card."""
     folder = model.download()
-    for recipe in (folder / RECIPE_FILE, *[folder.resolve().parent / RECIPE_FILE] * (folder.name == "best")):
-        if recipe.is_file():
+    for place in (folder, folder.resolve().parent) if folder.name == "best" else (folder,):
+        if (recipe := place / RECIPE_FILE).is_file():
             return read_recipe_file(recipe).get("model.init_from")
     return Lineage.read(Path(folder), "", None).hub_id

@@ -27,7 +27,7 @@ def decodings(tokenizer: Any, views: Tensor, centre: Sequence[int]) -> list[tupl
     columns = [("image", [to_picture(view) for view in views])]
     for count in powers_of_two(config.num_slots):
         drawn = as_bytes(tokenizer.decode(slots[:, :count], generator=seeded_generator(0, rows)))
-        columns.append((f"{count} slot{'s' * (count > 1)}", [to_picture(image) for image in drawn]))
+        columns.append((f"{count} slots" if count > 1 else "1 slot", [to_picture(image) for image in drawn]))
     if tokenizer.predictor is None:
         return columns
 

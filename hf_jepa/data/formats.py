@@ -108,4 +108,4 @@ class UnreadableFiles:
 
     def error(self, headline: str) -> UsageError:
         examples = [f"  {name}: {reason}" for name, reason in list(self.reasons.items())[:SHOWN]]
-        return UsageError("\n".join([f"{headline}." + " For example:" * bool(examples), *examples]))
+        return UsageError("\n".join([f"{headline}." + (" For example:" if examples else ""), *examples]))

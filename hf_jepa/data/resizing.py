@@ -25,7 +25,8 @@ class Resizing(NamedTuple):
         interpolation = "bilinear" if processor.get("resample") == BILINEAR else "bicubic"
         if crops_by_share(processor):
             is_cropped = side < SMALLEST_UNCROPPED_SIDE
-            return cls(max(1.0, int(side / processor["crop_pct"]) / side * is_cropped), not is_cropped, interpolation)
+            zoom = int(side / processor["crop_pct"]) / side if is_cropped else 1.0
+            return cls(max(1.0, zoom), not is_cropped, interpolation)
         return cls(max(1.0, zoom), not size.get("shortest_edge"), interpolation)
 
     def side_for(self, image_size: int) -> int:

@@ -53,7 +53,7 @@ class Pictures(Evaluator):
             ),
         ]
         if masked := self._masked_tiles(shown):
-            task = " and predicts the orange ones" * self._has_targets
+            task = " and predicts the orange ones" if self._has_targets else ""
             explanation = f"The encoder sees the clear patches{task}. Any dimmed ones are not used."
             galleries.insert(0, Gallery("Masks on training crops", explanation, [masked]))
         return galleries

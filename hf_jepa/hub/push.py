@@ -68,7 +68,10 @@ def push(folder: Path, repo_id: str, *, private: bool = True, overwrite: bool = 
     if missing := [name for name in (CONFIG_FILE, WEIGHTS_FILE) if not (folder / name).is_file()]:
         raise UsageError(f"{folder} has no {missing[0]}. Give the output folder of a finished run.")
     retry = ["hf-jepa", "push", str(folder), repo_id]
-    retry += ["--hub_private_repo", "false"] * (not private) + ["--hub_overwrite"] * overwrite
+    if not private:
+        retry += ["--hub_private_repo", "false"]
+    if overwrite:
+        retry.append("--hub_overwrite")
     kept = f"The model is safe in {folder}. To try again:\n  {shlex.join(retry)}"
 
     api = HfApi()

@@ -174,7 +174,7 @@ def encoder_usage(
     """
     shared = {"model": model, "trust": ", trust_remote_code=True" if has_remote_code else "", "tower": tower}
     if is_classifier and (data.is_video or data.is_plain_rgb):
-        first = "import hf_jepa  # has the pipeline choose and decode frames as in training\n" * data.is_video
+        first = "import hf_jepa  # has the pipeline choose and decode frames as in training\n" if data.is_video else ""
         file = "clip.mp4" if data.is_video else "photo.jpg"
         is_number = data.label_type == "regression"
         answer = "the number, as its score" if is_number else "the likeliest labels, with their scores"
@@ -199,7 +199,7 @@ def _own_pixels_usage(shared: dict[str, str], data: DataSettings, readout: Reado
         "regression": "float(model(image[None]).logits)",
     }[data.label_type]
     resizing = data.resizing
-    sides = [resizing.side_for(readout.image_size)] * (1 + resizing.squashes)
+    sides = [resizing.side_for(readout.image_size)] * (2 if resizing.squashes else 1)
     return OWN_PIXELS.format(
         **shared,
         auto_class="AutoModelForImageClassification" if is_classifier else "AutoModel",

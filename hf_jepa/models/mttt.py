@@ -55,7 +55,7 @@ class Mttt(Mixer):
         self.config = config
         width, self.heads = config.hidden_size, config.num_attention_heads
         head_width = width // self.heads
-        sizes = [head_width, *[INNER_EXPANSION * head_width] * (config.mttt_inner_model == "mlp"), head_width]
+        sizes = [head_width, *([INNER_EXPANSION * head_width] if config.mttt_inner_model == "mlp" else []), head_width]
         self.qk_proj = XavierLinear(width, 2 * width)
         self.start = nn.ModuleList(Start(config, *shape) for shape in itertools.pairwise(sizes))
         self.decoder_weight = nn.Parameter(torch.empty(width, width))  # each head's (head width, width), stacked

@@ -6,12 +6,11 @@ from .adapt import AdaptSettings
 from .classify import ClassifySettings
 from .contrastive import ContrastiveSettings
 from .distill import DistillSettings
-from .ijepa import IJepaSettings
+from .jepa import IJepaSettings, VJepaSettings
 from .lejepa import LeJepaSettings
 from .prior import PriorSettings
 from .settings import ObjectiveSettings
 from .slots import SlotsSettings
-from .vjepa import VJepaSettings
 
 OBJECTIVES: dict[str, type[ObjectiveSettings]] = {
     "lejepa": LeJepaSettings,

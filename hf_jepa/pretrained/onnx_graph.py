@@ -37,7 +37,7 @@ class Graph(nn.Module):
         self.encoder, self.pooling, self.is_classifier = encoder, pooling, classifier is not None
         self.model = classifier or encoder.dual or encoder.backbone.model
         self.pixel_map = PixelMap(encoder.prepare, encoder.prepare.reader.settings, encoder.image_size)
-        self.output_names = [*["logits"] * self.is_classifier, "embedding", "last_hidden_state"]
+        self.output_names = [*(["logits"] if self.is_classifier else []), "embedding", "last_hidden_state"]
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         return self.outputs(self.pixel_map(images))

@@ -82,7 +82,11 @@ class SavedModel:
     def check_aligns_text(self, need: str) -> None:
         """Raise unless the model is a dual encoder. `need` begins the error message, as in "Embedding text needs"."""
         if not self.kind.aligns_text:
-            advice = " A run with it as --model.init_from and --max_steps 0 makes it one." * self.kind.has_text_tower
+            advice = (
+                " A run with it as --model.init_from and --max_steps 0 makes it one."
+                if self.kind.has_text_tower
+                else ""
+            )
             raise UsageError(
                 f"{need} a model that --objective.name contrastive has trained, and {self.name} is none.{advice}"
             )

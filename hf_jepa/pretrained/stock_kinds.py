@@ -28,7 +28,7 @@ class ConvNetKind(ModelKind):
             encoder = self.load(str(folder), config)
         if damaged := [key for key, tensor in encoder.state_dict().items() if not tensor.isfinite().all()]:
             raise UsageError(f"The weights of {name} are not finite, such as {damaged[0]}.")
-        return ParentModels(encoder=encoder, left_out=["classifier"] * self.is_classifier(config))
+        return ParentModels(encoder=encoder, left_out=(["classifier"] if self.is_classifier(config) else []))
 
 
 @dataclass(frozen=True)

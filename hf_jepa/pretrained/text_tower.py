@@ -45,7 +45,7 @@ class TextTower:
             raise UsageError(f"{name} is no text encoder with a fast tokenizer, as objective.text_model must be.")
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.padding_side = "right"
-        positions = getattr(config, "max_position_embeddings", 512) - 2 * (config.model_type in COUNT_FROM_2)
+        positions = getattr(config, "max_position_embeddings", 512) - (2 if config.model_type in COUNT_FROM_2 else 0)
         tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
         tokenizer.backend_tokenizer.no_truncation()  # Its own length would override that.
         tokenizer.backend_tokenizer.no_padding()

@@ -67,7 +67,9 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Training
         "Start": start,
         **trained_backbone(objective.exports()[""]).describe(model),
         "Method": "None; the parent is not trained" if keeps_parent else objective.describe(),
-        "Whitened": " and ".join(["patches"] * model.whiten_patches + ["features"] * model.whiten_features),
+        "Whitened": " and ".join(
+            (["patches"] if model.whiten_patches else []) + (["features"] if model.whiten_features else [])
+        ),
         "Length": f"{recipe.max_steps:,} steps{epochs}, with {OPTIMIZERS[recipe.optim]}",
         "Batch": batch,
         "Machine": f"{parallel}{machine.name}{engine}, {recipe.mixed_precision.replace('no', 'fp32')}, "
@@ -86,7 +88,9 @@ def _found(recipe: Recipe, data: RunData) -> str:
     amount = f"{data.size:,} {recipe.data.noun}" if data.size else "a stream"
     names = data.train.labels.names if data.train.labels and data.size and recipe.data.has_classes else ()
     # Named, because folders that are not classes would make the scores meaningless.
-    shown = ", ".join([*(name[:30] for name in names[:NAMED_CLASSES]), *["..."] * (len(names) > NAMED_CLASSES)])
+    shown = ", ".join(
+        [*(name[:30] for name in names[:NAMED_CLASSES]), *(["..."] if len(names) > NAMED_CLASSES else [])]
+    )
     classes = f", {len(names):,} classes ({shown})" if len(names) > 1 else ""
     return f"{amount} from {', '.join(places)}{classes}"
 
@@ -100,7 +104,9 @@ def resolution_warning(recipe: Recipe, short_side: int) -> str:
         f"Warning: the images have a short side of about {short_side:,} px, and are trained on at {size} px, where "
         f"details under {short_side // size} px vanish. If small defects matter, raise --model.image_size or pass "
         "--data.native_crop."
-    ) * (short_side >= FAR_LARGER * size)
+        if short_side >= FAR_LARGER * size
+        else ""
+    )
 
 
 def _pixels(data: DataSettings) -> str:
@@ -114,7 +120,7 @@ def _pixels(data: DataSettings) -> str:
         notes.append(f"bands {', '.join(map(str, data.bands))}")
     if data.intensity_window:
         notes.append("windowed from {:g} to {:g}".format(*data.intensity_window))
-    return "; ".join(notes + ["cropped at native resolution"] * data.native_crop)
+    return "; ".join(notes + (["cropped at native resolution"] if data.native_crop else []))
 
 
 def dry_run_text(step_seconds: float, total_seconds: float, memory: int) -> str:

@@ -317,7 +317,9 @@ class TrainingLoop:
     def _log(self, reporter: Reporter) -> None:
         progress = self.progress
         taken = progress.score_names() - RESERVED_METRICS
-        means = {"train_" * (name in taken) + name: float(mean) for name, mean in progress.unlogged.means().items()}
+        means = {
+            ("train_" if name in taken else "") + name: float(mean) for name, mean in progress.unlogged.means().items()
+        }
         progress.unlogged = Averages()
         line = {
             **({"epoch": progress.step * self.layout.global_batch / self.data.size} if self.data.size else {}),

@@ -60,7 +60,9 @@ class Trainer(TrainingLoop):
 def _checkpoint_to_resume(settings: TrainingSettings, record: dict[str, Any]) -> files.Checkpoint | None:
     """Find the checkpoint to resume from. Refuse keys that only `train` acts on, and overwriting another run."""
     resumes = getattr(settings, "resume_from_checkpoint", None) == AUTO
-    own = (TrainingSettings.model_fields.keys() - {"base_learning_rate"}) | {"resume_from_checkpoint" * resumes}
+    own = TrainingSettings.model_fields.keys() - {"base_learning_rate"}
+    if resumes:
+        own.add("resume_from_checkpoint")
     others = (key for key, value in settings if key not in own and not isinstance(value, Settings))
     if ignored := settings.changed(others):
         raise UsageError(f"A Trainer would ignore this {ignored[0]}. Leave it out, or use `train`.")

@@ -57,7 +57,8 @@ class Segmentation:
         for item, image, mask in self._read(self.test, f"Segmenting ({subject.subject.name})"):
             predicted = upsampled_classes(probe(subject.grid(image)), mask.shape)
             counts.append(overlaps(predicted, mask, len(self.masks.values)))
-            shown += [(item.name, image, mask, predicted)] * (len(shown) < SHOWN)
+            if len(shown) < SHOWN:
+                shown.append((item.name, image, mask, predicted))
         scores, per_image = iou_scores(np.array(counts), self.masks.names)
         return Measurement(scores, partial(mask_gallery, shown, self.masks.names), {MIOU: per_image})
 

@@ -53,8 +53,8 @@ class EvalSubset:
             train, held_out = held_out, None
         bank_size, query_size = subset_sizes(reader)
         has_classes, self.has_labels = reader.settings.has_classes, len(train.class_names()) > 1
-        self.all_classes = len(train.class_names()) * has_classes
-        self.classes = classes_to_score(train, bank_size) * has_classes
+        self.all_classes = len(train.class_names()) if has_classes else 0
+        self.classes = classes_to_score(train, bank_size) if has_classes else []
         if len(self.classes) < self.all_classes:
             train, held_out = only_classes(train, self.classes), held_out and only_classes(held_out, self.classes)
 

@@ -51,7 +51,9 @@ class Reconstructions(Evaluator):
         scores = {f"{ERROR}_{count}": error for count, error in zip(counts, errors, strict=True)}
         scores |= {ERROR: errors[-1], f"{ERROR}_of_the_mean": float(wanted.var(dim=0, correction=0).mean())}
         tiles = [_tiles(wanted, "real")]
-        tiles += [_tiles(drawn[:, column], f"{count} slot{'s' * (count > 1)}") for column, count in enumerate(counts)]
+        tiles += [
+            _tiles(drawn[:, column], f"{count} slots" if count > 1 else "1 slot") for column, count in enumerate(counts)
+        ]
         gallery = Gallery("Reconstructions", "Each row has more slots than the one above it.", tiles)
         return Measurement(scores, lambda: [gallery])
 

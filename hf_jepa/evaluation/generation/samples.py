@@ -64,7 +64,7 @@ class Samples(Evaluator):
 
     def describe(self) -> str:
         judged = f"{len(self.labels):,} samples, classified by a kNN on the pixels of {len(self.bank):,} real images"
-        return judged + ", and their Fréchet distance" * bool(self.network)
+        return judged + (", and their Fréchet distance" if self.network else "")
 
     def measure(self, subject: Subject) -> Measurement:
         with self.autocast():

@@ -57,15 +57,15 @@ def score_rows(results: dict[str, Any]) -> list[list[str]]:
     has_costs = bool(models) and "parameters" in results
     subjects = [(SUBJECT_TITLES["encoder"], results, results["intervals"])]
     for name, own in models.items():
-        role = " (teacher)" if own.get("is_teacher") else " (parent)" * own["is_parent"]
+        role = " (teacher)" if own.get("is_teacher") else (" (parent)" if own["is_parent"] else "")
         subjects.append((f"`{name}`{role}", own, intervals["models"][name]))
     subjects += [(title, baselines[key], intervals[key]) for key, title in SUBJECT_TITLES.items() if key in baselines]
-    rows = [["Features", *headings, *["Parameters", "ms per image"] * has_costs]]
+    rows = [["Features", *headings, *(["Parameters", "ms per image"] if has_costs else [])]]
     for title, own, bounds in subjects:
         scores = [metric.with_interval(own[each], bounds[each]) for each in probes]
         scores += [f"{own[name]:.4g}" for name in errors]
         costs = [f"{own['parameters']:,}", f"{own['milliseconds']:g}"] if "parameters" in own else ["", ""]
-        rows.append([title, *scores, *costs * has_costs])
+        rows.append([title, *scores, *(costs if has_costs else [])])
     return rows
 
 

@@ -85,7 +85,7 @@ class Adapt(Objective):
 
     def new_targets(self, widths: list[int]) -> SharedFeatures:
         """`widths` are those of the `parent_features`."""
-        return SharedFeatures([*widths[:-1], *[2 * self.new_bands] * bool(self.new_bands), widths[-1]], widths[-1])
+        return SharedFeatures([*widths[:-1], *([2 * self.new_bands] if self.new_bands else []), widths[-1]], widths[-1])
 
     @torch.no_grad()
     def parent_pass(self, views: Tensor, parent: Any = None) -> tuple[Tensor, Tensor]:
@@ -132,7 +132,8 @@ class Adapt(Objective):
         settings, model = self.settings, self.batches.model
         blocks = model.trainable_layers
         trained = "every weight" if blocks == "all" else f"the last {blocks} of {model.num_hidden_layers} blocks"
-        trained += " and the first layer" * (blocks != "all" and learns(self.backbone.stages()[0]))
+        if blocks != "all" and learns(self.backbone.stages()[0]):
+            trained += " and the first layer"
         images = f"fixed views of {settings.num_images:,} images" if settings.num_images else "new views of each image"
         return f"Adapting {trained}; {settings.num_views} {images}"
 

@@ -93,7 +93,8 @@ class AdaptVit(Adapt):
         inputs, tokens, parts = pixel_values, pixel_values, []
         for depth, tokens in enumerate(self.stages.outputs(stages[:last], pixel_values)):
             inputs = tokens if depth + 1 == self.first_trained else inputs
-            parts += [self.stages.patch_mean(tokens)] * (depth in self.depths)
+            if depth in self.depths:
+                parts.append(self.stages.patch_mean(tokens))
         if self.first_trained > last:  # No block learns.
             [inputs] = self.stages.outputs(stages[last : last + 1], tokens)
         every_cell = torch.arange(self.stages.side**2, device=tokens.device).expand(len(tokens), -1)

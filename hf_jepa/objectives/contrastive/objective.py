@@ -111,6 +111,8 @@ class Contrastive(Objective):
         settings = self.settings
         vision, text = ("frozen" if is_on else "trained" for is_on in (settings.freeze_vision, settings.freeze_text))
         parts = [settings.title, f"vision {vision}", f"text {text}, up to {settings.max_text_length} tokens"]
-        parts += [f"a slow pass of {settings.slow_frames} frames beside the fast one"] * bool(settings.slow_frames)
-        parts += [f"{self.views.kept_cells} of {self.views.cells} patches"] * bool(settings.patch_dropout)
+        if settings.slow_frames:
+            parts.append(f"a slow pass of {settings.slow_frames} frames beside the fast one")
+        if settings.patch_dropout:
+            parts.append(f"{self.views.kept_cells} of {self.views.cells} patches")
         return "; ".join(parts)

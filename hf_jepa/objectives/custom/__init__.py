@@ -34,7 +34,10 @@ class CustomSettings(AugmentationSettings, ObjectiveSettings):
     @classmethod
     def in_place_of(cls, given: ObjectiveSettings) -> "CustomSettings":
         values = {"name": "custom"} | {key: value for key, value in given if given.is_set(key)}
-        if others := sorted(values.keys() - cls.model_fields.keys()) or ["name"] * (values["name"] != "custom"):
+        others = sorted(values.keys() - cls.model_fields.keys())
+        if values["name"] != "custom":
+            others.append("name")
+        if others:
             raise UsageError(f"objective.{others[0]} is for a built-in method, and this run has its own. Leave it out.")
         return cls.model_validate(values)
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ....data.rng import Draws
-from .basic import Masks, Shape
+from ...data.rng import Draws
+from .masks import Masks, Shape
 
 FAILURES_PER_CONCESSION = 20
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ....data.rng import Draws
+from ...data.rng import Draws
 
 Shape = tuple[int, int]  # rows, columns
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ....data.rng import Draws
-from ....models.positions import Grid
-from .basic import Masks, MaskSampler
+from ...data.rng import Draws
+from ...models.positions import Grid
 from .grown_blocks import BlockGroup, through_time
+from .masks import Masks, MaskSampler
 
 MAX_REDRAWS = 20
 

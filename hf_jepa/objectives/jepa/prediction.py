@@ -18,8 +18,8 @@ from ...pretrained.kinds import trained_backbone
 from ...training.objective import Clock, Loss, Objective, ParameterGroup
 from ...training.optim.ema import frozen_copy
 from ...training.optim.schedules import in_steps
-from .masked_settings import MaskedSettings
-from .sigreg import SigReg
+from ..shared.sigreg import SigReg
+from . import MaskedSettings
 
 DISTANCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "smooth_l1": F.smooth_l1_loss,

@@ -7,9 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from ....data.rng import Draws
-from ....models.positions import Grid
-from .basic import Masks
+from ...data.rng import Draws
+from ...models.positions import Grid
+from .masks import Masks
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,23 @@
-"""V-JEPA's networks, and what they are asked to predict."""
+"""V-JEPA's networks, and its batches: one view of each clip, with its masks for each group."""
+
+from dataclasses import dataclass
+
+import torch
 
 from ...backbones.settings import ModelSettings
 from ...backbones.vit.backbone import vit_config
-from ...data.loading import Batch, BatchBuilder
+from ...data.loading import Batch, BatchBuilder, Sample
+from ...data.rng import Draws
 from ...data.settings import DataSettings
 from ...data.transforms import Augmentation
+from ...models.positions import Grid
 from ...models.video_encoder import JepaVideoEncoder
 from ...models.video_predictor import JepaVideoPredictor, JepaVideoPredictorConfig
-from ..shared.masked import MaskedPrediction, Task
 from . import VJepaSettings
-from .batches import MaskedClips, mask_groups
+from .grown_blocks import BlockGroup, GrownBlocks
+from .masks import MaskSampler, RandomMasks, RectangleMasks
+from .prediction import MaskedPrediction, Task
+from .video_masks import InEveryFrame, ReferenceBlocks
 
 AS_IN_THE_ENCODER = ("image_size", "patch_size", "num_frames", "tubelet_size", "factorized", "scale_init_by_depth")
 
@@ -52,3 +60,35 @@ def _predictor_positions(settings: VJepaSettings, model: ModelSettings) -> str:
     if settings.predictor_mixer == "same" and not model.only_attends:
         return "sincos"
     return "paired_rope" if model.positions == "image" else model.positions
+
+
+@dataclass(frozen=True)
+class MaskedClips:
+    augment: Augmentation
+    groups: list[MaskSampler]
+
+    def __call__(self, samples: list[Sample], draws: Draws) -> Batch:
+        clips = self.augment([sample.image for sample in samples], draws)
+        masks = [sample_masks(draws) for sample_masks in self.groups]
+        return {
+            "images": clips,
+            "contexts": [torch.from_numpy(each.context[:, 0]) for each in masks],
+            "targets": [torch.from_numpy(each.targets) for each in masks],
+        }
+
+
+def mask_groups(settings: VJepaSettings, grid: Grid) -> list[MaskSampler]:
+    if settings.masks == "random":
+        return [RandomMasks(grid[1], settings.mask_ratio, time_steps=grid[0])]
+    if settings.masks == "rectangles":
+        rectangles = RectangleMasks(grid[1], settings.num_targets, settings.target_scale, settings.target_aspect)
+        return [InEveryFrame(grid, rectangles)]
+    durations = settings.group_durations * (len(settings.group_blocks) // len(settings.group_durations))
+    groups = [
+        BlockGroup(grid, blocks, scale, duration, settings.target_aspect)
+        for blocks, scale, duration in zip(settings.group_blocks, settings.group_scales, durations, strict=True)
+    ]
+    if settings.masks == "blocks":
+        return [GrownBlocks(group) for group in groups]
+    cuts = (settings.max_temporal_keep, settings.max_keep, settings.full_complement)
+    return [ReferenceBlocks(group, *cuts) for group in groups]

@@ -1,1 +1,0 @@
-"""Samplers of the patches that I-JEPA and V-JEPA hide and predict."""
