@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from accelerate import PartialState
 from torch import Tensor
 
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
-from ..data.copies import thumbnail
+from ..data.copies import NEARNESS, thumbnail
 from ..data.groups import check_group_column, scored_groups
 from ..data.reading import ImageReader
 from ..data.segmentation_masks import MaskFormat, check_fit
@@ -29,6 +30,8 @@ from ..pretrained.saved_model import SavedModel
 from .anomaly_data import AnomalyData
 from .options import ANOMALY_FLAGS
 from .shared import data_settings, start
+
+MAX_COMPARED = 200  # scored images, to see whether they show the good ones' scenes
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ def anomalies(
         "images": len(scores),
         "anomalies": int((scores > threshold).sum()),
     }
-    results |= {"good_images": len(bank.group_of), "image_size": ours.view.side}
+    results |= {"good_images": len(bank.group_of), "image_size": ours.view.side, "warnings": scorer.warnings}
     _say_threshold(results, len(bank.held_out))
     if path:
         outputs.write_csv(
@@ -123,12 +126,28 @@ class _Scorer:
             say(f"Note: no mask was found for {len(lacking):,} of the {len(faulty):,} faulty images, {effect}.")
 
     def _grouped(self, good: list[Item]) -> tuple[list[Item], dict[str, int]]:
-        """The readable good images, and the group of each by its name."""
-        read = [(item, thumbnail(image).numpy()) for item, image in self.read(good, "Looking for copies")]
-        table = SampleTable.of(item for item, _ in read)
-        check_group_column([table], self.read.settings)
-        groups = scored_groups([table.with_labels(())], np.array([picture for _, picture in read]), self.read.settings)
+        """The readable good images, and the group of each by its name.
+
+        A scene that comes again among the scored images is a fixed view, whose other shots a new image may rely on.
+        """
+        settings, scored = self.read.settings, self.images.scored
+        table, pictures = self._thumbnails(good)
+        check_group_column([table], settings)
+        groups, self.warnings = scored_groups([table], pictures, settings)
+        if not settings.group_column and len(set(groups)) < len(groups):
+            _, others = self._thumbnails(scored[:: 1 + len(scored) // MAX_COMPARED])
+            if _show_the_same_scenes(pictures, groups, others):
+                groups, self.warnings = np.arange(len(groups)), []
+        for warning in self.warnings:
+            say(f"Warning: {warning}")
         return list(table.items()), dict(zip(table.names(), groups.tolist(), strict=True))
+
+    def _thumbnails(self, items: list[Item]) -> tuple[SampleTable, np.ndarray]:
+        read = [
+            (item._replace(label=None), thumbnail(image).numpy())
+            for item, image in self.read(items, "Looking for copies")
+        ]
+        return SampleTable.of(item for item, _ in read), np.array([picture for _, picture in read])
 
     def bank(self, subject: DenseSubject) -> PatchBank:
         bank = PatchBank(len(self.images.good))
@@ -159,6 +178,15 @@ class _Scorer:
             check_fit(item, image.shape, (mask := self.masks.read(item)).shape)
             return mask
         return np.zeros(image.shape[1:], dtype=np.int8) if self.masks and not is_faulty else None
+
+
+def _show_the_same_scenes(good: np.ndarray, groups: np.ndarray, scored: np.ndarray) -> bool:
+    """Whether many of the `scored` thumbnails are far nearer to a good one than the good scenes are to each other."""
+    known, new = (torch.from_numpy(each).flatten(1).double() for each in (good, scored))
+    between = torch.cdist(known, known).masked_fill(torch.from_numpy(groups[:, None] == groups), torch.inf).amin(1)
+    nearest = torch.cdist(new, known, compute_mode="donot_use_mm_for_euclid_dist").amin(1)
+    nearest = nearest[nearest > 0]  # A good image that is also scored shows nothing.
+    return len(nearest) > 0 and bool(nearest.quantile(0.25) < NEARNESS * between.median())
 
 
 def _key(image: Tensor) -> bytes:

@@ -10,6 +10,7 @@ from accelerate import PartialState
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
+from ..common.settings import listed
 from ..data.settings import OFF, DataSettings
 from ..data.sources.source import Source, Split
 from ..data.table import SampleTable
@@ -35,7 +36,7 @@ from ..pretrained.video_encoder import VideoEncoder, VideoViews
 from .baselines import baselines_of
 from .evaluate_masks import masked_splits, score_masks
 from .labelled_data import check_cross_validation, check_labels, first_images, open_labelled_sources, train_and_test
-from .options import EVAL_FLAGS, POOLINGS, SEGMENT
+from .options import EVAL_FLAGS, POOLINGS, PREDICT_FLAGS, SEGMENT
 from .shared import data_settings, features_folder, start
 
 
@@ -85,6 +86,8 @@ def evaluate(
     outputs = Outputs()
     json_path = None if json is None else outputs.add_scores(json)
     settings = data_settings(data_options, EVAL_FLAGS)
+    if settings.changed(["holdout_seed"]) and not settings.holdout:
+        raise UsageError("data.holdout_seed has no effect without data.holdout.")
     device, workers = start(batch_size, num_workers)
     video_views = VideoViews(clips, crops, num_frames)
     saved = SavedModel.find(model)
@@ -140,6 +143,14 @@ def evaluate(
             smallest = min(each.image_size for model in models for each in model.encoders.values())
             models.insert(0, Baseline.of(saved, encoder, asked_pooling, 0 if image_size else smallest))
         results = _score_probes(encoder, extract, chosen, splits, models, amounts)
+        if "recommendation" in results:
+            given = {
+                f"data.{key}": value
+                for key, value in data_options.items()
+                if f"data.{key}" in PREDICT_FLAGS and value is not None
+            }
+            flags = [str(word) for key, value in given.items() for word in (f"--{key}", *listed(value))]
+            results["recommendation"]["command"] = predict_command(results, saved.name, flags)
     if masked and PartialState().is_main_process:
         results = merged(results, score_masks(encoder, *masked, others, image_size))
     if json_path:
@@ -189,7 +200,6 @@ def _score_probes(
     results = {"image_size": encoder.image_size, **results, "warnings": stored.warnings}
     if models:
         results["recommendation"] = recommendation(results)
-        results["recommendation"]["command"] = predict_command(results, models[0].saved.name)
     return results
 
 

@@ -41,7 +41,6 @@ from .saved_classifier import NewClassifier
 from .shared import data_settings, features_folder, open_source, sample_name
 
 TAG_SEPARATOR, NO_TAGS = ";", "[]"
-NAMED_CLASSES = 5
 
 
 @dataclass(frozen=True)
@@ -97,9 +96,7 @@ def predict(
         targets, layer, expected = _fit(labelled, frozen, may_choose=pooling in (None, "auto") and not classifier)
         head = layer
         if classifier and PartialState().is_main_process:
-            classifier.write(
-                targets, layer, " ".join([_expectation(expected), *recall_lines(without_local_names(expected))])
-            )
+            classifier.write(targets, layer, " ".join(_in_words(without_local_names(expected))))
 
     ids, labels, confidences = list[str | int](), list[Any](), list[float]()
     for columns, features in frozen.batches(splits):
@@ -183,12 +180,7 @@ def _fit(labelled: Split, frozen: FrozenModel, may_choose: bool) -> tuple[Target
     if has_choice:
         frozen.pooling = expected["pooling"]
         frozen.extractor = replace(frozen.extractor, pooling=frozen.pooling)
-    for line in [
-        _expectation(expected),
-        *recall_lines(expected),
-        *(f"Warning: {each}" for each in expected["warnings"]),
-    ]:
-        say(line)
+    say("\n".join(_in_words(expected)))
     return targets, layer, expected
 
 
@@ -201,22 +193,24 @@ def _for_choosing(rows: LabelledFeatures) -> Splits:
 def _expected(fit: LinearFit, stored: StoredSplits) -> dict[str, Any]:
     """The cross-validated scores, with their warnings."""
     scored, targets = fit.held_out, stored.targets
-    metric, warnings = METRICS[targets.label_type], []
+    metric, warnings = METRICS[targets.label_type], list(stored.warnings)
     scores = metric.scores(metric.name, fit.predictions, scored.labels, scored.groups, len(scored) == stored.sizes[0])
     expected: dict[str, Any] = {"metric": metric.name, **reported(scores, [metric.name])}
     expected |= {"interval": interval_of(scores, metric.name, len(scored)), "chance": metric.chance(scored.labels)}
     expected |= {"train_images": stored.sizes[0], "train_groups": stored.queries.group_count}
     if expected["interval"][0] <= expected["chance"]:
-        warnings.append("The model is not clearly better than that. Label more samples, or try another encoder.")
+        warnings.append("The model is not clearly better than guessing. Label more samples, or try another encoder.")
     if targets.label_type == "multiclass":
         names = [targets.names[label] for label in scored.labels]
         expected["recall"] = {"linear": recalls(fit.predictions == scored.labels, names)}
         counts = Counter(label for label, _ in set(zip(stored.queries.labels, stored.queries.groups, strict=True)))
-        if rare := sorted(str(name) for name, count in counts.items() if count < FOLDS):
-            warnings.append(
-                f"Some classes have fewer than {FOLDS} samples or groups, such as {', '.join(rare[:NAMED_CLASSES])}."
-            )
+        if rare := sum(count < FOLDS for count in counts.values()):
+            warnings.append(f"{rare:,} classes have fewer than {FOLDS} samples or groups.")
     return expected | {"warnings": warnings}
+
+
+def _in_words(expected: dict[str, Any]) -> list[str]:
+    return [_expectation(expected), *recall_lines(expected), *(f"Warning: {each}" for each in expected["warnings"])]
 
 
 def _expectation(expected: dict[str, Any]) -> str:

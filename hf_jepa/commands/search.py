@@ -75,6 +75,8 @@ def search(
     settings = data_settings(data_options, SEARCH_FLAGS)
     settings.label_column = OFF
     frozen = FrozenModel.find(model, settings, pooling, image_size, batch_size, num_workers, views)
+    if gallery and (gallery.spec or like is not None):
+        _check_spec(gallery, frozen)
     splits = None if gallery else splits_to_embed(open_source(data, settings, outputs), settings)
     queries = None if like is None else _embed_queries(like, frozen, gallery, outputs)
 
@@ -104,8 +106,6 @@ def _embed_queries(
     are_places = all(isinstance(each, str | os.PathLike) for each in given)
     if not given:
         raise UsageError("like is empty. To find near-duplicates, leave it out.")
-    if gallery:
-        _check_spec(gallery, frozen)
     settings = frozen.settings.model_copy(update={"image_column": None, "root": None})
     ids, features = list[str | int](), []
     for place in given if are_places else [like]:
@@ -144,6 +144,8 @@ def _check_spec(gallery: FeatureFile, frozen: FrozenModel) -> None:
         raise UsageError(f"{gallery.path} was not made by {frozen.saved.name}. Give the model that `embed` had.")
     elif flags := gallery.spec.differing_flags(now):
         raise UsageError(f"{gallery.path} was made with another {flags[0]}. Leave --{flags[0]} out.")
+    elif gallery.spec.reading is None and gallery.spec.pooling != "aligned":
+        say(f"Warning: {gallery.path} does not say how its pixels were read. Give the `data.*` flags that `embed` had.")
 
 
 def _nearest(gallery: FeatureFile, ids: list[str | int], queries: Tensor, top: int) -> list[Match]:

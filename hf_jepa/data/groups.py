@@ -6,13 +6,15 @@ import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..common.errors import UsageError
-from .copies import copy_sets, thumbnail
+from .copies import find_copies, thumbnail
 from .formats import UnreadableImage
 from .reading import ImageReader, as_unreadable
 from .rng import Purpose, generator
@@ -23,15 +25,22 @@ from .video.frames import in_natural_order
 MIN_CLIPS, MIN_UNNAMED_CLIPS = 3, 12
 MAX_SEARCHED_FOR_COPIES = 200_000
 GLANCE_BYTES = 4096
+FRAMES_COMPARED, FRAME_NEARNESS = 24, 0.8
+FEW_GROUPS = 5  # to a class
 MAX_DECODED, MAX_DECODED_BYTES, LEAST_DECODED_SIDE = 5000, 10**9, 32  # to find near copies before a holdout
 NOTABLE_LEAK, MOST_LEFT_OUT = 0.02, 0.9  # shares of a test split
 
 
-def groups_of(table: SampleTable, settings: DataSettings, copies: list[list[int]] | None = None) -> np.ndarray:
+def groups_of(
+    table: SampleTable,
+    settings: DataSettings,
+    copies: list[list[int]] | None = None,
+    thumbnails: np.ndarray | None = None,
+) -> np.ndarray:
     """Number each row's group: by `data.group_column`, or else by its video and its clip's folder, and by its copies.
 
-    `copies` are lists of rows, from `copy_sets`. Without them, only files with the same bytes are copies. Groups are
-    numbered by their first rows, so a table without any has the groups 0, 1, 2 and so on.
+    `copies` are lists of rows. Without them, only files with the same bytes are copies. Groups are numbered by their
+    first rows, so a table without any has the groups 0, 1, 2 and so on.
     """
     if settings.group_column == OFF:
         return np.arange(len(table))
@@ -39,32 +48,59 @@ def groups_of(table: SampleTable, settings: DataSettings, copies: list[list[int]
     if settings.group_column:
         links = [table.columns["group"].tolist()]
     elif not settings.is_video:
-        links.append(_clip_folders(table, settings.has_classes))
+        thumbnail_of = partial(_decoded_thumbnail, table, settings) if thumbnails is None else thumbnails.__getitem__
+        links.append(_clip_folders(table, settings.has_classes, thumbnail_of))
     if copies is None and len(table) <= MAX_SEARCHED_FOR_COPIES:
         links.append(_contents(table))
     return _connected(len(table), links, copies or [])
 
 
-def scored_groups(parts: Sequence[SampleTable], thumbnails: np.ndarray, settings: DataSettings) -> np.ndarray:
-    """The group of each row of a training table and any test table. The numbers do not depend on the rows' order."""
+def scored_groups(
+    parts: Sequence[SampleTable], thumbnails: np.ndarray, settings: DataSettings
+) -> tuple[np.ndarray, list[str]]:
+    """The group of each row of a training table and any test table. The numbers do not depend on the rows' order.
+
+    Pixels cannot show whether a few scenes will come again. If there is no test table, a warning says what is assumed.
+    """
     table = SampleTable.joined(parts, [str(number) for number in range(len(parts))])
+    if settings.group_column == OFF:
+        return np.argsort(_by_name(table)), []
     order = _by_name(table)
-    table = table.take(order)
-    copies = [] if settings.group_column == OFF else copy_sets(thumbnails[order], _classes(table, settings))
-    return groups_of(table, settings, copies)[np.argsort(order)]
+    table, thumbnails, noun = table.take(order), thumbnails[order], settings.noun
+    copies = find_copies(thumbnails, classes := _classes(table, settings))
+    groups, warnings = groups_of(table, settings, copies.sets, thumbnails), []
+    count, needed = len(np.unique(groups)), FEW_GROUPS * max(2, len(np.unique(classes)))
+    if settings.group_column:
+        if blank := table.columns["group"][order < len(parts[0])].tolist().count(None):
+            warnings.append(f"{blank:,} {noun} have nothing in data.group_column, and each counts as a group.")
+    elif len(parts) == 1 and count < min(needed, len(table) / 2):
+        warnings.append(
+            f"The {len(table):,} {noun} show only {count:,} scenes, and what is measured holds for new scenes. If the "
+            f"same scenes will come again, pass --data.group_column {OFF}."
+        )
+    elif len(parts) == 1 and len(copies.in_kinds) > len(table) / 2 and count > len(table) / 2:
+        warnings.append(
+            f"Most {noun} repeat a few scenes, and what is measured holds only for those. For new scenes, name a "
+            "--data.group_column."
+        )
+    return groups[np.argsort(order)], warnings
 
 
-def without_leaks(train_groups: np.ndarray, test_groups: np.ndarray, noun: str) -> tuple[np.ndarray, list[str]]:
+def without_leaks(
+    train_groups: np.ndarray, test_groups: np.ndarray, test: SampleTable, settings: DataSettings
+) -> tuple[np.ndarray, list[str]]:
     """The test rows to score, and a warning if many share a group with a training row."""
     leaks = np.isin(test_groups, train_groups)
-    if leaks.sum() <= NOTABLE_LEAK * len(leaks):
+    noun, lost = settings.noun, test.class_names() - test.take(np.flatnonzero(~leaks)).class_names()
+    lost_classes = f" That leaves nothing of {len(lost):,} classes." if lost and settings.has_classes else ""
+    if leaks.sum() <= NOTABLE_LEAK * len(leaks) and not lost_classes:
         return np.flatnonzero(~leaks), []
     found = f"{leaks.sum():,} of the {len(leaks):,} test {noun} are copies of training {noun}, or of their groups"
     if leaks.mean() > MOST_LEFT_OUT:
         return np.arange(len(leaks)), [
             f"{found}. Too few others are left, so the scores include them and are too high."
         ]
-    return np.flatnonzero(~leaks), [f"{found}, and are left out of the scores. See --data.group_column."]
+    return np.flatnonzero(~leaks), [f"{found}, and are left out of the scores.{lost_classes} See --data.group_column."]
 
 
 def check_group_column(tables: Iterable[SampleTable], settings: DataSettings) -> None:
@@ -126,9 +162,9 @@ def _named_groups(table: SampleTable, settings: DataSettings) -> np.ndarray:
     return groups.ids
 
 
-def _by_name(table: SampleTable) -> list[int]:
+def _by_name(table: SampleTable) -> np.ndarray:
     names = [f"{id}{span or ''}" for id, span in zip(table.columns["id"], table.columns["span"], strict=True)]
-    return sorted(range(len(table)), key=lambda row: in_natural_order(names[row]))
+    return np.array(sorted(range(len(table)), key=lambda row: in_natural_order(names[row])), dtype=np.int64)
 
 
 def _classes(table: SampleTable, settings: DataSettings) -> np.ndarray:
@@ -145,24 +181,28 @@ def _spread_evenly(classes: np.ndarray) -> np.ndarray:
 
 
 def _near_copies(table: SampleTable, settings: DataSettings) -> list[list[int]] | None:
-    """The `copy_sets` among local images. None if they are too many to decode before the work begins."""
+    """The copies among local images. None if they are too many to decode before the work begins."""
     if settings.is_video or table.is_costly_to_describe or len(table) > MAX_DECODED:
         return None
     files = list(filter(None, table.files()))
     if any("://" in file for file in files) or sum(map(_size, files)) > MAX_DECODED_BYTES:
         return None
-    reader, thumbnails = ImageReader(settings), {}
-    for row in _by_name(table):
-        with suppress(UnreadableImage):  # It is reported when it is read as data.
-            pixels = np.ma.filled(reader.stored_pixels(table.item(row), LEAST_DECODED_SIDE)[..., :3], 0).astype(
-                np.float32
-            )
-            thumbnails[row] = thumbnail(torch.from_numpy(pixels).permute(2, 0, 1))[
-                [0, pixels.shape[2] // 2, -1]
-            ].numpy()
+    thumbnails = {
+        row: each for row in _by_name(table) if (each := _decoded_thumbnail(table, settings, row)) is not None
+    }
     rows = np.array(list(thumbnails), dtype=np.int64)
-    found = copy_sets(np.array(list(thumbnails.values())), _classes(table, settings)[rows])
-    return [rows[own].tolist() for own in found]
+    found = find_copies(np.array(list(thumbnails.values())), _classes(table, settings)[rows])
+    return [rows[own].tolist() for own in found.sets]
+
+
+def _decoded_thumbnail(table: SampleTable, settings: DataSettings, row: int) -> np.ndarray | None:
+    """A thumbnail of three channels, however many the image has."""
+    with suppress(UnreadableImage):  # It is reported when it is read as data.
+        pixels = np.ma.filled(ImageReader(settings).stored_pixels(table.item(row), LEAST_DECODED_SIDE)[..., :3], 0)
+        return thumbnail(torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1))[
+            [0, pixels.shape[2] // 2, -1]
+        ].numpy()
+    return None
 
 
 def _size(file: str) -> int:
@@ -196,7 +236,7 @@ def _connected(rows: int, links: Iterable[list[Hashable]], sets: Iterable[list[i
     return np.array([leader(row) for row in range(rows)], dtype=np.int64)
 
 
-def _clip_folders(table: SampleTable, has_classes: bool) -> list[Hashable]:
+def _clip_folders(table: SampleTable, has_classes: bool, thumbnail_of: Callable[[int], Any]) -> list[Hashable]:
     """Each image's folder, if that holds frames: its names differ only by a number, and it is no class's folder.
 
     Without classes to show that, the folder must be numbered, or the word "frame" must be in the path.
@@ -221,7 +261,24 @@ def _clip_folders(table: SampleTable, has_classes: bool) -> list[Hashable]:
     in_batches = 2 * sum(count < (2 if are_named else MIN_CLIPS) for count in by_class) > len(by_class)
     if in_batches or len(clips) < (MIN_CLIPS if are_named or by_class else MIN_UNNAMED_CLIPS):
         return []
-    return [folder if folder in clips else None for folder, _, _ in paths]
+    keys: list[Hashable] = [folder if folder in clips else None for folder, _, _ in paths]
+    return keys if are_named or _look_like_frames(keys, table.all_labels(), thumbnail_of) else []
+
+
+def _look_like_frames(folders: list[Hashable], labels: list[str | None], thumbnail_of: Callable[[int], Any]) -> bool:
+    """Whether an image is nearer to the next in its folder than to one of its class in another folder."""
+    random, ratios = generator(0, Purpose.SUBSET), []
+    rows = [row for row in range(len(folders) - 1) if folders[row] and folders[row] == folders[row + 1]]
+    for row in random.permutation(rows)[:FRAMES_COMPARED].tolist():
+        others = [
+            other for other in random.choice(rows, min(len(rows), 1000)).tolist() if folders[other] != folders[row]
+        ]
+        others = [other for other in others if labels[other] == labels[row]] or others
+        pictures = [thumbnail_of(each) for each in (row, row + 1, *others[:1])]
+        if others and all(picture is not None for picture in pictures):
+            near, far = (np.linalg.norm(pictures[0] - picture) for picture in pictures[1:])
+            ratios.append(near / (far or 1))
+    return bool(ratios and np.median(ratios) < FRAME_NEARNESS)
 
 
 def _contents(table: SampleTable) -> list[Hashable]:

@@ -67,9 +67,9 @@ def method_of(model: dict[str, Any]) -> dict[str, Any]:
     return next(iter(model["methods"].values()))
 
 
-def predict_command(results: dict[str, Any], own_name: str) -> str:
+def predict_command(results: dict[str, Any], own_name: str, data_flags: list[str]) -> str:
     """The command that uses the recommended model in the form in which it was scored."""
     name = results["recommendation"]["model"]
     method = method_of(results["baselines"]["models"][name] if name else results)
-    flags = f"--pooling {method['pooling']} --image_size {method['image_size']}"
-    return f"hf-jepa predict {shlex.quote(name or own_name)} DATA --train LABELLED {flags}"
+    form = ["--pooling", method["pooling"], "--image_size", str(method["image_size"])]
+    return shlex.join(["hf-jepa", "predict", name or own_name, "DATA", "--train", "LABELLED", *form, *data_flags])

@@ -20,7 +20,7 @@ def folders(names):
 
 
 def clips(root):
-    return distinct(root, [f"{'ab'[clip % 2]}/take {clip}/{frame}.png" for clip in range(10) for frame in range(4)])
+    return distinct(root, [f"{'ab'[clip % 2]}/clip {clip}/{frame}.png" for clip in range(10) for frame in range(4)])
 
 
 @pytest.mark.parametrize("seed", range(3))

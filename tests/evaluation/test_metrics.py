@@ -10,7 +10,8 @@ from sklearn import linear_model, metrics, multiclass, preprocessing
 from hf_jepa import evaluate
 from hf_jepa.evaluation.features.labelled_features import LabelledFeatures
 from hf_jepa.evaluation.metrics import METRICS
-from hf_jepa.evaluation.probes.linear_models import LinearClassifier, Ridge
+from hf_jepa.evaluation.probes.linear import fit_linear
+from hf_jepa.evaluation.probes.linear_models import LinearClassifier
 from tests.backbones.makers import adapting, save_parent
 from tests.helpers import run_command, train_tiny
 from tests.labelled import write_parts
@@ -53,7 +54,7 @@ def test_ridge_is_as_good_as_scikit_learns_search(width):
     ).astype("f4")
     values = 5000 + features[:, :8].sum(1, keepdims=True) + 2 * random.normal(size=(280, 1))
     rows = LabelledFeatures.of(features, values)
-    ours = Ridge(rows.take(np.arange(80))).fit().outputs(rows.take(np.arange(80, 280)))
+    ours = fit_linear(rows.take(np.arange(80))).model.outputs(rows.take(np.arange(80, 280)))
     scaled = preprocessing.StandardScaler().fit(features[:80]).transform(features)
     theirs = linear_model.RidgeCV(np.logspace(-2, 5, 30)).fit(scaled[:80], values[:80]).score(scaled[80:], values[80:])
     assert metrics.r2_score(values[80:], ours) == pytest.approx(theirs, abs=0.02) and theirs > 0.5
@@ -87,7 +88,7 @@ def test_eval_scores_them_beside_every_baseline(column, heading, finished_run, t
 def test_a_run_is_scored_and_guarded_by_them(column, words, tmp_path):
     _, table = write_parts(tmp_path)
     save_parent(tmp_path / "parent", "dinov2")
-    settings = {"data.label_column": column, "objective.keep_parent_if_better": True, "learning_rate": 1.0}
+    settings = {"data.label_column": column, "objective.keep_parent_if_better": True, "learning_rate": 5.0}
     run = train_tiny(table, tmp_path / "run", adapting(tmp_path / "parent", settings))
     results = json.loads((run / "results.json").read_text())
     assert results["is_the_parent"] and words in results["verdict"]

@@ -88,7 +88,10 @@ class EvalSubset:
             self._features[self.pixels] = map_views(pixel_features, small, batch_size)[self.order]
 
         labels = [item.label for item in self.items]
-        self.targets = Targets.of(reader.settings.label_type, labels[: self.sizes[0]] if has_classes else labels)
+        self.targets = Targets.of(
+            reader.settings.label_type,
+            sorted(map(str, labels[: self.sizes[0]])) if has_classes and self.has_labels else labels,
+        )
         self.labels = self.targets.encode(labels)
         if has_classes and self.has_held_out and (self.labels[-self.query_count :] < 0).all():
             raise UsageError(
@@ -102,10 +105,11 @@ class EvalSubset:
     def _keep_groups_apart(self, bank: list[Item], given: list[Item], pictures: Tensor) -> None:
         """Leave out the held-out samples that leak, or if none were given, make the queries of whole groups."""
         parts = [SampleTable.of(part) for part in (bank, given) if part]
-        groups = scored_groups(parts, pictures.numpy(), self.reader.settings)
+        groups, self.warnings = scored_groups(parts, pictures.numpy(), self.reader.settings)
         if given:
             fitted, tested = np.split(groups, [len(bank)])
-            scored, self.warnings = without_leaks(fitted, tested, self.reader.settings.noun)
+            scored, warnings = without_leaks(fitted, tested, parts[1], self.reader.settings)
+            self.warnings += warnings
             self.order, self.query_count = np.concatenate([np.arange(len(bank)), len(bank) + scored]), len(scored)
             self.leaks = int(np.isin(tested, fitted).sum())
         elif not self.is_cross_validated:

@@ -78,11 +78,13 @@ class StoredSplits:
             )
 
         pictures = np.concatenate([part.features[thumbnails] for part in parts])
-        self.groups = np.split(scored_groups([part.rows for part in parts], pictures, settings), [len(fitted)])
+        groups, self.warnings = scored_groups([part.rows for part in parts], pictures, settings)
+        self.groups = np.split(groups, [len(fitted)])
         self.leaks = int(np.isin(self.groups[1], self.groups[0]).sum())
-        self.scored, self.warnings = without_leaks(self.groups[0], self.groups[1], settings.noun)
         self.queries = Queries([*fitted], self.groups[0], True)
         if test:
+            self.scored, warnings = without_leaks(self.groups[0], self.groups[1], test.rows, settings)
+            self.warnings += warnings
             self.queries = Queries([tested[row] for row in self.scored], self.groups[1][self.scored], False)
         self.sizes = len(fitted), len(self.queries.labels)
         groups_of_class = Counter(label for label, _ in set(zip(fitted, self.groups[0], strict=True)))

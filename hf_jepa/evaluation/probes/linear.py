@@ -12,6 +12,7 @@ from .probe import Probe
 
 # As scikit-learn's C: the inverse of the L2 penalty, relative to the summed loss.
 STRENGTHS = (1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0, 100.0)
+RIDGE_PENALTIES = torch.logspace(-4, 4, 33)
 MAX_FOR_ALL_FOLDS = 2000  # With more rows, one fold is enough to score on.
 NOTABLE_RISE = 0.01  # in the held-out loss, at which the search for the penalty ends
 
@@ -27,13 +28,11 @@ class LinearProbe(Probe):
     ignores_centering = takes_any_labels = True
 
     def protocol(self) -> str:
-        if self.label_type == "regression":
-            return "ridge regression on standardised features, the L2 penalty chosen by generalised cross-validation"
-        return "logistic regression on standardised features, the L2 penalty chosen on held-out training images"
+        kind = "ridge" if self.label_type == "regression" else "logistic"
+        return f"{kind} regression on standardised features, the L2 penalty chosen on held-out training images"
 
     def predict(self, train: LabelledFeatures, test: LabelledFeatures) -> np.ndarray:
-        model = Ridge(train).fit() if train.label_type == "regression" else fit_linear(train).model
-        return _decided(model.outputs(test), test)
+        return _decided(fit_linear(train).model.outputs(test), test)
 
     def cross_predict(self, rows: LabelledFeatures) -> np.ndarray:
         return fit_linear(rows, FOLDS).predictions
@@ -45,10 +44,12 @@ def fit_linear(rows: LabelledFeatures, folds: int | None = None) -> LinearFit:
     held_out = fold_of[:, None] == np.unique(fold_of)[: folds or (FOLDS if len(rows) <= MAX_FOR_ALL_FOLDS else 1)]
     scored = rows.take(held_out.any(axis=1))
     if rows.label_type == "regression":
-        numbers = np.zeros_like(rows.labels)
+        numbers = np.zeros((len(rows), len(RIDGE_PENALTIES)))
         for own in held_out.T:
-            numbers[own] = Ridge(rows.take(~own)).fit().outputs(rows.take(own))
-        return LinearFit(Ridge(rows).fit(), scored, numbers[held_out.any(axis=1)])
+            numbers[own] = Ridge(rows.take(~own)).fit(RIDGE_PENALTIES).outputs(rows.take(own))
+        numbers = numbers[held_out.any(axis=1)]
+        chosen = [int(np.square(numbers - scored.labels).sum(axis=0).argmin())]
+        return LinearFit(Ridge(rows).fit(RIDGE_PENALTIES[chosen]), scored, numbers[:, chosen])
 
     # A class that lies in one fold is unknown to it, and would outweigh all others.
     folds_of_class = np.bincount(np.unique(rows.strata * FOLDS + fold_of) // FOLDS)

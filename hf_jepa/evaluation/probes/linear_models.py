@@ -18,7 +18,6 @@ MAX_CACHED_VALUES = 250_000_000
 MAX_AXES_IN_DOUBLE = 2000  # More are raw pixels, whose decomposition would take half a gigabyte.
 LEAST_VARIANCE = 1e-7  # of an axis, to the largest; below it lies only rounding error
 USUAL_CURVATURE = 0.02  # of the loss along a logit
-RIDGE_PENALTIES = torch.logspace(-4, 4, 33, dtype=torch.float64)  # as multiples of the number of rows
 
 
 class LinearModel:
@@ -141,22 +140,24 @@ class LinearClassifier(LinearModel):
 
 
 class Ridge(LinearModel):
-    """Least squares, with the L2 penalty that generalised cross-validation finds best."""
+    """Least squares with an L2 penalty."""
 
-    def fit(self) -> "Ridge":
-        count, mean = len(self.rows), float(self.rows.labels.mean())
-        centred, start = torch.from_numpy(self.rows.labels - mean), 0
-        moment = centred.new_zeros(len(self.mean), 1)
-        for features, _ in self._standardised():
-            moment += features.cpu().double().T @ centred[start : start + len(features)]
-            start += len(features)
-        axes, squares = self.axes.cpu().double(), count * self.variances.cpu().double()[:, None]
-        parts, penalties = axes.T @ moment, count * RIDGE_PENALTIES
-        kept = squares / (squares + penalties)  # (axes, penalties)
-        residual = centred.square().sum() - (parts.square() / squares * kept * (2 - kept)).sum(0)
-        best = (residual / (count - 1 - kept.sum(0)).clamp(min=1e-9).square()).argmin()
-        self.weight.copy_(axes @ (parts / (squares + penalties[best])))
+    def __init__(self, rows: LabelledFeatures) -> None:
+        super().__init__(rows)
+        mean = float(rows.labels.mean())
+        centred = (
+            torch.from_numpy(rows.labels - mean)
+            .float()
+            .to(rows.device)
+            .split([len(labels) for _, labels in rows.chunks()])
+        )
+        moments = (features.T @ labels for (features, _), labels in zip(self._standardised(), centred, strict=True))
+        self.covariances = self.axes.T @ torch.stack(list(moments)).sum(0) / len(rows)
         self.bias.fill_(mean)
+
+    def fit(self, penalties: Tensor) -> "Ridge":
+        """Give the model an output for each of `penalties`, which are relative to the mean loss."""
+        self.weight = self.axes @ (self.covariances / (self.variances[:, None] + penalties.to(self.variances)))
         return self
 
 
