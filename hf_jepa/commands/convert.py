@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import ModelCardData
 from torch import Tensor
 
 from ..backbones.settings import SIZES, check_heads
@@ -14,8 +13,8 @@ from ..common.errors import UsageError
 from ..common.outputs import Outputs
 from ..common.processes import on_main_process
 from ..data.settings import DataSettings
+from ..hub.card import card_text, short_body
 from ..hub.files import CARD_FILE, CONFIG_FILE, MODEL_PLACEHOLDER
-from ..hub.lineage import lineage_metadata
 from ..hub.usage import Readout
 from ..models import layouts
 from ..models.encoder import JepaEncoder, JepaEncoderConfig
@@ -33,34 +32,6 @@ from .shared import start
 
 ENCODER_KEYS = {"target": "target_encoder", "student": "encoder"}
 REFERENCE_SIZES = ("tiny", "small", "base", "large", "huge", "giant")  # those that the other code bases share with us
-CARD = """\
----
-{metadata}
----
-
-# I-JEPA image encoder
-
-The {encoder} encoder of an [I-JEPA](https://arxiv.org/abs/2301.08243) training checkpoint, converted by hf_jepa.
-
-```python
-{usage}
-```
-"""
-
-
-OWN_CARD = """\
----
-{metadata}
----
-
-# Weights of a checkpoint
-
-Step {step:,} of an hf_jepa run with the objective `{objective}`. These weights have not been scored. {terms}
-
-```python
-{usage}
-```
-"""
 
 
 def convert(checkpoint: Path, out: Path, encoder_name: str, heads: int | None, licence: str) -> None:
@@ -94,15 +65,11 @@ def _convert_ours(folder: Path, staging: Path, licence: str) -> str:
         export_tokenizer(staging, tokenizer_files, export.data.is_video)
     licence = recipe.hub_license if licence == "unknown" else licence
     sources = [source for source in (record.lineage, record.teacher_lineage, objective.text_lineage) if source]
-    card = OWN_CARD.format(
-        terms=" ".join(source.terms() for source in sources if source.licences),
-        metadata=ModelCardData(
-            library_name="transformers", license=licence, **lineage_metadata(sources, licence)
-        ).to_yaml(),
-        step=checkpoint.step,
-        objective=objective.name,
-        usage=export.usage(MODEL_PLACEHOLDER, is_classifier=False),
-    )
+    terms = " ".join(source.terms() for source in sources if source.licences)
+    origin = f"Step {checkpoint.step:,} of an hf_jepa run with the objective `{objective.name}`."
+    usage = export.usage(MODEL_PLACEHOLDER, is_classifier=False)
+    body = short_body(f"{origin} These weights have not been scored. {terms}", usage)
+    card = card_text("Weights of a checkpoint", body, licence, sources)
     (staging / CARD_FILE).write_text(card, encoding="utf-8")
     return f"the weights of step {checkpoint.step:,} (licence: {licence})"
 
@@ -120,12 +87,13 @@ def _convert_reference(checkpoint: Path, staging: Path, encoder_name: str, heads
         models["predictor"] = _predictor(_tensors(stored, "predictor"), config, f"predictor in {checkpoint}")
     statistics = {name: REFERENCE_BEHAVIOUR[f"data.{name}"] for name in ("image_mean", "image_std")}
     data = DataSettings.model_validate(statistics)
-    metadata = ModelCardData(library_name="transformers", pipeline_tag="image-feature-extraction", license=licence)
     usage = exported_kind(models).usage(MODEL_PLACEHOLDER, data, Readout(config.image_size))
 
     export_models(models, staging, Progress().run_id, "ijepa")
     export_processor(staging, config.image_size, data)
-    card = CARD.format(metadata=metadata.to_yaml(), encoder=encoder_name, usage=usage)
+    origin = f"The {encoder_name} encoder of an [I-JEPA](https://arxiv.org/abs/2301.08243) training checkpoint"
+    body = short_body(f"{origin}, converted by hf_jepa.", usage)
+    card = card_text("I-JEPA image encoder", body, licence, pipeline_tag="image-feature-extraction")
     (staging / CARD_FILE).write_text(card, encoding="utf-8")
     return (
         f"the {encoder_name} encoder ({config.hidden_size} wide, {config.num_hidden_layers} deep, "

@@ -3,35 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import ModelCardData
-
 from ..common.console import say
 from ..common.errors import JepaError
 from ..common.outputs import Outputs
+from ..hub.card import card_text, short_body
 from ..hub.files import CARD_FILE, CONFIG_FILE, MODEL_PLACEHOLDER
-from ..hub.lineage import Lineage, lineage_metadata
+from ..hub.lineage import Lineage
 from ..pretrained.export import export_processor
 from ..pretrained.feature_maps import difference, write_backbone
 from ..pretrained.saved_model import SavedModel
 
 LARGEST_ERROR = 1e-3  # as a share of the largest feature
-CARD = """\
----
-{metadata}
----
-
-# Image backbone
-
-{lineage} hf_jepa wrote it as a stock `{name}`.
-
-```python
-{usage}
-```
-
-## Licence
-
-{terms}
-"""
 USAGE = """\
 name = {model}
 
@@ -50,17 +32,10 @@ def export_backbone(saved: SavedModel, outputs: Outputs, folder: Path, image_siz
         if not error <= LARGEST_ERROR * largest:
             raise JepaError(f"The backbone's features differ from the model's by {error:.2g}, so it was not written.")
         export_processor(staging, encoder.image_size, encoder.prepare.as_settings())
-        metadata = ModelCardData(
-            library_name="transformers", license=lineage.licence, **lineage_metadata([lineage], lineage.licence)
-        )
         name = type(backbone).__name__
-        card = CARD.format(
-            metadata=metadata.to_yaml(),
-            lineage=lineage.sentence("Its weights come from"),
-            name=name,
-            usage=USAGE.format(model=MODEL_PLACEHOLDER, loading=loading, channels=list(backbone.channels)),
-            terms=lineage.terms(),
-        )
+        introduction = f"{lineage.sentence('Its weights come from')} hf_jepa wrote it as a stock `{name}`."
+        usage = USAGE.format(model=MODEL_PLACEHOLDER, loading=loading, channels=list(backbone.channels))
+        card = card_text("Image backbone", short_body(introduction, usage, lineage.terms()), lineage.licence, [lineage])
         (staging / CARD_FILE).write_text(card, encoding="utf-8")
     say(f"Wrote a {name} to {folder}, and how to load it in {CARD_FILE}.")
     say(f"Largest difference between its last feature map and the model's: {error:.1e}")

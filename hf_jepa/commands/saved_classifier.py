@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import ModelCardData
 from torch import Tensor, nn
 
 from ..common.console import say
@@ -14,8 +13,8 @@ from ..common.errors import UsageError
 from ..common.outputs import Outputs
 from ..data.targets import Targets
 from ..evaluation.evaluator import Subject
+from ..hub.card import card_text, short_body
 from ..hub.files import CARD_FILE, CONFIG_FILE, LABEL_TYPE_KEY, MODEL_PLACEHOLDER
-from ..hub.lineage import lineage_metadata
 from ..hub.usage import Readout
 from ..pretrained.export import export_models, export_processor
 from ..pretrained.heads import head_config, last_layers
@@ -23,24 +22,6 @@ from ..pretrained.kinds import exported_kind, trained_backbone
 from ..pretrained.parent import Parent
 from ..training.progress import Progress
 from .frozen_model import FrozenModel
-
-CARD = """\
----
-{metadata}
----
-
-# Image classifier
-
-A linear layer on a frozen encoder, fitted by hf_jepa. {lineage} {expectation}
-
-```python
-{usage}
-```
-
-## Licence
-
-{terms} The terms of the training data may apply as well.
-"""
 
 
 @dataclass
@@ -100,19 +81,14 @@ class NewClassifier:
         layer.bias.copy_(fitted.bias)
         models, data, readout = {"": classifier}, encoder.prepare.as_settings(), Readout(encoder.image_size)
         data.label_type = targets.label_type
-        metadata = ModelCardData(
-            library_name="transformers",
-            pipeline_tag="image-classification",
-            license=lineage.licence,
-            tags=["hf_jepa"],
-            **lineage_metadata([lineage], lineage.licence),
+        origin = lineage.sentence("The encoder is")
+        body = short_body(
+            f"A linear layer on a frozen encoder, fitted by hf_jepa. {origin} {expectation}",
+            exported_kind(models).usage(MODEL_PLACEHOLDER, data, readout, is_classifier=True),
+            f"{lineage.terms()} The terms of the training data may apply as well.",
         )
-        card = CARD.format(
-            metadata=metadata.to_yaml(),
-            lineage=lineage.sentence("The encoder is"),
-            expectation=expectation,
-            usage=exported_kind(models).usage(MODEL_PLACEHOLDER, data, readout, is_classifier=True),
-            terms=lineage.terms(),
+        card = card_text(
+            "Image classifier", body, lineage.licence, [lineage], pipeline_tag="image-classification", tags=["hf_jepa"]
         )
         with self.outputs.writing_into(self.folder, last=CONFIG_FILE) as staging:
             export_models(models, staging, Progress().run_id, "classify", readout=readout, data=data)

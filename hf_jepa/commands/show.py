@@ -9,17 +9,20 @@ from typing import Any
 import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
 from ..data.formats import UnreadableImage
 from ..data.table import Item
-from ..evaluation.report.pictures import pca_maps, similarity_map, to_picture
+from ..data.transforms import Normalize
+from ..evaluation.generation.real_images import shrunk
+from ..evaluation.generation.sampling import as_bytes, powers_of_two, seeded_generator
+from ..evaluation.report.pictures import masked_picture, pca_maps, similarity_map, to_picture
 from ..pretrained.encoder import Encoder
 from ..pretrained.saved_model import SavedModel
 from ..pretrained.video_encoder import VideoEncoder, VideoViews
-from .decodings import decodings
 from .options import SHOW_FLAGS
 from .shared import data_settings, start
 
@@ -29,6 +32,9 @@ FRAMES_SHOWN = 4  # frames shown for each clip
 COLUMNS = ("image", "PCA of patch features", "similarity to the marked patch")
 
 Columns = list[tuple[str, list[Image.Image]]]  # each with its heading
+DECODINGS_OF_A_BLOCK = (
+    2  # Decodings of the masked block. What they have in common comes from the prediction, not from the noise.
+)
 
 
 def show(
@@ -125,3 +131,30 @@ def _moments(encoder: Encoder, image: Tensor) -> list[tuple[Tensor, Tensor]]:
     frames = view[0, 0, :: encoder.backbone.model.config.tubelet_size]
     count = 1 if (frames == frames[0]).all() else min(FRAMES_SHOWN, len(frames))
     return [(frames[step], features[step]) for step in torch.linspace(0, len(frames) - 1, count).round().long()]
+
+
+@torch.no_grad()
+def decodings(tokenizer: Any, views: Tensor, centre: Sequence[int]) -> list[tuple[str, list[Image.Image]]]:
+    """Return titled columns of pictures for uint8 `views`. The masked block is half their width, around `centre`."""
+    config, rows = tokenizer.config, range(len(views))
+    pixel_values = Normalize(config.image_mean, config.image_std)(views).to(tokenizer.device)
+    slots = tokenizer.encode(pixel_values)
+    columns = [("image", [to_picture(view) for view in views])]
+    for count in powers_of_two(config.num_slots):
+        drawn = as_bytes(tokenizer.decode(slots[:, :count], generator=seeded_generator(0, rows)))
+        columns.append((f"{count} slots" if count > 1 else "1 slot", [to_picture(image) for image in drawn]))
+    if tokenizer.predictor is None:
+        return columns
+
+    grid = config.encoder_config.grid_size
+    top, left = (min(max(place - grid // 4 - (grid == 2), 0), grid - grid // 2) for place in centre)
+    is_hidden = torch.zeros(grid, grid, dtype=torch.bool)
+    is_hidden[top : top + grid // 2, left : left + grid // 2] = True
+    columns.append(("hidden block", [masked_picture(view, ~is_hidden, is_hidden) for view in views]))
+    slots = tokenizer.encode_predicted(pixel_values, is_hidden.flatten().to(tokenizer.device))
+    in_block = F.interpolate(is_hidden[None, None].float(), config.decoded_size).bool()
+    for seed in range(DECODINGS_OF_A_BLOCK):
+        drawn = as_bytes(tokenizer.decode(slots, generator=seeded_generator(seed, rows)))
+        filled = drawn.where(in_block, shrunk(views, config.decoded_size))
+        columns.append((f"predicted, draw {seed + 1}", [to_picture(image) for image in filled]))
+    return columns

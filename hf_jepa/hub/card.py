@@ -1,6 +1,7 @@
 """The model card. It takes no free text from the user, so no local path can reach it."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,13 +11,17 @@ from huggingface_hub import EvalResult, ModelCardData
 from .lineage import Lineage, lineage_metadata
 from .settings import REPO_ID_PATTERN
 
-TEMPLATE = """\
+CARD = """\
 ---
 {metadata}
 ---
 
 # {title}
 
+{body}
+"""
+
+RUN_BODY = """\
 {subject} with {parameters:,} parameters, {trained} by hf_jepa. {summary}
 
 ## Use
@@ -42,10 +47,23 @@ TEMPLATE = """\
 
 ## Licence
 
-{licence}{parent_terms} The terms of the training data may apply as well.
-"""
+{licence}{parent_terms} The terms of the training data may apply as well."""
 
 NO_SCORES = "No scores: the data had no labels. A falling loss does not show that the features are useful."
+
+
+def card_text(title: str, body: str, licence: str, sources: Sequence[Lineage] = (), **metadata: Any) -> str:
+    """The text of any model's card. `sources` are the models that its weights owe something to."""
+    data = ModelCardData(
+        library_name="transformers", license=licence, **metadata, **lineage_metadata(list(sources), licence)
+    )
+    return CARD.format(metadata=data.to_yaml(), title=title, body=body)
+
+
+def short_body(introduction: str, usage: str, terms: str = "") -> str:
+    """The body of a card for weights that no run has scored."""
+    body = f"{introduction}\n\n```python\n{usage}\n```"
+    return f"{body}\n\n## Licence\n\n{terms}" if terms else body
 
 
 class CardIntro(NamedTuple):
@@ -87,19 +105,7 @@ class ModelCard:
     def render(self) -> str:
         card_intro = self.card_intro
         title = f"{self.method} {card_intro.name}"
-        metadata = ModelCardData(
-            library_name="transformers",
-            pipeline_tag=card_intro.task,
-            license=self.licence,
-            datasets=self.dataset_ids or None,
-            model_name=title,
-            eval_results=self._eval_results() or None,
-            tags=["hf_jepa", *card_intro.tags],
-            **lineage_metadata([each for each in (self.lineage, self.teacher, self.text_model) if each], self.licence),
-        )
-        return TEMPLATE.format(
-            metadata=metadata.to_yaml(),
-            title=title,
+        body = RUN_BODY.format(
             subject=card_intro.subject,
             trained=card_intro.trained,
             loading=self._loading(),
@@ -118,6 +124,17 @@ class ModelCard:
             scores=self._scores(),
             settings=yaml.safe_dump(self.settings, sort_keys=False, default_flow_style=None),
             licence="The author has not chosen one." if self.licence == "unknown" else f"`{self.licence}`.",
+        )
+        return card_text(
+            title,
+            body,
+            self.licence,
+            [each for each in (self.lineage, self.teacher, self.text_model) if each],
+            pipeline_tag=card_intro.task,
+            datasets=self.dataset_ids or None,
+            model_name=title,
+            eval_results=self._eval_results() or None,
+            tags=["hf_jepa", *card_intro.tags],
         )
 
     def _text_tower(self) -> str:

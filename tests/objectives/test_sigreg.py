@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import distributed, multiprocessing
 
-from hf_jepa.objectives.lejepa.projector import GlobalBatchNorm, Projector
+from hf_jepa.objectives.lejepa.objective import GlobalBatchNorm, Projector
 from hf_jepa.objectives.shared.sigreg import SigReg
 
 

@@ -1,13 +1,13 @@
-"""Supervised batches: one view of each image or clip, and its label."""
+"""Supervised batches: one view of each image or clip, and its label, with or without mixup."""
 
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchvision.transforms import v2
 
 from ...data.loading import Batch, Sample
-from ...data.rng import Draws
+from ...data.rng import Draws, Purpose, generator
 from ...data.targets import Targets
 from ...data.transforms import Augmentation
 from ..shared.labels import check_known
@@ -50,3 +50,24 @@ class LabelledViews:
                 torch.default_generator.manual_seed(int(uniform * 2**32))
                 changed.append(transform(view))
         return torch.stack(changed)
+
+
+class Mixup(nn.Module):
+    """Mixup (https://arxiv.org/abs/1710.09412), with one mixing weight for all devices in a step."""
+
+    share: Tensor  # the weight of the other sample: at most a half
+
+    def __init__(self, alpha: float) -> None:
+        super().__init__()
+        self.alpha, self.seed = alpha, torch.initial_seed()
+        self.register_buffer("share", torch.empty(()))
+        self.redraw(0)
+
+    def redraw(self, step: int) -> None:
+        """Sample the mixing weight for `step`. This runs between steps, so a compiled forward pass needs no RNG."""
+        share = generator(self.seed, Purpose.MIXUP, step).beta(self.alpha, self.alpha)
+        self.share.fill_(min(share, 1 - share))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        """Blend each row with the one before it in the device's batch."""
+        return rows.lerp(rows.roll(1, dims=0), self.share)

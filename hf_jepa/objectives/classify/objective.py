@@ -20,8 +20,7 @@ from ...pretrained.kinds import trained_backbone
 from ...training.objective import Clock, HeldOut, Loss, Objective, ParameterGroup
 from ...training.optim.ema import frozen_copy
 from . import ClassifySettings
-from .batches import LabelledViews
-from .mixup import Mixup
+from .batches import LabelledViews, Mixup
 
 
 class Classify(Objective):

@@ -1,23 +1,26 @@
-"""A dual encoder, which of its parts learn, and its loss."""
+"""A dual encoder, which of its parts learn, its batches of views with one caption each, and its loss."""
 
 import math
-from typing import Self
+from dataclasses import dataclass
+from typing import Any, Self
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ...backbones.settings import ModelSettings
 from ...backbones.vit.backbone import vit_config
 from ...common.errors import UsageError, first_line
-from ...data.loading import Batch, BatchBuilder
+from ...common.global_batch import gathered, process_count, process_rank
+from ...data.loading import Batch, BatchBuilder, Sample
+from ...data.rng import Draws
 from ...data.settings import DataSettings
 from ...data.transforms import Augmentation, Normalize
 from ...models.dual_encoder import JepaDualEncoder, JepaDualEncoderConfig
 from ...pretrained.text_tower import TextTower, tokenized
 from ...training.objective import Clock, Loss, Objective, ParameterGroup
 from . import ContrastiveSettings
-from .batches import CaptionedViews
-from .loss import contrastive_loss
 
 
 class Contrastive(Objective):
@@ -116,3 +119,48 @@ class Contrastive(Objective):
         if settings.patch_dropout:
             parts.append(f"{self.views.kept_cells} of {self.views.cells} patches")
         return "; ".join(parts)
+
+
+@dataclass(frozen=True)
+class CaptionedViews:
+    augment: Augmentation
+    tokenizer: Any
+    has_fixed_length: bool  # for torch.compile; otherwise a batch is padded to its longest caption
+    cells: int
+    kept_cells: int
+
+    def __call__(self, samples: list[Sample], draws: Draws) -> Batch:
+        captions = [
+            sample.captions[int(uniform * len(sample.captions))]
+            for sample, uniform in zip(samples, draws.uniform(), strict=True)
+        ]
+        batch = tokenized(self.tokenizer, captions, self.has_fixed_length)
+        batch["images"] = self.augment([sample.image for sample in samples], draws)
+        if self.kept_cells < self.cells:
+            batch["kept"] = torch.from_numpy(np.sort(draws.uniform(self.cells).argsort()[:, : self.kept_cells]))
+        return batch
+
+
+def contrastive_loss(
+    pixels: Tensor, texts: Tensor, scale: Tensor, local_loss: bool = True, gather_with_grad: bool = True
+) -> tuple[Tensor, Tensor]:
+    """Return the loss and the image-to-text accuracy, given this process's pairs of unit vectors (batch, width).
+
+    With `gather_with_grad`, the processes' mean gradient is that of one process with the whole batch.
+    """
+    first = process_rank() * len(pixels)
+    pairs = torch.cat([pixels, texts], dim=1)
+    everyone = gathered(pairs, gather_with_grad or process_count() == 1)
+    if not (local_loss or gather_with_grad):  # Or nothing would carry a gradient.
+        everyone = everyone.slice_scatter(pairs, start=first, end=first + len(pairs))
+    all_pixels, all_texts = everyone.chunk(2, dim=1)
+
+    with torch.autocast(pixels.device.type, enabled=False):  # In bf16, a logit near 100 is rounded to a half.
+        if local_loss:
+            to_text, to_pixels = scale * pixels @ all_texts.T, scale * texts @ all_pixels.T
+        else:
+            to_text = scale * all_pixels @ all_texts.T
+            to_pixels, first = to_text.T, 0
+    partners = torch.arange(first, first + len(to_text), device=pixels.device)
+    loss = (F.cross_entropy(to_text, partners) + F.cross_entropy(to_pixels, partners)) / 2
+    return loss, (to_text.argmax(dim=1) == partners).float().mean()

@@ -1,20 +1,25 @@
-"""LeJEPA's networks and loss."""
+"""LeJEPA's networks, its loss, and its batches: several random views of each image."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, ones, zeros
 
 from ...backbones.architectures import backbone_class
 from ...backbones.settings import ModelSettings
-from ...data.loading import Batch, BatchBuilder
+from ...common.global_batch import global_mean
+from ...data.loading import Batch, BatchBuilder, Sample
+from ...data.rng import Draws
 from ...data.settings import DataSettings
-from ...data.transforms import Normalize, finished
+from ...data.transforms import Augmentation, Drafts, Normalize, finished, patches_of
 from ...training.objective import Clock, Loss, Objective, ParameterGroup
 from ..shared.sigreg import SigReg
 from . import LeJepaSettings
-from .batches import ImageViews
-from .projector import Projector
+
+EPSILON = 1e-5
 
 
 class LeJepa(Objective):
@@ -85,3 +90,59 @@ class LeJepa(Objective):
 def invariance_loss(embeddings: Tensor, global_views: int) -> Tensor:
     """How far all `embeddings` (views, batch, width) are from the centre of their image's global views."""
     return (embeddings - embeddings[:global_views].mean(dim=0)).square().mean()
+
+
+@dataclass(frozen=True)
+class ImageViews:
+    """Builds a batch of `Drafts` of global and local views. Every tensor has a row for each view of each image.
+
+    Global views that lose patches are cut down to the `kept` ones, unless a blur needs their neighbours.
+    """
+
+    settings: LeJepaSettings
+    model: ModelSettings
+
+    def __call__(self, samples: list[Sample], draws: Draws) -> Batch:
+        settings, model = self.settings, self.model
+        images, batch = [sample.image for sample in samples], dict[str, Any]()
+        augment = Augmentation(model.image_size, settings)
+        views = [augment.drafts(images, draws) for _ in range(settings.num_global_views)]
+        if settings.num_local_views:
+            close_up = settings.model_copy(update={"crop_scale": settings.local_crop_scale})
+            augment = Augmentation(settings.local_size, close_up)
+            batch["local"] = _joined([augment.drafts(images, draws) for _ in range(settings.num_local_views)])
+        if (kept := settings.kept_patches(model)) < model.cells:
+            cells = draws.uniform(settings.num_global_views, model.cells).swapaxes(0, 1).argsort()[..., :kept]
+            batch["kept"] = torch.from_numpy(np.concatenate(cells))
+            if not settings.gaussian_blur:
+                views = [patches_of(view, own, model.patch_size) for view, own in zip(views, cells, strict=True)]
+        return batch | {"global": _joined(views)}
+
+
+def _joined(views: list[Drafts]) -> Drafts:
+    pixels = torch.cat([view["pixels"].movedim(-3, -1) for view in views]).movedim(-1, -3)  # in their stored order
+    return {name: pixels if name == "pixels" else torch.cat([view[name] for view in views]) for name in views[0]}
+
+
+class GlobalBatchNorm(nn.Module):
+    """Batch normalisation over the batch of all processes. Unlike torch's `SyncBatchNorm`, it also runs on CPUs."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(ones(width))
+        self.bias = nn.Parameter(zeros(width))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        centred = rows.float() - global_mean(rows.float(), 0)
+        return self.bias.addcmul(centred, self.weight * (global_mean(centred.square(), 0) + EPSILON).rsqrt())
+
+
+class Projector(nn.Sequential):
+    """The head on which the loss is taken. It absorbs the invariances, so the encoder may keep more."""
+
+    def __init__(self, width: int, hidden_size: int, output_size: int) -> None:
+        super().__init__(
+            *(nn.Linear(width, hidden_size, bias=False), GlobalBatchNorm(hidden_size), nn.ReLU()),
+            *(nn.Linear(hidden_size, hidden_size, bias=False), GlobalBatchNorm(hidden_size), nn.ReLU()),
+            nn.Linear(hidden_size, output_size),
+        )

@@ -1,23 +1,25 @@
 """The prior's objective: trains its transformer, with an EMA copy, on the slots of a frozen tokenizer."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
-from ...data.loading import Batch, BatchBuilder
+from ...data.loading import Batch, BatchBuilder, Sample
 from ...data.reading import ImageReader
+from ...data.rng import Draws
 from ...data.transforms import Normalize
 from ...models.flow import flow_loss
 from ...models.slot_prior import JepaSlotPrior, JepaSlotPriorConfig
 from ...training.objective import Clock, Loss
 from ..shared.generator import Generator, trained_copy
+from ..shared.labels import numbered
 from . import NOISE_DRAWS, PriorSettings
-from .batches import LabelledSlots
 from .latent_cache import LatentCache
-from .views import view_numbers
+from .views import fixed_view, view_numbers
 
 
 class Prior(Generator):
@@ -65,3 +67,27 @@ class Prior(Generator):
             f"{settings.hidden_size} wide, {settings.num_hidden_layers} deep; "
             f"head {settings.head_hidden_size} wide, {settings.head_layers} deep"
         )
+
+
+@dataclass(frozen=True)
+class LabelledSlots:
+    image_size: int
+    views: range
+    numbers: dict[str, int]  # class ids by name
+    label_dropout: float
+    noise_shape: tuple[int, int, int]  # repeats, slots, channels
+    are_cached: bool = False
+
+    def __call__(self, samples: list[Sample], draws: Draws) -> Batch:
+        chosen = zip(samples, (draws.uniform() * len(self.views)).astype(int).tolist(), strict=True)
+        if self.are_cached:
+            batch = {"slots": torch.stack([sample.image[view] for sample, view in chosen])}
+        else:
+            views = [fixed_view(sample.image, self.image_size, self.views[view]) for sample, view in chosen]
+            batch = {"images": torch.stack(views)}
+        labels = np.array(numbered(samples, self.numbers, len(self.numbers), "Shuffle it."))
+        return batch | {
+            "labels": torch.from_numpy(np.where(draws.uniform() < self.label_dropout, len(self.numbers), labels)),
+            "noise": torch.from_numpy(draws.normal(*self.noise_shape)),
+            "times": torch.from_numpy(draws.uniform(*self.noise_shape[:2])).float(),
+        }

@@ -5,7 +5,7 @@ import torch
 from torch import distributed, multiprocessing
 from torch.nn import functional as F
 
-from hf_jepa.objectives.contrastive.loss import contrastive_loss
+from hf_jepa.objectives.contrastive.objective import contrastive_loss
 
 MODES = [(local, with_grad) for local in (True, False) for with_grad in (True, False)]
 
