@@ -35,6 +35,7 @@ from ..pretrained.text_tower import load_tokenizer
 from ..pretrained.video_encoder import VideoEncoder, VideoViews
 from .baselines import baselines_of
 from .evaluate_masks import masked_splits, score_masks
+from .frozen_model import FrozenModel
 from .labelled_data import check_cross_validation, check_labels, first_images, open_labelled_sources, train_and_test
 from .options import EVAL_FLAGS, POOLINGS, PREDICT_FLAGS, SEGMENT
 from .shared import data_settings, features_folder, start
@@ -95,30 +96,47 @@ def evaluate(
     asked_pooling, pooling = None if pooling == "auto" else pooling, saved.pooling(pooling)
     others = baselines_of(saved, baselines, can_score=train is not None)
     settings.expect_captions(train is None, "a probe")
+    frozen = FrozenModel(saved, settings, pooling, image_size, batch_size, device, workers, video_views)
     if train is None:
         saved.check_aligns_text("Probes need --train. Scoring without it needs")
         if test is None or amounts or tuple(probes) != DEFAULT_PROBES:
             raise UsageError("Give --test alone for retrieval and zero-shot scores, or --train for probes and shots.")
         if asked_pooling not in (None, "aligned"):
             raise UsageError("Retrieval and zero-shot scores take the pooling `aligned`. Leave --pooling out.")
-        prompts = checked_prompts([prompts] if isinstance(prompts, str) else prompts)
-        images, candidates = _captioned_split(test, settings, outputs)
-        encoder, tokenizer = saved.load_encoder(settings, device, image_size, video_views), load_tokenizer(saved.name)
-        extract = Extractor(
-            encoder.prepare.reader, _subjects(encoder), "aligned", batch_size or encoder.batch_size, workers
-        )
-        results = TextScores.for_split(images, candidates, extract, tokenizer, prompts).compare(extract.subjects)
-        results |= {"image_size": encoder.image_size}
-        if json_path:
-            outputs.write_json(json_path, results)
-        return results if PartialState().is_main_process else {}
-    if prompts:
+        results = _score_text(frozen, test, checked_prompts(listed(prompts)), outputs)
+    elif prompts:
         raise UsageError("prompts are for zero-shot scores, which need no --train. Give --test alone.")
+    else:
+        places = [train] if test is None else [train, test]
+        results = _score_labels_and_masks(frozen, places, probes, amounts, asked_pooling, others, outputs)
+    if "recommendation" in results:
+        results["recommendation"]["command"] = predict_command(results, saved.name, _flags_for_predict(data_options))
+    if json_path:
+        outputs.write_json(json_path, results)
+    return results if PartialState().is_main_process else {}
+
+
+def _score_text(frozen: FrozenModel, test: Any, prompts: list[str], outputs: Outputs) -> dict[str, Any]:
+    images, candidates = _captioned_split(test, frozen.settings, outputs)
+    extract = replace(frozen.extractor, subjects=_subjects(frozen.encoder), pooling="aligned")
+    scores = TextScores.for_split(images, candidates, extract, load_tokenizer(frozen.saved.name), prompts)
+    return scores.compare(extract.subjects) | {"image_size": frozen.encoder.image_size}
+
+
+def _score_labels_and_masks(
+    frozen: FrozenModel,
+    places: list[Any],
+    probes: Sequence[str],
+    amounts: dict[str, float],
+    asked_pooling: str | None,
+    others: list[Baseline],
+    outputs: Outputs,
+) -> dict[str, Any]:
+    """`places` are the training data and any test data."""
+    settings, saved = frozen.settings, frozen.saved
     needs_labels = any(probe in PROBES for probe in probes)
     settings.label_column = settings.label_column if needs_labels else OFF
-    sources = open_labelled_sources(
-        [train] if test is None else [train, test], settings, outputs, needs_labels, uses_masks=SEGMENT in probes
-    )
+    sources = open_labelled_sources(places, settings, outputs, needs_labels, uses_masks=SEGMENT in probes)
     splits = train_and_test(sources, settings)
     first = first_images(splits[0])
     if tuple(probes) == DEFAULT_PROBES and len(first.class_names()) < 2 and first.has("mask"):
@@ -134,28 +152,25 @@ def evaluate(
         raise UsageError(f"The segment probe is for images, and {saved.name} takes videos.")
     masked = masked_splits(splits, sources) if SEGMENT in probes else None
 
-    encoder = saved.load_encoder(settings, device, image_size, video_views)
-    extract = Extractor(encoder.prepare.reader, (), pooling, batch_size or encoder.batch_size, workers)
-    results = {}
+    encoder, results = frozen.encoder, {}
     if chosen:
-        models = [other.loaded(encoder.prepare.reader.settings, encoder.image_size, device) for other in others]
+        models = [other.loaded(encoder.prepare.reader.settings, encoder.image_size, frozen.device) for other in others]
         if models:
             smallest = min(each.image_size for model in models for each in model.encoders.values())
-            models.insert(0, Baseline.of(saved, encoder, asked_pooling, 0 if image_size else smallest))
-        results = _score_probes(encoder, extract, chosen, splits, models, amounts)
-        if "recommendation" in results:
-            given = {
-                f"data.{key}": value
-                for key, value in data_options.items()
-                if f"data.{key}" in PREDICT_FLAGS and value is not None
-            }
-            flags = [str(word) for key, value in given.items() for word in (f"--{key}", *listed(value))]
-            results["recommendation"]["command"] = predict_command(results, saved.name, flags)
+            models.insert(0, Baseline.of(saved, encoder, asked_pooling, 0 if frozen.image_size else smallest))
+        results = _score_probes(encoder, frozen.extractor, chosen, splits, models, amounts)
     if masked and PartialState().is_main_process:
-        results = merged(results, score_masks(encoder, *masked, others, image_size))
-    if json_path:
-        outputs.write_json(json_path, results)
+        results = merged(results, score_masks(encoder, *masked, others, frozen.image_size))
     return results
+
+
+def _flags_for_predict(data_options: dict[str, Any]) -> list[str]:
+    """The flags that read the images and labels as they were read here."""
+    words = []
+    for key, value in data_options.items():
+        if f"data.{key}" in PREDICT_FLAGS and key != "split" and value is not None:
+            words += [f"--data.{key}", *map(str, listed(value))]
+    return words
 
 
 def _check_probes(

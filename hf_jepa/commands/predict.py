@@ -20,9 +20,9 @@ from ..data.settings import OFF
 from ..data.sources.source import Split
 from ..data.table import SampleTable
 from ..data.targets import Targets
-from ..evaluation.baselines import Baseline, Splits, chosen_variant
+from ..evaluation.baselines import Baseline, chosen_variant
 from ..evaluation.evaluator import Subject
-from ..evaluation.features.labelled_features import FOLDS, MAX_CROSS_VALIDATED, LabelledFeatures
+from ..evaluation.features.labelled_features import FOLDS, LabelledFeatures
 from ..evaluation.features.pixels import pixel_baseline, thumbnails_of, view_side
 from ..evaluation.features.stored_features import StoredSplit, StoredSplits
 from ..evaluation.metrics import ERROR, METRICS, interval_of, metric_of, recalls, reported
@@ -165,14 +165,7 @@ def _fit(labelled: Split, frozen: FrozenModel, may_choose: bool) -> tuple[Target
             stored = StoredSplits(train, None, thumbnails)
             rows, pooling = stored.train_and_test(subject)[0], frozen.pooling
             if has_choice:
-                probes = Probes(
-                    stored, probes_named(DEFAULT_PROBES, frozen.settings.label_type), queries_are_test=False
-                )
-                form = chosen_variant(model.score(lambda _: _for_choosing(rows), probes.measure_variant).variants)
-                pooling, (_, (rows, _)) = (
-                    form.pooling,
-                    model.splits_of(form._replace(center=None), stored.train_and_test),
-                )
+                pooling, rows = _best_pooling(model, stored, rows)
                 say(f"The features are {POOLING_WORDS[pooling]}, which scored best on the labels.")
             fit = fit_linear(rows)
             fitted = stored.targets, fit.model.as_layer(), _expected(fit, stored) | {"pooling": pooling}
@@ -184,10 +177,12 @@ def _fit(labelled: Split, frozen: FrozenModel, may_choose: bool) -> tuple[Target
     return targets, layer, expected
 
 
-def _for_choosing(rows: LabelledFeatures) -> Splits:
-    if len(rows) <= MAX_CROSS_VALIDATED or not (held_out := rows.for_validation()).any():
-        return rows, None
-    return rows.take(~held_out), rows.take(held_out)
+def _best_pooling(model: Baseline, stored: StoredSplits, rows: LabelledFeatures) -> tuple[str, LabelledFeatures]:
+    """Choose among the poolings that lie side by side in `rows`, and return that one's features."""
+    probes = Probes(stored, probes_named(DEFAULT_PROBES, rows.label_type), queries_are_test=False)
+    form = chosen_variant(model.score(lambda _: rows.for_choosing(), probes.measure_variant).variants)
+    _, (features, _) = model.splits_of(form._replace(center=None), stored.train_and_test)
+    return form.pooling, features
 
 
 def _expected(fit: LinearFit, stored: StoredSplits) -> dict[str, Any]:

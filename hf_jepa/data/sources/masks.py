@@ -66,23 +66,33 @@ def find_masks(names: Sequence[str], fetch: Fetch) -> set[str]:
 
     masks |= {file for files in likely.values() if _look_like_masks(files, fetch, or_grey=True) for file in files}
     alike = {file for files in suspects.values() if _look_like_masks(files, fetch) for file in files}
-    images = [file for files in by_folder.values() for file in files if file not in alike and file not in masks]
-    for branches in (folder_classes(images), [name.rpartition("/")[0].rpartition("/")[2] for name in images]):
-        masks |= _in_parallel_folders(images, branches, fetch)
-    images = [file for file in images if file not in masks]
+    if left_out := alike | masks:
+        by_folder = {
+            folder: own
+            for folder, files in by_folder.items()
+            if (own := [file for file in files if file not in left_out])
+        }
+    for branches in (
+        folder_classes([f"{folder}/" for folder in by_folder]),
+        [folder.rpartition("/")[2] for folder in by_folder],
+    ):
+        masks |= _in_parallel_folders(list(by_folder.values()), branches, fetch)
+    images = [file for files in by_folder.values() for file in files if file not in masks] if alike else []
     # Among drawings or flat colours, having few colours shows nothing.
     if alike and (not images or _look_like_masks(images, fetch)):
         return masks
     return masks | alike
 
 
-def _in_parallel_folders(names: list[str], folders: list[str], fetch: Fetch) -> set[str]:
+def _in_parallel_folders(folders: list[list[str]], branch_of: list[str], fetch: Fetch) -> set[str]:
     """The files of a folder of any name that are drawn in areas, each for a picture of its name and size elsewhere."""
     branches: dict[str, list[str]] = {}
-    for name, branch in zip(names, folders, strict=True):
-        branches.setdefault(branch, []).append(name)
     masks: set[str] = set()
-    for branch, files in branches.items() if 1 < len(branches) <= MAX_FOLDERS_BESIDE else ():
+    if not 1 < len(set(branch_of)) <= MAX_FOLDERS_BESIDE:
+        return masks
+    for files, branch in zip(folders, branch_of, strict=True):
+        branches.setdefault(branch, []).extend(files)
+    for branch, files in branches.items():
         if files[0].lower().endswith(LOSSY_SUFFIXES) or not _look_like_masks(files, fetch):
             continue
         pictures = [name for other, own in branches.items() if other != branch for name in own]

@@ -109,6 +109,13 @@ class LabelledFeatures:
         first_rows, numbers = _groups_to_divide(self.groups)
         return stratified_mask(self.strata[first_rows], VALIDATION_SHARE, at_least=0)[numbers]
 
+    def for_choosing(self) -> "tuple[LabelledFeatures, LabelledFeatures | None]":
+        """The rows to fit to and to score, when something is chosen by their labels. Few are cross-validated."""
+        if 1 < len(self) <= MAX_CROSS_VALIDATED:
+            return self, None
+        held_out = self.for_validation()
+        return self.take(~held_out), self.take(held_out) if held_out.any() else self
+
     def take(self, rows: np.ndarray) -> "LabelledFeatures":
         return replace(self, chosen=self.chosen[rows])
 

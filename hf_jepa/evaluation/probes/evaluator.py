@@ -12,7 +12,6 @@ from ..baselines import VALIDATION, Baseline, BaselineScores, Splits, chosen_var
 from ..evaluator import NOT_HELD_OUT, Evaluator, Judgement, Measurement, PerQuery, Subject, merged, per_query_as_text
 from ..features.eval_subset import EvalSubset
 from ..features.labelled_features import (
-    MAX_CROSS_VALIDATED,
     LabelledFeatures,
     Queries,
     stratified_mask,
@@ -70,10 +69,8 @@ class Probes(Evaluator):
         measured, bank = self.score(subject, *splits, probes), splits[0]
         if not self.queries_are_test or splits[1] is None:
             return measured
-        held_out, pooled = bank.for_validation(), {name: probe for name, probe in probes.items() if probe.is_pooled}
-        is_few = 1 < len(bank) <= MAX_CROSS_VALIDATED
-        parts = (bank, None) if is_few else (bank.take(~held_out), bank.take(held_out) if held_out.any() else bank)
-        validated = self.score(subject, parts[0], parts[1], pooled).scores
+        pooled = {name: probe for name, probe in probes.items() if probe.is_pooled}
+        validated = self.score(subject, *bank.for_choosing(), pooled).scores
         return measured._replace(scores=measured.scores | {VALIDATION + name: each for name, each in validated.items()})
 
     def score(
