@@ -11,21 +11,30 @@ import torch
 from hf_jepa import Recipe
 from hf_jepa.cli.flags import given_settings
 from hf_jepa.cli.parser import build_parser
+from hf_jepa.evaluation.probes.verdict import TRENDS
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from hf_jepa.run import train as run
 from tests.backbones.makers import save_parent, save_timm
 from tests.commands.test_convert import checkpoint
+from tests.data.makers import write_files
 from tests.helpers import ROOT, TINY_PRIOR, TINY_SLOTS, run_command, run_script, train_tiny
 from tests.labelled import write_parts, write_scenes, write_tiles
 from tests.objectives.contrastive.makers import caption_rows, write_table
 from tests.recipe.test_yaml_file import REFERENCE
 
 PAGES = {page.stem: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-BLOCK = re.compile(r"^```(bash|python|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^```(bash|python|yaml)\n(.*?)^```(?:\n\n```text\n(.*?)^```)?", re.MULTILINE | re.DOTALL)
 ONLY_PARSED = (  # They need a cluster, Inception's weights or a long time.
     *("--num_processes 4", "sbatch ", "--per_class 5000"),
     *("facebook/dinov2-small --train sample:", "python -m benchmarks."),
 )
+VERDICT_WORDS = (
+    *TRENDS.values(),
+    "No better than always naming one class",
+    r"(above|below|level with|too few labels to tell it from) (raw pixels \(.*?\)|(?=the better))",
+    r"raw pixels get \S+%",
+)
+OF_OTHER_RUNS = ("Whitened",)  # Two steps are too few for it.
 SHORT = {"max_steps": 2, "per_device_train_batch_size": 4, "eval_steps": 0, "num_threads": 1}
 SHORT |= {"data.knn_bank_size": 20, "data.knn_query_size": 10}
 SMALL = {"slots": TINY_SLOTS, "prior": TINY_PRIOR}
@@ -57,12 +66,14 @@ def saved_at_500(photos, tmp_path):
 def files(photos, videos, text_model, tmp_path_factory):
     """Those that the pages name. Tiny folders stand in for the models on the Hub, under their ids."""
     root = tmp_path_factory.mktemp("named")
-    links = {"recipes": ROOT / "recipes", "photos": photos, "more-photos": photos, "videos": videos}
+    links = {"recipes": ROOT / "recipes", "more-photos": photos, "videos": videos}
     links |= dict.fromkeys(("photo.jpg", "cat.jpg", "dog.jpg"), photos / "cat/0.png")
     links |= {"clip.mp4": videos / "left/0.mp4", "sentence-transformers/all-MiniLM-L6-v2": text_model}
     for name, target in links.items():
         (root / name).parent.mkdir(exist_ok=True)
         (root / name).symlink_to(target)
+    shutil.copytree(photos, root / "photos")
+    write_files(root / "photos", {"notes.md": b"", "bag/broken.jpg": b"?"})
     for name in ("clips.csv", "test.csv"):
         write_table(root / name, caption_rows(videos))
     save_parent(root / "facebook/dinov2-small", "dinov2")
@@ -120,18 +131,35 @@ def check_without_running(words):
         assert all(f'"{flag}"' in source for flag in words if flag.startswith("--"))
 
 
+def outline(text):
+    """Text without what the data decides: numbers, what stands in brackets, licences and the words of a verdict."""
+    text = re.sub(r" in \d+ groups", "", text)
+    text = re.sub(rf"\(.*?\)|(left out: .*?; )?licence: \S+|{'|'.join(VERDICT_WORDS)}", "#", text)
+    return " ".join(re.sub(r"-?\d[\d,.:]*(e-?\d+)?|-{2,}", "#", text).split())
+
+
+def lines_not_printed(shown, printed):
+    def is_printed(line):
+        return re.search(".*".join(re.escape(part.strip()) for part in outline(line).split("...")), outline(printed))
+
+    return [line for line in shown.splitlines() if not (is_printed(line) or line.strip().startswith(OF_OTHER_RUNS))]
+
+
 def run_line(line):
+    """Return what the line prints, or None if it is not run."""
     words = shlex.split(line, comments=True)
     if not words:
-        return
+        return ""
     if words[0] == "make" or any(part in line for part in ONLY_PARSED):
         check_without_running(words)
     elif ours := our_words(words):
         done = run_command(*ours)
         assert done.returncode == 0, f"{line}\n{done.stderr}"
+        return done.stdout
     else:
         assert words[0] == "python", line
         run_script(*words[1:])
+    return None
 
 
 @pytest.mark.parametrize("page", [name for name, text in PAGES.items() if BLOCK.search(text)])
@@ -145,8 +173,12 @@ def test_a_page_runs(page, files, hub, request, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(sys, "stdin", None)  # Nothing may ask a question.
 
-    for language, code in BLOCK.findall(PAGES[page]):
+    missing = []
+    for language, code, shown in BLOCK.findall(PAGES[page]):
         if language == "python":
             exec(code, {"__name__": "__main__"})
-        for line in code.replace("\\\n", " ").splitlines() if language == "bash" else ():
-            run_line(line)
+        if language == "bash":
+            printed = [run_line(line) for line in code.replace("\\\n", " ").splitlines()]
+            if None not in printed:
+                missing += lines_not_printed(shown, "\n".join(printed))
+    assert not missing, "\n".join(missing)
