@@ -57,6 +57,8 @@ class Files:
         for name in listing.names:
             if name in features:
                 skipped[FEATURE_FILES] += 1
+            elif has_image_suffix(name):  # first, since a million may be
+                files.media.append(name)
             elif not settings.is_video and has_video_suffix(name):
                 skipped[VIDEOS] += 1
             elif name.lower().endswith(OTHER_VIDEO_SUFFIXES):
