@@ -1,6 +1,5 @@
 """`hf-jepa predict`: a label for each sample, from a classifier or from a frozen encoder and a few labels."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -198,8 +197,7 @@ def _expected(fit: LinearFit, stored: StoredSplits) -> dict[str, Any]:
     if targets.label_type == "multiclass":
         names = [targets.names[label] for label in scored.labels]
         expected["recall"] = {"linear": recalls(fit.predictions == scored.labels, names)}
-        counts = Counter(label for label, _ in set(zip(stored.queries.labels, stored.queries.groups, strict=True)))
-        if rare := sum(count < FOLDS for count in counts.values()):
+        if rare := sum(count < FOLDS for count in stored.queries.groups_by_class()):
             warnings.append(f"{rare:,} classes have fewer than {FOLDS} samples or groups.")
     return expected | {"warnings": warnings}
 

@@ -104,13 +104,13 @@ def without_leaks(
 
 
 def check_group_column(tables: Iterable[SampleTable], settings: DataSettings) -> None:
-    if settings.group_column not in (None, OFF) and not any(table.has("group") for table in tables):
+    if settings.named_group_column and not any(table.has("group") for table in tables):
         raise UsageError(f"data.group_column: the data has no column {settings.group_column!r} with values in it.")
 
 
 def held_out_rows(table: SampleTable, settings: DataSettings, note: Callable[[str], object]) -> np.ndarray:
     """The rows to hold out: whole groups, in a seeded order, as near to `data.holdout` as possible."""
-    if settings.group_column not in (None, OFF):
+    if settings.named_group_column:
         groups = _named_groups(table, settings)
     else:
         groups = groups_of(table, settings, None if settings.group_column else _near_copies(table, settings))
@@ -239,7 +239,7 @@ def _connected(rows: int, links: Iterable[list[Hashable]], sets: Iterable[list[i
 def _clip_folders(table: SampleTable, has_classes: bool, thumbnail_of: Callable[[int], Any]) -> list[Hashable]:
     """Each image's folder, if that holds frames: its names differ only by a number, and it is no class's folder.
 
-    Without classes to show that, the folder must be numbered, or the word "frame" must be in the path.
+    Without classes to show that, it must be numbered or named for frames. If only numbers tell, the pixels must agree.
     """
     paths = [str(file or id).rpartition("/") for file, id in zip(table.files(), table.columns["id"], strict=True)]
     patterns: dict[str, set[str]] = {}

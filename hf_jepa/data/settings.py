@@ -258,6 +258,10 @@ class DataSettings(Settings):
         return None if self.ignores_labels else self.label_column
 
     @property
+    def named_group_column(self) -> str | None:
+        return None if self.group_column == OFF else self.group_column
+
+    @property
     def has_frame_sampling(self) -> bool:
         return any(getattr(self, key) for key in FRAME_SAMPLING_KEYS)
 

@@ -199,7 +199,8 @@ def _own_pixels_usage(shared: dict[str, str], data: DataSettings, readout: Reado
         "regression": "float(model(image[None]).logits)",
     }[data.label_type]
     resizing = data.resizing
-    sides = [resizing.side_for(readout.image_size)] * (2 if resizing.squashes else 1)
+    side = resizing.side_for(readout.image_size)
+    sides = [side, side] if resizing.squashes else [side]
     return OWN_PIXELS.format(
         **shared,
         auto_class="AutoModelForImageClassification" if is_classifier else "AutoModel",

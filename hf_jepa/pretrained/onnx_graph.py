@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from ..common.errors import JepaError, UsageError, first_line
 from ..data.transforms import evaluation_view
 from .encoder import Encoder
-from .pixel_map import PixelMap, pixel_dtype
+from .pixel_map import pixel_dtype
 
 INPUT = "pixel_values"
 LIBRARIES = ("onnx", "onnxruntime", "onnxscript")
@@ -36,7 +36,7 @@ class Graph(nn.Module):
         super().__init__()
         self.encoder, self.pooling, self.is_classifier = encoder, pooling, classifier is not None
         self.model = classifier or encoder.dual or encoder.backbone.model
-        self.pixel_map = PixelMap(encoder.prepare, encoder.prepare.reader.settings, encoder.image_size)
+        self.pixel_map = encoder.pixel_map(encoder.prepare.reader.settings, "The model")
         self.output_names = [*(["logits"] if self.is_classifier else []), "embedding", "last_hidden_state"]
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:

@@ -112,7 +112,7 @@ class Files:
             if settings.reads_captions and (text := read(name, settings.caption_column or "txt")) is not None:
                 description = Description(captions_in(text.splitlines()))
             label = read(name, settings.named_label_column or "cls") or record.get(settings.named_label_column or "")
-            group = read(name, settings.group_column) or record.get(settings.group_column or "")
+            group = read(name, settings.named_group_column) or record.get(settings.named_group_column or "")
             split = split_in_cell(record.get("split")) if listing.members is not None else None
             fetch = listing.fetcher(name)
             yield Item(name, label_name(label), fetch, None, description, None, label_name(group), split or TRAIN)
@@ -120,7 +120,7 @@ class Files:
 
     def _sidecars(self, settings: DataSettings) -> dict[str, str]:
         """The files whose extensions the settings make columns of, by their names in lower case."""
-        wanted = [settings.named_label_column or "cls", settings.group_column]
+        wanted = [settings.named_label_column or "cls", settings.named_group_column]
         if settings.reads_captions:
             wanted.append(settings.caption_column or "txt")
         if _uses_json(settings) or self.listing.members is not None:  # A shard's may name a split.
@@ -151,7 +151,8 @@ def listing_rows(files: Files, source: Source, join_lists: Callable[[dict[str, S
         parts += among.unlisted([table for table in among.tables if table.name in lists], splits)
     else:
         parts = among.as_described() or among.as_files()
-    unread = [name for name in files.others if name not in {table.name for table in among.tables}]
+    read = {table.name for table in among.tables}
+    unread = [name for name in files.others if name not in read]
     source.skipped[NOT_IMAGES] += len(unread)
     source.notes += unread_annotations(unread, sidecars)
     return parts
@@ -195,7 +196,7 @@ def unread_annotations(others: Sequence[str], sidecars: Collection[str] = ()) ->
 
 
 def _uses_json(settings: DataSettings) -> bool:
-    return bool(settings.named_label_column or settings.group_column not in (None, OFF) or settings.reads_captions)
+    return bool(settings.named_label_column or settings.named_group_column or settings.reads_captions)
 
 
 def _looks_like_media(listing: Listing, name: str, videos_too: bool) -> bool:

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,7 +58,7 @@ def read_table(path: Path, content: bytes, cues: Cues, note: Callable[[str], obj
                 f"{path}, line {line}: {len(cells)} cells under {width} headings. Quote cells that hold the separator."
             )
         if cells != header:  # repeated where files were joined
-            for column, cell in zip(table.values(), cells + [""] * (width - len(cells)), strict=True):
+            for column, cell in zip(table.values(), chain(cells, repeat("")), strict=False):
                 column.append(cell)
     return table
 

@@ -1,6 +1,7 @@
 """Labelled features that need not fit in memory."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
@@ -44,6 +45,10 @@ class Queries(NamedTuple):
     @property
     def group_count(self) -> int:
         return len(np.unique(self.groups))
+
+    def groups_by_class(self) -> list[int]:
+        """The number of groups in each class."""
+        return list(Counter(label for label, _ in set(zip(self.labels, self.groups, strict=True))).values())
 
 
 @dataclass(frozen=True)

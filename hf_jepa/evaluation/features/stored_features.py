@@ -1,6 +1,5 @@
 """The features of whole splits, for a model and its baselines. They are kept on disk, so memory does not bound them."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -87,8 +86,7 @@ class StoredSplits:
             self.warnings += warnings
             self.queries = Queries([tested[row] for row in self.scored], self.groups[1][self.scored], False)
         self.sizes = len(fitted), len(self.queries.labels)
-        groups_of_class = Counter(label for label, _ in set(zip(fitted, self.groups[0], strict=True)))
-        if settings.has_classes and not test and (lone := list(groups_of_class.values()).count(1)):
+        if settings.has_classes and not test and (lone := self.queries.groups_by_class().count(1)):
             self.warnings.append(f"{lone:,} classes have only one sample or group, and so always count as misses.")
         if settings.has_classes and (unknown := int((self.targets.encode(self.queries.labels) < 0).sum())):
             self.warnings.append(f"{unknown:,} test images are of classes with no training image, and count as misses.")
