@@ -185,3 +185,23 @@ def test_no_span_of_a_held_out_video_is_trained_on(tmp_path):
     lists |= dict.fromkeys(["a.mp4", "b.mp4", "c.mp4"], b"")
     write_files(tmp_path, lists)
     assert ids(opened(tmp_path / "train.csv", eval=tmp_path / "test.csv", media="video").train) == ["b.mp4", "c.mp4"]
+
+
+def test_black_and_white_masks_are_known_as_jpeg_too(tmp_path):
+    random, files = np.random.default_rng(0), {}
+    for number in range(5):
+        photo, mask = random.integers(256, size=(64, 64, 3)), 255 * (np.indices((64, 64))[0] > 40 + number)
+        for folder, pixels in (("skin", photo), ("lesions", mask)):
+            files[f"{folder}/{number}.jpg"] = encoded(Image.fromarray(np.uint8(pixels)), "JPEG")
+    data = opened(write_files(tmp_path, files))
+    assert [(item.id, item.mask().parent.name) for item in data.train.items()] == [
+        (f"skin/{number}.jpg", "lesions") for number in range(5)
+    ]
+
+
+def test_times_in_sidecars_are_said_to_be_unused(tmp_path):
+    write_files(tmp_path, {"a.mp4": b"", "a.json": b'{"action": "run", "start": 1, "end": 2}'})
+    assert any(
+        "times in .json files are not used" in note
+        for note in opened(tmp_path, media="video", label_column="action").notes
+    )

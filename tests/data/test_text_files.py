@@ -5,13 +5,7 @@ from hf_jepa.common.text_files import decode_text
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from tests.data.makers import opened
 
-TEXTS = [
-    "a.png,café",
-    "a.png,Ås\n",
-    "ÄÖÜ.png;Öl\nß.png;süß\n",
-    "a.png,“x” €5\n",
-    "a.png,x\n" * 40_000 + "été.png,forêt\n",
-]
+TEXTS = ["a.png,café", "a.png,Å\n", "ÄÖÜ.png;Öl\nß.png;süß\n", "a.png,“x” €5\n", "a.png,x\n" * 40_000 + "é.png,ñ\n"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
@@ -26,7 +20,7 @@ def test_the_end_mark_of_dos_is_dropped(encoding):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
-@pytest.mark.parametrize("text", ["", "a", "né"])
+@pytest.mark.parametrize("text", ["", "a", "é"])
 def test_the_shortest_files(text, encoding):
     assert decode_text(text.encode(encoding), "a.txt", print) == text
 
@@ -39,6 +33,7 @@ def test_the_shortest_files(text, encoding):
         ("gbk", ("合格", "缺陷")),
         ("cp949", ("정상", "불량")),
         ("cp1254", ("sağlam", "çatlak ışık")),  # noqa: RUF001
+        ("cp1254", ("ağaç", "çiçek")),
         ("cp1252", ("défaut", "bon")),
         ("utf-8", ("猫", "é")),
     ],
@@ -60,3 +55,20 @@ def test_a_recipe_that_is_not_utf_8_is_pointed_out(tmp_path):
 def test_a_file_that_is_no_text_is_refused_with_its_line():
     with pytest.raises(UsageError, match=r"a\.csv, line 2: the byte 0x89"):
         decode_text(b"a\n\x89" + bytes(range(8)) * 9, "a.csv", print)
+
+
+@pytest.mark.parametrize("stray", [b"\xff", b"\xe9", b"\x81"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("label", ["forêt", "猫"])
+def test_a_stray_byte_is_refused_with_its_file_and_line(label, encoding, stray, tmp_path):
+    (path := tmp_path / "labels.csv").write_bytes(
+        f"path,label\na.png,{label}\nb.png,x".encode(encoding) + stray + b"\n"
+    )
+    with pytest.raises(UsageError, match=rf"labels\.csv, line 3: the byte {stray[0]:#04x}"):
+        opened(path)
+
+
+def test_a_damaged_recipe_is_refused(tmp_path):
+    (path := tmp_path / "mine.yaml").write_bytes("run_name: été\n".encode() + b"# \xff\n")
+    with pytest.raises(UsageError, match=r"mine\.yaml, line 2"):
+        read_recipe_file(path)

@@ -164,6 +164,10 @@ class Columns:
         ]
 
 
+def has_times(names: Collection[str]) -> bool:
+    return any(all(_time_column(names, words) for words in pair) for pair in TIME_WORDS)
+
+
 def media_names(settings: DataSettings) -> tuple[str, ...]:
     return (*VIDEO_NAMES, *IMAGE_NAMES, "videoid") if settings.is_video else IMAGE_NAMES
 

@@ -20,7 +20,7 @@ from ..formats import (
 from ..settings import OFF, DataSettings
 from ..table import TRAIN, Description, Item, SampleTable, label_name
 from ..video.frames import Frames, in_natural_order
-from .columns import Columns, captions_in
+from .columns import Columns, captions_in, has_times
 from .feature_files import FEATURE_FILES, feature_files
 from .files import Listing
 from .label_tables import TablesAmongFiles, is_metadata
@@ -33,6 +33,7 @@ ANNOTATION_SUFFIXES = (".json", ".geojson", ".xml", ".mat", ".parquet", *SPREADS
 SIDECAR_SUFFIXES = (*ANNOTATION_SUFFIXES, ".txt", ".csv", ".cls")
 MAX_SIDECAR_BYTES = 2**20
 NAMED_FILES = 3
+UNUSED_TIMES = "The times in .json files are not used, so each video is read whole. Spans go in a metadata.csv."
 
 
 @dataclass
@@ -111,6 +112,8 @@ class Files:
             description = Columns.of_captions(record, settings).description(record) if record else None
             if settings.reads_captions and (text := read(name, settings.caption_column or "txt")) is not None:
                 description = Description(captions_in(text.splitlines()))
+            if settings.is_video and has_times(record) and UNUSED_TIMES not in source.notes:
+                source.notes.append(UNUSED_TIMES)
             label = read(name, settings.named_label_column or "cls") or record.get(settings.named_label_column or "")
             group = read(name, settings.named_group_column) or record.get(settings.named_group_column or "")
             split = split_in_cell(record.get("split")) if listing.members is not None else None

@@ -31,6 +31,7 @@ MASK_COLOURS, MASK_COVER = 8, 0.9  # A mask's few commonest colours cover nearly
 
 MASKS, MASKS_NOTE = "masks", "Masks such as"
 LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jfif")
+JPEG_NOISE, JPEG_MASK_COVER = 32, 0.97
 PAIRED_SHARE = 0.8
 FOLDERS_ABOVE = 2  # `test/crack` of the MVTec layout is two below the folder that holds its `ground_truth`
 
@@ -93,7 +94,7 @@ def _in_parallel_folders(folders: list[list[str]], branch_of: list[str], fetch: 
     for files, branch in zip(folders, branch_of, strict=True):
         branches.setdefault(branch, []).extend(files)
     for branch, files in branches.items():
-        if files[0].lower().endswith(LOSSY_SUFFIXES) or not _look_like_masks(files, fetch):
+        if not any(_has_few_colours(_areas(fetch, file)[1]) for file in _a_few(files)):
             continue
         pictures = [name for other, own in branches.items() if other != branch for name in own]
         pairs = [(pictures[image], files[own[0]]) for image, own in masks_of_images(pictures, files).items()]
@@ -227,8 +228,8 @@ def _has_few_colours(pixels: np.ndarray | None, or_grey: bool = False) -> bool:
 
 def _outlines(fetch: Fetch, picture: str, mask: str) -> bool:
     """Whether `mask` could be that of `picture`: it has its size, and shows areas rather than lines or one colour."""
-    (size, pixels), (mask_size, areas) = _thumbnail(fetch, picture), _thumbnail(fetch, mask)
-    if areas is None or size != mask_size or _has_few_colours(pixels):
+    (size, pixels), (mask_size, areas) = _thumbnail(fetch, picture), _areas(fetch, mask)
+    if areas is None or not _has_few_colours(areas) or size != mask_size or _has_few_colours(pixels):
         return False
     _, numbers, counts = np.unique(
         areas.reshape(SIDE_LOOKED_AT**2, -1), axis=0, return_inverse=True, return_counts=True
@@ -239,6 +240,15 @@ def _outlines(fetch: Fetch, picture: str, mask: str) -> bool:
         (grid[1:, 1:] == grid[:-1, 1:]) & (grid[1:, 1:] == grid[1:, :-1]),
     )
     return bool((is_drawn & is_inside).sum() > 0.7 * is_drawn.sum())
+
+
+def _areas(fetch: Fetch, name: str) -> tuple[tuple[int, int] | None, np.ndarray | None]:
+    """The `_thumbnail` of what may be a mask. Only black and white survive JPEG, and they lose its noise here."""
+    size, pixels = _thumbnail(fetch, name)
+    if pixels is None or not name.lower().endswith(LOSSY_SUFFIXES):
+        return size, pixels
+    is_black_or_white = (pixels < JPEG_NOISE) | (pixels > 255 - JPEG_NOISE)
+    return size, pixels > 127 if is_black_or_white.mean() > JPEG_MASK_COVER else None
 
 
 def _thumbnail(fetch: Fetch, name: str) -> tuple[tuple[int, int] | None, np.ndarray | None]:
