@@ -37,7 +37,7 @@ bench-gpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.gpu
 
 lint: $(INSTALLED)
-	$(BIN)/ruff check .
+	$(BIN)/ruff check --no-cache .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports

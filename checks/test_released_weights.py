@@ -11,14 +11,14 @@ from safetensors.torch import load_file
 from transformers import AutoModel, AutoVideoProcessor
 
 from hf_jepa import JepaVideoPredictor, Recipe, embed, train
-from hf_jepa.backbones.parent import Parent
-from hf_jepa.data.image_set import Item
 from hf_jepa.data.loading import Sample
-from hf_jepa.data.masks.grown_blocks import BlockGroup, GrownBlocks
 from hf_jepa.data.rng import Draws
 from hf_jepa.data.settings import DataSettings
+from hf_jepa.data.table import Item
 from hf_jepa.data.video.reading import ClipReader
-from hf_jepa.objectives.shared.parent_weights import load_weights
+from hf_jepa.objectives.jepa.grown_blocks import BlockGroup, GrownBlocks
+from hf_jepa.objectives.parent_weights import load_weights
+from hf_jepa.pretrained.parent import Parent
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from hf_jepa.training.objective import Clock
 

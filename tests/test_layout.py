@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md that import-linter cannot hold."""
 
 import ast
+import pkgutil
 
 from hf_jepa.objectives import OBJECTIVES
 from tests.helpers import ROOT
@@ -41,3 +42,14 @@ def test_only_objectives_compare_an_objectives_name():
         if isinstance(node, ast.Compare)
     ]
     assert compared and not [place for place, node in compared if words_in(node) & OBJECTIVES.keys()]
+
+
+def test_checks_and_benchmarks_import_names_that_exist():
+    # They are too slow for this suite, so nothing else would notice that a name has moved.
+    files = [path for folder in ("checks", "benchmarks", "scripts") for path in (ROOT / folder).rglob("*.py")]
+    imports = [node for path in files for node in ast.walk(ast.parse(path.read_text()))]
+    ours = [node for node in imports if isinstance(node, ast.ImportFrom) and node.module.startswith("hf_jepa")]
+    assert ours
+    for node in ours:
+        for alias in node.names:
+            pkgutil.resolve_name(f"{node.module}.{alias.name}")
