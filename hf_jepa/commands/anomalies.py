@@ -15,11 +15,11 @@ from torch import Tensor
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
-from ..data.copies import NEARNESS, thumbnail
+from ..data.copies import NEARNESS
 from ..data.groups import check_group_column, scored_groups
 from ..data.reading import ImageReader
 from ..data.segmentation_masks import MaskFormat, check_fit
-from ..data.table import Item, SampleTable
+from ..data.table import Item
 from ..evaluation.dense.anomalies import CELLS, FALSE_ALARMS, Detection, PatchBank, heat_map, image_score
 from ..evaluation.dense.reading import WholeImages
 from ..evaluation.dense.views import DenseSubject, Resolution
@@ -78,7 +78,7 @@ def anomalies(
     scorer = _Scorer(images, encoder.prepare.reader)
     reader = scorer.read.reader
     resolution = Resolution.of(images.good, reader, CELLS, image_size)
-    ours = DenseSubject.of(encoder, "encoder", reader.settings, resolution)
+    ours = DenseSubject.of_encoder(encoder, "encoder", reader.settings, resolution)
     bank, detection, scored = scorer.bank(ours), Detection(), []
     threshold = bank.threshold()
     with outputs.writing_into(folder) if folder and PartialState().is_main_process else nullcontext() as staging:
@@ -103,8 +103,8 @@ def anomalies(
             path, ("id", "score", "is_anomaly"), ((id, f"{score:.6f}", int(score > threshold)) for id, score in scored)
         )
     if aurocs := detection.results():
-        untrained = DenseSubject.of(encoder.untrained(), "untrained", reader.settings, resolution)
-        baselines = {each.subject.name: scorer.aurocs(each) for each in (untrained, DenseSubject.of_pixels(ours.view))}
+        untrained = DenseSubject.of_encoder(encoder.untrained(), "untrained", reader.settings, resolution)
+        baselines = {each.name: scorer.aurocs(each) for each in (untrained, DenseSubject.of_pixels(ours.view))}
         results |= aurocs | {"baselines": baselines}
         _say_aurocs({"encoder": aurocs, **baselines}, detection, threshold)
     if json_path:
@@ -131,27 +131,20 @@ class _Scorer:
         A scene that comes again among the scored images is a fixed view, whose other shots a new image may rely on.
         """
         settings, scored = self.read.settings, self.images.scored
-        table, pictures = self._thumbnails(good)
+        table, pictures = self.read.thumbnails(good)
         check_group_column([table], settings)
         groups, self.warnings = scored_groups([table], pictures, settings)
         if not settings.group_column and len(set(groups)) < len(groups):
-            _, others = self._thumbnails(scored[:: 1 + len(scored) // MAX_COMPARED])
+            _, others = self.read.thumbnails(scored[:: 1 + len(scored) // MAX_COMPARED])
             if _show_the_same_scenes(pictures, groups, others):
                 groups, self.warnings = np.arange(len(groups)), []
         for warning in self.warnings:
             say(f"Warning: {warning}")
         return list(table.items()), dict(zip(table.names(), groups.tolist(), strict=True))
 
-    def _thumbnails(self, items: list[Item]) -> tuple[SampleTable, np.ndarray]:
-        read = [
-            (item._replace(label=None), thumbnail(image).numpy())
-            for item, image in self.read(items, "Looking for copies")
-        ]
-        return SampleTable.of(item for item, _ in read), np.array([picture for _, picture in read])
-
     def bank(self, subject: DenseSubject) -> PatchBank:
         bank = PatchBank(len(self.images.good))
-        for item, image in self.read(self.good, f"Good images ({subject.subject.name})"):
+        for item, image in self.read(self.good, f"Good images ({subject.name})"):
             bank.add(subject.grid(image), _key(image), self.groups[item.name])
         if len(bank.held_out) < 2:
             raise UsageError("At least two different good images are needed, and twenty or more are better.")
@@ -161,7 +154,7 @@ class _Scorer:
         self, subject: DenseSubject, bank: PatchBank, items: list[Item], detection: Detection
     ) -> Iterator[tuple[Item, Tensor, Tensor]]:
         """Yield each item with its pixels and its patches' distances, and add the labelled ones to `detection`."""
-        for item, image in self.read(items, f"Scoring ({subject.subject.name})"):
+        for item, image in self.read(items, f"Scoring ({subject.name})"):
             distances = bank.distances(subject.grid(image), bank.group_of.get(_key(image)))
             if (is_faulty := self.images.is_faulty(item)) is not None:
                 detection.add(distances, is_faulty, self._mask(item, image, is_faulty))

@@ -17,10 +17,9 @@ from ..data.table import SampleTable
 from ..evaluation.advice import predict_command, recommendation
 from ..evaluation.baselines import Baseline
 from ..evaluation.comparison import Comparison, Standing
-from ..evaluation.evaluator import Subject, merged
-from ..evaluation.features.extraction import Extractor
-from ..evaluation.features.pixels import pixel_baseline, thumbnails_of, view_side
-from ..evaluation.features.stored_features import StoredSplit, StoredSplits
+from ..evaluation.evaluator import Results, Subject
+from ..evaluation.features.pixels import pixel_baseline, view_side
+from ..evaluation.features.stored_features import StoredFeatures
 from ..evaluation.probes import DEFAULT_PROBES, PROBES
 from ..evaluation.probes.evaluator import Probes
 from ..evaluation.probes.probe import Probe, probes_named
@@ -120,7 +119,8 @@ def _score_text(frozen: FrozenModel, test: Any, prompts: list[str], outputs: Out
     images, candidates = _captioned_split(test, frozen.settings, outputs)
     extract = replace(frozen.extractor, subjects=_subjects(frozen.encoder), pooling="aligned")
     scores = TextScores.for_split(images, candidates, extract, load_tokenizer(frozen.saved.name), prompts)
-    return scores.compare(extract.subjects) | {"image_size": frozen.encoder.image_size}
+    results = Results([scores], {subject.name: scores.measure(subject) for subject in extract.subjects})
+    return results.to_json() | {"image_size": frozen.encoder.image_size}
 
 
 def _score_labels_and_masks(
@@ -152,16 +152,33 @@ def _score_labels_and_masks(
         raise UsageError(f"The segment probe is for images, and {saved.name} takes videos.")
     masked = masked_splits(splits, sources) if SEGMENT in probes else None
 
-    encoder, results = frozen.encoder, {}
+    encoder, results, low_shot = frozen.encoder, Results([], {}), dict[str, Any]()
+    with features_folder() as scratch:
+        if chosen:
+            subjects, models = _compared(frozen, splits[0], asked_pooling, others)
+            extract = replace(
+                frozen.extractor, subjects=[*subjects, *(each for model in models for each in model.encoders)]
+            )
+            if stored := StoredFeatures.of(splits, extract, subjects[-1], scratch):
+                views = encoder.describe() if isinstance(encoder, VideoEncoder) else ""
+                evaluator = Probes(replace(stored, pooling="" if models else extract.pooling, views=views), chosen)
+                measured, low_shot = evaluator.measure_all(subjects, models, amounts)
+                results.add(evaluator, measured)
+    if not PartialState().is_main_process:
+        return {}
+    if masked:
+        results.add(*score_masks(encoder, *masked, others, frozen.image_size))
+
+    for warning in results.warnings:
+        say(f"Warning: {warning}")
+    reported = results.to_json()
     if chosen:
-        models = [other.loaded(encoder.prepare.reader.settings, encoder.image_size, frozen.device) for other in others]
-        if models:
-            smallest = min(each.image_size for model in models for each in model.encoders.values())
-            models.insert(0, Baseline.of(saved, encoder, asked_pooling, 0 if frozen.image_size else smallest))
-        results = _score_probes(encoder, frozen.extractor, chosen, splits, models, amounts)
-    if masked and PartialState().is_main_process:
-        results = merged(results, score_masks(encoder, *masked, others, frozen.image_size))
-    return results
+        reported.setdefault("image_size", encoder.image_size)
+    if low_shot:
+        reported["low_shot"] = low_shot
+    if chosen and others:
+        reported["recommendation"] = recommendation(reported)
+    return reported
 
 
 def _flags_for_predict(data_options: dict[str, Any]) -> list[str]:
@@ -188,34 +205,18 @@ def _check_probes(
             raise UsageError(f"The {name} probe reads images out of order, so it cannot take a stream.")
 
 
-def _score_probes(
-    encoder: Encoder,
-    extract: Extractor,
-    chosen: dict[str, Probe],
-    splits: list[Split],
-    models: list[Baseline],
-    amounts: dict[str, float],
-) -> dict[str, Any]:
-    """If there are other models to compare with, `models` has the encoder and then those."""
-    pixels = pixel_baseline(view_side(first_images(splits[0]), encoder.prepare.reader))
-    subjects, thumbnails = [*_subjects(encoder)[1 if models else 0 :], pixels], thumbnails_of(pixels)
-    extract = replace(extract, subjects=[*subjects, thumbnails, *(each for model in models for each in model.encoders)])
-    with features_folder() as scratch:
-        fitted = StoredSplit.extract_from(splits[0], "train", extract, scratch)
-        scored = StoredSplit.extract_from(splits[1], "test", extract, scratch) if splits[1:] else None
-        if not PartialState().is_main_process:
-            return {}  # Waiting for the probes could exceed the process group's timeout.
-        stored = StoredSplits(
-            fitted, scored, thumbnails, encoder.describe() if isinstance(encoder, VideoEncoder) else ""
-        )
-        stored.pooling = "" if models else extract.pooling  # Each has its own.
-        for warning in stored.warnings:
-            say(f"Warning: {warning}")
-        results = Probes(stored, chosen).compare_with(subjects, models, amounts)
-    results = {"image_size": encoder.image_size, **results, "warnings": stored.warnings}
-    if models:
-        results["recommendation"] = recommendation(results)
-    return results
+def _compared(
+    frozen: FrozenModel, train: Split, asked_pooling: str | None, others: list[Baseline]
+) -> tuple[list[Subject], list[Baseline]]:
+    """The subjects that are scored as they are, with raw pixels last, and the models that are scored at their best."""
+    encoder = frozen.encoder
+    subjects = [*_subjects(encoder), pixel_baseline(view_side(first_images(train), encoder.prepare.reader))]
+    if not others:
+        return subjects, []
+    models = [other.loaded(encoder.prepare.reader.settings, encoder.image_size, frozen.device) for other in others]
+    smallest = min(each.image_size for model in models for each in model.encoders.values())
+    ours = Baseline.of(frozen.saved, encoder, asked_pooling, 0 if frozen.image_size else smallest)
+    return subjects[1:], [ours, *models]
 
 
 def _subjects(encoder: Encoder) -> list[Subject]:

@@ -22,8 +22,9 @@ from ..data.targets import Targets
 from ..evaluation.baselines import Baseline, chosen_variant
 from ..evaluation.evaluator import Subject
 from ..evaluation.features.labelled_features import FOLDS, LabelledFeatures
-from ..evaluation.features.pixels import pixel_baseline, thumbnails_of, view_side
-from ..evaluation.features.stored_features import StoredSplit, StoredSplits
+from ..evaluation.features.pixels import pixel_baseline, view_side
+from ..evaluation.features.probe_split import ProbeSplit
+from ..evaluation.features.stored_features import StoredFeatures
 from ..evaluation.metrics import ERROR, METRICS, interval_of, metric_of, recalls, reported
 from ..evaluation.probes import DEFAULT_PROBES
 from ..evaluation.probes.evaluator import Probes
@@ -150,24 +151,18 @@ def _labelled_split(train: Any, frozen: FrozenModel, outputs: Outputs) -> Split:
 def _fit(labelled: Split, frozen: FrozenModel, may_choose: bool) -> tuple[Targets, nn.Linear, dict[str, Any]]:
     """Fit the linear probe, and say what to expect of it. If it `may_choose`, it pools as `eval` would."""
     pixels = pixel_baseline(view_side(first_images(labelled), frozen.extractor.reader))
-    thumbnails, model = thumbnails_of(pixels), Baseline.of(frozen.saved, frozen.encoder, None)
+    model = Baseline.of(frozen.saved, frozen.encoder, None)
     has_choice = may_choose and len(model.poolings) > 1 and frozen.pooling in model.poolings
     [subject] = model.encoders if has_choice else frozen.extractor.subjects
     fitted = None
     with features_folder() as scratch:
-        train = StoredSplit.extract_from(
-            labelled, "train", replace(frozen.extractor, subjects=[subject, thumbnails]), scratch
-        )
-        if len(train.rows.class_names()) < 2:
-            raise UsageError("The training samples that can be read all have the same label.")
-        if PartialState().is_main_process:
-            stored = StoredSplits(train, None, thumbnails)
+        if stored := StoredFeatures.of([labelled], replace(frozen.extractor, subjects=[subject]), pixels, scratch):
             rows, pooling = stored.train_and_test(subject)[0], frozen.pooling
             if has_choice:
                 pooling, rows = _best_pooling(model, stored, rows)
                 say(f"The features are {POOLING_WORDS[pooling]}, which scored best on the labels.")
             fit = fit_linear(rows)
-            fitted = stored.targets, fit.model.as_layer(), _expected(fit, stored) | {"pooling": pooling}
+            fitted = stored.split.targets, fit.model.as_layer(), _expected(fit, stored.split) | {"pooling": pooling}
     [(targets, layer, expected)] = broadcast_object_list([fitted])
     if has_choice:
         frozen.pooling = expected["pooling"]
@@ -176,7 +171,7 @@ def _fit(labelled: Split, frozen: FrozenModel, may_choose: bool) -> tuple[Target
     return targets, layer, expected
 
 
-def _best_pooling(model: Baseline, stored: StoredSplits, rows: LabelledFeatures) -> tuple[str, LabelledFeatures]:
+def _best_pooling(model: Baseline, stored: StoredFeatures, rows: LabelledFeatures) -> tuple[str, LabelledFeatures]:
     """Choose among the poolings that lie side by side in `rows`, and return that one's features."""
     probes = Probes(stored, probes_named(DEFAULT_PROBES, rows.label_type), queries_are_test=False)
     form = chosen_variant(model.score(lambda _: rows.for_choosing(), probes.measure_variant).variants)
@@ -184,20 +179,20 @@ def _best_pooling(model: Baseline, stored: StoredSplits, rows: LabelledFeatures)
     return form.pooling, features
 
 
-def _expected(fit: LinearFit, stored: StoredSplits) -> dict[str, Any]:
+def _expected(fit: LinearFit, split: ProbeSplit) -> dict[str, Any]:
     """The cross-validated scores, with their warnings."""
-    scored, targets = fit.held_out, stored.targets
-    metric, warnings = METRICS[targets.label_type], list(stored.warnings)
-    scores = metric.scores(metric.name, fit.predictions, scored.labels, scored.groups, len(scored) == stored.sizes[0])
+    scored, targets = fit.held_out, split.targets
+    metric, warnings = METRICS[targets.label_type], split.warnings
+    scores = metric.scores(metric.name, fit.predictions, scored.labels, scored.groups, len(scored) == len(split.fitted))
     expected: dict[str, Any] = {"metric": metric.name, **reported(scores, [metric.name])}
     expected |= {"interval": interval_of(scores, metric.name, len(scored)), "chance": metric.chance(scored.labels)}
-    expected |= {"train_images": stored.sizes[0], "train_groups": stored.queries.group_count}
+    expected |= {"train_images": len(split.fitted), "train_groups": split.group_count}
     if expected["interval"][0] <= expected["chance"]:
         warnings.append("The model is not clearly better than guessing. Label more samples, or try another encoder.")
     if targets.label_type == "multiclass":
         names = [targets.names[label] for label in scored.labels]
         expected["recall"] = {"linear": recalls(fit.predictions == scored.labels, names)}
-        if rare := sum(count < FOLDS for count in stored.queries.groups_by_class()):
+        if rare := sum(count < FOLDS for count in split.groups_by_class()):
             warnings.append(f"{rare:,} classes have fewer than {FOLDS} samples or groups.")
     return expected | {"warnings": warnings}
 

@@ -11,13 +11,10 @@ from ..common.errors import UsageError
 from ..data.settings import DataSettings
 from ..pretrained.encoder import Encoder
 from ..pretrained.saved_model import SavedModel
-from .evaluator import Evaluator, Measurement, Stopwatch, Subject, per_query_as_text, per_query_from_text
-from .features.labelled_features import LabelledFeatures
-from .metrics import interval_of, reported
+from .evaluator import MODEL, Measurement, Stopwatch, Subject, per_query_as_text, per_query_from_text
+from .features.labelled_features import Splits
 
 VALIDATION = "selection_"  # before a probe's name: its score on training samples, where the queries are a test split
-
-Splits = tuple[LabelledFeatures, LabelledFeatures | None]
 
 
 class Variant(NamedTuple):
@@ -35,14 +32,9 @@ class Variant(NamedTuple):
     def method(self) -> dict[str, Any]:
         return {"image_size": self.image_size, "pooling": self.pooling, "is_centered": self.center is not None}
 
-    def measurement(self) -> Measurement:
-        return Measurement(self.scores, per_query=per_query_from_text(self.hits))
-
-
-def best_variant(variants: Sequence[Variant], score: str) -> Variant:
-    """The variant with the highest `score`. Among equals it has the best other scores, and then comes first."""
-    scored = (variant for variant in variants if score in variant.scores)
-    return max(scored, key=lambda variant: (variant.scores[score], sum(variant.scores.values())))
+    def measurement(self, **facts: Any) -> Measurement:
+        facts |= {"milliseconds": self.milliseconds, "methods": dict.fromkeys(self.hits, self.method())}
+        return Measurement(self.scores, per_query=per_query_from_text(self.hits), facts=facts)
 
 
 def chosen_variant(variants: Sequence[Variant]) -> Variant:
@@ -64,22 +56,12 @@ class BaselineScores(NamedTuple):
         scores = cls(*stored)
         return scores._replace(variants=[Variant._make(variant) for variant in scores.variants])
 
-    def results(self, evaluator: Evaluator, ours: Measurement) -> dict[str, Any]:
-        """This baseline's part of the results of the probes that are the `evaluator`."""
-        best, probes = chosen_variant(self.variants), evaluator.shown
-        theirs = best.measurement()
-        entry: dict[str, Any] = {**reported(best.scores, probes), "parameters": self.parameters}
-        entry |= {"milliseconds": best.milliseconds, "is_parent": self.is_parent, "is_local": self.is_local}
+    def measured(self) -> dict[str, Measurement]:
+        """Its chosen variant, as a subject of `Results`."""
+        facts = {"parameters": self.parameters, "is_parent": self.is_parent, "is_local": self.is_local}
         if self.is_teacher:
-            entry["is_teacher"] = True
-        entry["methods"] = dict.fromkeys(probes, best.method())
-        intervals = {probe: interval_of(best.scores, probe, len(theirs.per_query[probe])) for probe in probes}
-        tests = {probe: evaluator.paired_test(probe, ours, theirs) for probe in probes}
-        return {
-            "baselines": {"models": {self.name: entry}},
-            "intervals": {"baselines": {"models": {self.name: intervals}}},
-            "comparisons": {"models": {self.name: tests}},
-        }
+            facts["is_teacher"] = True
+        return {MODEL + self.name: chosen_variant(self.variants).measurement(**facts)}
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
-"""The interface between a model and the evaluators that score it, both in a run and in `hf-jepa eval`."""
+"""The interface between a model and the evaluators that score it, and the results that they give together."""
 
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,9 @@ from .report.page import Gallery
 
 PerQuery = Mapping[str, np.ndarray]  # by a score's name: a byte for each query, higher being better
 
+SELECTION = "selection_score"  # by which a run's best step is chosen
 NOT_HELD_OUT = "The scores are on samples that were trained on. Give --data.eval."
+MODEL = "models/"  # before the name of another pretrained model, among the subjects
 
 
 def per_query_as_text(per_query: PerQuery) -> dict[str, str]:
@@ -66,33 +69,17 @@ class Measurement(NamedTuple):
     scores: Scores
     draw: Callable[[], list[Gallery]] = list  # pictures for the report; called on the main process alone
     per_query: PerQuery = {}  # for paired tests
+    facts: dict[str, Any] = {}  # what else the results say of the subject, such as its size and speed
 
-
-@dataclass
-class Judgement:
-    """The verdict and warnings about a run's scores. The evaluators fill them in one after another."""
-
-    step: int
-    first: Scores  # the scores of all evaluators at step 0
-    latest: Scores
-    first_per_query: PerQuery
-    per_query: PerQuery
-    evaluators: Sequence["Evaluator"] = ()
-    verdict: str = ""
-    warnings: list[str] = field(default_factory=list)
-
-    def against_first(self, name: str) -> Comparison:
-        """Compare the latest score of this name with that at step 0."""
-        return self._compare(name, self.first[name], self.first_per_query.get(name))
-
-    def against(self, name: str, other: str) -> Comparison:
-        """Compare two of the latest scores, such as `knn` and `knn_pixels`."""
-        return self._compare(name, self.latest[other], self.per_query[other])
-
-    def _compare(self, name: str, other: float, others_per_query: np.ndarray | None) -> Comparison:
-        is_cross_validated = any(evaluator.is_cross_validated for evaluator in self.evaluators)
-        groups = next((evaluator.groups for evaluator in self.evaluators if name in evaluator.shown), None)
-        return compare(self.latest[name], other, self.per_query[name], others_per_query, is_cross_validated, groups)
+    @classmethod
+    def joined(cls, parts: Sequence["Measurement"]) -> "Measurement":
+        """All that several evaluators have measured of one subject."""
+        return cls(
+            {name: score for part in parts for name, score in part.scores.items()},
+            lambda: [gallery for part in parts for gallery in part.draw()],
+            {name: each for part in parts for name, each in part.per_query.items()},
+            reduce(merged, (part.facts for part in parts), {}),
+        )
 
 
 class Evaluator(ABC):
@@ -113,6 +100,12 @@ class Evaluator(ABC):
     groups: np.ndarray | None = None
     """The group of each query, if they have any. Intervals and paired tests count groups."""
 
+    pixels: Measurement | None = None
+    """What it measures of raw pixels in a run, which never changes."""
+
+    warnings: Sequence[str] = ()
+    """What is wrong with its samples."""
+
     @abstractmethod
     def measure(self, subject: Subject) -> Measurement: ...
 
@@ -128,28 +121,90 @@ class Evaluator(ABC):
         """Each class's recall, for each of this evaluator's accuracies."""
         return {}
 
-    def paired_test(self, name: str, ours: Measurement, theirs: Measurement) -> dict[str, Any]:
-        scores, per_query = (ours.scores[name], theirs.scores[name]), (ours.per_query[name], theirs.per_query[name])
-        return compare(*scores, *per_query, self.is_cross_validated, self.groups).to_json()
-
-    def judge(self, judgement: Judgement) -> None:  # noqa: B027
+    def judge(self, results: "Results") -> None:  # noqa: B027
         """Add warnings, and replace the verdict if this evaluator's scores are more informative than earlier ones."""
-
-    def compare(self, subjects: Iterable[Subject]) -> dict[str, Any]:
-        """Measure a model and its baselines. Return their results, with a paired test against each baseline."""
-        return self.compare_measured({subject.name: self.measure(subject) for subject in subjects})
-
-    def compare_measured(self, by_subject: Mapping[str, Measurement]) -> dict[str, Any]:
-        measured = dict(by_subject)
-        results, ours = self.results({name: each.scores for name, each in measured.items()}), measured.pop("encoder")
-        results["comparisons"] = {
-            baseline: {name: self.paired_test(name, ours, theirs) for name in ours.per_query}
-            for baseline, theirs in measured.items()
-        }
-        return results | ({"recall": recalls} if (recalls := self.recalls(ours.per_query)) else {})
 
 
 def merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
     """Merge two evaluators' results, including the nested tables that both have, such as `baselines`."""
     both = {key: merged(first[key], value) for key, value in second.items() if isinstance(first.get(key), Mapping)}
     return {**first, **second, **both}
+
+
+@dataclass
+class Results:
+    """`measured` has the model as "encoder", and each baseline by its name. Evaluators fill in the verdict."""
+
+    evaluators: Sequence[Evaluator]
+    measured: dict[str, Measurement]
+    step: int = 0  # of a run
+    verdict: str = ""
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def latest(self) -> Scores:
+        return self.measured["encoder"].scores
+
+    @property
+    def start(self) -> str:
+        """The name of the baseline that is a run's step 0."""
+        return "start" if "start" in self.measured else "untrained"
+
+    @property
+    def first(self) -> Scores:
+        return self.measured[self.start].scores
+
+    @property
+    def health(self) -> Scores:
+        """The model's scores that no evaluator reports under a heading of its own."""
+        claimed = (SELECTION, *(prefix for evaluator in self.evaluators for prefix in evaluator.prefixes))
+        return {name: score for name, score in self.latest.items() if not name.startswith(claimed)}
+
+    def add(self, evaluator: Evaluator, measured: Mapping[str, Measurement]) -> None:
+        self.evaluators = [*self.evaluators, evaluator]
+        self.warnings += evaluator.warnings
+        for name, new in measured.items():
+            self.measured[name] = Measurement.joined([self.measured.get(name, Measurement({})), new])
+
+    def against(self, baseline: str, name: str, their_name: str | None = None) -> Comparison:
+        """Test the model's score `name` against a baseline's, or against its score `their_name`."""
+        ours, theirs, their_name = self.measured["encoder"], self.measured[baseline], their_name or name
+        owner = next((evaluator for evaluator in self.evaluators if name in evaluator.shown), None)
+        return compare(
+            ours.scores[name],
+            theirs.scores[their_name],
+            ours.per_query[name],
+            theirs.per_query.get(their_name),
+            bool(owner and owner.is_cross_validated),
+            owner.groups if owner else None,
+        )
+
+    def against_first(self, name: str) -> Comparison:
+        return self.against(self.start, name)
+
+    def to_json(self) -> dict[str, Any]:
+        """Lay out the scores with their intervals, protocols, paired tests, recalls and warnings."""
+        baselines, scores = dict(self.measured), {name: each.scores for name, each in self.measured.items()}
+        ours = baselines.pop("encoder")
+        tests = {
+            baseline: {name: self.against(baseline, name).to_json() for name in ours.per_query if name in theirs.scores}
+            for baseline, theirs in baselines.items()
+        }
+        additions = {
+            "baselines": {name: theirs.facts for name, theirs in baselines.items() if theirs.facts},
+            "comparisons": {baseline: own for baseline, own in tests.items() if own},
+            "recall": reduce(merged, (evaluator.recalls(ours.per_query) for evaluator in self.evaluators)),
+            "verdict": self.verdict,
+        }
+        parts = [evaluator.results(scores) for evaluator in self.evaluators]
+        parts += [ours.facts, {key: value for key, value in additions.items() if value}, {"warnings": self.warnings}]
+        results = reduce(merged, parts)
+        for by_subject in (results, results.get("intervals", {})):
+            _gather_models(by_subject.get("baselines", {}))
+        _gather_models(results.get("comparisons", {}))
+        return results
+
+
+def _gather_models(by_subject: dict[str, Any]) -> None:
+    for name in [name for name in by_subject if name.startswith(MODEL)]:
+        by_subject.setdefault("models", {})[name.removeprefix(MODEL)] = by_subject.pop(name)

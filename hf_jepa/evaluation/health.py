@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..models.whitening import unwhitened
-from .evaluator import Evaluator, Judgement, Measurement, Subject
+from .evaluator import Evaluator, Measurement, Results, Subject
 from .features.eval_subset import EvalSubset
 
 LOWEST_STD = 0.01
@@ -47,16 +47,16 @@ class Health(Evaluator):
             scores["position_share"] = position_share(*torch.from_numpy(sum(sums) / len(self.subset.items)))
         return Measurement(scores)
 
-    def judge(self, judgement: Judgement) -> None:
+    def judge(self, results: Results) -> None:
         samples = len(self.subset.items)
-        if judgement.step:
-            judgement.warnings += health_warnings(judgement.latest, samples, judgement.first["feature_std"])
-        if judgement.warnings:
-            judgement.verdict = "Something is wrong: see the warning."
+        if results.step:
+            results.warnings += health_warnings(results.latest, samples, results.first["feature_std"])
+        if results.warnings:
+            results.verdict = "Something is wrong: see the warning."
         elif samples < MIN_IMAGES:
-            judgement.verdict = "Nothing can be said: there are no labels, and too few samples to check for collapse."
+            results.verdict = "Nothing can be said: there are no labels, and too few samples to check for collapse."
         else:
-            judgement.verdict = "No sign of collapse. Without labels, that is all that can be said."
+            results.verdict = "No sign of collapse. Without labels, that is all that can be said."
 
 
 def feature_health(features: Tensor) -> dict[str, float]:

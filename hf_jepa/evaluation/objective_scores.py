@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..pretrained.kinds import trained_backbone
 from ..training.progress import Scores
-from .evaluator import Evaluator, Judgement, Measurement, PerQuery, Subject
+from .evaluator import Evaluator, Measurement, PerQuery, Results, Subject
 from .features.eval_subset import EvalSubset
 from .metrics import METRICS, Metric, accuracy_scores, interval_of, recalls
 from .probes.verdict import classifier_verdict
@@ -28,15 +28,15 @@ class ObjectiveScores(Evaluator):
     headlines = ("accuracy", "mean_average_precision", "r2", "map", "ndcg", "zero_shot")
 
     def __post_init__(self) -> None:
-        self.groups = self.subset.queries.groups if self.subset.has_labels else None
+        self.groups, self.is_cross_validated = self.subset.split.scored_groups, self.subset.split.is_cross_validated
 
     @property
     def metric(self) -> Metric:
-        return METRICS[self.subset.targets.label_type]
+        return METRICS[self.subset.split.label_type]
 
     @property
     def labels(self) -> list[str | None]:
-        return self.subset.queries.labels
+        return self.subset.split.scored_labels
 
     def outputs(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         return self.subset.map_queries(self.run.on_views(function))
@@ -54,7 +54,7 @@ class ObjectiveScores(Evaluator):
     def results(self, scores: Mapping[str, Scores]) -> dict[str, Any]:
         if (headline := self.metric.name) not in (latest := scores["encoder"]):
             return {}
-        intervals = {headline: interval_of(latest, headline, self.subset.query_count)}
+        intervals = {headline: interval_of(latest, headline, len(self.labels))}
         return {name: latest[name] for name in self.shown if name in latest} | {"intervals": intervals}
 
     def recalls(self, per_query: PerQuery) -> dict[str, dict[str, float]]:
@@ -62,12 +62,12 @@ class ObjectiveScores(Evaluator):
             return {}
         return {"accuracy": recalls(per_query["accuracy"], self.labels)}
 
-    def judge(self, judgement: Judgement) -> None:
-        if "unknown_class_share" not in (latest := judgement.latest):  # Only a classifier has it.
+    def judge(self, results: Results) -> None:
+        if "unknown_class_share" not in (latest := results.latest):  # Only a classifier has it.
             return
         chance = self.metric.chance(self.run.data.targets.encode(self.labels))
-        judgement.verdict = classifier_verdict(judgement, self.metric, latest.get("largest_class_share", chance))
+        results.verdict = classifier_verdict(results, self.metric, latest.get("largest_class_share", chance))
         if share := latest["unknown_class_share"]:
             fate = "are of classes that training lacks, and count as misses"
             fate = fate if "accuracy" in latest else "have tags that training lacks, which are not scored"
-            judgement.warnings.append(f"{share:.1%} of the held-out samples {fate}.")
+            results.warnings.append(f"{share:.1%} of the held-out samples {fate}.")

@@ -18,6 +18,7 @@ from ..pretrained.kinds import trained_backbone
 from ..training.objective import Objective
 from ..training.progress import Scores
 from .evaluator import Stopwatch, Subject
+from .features.eval_subset import EvalSubset
 
 
 @dataclass
@@ -40,6 +41,14 @@ class RunContext:
     def may_score(self, name: str) -> bool:
         """A resumed run gets no score that it did not have at step 0, since nothing would compare with it."""
         return self.first_scores is None or name in self.first_scores
+
+    def subset(self, always_cross_validates: bool = False) -> EvalSubset:
+        """Choose and decode the samples on which an encoder is scored."""
+        data, options = self.data, (self.batch_size, self.may_cross_validate, always_cross_validates, self.pooling)
+        subset = EvalSubset(data.train, data.eval, self.reader, *options)
+        self.unreadable |= subset.unreadable
+        self.unreadable_held_out |= subset.unreadable_held_out
+        return subset
 
     def subject(self, model: Any, name: str = "encoder") -> Subject:
         """Wrap one of the run's models as a `Subject` that takes the views from `ImageReader.read_view`."""

@@ -110,11 +110,6 @@ class ObjectiveSettings(Settings):
         return "mean"
 
     @property
-    def guards_parent(self) -> bool:
-        """Whether the run exports its `parent_encoder` instead, if that scores higher."""
-        return False
-
-    @property
     def parent_role(self) -> str:
         """How the model card begins its sentence about the parent."""
         return "Training went on from" if self.trains_encoder else "Its frozen part comes from"
@@ -139,10 +134,6 @@ class ObjectiveSettings(Settings):
     def samples_used(self, available: int | None) -> int | None:
         """How many of the `available` samples are trained on. A stream has no number."""
         return available
-
-    def parent_encoder(self, objective: "Objective", trained: Any) -> Any:
-        """Rebuild the parent from the `trained` encoder, for a method that `guards_parent`."""
-        raise NotImplementedError
 
     def tokens_per_sample(self, model: ModelSettings) -> int:
         """Count a sample's tokens that need gradients, to estimate memory. Twice the patches covers a predictor."""
@@ -231,7 +222,7 @@ class ObjectiveSettings(Settings):
         """Build the run's evaluators. A later one may replace the verdict of an earlier one."""
         from ..evaluation.encoder_evaluators import encoder_evaluators
 
-        return encoder_evaluators(run, self.needs_labels, self.is_classifier)
+        return encoder_evaluators(run, run.subset(), self.needs_labels, self.is_classifier)
 
 
 class HeadSettings(ObjectiveSettings):

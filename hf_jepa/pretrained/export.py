@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from ..hub.files import (
 from ..hub.usage import Readout
 from .kinds import exported_kind, trained_backbone
 from .loading import quietly
+from .model_kind import ModelKind
 from .processor import processor_for
 from .remainder import REMAINDER
 
@@ -39,6 +41,23 @@ VIDEO_TEXT_PROCESSOR = {
     "processor_class": "JepaVideoTextProcessor",
     "auto_map": {"AutoProcessor": "video_text_processor.JepaVideoTextProcessor"},
 }
+
+
+@dataclass(frozen=True)
+class Export:
+    """What a run saves: its models by subfolder, how their features are read, and how their pixels are."""
+
+    models: dict[str, Any]
+    readout: Readout
+    data: DataSettings
+
+    @property
+    def kind(self) -> ModelKind:
+        return exported_kind(self.models)
+
+    def usage(self, name: str, is_classifier: bool) -> str:
+        """Python code that uses the export. `name` is its place as a string literal."""
+        return self.kind.usage(name, self.data, self.readout, is_classifier)
 
 
 def export_models(

@@ -9,11 +9,11 @@ from ..common.errors import UsageError
 from ..data.resizing import Resizing
 from ..hub.usage import Readout
 from ..objectives.custom import CustomSettings
+from ..pretrained.export import Export
 from ..pretrained.kinds import trained_backbone
 from ..recipe.schema import Recipe
 from ..training.checkpoints.files import Checkpoint
 from ..training.checkpoints.tensors import restore_weights
-from .publish import Export
 from .record import RunRecord
 
 

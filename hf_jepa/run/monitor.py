@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from functools import cached_property, reduce
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,18 @@ from ..common.console import say
 from ..common.errors import JepaError, UsageError
 from ..common.processes import on_main_process
 from ..data.formats import UnreadableFiles
-from ..evaluation.baselines import VALIDATION, Variant, cost_of
-from ..evaluation.evaluator import Judgement, Measurement, PerQuery, merged, per_query_as_text, per_query_from_text
+from ..evaluation.advice import recommendation
+from ..evaluation.baselines import Variant, cost_of
+from ..evaluation.evaluator import (
+    SELECTION,
+    Measurement,
+    PerQuery,
+    Results,
+    per_query_as_text,
+    per_query_from_text,
+)
 from ..evaluation.features.eval_subset import FeaturesNotFinite
-from ..evaluation.health import COLLAPSED, Health
+from ..evaluation.health import COLLAPSED
 from ..evaluation.metrics import metric_of
 from ..evaluation.probes.evaluator import RunProbes
 from ..evaluation.report.page import Cell, Gallery, write_report
@@ -22,7 +30,9 @@ from ..evaluation.report.tables import baseline_methods, recall_lines, score_row
 from ..evaluation.run_context import RunContext
 from ..hub.files import RESULTS_FILE
 from ..hub.usage import Readout
+from ..objectives.adapt.guard import ParentGuard
 from ..pretrained.encoder import untrained_copy
+from ..pretrained.export import Export
 from ..pretrained.kinds import trained_backbone
 from ..recipe.schema import Recipe
 from ..training.contract import RESERVED_METRICS
@@ -31,20 +41,16 @@ from ..training.progress import Scores
 from ..training.reporting import METRICS_FILE
 from ..training.sharding import whole_model
 from .baselines import (
-    BetterParent,
-    CenteredParent,
     check_scoring_time,
     find_run_baselines,
     score_baselines,
     unscored_seconds,
-    with_baselines,
 )
 from .folder import BEST_FOLDER
 from .inputs import RunInputs
-from .publish import Export, write_export
+from .publish import write_export
 
 TOKENS_AT_ONCE = 8192
-SELECTION = "selection_score"  # by which the best step is chosen
 DIVERGED = "Training diverged: the encoder's features are not finite. Try a lower --learning_rate."
 BAD_START = (
     "The encoder's features are not finite before any training, so the cause is the input or the starting weights. "
@@ -78,11 +84,11 @@ class Monitor:
         self.probes = next((each for each in self.evaluators if isinstance(each, RunProbes)), None)
         self.baseline_scores = list(inputs.record.baselines) if inputs.record else []
         self.baselines = [] if inputs.record else find_run_baselines(recipe, self.probes)
-        health = next((each for each in self.evaluators if isinstance(each, Health)), None)
-        self.centered_parent = CenteredParent.find(recipe, health.subset) if health else None
+        self.guard = next((each for each in self.evaluators if isinstance(each, ParentGuard)), None)
         self.cost: dict[str, float] = {}
         self._rehearsed: tuple[dict[str, Any], Measurement] | None = None
 
+        self.context.warnings += (warning for evaluator in self.evaluators for warning in evaluator.warnings)
         inputs.add_unreadable(self.context.unreadable)
         if held_out := self.context.unreadable_held_out:
             count = f"{len(held_out):,} held-out {recipe.data.noun} cannot be read"
@@ -130,48 +136,54 @@ class Monitor:
         """Run the evaluators on `model`. Nothing is printed or written."""
         subject = self.context.subject(model)
         try:
-            parts = [evaluator.measure(subject) for evaluator in self.evaluators]
+            measured = Measurement.joined([evaluator.measure(subject) for evaluator in self.evaluators])
         except FeaturesNotFinite as error:
             raise JepaError(DIVERGED) if self.trainer.progress.step else UsageError(BAD_START) from error
         self.cost = self.cost or (cost_of(subject, model) if self.baseline_scores else {})
-        scores = {name: score for part in parts for name, score in part.scores.items()}
+        scores = measured.scores
         headlines = (name for evaluator in self.evaluators for name in evaluator.headlines if name in scores)
         if headline := next(headlines, None):  # Probes ignore a head, and a test split must not pick the best step.
             scores.pop(SELECTION, None)
             if self.trainer.progress.step and not self.data.eval_is_test:
                 scores[SELECTION] = scores[headline]
-        per_query = {name: each for part in parts for name, each in part.per_query.items()}
-        return Measurement(scores, lambda: [gallery for part in parts for gallery in part.draw()], per_query)
+        return measured
 
     def evaluate(self) -> Scores:
         """Measure the run, print its scores, keep its best step and redraw its report."""
-        models, (scores, draw, self.per_query) = self._rehearsed or ((now := self.models()), self.measure(now[""]))
-        self._rehearsed = None
-        if self.trainer.progress.step == 0:
+        models, measured = self._rehearsed or ((now := self.models()), self.measure(now[""]))
+        scores, step, self.per_query, self._rehearsed = (
+            measured.scores,
+            self.trainer.progress.step,
+            measured.per_query,
+            None,
+        )
+        if step == 0:
             self.first_per_query.update(per_query_as_text(self.per_query))
-        results = self.results(scores)
+        results = self._results(scores)
+        reported = self._reported(results)
         shown = [name for evaluator in reversed(self.evaluators) for name in evaluator.shown if name in scores]
-        say(f"Step {results['steps']}: " + ", ".join(f"{name} {scores[name]:.3g}" for name in shown))
-        for warning in results["warnings"]:
+        say(f"Step {step}: " + ", ".join(f"{name} {scores[name]:.3g}" for name in shown))
+        for warning in results.warnings:
             if warning not in self.context.warnings:  # Those were printed at the start.
                 say(f"Warning: {warning}")
-        if not self._parent_above(scores):
-            on_main_process(lambda: self._keep_if_best(models, results))
-        final = self.results(scores, self._better_parent(scores))
-        on_main_process(lambda: self._write_report(scores, final, draw()))
+        parent = self.guard.better_parent(results, self.baseline_scores) if self.guard else None
+        if parent is None:
+            on_main_process(lambda: self._keep_if_best(models, reported))
+        elif step == self.recipe.max_steps:
+            reported = self._reported(results, parent)
+        on_main_process(lambda: self._write_report(scores, reported, measured.draw()))
         return scores
 
     def outcome(self) -> tuple[Export, dict[str, Any]]:
-        """What a finished run saves, with its results: the model, or a guarded parent that scores higher."""
-        latest, export = self.trainer.progress.scores[self.trainer.progress.step], self._export(self.models())
-        if better := self._better_parent(latest):
-            export = better.export(
-                export, self.recipe.objective.parent_encoder(self.trainer.objective, export.models[""])
-            )
-        elif self.centered_parent:
-            self.trainer.objective.eval()
-            export = self.centered_parent.export(export, self.context)
-        return export, self.results(latest, better)
+        """What a finished run saves, with the contents of `results.json`."""
+        export, results = (
+            self._export(self.models()),
+            self._results(self.trainer.progress.scores[self.trainer.progress.step]),
+        )
+        if self.guard is None:
+            return export, self._reported(results)
+        parent = self.guard.better_parent(results, self.baseline_scores)
+        return self.guard.export(export, results, parent), self._reported(results, parent)
 
     def _export(self, models: dict[str, Any]) -> Export:
         models = models | {"": self.recipe.objective.for_export(models[""])}
@@ -179,83 +191,49 @@ class Monitor:
         readout = Readout(size, self.context.pooling, backbone.leading_tokens, backbone.patch_axes)
         return Export(models, readout, self.recipe.data)
 
-    def _better_parent(self, latest: Scores) -> BetterParent | None:
-        return self._parent_above(latest) if self.trainer.progress.step == self.recipe.max_steps else None
+    def _results(self, latest: Scores) -> Results:
+        """The model's `latest` scores beside all baselines. If a parent is trained further, step 0 is `start`."""
+        progress = self.trainer.progress
+        first = Measurement(progress.scores.get(0, latest), per_query=per_query_from_text(self.first_per_query))
+        measured = {"encoder": Measurement(latest, per_query=self.per_query, facts=self.cost)}
+        if self.lineage and self.recipe.objective.trains_encoder and self.describe():  # Health needs no baseline.
+            measured |= {"start": first, "untrained": self._untrained}
+        else:
+            measured["untrained"] = first
+        if pixels := [evaluator.pixels for evaluator in self.evaluators if evaluator.pixels]:
+            measured["pixels"] = Measurement.joined(pixels)
+        for baseline in self.baseline_scores:
+            measured |= baseline.measured()
+        return Results(self.evaluators, measured, progress.step)
 
-    def _parent_above(self, latest: Scores) -> BetterParent | None:
-        """A guarded parent's best variant, if it scores higher. Step 0 is one of them."""
-        if not (self.probes and self.recipe.objective.guards_parent):
-            return None
-        first, recipe = self.trainer.progress.scores.get(0, latest), self.recipe
-        own = [name for name in first if name.removeprefix(VALIDATION).startswith(tuple(self.probes.probes))]
-        scores = {name: first[name] for name in own if not name.endswith("_pixels")}
-        method = (recipe.model.image_size, recipe.data.resizing, self.context.pooling, None)
-        start = Variant(*method, self.cost.get("milliseconds", 0.0), scores, self.first_per_query)
-        return BetterParent.find([*BetterParent.candidates(self.baseline_scores, recipe), start], latest)
-
-    def results(self, latest: Scores, better: BetterParent | None = None) -> dict[str, Any]:
-        """Build the contents of `results.json`, for the model with the `latest` scores or for its `better` parent."""
-        progress, trained = self.trainer.progress, latest
-        first, per_query = progress.scores.get(0, latest), self.per_query
-        claimed = (SELECTION, *(prefix for evaluator in self.evaluators for prefix in evaluator.prefixes))
-        if better:
-            latest = latest | {name: first[name] for name in first if name.startswith(claimed)} | better.variant.scores
-            per_query = {**per_query, **per_query_from_text(self.first_per_query | better.variant.hits)}
-        judgement = Judgement(
-            progress.step, first, latest, per_query_from_text(self.first_per_query), per_query, self.evaluators
-        )
-        scores = {
-            "encoder": latest,
-            **self._baselines(first),
-            **({"adapted": trained} if better and progress.step else {}),
-        }
+    def _reported(self, results: Results, parent: Variant | None = None) -> dict[str, Any]:
+        """Judge the results, and lay them out. `parent` is the variant that the guard exports in the model's place."""
+        guard, progress = self.guard, self.trainer.progress
+        if guard and parent:
+            results = guard.with_parent(results, parent)
         for evaluator in self.evaluators:
-            evaluator.judge(judgement)
-        recalls = {name: own for evaluator in self.evaluators for name, own in evaluator.recalls(per_query).items()}
-        health = {name: score for name, score in latest.items() if not name.startswith(claimed)}
-        results = {
-            "steps": progress.step,
-            **reduce(merged, (evaluator.results(scores) for evaluator in self.evaluators)),
-            **self._comparisons(judgement, "start" if "start" in scores else "untrained"),
-            **({SELECTION: latest[SELECTION]} if SELECTION in latest else {}),
-            "verdict": judgement.verdict,
-            "warnings": [*judgement.warnings, *self.context.warnings],
-            **({"recall": recalls} if recalls else {}),
-            **({"health": health} if health else {}),
-            "skipped_steps": progress.skipped_steps,
-            "unreadable_images": len(self.trainer.data.unreadable.reasons),
-        }
-        results = better.describe(results | self.cost, self.context.pooling) if better else results | self.cost
-        if not (self.baseline_scores and self.probes):
-            return self.centered_parent.describe(results) if self.centered_parent else results
-        is_the_parent = bool(better) or (self.recipe.objective.guards_parent and not progress.step)
-        return with_baselines(
-            results, self.baseline_scores, self.probes, Measurement(latest, per_query=per_query), is_the_parent
-        )
+            evaluator.judge(results)
+        results.warnings += self.context.warnings
+        if guard and progress.step == self.recipe.max_steps:
+            results.verdict = guard.final_verdict(results, parent)
 
-    def _comparisons(self, judgement: Judgement, first: str) -> dict[str, Any]:
-        """The paired tests against step 0, whose baseline is named `first`, and against raw pixels."""
-        names = [name for name in self.per_query if not name.endswith("_pixels")]
-        tests = {
-            first: {name: judgement.against_first(name).to_json() for name in names},
-            "pixels": {
-                name: judgement.against(name, f"{name}_pixels").to_json()
-                for name in names
-                if f"{name}_pixels" in self.per_query
-            },
-        }
-        return {"comparisons": {baseline: own for baseline, own in tests.items() if own}} if names else {}
-
-    def _baselines(self, first: Scores) -> dict[str, Scores]:
-        """Return the baselines' scores. If a parent is trained further, step 0 is `start` and not `untrained`."""
-        is_scored = bool(self.describe())  # Health alone needs no baseline.
-        if self.lineage and self.recipe.objective.trains_encoder and is_scored:
-            return {"start": first, "untrained": self._untrained_scores}
-        return {"untrained": first}
+        reported = {"steps": progress.step, **results.to_json()}
+        if SELECTION in results.latest and not parent:
+            reported[SELECTION] = results.latest[SELECTION]
+        if results.health and not parent:
+            reported["health"] = results.health
+        reported["skipped_steps"] = progress.skipped_steps
+        reported["unreadable_images"] = len(self.trainer.data.unreadable.reasons)
+        if self.baseline_scores:
+            is_the_parent = bool(parent or (guard and guard.is_on and not progress.step))
+            reported["recommendation"] = recommendation(reported, is_the_parent)
+            reported["verdict"] += f" {reported['recommendation']['text']}"
+        return reported
 
     @cached_property
-    def _untrained_scores(self) -> Scores:
-        return self.measure(self._as_exported(untrained_copy(self.models()[""]))).scores
+    def _untrained(self) -> Measurement:
+        measured = self.measure(self._as_exported(untrained_copy(self.models()[""])))
+        return Measurement(measured.scores, per_query=measured.per_query)  # without the model, which `draw` holds
 
     def _as_exported(self, encoder: Any) -> Any:
         """Whiten the features if the run does. Baselines get this too, so its gain is not mistaken for learning."""

@@ -1,23 +1,18 @@
 """Writing a run's export: the model, its processor, its model card and `results.json`."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..common.atomic import move_files, remove_partial_folders, staging_folder
 from ..data.opening import RunData
-from ..data.settings import DataSettings
 from ..evaluation.report.tables import score_table, segmentation_table
 from ..evaluation.text.table import text_table
 from ..hub.card import ModelCard
 from ..hub.files import CARD_FILE, MODEL_PLACEHOLDER, RESULTS_FILE
 from ..hub.lineage import Lineage
 from ..hub.privacy import without_local_names
-from ..hub.usage import Readout
-from ..pretrained.export import export_models, export_processor, export_tokenizer
-from ..pretrained.kinds import exported_kind
-from ..pretrained.model_kind import ModelKind
+from ..pretrained.export import Export, export_models, export_processor, export_tokenizer
 from ..recipe.schema import Recipe
 from .folder import previous_path
 
@@ -25,23 +20,6 @@ NOT_ADAPTED = (
     "No training was kept: these are its parent's weights. Only the centre of its output, its resolution and the bands "
     "that it takes may differ."
 )
-
-
-@dataclass(frozen=True)
-class Export:
-    """What a run saves: its models by subfolder, how their features are read, and how their pixels are."""
-
-    models: dict[str, Any]
-    readout: Readout
-    data: DataSettings
-
-    @property
-    def kind(self) -> ModelKind:
-        return exported_kind(self.models)
-
-    def usage(self, name: str, is_classifier: bool) -> str:
-        """Python code that uses the export. `name` is its place as a string literal."""
-        return self.kind.usage(name, self.data, self.readout, is_classifier)
 
 
 def write_export(

@@ -14,11 +14,11 @@ from ..data.video.reading import ClipReader
 from ..evaluation.report.page import REPORT_FILE
 from ..evaluation.report.tables import score_table, segmentation_table
 from ..evaluation.text.table import text_table
+from ..pretrained.export import Export
 from ..pretrained.kinds import trained_backbone
 from ..recipe.schema import Recipe
 from ..training.loader_state import UNREADABLE_FILE
 from ..training.loop import TrainingLoop
-from .publish import Export
 
 MIN_COMPARED = 8
 NAMED_CLASSES = 3

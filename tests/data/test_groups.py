@@ -37,8 +37,8 @@ def test_groups_can_be_turned_off(tmp_path):
 def test_the_queries_of_a_run_are_whole_clips(tmp_path):
     reader = ImageReader(DataSettings(knn_query_size=8), 8)
     subset = EvalSubset(opened(clips(tmp_path)).train, None, reader, 8)
-    names = [item.name for item in subset.items]
-    assert subset.query_count == 8 and folders(names[:-8]).isdisjoint(folders(names[-8:]))
+    bank, queries = ([subset.items[row].name for row in rows] for rows in (subset.split.fitted, subset.split.scored))
+    assert len(queries) == 8 and folders(bank).isdisjoint(folders(queries))
 
 
 @pytest.mark.parametrize("settings", [{}, {"label_column": "off"}])

@@ -84,7 +84,7 @@ def run_probes(train, held_out, is_test=False):
 
 def test_classes_are_matched_by_name():
     images = shades(["dark", "light"] * 3, [0, 255] * 3)
-    assert run_probes(images, shades(["light"], [250])).pixel_scores == {"knn": 1, "linear": 1}
+    assert run_probes(images, shades(["light"], [250])).pixels.scores == {"knn": 1, "linear": 1}
     with pytest.raises(UsageError, match="share no class"):
         run_probes(images, shades(["0"], [250]))
 
@@ -92,7 +92,7 @@ def test_classes_are_matched_by_name():
 def test_queries_from_the_training_set_do_not_vote_for_themselves():
     random = np.random.default_rng(0)
     images = table_of(random.integers(256, size=(500, 4, 4), dtype=np.uint8), random.integers(10, size=500))
-    assert run_probes(images, None).pixel_scores["knn"] < 0.25
+    assert run_probes(images, None).pixels.scores["knn"] < 0.25
 
 
 @pytest.mark.parametrize("is_test", [False, True])

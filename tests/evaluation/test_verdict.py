@@ -1,6 +1,7 @@
 """A verdict claims only what the sample shows, and scoring costs what the job can afford."""
 
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from hf_jepa import Recipe, UsageError, evaluate, train
 from hf_jepa.data.reading import ImageReader
 from hf_jepa.data.settings import DataSettings
 from hf_jepa.evaluation.comparison import Standing, compare, sign_test
-from hf_jepa.evaluation.evaluator import Judgement
+from hf_jepa.evaluation.evaluator import Measurement, Results
 from hf_jepa.evaluation.features.eval_subset import EvalSubset
 from hf_jepa.evaluation.features.labelled_features import LabelledFeatures
 from hf_jepa.evaluation.metrics import Accuracy
@@ -70,8 +71,12 @@ def test_equally_good_features_are_seldom_told_apart_by_leave_one_out():
 
 def judged(knn, linear=800):
     first = {"knn": hits(800), "linear": hits(800)}
-    latest = {"knn": hits(knn, start=100), "linear": hits(linear, start=100), "knn_pixels": hits(800)}
-    return Judgement(1, *({name: each.mean() for name, each in own.items()} for own in (first, latest)), first, latest)
+    latest = {"knn": hits(knn, start=100), "linear": hits(linear, start=100)}
+    measured = {
+        subject: Measurement({name: each.mean() for name, each in own.items()}, per_query=own)
+        for subject, own in {"encoder": latest, "untrained": first, "pixels": first}.items()
+    }
+    return Results([], measured, step=1)
 
 
 def test_only_a_fall_beyond_chance_is_a_regression():
@@ -115,9 +120,11 @@ def test_labels_that_only_the_evaluation_data_has_are_used(name, tmp_path):
 
 
 def test_a_resumed_run_is_paired_with_its_step_0(tmp_path, monkeypatch):
-    seen, against_first = [], Judgement.against_first
+    seen, against_first = [], Results.against_first
     monkeypatch.setattr(
-        Judgement, "against_first", lambda self, name: seen.append(self.first_per_query) or against_first(self, name)
+        Results,
+        "against_first",
+        lambda self, name: seen.append(self.measured["untrained"].per_query) or against_first(self, name),
     )
     whole = run(tmp_path / "whole", data := tinted(40, tint=4), save_steps=2)
     at_step_0 = seen[0]["knn"].tolist()
@@ -132,7 +139,7 @@ def test_a_small_bank_takes_whole_classes():
         EvalSubset(images, None, ImageReader(DataSettings(knn_bank_size=size), 2), 8) for size in (5000, 300)
     )
     assert len(whole.items) == 3000 and "classes" not in whole.describe()
-    assert np.bincount(small.labels).tolist() == [3] * 100 and "100 of the 1,000 classes" in small.describe()
+    assert list(Counter(small.split.labels).values()) == [3] * 100 and "100 of the 1,000 classes" in small.describe()
 
 
 def test_a_short_budget_scores_on_fewer_classes_and_records_it(tmp_path, monkeypatch):

@@ -12,13 +12,12 @@ from hf_jepa import Recipe, embed, evaluate
 from hf_jepa.backbones.vit.backbone import Vit
 from hf_jepa.backbones.vit.stages import Stages
 from hf_jepa.evaluation import parent_trial
-from hf_jepa.evaluation.baselines import Variant
 from hf_jepa.evaluation.parent_trial import Spread
 from hf_jepa.objectives.adapt import rules
+from hf_jepa.objectives.adapt.guard import is_ahead
 from hf_jepa.objectives.adapt.targets import SharedFeatures
 from hf_jepa.pretrained.parent import Parent
 from hf_jepa.recipe.yaml_file import read_recipe_file
-from hf_jepa.run.baselines import BetterParent
 from tests.backbones.makers import adapting, save_parent, starting_from
 from tests.helpers import (
     assert_same_run,
@@ -338,5 +337,4 @@ class TestDoingNoHarm:
     )
     def test_the_choice_is_not_made_on_a_test_split(self, ours, is_replaced):
         scores = {"knn": 0.8, "linear": 0.8, "selection_knn": 0.5, "selection_linear": 0.5}
-        parent = Variant(16, (), "cls", None, 1.0, scores, {})
-        assert bool(BetterParent.find([parent], ours)) == is_replaced
+        assert is_ahead(scores, ours) == is_replaced

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 from torch import Tensor
 
 from ...common.console import progress_bar
+from ...data.copies import thumbnail
 from ...data.formats import UnreadableFiles, UnreadableImage
 from ...data.reading import ImageReader, TrainedReader
-from ...data.table import Item
+from ...data.table import Item, SampleTable
 
 
 class WholeImages:
@@ -30,3 +32,8 @@ class WholeImages:
                 yield item, image
         if all(item.name in self.unreadable.reasons for item in items):
             raise self.unreadable.error("Too few of the images can be read")
+
+    def thumbnails(self, items: list[Item]) -> tuple[SampleTable, np.ndarray]:
+        """The readable `items`, without their labels, and the thumbnails that show their near copies."""
+        read = [(item._replace(label=None), thumbnail(image)) for item, image in self(items, "Looking for copies")]
+        return SampleTable.of(item for item, _ in read), np.array([picture.numpy() for _, picture in read])

@@ -5,15 +5,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from ...common.console import say
 from ...common.errors import UsageError
-from ...data.groups import every_nth, groups_of
 from ...data.table import SampleTable
 from ...training.progress import Scores
 from ..comparison import Standing
-from ..evaluator import Evaluator, Judgement, Measurement, Stopwatch, Subject
+from ..evaluator import Measurement, Results, Stopwatch, Subject, merged
 from ..probes.verdict import TRENDS
 from ..run_context import RunContext
 from .segmentation import CELLS, MIOU, Segmentation, masked_rows
@@ -23,12 +20,13 @@ MIN_IMAGES, MAX_IMAGES = 4, 32  # to fit to, and again to score on
 MASKS_LOOKED_AT = 128  # to tell what their values mean
 BANK_SHARE = 1 / 8  # of `data.knn_bank_size`, which is fitted to the run's time and kept for a resume
 HARMFUL_LOSS = 0.02
+CHECKED_CELLS = 4
 
 
-class RunSegmentation(Evaluator):
+class RunSegmentation(Segmentation):
     """Every process does the same work, which is small."""
 
-    prefixes, shown = ("segment_",), (MIOU,)
+    held_out_turn = 2, 1
 
     def __init__(self, run: RunContext, fitted: SampleTable, scored: SampleTable | None) -> None:
         count = int(min(max(BANK_SHARE * run.reader.settings.knn_bank_size, MIN_IMAGES), MAX_IMAGES))
@@ -36,15 +34,10 @@ class RunSegmentation(Evaluator):
         test = list(masked_rows(scored, count).items()) if scored else []
         self.is_held_out, used = bool(test), min(len(rows), count if test else 2 * count)
         train, others = (list(rows.take(part).items()) for part in (range(used), range(used, len(rows))))
-        if not test:
-            if used < 2:
-                raise UsageError("Only one image has a mask.")
-            is_scored = every_nth(groups_of(rows.take(range(used)), run.reader.settings), 2, first=1)
-            train, test = (list(rows.take(np.flatnonzero(part)).items()) for part in (~is_scored, is_scored))
-        self.probe = Segmentation(train, test, others, run.reader, is_quiet=True)
-        self.probe.check()
-        self.resolution, self.own_size = Resolution.of(train, self.probe.images.reader, CELLS), run.reader.image_size
-        self.view_and_pixels: tuple[WholeView, Measurement] | None = None  # once there is a model to try shapes on
+        super().__init__(train, test, others, run.reader, is_quiet=True)
+        super().measure(DenseSubject.of_pixels(WholeView(CHECKED_CELLS, 1)))  # so that any fault in a mask shows now
+        self.resolution, self.own_size = Resolution.of(self.train, self.images.reader, CELLS), run.reader.image_size
+        self.view: WholeView | None = None  # once there is a model to try shapes on
 
     @classmethod
     def find(cls, run: RunContext) -> "RunSegmentation | None":
@@ -61,35 +54,32 @@ class RunSegmentation(Evaluator):
 
     def describe(self) -> str:
         kind = "held-out" if self.is_held_out else "other"
-        return f"a segmentation probe, on {len(self.probe.test)} {kind} images against {len(self.probe.train)}"
+        return f"a segmentation probe, on {len(self.test)} {kind} images against {len(self.train)}"
 
     def measure(self, subject: Subject) -> Measurement:
         if isinstance(subject.encode, Stopwatch):  # The model's speed is that on its usual input.
             subject = replace(subject, encode=subject.encode.encode)
-        if self.view_and_pixels is None:
+        if self.view is None or self.pixels is None:
             side_for = partial(self.resolution.side, self.own_size, subject.model.config)
-            view = WholeView.find(subject.encode, self.probe.images.settings.num_channels, self.own_size, side_for)
-            self.view_and_pixels = view, self.probe.measure(DenseSubject.of_pixels(view))
-        view, pixels = self.view_and_pixels
-        scores, draw, per_image = self.probe.measure(DenseSubject(replace(subject, prepare=view), view))
-        name = f"{MIOU}_pixels"
-        return Measurement(scores | {name: pixels.scores[MIOU]}, draw, {**per_image, name: pixels.per_query[MIOU]})
+            self.view = WholeView.find(subject.encode, self.images.settings.num_channels, self.own_size, side_for)
+            self.pixels = super().measure(DenseSubject.of_pixels(self.view))
+        measured = super().measure(DenseSubject(subject.name, subject.encode, prepare=self.view, view=self.view))
+        return measured._replace(scores=measured.scores | {f"{MIOU}_pixels": self.pixels.scores[MIOU]})
 
     def results(self, scores: Mapping[str, Scores]) -> dict[str, Any]:
-        assert self.view_and_pixels is not None
-        view, pixels = self.view_and_pixels
-        return self.probe.results({**scores, "pixels": pixels.scores}, view.side)
+        assert self.view is not None
+        return merged(super().results(scores), {"segment": {"image_size": self.view.side}})
 
-    def judge(self, judgement: Judgement) -> None:
-        latest, first, pixels = judgement.latest[MIOU], judgement.first[MIOU], judgement.latest[f"{MIOU}_pixels"]
+    def judge(self, results: Results) -> None:
+        latest, first, pixels = results.latest[MIOU], results.first[MIOU], results.latest[f"{MIOU}_pixels"]
         sentence = f"mean IoU is {latest:.1%}, from {first:.1%} at step 0, and raw pixels get {pixels:.1%}."
-        standing = judgement.against_first(MIOU).standing
-        if "knn" in judgement.latest or judgement.warnings:
-            judgement.verdict += f" On the masks, {sentence}"
+        standing = results.against_first(MIOU).standing
+        if "knn" in results.latest or results.warnings:
+            results.verdict += f" On the masks, {sentence}"
         else:
-            judgement.verdict = f"{TRENDS[standing]}: {sentence}"
+            results.verdict = f"{TRENDS[standing]}: {sentence}"
         if standing is not Standing.LEVEL and latest < first - HARMFUL_LOSS:
-            judgement.warnings.append(
+            results.warnings.append(
                 "Mean IoU has fallen, so training may have harmed the patch features. Before you segment with them, "
                 "compare them with their start by `hf-jepa eval --probes segment`."
             )

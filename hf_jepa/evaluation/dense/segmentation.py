@@ -10,25 +10,27 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...common.errors import UsageError
+from ...data.groups import every_nth
 from ...data.reading import ImageReader
 from ...data.rng import Purpose, generator
 from ...data.segmentation_masks import IGNORED, MaskFormat, check_fit
 from ...data.table import Item, SampleTable
 from ...training.progress import Scores
-from ..evaluator import Measurement
+from ..evaluator import Evaluator, Measurement, Subject
 from ..features.labelled_features import LabelledFeatures
-from ..metrics import bootstrapped, interval_of
+from ..features.probe_split import ProbeSplit
+from ..metrics import Groups, bootstrapped, interval_of
 from ..probes.linear_models import LinearClassifier
 from ..report.overlays import mask_gallery
 from .reading import WholeImages
-from .views import DenseSubject, WholeView
+from .views import DenseSubject
 
 MIOU, PIXEL_ACCURACY, IOU = "segment_miou", "segment_pixel_accuracy", "segment_iou_"  # the last before a class
 CELLS = 24  # along an image's shorter side
 MAX_PATCHES = 100_000
 STRENGTH = 0.01
 BALANCE = 0.25  # A class's weight in the loss is its frequency to minus this power.
-SHOWN, CHECKED_CELLS = 6, 4
+SHOWN = 6
 MAX_LOGITS = 2**25  # that are resized at once
 PROTOCOL = (
     "logistic regression from standardised patch features to each patch's shares of the classes; the logits are "
@@ -36,52 +38,58 @@ PROTOCOL = (
 )
 
 
-class Segmentation:
-    """Fits the probe to the masks of `train`, and scores it on those of `test`."""
+class Segmentation(Evaluator):
+    """Fits the probe to the masks of some images, and scores it on those of others. Its subjects are dense ones."""
+
+    prefixes, shown = ("segment_",), (MIOU,)
+    held_out_turn = 5, 0  # With no test images: one of how many groups is scored, and which
 
     def __init__(
         self, train: list[Item], test: list[Item], others: list[Item], reader: ImageReader, is_quiet: bool = False
     ) -> None:
         """The masks of `others` only help to tell what the values mean."""
-        self.train, self.test, self.images = train, test, WholeImages(reader, len(train) + len(test), is_quiet)
+        self.images = WholeImages(reader, len(train) + len(test), is_quiet)
         self.masks = MaskFormat.find([*train, *test, *others], reader.settings)
         if len(self.masks.values) < 2:
             raise UsageError("The masks hold only one class, so there is nothing to tell apart.")
+        tables, thumbnails = zip(*(self.images.thumbnails(part) for part in (train, test) if part), strict=True)
+        split = ProbeSplit.of(tables[0], tables[1] if test else None, np.concatenate(thumbnails), reader.settings)
+        if not test:
+            if len(tables[0]) < 2:
+                raise UsageError("Only one image has a mask, and the segment probe needs another to score on.")
+            is_scored = every_nth(split.groups, *self.held_out_turn)
+            split = split.divided(np.flatnonzero(~is_scored), np.flatnonzero(is_scored))
+        items = [item for table in tables for item in table.items()]
+        self.train, self.test = ([items[row] for row in rows] for rows in (split.fitted, split.scored))
+        self.groups, self.warnings, self.leaks = split.scored_groups, split.about_groups, split.leaks
 
-    def check(self) -> None:
-        """Read every image and mask, so that any fault in them shows now."""
-        self.measure(DenseSubject.of_pixels(WholeView(CHECKED_CELLS, 1)))
-
-    def measure(self, subject: DenseSubject) -> Measurement:
+    def measure(self, subject: Subject) -> Measurement:
+        assert isinstance(subject, DenseSubject)
         probe, counts, shown = self._fit(subject), [], list[Any]()
-        for item, image, mask in self._read(self.test, f"Segmenting ({subject.subject.name})"):
+        for item, image, mask in self._read(self.test, f"Segmenting ({subject.name})"):
             predicted = upsampled_classes(probe(subject.grid(image)), mask.shape)
             counts.append(overlaps(predicted, mask, len(self.masks.values)))
             if len(shown) < SHOWN:
                 shown.append((item.name, image, mask, predicted))
-        scores, per_image = iou_scores(np.array(counts), self.masks.names)
+        scores, per_image = iou_scores(np.array(counts), self.masks.names, self.groups)
         return Measurement(scores, partial(mask_gallery, shown, self.masks.names), {MIOU: per_image})
 
-    def summary(self, scores: Scores) -> dict[str, Any]:
-        """One subject's part of the results."""
+    def results(self, scores: Mapping[str, Scores]) -> dict[str, Any]:
+        summaries = {subject: self._summary(own) for subject, own in scores.items() if MIOU in own}
+        facts = {"train_images": len(self.train), "test_images": len(self.test), "repeated_test_images": self.leaks}
+        return {
+            "segment": summaries.pop("encoder") | facts | {"masks": self.masks.describe(), "protocol": PROTOCOL},
+            "baselines": {subject: {"segment": summary} for subject, summary in summaries.items()},
+        }
+
+    def _summary(self, scores: Scores) -> dict[str, Any]:
         ious = {name: scores[IOU + name] for name in self.masks.names if IOU + name in scores}
         own = {"miou": scores[MIOU], "interval": interval_of(scores, MIOU, 0), "pixel_accuracy": scores[PIXEL_ACCURACY]}
-        return {"segment": own | {"iou": ious}}
-
-    def results(self, scores: Mapping[str, Scores], image_size: int) -> dict[str, Any]:
-        train, test = (
-            sum(item.name not in self.images.unreadable.reasons for item in each) for each in (self.train, self.test)
-        )
-        facts = {"train_images": train, "test_images": test, "image_size": image_size}
-        facts_in_words = {"masks": self.masks.describe(), "protocol": PROTOCOL}
-        return {
-            "segment": self.summary(scores["encoder"])["segment"] | facts | facts_in_words,
-            "baselines": {name: self.summary(own) for name, own in scores.items() if name != "encoder" and MIOU in own},
-        }
+        return own | {"iou": ious}
 
     def _fit(self, subject: DenseSubject) -> LinearClassifier:
         random, features, shares = generator(0, Purpose.SUBSET), [], []
-        for _, image, mask in self._read(self.train, f"Fitting ({subject.subject.name})"):
+        for _, image, mask in self._read(self.train, f"Fitting ({subject.name})"):
             grid = subject.grid(image)
             own = class_shares(mask, grid.shape[0], grid.shape[1], len(self.masks.values))
             kept = random.permutation(np.flatnonzero(own.any(axis=1)))[: MAX_PATCHES // len(self.train)]
@@ -131,7 +139,7 @@ def overlaps(predicted: np.ndarray, mask: np.ndarray, classes: int) -> np.ndarra
     return np.array([np.bincount(each, minlength=classes) for each in (mask[predicted == mask], predicted, mask)])
 
 
-def iou_scores(counts: np.ndarray, names: Sequence[str]) -> tuple[Scores, np.ndarray]:
+def iou_scores(counts: np.ndarray, names: Sequence[str], groups: Groups = None) -> tuple[Scores, np.ndarray]:
     """Score the `overlaps` (images, 3, classes). Also returns each image's own mean IoU, as a byte."""
     right, unions = counts[:, 0], counts[:, 1] + counts[:, 2] - counts[:, 0]
 
@@ -141,7 +149,7 @@ def iou_scores(counts: np.ndarray, names: Sequence[str]) -> tuple[Scores, np.nda
     def mean(weights: np.ndarray) -> float:
         return float(np.ma.filled(ious(weights).mean(), 0))
 
-    scores = bootstrapped(MIOU, mean, len(counts), counts.size)
+    scores = bootstrapped(MIOU, mean, len(counts), counts.size, groups=groups)
     scores[PIXEL_ACCURACY] = float(right.sum() / max(1, counts[:, 2].sum()))
     by_class = zip(names, ious(np.ones(len(counts))).tolist(), strict=True)
     scores |= {IOU + name: iou for name, iou in by_class if iou is not None}

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -83,21 +83,20 @@ class Resolution:
         return self.asked or max(own_size, min(self.cells * stride, largest))
 
 
-@dataclass(frozen=True)
-class DenseSubject:
+@dataclass(frozen=True, eq=False)
+class DenseSubject(Subject):
     """A subject whose `encode` takes any image that its `prepare` has brought to `view`."""
 
-    subject: Subject
-    view: WholeView
+    view: WholeView = field(kw_only=True)
 
     @classmethod
-    def of(cls, encoder: Encoder, name: str, data: DataSettings, resolution: Resolution) -> "DenseSubject":
+    def of_encoder(cls, encoder: Encoder, name: str, data: DataSettings, resolution: Resolution) -> "DenseSubject":
         """`data` says how the images are read, which may not be how this encoder would read them."""
         resized = replace(encoder, backbone=replace(encoder.backbone, is_resized=True))
         side_for = partial(resolution.side, encoder.image_size, encoder.backbone.model.config)
         view = WholeView.find(resized, encoder.prepare.reader.settings.num_channels, encoder.image_size, side_for)
         normalize = encoder.pixel_map(data, name)
-        return cls(Subject(name, resized, prepare=lambda image: normalize(view(image)[None])[0]), view)
+        return cls(name, resized, prepare=lambda image: normalize(view(image)[None])[0], view=view)
 
     @classmethod
     def of_pixels(cls, view: WholeView) -> "DenseSubject":
@@ -110,8 +109,8 @@ class DenseSubject:
             )
             return (F.pixel_unshuffle(small, PIXEL_PATCH).movedim(1, -1) - MEAN) / STD
 
-        return cls(Subject("pixels", encode, prepare=view), view)
+        return cls("pixels", encode, prepare=view, view=view)
 
     def grid(self, image: Tensor) -> Tensor:
         """The patch features (rows, columns, width) of one decoded image."""
-        return self.subject.encode(self.subject.prepare(image)[None], "dense")[0].float()
+        return self.encode(self.prepare(image)[None], "dense")[0].float()

@@ -11,15 +11,15 @@ from torch import Tensor
 
 from ...common.errors import JepaError, UsageError
 from ...data.formats import UnreadableFiles, UnreadableImage
-from ...data.groups import divided_near, scored_groups, without_leaks
+from ...data.groups import divided_near
 from ...data.reading import ImageReader
 from ...data.rng import Purpose, generator
 from ...data.table import Item, SampleTable
-from ...data.targets import Targets
 from ...hub.usage import POOLING_WORDS
 from ..evaluator import Subject
-from .labelled_features import MAX_CROSS_VALIDATED, LabelledFeatures, Queries
+from .labelled_features import MAX_CROSS_VALIDATED, Splits
 from .pixels import LARGEST_SIDE, pixel_baseline, pixel_features, thumbnails, view_side
+from .probe_split import ProbeSplit
 from .subset_size import classes_to_score, only_classes, probe_seconds, subset_sizes
 
 QUERY_SHARE = 0.2  # of the labelled training images, when there are no others to classify
@@ -32,7 +32,7 @@ class FeaturesNotFinite(JepaError):
 
 
 class EvalSubset:
-    """The samples that a run is evaluated on. `items` holds a bank of training images, then the queries to classify.
+    """The samples that a run is evaluated on. `split` divides its `items` into a bank and the queries to classify.
 
     If there are few labels and none is held out, every item is a query, and the probes are cross-validated.
     """
@@ -68,85 +68,59 @@ class EvalSubset:
         if self.has_only_held_out_labels:
             self.unreadable, self.unreadable_held_out = {}, self.unreadable
         self.views, self.has_held_out = (bank_views, query_views), bool(given)
-        most = min(MAX_CROSS_VALIDATED, len(bank) if always_cross_validates else min(query_size, bank_size))
-        self.is_cross_validated = self.has_labels and not given and may_cross_validate and len(bank) <= most
-        if given or self.is_cross_validated:
-            self.query_count = len(queries if given else bank)
-        else:
-            self.query_count = max(1, len(bank) - bank_size, min(query_size, int(QUERY_SHARE * len(bank))))
-        self.items = bank + queries
-        self.order = self.groups = np.arange(len(self.items))  # `order` gives each item's place among the views.
-        self.leaks, self.warnings = 0, list[str]()
-        if not self.items or (self.has_labels and (len(self.items) < 2 or 0 in self.sizes)):
+        self.items, self._features = bank + queries, WeakKeyDictionary[Subject, Tensor]()
+        if not bank or (self.has_labels and (len(self.items) < 2 or (given and not queries))):
             failures = UnreadableFiles(0, self.unreadable_held_out or self.unreadable)
             raise failures.error(f"Too few {reader.settings.noun} can be read to measure the run on")
+        if not self.has_labels:
+            rows = np.arange(len(bank))
+            self.split = ProbeSplit(reader.settings.label_type, [item.label for item in bank], rows, rows, rows, False)
+            return
 
-        self._features: WeakKeyDictionary[Subject, Tensor] = WeakKeyDictionary()
-        if self.has_labels:
-            small = (small_bank, small_queries)
-            self._keep_groups_apart(bank, queries, map_views(thumbnails, small, batch_size))
-            self._features[self.pixels] = map_views(pixel_features, small, batch_size)[self.order]
-
-        labels = [item.label for item in self.items]
-        self.targets = Targets.of(
-            reader.settings.label_type,
-            sorted(map(str, labels[: self.sizes[0]])) if has_classes and self.has_labels else labels,
-        )
-        self.labels = self.targets.encode(labels)
-        if has_classes and self.has_held_out and (self.labels[-self.query_count :] < 0).all():
+        small = (small_bank, small_queries)
+        self._features[self.pixels] = map_views(pixel_features, small, batch_size)
+        pictures, test = map_views(thumbnails, small, batch_size).numpy(), SampleTable.of(queries) if given else None
+        self.split = ProbeSplit.of(SampleTable.of(bank), test, pictures, reader.settings)
+        most = min(MAX_CROSS_VALIDATED, len(bank) if always_cross_validates else min(query_size, bank_size))
+        if not given and not (may_cross_validate and len(bank) <= most):
+            count = max(1, len(bank) - bank_size, min(query_size, int(QUERY_SHARE * len(bank))))
+            self.split = self.split.divided(*divided_near(self.split.groups, count))
+        if given and self.split.unknown == len(self.split.scored):
             raise UsageError(
-                f"The evaluation images share no class with the training images: they have {labels[-1]!r} "
-                f"and so on, in place of {labels[0]!r} and so on."
+                f"The evaluation images share no class with the training images: they have {queries[-1].label!r} "
+                f"and so on, in place of {bank[0].label!r} and so on."
             )
 
     def _keeper(self, views: list[Tensor]) -> Callable[[Tensor], None] | None:
         return (lambda image: views.append(self.pixels.prepare(image).clone())) if self.has_labels else None
 
-    def _keep_groups_apart(self, bank: list[Item], given: list[Item], pictures: Tensor) -> None:
-        """Leave out the held-out samples that leak, or if none were given, make the queries of whole groups."""
-        parts = [SampleTable.of(part) for part in (bank, given) if part]
-        groups, self.warnings = scored_groups(parts, pictures.numpy(), self.reader.settings)
-        if given:
-            fitted, tested = np.split(groups, [len(bank)])
-            scored, warnings = without_leaks(fitted, tested, parts[1], self.reader.settings)
-            self.warnings += warnings
-            self.order, self.query_count = np.concatenate([np.arange(len(bank)), len(bank) + scored]), len(scored)
-            self.leaks = int(np.isin(tested, fitted).sum())
-        elif not self.is_cross_validated:
-            fitted, scored = divided_near(groups, self.query_count)
-            self.order, self.query_count = np.concatenate([fitted, scored]), len(scored)
-        self.items, self.groups = [self.items[row] for row in self.order], groups[self.order]
-
-    @property
-    def queries(self) -> Queries:
-        labels = [item.label for item in self.items[-self.query_count :]]
-        return Queries(labels, self.groups[-self.query_count :], self.is_cross_validated)
-
     def describe(self) -> str:
-        noun, (bank, queries) = self.reader.settings.noun, self.sizes
+        noun, split = self.reader.settings.noun, self.split
+        bank, queries = len(split.fitted), len(split.scored)
         kind = "evaluation" if self.has_only_held_out_labels else "training"
         text = (
             f"{queries:,} {'held-out' if self.has_held_out else f'other {kind}'} {noun} against {bank:,} {kind} {noun}"
         )
-        if self.is_cross_validated:
+        if split.is_cross_validated:
             text = f"{queries:,} labelled {kind} {noun}, each against the others"
-        if (groups := self.queries.group_count) < queries:
+        if (groups := split.group_count) < queries:
             text += f", in {groups:,} groups"
-        if self.leaks and not np.isin(self.queries.groups, self.groups[:bank]).any():
-            text += f", without {self.leaks:,} that have copies among those"
+        if split.leaks and not np.isin(split.scored_groups, split.groups[split.fitted]).any():
+            text += f", without {split.leaks:,} that have copies among those"
         if len(self.classes) < self.all_classes:
             text += f", from {len(self.classes):,} of the {self.all_classes:,} classes"
         return text
 
     def probe_seconds(self) -> float:
-        return probe_seconds(self.sizes[0], len(self.classes or self.targets.names), self.is_cross_validated)
+        split = self.split
+        return probe_seconds(len(split.fitted), len(self.classes or split.targets.names), split.is_cross_validated)
 
     def features(self, subject: Subject) -> Tensor:
         """Return the pooled features of each item. They are cached, so each subject runs only once."""
         if subject not in self._features:
             self._features[subject] = map_views(
                 lambda views: subject.encode(views, self.pooling), self.views, self.batch_size
-            )[self.order]
+            )
         return self._features[subject]
 
     def extract(self, subject: Subject, image_size: int) -> None:
@@ -171,7 +145,7 @@ class EvalSubset:
             tokens = subject.encode(views, "dense").flatten(1, -2)
             return torch.cat([tokens.mean(1), function(tokens)], dim=1)
 
-        self._features[subject], rows = map_views(with_pooled, self.views, self.batch_size)[self.order].chunk(2, dim=1)
+        self._features[subject], rows = map_views(with_pooled, self.views, self.batch_size).chunk(2, dim=1)
         if not self._features[subject].isfinite().all():
             raise FeaturesNotFinite
         return rows
@@ -179,21 +153,11 @@ class EvalSubset:
     def map_queries(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """Apply `function` to the views of the queries, or to those of all items if there are no labels."""
         if self.has_held_out:
-            return map_views(function, self.views[1:], self.batch_size)[self.order[-self.query_count :] - self.sizes[0]]
-        return map_views(function, self.views, self.batch_size)[
-            self.order[-self.query_count if self.has_labels else 0 :]
-        ]
+            return map_views(function, self.views[1:], self.batch_size)[self.split.scored - len(self.split.fitted)]
+        return map_views(function, self.views, self.batch_size)[self.split.scored]
 
-    @property
-    def sizes(self) -> tuple[int, int]:
-        return len(self.items) - (0 if self.is_cross_validated else self.query_count), self.query_count
-
-    def train_and_test(self, subject: Subject) -> tuple[LabelledFeatures, LabelledFeatures | None]:
-        rows = LabelledFeatures.of(
-            self.features(subject).numpy(), self.labels, PartialState().device, groups=self.groups
-        )
-        is_query = np.arange(len(rows)) >= len(rows) - self.query_count
-        return (rows, None) if self.is_cross_validated else (rows.take(~is_query), rows.take(is_query))
+    def train_and_test(self, subject: Subject) -> Splits:
+        return self.split.train_and_test(self.features(subject).numpy())
 
     def protocol(self, method: str, is_pooled: bool) -> str:
         return f"{self.describe()}; {POOLING_WORDS[self.pooling]}; {method}"

@@ -1,10 +1,9 @@
 """Labelled features that need not fit in memory."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -33,22 +32,6 @@ class TokenSource(Protocol):
 
     def of_rows(self, rows: np.ndarray) -> Tokens:
         """Return a reader of the tokens of `rows`, which it numbers from 0."""
-
-
-class Queries(NamedTuple):
-    """The samples that are scored."""
-
-    labels: list[str | None]
-    groups: np.ndarray
-    are_cross_validated: bool
-
-    @property
-    def group_count(self) -> int:
-        return len(np.unique(self.groups))
-
-    def groups_by_class(self) -> list[int]:
-        """The number of groups in each class."""
-        return list(Counter(label for label, _ in set(zip(self.labels, self.groups, strict=True))).values())
 
 
 @dataclass(frozen=True)
@@ -114,7 +97,7 @@ class LabelledFeatures:
         first_rows, numbers = _groups_to_divide(self.groups)
         return stratified_mask(self.strata[first_rows], VALIDATION_SHARE, at_least=0)[numbers]
 
-    def for_choosing(self) -> "tuple[LabelledFeatures, LabelledFeatures | None]":
+    def for_choosing(self) -> "Splits":
         """The rows to fit to and to score, when something is chosen by their labels. Few are cross-validated."""
         if 1 < len(self) <= MAX_CROSS_VALIDATED:
             return self, None
@@ -136,6 +119,9 @@ class LabelledFeatures:
             features = torch.as_tensor(self.features[rows], dtype=torch.float32, device=self.device)
             features = features if self.center is None else features - self.center
             yield features, label_tensor(self.all_labels[rows], self.device)
+
+
+Splits = tuple[LabelledFeatures, LabelledFeatures | None]  # to fit to, and to score unless those are cross-validated
 
 
 def label_tensor(labels: np.ndarray, device: torch.device) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...data.transforms import Normalize
 from ...training.progress import Scores
-from ..evaluator import Evaluator, Judgement, Measurement, Subject
+from ..evaluator import Evaluator, Measurement, Results, Subject
 from ..report.page import Gallery, Tile
 from ..report.pictures import to_picture
 from ..run_context import RunContext
@@ -65,9 +65,9 @@ class Reconstructions(Evaluator):
             "scoring": self.describe(),
         }
 
-    def judge(self, judgement: Judgement) -> None:
-        error, from_one, mean_image = (judgement.latest[ERROR + ending] for ending in ("", "_1", "_of_the_mean"))
-        judgement.verdict = (
+    def judge(self, results: Results) -> None:
+        error, from_one, mean_image = (results.latest[ERROR + ending] for ending in ("", "_1", "_of_the_mean"))
+        results.verdict = (
             f"{'Learning' if error < mean_image else 'No better than the mean image'}: the reconstruction error is "
             f"{error:.3g} from all slots and {from_one:.3g} from one, against {mean_image:.3g} for the mean image."
         )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...data.targets import Targets
 from ...training.progress import Scores
-from ..evaluator import Evaluator, Judgement, Measurement, Subject
+from ..evaluator import Evaluator, Measurement, Results, Subject
 from ..features.labelled_features import LabelledFeatures
 from ..features.pixels import pixel_features
 from ..metrics import wilson_interval
@@ -86,11 +86,11 @@ class Samples(Evaluator):
             "scoring": self.describe(),
         }
 
-    def judge(self, judgement: Judgement) -> None:
-        accuracy, chance = judgement.latest[ACCURACY], self.baselines["chance"][ACCURACY]
+    def judge(self, results: Results) -> None:
+        accuracy, chance = results.latest[ACCURACY], self.baselines["chance"][ACCURACY]
         low, high = wilson_interval(accuracy, len(self.labels))
         real = f" and {self.baselines['real'][ACCURACY]:.1%} of real images" if "real" in self.baselines else ""
-        judgement.verdict = (
+        results.verdict = (
             f"{'Learning' if low > chance else 'No better than chance'}: a kNN on pixels takes "
             f"{accuracy:.1%} of the samples ({100 * low:.1f} to {100 * high:.1f}) for the class that was asked for, "
             f"against {chance:.1%} by chance{real}."

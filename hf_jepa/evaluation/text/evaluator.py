@@ -13,7 +13,7 @@ from ...data.rng import Purpose, generator
 from ...data.table import SampleTable
 from ...pretrained.text_tower import embed_texts
 from ...training.progress import Scores
-from ..evaluator import NOT_HELD_OUT, Evaluator, Judgement, Measurement, Subject
+from ..evaluator import NOT_HELD_OUT, Evaluator, Measurement, Results, Subject
 from ..features.eval_subset import map_views, read_views
 from ..features.extraction import Extractor, report_unreadable
 from ..features.subset_size import subset_sizes
@@ -104,16 +104,16 @@ class TextScores(Evaluator):
             **self.facts,
         }
 
-    def judge(self, judgement: Judgement) -> None:
-        first, latest = judgement.first, judgement.latest
+    def judge(self, results: Results) -> None:
+        first, latest = results.first, results.latest
         key, title = ("map", "retrieval mAP") if "map" in latest else ("zero_shot", "zero-shot accuracy")
         low, high = self._intervals(latest)[key]
-        trend = UNHEALTHY if judgement.warnings else TRENDS[judgement.against_first(key).standing]
-        judgement.verdict = (
+        trend = UNHEALTHY if results.warnings else TRENDS[results.against_first(key).standing]
+        results.verdict = (
             f"{trend}: {title} is {latest[key]:.1%} "
             f"({100 * low:.1f} to {100 * high:.1f}), from {first[key]:.1%} at step 0."
         )
-        judgement.warnings += [] if self.is_held_out else [NOT_HELD_OUT]
+        results.warnings += [] if self.is_held_out else [NOT_HELD_OUT]
 
     def _intervals(self, scores: Scores) -> dict[str, list[float]]:
         labelled = len(self.tasks.labelled)

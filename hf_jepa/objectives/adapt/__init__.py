@@ -64,10 +64,6 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
         return self.pooling
 
     @property
-    def guards_parent(self) -> bool:
-        return self.keep_parent_if_better
-
-    @property
     def trained_views(self) -> int:
         """How many of an image's views one step trains on. New views cost a pass each, so all of them are used."""
         return 1 if self.num_images else self.num_views
@@ -150,14 +146,14 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
 
         return ViewStore(cast(Any, objective), reader, data.train, training)
 
-    def parent_encoder(self, objective: "Objective", trained: Any) -> Any:
-        return cast(Any, objective).parent_encoder(trained)
-
     def evaluators(self, run: "RunContext") -> "list[Evaluator]":
         from ...evaluation.encoder_evaluators import encoder_evaluators
         from ...evaluation.parent_trial import Spread
-        from .risk import Risk
+        from ...evaluation.probes.evaluator import RunProbes
+        from .guard import ParentGuard
 
-        evaluators = encoder_evaluators(run, trains_on_labels=False, is_classifier=False, always_cross_validates=True)
-        usual_layers = rules.trained_layers(cast(Any, run.objective).batches.model)
-        return [*evaluators, Risk(Spread(**json.loads(self._files[SPREAD_FILE])), usual_layers)]
+        subset = run.subset(always_cross_validates=True)
+        evaluators = encoder_evaluators(run, subset)
+        probes = next((each for each in evaluators if isinstance(each, RunProbes)), None)
+        spread = Spread(**json.loads(self._files[SPREAD_FILE]))
+        return [*evaluators, ParentGuard(run, cast(Any, run.objective), spread, subset, probes)]

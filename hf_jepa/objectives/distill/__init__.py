@@ -162,4 +162,4 @@ class DistillSettings(AugmentationSettings, FixedImagesSettings, HeadSettings):
     def evaluators(self, run: "RunContext") -> "list[Evaluator]":
         from ...evaluation.encoder_evaluators import encoder_evaluators
 
-        return encoder_evaluators(run, trains_on_labels=False, is_classifier=False, always_cross_validates=True)
+        return encoder_evaluators(run, run.subset(always_cross_validates=True))
