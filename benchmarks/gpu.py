@@ -28,6 +28,7 @@ from hf_jepa.common.machine import Machine, peak_memory
 from hf_jepa.data.loading import Batch, Sample
 from hf_jepa.data.rng import Draws
 from hf_jepa.data.survey import Survey
+from hf_jepa.objectives.facts import RunFacts
 from hf_jepa.run import plan
 from hf_jepa.training.objective import Clock
 
@@ -51,11 +52,10 @@ def build(model: str, batch: int, more: dict[str, Any], device: torch.device) ->
     recipe = Recipe.from_layers(
         {"objective.name": "ijepa"}, shape, length, {"per_device_train_batch_size": batch, "save_steps": 0}, more
     )
-    plan.resolve(
-        recipe, plan.KnownData(Survey(10**6, SIDE, [0.5] * 3, [0.25] * 3)), Machine.detect(PartialState().device, 1)
-    )
+    facts = RunFacts(Machine.detect(PartialState().device, 1), Survey(10**6, SIDE, [0.5] * 3, [0.25] * 3))
+    recipe = plan.resolve(recipe, facts)
     with device:
-        return recipe, recipe.objective.build(recipe.model, recipe.data)
+        return recipe, recipe.build(facts).objective
 
 
 def batch_of(objective: Objective, size: int, device: torch.device) -> Batch:

@@ -11,6 +11,7 @@ from hf_jepa.common.machine import Machine
 from hf_jepa.data.loading import Sample
 from hf_jepa.data.rng import Draws
 from hf_jepa.data.survey import Survey
+from hf_jepa.objectives.facts import RunFacts
 from hf_jepa.run import plan
 from hf_jepa.training.objective import Clock
 
@@ -38,8 +39,8 @@ def row(name: str, size: str, patch_size: int) -> str:
     recipe = Recipe.from_layers(
         {"objective.name": "ijepa", "model.size": size, "model.image_size": 224, "model.patch_size": patch_size}
     )
-    plan.resolve(recipe, plan.KnownData(Survey(10**6, 224, [0.5] * 3, [0.5] * 3)), Machine("cpu", "CPU", 1, 10**11))
-    objective = recipe.objective.build(recipe.model, recipe.data)
+    facts = RunFacts(Machine("cpu", "CPU", 1, 10**11), Survey(10**6, 224, [0.5] * 3, [0.5] * 3))
+    objective = plan.resolve(recipe, facts).build(facts).objective
     # Trained: weights, gradients and two moments. Frozen: the EMA weights. All fp32.
     state = sum(parameter.numel() * (16 if parameter.requires_grad else 4) for parameter in objective.parameters())
     one, two = kept_bytes(objective, 1), kept_bytes(objective, 2)

@@ -17,10 +17,10 @@ from hf_jepa.data.settings import DataSettings
 from hf_jepa.data.table import Item
 from hf_jepa.data.video.reading import ClipReader
 from hf_jepa.objectives.jepa.grown_blocks import BlockGroup, GrownBlocks
-from hf_jepa.objectives.parent_weights import load_weights
 from hf_jepa.pretrained.parent import Parent
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from hf_jepa.training.objective import Clock
+from tests.helpers import objective_of
 
 VJEPA2, DINOV2 = "facebook/vjepa2-vitl-fpc64-256", "facebook/dinov2-small"
 # Where Debian's python3-imageio and opencv-doc put them
@@ -95,8 +95,7 @@ def test_training_starts_well_below_a_random_predictor(clips, tmp_path):
     losses = [line["loss"] for line in lines if "loss" in line]
 
     recipe = Recipe.from_layers(read_recipe_file(out / "recipe.yaml"))
-    objective = recipe.objective.build(recipe.model, recipe.data)
-    load_weights(objective, Parent.open(VJEPA2))
+    objective = objective_of(recipe, parent=Parent.open(VJEPA2))
     samples = [Sample(read(path, 4)) for path in sorted(clips.iterdir())]
     batch = objective.batch_builder()(samples, Draws(0, 0, len(samples)))
     with torch.no_grad():

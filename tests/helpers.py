@@ -17,9 +17,12 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from hf_jepa.cli import main
+from hf_jepa.common.machine import Machine
 from hf_jepa.data.reading import ImageReader
 from hf_jepa.data.settings import DataSettings
+from hf_jepa.data.survey import Survey
 from hf_jepa.data.table import Fetched, Item, SampleTable
+from hf_jepa.objectives.facts import RunFacts
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -140,3 +143,9 @@ def write_stripes(root, per_class=30):
 
 def table_of(images, labels):
     return SampleTable.of(Item(row, None, Fetched(image)) for row, image in enumerate(images)).with_labels(labels)
+
+
+def objective_of(recipe, **facts):
+    """Build the objective of a resolved recipe, with no data."""
+    survey = Survey(1000, 32, [0.5] * 3, [0.25] * 3)
+    return recipe.build(RunFacts(Machine("cpu", "CPU", 2, 10**10), survey, **facts)).objective

@@ -22,6 +22,7 @@ from hf_jepa.data.loading import BatchLayout, TrainingData
 from hf_jepa.data.opening import open_data
 from hf_jepa.data.survey import survey
 from hf_jepa.data.video.reading import reader_for
+from hf_jepa.objectives.facts import RunFacts
 from hf_jepa.run import plan
 
 FRAMES, STRIDE = 16, 4
@@ -95,12 +96,11 @@ def our_batches(folder: Path, batch: int, cache: Path | None = None, objective: 
     settings, unreadable = recipe.data, UnreadableFiles(0)
     settings.expect(recipe.objective.media or "image", recipe.objective.title)
     data = open_data(settings)
-    plan.resolve(
-        recipe, plan.KnownData(survey(data.train, data.size, settings, unreadable)), Machine("cpu", "CPU", 1, 10**10)
-    )
-    reader = reader_for(settings, IMAGE_SIZE, FRAMES)
+    facts = RunFacts(Machine("cpu", "CPU", 1, 10**10), survey(data.train, data.size, settings, unreadable))
+    recipe = plan.resolve(recipe, facts)
+    reader = reader_for(recipe.data, IMAGE_SIZE, FRAMES)
     training = TrainingData(data.sampler, data.size, CachedReader.open(reader, cache) if cache else reader, unreadable)
-    return training.batches(recipe.objective.build(recipe.model, settings).batch_builder(), BatchLayout(batch), seed=0)
+    return training.batches(recipe.build(facts).objective.batch_builder(), BatchLayout(batch), seed=0)
 
 
 def measure(rounds: int) -> dict[str, Rates]:

@@ -21,6 +21,7 @@ from ..models.encoder import JepaEncoder, JepaEncoderConfig
 from ..models.predictor import JepaPredictor, JepaPredictorConfig
 from ..pretrained.export import export_models, export_processor, export_tokenizer
 from ..pretrained.kinds import exported_kind
+from ..pretrained.text_tower import TextTower
 from ..pretrained.weights import load_strictly, read_restricted_pickle
 from ..recipe.reference_config import REFERENCE_BEHAVIOUR
 from ..recipe.schema import Recipe
@@ -61,10 +62,13 @@ def _convert_ours(folder: Path, staging: Path, licence: str) -> str:
     export, objective = export_of(checkpoint, record, recipe), recipe.objective
     export_models(export.models, staging, Progress().run_id, objective.name, readout=export.readout, data=export.data)
     export_processor(staging, export.readout.image_size, export.data)
-    if tokenizer_files := objective.tokenizer_files():
-        export_tokenizer(staging, tokenizer_files, export.data.is_video)
+    text = TextTower(record.files) if objective.needs_captions else None
+    if text:
+        export_tokenizer(
+            staging, text.tokenizer_files(record.settings["objective.max_text_length"]), export.data.is_video
+        )
     licence = recipe.hub_license if licence == "unknown" else licence
-    sources = [source for source in (record.lineage, record.teacher_lineage, objective.text_lineage) if source]
+    sources = [source for source in (record.lineage, record.teacher_lineage, text and text.lineage) if source]
     terms = " ".join(source.terms() for source in sources if source.licences)
     origin = f"Step {checkpoint.step:,} of an hf_jepa run with the objective `{objective.name}`."
     usage = export.usage(MODEL_PLACEHOLDER, is_classifier=False)

@@ -32,6 +32,11 @@ class Machine:
     all_memory: int | None = None  # bytes of host memory, swap and device; unknown for a machine that is only described
     host_memory: float = math.inf  # this process's share, in bytes
 
+    @property
+    def has_gpu(self) -> bool:
+        """Whether it has a CUDA GPU. A laptop's shared-memory GPU gets the CPU's small defaults."""
+        return self.device == "cuda"
+
     @classmethod
     def detect(cls, device: torch.device, processes: int) -> "Machine":
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -26,3 +26,7 @@ class AugmentationSettings(Settings):
             raise UsageError(f"objective.{asked[0]} needs 8-bit RGB images. Turn it off for this data.")
         if not data.native_crop:  # The smallest crop should still fill the model's input.
             data.fill(shrink_to=max(SMALLEST_SHRUNK_SIDE, round(image_size * max(2, self.crop_scale[0] ** -0.5))))
+
+    def for_workers(self) -> "AugmentationSettings":
+        """These keys alone, for a loader worker."""
+        return AugmentationSettings(**{key: getattr(self, key) for key in AugmentationSettings.model_fields})

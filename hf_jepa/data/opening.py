@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -30,7 +30,8 @@ SUPERVISED_HOLDOUT = 0.1
 
 @dataclass(frozen=True)
 class RunData:
-    sampler: Sampler
+    settings: DataSettings
+    make_sampler: Callable[[DataSettings], Sampler]
     size: int | None  # None with a stream
     train: SampleTable  # for a stream, only its first images
     eval: SampleTable | None
@@ -40,6 +41,11 @@ class RunData:
     targets: Targets  # of the training samples' labels
     notes: list[str]  # sentences for the plan, mostly on what is not used and why
     is_comparable: bool  # An iterable from Python is not, because a random transform in it would not show.
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        """That of a stream depends on `settings` which a run chooses once it knows its batches."""
+        return self.make_sampler(self.settings)
 
     @property
     def skipped(self) -> Counter[str]:
@@ -117,12 +123,15 @@ def open_data(
         advice = "Shuffle the stream's shards." if streamed else "There is nothing to tell apart."
         raise UsageError(f"The {'first' if streamed else 'training'} {settings.noun} have only one class. {advice}")
 
-    sampler = opened.mixed_sampler(whole, held_out) if streamed or settings.weights else ShuffledSampler(train)
+    def sampler(final: DataSettings) -> Sampler:
+        return opened.mixed_sampler(whole, held_out, final) if streamed or settings.weights else ShuffledSampler(train)
+
     declared = [name for split in opened.splits if isinstance(split, Stream) for name in split.class_names]
     labels = [*declared, *(whole.labels.names if whole.labels else ())] if settings.has_classes else whole.all_labels()
     if settings.label_type == "multilabel":
         labels.append(json.dumps(declared))
     return RunData(
+        settings,
         sampler,
         None if streamed else len(train),
         train,
@@ -284,8 +293,7 @@ class _Opened:
         if not (settings.ignores_labels or evaluation.has("mask")):
             self.notes.append(f"The {len(evaluation):,} evaluation {settings.noun} have no labels, so are not scored.")
 
-    def mixed_sampler(self, whole: SampleTable, held_out: np.ndarray) -> Sampler:
-        settings = self.settings
+    def mixed_sampler(self, whole: SampleTable, held_out: np.ndarray, settings: DataSettings) -> Sampler:
         if len(self.splits) > 1 and not settings.weights:
             raise UsageError("A stream has no size to mix it by. Give --data.weights, one for each source.")
         bookmarks: Bookmarks = {}

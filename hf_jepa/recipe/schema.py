@@ -1,7 +1,7 @@
 """`Recipe`, the schema of all the settings of a run."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, field_validator
 from pydantic.fields import FieldInfo
@@ -16,6 +16,10 @@ from ..objectives import OBJECTIVES, unnamed_objective
 from ..objectives.custom import CustomSettings
 from ..objectives.settings import ObjectiveSettings
 from ..training.settings import TrainingSettings
+
+if TYPE_CHECKING:
+    from ..objectives.facts import RunFacts
+    from ..objectives.method import Method
 
 SECTIONS = ("data", "model", "objective")
 LENGTH_KEYS = {"max_steps", "num_train_epochs", "max_minutes"}
@@ -109,6 +113,10 @@ class Recipe(HubSettings, TrainingSettings):
     def compares_samples(self) -> bool:
         """Whether the loss or the encoder compares the samples of a pass, so that accumulation is no larger batch."""
         return self.objective.compares_samples or backbone_class(self.model).has_batch_norm(self.model)
+
+    def build(self, facts: "RunFacts") -> "Method":
+        """Build the networks of a resolved recipe."""
+        return self.objective.build(self, self.model, self.data, facts)
 
     def flat(self, *, only_given: bool = False) -> dict[str, Any]:
         """The settings by dotted key, as JSON values."""

@@ -17,7 +17,7 @@ def find_run_baselines(recipe: Recipe, probes: RunProbes | None) -> list[Baselin
         raise UsageError("baselines are scored beside an image encoder, and this run trains none. Leave them out.")
     wants_parent = probes and (recipe.baselines or recipe.objective.fits_to_parent)
     parent = recipe.model.init_from if wants_parent else None
-    found = find_baselines(recipe.baselines, parent, recipe.objective.teacher_name)
+    found = find_baselines(recipe.baselines, parent, recipe.objective.inputs(recipe.model).teacher)
     return found if probes else []
 
 

@@ -13,6 +13,7 @@ from ..data.opening import RunData
 from ..data.reading import ImageReader
 from ..evaluation.features.subset_size import affordable_bank_size, subset_sizes
 from ..evaluation.parent_trial import ParentTrial
+from ..objectives.facts import RunFacts
 from ..recipe.schema import Recipe
 from ..training.deadline import Deadline
 from ..training.loop import TrainingLoop
@@ -70,16 +71,16 @@ class StepTiming:
         return Deadline(ends_at, 60 * minutes, most_steps, self.step_seconds, self.evaluation_seconds)
 
 
-def fit_scoring_to_models(recipe: Recipe, data: RunData, parent: ParentTrial | None, teacher_speed: float) -> bool:
+def fit_scoring_to_models(recipe: Recipe, data: RunData, facts: RunFacts) -> bool:
     """Score on fewer samples where a parent or teacher would use up `max_minutes` on them. Returns whether it did."""
     settings, seconds = recipe.data, 60 * (recipe.max_minutes or 0)
     has_labels = any(len(table.class_names()) > 1 for table in data.tables.values() if table)
     # Without labels few are scored anyway, and a stream's first samples, which these sizes set, have other uses.
     if not seconds or settings.changed(["knn_bank_size", "knn_query_size"]) or not (has_labels or data.size):
         return False
-    speed = _parents_scoring_speed(recipe, parent, has_labels) if parent else math.inf
+    speed = _parents_scoring_speed(recipe, facts.trial, has_labels) if facts.trial else math.inf
     if has_labels:  # A baseline is taken to be as slow as the teacher.
-        speed = min(speed, TEACHER_SHARE * teacher_speed / (1 + len(recipe.baselines)))
+        speed = min(speed, TEACHER_SHARE * facts.teacher_speed / (1 + len(recipe.baselines)))
     images = max(MIN_SCORED_IMAGES, seconds * speed)
     if images >= settings.knn_bank_size + settings.knn_query_size:
         return False
@@ -102,7 +103,7 @@ def _parents_scoring_speed(recipe: Recipe, parent: ParentTrial, has_labels: bool
 def fit_scoring_to_budget(recipe: Recipe, data: RunData, reader: ImageReader, machine: Machine) -> None:
     """Score on fewer samples where the probes on many classes would use up `max_minutes`."""
     # A stream's first samples have already been chosen by these sizes.
-    if recipe.max_minutes is None or machine.device == "cuda" or data.size is None:
+    if recipe.max_minutes is None or machine.has_gpu or data.size is None:
         return
     bank_size, query_size = subset_sizes(reader)
     affordable = affordable_bank_size(data.train, data.targets, bank_size, SCORING_SHARE * 60 * recipe.max_minutes)

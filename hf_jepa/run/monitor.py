@@ -34,9 +34,7 @@ from ..objectives.adapt.guard import ParentGuard
 from ..pretrained.encoder import untrained_copy
 from ..pretrained.export import Export
 from ..pretrained.kinds import trained_backbone
-from ..recipe.schema import Recipe
 from ..training.contract import RESERVED_METRICS
-from ..training.loop import TrainingLoop
 from ..training.progress import Scores
 from ..training.reporting import METRICS_FILE
 from ..training.sharding import whole_model
@@ -47,8 +45,8 @@ from .baselines import (
     unscored_seconds,
 )
 from .folder import BEST_FOLDER
-from .inputs import RunInputs
-from .publish import write_export
+from .publish import Publisher
+from .record import RunRecord
 
 TOKENS_AT_ONCE = 8192
 DIVERGED = "Training diverged: the encoder's features are not finite. Try a lower --learning_rate."
@@ -63,8 +61,10 @@ CHOSEN_BY_THESE_SCORES = "This step was chosen by these very scores, so they are
 class Monitor:
     """Evaluates a run during training, without changing the trainer's state. Every process must make every call."""
 
-    def __init__(self, recipe: Recipe, inputs: RunInputs, trainer: TrainingLoop, whitening: WhiteningSample) -> None:
-        self.recipe, self.trainer, self.whitening = recipe, trainer, whitening
+    def __init__(self, publisher: Publisher, record: RunRecord | None, whitening: WhiteningSample) -> None:
+        """`record` is that of a resumed run."""
+        recipe, inputs, trainer = publisher.recipe, publisher.inputs, publisher.trainer
+        self.recipe, self.trainer, self.publisher, self.whitening = recipe, trainer, publisher, whitening
         self.data, self.lineage, self.folder = inputs.data, inputs.lineage, Path(recipe.output_dir)
         batch_size = max(min(32, TOKENS_AT_ONCE // recipe.model.cells), recipe.per_device_train_batch_size)
         self.context = RunContext(
@@ -74,16 +74,16 @@ class Monitor:
             trainer.accelerator,
             trainer.layout,
             batch_size,
-            inputs.record.may_cross_validate if inputs.record else True,
-            recipe.objective.feature_pooling,
+            record.may_cross_validate if record else True,
+            publisher.method.pooling,
             trainer.progress.scores.get(0),
         )
-        self.first_per_query = dict(inputs.record.first_per_query) if inputs.record else {}
+        self.first_per_query = dict(record.first_per_query) if record else {}
         self.per_query: PerQuery = {}
-        self.evaluators = recipe.objective.evaluators(self.context)
+        self.evaluators = recipe.objective.evaluators(self.context, inputs.facts)
         self.probes = next((each for each in self.evaluators if isinstance(each, RunProbes)), None)
-        self.baseline_scores = list(inputs.record.baselines) if inputs.record else []
-        self.baselines = [] if inputs.record else find_run_baselines(recipe, self.probes)
+        self.baseline_scores = list(record.baselines) if record else []
+        self.baselines = [] if record else find_run_baselines(recipe, self.probes)
         self.guard = next((each for each in self.evaluators if isinstance(each, ParentGuard)), None)
         self.cost: dict[str, float] = {}
         self._rehearsed: tuple[dict[str, Any], Measurement] | None = None
@@ -186,7 +186,7 @@ class Monitor:
         return self.guard.export(export, results, parent), self._reported(results, parent)
 
     def _export(self, models: dict[str, Any]) -> Export:
-        models = models | {"": self.recipe.objective.for_export(models[""])}
+        models = models | {"": self.publisher.method.for_export(models[""])}
         backbone, size = trained_backbone(models[""]), self.recipe.model.image_size
         readout = Readout(size, self.context.pooling, backbone.leading_tokens, backbone.patch_axes)
         return Export(models, readout, self.recipe.data)
@@ -243,9 +243,7 @@ class Monitor:
         if _is_best(results, best := self.folder / BEST_FOLDER):
             if not self.data.eval_is_test:
                 results = results | {"warnings": [*results["warnings"], CHOSEN_BY_THESE_SCORES]}
-            write_export(
-                best, self._export(models), self.recipe, self.data, results, self.trainer.progress.run_id, self.lineage
-            )
+            self.publisher.write(best, self._export(models), results)
 
     def _write_report(self, scores: Scores, results: dict[str, Any], galleries: Sequence[Gallery]) -> None:
         lines = [json.loads(line) for line in (self.folder / METRICS_FILE).read_bytes().splitlines()]

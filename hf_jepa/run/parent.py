@@ -12,6 +12,7 @@ from ..data.table import SampleTable
 from ..objectives import objective_after
 from ..pretrained.parent import Parent
 from ..recipe.schema import Recipe
+from .plan import check_backbone
 
 PARENT_FOLDER = "encoder"
 PARENT_SHARE = 1 / 3  # of `max_minutes`
@@ -41,19 +42,19 @@ def inherit_settings(recipe: Recipe, parent: Parent, images: SampleTable) -> Par
         parent = replace(parent, predictor=None, left_out=[*parent.left_out, "its predictor"])
     if parent.alignment and not recipe.objective.needs_captions:
         parent = replace(parent, alignment=None, left_out=[*parent.left_out, "its text encoder"])
+    if parent.alignment:
+        recipe.objective.fill(text_model=parent.name)
 
-    if recipe.objective.teacher_name:
+    if recipe.objective.inputs(model).teacher:
         parent = _cut_for_student(parent, model)
     fixed, defaults = parent.backbone.as_settings(recipe.data)
     parent.impose(model, "model.", fixed)
-    recipe.objective.check_backbone(model)
+    check_backbone(recipe)
     if not recipe.objective.fits_to_parent:
         model.fill(image_size=parent.image_size)
     model.fill(**{key: value for key, value in defaults.items() if key != "image_size"})
 
-    parent = _inherit_pixels(recipe, parent, images)
-    recipe.objective.inherit(parent)
-    return parent
+    return _inherit_pixels(recipe, parent, images)
 
 
 def _cut_for_student(parent: Parent, model: ModelSettings) -> Parent:
@@ -91,9 +92,8 @@ def _inherit_pixels(recipe: Recipe, parent: Parent, images: SampleTable) -> Pare
     return parent
 
 
-def describe_start(recipe: Recipe, parent: Parent) -> str:
-    """The plan's line about the parent."""
-    head = recipe.objective.describe_start(parent)
+def describe_start(recipe: Recipe, parent: Parent, head: str) -> str:
+    """The plan's line about the parent. `head` is the `Method.start`."""
     unused = [] if recipe.objective.fits_to_parent else parent.left_out  # Its export has all that `AutoModel` loads.
     left_out = f"; left out: {', '.join(unused)}" if unused else ""
     return f"{parent.name}, {head}{left_out}; licence: {parent.lineage.licence}"
@@ -103,7 +103,7 @@ def parent_recipe(recipe: Recipe, asked: dict[str, Any], folder: Path) -> Recipe
     """The recipe that pretrains a parent where none is named. `asked` are the settings that the user gave."""
     shared = {key: value for key, value in asked.items() if key.startswith(SHARED_WITH_PARENT)}
     shared |= {"max_minutes": recipe.max_minutes * PARENT_SHARE} if recipe.max_minutes else {}
-    own = recipe.objective.pretraining_settings() | {"output_dir": folder}
+    own = recipe.objective.inputs(recipe.model).pretraining | {"output_dir": folder}
     own |= {"resume_from_checkpoint": "auto"} if recipe.resume_from_checkpoint else {}
     own |= {"mirror_url": f"{recipe.mirror_url.rstrip('/')}/{PARENT_FOLDER}"} if recipe.mirror_url else {}
     return Recipe.from_layers(shared | own)

@@ -2,8 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import replace
 
 from ..backbones.architectures import backbone_class
 from ..backbones.settings import IMAGE_KEYS, VIDEO_KEYS
@@ -11,8 +10,7 @@ from ..common.errors import UsageError
 from ..common.machine import Machine, asked_precision, asked_threads
 from ..data.settings import DataSettings
 from ..data.survey import Survey
-from ..evaluation.parent_trial import ParentTrial
-from ..objectives.settings import Budget
+from ..objectives.facts import Budget, RunFacts
 from ..recipe.schema import Recipe
 from .capacity import check_capacity
 
@@ -31,77 +29,49 @@ SHORTEST_REAL_RUN = 100  # in steps
 LONG_RUN_CORE_MINUTES, LONG_RUN_SAMPLES = 60, 2_500_000
 
 
-class Inputs(Protocol):
-    """The data and the models that a plan depends on. Each method settles the values that follow from its input."""
-
-    def open_data(self, recipe: Recipe) -> None: ...
-
-    def open_parent(self, recipe: Recipe) -> None: ...
-
-    def open_teacher(self, recipe: Recipe) -> None: ...
-
-    def survey(self, recipe: Recipe) -> Survey: ...
-
-    def try_parent(self, recipe: Recipe, machine: Machine) -> ParentTrial | None: ...
-
-    def time_teacher(self, recipe: Recipe, machine: Machine) -> float: ...
-
-    def inherit_resizing(self, recipe: Recipe) -> None: ...
-
-
-@dataclass(frozen=True)
-class KnownData:
-    """Inputs for planning a run on data that is only described, with no parent."""
-
-    known: Survey
-
-    def open_data(self, recipe: Recipe) -> None:
-        recipe.data.fill(label_type="multiclass")
-
-    def open_parent(self, recipe: Recipe) -> None: ...
-
-    def open_teacher(self, recipe: Recipe) -> None: ...
-
-    def survey(self, recipe: Recipe) -> Survey:
-        return self.known
-
-    def try_parent(self, recipe: Recipe, machine: Machine) -> None: ...
-
-    def time_teacher(self, recipe: Recipe, machine: Machine) -> float:
-        return math.inf
-
-    def inherit_resizing(self, recipe: Recipe) -> None: ...
-
-
-def resolve(recipe: Recipe, inputs: Inputs, machine: Machine) -> Survey:
-    """Decide the "auto" values, in this order. The user's values come first, and no step overrides an earlier one.
+def resolve(given: Recipe, facts: RunFacts) -> Recipe:
+    """Return the recipe with its "auto" values decided, in this order. No step overrides the user or an earlier one.
 
     Those that depend on the run's length are left to `resolve_length`, because a time budget must time a step first.
     """
-    inputs.open_data(recipe)  # images or videos, captions, the holdout, the labels
-    inputs.open_parent(recipe)  # the objective if none is named, the encoder's shape, how pixels are read
-    inputs.open_teacher(recipe)  # how pixels are read
-    recipe.objective.check_backbone(recipe.model)
-    survey = inputs.survey(recipe)  # channels and bit depth
-    check_capacity(recipe, survey, machine)  # the given sizes, as even planning with an absurd one takes long
-    _resolve_pixels(recipe, survey)  # mean and standard deviation
-    if not (_has_gpu(machine) or recipe.is_set("max_steps") or recipe.num_train_epochs or recipe.max_minutes):
-        recipe.max_minutes = recipe.objective.cpu_minutes
-    _resolve_precision(recipe, machine)
-    budget = _budget(recipe, survey, machine)._replace(parent=inputs.try_parent(recipe, machine))
-    budget = budget._replace(teacher_speed=inputs.time_teacher(recipe, machine))
-    recipe.objective.prefer(recipe, recipe.model, budget)  # optimiser, size, whitening; how to adapt a parent
+    recipe, survey, machine = with_pixels_and_precision(given, facts), facts.survey, facts.machine
+    facts, parent = replace(facts, budget=_budget(recipe, survey, machine)), facts.parent
+    recipe.objective.defaults(recipe, recipe.model, facts)  # optimiser, size, whitening; how to adapt a parent
     _resolve_encoder(recipe, survey, machine)  # frames, resolution, patches, width and depth
-    inputs.inherit_resizing(recipe)  # at the parent's resolution, its resize and crop
+    if parent and recipe.objective.trains_encoder and recipe.model.image_size == parent.image_size:
+        recipe.data.resize_like(parent.resizing)
     _resolve_clips(recipe.data, recipe.model.num_frames, survey)  # frame rate
-    recipe.objective.resolve(recipe.model, recipe.data)  # views, masks, heads, and the size that images shrink to
+    recipe.objective.resolve(recipe.model, recipe.data, facts)  # views, masks, heads, the size that images shrink to
     recipe.model.fill(whiten_patches=False, whiten_features=False)
+
     _resolve_cache(recipe, survey)
     _resolve_batch(recipe, survey, machine)  # batch size and accumulation
     _resolve_cores(recipe, survey, machine)  # loader workers, threads, and the readers of a stream
     _resolve_optimizer(recipe, machine)  # learning rate and weight decay
     check_capacity(recipe, survey, machine, recipe.per_device_train_batch_size * _bytes_per_sample(recipe))
-    return survey
+    return recipe
+
+
+def with_pixels_and_precision(given: Recipe, facts: RunFacts) -> Recipe:
+    """The first steps of `resolve`, which are all that the timing of a parent or a teacher needs."""
+    recipe = given.model_copy(deep=True)
+    check_backbone(recipe)
+    check_capacity(recipe, facts.survey, facts.machine)  # Even planning with an absurd size takes long.
+    recipe.data.fill(label_type="multiclass")
+    _resolve_pixels(recipe, facts.survey)  # mean and standard deviation
+    if not (facts.machine.has_gpu or recipe.is_set("max_steps") or recipe.num_train_epochs or recipe.max_minutes):
+        recipe.max_minutes = recipe.objective.cpu.minutes
+    _resolve_precision(recipe, facts.machine)
+    return recipe
+
+
+def check_backbone(recipe: Recipe) -> None:
+    if not (recipe.objective.takes_any_backbone or backbone_class(recipe.model).can_drop_tokens):
+        raise UsageError(
+            f"objective.name {recipe.objective.name} needs a vision transformer whose tokens it can drop, and "
+            f"model.architecture is {recipe.model.architecture}. Use --objective.name lejepa, adapt, distill or "
+            "classify."
+        )
 
 
 def resolve_length(recipe: Recipe, survey: Survey, machine: Machine, affordable_steps: int | None = None) -> None:
@@ -112,16 +82,18 @@ def resolve_length(recipe: Recipe, survey: Survey, machine: Machine, affordable_
         recipe.length_history = [(0, recipe.max_steps)]
     elif steps < math.inf:
         recipe.max_steps = int(steps)
-    elif _has_gpu(machine):
+    elif machine.has_gpu:
         recipe.max_steps = max(
             MIN_GPU_STEPS, math.ceil(GPU_EPOCHS * (survey.images or 0) / global_batch(recipe, machine))
         )
     else:
-        recipe.max_steps = recipe.objective.cpu_steps
+        recipe.max_steps = recipe.objective.cpu.steps
     if recipe.length_history != recipe.planned_lengths:  # It is of a run with another length.
         recipe.length_history = []
     recipe.num_train_epochs = recipe.max_minutes = None
-    recipe.objective.resolve_length(recipe.max_steps)
+    if share := getattr(recipe.objective, "predictor_warmup_steps", 0):
+        # In steps, as a share would grow with a run that is extended, and freeze the encoder again.
+        recipe.objective.fill(predictor_warmup_steps=float(math.ceil(round(share * recipe.max_steps, 6))))
     recipe.fill(
         # The average must forget the random start within the run, but below 0.99 the features degrade.
         ema_momentum=round(min(max(1 - 25 / max(1, recipe.max_steps), 0.99), 0.996), 4),
@@ -145,13 +117,8 @@ def global_batch(recipe: Recipe, machine: Machine) -> int:
     return recipe.per_device_train_batch_size * recipe.gradient_accumulation_steps * machine.processes
 
 
-def _has_gpu(machine: Machine) -> bool:
-    """Whether the machine has a CUDA GPU. A laptop's shared-memory GPU gets the CPU's small defaults."""
-    return machine.device == "cuda"
-
-
 def _wanted_batch(recipe: Recipe, machine: Machine) -> int:
-    return GPU_BATCH if _has_gpu(machine) else recipe.objective.cpu_batch
+    return GPU_BATCH if machine.has_gpu else recipe.objective.cpu.batch
 
 
 def _budget(recipe: Recipe, survey: Survey, machine: Machine) -> Budget:
@@ -159,25 +126,19 @@ def _budget(recipe: Recipe, survey: Survey, machine: Machine) -> Budget:
     samples: float | None = None
     batch = global_batch(recipe, machine) if recipe.is_set("per_device_train_batch_size") else None
     if steps is not None:
-        samples = steps * (batch or recipe.objective.cpu_batch)
+        samples = steps * (batch or recipe.objective.cpu.batch)
     elif recipe.num_train_epochs and survey.images:
         samples = recipe.num_train_epochs * survey.images
     shares = [] if samples is None else [samples / LONG_RUN_SAMPLES]  # each given length, as a fraction of a long run
     if recipe.max_minutes:
         shares.append(recipe.max_minutes * min(machine.cores, 8) * machine.processes / LONG_RUN_CORE_MINUTES)
-    is_smoke_test = steps is not None and steps < SHORTEST_REAL_RUN
     return Budget(
-        _has_gpu(machine),
-        survey.images or survey.num_available,
-        min(shares, default=0) >= 1,
-        is_smoke_test,
         recipe.max_minutes,
         samples,
         batch or _wanted_batch(recipe, machine),
-        survey.short_side,
-        machine.memory,
+        is_long=min(shares, default=0) >= 1,
+        is_smoke_test=steps is not None and steps < SHORTEST_REAL_RUN,
         fixed_images=0 if recipe.data.weights else survey.images or 0,
-        contrast_share=survey.contrast_share,
     )
 
 
@@ -214,7 +175,7 @@ def _resolve_encoder(recipe: Recipe, survey: Survey, machine: Machine) -> None:
         model.fill(num_frames=1, tubelet_size=1, positions="image", factorized=False, scale_init_by_depth=False)
     if not model.can_whiten and (asked := model.changed(IMAGE_KEYS)):
         raise UsageError(f"model.{asked[0]} cannot go with model.architecture {model.architecture}. Turn it off.")
-    backbone_class(model).resolve(model, recipe.data, survey, _has_gpu(machine), recipe.objective.cpu_grid)
+    backbone_class(model).resolve(model, recipe.data, survey, machine.has_gpu, recipe.objective.cpu.grid)
     model.fill(trainable_layers="all")
     if (layers := model.trainable_layers) == "all":
         return
@@ -247,9 +208,9 @@ def _resolve_cache(recipe: Recipe, survey: Survey) -> None:
 def _resolve_precision(recipe: Recipe, machine: Machine) -> None:
     if not (recipe.bf16 or recipe.fp16):
         precision = asked_precision()
-        if precision is None and _has_gpu(machine):
+        if precision is None and machine.has_gpu:
             precision = "bf16" if machine.fast_bf16 else "fp16"
-        elif precision is None and machine.fast_bf16 and recipe.max_minutes and recipe.objective.gains_from_cpu_bf16:
+        elif precision is None and machine.fast_bf16 and recipe.max_minutes and recipe.objective.cpu.gains_from_bf16:
             precision = "bf16"
         recipe.fill(bf16=precision == "bf16", fp16=precision == "fp16")
     recipe.fill(bf16=False, fp16=False)
@@ -299,7 +260,7 @@ def _bytes_per_worker(recipe: Recipe, survey: Survey) -> float:
 def _resolve_cores(recipe: Recipe, survey: Survey, machine: Machine) -> None:
     fitting = int(min(machine.cores, WORKERS_SHARE * machine.host_memory / _bytes_per_worker(recipe, survey)))
     is_large = survey.short_side > 4 * recipe.model.image_size
-    if _has_gpu(machine):
+    if machine.has_gpu:
         recipe.fill(dataloader_num_workers=min(machine.cores - 1, MAX_GPU_WORKERS, fitting))
     # Otherwise, workers pay only when decoding an image costs more than training on it.
     recipe.fill(dataloader_num_workers=min(machine.cores, 8, fitting) if is_large else 0)

@@ -12,6 +12,7 @@ from ..data.settings import OFF
 from ..evaluation.baselines import BaselineScores
 from ..hub.lineage import Lineage
 from ..hub.settings import HubSettings
+from ..objectives.facts import RunFacts
 from ..recipe.schema import LENGTH_KEYS, Recipe, text_keys
 from ..training.checkpoints.files import Checkpoint
 from ..training.settings import FREE_ON_RESUME
@@ -52,11 +53,17 @@ class RunRecord:
 
     @classmethod
     def of(
-        cls, recipe: Recipe, asked: dict[str, Any], global_batch: int, data: RunData, lineage: Lineage | None
+        cls,
+        recipe: Recipe,
+        asked: dict[str, Any],
+        global_batch: int,
+        data: RunData,
+        facts: RunFacts,
+        lineage: Lineage | None,
     ) -> "RunRecord":
         """Record a run. `asked` are the user's own settings: defaults that depend on the machine are not recorded."""
         settings = {key: value for key, value in recipe.flat().items() if key in asked or key not in MACHINE_KEYS}
-        parent, files = asdict(lineage) if lineage else None, recipe.objective.kept_files()
+        parent, files = asdict(lineage) if lineage else None, dict(facts.files)
         return cls(
             settings,
             _length(asked),
@@ -65,7 +72,7 @@ class RunRecord:
             data.fingerprints,
             data.contents,
             parent,
-            asdict(teacher) if (teacher := recipe.objective.teacher_lineage) else None,
+            asdict(facts.teacher.lineage) if facts.teacher else None,
             files,
             list(recipe.data.resizing),
         )

@@ -157,7 +157,7 @@ def _how_to_compare(recipe: Recipe, has_labels: bool) -> list[str]:
     if is_reusable:
         command += ["--test", data.eval] if data.eval else []
         command += [word for key in data.changed(SOURCE_KEYS) for word in (f"--data.{key}", str(getattr(data, key)))]
-    teacher = recipe.objective.teacher_name
+    teacher = recipe.objective.inputs(recipe.model).teacher
     command += ["--baselines", *(recipe.baselines or [teacher or parent or DOWNLOAD])]
     other = "its teacher" if teacher else "its parent" if parent else "a free download"
     return [f"To compare it with {other}:", "", shlex.join(command)]

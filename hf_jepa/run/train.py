@@ -13,7 +13,7 @@ from ..backbones.whitening import WhiteningSample
 from ..common.atomic import atomic_file, cleanup_on_sigterm
 from ..common.console import say
 from ..common.errors import UsageError
-from ..common.machine import Machine, keep_freed_memory, peak_memory
+from ..common.machine import Machine, peak_memory
 from ..common.processes import on_main_process
 from ..common.scratch import remove_abandoned_folders
 from ..data.loading import TrainingData
@@ -23,9 +23,7 @@ from ..data.video.reading import reader_for
 from ..hub.push import check_licence, claim_repository, push
 from ..objectives.custom import CustomSettings
 from ..objectives.custom.parts import Parts
-from ..objectives.parent_weights import freeze_lower_stages
-from ..objectives.settings import FeatureCache
-from ..pretrained.parent import Parent
+from ..objectives.method import FeatureCache, freeze_lower_stages
 from ..recipe.schema import Recipe
 from ..recipe.yaml_file import RECIPE_FILE, recipe_text
 from ..training.checkpoints import files
@@ -40,10 +38,10 @@ from . import plan, summary
 from .budget import StepTiming, fit_scoring_to_budget, fit_scoring_to_models
 from .cache import fill_cache, memory_cache, with_cache
 from .folder import LOCK_FILE, FolderLock, check_free, previous_path
-from .inputs import RunInputs
+from .inputs import open_inputs, open_run_data
 from .monitor import Monitor
-from .parent import PARENT_FOLDER, parent_recipe
-from .publish import write_export
+from .parent import PARENT_FOLDER, describe_start, parent_recipe
+from .publish import Publisher
 from .record import RunRecord
 from .resume import claim_mirrors, find_checkpoint, mirrors_of, output_folder, restarted
 
@@ -74,13 +72,14 @@ def train_since(
         recipe.objective = CustomSettings.in_place_of(recipe.objective)
     with cleanup_on_sigterm(), ExitStack() as cleanup:
         run = _Run(recipe, cleanup, brings_data=dataset is not None)
-        run.recipe.objective.make_with(make_objective)
-        with explained_faults(run.recipe):
-            if run.lacks_a_parent() and not run.recipe.dry_run:  # A dry run uses random weights instead.
-                run.make_parent(dataset, eval_dataset, started)
-            run.build(dataset, eval_dataset, started)
-            timing = run.fix_length(started)
-            return run.report_dry_run(timing) if timing and run.recipe.dry_run else run.execute()
+        if isinstance(run.recipe.objective, CustomSettings):
+            run.recipe.objective = run.recipe.objective.for_class(make_objective)
+        cleanup.enter_context(explained_faults(run.recipe))
+        if run.lacks_a_parent() and not run.recipe.dry_run:  # A dry run uses random weights instead.
+            run.make_parent(dataset, eval_dataset, started)
+        run.build(dataset, eval_dataset, started)
+        timing = run.fix_length(started)
+        return run.report_dry_run(timing) if timing and run.recipe.dry_run else run.execute()
 
 
 class _Run:
@@ -113,8 +112,8 @@ class _Run:
         self.recipe.output_dir = str(self.folder)
 
     def lacks_a_parent(self) -> bool:
-        recipe = self.recipe
-        return bool(recipe.objective.pretraining_settings()) and not (recipe.model.init_from or self.record)
+        inputs = self.recipe.objective.inputs(self.recipe.model)
+        return bool(inputs.pretraining) and not (inputs.parent or self.record)
 
     def make_parent(self, dataset: Any, eval_dataset: Any, started: float) -> None:
         """Pretrain an encoder by a run of its own in a subfolder, which is resumed when this one is."""
@@ -138,28 +137,29 @@ class _Run:
 
     def build(self, dataset: Any, eval_dataset: Any, started: float) -> None:
         """Build the objective, trainer and monitor, and so run the checks that can reject the recipe."""
-        recipe = self.recipe
-        inputs = self.inputs = RunInputs(dataset, eval_dataset, self.record, self.checkpoint)
-        self.survey = plan.resolve(recipe, inputs, self.machine)
-        inputs.credit_text_model(recipe)
-        scores_fewer = fit_scoring_to_models(recipe, inputs.data, inputs.trial, inputs.teacher_speed)
-        if scores_fewer and (inputs.data.size is None or recipe.data.eval):
-            inputs.open_data(recipe)  # Those numbers choose a stream's first samples, which a resume must find again.
-        data = inputs.data
+        data = open_run_data(self.recipe, dataset, eval_dataset, self.checkpoint)
+        inputs = self.inputs = open_inputs(self.recipe, data, self.machine, self.record)
+        recipe = self.recipe = plan.resolve(self.recipe, inputs.facts)
+        self.cleanup.enter_context(explained_faults(recipe))  # whose advice now knows the batch size
+        if fit_scoring_to_models(recipe, data, inputs.facts) and (data.size is None or recipe.data.eval):
+            # Those numbers choose a stream's first samples, which a resume must find again.
+            data = open_run_data(recipe, dataset, eval_dataset, self.checkpoint)
+        data = inputs.data = replace(data, settings=recipe.data)
         torch.set_num_threads(recipe.num_threads)
-        keep_freed_memory()
 
-        objective = self._build_objective(inputs.take_parent())
+        self._build_method()
+        objective = self.method.objective
         reader = reader_for(recipe.data, recipe.model.image_size, recipe.model.num_frames)
         reader = with_cache(reader, recipe, self.cleanup)
         whitening = WhiteningSample(data.train, reader, recipe.model.hidden_size)
         if recipe.model.whiten_patches and not self.checkpoint:
             whitening.whiten_patches(objective)
-        features = recipe.objective.feature_cache(objective, reader, data, recipe)
+        features = self.method.feature_cache(reader, data)
         self.trainer = self._build_trainer(objective, reader, features)
         fit_scoring_to_budget(recipe, data, reader, self.machine)
         fill_cache(reader, data, recipe, self.machine, started)
-        self.monitor = Monitor(recipe, inputs, self.trainer, whitening)
+        self.publisher = Publisher(recipe, inputs, self.method, self.trainer)
+        self.monitor = Monitor(self.publisher, self.record, whitening)
         if not recipe.dry_run:
             on_main_process(self._claim_remote_places)
         self.skipped_seconds = self.monitor.score_baselines()  # the work that a dry run leaves out
@@ -173,12 +173,12 @@ class _Run:
         timing = StepTiming.measure(self.trainer, self.monitor.rehearse, recipe.max_minutes) if timed else None
         steps = timing.affordable_steps(recipe, started - self.skipped_seconds) if timing and recipe.max_steps else None
         if timing and steps and recipe.max_minutes:
-            most_steps = plan.asked_steps(recipe, self.survey, self.machine)
+            most_steps = plan.asked_steps(recipe, self.inputs.facts.survey, self.machine)
             self.trainer.deadline = timing.deadline(recipe.max_minutes, started, most_steps)
-        plan.resolve_length(recipe, self.survey, self.machine, steps)
+        plan.resolve_length(recipe, self.inputs.facts.survey, self.machine, steps)
         scoring = self.monitor.describe()
-        say(summary.plan_text(recipe, self.inputs.data, self.machine, self.trainer, scoring, self.inputs.start))
-        if warning := summary.resolution_warning(recipe, self.survey.short_side):
+        say(summary.plan_text(recipe, self.inputs.data, self.machine, self.trainer, scoring, self.start))
+        if warning := summary.resolution_warning(recipe, self.inputs.facts.survey.short_side):
             say(warning)
         return timing
 
@@ -201,20 +201,20 @@ class _Run:
 
         export, results = self.monitor.outcome()
         if self.state.is_main_process:
-            write_export(
-                self.folder, export, recipe, self.inputs.data, results, trainer.progress.run_id, self.inputs.lineage
-            )
+            self.publisher.write(self.folder, export, results)
             say(summary.closing_text(results, recipe, export))
             if recipe.push_to_hub:
                 say(f"Pushed to {push(self.folder, str(recipe.hub_model_id), **self._hub_options())}")
         return {**results, "output_dir": recipe.output_dir}
 
-    def _build_objective(self, parent: Parent | None) -> Objective:
-        settings, model, data = self.recipe.objective, self.recipe.model, self.recipe.data
-        torch.manual_seed(self.recipe.seed)
-        objective = settings.build_on(parent, model, data) if parent else settings.build(model, data)
-        freeze_lower_stages(objective, model)
-        return objective
+    def _build_method(self) -> None:
+        recipe, facts = self.recipe, self.inputs.facts
+        torch.manual_seed(recipe.seed)
+        self.method = recipe.build(facts)
+        freeze_lower_stages(self.method.objective, recipe.model)
+        self.start = describe_start(recipe, facts.parent, self.method.start) if facts.parent else ""
+        # The parent is as large as the model. From here on, a new run is like a resumed one.
+        self.inputs.facts = replace(facts, parent=None, files=self.method.files)
 
     def _build_trainer(self, objective: Objective, reader: ImageReader, features: FeatureCache | None) -> TrainingLoop:
         recipe, data = self.recipe, self.inputs.data
@@ -237,7 +237,7 @@ class _Run:
 
     def _describe_run(self) -> RunInfo:
         batch = self.trainer.layout.global_batch
-        record = RunRecord.of(self.recipe, self.asked, batch, self.inputs.data, self.inputs.lineage)
+        record = RunRecord.of(self.recipe, self.asked, batch, self.inputs.data, self.inputs.facts, self.inputs.lineage)
         record = replace(
             record, baselines=self.monitor.baseline_scores, may_cross_validate=self.monitor.context.may_cross_validate
         )

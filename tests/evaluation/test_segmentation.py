@@ -61,6 +61,17 @@ def test_eval_scores_the_model_beside_its_baselines(scenes, finished_run, tmp_pa
     assert scores["baselines"]["untrained"]["segment"]["miou"] > 0.8  # Any projection keeps these colours apart.
 
 
+def test_copies_of_training_images_are_left_out_and_counted(scenes, finished_run, tmp_path):
+    leaky = shutil.copytree(scenes, tmp_path / "leaky")
+    for folder in ("images", "masks"):
+        for number in range(3):
+            shutil.copy(leaky / f"train/{folder}/{number}.png", leaky / f"test/{folder}/again{number}.png")
+    clean, scores = evaluate(finished_run, scenes), evaluate(finished_run, leaky)
+    assert scores["segment"]["miou"] == clean["segment"]["miou"] and not clean["warnings"]
+    assert (scores["segment"]["test_images"], scores["segment"]["repeated_test_images"]) == (8, 3)
+    assert "3 of the 11 test images are copies" in scores["warnings"][0]
+
+
 def test_every_layout_gives_the_same_score(scenes, finished_run, tmp_path):
     archive = shutil.make_archive(tmp_path / "scenes", "zip", scenes)
     expected = evaluate(finished_run, scenes / "train", scenes / "test", probes=["segment"])["segment"]

@@ -5,11 +5,13 @@ import torch
 from safetensors.torch import load_file
 
 from hf_jepa import Recipe
+from hf_jepa.common.machine import Machine
 from hf_jepa.data.loading import Sample
-from hf_jepa.data.opening import open_data
 from hf_jepa.data.rng import Draws
 from hf_jepa.data.video.reading import reader_for
 from hf_jepa.recipe.yaml_file import read_recipe_file
+from hf_jepa.run import plan
+from hf_jepa.run.inputs import open_inputs, open_run_data
 from hf_jepa.training.loop import TrainingLoop
 from hf_jepa.training.objective import Clock
 from tests.helpers import ROOT, read_metrics
@@ -18,14 +20,13 @@ from tests.helpers import ROOT, read_metrics
 @pytest.fixture
 def built(unbroken):
     recipe = Recipe.from_layers(read_recipe_file(unbroken / "recipe.yaml"))
-    recipe.data.expect_captions(recipe.objective.needs_captions, "the test")
-    data = open_data(recipe.data)
-    recipe.objective.set_targets(data.targets)
-    recipe.objective.resolve(recipe.model, recipe.data)
+    data = open_run_data(recipe, None, None, None)
+    facts = open_inputs(recipe, data, Machine("cpu", "CPU", 1, 10**10), None).facts
+    recipe = plan.resolve(recipe, facts)
     images = data.train
     reader = reader_for(recipe.data, recipe.model.image_size, recipe.model.num_frames)
     samples = [Sample(reader.read(item), item.label, item.captions) for item in map(images.item, range(4))]
-    return recipe.objective.build(recipe.model, recipe.data), samples
+    return recipe.build(facts).objective, samples
 
 
 def test_the_batch_builder_pickles_and_draws_only_from_what_it_is_handed(built):

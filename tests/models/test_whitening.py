@@ -8,7 +8,7 @@ from transformers import AutoModel
 from hf_jepa import JepaEncoder, JepaEncoderConfig, Recipe
 from hf_jepa.models.whitening import patch_whitener, unscaled_features, unwhitened, with_white_features
 from hf_jepa.recipe.yaml_file import read_recipe_file
-from tests.helpers import read_metrics, train_tiny
+from tests.helpers import objective_of, read_metrics, train_tiny
 
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
 
@@ -63,7 +63,7 @@ def test_images_that_are_all_alike_give_finite_weights(encoder, count):
 def test_the_stock_export_has_the_patch_whitening_in_its_weights(photos, tmp_path, name):
     run = train_tiny(photos, tmp_path, {"objective.name": name, "model.whiten_patches": True})
     recipe = Recipe.from_layers(read_recipe_file(run / "recipe.yaml"))
-    objective = recipe.objective.build(recipe.model, recipe.data)
+    objective = objective_of(recipe)
     objective.load_state_dict(load_file(run / "checkpoint-4" / "weights.safetensors"))
     trained, images = objective.exports()[""], torch.randn(3, 3, 16, 16)
     assert not torch.equal(trained.embeddings.whitener, torch.eye(48))

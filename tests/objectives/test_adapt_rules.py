@@ -1,6 +1,6 @@
 """The plans that adapting makes, for a parent of DINOv2-small's shape on described machines."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +9,7 @@ from hf_jepa.common.machine import Machine
 from hf_jepa.data.survey import Survey
 from hf_jepa.evaluation.parent_trial import ParentTrial, Spread
 from hf_jepa.objectives.adapt.rules import view_gb
+from hf_jepa.objectives.facts import RunFacts
 from hf_jepa.run import plan
 
 LAPTOP, CARD = Machine("cpu", "CPU", 2, 16 * 10**9), Machine("cuda", "GPU", 8, 24 * 10**9)
@@ -18,19 +19,11 @@ PARENT |= {"model.num_hidden_layers": 12, "model.hidden_size": 384, "objective.n
 BUNCHED, SPREAD = Spread(-2.0, 20), Spread(-3.5, 80)
 
 
-@dataclass(frozen=True)
-class KnownParent(plan.KnownData):
-    spread: Spread
-
-    def try_parent(self, recipe, machine):
-        return ParentTrial(self.spread, SPEEDS[machine.device], 224, 3)
-
-
 def planned(images, side, settings=None, machine=LAPTOP, spread=BUNCHED):
     recipe = Recipe.from_layers(PARENT, settings or {})
     recipe.data.fill(num_channels=3, high_precision=False, holdout=0.0)
-    plan.resolve(recipe, KnownParent(Survey(images, side, [0.5] * 3, [0.2] * 3, num_available=1000), spread), machine)
-    return recipe
+    survey = Survey(images, side, [0.5] * 3, [0.2] * 3, num_available=1000)
+    return plan.resolve(recipe, RunFacts(machine, survey, trial=ParentTrial(spread, SPEEDS[machine.device], 224, 3)))
 
 
 def seconds_for_views(recipe):

@@ -16,7 +16,7 @@ from hf_jepa.data.loading import Sample
 from hf_jepa.data.rng import Draws
 from hf_jepa.data.targets import Targets
 from hf_jepa.recipe.yaml_file import read_recipe_file
-from tests.helpers import TINY, picture, read_metrics, train_tiny, write_pictures
+from tests.helpers import TINY, objective_of, picture, read_metrics, train_tiny, write_pictures
 
 CLASSIFY = {"objective.name": "classify"}
 
@@ -51,9 +51,8 @@ def build(trained):
     def built(**settings):
         changes = {f"objective.{key}": value for key, value in settings.items()}
         recipe = Recipe.from_layers(read_recipe_file(trained / "recipe.yaml"), changes)
-        recipe.objective.set_targets(Targets("multiclass", ["a", "b", "c"]))
         torch.manual_seed(0)
-        return recipe.objective.build(recipe.model, recipe.data)
+        return objective_of(recipe, targets=Targets("multiclass", ["a", "b", "c"]))
 
     return built
 

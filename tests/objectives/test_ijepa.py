@@ -9,19 +9,20 @@ from hf_jepa.data.loading import Sample
 from hf_jepa.data.rng import Draws
 from hf_jepa.data.survey import Survey
 from hf_jepa.models.standardizer import TargetStandardizer
+from hf_jepa.objectives.facts import RunFacts
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from hf_jepa.run import plan
 from hf_jepa.training.objective import Clock
-from tests.helpers import ROOT, TINY, losses, train_tiny
+from tests.helpers import ROOT, TINY, losses, objective_of, train_tiny
 
 CPU = Machine("cpu", "CPU", cores=2, memory=16 * 10**9)
 
 
 def build(*layers):
     recipe = Recipe.from_layers(*layers)
-    plan.resolve(recipe, plan.KnownData(Survey(1000, 32, [0.5] * 3, [0.25] * 3)), CPU)
+    recipe = plan.resolve(recipe, RunFacts(CPU, Survey(1000, 32, [0.5] * 3, [0.25] * 3)))
     torch.manual_seed(0)
-    return recipe.objective.build(recipe.model, recipe.data)
+    return objective_of(recipe)
 
 
 def batch_of(objective):

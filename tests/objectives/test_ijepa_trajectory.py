@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hf_jepa import Recipe, Trainer
-from tests.helpers import FIXTURES, read_metrics
+from tests.helpers import FIXTURES, objective_of, read_metrics
 
 EXPECTED = json.loads((FIXTURES / "ijepa_trajectory.json").read_text())
 OUR_NAMES = {
@@ -64,7 +64,7 @@ def test_ten_steps_match_the_official_code(tmp_path):
             "predictor_num_attention_heads": 2,
         },
     )
-    objective = recipe.objective.build(recipe.model, recipe.data)
+    objective = objective_of(recipe)
     random = np.random.RandomState(0)
     draw_weights(objective.encoder, EXPECTED["tensors"]["encoder"], random)
     draw_weights(objective.predictor, EXPECTED["tensors"]["predictor"], random)

@@ -10,7 +10,7 @@ from hf_jepa.data.rng import Draws
 from hf_jepa.data.transforms import Augmentation, finished
 from hf_jepa.objectives.lejepa.objective import invariance_loss
 from hf_jepa.recipe.yaml_file import read_recipe_file
-from tests.helpers import TINY, assert_same_weights, read_metrics, train_tiny
+from tests.helpers import TINY, assert_same_weights, objective_of, read_metrics, train_tiny
 
 LEJEPA = {"objective.name": "lejepa"}
 UNNAMED = {"objective.name": None}
@@ -42,7 +42,7 @@ def test_the_loss_mixes_its_two_terms(photos, tmp_path, name, first_term):
 def test_each_view_has_its_own_crop_and_patches(default_run):
     recipe = saved(default_run)
     recipe.objective.num_local_views, recipe.objective.patch_dropout = 3, 0.25
-    build = recipe.objective.build(recipe.model, recipe.data).batch_builder()
+    build = objective_of(recipe).batch_builder()
     image = torch.randint(256, (3, 20, 24), dtype=torch.uint8, generator=torch.manual_seed(0))
     batch = build([Sample(image)] * 5, Draws(0, 0, 5))
     tensors = [finished(batch["global"]), finished(batch["local"]), batch["kept"]]
@@ -55,8 +55,8 @@ def test_each_view_has_its_own_crop_and_patches(default_run):
 def test_the_kept_patches_are_those_of_the_whole_view(default_run, blur):
     recipe = saved(default_run)
     options = {"patch_dropout": 0.5, "horizontal_flip": True, "solarize": True, "gaussian_blur": blur}
-    settings = recipe.objective.model_copy(update=options)
-    objective = settings.build(recipe.model, recipe.data)
+    settings = recipe.objective = recipe.objective.model_copy(update=options)
+    objective = objective_of(recipe)
     images = list(torch.randint(256, (20, 3, 20, 24), dtype=torch.uint8, generator=torch.manual_seed(0)))
     batch, draws = objective.batch_builder()(list(map(Sample, images)), Draws(0, 0, 20)), Draws(0, 0, 20)
     whole = torch.cat([Augmentation(16, settings)(images, draws) for _ in range(2)])

@@ -7,11 +7,12 @@ from hf_jepa.common.machine import Machine
 from hf_jepa.data.loading import Sample
 from hf_jepa.data.rng import Draws
 from hf_jepa.data.survey import Survey
+from hf_jepa.objectives.facts import RunFacts
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from hf_jepa.run import plan
 from hf_jepa.training.objective import Clock
 from hf_jepa.training.optim.schedules import rates_at
-from tests.helpers import ROOT, TINY
+from tests.helpers import ROOT, TINY, objective_of
 
 RECIPES = ROOT / "recipes/vjepa"
 
@@ -19,17 +20,13 @@ RECIPES = ROOT / "recipes/vjepa"
 def resolved(*layers, seconds=10.0, frame_rate=30.0):
     recipe = Recipe.from_layers(*layers, {"objective.name": "vjepa"})
     recipe.data.expect("video", "the test")
-    plan.resolve(
-        recipe,
-        plan.KnownData(Survey(1000, 32, [0.5] * 3, [0.25] * 3, seconds, frame_rate)),
-        Machine("cpu", "CPU", 2, 10**10),
-    )
-    return recipe
+    survey = Survey(1000, 32, [0.5] * 3, [0.25] * 3, seconds, frame_rate)
+    return plan.resolve(recipe, RunFacts(Machine("cpu", "CPU", 2, 10**10), survey))
 
 
 def build(*layers):
     recipe = resolved(*layers)
-    return recipe.objective.build(recipe.model, recipe.data)
+    return objective_of(recipe)
 
 
 def batch_for(objective):

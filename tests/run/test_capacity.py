@@ -5,6 +5,7 @@ import pytest
 from hf_jepa import Recipe, UsageError
 from hf_jepa.common.machine import Machine
 from hf_jepa.data.survey import Survey
+from hf_jepa.objectives.facts import RunFacts
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from hf_jepa.run import plan
 from tests.helpers import ROOT, run_command, tiny_flags
@@ -18,7 +19,7 @@ IMAGES = Survey(10**6, 256, [0.5] * 3, [0.25] * 3, seconds=10, frame_rate=30, nu
 def resolve(settings, machine=LAPTOP):
     recipe = Recipe.from_layers(settings)
     recipe.data.expect(recipe.objective.media or "image", "")
-    plan.resolve(recipe, plan.KnownData(IMAGES), machine)
+    plan.resolve(recipe, RunFacts(machine, IMAGES))
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,11 @@ from hf_jepa import Recipe, UsageError
 from hf_jepa.common.machine import Machine
 from hf_jepa.data.survey import Survey
 from hf_jepa.data.targets import Targets
+from hf_jepa.objectives import OBJECTIVES
+from hf_jepa.objectives.facts import RunFacts
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from hf_jepa.run import plan
-from tests.helpers import ROOT
+from tests.helpers import ROOT, objective_of
 
 LAPTOP = Machine("cpu", "CPU", cores=4, memory=8 * 10**9)
 SMALL_GPU = Machine("cuda", "old card", cores=8, memory=6 * 10**9)
@@ -19,7 +21,7 @@ IJEPA = {"objective.name": "ijepa"}
 
 def planned(machine=LAPTOP, images=5000, side=28, affordable_steps=None, layers=(), **surveyed):
     recipe, survey = Recipe.from_layers(*layers), Survey(images, side, [0.5] * 3, [0.25] * 3, **surveyed)
-    plan.resolve(recipe, plan.KnownData(survey), machine)
+    recipe = plan.resolve(recipe, RunFacts(machine, survey))
     plan.resolve_length(recipe, survey, machine, affordable_steps)
     return recipe
 
@@ -151,11 +153,7 @@ def test_large_patches_and_short_streams_are_not_whitened():
     with pytest.raises(UsageError, match="up to 2,048 values"):
         planned(layers=[large | {"model.whiten_patches": True}])
     for num_available in (20, 6000):
-        plan.resolve(
-            recipe := Recipe(),
-            plan.KnownData(Survey(None, 28, [0.5] * 3, [0.25] * 3, num_available=num_available)),
-            LAPTOP,
-        )
+        recipe = planned(images=None, num_available=num_available)
         assert recipe.model.whiten_features == (num_available == 6000)
 
 
@@ -167,7 +165,16 @@ def test_the_recipes_can_be_planned(name):
 
 def test_mttt_s_patch_benchmark_has_the_published_size():
     recipe = planned(CLUSTER, 10**6, 400, layers=[read_recipe_file(ROOT / "recipes/classify/mttt_patches.yaml")])
-    recipe.objective.set_targets(Targets("multiclass", [str(number) for number in range(1000)]))
     with torch.device("meta"):
-        objective = recipe.objective.build(recipe.model, recipe.data)
+        objective = objective_of(recipe, targets=Targets("multiclass", [str(number) for number in range(1000)]))
     assert sum(parameter.numel() for parameter in objective.parameters()) == pytest.approx(24.6e6, abs=0.05e6)
+
+
+@pytest.mark.parametrize("name", ["lejepa", "ijepa", "classify", "slots"])
+def test_resolving_leaves_the_given_recipe_alone_and_keeps_nothing_but_keys(name):
+    given = Recipe.from_layers({"objective.name": name})
+    before = given.flat()
+    recipe = plan.resolve(given, facts := RunFacts(LAPTOP, Survey(5000, 28, [0.5] * 3, [0.25] * 3)))
+    plan.resolve_length(recipe, facts.survey, LAPTOP)
+    assert given.flat() == before and recipe.flat()["model.hidden_size"] != "auto"
+    assert not any(settings.__private_attributes__ for settings in OBJECTIVES.values())

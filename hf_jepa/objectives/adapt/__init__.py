@@ -4,6 +4,7 @@ This file has its `objective.*` settings, and imports no torch.
 """
 
 import json
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from ...backbones.architectures import backbone_class
@@ -13,17 +14,15 @@ from ...common.settings import auto, setting
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.settings import DataSettings
 from ...training.settings import TrainingSettings
-from ..settings import Budget, FeatureCache, FixedImagesSettings, PatchDropoutSettings
+from ..settings import CpuDefaults, FixedImagesSettings, PatchDropoutSettings
 from . import rules
 
 if TYPE_CHECKING:
-    from ...data.opening import RunData
-    from ...data.reading import ImageReader
     from ...evaluation.evaluator import Evaluator
     from ...evaluation.run_context import RunContext
     from ...pretrained.parent import Parent
-    from ...training.objective import Objective
-    from .objective import Adapt
+    from ..facts import RunFacts
+    from ..method import Method
 
 PARENT_FILE, SPREAD_FILE = "parent.json", "spread.json"  # among the files that checkpoints keep
 
@@ -34,8 +33,8 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
         "Its last blocks were trained to predict, from one view of an image or a part of it, the features that all "
         "views of it share. Those were read from several depths of the frozen parent."
     )
-    is_self_supervised = fits_to_parent = gains_from_cpu_bf16 = takes_any_backbone = True
-    cpu_minutes = 20.0
+    is_self_supervised = fits_to_parent = takes_any_backbone = True
+    cpu = CpuDefaults(minutes=20.0, gains_from_bf16=True)
 
     name: Literal["adapt"] = setting("adapt", "The training method.")
     num_views: int = auto(4, "Number of random views of each image, whose shared features are the target.", ge=2, le=64)
@@ -60,41 +59,29 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
     )
 
     @property
-    def feature_pooling(self) -> str:
-        return self.pooling
-
-    @property
     def trained_views(self) -> int:
         """How many of an image's views one step trains on. New views cost a pass each, so all of them are used."""
         return 1 if self.num_images else self.num_views
 
-    def inherit(self, parent: "Parent") -> None:
+    def _inherit_pooling(self, parent: "Parent") -> None:
         own = parent.backbone.own_pooling
         if own == "pooler" and not parent.backbone.can_drop_tokens:  # Only its stages are adapted, and not its head.
             own = "mean"
         self.fill(pooling=own)
         if self.pooling not in (own, "mean"):
             raise UsageError(f"objective.pooling is {self.pooling}, which {parent.name} lacks. Try {own}.")
-        stem = parent.backbone.stages()[0]
-        kept: dict[str, Any] = {"depths": rules.DEPTHS, "stem_rate_factor": rules.stem_rate_factor(stem.parameters())}
-        if parent.backbone.can_drop_tokens:
-            remainder = parent.remainder.config if parent.remainder else None
-            kept |= {"table_size": parent.encoder.config.image_size, "remainder": remainder}
-        self._files = self._files | {PARENT_FILE: json.dumps(kept)}
 
-    def describe_start(self, parent: "Parent") -> str:
-        return "whose class the export keeps"
-
-    def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
+    def defaults(self, training: TrainingSettings, model: ModelSettings, facts: "RunFacts") -> None:
         if not model.init_from:
             raise UsageError(
                 "Adapting needs a pretrained encoder. Name one, such as --model.init_from facebook/dinov2-small."
             )
-        if budget.parent:  # A resumed run has every value already.
-            self._files = self._files | {SPREAD_FILE: json.dumps(budget.parent.spread._asdict())}
-            rules.fit_to_budget(self, training, model, budget)
+        if facts.parent:
+            self._inherit_pooling(facts.parent)
+        if facts.trial:  # A resumed run has every value already.
+            rules.fit_to_budget(self, training, model, facts)
 
-    def resolve(self, model: ModelSettings, data: DataSettings) -> None:
+    def resolve(self, model: ModelSettings, data: DataSettings, facts: "RunFacts") -> None:
         self.fill(crop_scale=(0.5, 1.0), horizontal_flip=True, patch_dropout=rules.patch_dropout(model, data))
         self.fill(anchor_weight=rules.ANCHOR_WEIGHT if self.reads_class_token(model) else 0.0)
         if not backbone_class(model).can_drop_tokens and (
@@ -129,24 +116,29 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
     def tokens_per_sample(self, model: ModelSettings) -> int:
         return self.trained_views * self.kept_patches(model)
 
-    def build(self, model: ModelSettings, data: DataSettings) -> "Adapt":
+    def build(
+        self, training: TrainingSettings, model: ModelSettings, data: DataSettings, facts: "RunFacts"
+    ) -> "Method":
+        from ..method import Method, load_parent
         from .stock import AdaptStock
+        from .views import ViewStore
         from .vit import AdaptVit
 
+        files = _kept_files(facts)
         kind = AdaptVit if backbone_class(model).can_drop_tokens else AdaptStock
-        return kind(self, model, data, **json.loads(self._files.get(PARENT_FILE, "{}")))
+        objective = kind(self, model, data, **json.loads(files.get(PARENT_FILE, "{}")))
+        if facts.parent:
+            load_parent(objective, facts.parent, model)
+            objective.start_from(facts.parent.remainder)
+        return Method(
+            objective,
+            start="whose class the export keeps",
+            pooling=self.pooling,
+            files=files,
+            feature_cache=lambda reader, opened: ViewStore(objective, reader, opened.train, training),
+        )
 
-    def take_weights(self, objective: "Objective", parent: "Parent") -> None:
-        cast(Any, objective).start_from(parent.remainder)
-
-    def feature_cache(
-        self, objective: "Objective", reader: "ImageReader", data: "RunData", training: TrainingSettings
-    ) -> FeatureCache | None:
-        from .views import ViewStore
-
-        return ViewStore(cast(Any, objective), reader, data.train, training)
-
-    def evaluators(self, run: "RunContext") -> "list[Evaluator]":
+    def evaluators(self, run: "RunContext", facts: "RunFacts") -> "list[Evaluator]":
         from ...evaluation.encoder_evaluators import encoder_evaluators
         from ...evaluation.parent_trial import Spread
         from ...evaluation.probes.evaluator import RunProbes
@@ -155,5 +147,18 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
         subset = run.subset(always_cross_validates=True)
         evaluators = encoder_evaluators(run, subset)
         probes = next((each for each in evaluators if isinstance(each, RunProbes)), None)
-        spread = Spread(**json.loads(self._files[SPREAD_FILE]))
+        spread = Spread(**json.loads(facts.files[SPREAD_FILE]))
         return [*evaluators, ParentGuard(run, cast(Any, run.objective), spread, subset, probes)]
+
+
+def _kept_files(facts: "RunFacts") -> Mapping[str, str]:
+    """What a resumed run must know of its parent."""
+    parent, trial = facts.parent, facts.trial
+    if parent is None or trial is None:
+        return facts.files
+    stem = parent.backbone.stages()[0]
+    kept: dict[str, Any] = {"depths": rules.DEPTHS, "stem_rate_factor": rules.stem_rate_factor(stem.parameters())}
+    if parent.backbone.can_drop_tokens:
+        remainder = parent.remainder.config if parent.remainder else None
+        kept |= {"table_size": parent.encoder.config.image_size, "remainder": remainder}
+    return {PARENT_FILE: json.dumps(kept), SPREAD_FILE: json.dumps(trial.spread._asdict())}

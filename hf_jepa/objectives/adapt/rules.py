@@ -11,9 +11,9 @@ from ...backbones.architectures import backbone_class
 from ...backbones.settings import ModelSettings
 from ...data.settings import DataSettings
 from ...training.settings import TrainingSettings
-from ..settings import Budget
 
 if TYPE_CHECKING:
+    from ..facts import RunFacts
     from . import AdaptSettings
 
 
@@ -52,25 +52,26 @@ class Family(NamedTuple):
         return cls(2e-3 if has_batch_norm else 5e-4, 0.25, smallest, wanted, 18_000, has_batch_norm)
 
 
-def fit_to_budget(settings: "AdaptSettings", training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
-    assert budget.parent is not None
+def fit_to_budget(
+    settings: "AdaptSettings", training: TrainingSettings, model: ModelSettings, facts: "RunFacts"
+) -> None:
+    budget, trial = facts.budget, facts.trial
+    assert trial is not None
     settings.fill(keep_parent_if_better=budget.samples != 0)
     if budget.samples == 0:
-        model.fill(image_size=budget.parent.image_size)
+        model.fill(image_size=trial.image_size)
     is_told_to_train = budget.samples is not None or model.is_set("trainable_layers")
-    if budget.parent.spread.is_risky and not is_told_to_train:
-        model.fill(
-            image_size=budget.parent.image_size, trainable_layers=0 if backbone_class(model).can_drop_tokens else 1
-        )
+    if trial.spread.is_risky and not is_told_to_train:
+        model.fill(image_size=trial.image_size, trainable_layers=0 if backbone_class(model).can_drop_tokens else 1)
         training.fill(max_steps=0)
 
     family = Family.of(model)
-    passes = family.views_share * 60 * (budget.minutes or math.inf) * budget.parent.passes_per_second
+    passes = family.views_share * 60 * (budget.minutes or math.inf) * trial.passes_per_second
     model.fill(trainable_layers=trained_layers(model))
-    model.fill(image_size=_image_size(model, budget, family, passes))
-    _choose_views(settings, model, budget, passes / _passes_per_view(model, model.image_size))
+    model.fill(image_size=_image_size(model, facts, family, passes))
+    _choose_views(settings, model, facts, passes / _passes_per_view(model, model.image_size))
 
-    is_large = budget.short_side >= family.wanted_grid * model.patch_size
+    is_large = facts.survey.short_side >= family.wanted_grid * model.patch_size
     if is_large and settings.reads_class_token(model) and not settings.is_set("anchor_weight"):
         settings.fill(parent_share=PARENT_SHARE)
 
@@ -80,7 +81,7 @@ def fit_to_budget(settings: "AdaptSettings", training: TrainingSettings, model: 
     if budget.samples is None and settings.num_images:
         uses = MAX_USES_OF_A_VIEW * settings.num_images * settings.num_views
         training.fill(max_steps=max(MIN_STEPS, math.ceil(uses / budget.batch)))
-    if not budget.has_gpu:  # An evaluation takes as long as a hundred steps.
+    if not facts.has_gpu:  # An evaluation takes as long as a hundred steps.
         training.fill(eval_steps=0)
 
 
@@ -122,27 +123,28 @@ def _passes_per_view(model: ModelSettings, image_size: int) -> int:
     return ((image_size // model.patch_size) ** 2 + 1) * model.num_hidden_layers
 
 
-def _image_size(model: ModelSettings, budget: Budget, family: Family, passes: float) -> int:
+def _image_size(model: ModelSettings, facts: "RunFacts", family: Family, passes: float) -> int:
     """The images' own size, between the wanted grid and the parent's size, and lower if the time is short."""
-    assert budget.parent is not None
-    largest = budget.parent.image_size // model.patch_size
+    assert facts.trial is not None
+    largest = facts.trial.image_size // model.patch_size
     smallest = min(family.min_grid, largest)
-    views = max(family.least_views, MIN_VIEWS * min(WANTED_IMAGES, budget.images or math.inf))
+    views = max(family.least_views, MIN_VIEWS * min(WANTED_IMAGES, facts.images or math.inf))
     sizes = [grid * model.patch_size for grid in range(smallest, largest + 1)]
-    wanted = max(budget.short_side, family.wanted_grid * model.patch_size)
+    wanted = max(facts.survey.short_side, family.wanted_grid * model.patch_size)
     fitting = [size for size in sizes if size < wanted + model.patch_size]
     return max((size for size in fitting if views * _passes_per_view(model, size) <= passes), default=sizes[0])
 
 
-def _choose_views(settings: "AdaptSettings", model: ModelSettings, budget: Budget, affordable: float) -> None:
+def _choose_views(settings: "AdaptSettings", model: ModelSettings, facts: "RunFacts", affordable: float) -> None:
     """Choose how many images get fixed views, and how many each. `affordable` is the number that the time allows."""
-    assert budget.parent is not None
-    settings.fill(cache_gb=round(min(MAX_CACHE_GB, CACHE_SHARE * budget.memory / 1e9), 1))
+    budget, trial = facts.budget, facts.trial
+    assert trial is not None
+    settings.fill(cache_gb=round(min(MAX_CACHE_GB, CACHE_SHARE * facts.machine.memory / 1e9), 1))
     if budget.samples is not None:
         affordable = min(affordable, max(budget.samples / USES_OF_A_VIEW, MIN_VIEWS * MIN_IMAGES))
-    fitting = (settings.cache_gb or math.inf) / view_gb(model, budget.parent.channels)
+    fitting = (settings.cache_gb or math.inf) / view_gb(model, trial.channels)
     images, views = budget.fixed_images, min(affordable, fitting)
-    if not images or not settings.cache_gb or (budget.has_gpu and fitting < MIN_VIEWS * images):
+    if not images or not settings.cache_gb or (facts.has_gpu and fitting < MIN_VIEWS * images):
         settings.fill(num_images=0)
     chosen = min(settings.num_images, images) if settings.is_set("num_images") else images
     settings.fill(num_views=int(min(max(views / chosen, MIN_VIEWS), MAX_VIEWS)) if chosen else MIN_VIEWS)

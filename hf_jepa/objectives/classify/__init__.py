@@ -4,7 +4,8 @@ This file has its `objective.*` settings, and imports no torch.
 """
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import BeforeValidator
 
@@ -14,12 +15,12 @@ from ...common.settings import auto, listed, setting
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.settings import DataSettings
 from ...training.settings import TrainingSettings
-from ..settings import NEW_HEAD_LR_FACTOR, Budget, HeadSettings
+from ..settings import NEW_HEAD_LR_FACTOR, CpuDefaults, HeadSettings
 
 if TYPE_CHECKING:
     from ...data.targets import Targets
-    from ...pretrained.parent import Parent
-    from .objective import Classify
+    from ..facts import RunFacts
+    from ..method import Method
 
 
 class ClassifySettings(AugmentationSettings, HeadSettings):
@@ -27,8 +28,7 @@ class ClassifySettings(AugmentationSettings, HeadSettings):
     media = None
     needs_labels = is_classifier = takes_any_backbone = True
     summary = "The encoder and a head on it were trained together to predict each sample's label."
-    cpu_grid = 8
-    cpu_steps = 1500
+    cpu = CpuDefaults(grid=8, steps=1500)
 
     name: Literal["classify"] = setting("classify", "The training method.")
     labels: Annotated[list[str], BeforeValidator(listed)] = setting(
@@ -65,12 +65,8 @@ class ClassifySettings(AugmentationSettings, HeadSettings):
     )
     ema: bool = setting(False, "Evaluate and export an exponential moving average (EMA) of the weights.")
 
-    @property
-    def targets(self) -> "Targets":
-        assert self._targets is not None
-        return self._targets
-
-    def set_targets(self, targets: "Targets") -> None:
+    def output_targets(self, targets: "Targets") -> "Targets":
+        """What the classifier predicts, given the `targets` of the data."""
         if len(set(self.labels)) < len(self.labels):
             raise UsageError("objective.labels names a class twice.")
         if targets.label_type == "regression" and (keys := self.changed(["label_loss", "label_smoothing"])):
@@ -80,23 +76,14 @@ class ClassifySettings(AugmentationSettings, HeadSettings):
         missing = sorted(set(targets.names) - set(self.labels or targets.names))
         if missing and targets.label_type != "regression":
             raise UsageError(f"objective.labels lacks {len(missing):,} of the data's classes, such as {missing[0]!r}.")
-        super().set_targets(replace(targets, names=self.labels or targets.names))
+        return replace(targets, names=self.labels or targets.names)
 
-    def for_export(self, model: Any) -> Any:
-        """A regression is trained on standardised numbers, and exported to give them in their own unit."""
-        if self.targets.label_type != "regression":
-            return model
-        from ...pretrained.heads import with_scaled_outputs
-
-        return with_scaled_outputs(model, self.targets.std, self.targets.mean)
-
-    def inherit(self, parent: "Parent") -> None:
-        self.fill(head_learning_rate_factor=NEW_HEAD_LR_FACTOR)
-
-    def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
+    def defaults(self, training: TrainingSettings, model: ModelSettings, facts: "RunFacts") -> None:
+        if facts.parent:
+            self.fill(head_learning_rate_factor=NEW_HEAD_LR_FACTOR)
         training.fill(optim="adamw" if model.init_from else "muon")
 
-    def resolve(self, model: ModelSettings, data: DataSettings) -> None:
+    def resolve(self, model: ModelSettings, data: DataSettings, facts: "RunFacts") -> None:
         self.fill(
             crop_scale=(1.0, 1.0) if data.native_crop else (0.7, 1.0),
             head_learning_rate_factor=1.0,
@@ -113,7 +100,16 @@ class ClassifySettings(AugmentationSettings, HeadSettings):
     def tokens_per_sample(self, model: ModelSettings) -> int:
         return model.cells
 
-    def build(self, model: ModelSettings, data: DataSettings) -> "Classify":
+    def build(
+        self, training: TrainingSettings, model: ModelSettings, data: DataSettings, facts: "RunFacts"
+    ) -> "Method":
+        from ...pretrained.heads import with_scaled_outputs
+        from ..method import Method, load_parent
         from .objective import Classify
 
-        return Classify(self, model, data)
+        targets = self.output_targets(facts.targets)
+        objective = Classify(self, model, data, targets)
+        load_parent(objective, facts.parent, model)
+        if targets.label_type == "regression":  # It is trained on standardised numbers, and exported in their own unit.
+            return Method(objective, for_export=partial(with_scaled_outputs, scale=targets.std, offset=targets.mean))
+        return Method(objective)

@@ -11,7 +11,7 @@ from ...backbones.settings import ModelSettings
 from ...data.loading import Batch, BatchBuilder
 from ...data.settings import DataSettings
 from ...data.table import UNLABELLED
-from ...data.targets import PROBLEM_TYPES
+from ...data.targets import PROBLEM_TYPES, Targets
 from ...data.transforms import Augmentation, Normalize
 from ...evaluation.metrics import METRICS
 from ...evaluation.objective_scores import PER_QUERY
@@ -24,11 +24,11 @@ from .batches import LabelledViews, Mixup
 
 
 class Classify(Objective):
-    def __init__(self, settings: ClassifySettings, model: ModelSettings, data: DataSettings) -> None:
+    def __init__(self, settings: ClassifySettings, model: ModelSettings, data: DataSettings, targets: Targets) -> None:
         super().__init__()
         self.settings = settings
         self.normalize = Normalize(data.image_mean, data.image_std)
-        self.targets = settings.targets
+        self.targets = targets
         augment = Augmentation(model.image_size, settings)
         self.views = LabelledViews(augment, settings.randaugment_ops, settings.randaugment_magnitude, self.targets)
         head = head_config(self.targets) | {"pre_logits": settings.pre_logits, "head_bias": settings.head_bias}

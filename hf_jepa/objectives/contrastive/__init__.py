@@ -4,9 +4,8 @@ This file has its `objective.*` settings, and imports no torch.
 """
 
 import math
-from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Literal
 
 from ...backbones.settings import ModelSettings
 from ...common.errors import UsageError
@@ -15,16 +14,15 @@ from ...data.augmentation_settings import AugmentationSettings
 from ...data.settings import DataSettings
 from ...evaluation.text.prompts import Prompts
 from ...training.settings import TrainingSettings
-from ..settings import NEW_HEAD_LR_FACTOR, Budget, HeadSettings, PatchDropoutSettings
+from ..settings import NEW_HEAD_LR_FACTOR, CpuDefaults, HeadSettings, Inputs, PatchDropoutSettings
 
 if TYPE_CHECKING:
     from ...evaluation.evaluator import Evaluator
     from ...evaluation.run_context import RunContext
-    from ...hub.lineage import Lineage
+    from ...pretrained.model_kind import Alignment
     from ...pretrained.parent import Parent
-    from ...pretrained.text_tower import TextTower
-    from ...training.objective import Objective
-    from .objective import Contrastive
+    from ..facts import RunFacts
+    from ..method import Method
 
 SMALL_TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -37,7 +35,7 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
         "As in [CLIP](https://arxiv.org/abs/2103.00020), each sample and its caption were embedded nearer to each "
         "other than to the rest of their batch."
     )
-    cpu_steps = 1000
+    cpu = CpuDefaults(steps=1000)
 
     name: Literal["contrastive"] = setting("contrastive", "The training method.")
     text_model: str = auto(
@@ -81,10 +79,6 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
         [], "Prompt templates for zero-shot evaluation, with `{}` for the class name. Default: `a photo of {}`."
     )
 
-    _is_resumed: bool = False
-    _keeps_alignment: bool = False
-    _pads_fully: bool = False
-
     @property
     def compares_samples(self) -> bool:
         return True
@@ -93,51 +87,33 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
     def freezes_encoder(self) -> bool:
         return self.freeze_vision
 
-    @property
-    def pads_fully(self) -> bool:
-        return self._pads_fully
+    def inputs(self, model: ModelSettings) -> Inputs:
+        return Inputs(model.init_from, text_model=self.text_model)
 
-    @property
-    def text_tower(self) -> "TextTower":
-        from ...pretrained.text_tower import TextTower
+    def defaults(self, training: TrainingSettings, model: ModelSettings, facts: "RunFacts") -> None:
+        if facts.parent:
+            self._inherit(facts.parent)
+        self.fill(freeze_text=True)
+        training.fill(optim="adamw" if model.init_from or not self.freeze_text else "muon")
 
-        self._files = self._files or TextTower.open(self.text_model).files
-        return TextTower(self._files)
+    def _has_text_of(self, parent: "Parent") -> bool:
+        return parent.alignment is not None and _same_place(self.text_model, parent.name)
 
-    @property
-    def text_lineage(self) -> "Lineage":
-        return self.text_tower.lineage
+    def _kept_alignment(self, parent: "Parent") -> "Alignment | None":
+        """The parent's projections and temperature, if the run goes on with them."""
+        return parent.alignment if self._has_text_of(parent) and not self.new_projections else None
 
-    def tokenizer_files(self) -> dict[str, str]:
-        return self.text_tower.tokenizer_files(self.max_text_length)
-
-    def restore_files(self, files: Mapping[str, str]) -> None:
-        super().restore_files(files)
-        self._is_resumed = True
-
-    def inherit(self, parent: "Parent") -> None:
-        if parent.alignment:
-            self.fill(text_model=parent.name)
-        has_its_text = parent.alignment is not None and _same_place(self.text_model, parent.name)
-        self.fill(freeze_text=not has_its_text or self.freeze_vision, text_learning_rate_factor=1.0)
-        self._keeps_alignment = has_its_text and not self.new_projections
-        if parent.alignment and self._keeps_alignment:
-            tensors, slow_frames = parent.alignment.tensors, parent.alignment.slow_frames
+    def _inherit(self, parent: "Parent") -> None:
+        self.fill(freeze_text=not self._has_text_of(parent) or self.freeze_vision, text_learning_rate_factor=1.0)
+        if alignment := self._kept_alignment(parent):
+            tensors, slow_frames = alignment.tensors, alignment.slow_frames
             parent.impose(self, "objective.", {"projection_dim": len(tensors["text_projection.weight"])})
             parent.impose(self, "objective.", {"slow_frames": slow_frames} if slow_frames else {})
             self.fill(temperature=math.exp(-float(tensors["logit_scale"])))
             self.fill(head_learning_rate_factor=1.0 if self.slow_frames == slow_frames else NEW_HEAD_LR_FACTOR)
         self.fill(head_learning_rate_factor=NEW_HEAD_LR_FACTOR)
 
-    def describe_start(self, parent: "Parent") -> str:
-        return "with its text encoder and projections" if self._keeps_alignment else "with new projections"
-
-    def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
-        self.fill(freeze_text=True)
-        training.fill(optim="adamw" if model.init_from or not self.freeze_text else "muon")
-        self._pads_fully = training.compiles
-
-    def resolve(self, model: ModelSettings, data: DataSettings) -> None:
+    def resolve(self, model: ModelSettings, data: DataSettings, facts: "RunFacts") -> None:
         from ...pretrained.text_tower import USUAL_LENGTH
 
         self.fill(
@@ -152,7 +128,8 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
         )
         self.resolve_views(model.image_size, data)
         self._check(model, data)
-        text = self.text_tower
+        text = facts.text_model
+        assert text is not None
         self.fill(text_pooling=text.stored["text_pooling"], max_text_length=min(USUAL_LENGTH, text.longest))
         if self.max_text_length > text.longest:
             raise UsageError(f"objective.max_text_length: {self.text_model} takes at most {text.longest} tokens.")
@@ -181,38 +158,31 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
 
     def tokens_per_sample(self, model: ModelSettings) -> int:
         text = 0 if self.freeze_text else self.max_text_length
-        return self.kept_cells(model) + model.cells * bool(self.slow_frames) + text
+        return self.kept_cells(model) + (model.cells if self.slow_frames else 0) + text
 
-    def build(self, model: ModelSettings, data: DataSettings) -> "Contrastive":
+    def build(
+        self, training: TrainingSettings, model: ModelSettings, data: DataSettings, facts: "RunFacts"
+    ) -> "Method":
         from ...pretrained.text_tower import text_weights
+        from ..method import Method, load_parent
         from .objective import Contrastive
 
-        objective = Contrastive(self, model, data, self.text_tower)
-        if not self._is_resumed:
+        text, parent = facts.text_model, facts.parent
+        assert text is not None
+        objective = Contrastive(self, model, data, text, pads_fully=training.compiles)
+        if not facts.files:  # A resumed run's weights are in its checkpoint.
             objective.model.text_model.load_state_dict(text_weights(self.text_model))
-        return objective
+        alignment = self._kept_alignment(parent) if parent else None
+        if parent:
+            load_parent(objective, parent, model)
+            objective.load_alignment(alignment, parent.name)
+        start = "with its text encoder and projections" if alignment else "with new projections"
+        return Method(objective, start, files=text.files, tokenizer_files=text.tokenizer_files(self.max_text_length))
 
-    def evaluators(self, run: "RunContext") -> "list[Evaluator]":
+    def evaluators(self, run: "RunContext", facts: "RunFacts") -> "list[Evaluator]":
         from ...evaluation.text.evaluator import TextScores
 
-        return [*super().evaluators(run), TextScores.for_run(run, run.objective.tokenizer, self.prompts)]
-
-    def take_weights(self, objective: "Objective", parent: "Parent") -> None:
-        model = cast(Any, objective).model
-        stored = dict(parent.alignment.tensors) if parent.alignment and self._keeps_alignment else {}
-        stored.pop("logit_scale", None)  # It has become `temperature`.
-        if model.fast and model.fast.embeddings:  # Both passes start alike.
-            model.fast.embeddings.load_state_dict(model.vision_model.embeddings.state_dict())
-            model.fast.projection.weight.data.copy_(
-                stored.get("visual_projection.weight", model.fast.projection.weight)
-            )
-        own = model.state_dict()
-        if misfits := [name for name, tensor in stored.items() if name not in own or own[name].shape != tensor.shape]:
-            raise UsageError(
-                f"{misfits[0]} of {parent.name} does not fit this run. Keep its model.num_frames, model.image_size and "
-                "objective.freeze_vision, or pass --objective.new_projections."
-            )
-        model.load_state_dict(stored, strict=False)
+        return [*super().evaluators(run, facts), TextScores.for_run(run, run.objective.tokenizer, self.prompts)]
 
 
 def _same_place(*names: str) -> bool:

@@ -18,6 +18,7 @@ from ...data.rng import Draws
 from ...data.settings import DataSettings
 from ...data.transforms import Augmentation, Normalize
 from ...models.dual_encoder import JepaDualEncoder, JepaDualEncoderConfig
+from ...pretrained.model_kind import Alignment
 from ...pretrained.text_tower import TextTower, tokenized
 from ...training.objective import Clock, Loss, Objective, ParameterGroup
 from . import ContrastiveSettings
@@ -27,7 +28,7 @@ class Contrastive(Objective):
     compares_samples = True
 
     def __init__(
-        self, settings: ContrastiveSettings, model: ModelSettings, data: DataSettings, text: TextTower
+        self, settings: ContrastiveSettings, model: ModelSettings, data: DataSettings, text: TextTower, pads_fully: bool
     ) -> None:
         super().__init__()
         self.settings = settings
@@ -36,7 +37,7 @@ class Contrastive(Objective):
         self.views = CaptionedViews(
             Augmentation(model.image_size, settings),
             self.tokenizer,
-            settings.pads_fully,
+            pads_fully,
             settings.slow_cells(model),
             settings.kept_cells(model),
         )
@@ -50,6 +51,24 @@ class Contrastive(Objective):
         )
         self.model = JepaDualEncoder(config)
         self._freeze()
+
+    def load_alignment(self, alignment: Alignment | None, parent_name: str) -> None:
+        """Call this once the vision encoder has its parent's weights. Without `alignment`, the projections stay new."""
+        model: Any = self.model
+        stored = dict(alignment.tensors) if alignment else {}
+        stored.pop("logit_scale", None)  # It has become `temperature`.
+        if model.fast and model.fast.embeddings:  # Both passes start alike.
+            model.fast.embeddings.load_state_dict(model.vision_model.embeddings.state_dict())
+            model.fast.projection.weight.data.copy_(
+                stored.get("visual_projection.weight", model.fast.projection.weight)
+            )
+        own = model.state_dict()
+        if misfits := [name for name, tensor in stored.items() if name not in own or own[name].shape != tensor.shape]:
+            raise UsageError(
+                f"{misfits[0]} of {parent_name} does not fit this run. Keep its model.num_frames, model.image_size and "
+                "objective.freeze_vision, or pass --objective.new_projections."
+            )
+        model.load_state_dict(stored, strict=False)
 
     def _freeze(self) -> None:
         model, settings = self.model, self.settings

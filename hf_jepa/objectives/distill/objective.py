@@ -81,9 +81,9 @@ class Distill(Objective):
     def __init__(self, settings: DistillSettings, model: ModelSettings, data: DataSettings, teacher: Teacher) -> None:
         super().__init__()
         self.settings, self.teacher, self.image_size = settings, teacher, model.image_size
-        views = AugmentationSettings(**{key: getattr(settings, key) for key in AugmentationSettings.model_fields})
-        self.batches = Batches(views, settings.view_size(model), settings.stored_size(model))
-        self.pooling = f"{settings.feature_pooling}+dense"
+        views = settings.for_workers()
+        self.batches = Batches(views, settings.view_size(model, teacher), settings.stored_size(model))
+        self.pooling = f"{model.own_pooling}+dense"
         self.stored_grid = settings.stored_grid(model)
         self.normalize, self.teacher_pixels = Normalize(data.image_mean, data.image_std), teacher.pixel_map(data)
         self.backbone = backbone_class(model).build(model, data)

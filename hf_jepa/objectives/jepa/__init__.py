@@ -4,7 +4,7 @@ This file has their `objective.*` settings, and imports no torch. `prediction.py
 `vjepa.py` each one's networks and batches.
 """
 
-import math
+from abc import abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -16,12 +16,13 @@ from ...common.errors import UsageError
 from ...common.settings import PositiveRange, ShareRange, auto, listed, setting
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.settings import DataSettings
+from ...training.settings import TrainingSettings
 from ..settings import NEW_HEAD_LR_FACTOR, HeadSettings, SigRegSettings
 
 if TYPE_CHECKING:
     from ...pretrained.parent import Parent
-    from .ijepa import IJepa
-    from .vjepa import VJepa
+    from ..facts import RunFacts
+    from ..method import Method
 
 # Below this many patches a side, blocks are one or two patches and crops leave little to see.
 SMALLEST_FINE_GRID = 7
@@ -68,7 +69,7 @@ class MaskedSettings(AugmentationSettings, HeadSettings, SigRegSettings):
         "same", "Token mixers of the predictor: the same as the encoder's, or attention in every layer."
     )
     predictor_warmup_steps: float = auto(
-        0.0,
+        NEW_PREDICTOR_WARMUP,
         "Number of initial steps in which only the predictor is trained. A value below 1 is a fraction of the run.",
         ge=0,
     )
@@ -79,30 +80,28 @@ class MaskedSettings(AugmentationSettings, HeadSettings, SigRegSettings):
     target_scale: ShareRange = setting((0.15, 0.2), "Range of the fraction of the image that a target block covers.")
     target_aspect: PositiveRange = setting((0.75, 1.5), "Range of a target block's aspect ratio (height over width).")
 
-    _warmup_is_auto: bool = False
-
     keeps_predictor = is_self_supervised = True
 
-    def describe_start(self, parent: "Parent") -> str:
-        return "with its predictor" if parent.predictor else "which has no predictor, so a new one starts at random"
-
-    def inherit(self, parent: "Parent") -> None:
-        if parent.predictor is None:
-            self._warmup_is_auto = not self.is_set("predictor_warmup_steps")
-            self.fill(predictor_warmup_steps=NEW_PREDICTOR_WARMUP, head_learning_rate_factor=NEW_HEAD_LR_FACTOR)
+    def defaults(self, training: TrainingSettings, model: ModelSettings, facts: "RunFacts") -> None:
+        if facts.parent and not facts.parent.predictor:  # Its warm-up is chosen with the length of the run.
+            self.fill(head_learning_rate_factor=NEW_HEAD_LR_FACTOR)
             return
+        self.fill(predictor_warmup_steps=0.0)
+        if facts.parent:
+            self.inherit_predictor(facts.parent)
+
+    def inherit_predictor(self, parent: "Parent") -> None:
         config = parent.predictor.config
         parent.impose(self, "objective.", {f"predictor_{key}": getattr(config, key) for key in PREDICTOR_SHAPE})
         if not parent.encoder.config.only_attends:
             parent.impose(self, "objective.", {"predictor_mixer": "attention" if config.only_attends else "same"})
         self.fill(standardize_targets=config.standardized_targets)
 
-    def resolve(self, model: ModelSettings, data: DataSettings) -> None:
+    def resolve(self, model: ModelSettings, data: DataSettings, facts: "RunFacts") -> None:
         self.fill(
             crop_scale=(1.0, 1.0) if model.grid_size < SMALLEST_FINE_GRID or data.native_crop else (0.3, 1.0),
             predictor_hidden_size=min(384, max(model.hidden_size // 8 * 4, min(64, model.hidden_size))),
             predictor_num_hidden_layers=min(12, max(1, model.num_hidden_layers // 2)),
-            predictor_warmup_steps=0.0,
             head_learning_rate_factor=1.0,
             sigreg_weight=0.0,
             sigreg_slices=256,
@@ -115,9 +114,20 @@ class MaskedSettings(AugmentationSettings, HeadSettings, SigRegSettings):
         )
         check_heads(width, self.predictor_num_attention_heads, "objective.predictor_")
 
-    def resolve_length(self, max_steps: int) -> None:
-        if self._warmup_is_auto:  # As a share it would grow with a run that is extended, and freeze the encoder again.
-            self.predictor_warmup_steps = float(math.ceil(round(NEW_PREDICTOR_WARMUP * max_steps, 6)))
+    def build(
+        self, training: TrainingSettings, model: ModelSettings, data: DataSettings, facts: "RunFacts"
+    ) -> "Method":
+        from ..method import Method, load_parent
+
+        objective = self.objective_class()(self, model, data)
+        load_parent(objective, facts.parent, model)
+        if facts.parent and facts.parent.predictor:
+            return Method(objective, start="with its predictor")
+        return Method(objective, start="which has no predictor, so a new one starts at random")
+
+    @abstractmethod
+    def objective_class(self) -> Any:
+        """The subclass of `MaskedPrediction`, which is imported late because it needs torch."""
 
     def resolve_masks(self, preferred: str, options: Mapping[str, set[str]]) -> None:
         """Choose the mask sampler that takes the options that were given, and reject any that it would ignore."""
@@ -168,12 +178,11 @@ class IJepaSettings(MaskedSettings):
         10, "With `reference` masks, a context is sampled again unless it has more than this number of patches.", ge=0
     )
 
-    def inherit(self, parent: "Parent") -> None:
-        super().inherit(parent)
-        if parent.predictor:
-            self.fill(predictor_updates_context=parent.predictor.config.updates_context)
+    def inherit_predictor(self, parent: "Parent") -> None:
+        super().inherit_predictor(parent)
+        self.fill(predictor_updates_context=parent.predictor.config.updates_context)
 
-    def resolve(self, model: ModelSettings, data: DataSettings) -> None:
+    def resolve(self, model: ModelSettings, data: DataSettings, facts: "RunFacts") -> None:
         coarse = model.grid_size < SMALLEST_FINE_GRID
         self.resolve_masks("random" if coarse else "blocks", IMAGE_MASK_OPTIONS)
         self.fill(
@@ -181,12 +190,12 @@ class IJepaSettings(MaskedSettings):
             loss="smooth_l1",
             predictor_updates_context=self.masks != "blocks",
         )
-        super().resolve(model, data)
+        super().resolve(model, data, facts)
 
-    def build(self, model: ModelSettings, data: DataSettings) -> "IJepa":
+    def objective_class(self) -> Any:
         from .ijepa import IJepa
 
-        return IJepa(self, model, data)
+        return IJepa
 
 
 def _as_range(given: Any) -> Any:
@@ -238,13 +247,12 @@ class VJepaSettings(MaskedSettings):
     def num_groups(self) -> int:
         return len(self.group_blocks) if self.masks in ("blocks", "reference") else 1
 
-    def inherit(self, parent: "Parent") -> None:
-        super().inherit(parent)
-        if parent.predictor:
-            parent.impose(self, "objective.", {"num_mask_tokens": parent.predictor.config.num_mask_tokens})
-            self.fill(mask_token_per_group=parent.predictor.config.mask_token_per_group)
+    def inherit_predictor(self, parent: "Parent") -> None:
+        super().inherit_predictor(parent)
+        parent.impose(self, "objective.", {"num_mask_tokens": parent.predictor.config.num_mask_tokens})
+        self.fill(mask_token_per_group=parent.predictor.config.mask_token_per_group)
 
-    def resolve(self, model: ModelSettings, data: DataSettings) -> None:
+    def resolve(self, model: ModelSettings, data: DataSettings, facts: "RunFacts") -> None:
         coarse = model.grid_size < SMALLEST_FINE_GRID
         self.resolve_masks("rectangles" if model.factorized else "random" if coarse else "blocks", VIDEO_MASK_OPTIONS)
         if model.factorized and self.masks != "rectangles":
@@ -260,16 +268,16 @@ class VJepaSettings(MaskedSettings):
         self.fill(num_mask_tokens=needed)
         if self.num_mask_tokens < needed:
             raise UsageError(f"objective.mask_token_per_group needs {needed} mask tokens, not {self.num_mask_tokens}.")
-        super().resolve(model, data)
+        super().resolve(model, data, facts)
 
         if model.positions != "sincos":
             _check_rotary(model.hidden_size, model.num_attention_heads, "model.")
             _check_rotary(self.predictor_hidden_size, self.predictor_num_attention_heads, "objective.predictor_")
 
-    def build(self, model: ModelSettings, data: DataSettings) -> "VJepa":
+    def objective_class(self) -> Any:
         from .vjepa import VJepa
 
-        return VJepa(self, model, data)
+        return VJepa
 
 
 def _check_rotary(width: int, heads: int, prefix: str) -> None:

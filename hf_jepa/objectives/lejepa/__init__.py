@@ -12,11 +12,11 @@ from ...common.settings import ShareRange, auto, setting
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.settings import DataSettings
 from ...training.settings import TrainingSettings
-from ..settings import NEW_HEAD_LR_FACTOR, Budget, HeadSettings, PatchDropoutSettings, SigRegSettings
+from ..settings import NEW_HEAD_LR_FACTOR, CpuDefaults, HeadSettings, PatchDropoutSettings, SigRegSettings
 
 if TYPE_CHECKING:
-    from ...pretrained.parent import Parent
-    from .objective import LeJepa
+    from ..facts import RunFacts
+    from ..method import Method
 
 LOCAL_SHARE = 96 / 224  # of the image's side, as published
 SEEN_SHARE, MIN_SEEN_PATCHES = 1 / 3, 20
@@ -31,9 +31,7 @@ class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, S
         "pulls them together, and pushes each batch of embeddings towards a standard normal distribution."
     )
     is_self_supervised = takes_any_backbone = True
-    cpu_grid = 8
-    cpu_batch = 128
-    cpu_steps = 1500
+    cpu = CpuDefaults(grid=8, batch=128, steps=1500)
 
     name: Literal["lejepa"] = setting("lejepa", "The training method.")
     num_global_views: int = setting(
@@ -55,23 +53,16 @@ class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, S
     projector_hidden_size: int = auto(2048, "Width of the projector's two hidden layers.", ge=1)
     projector_output_size: int = auto(64, "Dimension of the projector's output, on which the loss is computed.", ge=1)
 
-    _may_whiten: bool = True
-    _are_images_flat: bool = False
-
-    def inherit(self, parent: "Parent") -> None:
-        self.fill(head_learning_rate_factor=NEW_HEAD_LR_FACTOR)
-        self._may_whiten = parent.objective == self.name  # Whitening would change other models' features.
-
-    def describe_start(self, parent: "Parent") -> str:
-        return "with a new projector"
-
-    def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
+    def defaults(self, training: TrainingSettings, model: ModelSettings, facts: "RunFacts") -> None:
+        if facts.parent:
+            self.fill(head_learning_rate_factor=NEW_HEAD_LR_FACTOR)
         training.fill(optim="adamw" if model.init_from else "muon")
-        has_enough = budget.images is None or budget.images >= MIN_IMAGES_TO_WHITEN
+        # Whitening would change the features of a parent that another method trained.
+        may_whiten = facts.parent is None or facts.parent.objective == self.name
+        has_enough = facts.images is None or facts.images >= MIN_IMAGES_TO_WHITEN
         can_whiten = model.can_whiten and model.only_attends and model.trainable_layers == "all"
-        model.fill(whiten_features=self._may_whiten and can_whiten and has_enough and not budget.is_smoke_test)
-        self._are_images_flat = budget.contrast_share < FLAT_CONTRAST_SHARE
-        if budget.has_gpu or budget.is_long or model.has_given_shape:
+        model.fill(whiten_features=may_whiten and can_whiten and has_enough and not facts.budget.is_smoke_test)
+        if facts.has_gpu or facts.budget.is_long or model.has_given_shape:
             return
         if model.can_whiten and not any(map(model.is_set, ("size", "num_hidden_layers", "intermediate_size"))):
             model.fill(num_hidden_layers=3, intermediate_size=192)  # as dear as `nano`'s two layers, and better
@@ -80,11 +71,12 @@ class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, S
                 training.fill(learning_rate=0.01)
         model.fill(size="nano")
 
-    def resolve(self, model: ModelSettings, data: DataSettings) -> None:
+    def resolve(self, model: ModelSettings, data: DataSettings, facts: "RunFacts") -> None:
         model.fill(whiten_patches=model.can_whiten_patches(len(data.image_mean)))
         if not backbone_class(model).can_drop_tokens:
             self.fill(patch_dropout=0.0)
-        if self._are_images_flat and data.is_plain_rgb and not self.is_set("color_distortion"):
+        are_flat = facts.survey.contrast_share < FLAT_CONTRAST_SHARE
+        if are_flat and data.is_plain_rgb and not self.is_set("color_distortion"):
             self.fill(color_distortion=0.2, grayscale_probability=0.0)
         self.fill(
             crop_scale=(0.3, 1.0),
@@ -124,7 +116,12 @@ class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, S
         local_cells = (self.local_size // model.patch_size) ** 2
         return self.num_global_views * self.kept_patches(model) + self.num_local_views * local_cells
 
-    def build(self, model: ModelSettings, data: DataSettings) -> "LeJepa":
+    def build(
+        self, training: TrainingSettings, model: ModelSettings, data: DataSettings, facts: "RunFacts"
+    ) -> "Method":
+        from ..method import Method, load_parent
         from .objective import LeJepa
 
-        return LeJepa(self, model, data)
+        objective = LeJepa(self, model, data)
+        load_parent(objective, facts.parent, model)
+        return Method(objective, start="with a new projector")

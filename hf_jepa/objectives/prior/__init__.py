@@ -3,8 +3,10 @@
 This file has its `objective.*` settings, and imports no torch.
 """
 
+import json
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Literal
 
 from ...backbones.settings import ModelSettings
 from ...common.errors import UsageError
@@ -12,16 +14,16 @@ from ...common.settings import auto, setting
 from ...data.augmentation_settings import SMALLEST_SHRUNK_SIDE
 from ...data.settings import DataSettings
 from ...training.settings import TrainingSettings
-from ..settings import FeatureCache
-from ..shared.generator_settings import GeneratorSettings
+from ..settings import CpuDefaults, Inputs
+from ..shared.generator_settings import GeneratorSettings, kept_config
 
 if TYPE_CHECKING:
     from ...data.opening import RunData
     from ...data.reading import ImageReader
     from ...evaluation.evaluator import Evaluator
     from ...evaluation.run_context import RunContext
-    from ...pretrained.parent import Parent
-    from ...training.objective import Objective
+    from ..facts import RunFacts
+    from ..method import FeatureCache, Method
     from .objective import Prior
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -40,7 +42,7 @@ class PriorSettings(GeneratorSettings):
         "As in [Semanticist](https://arxiv.org/abs/2503.08685), a causal transformer draws an image's slots one by one "
         "for a class, each by flow matching, and a decoder draws the image from them."
     )
-    cpu_steps = 1000
+    cpu = CpuDefaults(steps=1000)
 
     name: Literal["prior"] = setting("prior", "The training method.")
     tokenizer: str = setting(
@@ -96,26 +98,14 @@ class PriorSettings(GeneratorSettings):
         "computed from training images.",
     )
 
-    def parent_name(self, model: ModelSettings) -> str:
+    def inputs(self, model: ModelSettings) -> Inputs:
         if model.init_from:
             raise UsageError("A prior's encoder is that of --objective.tokenizer. Leave model.init_from out.")
-        return self.tokenizer
+        return Inputs(self.tokenizer)
 
-    def inherit(self, parent: "Parent") -> None:
-        if parent.tokenizer is None:
-            raise UsageError(f"objective.tokenizer: {parent.name} is no export of --objective.name slots.")
-        self.keep_config(TOKENIZER_CONFIG, parent.tokenizer.config)
-
-    def describe_start(self, parent: "Parent") -> str:
-        return "frozen"
-
-    def resolve(self, model: ModelSettings, data: DataSettings) -> None:
-        from ...pretrained.parent import Parent
-
-        if not self._files:
-            self.inherit(Parent.open(self.tokenizer))
-        super().resolve(model, data)
-        tokenizer = self.kept_config(TOKENIZER_CONFIG)
+    def resolve(self, model: ModelSettings, data: DataSettings, facts: "RunFacts") -> None:
+        super().resolve(model, data, facts)
+        tokenizer = json.loads(_tokenizer_config(facts))
         self.fill(num_slots=tokenizer["num_slots"], head_hidden_size=self.hidden_size, sampling_steps=25)
         self.fill(guidance=2.0 if self.label_dropout else 1.0, sampling_temperature=1.0)
         if not data.native_crop:
@@ -141,36 +131,49 @@ class PriorSettings(GeneratorSettings):
         own = self.num_hidden_layers * self.hidden_size + NOISE_DRAWS * self.head_layers * self.head_hidden_size
         return 1 + self.num_slots * own // (model.num_hidden_layers * model.hidden_size)
 
-    def build(self, model: ModelSettings, data: DataSettings) -> "Prior":
+    def build(
+        self, training: TrainingSettings, model: ModelSettings, data: DataSettings, facts: "RunFacts"
+    ) -> "Method":
         from ...models.slot_prior import JepaSlotPriorConfig
+        from ..method import Method, load_parent
         from .objective import Prior
 
+        classes, tokenizer = facts.targets.names, _tokenizer_config(facts)
         config = JepaSlotPriorConfig(
             **{key: getattr(self, key) for key in _IN_CONFIG},
             temperature=self.sampling_temperature,
-            tokenizer_config=self.kept_config(TOKENIZER_CONFIG),
-            id2label=dict(enumerate(self.classes)),
-            label2id=self.class_numbers,
+            tokenizer_config=json.loads(tokenizer),
+            id2label=dict(enumerate(classes)),
+            label2id={name: number for number, name in enumerate(classes)},
         )
-        return Prior(self, config)
+        objective = Prior(self, config)
+        if facts.parent:
+            load_parent(objective, facts.parent, model)
+            objective.exported.tokenizer.load_state_dict(facts.parent.tokenizer.state_dict())
+        cache = partial(self._latent_cache, objective, getattr(training, "dry_run", False))
+        return Method(objective, start="frozen", files={TOKENIZER_CONFIG: tokenizer}, feature_cache=cache)
 
-    def feature_cache(
-        self, objective: "Objective", reader: "ImageReader", data: "RunData", training: TrainingSettings
-    ) -> FeatureCache | None:
+    def _latent_cache(
+        self, objective: "Prior", dry_run: bool, reader: "ImageReader", data: "RunData"
+    ) -> "FeatureCache | None":
         from ...common.console import say
 
-        dry_run = getattr(training, "dry_run", False)
         if self.latent_cache and data.size is None:
             raise UsageError("objective.latent_cache cannot go with a stream. Leave it out.")
         if self.latent_cache and dry_run:
             say("The latent cache is not built in a dry run, so steps are timed without it.")
-        return cast("Prior", objective).use_cache(reader) if self.latent_cache and not dry_run else None
+        return objective.use_cache(reader) if self.latent_cache and not dry_run else None
 
-    def evaluators(self, run: "RunContext") -> "list[Evaluator]":
+    def evaluators(self, run: "RunContext", facts: "RunFacts") -> "list[Evaluator]":
         from ...evaluation.generation.samples import Samples
 
-        side = self.kept_config(TOKENIZER_CONFIG)["decoded_size"]
-        return [Samples(run, self.classes, self.eval_samples, side, self.feature_network, self.real_statistics)]
+        side = json.loads(_tokenizer_config(facts))["decoded_size"]
+        return [Samples(run, facts.targets.names, self.eval_samples, side, self.feature_network, self.real_statistics)]
 
-    def take_weights(self, objective: "Objective", parent: "Parent") -> None:
-        cast(Any, objective).exported.tokenizer.load_state_dict(parent.tokenizer.state_dict())
+
+def _tokenizer_config(facts: "RunFacts") -> str:
+    if facts.parent is None:
+        return facts.files[TOKENIZER_CONFIG]
+    if facts.parent.tokenizer is None:
+        raise UsageError(f"objective.tokenizer: {facts.parent.name} is no export of --objective.name slots.")
+    return kept_config(facts.parent.tokenizer.config)

@@ -3,7 +3,8 @@
 This file has its `objective.*` settings, and imports no torch.
 """
 
-from typing import TYPE_CHECKING, Any, Literal, cast
+import json
+from typing import TYPE_CHECKING, Literal
 
 from ...backbones.settings import ModelSettings, nearest_divisor
 from ...common.errors import UsageError
@@ -11,15 +12,14 @@ from ...common.settings import auto, setting
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.settings import DataSettings
 from ...training.settings import TrainingSettings
-from ..settings import Budget
-from ..shared.generator_settings import GeneratorSettings
+from ..settings import CpuDefaults, Inputs
+from ..shared.generator_settings import GeneratorSettings, kept_config
 
 if TYPE_CHECKING:
     from ...evaluation.evaluator import Evaluator
     from ...evaluation.run_context import RunContext
-    from ...pretrained.parent import Parent
-    from ...training.objective import Objective
-    from .objective import Slots
+    from ..facts import RunFacts
+    from ..method import Method
 
 PREDICTOR_CONFIG = "predictor_config.json"
 LARGEST_AUTO_SIZE = 64
@@ -36,7 +36,7 @@ class SlotsSettings(AugmentationSettings, GeneratorSettings):
         "As in [Semanticist](https://arxiv.org/abs/2503.08685), an image becomes an ordered list of slots, and a "
         "flow-matching decoder draws it again from any number of the first."
     )
-    cpu_steps = 1500
+    cpu = CpuDefaults(steps=1500)
 
     name: Literal["slots"] = setting("slots", "The training method.")
     slot_dim: int = setting(16, "Dimension of each slot vector.", ge=3, le=4096)
@@ -51,27 +51,19 @@ class SlotsSettings(AugmentationSettings, GeneratorSettings):
         ge=1,
     )
 
-    _decoder_grid: int = 4
+    def inputs(self, model: ModelSettings) -> Inputs:
+        length = {"max_steps": self.encoder_steps} if self.encoder_steps else {}
+        return Inputs(model.init_from, pretraining={"objective.name": "ijepa", **length})
 
-    def pretraining_settings(self) -> dict[str, Any]:
-        return {"objective.name": "ijepa"} | ({"max_steps": self.encoder_steps} if self.encoder_steps else {})
+    def defaults(self, training: TrainingSettings, model: ModelSettings, facts: "RunFacts") -> None:
+        super().defaults(training, model, facts)
+        self.fill(num_slots=16 if facts.has_gpu else 8)
 
-    def inherit(self, parent: "Parent") -> None:
-        if parent.predictor:
-            self.keep_config(PREDICTOR_CONFIG, parent.predictor.config)
-
-    def describe_start(self, parent: "Parent") -> str:
-        return "frozen, with its predictor" if parent.predictor else "frozen"
-
-    def prefer(self, training: TrainingSettings, model: ModelSettings, budget: Budget) -> None:
-        super().prefer(training, model, budget)
-        self.fill(num_slots=16 if budget.has_gpu else 8)
-        self._decoder_grid = 16 if budget.has_gpu else 4
-
-    def resolve(self, model: ModelSettings, data: DataSettings) -> None:
-        super().resolve(model, data)
+    def resolve(self, model: ModelSettings, data: DataSettings, facts: "RunFacts") -> None:
+        super().resolve(model, data, facts)
         self.fill(crop_scale=(1.0, 1.0), decoded_size=min(LARGEST_AUTO_SIZE, model.image_size), sampling_steps=20)
-        self.fill(decoder_patch_size=nearest_divisor(self.decoded_size, min(8, self.decoded_size / self._decoder_grid)))
+        grid = 16 if facts.has_gpu else 4
+        self.fill(decoder_patch_size=nearest_divisor(self.decoded_size, min(8, self.decoded_size / grid)))
         self.resolve_views(model.image_size, data)
         if self.decoded_size % self.decoder_patch_size or self.decoded_size > model.image_size:
             raise UsageError(
@@ -86,12 +78,18 @@ class SlotsSettings(AugmentationSettings, GeneratorSettings):
             model.num_hidden_layers * model.hidden_size
         )
 
-    def build(self, model: ModelSettings, data: DataSettings) -> "Slots":
+    def build(
+        self, training: TrainingSettings, model: ModelSettings, data: DataSettings, facts: "RunFacts"
+    ) -> "Method":
         from ...backbones.vit.backbone import vit_config
         from ...models.slot_tokenizer import JepaSlotTokenizerConfig
+        from ..method import Method, load_parent
         from .objective import Slots
 
-        predictor = self.kept_config(PREDICTOR_CONFIG)
+        parent, files = facts.parent, facts.files
+        if parent and parent.predictor:
+            files = {PREDICTOR_CONFIG: kept_config(parent.predictor.config)}
+        predictor = json.loads(files.get(PREDICTOR_CONFIG, "null"))
         config = JepaSlotTokenizerConfig(
             **{key: getattr(self, key) for key in _IN_CONFIG},
             encoder_config=vit_config(model, data),
@@ -99,18 +97,13 @@ class SlotsSettings(AugmentationSettings, GeneratorSettings):
             image_mean=data.image_mean,
             image_std=data.image_std,
         )
-        return Slots(self, config)
+        objective = Slots(self, config)
+        load_parent(objective, parent, model)
+        if parent and parent.predictor:
+            objective.load_predictor(parent.predictor)
+        return Method(objective, start="frozen, with its predictor" if predictor else "frozen", files=files)
 
-    def evaluators(self, run: "RunContext") -> "list[Evaluator]":
+    def evaluators(self, run: "RunContext", facts: "RunFacts") -> "list[Evaluator]":
         from ...evaluation.generation.reconstructions import Reconstructions
 
         return [Reconstructions(run)]
-
-    def take_weights(self, objective: "Objective", parent: "Parent") -> None:
-        from ...models.positions import resize_table
-
-        if predictor := cast(Any, objective).exported.predictor:
-            stored, side = dict(parent.predictor.state_dict()), predictor.config.grid_size
-            predictor.load_state_dict(
-                stored | {"position_embeddings": resize_table(stored["position_embeddings"], side, side)}
-            )

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from ...data.rng import Draws
 from ...data.transforms import Augmentation, Normalize
 from ...evaluation.generation.real_images import shrunk
 from ...models.flow import flow_loss
+from ...models.positions import resize_table
 from ...models.slot_tokenizer import JepaSlotTokenizer, JepaSlotTokenizerConfig
 from ...training.objective import Clock, Loss
 from ..shared.generator import Generator, trained_copy
@@ -48,6 +50,14 @@ class Slots(Generator):
         self.coder = trained_copy(self.exported.coder)
         augment = Augmentation(config.encoder_config.image_size, settings)
         self.views = NoisedViews(augment, config.num_slots, config.decoded_size)
+
+    def load_predictor(self, parents: Any) -> None:
+        """Take the weights of the parent's predictor, which may have been trained on another grid."""
+        predictor, stored = self.exported.predictor, dict(parents.state_dict())
+        side = predictor.config.grid_size
+        predictor.load_state_dict(
+            stored | {"position_embeddings": resize_table(stored["position_embeddings"], side, side)}
+        )
 
     def forward(self, batch: Batch, clock: Clock) -> Loss:
         pixel_values = self.normalize(batch["images"])
