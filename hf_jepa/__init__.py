@@ -81,7 +81,7 @@ _MODULES = {
     "UsageError": "common.errors",
     "anomalies": "commands.anomalies",
     "embed": "commands.embed",
-    "embed_text": "commands.embed_text",
+    "embed_text": "commands.embed",
     "evaluate": "commands.evaluate",
     "export": "commands.export",
     "generate": "commands.generate",
@@ -92,8 +92,7 @@ _MODULES = {
 
 if TYPE_CHECKING:
     from .commands.anomalies import Anomalies, anomalies
-    from .commands.embed import Embeddings, embed
-    from .commands.embed_text import embed_text
+    from .commands.embed import Embeddings, embed, embed_text
     from .commands.evaluate import evaluate
     from .commands.export import export
     from .commands.generate import generate

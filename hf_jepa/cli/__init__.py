@@ -14,7 +14,7 @@ from pathlib import Path
 from ..common.atomic import atomic_file
 from ..common.errors import JepaError, UsageError
 from .flags import given_settings
-from .parser import build_parser
+from .parser import OPTION, build_parser
 
 # Python's last collection would walk all that torch and transformers have made, which takes up to two seconds.
 atexit.register(gc.freeze)
@@ -25,8 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         words = list(sys.argv[1:] if argv is None else argv)
         arguments, unrecognised = build_parser().parse_known_args(words, argparse.Namespace(words=words))
-        if unrecognised and not unrecognised[0].startswith("--") and getattr(arguments, "data", "") is None:
-            arguments.data = unrecognised.pop(0)  # argparse finds an optional positional only before all flags
+        if unrecognised and not unrecognised[0].startswith("--") and getattr(arguments, f"{OPTION}data", "") is None:
+            # argparse finds an optional positional only before all flags.
+            setattr(arguments, f"{OPTION}data", unrecognised.pop(0))
         if unrecognised and not unrecognised[0].startswith("--"):
             raise UsageError(f"Unexpected argument {unrecognised[0]!r}. Settings are given as --key value.")
         return arguments.run(arguments, given_settings(arguments, unrecognised))

@@ -1,7 +1,7 @@
-"""`hf-jepa embed`: one row of features for each image, video or window of a video."""
+"""`hf-jepa embed`: one row of features for each image, video, window of a video or sentence."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
 from ..data.formats import UnreadableImage
 from ..data.reading import as_unreadable
+from ..data.sources.lists import read_sentences
 from ..data.sources.source import Split
 from ..data.streams import Stream
 from ..data.table import Fetched, Item, SampleTable
@@ -25,11 +26,13 @@ from ..evaluation.features.feature_files import (
     files_beside,
     write_features,
 )
-from ..pretrained.feature_spec import FeatureSpec
+from ..pretrained.feature_spec import FeatureSpec, sum_of_weights
+from ..pretrained.saved_model import SavedModel
+from ..pretrained.text_tower import TEXTS_AT_ONCE, embed_texts, load_tokenizer, tokenized
 from ..pretrained.video_encoder import VideoEncoder, VideoViews
 from .frozen_model import FrozenModel, splits_to_embed
 from .options import EMBED_FLAGS
-from .shared import data_settings, open_source
+from .shared import data_settings, open_source, start
 
 
 @dataclass(frozen=True)
@@ -122,3 +125,44 @@ def _collect(batches: list[tuple[Columns, np.ndarray]]) -> Embeddings:
     joined = {name: [value for columns, _ in batches for value in columns[name]] for name in batches[0][0]}
     spans = np.array([joined["start"], joined["end"]]).T if "start" in joined else None
     return Embeddings(joined["id"], joined.get("label"), np.concatenate([features for _, features in batches]), spans)
+
+
+def embed_text(model: Place, texts: str | Sequence[str], out: Place | None = None) -> Embeddings | None:
+    """Embed `texts` with a dual encoder. Write the vectors to `out`, or return them if `out` is None.
+
+    The ids are the texts. The vectors have unit length, so the dot product with a vector that `embed` gives for the
+    same model is their cosine similarity.
+    """
+    outputs = Outputs()
+    return _embed(model, texts, outputs, None if out is None else add_features_file(outputs, out))
+
+
+def embed_text_file(model: Place, file: Path, out: Place, caption_column: str | None) -> None:
+    """Embed each line of a `.txt` file, or each caption in a table."""
+    outputs = Outputs()
+    path = add_features_file(outputs, out)
+    outputs.check_inputs([file])
+    settings = data_settings({"caption_column": caption_column}, EMBED_FLAGS)
+    settings.expect_captions(True, "")
+    _embed(
+        model, [sentence.captions[0] for sentence in read_sentences(file.expanduser(), settings, say)], outputs, path
+    )
+
+
+def _embed(model: Place, texts: str | Sequence[str], outputs: Outputs, path: Path | None) -> Embeddings | None:
+    texts = [texts] if isinstance(texts, str) else list(texts)
+    if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
+        raise UsageError("Give one or more texts, none of them empty.")
+    texts = [text.encode(errors="replace").decode() for text in texts]
+    saved = SavedModel.find(model)
+    saved.check_aligns_text("Embedding text needs")
+    dual, tokenizer = saved.load(start(None, None)[0]), load_tokenizer(saved.name)
+
+    parts = [texts[first : first + TEXTS_AT_ONCE] for first in range(0, len(texts), TEXTS_AT_ONCE)]
+    if truncated := sum(int(tokenized(tokenizer, part)["truncated"].sum()) for part in parts):
+        say(f"Warning: {truncated:,} texts are cut off at the model's {tokenizer.model_max_length} tokens.")
+    if path is None:
+        return Embeddings(list(texts), None, embed_texts(dual, tokenizer, texts).numpy())
+    batches = (({"id": part}, embed_texts(dual, tokenizer, part).numpy()) for part in parts)
+    write_features_file(outputs, path, batches, FeatureSpec(sum_of_weights(dual), "aligned"))
+    return None
