@@ -27,7 +27,7 @@ def lightly() -> Peer:
     from lightly.models.modules import IJEPAPredictorTIMM, MaskedVisionTransformerTIMM
 
     from hf_jepa.data.rng import Draws
-    from hf_jepa.objectives.jepa.reference_masks import ReferenceMasks
+    from hf_jepa.objectives.jepa.masks import ReferenceMasks
 
     encoder = MaskedVisionTransformerTIMM(timm.create_model(TIMM_MODEL, num_classes=0))
     teacher = copy.deepcopy(encoder).requires_grad_(False)

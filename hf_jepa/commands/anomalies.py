@@ -21,10 +21,9 @@ from ..data.reading import ImageReader
 from ..data.segmentation_masks import MaskFormat, check_fit
 from ..data.table import Item
 from ..evaluation.dense.anomalies import CELLS, FALSE_ALARMS, Detection, PatchBank, heat_map, image_score
-from ..evaluation.dense.reading import WholeImages
-from ..evaluation.dense.views import DenseSubject, Resolution
+from ..evaluation.dense.views import DenseSubject, Resolution, WholeImages
 from ..evaluation.features.extraction import report_unreadable
-from ..evaluation.report.overlays import heat_overlay
+from ..evaluation.report.pictures import heat_overlay
 from ..evaluation.report.tables import SUBJECT_TITLES, markdown_table
 from ..pretrained.saved_model import SavedModel
 from .anomaly_data import AnomalyData

@@ -5,29 +5,37 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ..backbones.architectures import backbone_class
 from ..backbones.settings import SIZES, check_heads
 from ..common.console import say
 from ..common.errors import UsageError
+from ..common.machine import Machine
 from ..common.outputs import Outputs
 from ..common.processes import on_main_process
+from ..data.resizing import Resizing
 from ..data.settings import DataSettings
+from ..data.survey import Survey
 from ..hub.card import card_text, short_body
 from ..hub.files import CARD_FILE, CONFIG_FILE, MODEL_PLACEHOLDER
 from ..hub.usage import Readout
 from ..models import layouts
 from ..models.encoder import JepaEncoder, JepaEncoderConfig
 from ..models.predictor import JepaPredictor, JepaPredictorConfig
-from ..pretrained.export import export_models, export_processor, export_tokenizer
-from ..pretrained.kinds import exported_kind
+from ..objectives.custom import CustomSettings
+from ..objectives.facts import RunFacts
+from ..pretrained.export import Export, export_models, export_processor, export_tokenizer
+from ..pretrained.kinds import exported_kind, trained_backbone
+from ..pretrained.loading import load_strictly, read_restricted_pickle
 from ..pretrained.text_tower import TextTower
-from ..pretrained.weights import load_strictly, read_restricted_pickle
 from ..recipe.reference_config import REFERENCE_BEHAVIOUR
 from ..recipe.schema import Recipe
-from ..run.checkpoint_model import export_of
 from ..run.record import RunRecord
 from ..training.checkpoints import files
+from ..training.checkpoints.files import Checkpoint
+from ..training.checkpoints.tensors import restore_weights
 from ..training.progress import Progress
 from .shared import start
 
@@ -151,3 +159,36 @@ def _shape(tensors: dict[str, Tensor], name: str, axes: int, title: str) -> tupl
     if name not in tensors or tensors[name].ndim != axes:
         raise UsageError(f"{title} has no {name} with {axes} axes, so it is not of an I-JEPA image model.")
     return tuple(tensors[name].shape)
+
+
+def export_of(checkpoint: Checkpoint, record: RunRecord, recipe: Recipe) -> Export:
+    """The networks that the run would export. Where they need its labels, teacher or code, only its encoder."""
+    settings, model, data = recipe.objective, recipe.model, recipe.data
+    if not settings.trains_encoder:
+        raise UsageError(f"A {settings.name} run trains no encoder, so its checkpoint is only for resuming.")
+    data.resize_like(Resizing(*record.resizing))
+    inputs = settings.inputs(model)
+    if inputs.teacher or isinstance(settings, CustomSettings) or settings.needs_labels:
+        models = {"": _encoder_in(checkpoint.weights, backbone_class(model).build(model, data).model)}
+        pooling = model.own_pooling if inputs.teacher else "mean"
+    else:
+        machine, survey = (
+            Machine.detect(torch.device("cpu"), 1),
+            Survey(record.images, 0, data.image_mean, data.image_std),
+        )
+        text_model = TextTower(record.files) if inputs.text_model else None
+        method = recipe.build(RunFacts(machine, survey, files=record.files, text_model=text_model))
+        restore_weights(method.objective, checkpoint.weights)
+        models, pooling = method.objective.exports(), method.pooling
+    backbone = trained_backbone(models[""])
+    return Export(models, Readout(model.image_size, pooling, backbone.leading_tokens, backbone.patch_axes), data)
+
+
+def _encoder_in(weights: dict[str, Tensor], encoder: Any) -> Any:
+    """Load `encoder` from the network among `weights` that has all its tensors, whatever the objective calls it."""
+    names = list(encoder.state_dict())
+    for prefix in (key.removesuffix(names[0]) for key in sorted(weights) if key.endswith(names[0])):
+        if all(prefix + name in weights for name in names):
+            encoder.load_state_dict({name: weights[prefix + name] for name in names})
+            return encoder
+    raise UsageError("The checkpoint holds no encoder that fits its settings.")

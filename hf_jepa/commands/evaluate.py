@@ -1,8 +1,10 @@
 """`hf-jepa eval`: fits probes on an encoder's features, an untrained encoder's, raw pixels and other models'."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
@@ -12,12 +14,16 @@ from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
 from ..common.settings import listed
 from ..data.settings import OFF, DataSettings
+from ..data.sources.masks import with_masks_beside
 from ..data.sources.source import Source, Split
-from ..data.table import SampleTable
+from ..data.table import Item, SampleTable
 from ..evaluation.advice import predict_command, recommendation
-from ..evaluation.baselines import Baseline
+from ..evaluation.baselines import Baseline, find_baselines
 from ..evaluation.comparison import Comparison, Standing
-from ..evaluation.evaluator import Results, Subject
+from ..evaluation.dense.segmentation import CELLS, Segmentation, masked_rows
+from ..evaluation.dense.views import DenseSubject, Resolution
+from ..evaluation.evaluator import MODEL, Measurement, Results, Subject
+from ..evaluation.features.extraction import report_unreadable
 from ..evaluation.features.pixels import pixel_baseline, view_side
 from ..evaluation.features.stored_features import StoredFeatures
 from ..evaluation.probes import DEFAULT_PROBES, PROBES
@@ -28,16 +34,20 @@ from ..evaluation.text.evaluator import TextScores
 from ..evaluation.text.prompts import checked_prompts
 from ..evaluation.text.table import text_table
 from ..evaluation.text.tasks import Candidates, check_pairs
+from ..hub.files import OBJECTIVE_KEY
+from ..hub.lineage import Lineage
+from ..objectives import OBJECTIVES
 from ..pretrained.encoder import Encoder
 from ..pretrained.saved_model import SavedModel
 from ..pretrained.text_tower import load_tokenizer
 from ..pretrained.video_encoder import VideoEncoder, VideoViews
-from .baselines import baselines_of
-from .evaluate_masks import masked_splits, score_masks
+from ..recipe.yaml_file import RECIPE_FILE, read_recipe_file
 from .frozen_model import FrozenModel
 from .labelled_data import check_cross_validation, check_labels, first_images, open_labelled_sources, train_and_test
 from .options import EVAL_FLAGS, POOLINGS, PREDICT_FLAGS, SEGMENT
 from .shared import data_settings, features_folder, start
+
+MAX_FITTED_IMAGES, MAX_MASKS_LOOKED_AT = 1000, 5000
 
 
 def evaluate(
@@ -290,3 +300,73 @@ def _captioned_split(test: Any, settings: DataSettings, outputs: Outputs) -> tup
         captions = {text for item in images.items() for text in item.captions}
         check_pairs(len(images), len(candidates.sentences or captions))
     return images, candidates
+
+
+def baselines_of(model: SavedModel, asked: Sequence[Place] | Place | None, can_score: bool) -> list[Baseline]:
+    """Find the baselines that were `asked` for, with the parent. If none were, only an adapted model's parent."""
+    names = [os.fspath(name) for name in ([asked] if isinstance(asked, str | os.PathLike) else asked or ())]
+    if not can_score or model.kind.media(model.config) != "image":
+        if names:
+            raise UsageError("baselines are compared by probes on images, so they need an image model and --train.")
+        return []
+    objective = OBJECTIVES.get(model.config.get(OBJECTIVE_KEY, ""))
+    wants_parent = bool(names) or (asked is None and objective is not None and objective.fits_to_parent)
+    parent = _parent_name(model) if wants_parent and model.kind.is_our_export(model.config) else None
+    try:
+        find_baselines([], parent)
+    except UsageError as error:
+        say(f"Warning: the parent is not scored. {error}")
+        parent = None
+    return find_baselines(names, parent)
+
+
+def _parent_name(model: SavedModel) -> str | None:
+    """The `model.init_from` of the run that wrote the model or its `best/`, or else the base model in its card."""
+    folder = model.download()
+    for place in (folder, folder.resolve().parent) if folder.name == "best" else (folder,):
+        if (recipe := place / RECIPE_FILE).is_file():
+            return read_recipe_file(recipe).get("model.init_from")
+    return Lineage.read(Path(folder), "", None).hub_id
+
+
+def masked_splits(splits: list[Split], sources: list[Source]) -> tuple[list[Item], list[Item]]:
+    """The samples to fit to and to score on. With no test split, the probe holds out some of the first."""
+    found = []
+    for split, source, role in zip(splits, (sources[0], sources[-1]), ("training", "test"), strict=False):
+        if not isinstance(split, SampleTable):
+            raise UsageError("The segment probe cannot take a stream.")
+        if not (items := masked_rows(with_masks_beside(split, source))):
+            raise UsageError(
+                f"The {role} images have no masks. Put the images in a folder `images`, and beside it a folder `masks` "
+                "with files of the same names."
+            )
+        if len(items) < len(split):
+            say(f"Left out {len(split) - len(items):,} {role} images that have no mask.")
+        found.append(list(items.items()))
+    if len(found) == 1:
+        say("There is no test split, so a random fifth of the images is held out.")
+        found.append([])
+    if len(found[0]) > MAX_FITTED_IMAGES:
+        say(f"The probe takes {MAX_FITTED_IMAGES:,} of the {len(found[0]):,} training images.")
+    return found[0][:MAX_MASKS_LOOKED_AT], found[1]
+
+
+def score_masks(
+    encoder: Encoder, train: list[Item], test: list[Item], others: Sequence[Baseline], image_size: int | None
+) -> tuple[Segmentation, dict[str, Measurement]]:
+    train, unfitted = train[:MAX_FITTED_IMAGES], train[MAX_FITTED_IMAGES:]
+    probe = Segmentation(train, test, unfitted, encoder.prepare.reader)
+    reader = probe.images.reader
+    resolution = Resolution.of(probe.train, reader, CELLS, image_size)
+    say(f"The masks are {probe.masks.describe()}.")
+    ours = DenseSubject.of_encoder(encoder, "encoder", reader.settings, resolution)
+    untrained = DenseSubject.of_encoder(encoder.untrained(), "untrained", reader.settings, resolution)
+    measured = {each.name: probe.measure(each) for each in (ours, untrained, DenseSubject.of_pixels(ours.view))}
+    measured["encoder"] = measured["encoder"]._replace(facts={"segment": {"image_size": ours.view.side}})
+    for other in others:
+        model = other.saved.load_encoder(DataSettings(), encoder.backbone.model.device)
+        subject = DenseSubject.of_encoder(model, other.saved.name, reader.settings, resolution)
+        facts = {"segment": {"image_size": subject.view.side}, "is_parent": other.is_parent}
+        measured[MODEL + subject.name] = probe.measure(subject)._replace(facts=facts)
+    report_unreadable(probe.images.unreadable)
+    return probe, measured

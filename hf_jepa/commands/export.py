@@ -9,10 +9,14 @@ from ..common.errors import JepaError, UsageError
 from ..common.outputs import Outputs, Place
 from ..common.processes import on_main_process
 from ..data.settings import DataSettings
+from ..hub.card import card_text, short_body
+from ..hub.files import CARD_FILE, CONFIG_FILE, MODEL_PLACEHOLDER
+from ..hub.lineage import Lineage
 from ..hub.usage import POOLING_WORDS
+from ..pretrained.export import export_processor
+from ..pretrained.feature_maps import largest_difference, write_backbone
 from ..pretrained.onnx_graph import INPUT, Graph, check_installed
 from ..pretrained.saved_model import SavedModel
-from .export_backbone import export_backbone
 from .options import EXPORT_FORMATS, EXPORT_POOLINGS
 from .shared import start
 
@@ -36,6 +40,11 @@ The graph normalises the values itself.
 
 {outputs}
 """
+BACKBONE_USAGE = """\
+name = {model}
+
+{loading}
+maps = backbone(pixel_values).feature_maps  # each (batch, channels, rows, columns), with channels {channels}"""
 
 
 def export(
@@ -131,3 +140,24 @@ def _reading(data: DataSettings) -> str:
     return (
         f"Read {bands}. {scale} Then make 0 of all that stood for no data: NaN, the file's marker, or one like -9999."
     )
+
+
+def export_backbone(saved: SavedModel, outputs: Outputs, folder: Path, image_size: int | None) -> dict[str, Any]:
+    encoder, _ = saved.load_whole(image_size)
+    lineage = Lineage.read(
+        saved.download(), saved.kind.model_class or type(encoder.backbone.model).__name__, saved.hub_id
+    )
+    with outputs.writing_into(folder, last=CONFIG_FILE) as staging:
+        backbone, loading = write_backbone(saved, encoder.image_size, staging)
+        error, largest = largest_difference(backbone, encoder)
+        if not error <= LARGEST_ERROR * largest:
+            raise JepaError(f"The backbone's features differ from the model's by {error:.2g}, so it was not written.")
+        export_processor(staging, encoder.image_size, encoder.prepare.as_settings())
+        name = type(backbone).__name__
+        introduction = f"{lineage.sentence('Its weights come from')} hf_jepa wrote it as a stock `{name}`."
+        usage = BACKBONE_USAGE.format(model=MODEL_PLACEHOLDER, loading=loading, channels=list(backbone.channels))
+        card = card_text("Image backbone", short_body(introduction, usage, lineage.terms()), lineage.licence, [lineage])
+        (staging / CARD_FILE).write_text(card, encoding="utf-8")
+    say(f"Wrote a {name} to {folder}, and how to load it in {CARD_FILE}.")
+    say(f"Largest difference between its last feature map and the model's: {error:.1e}")
+    return {"path": str(folder), "class": name, "differences": {"feature_map": error}}

@@ -18,8 +18,7 @@ from ..data.settings import DataSettings
 from ..evaluation.evaluator import Subject
 from ..evaluation.features.extraction import Extractor, report_unreadable
 from ..evaluation.generation.fidelity import INCEPTION, FeatureNetwork, Statistics
-from ..evaluation.generation.real_images import shrunk
-from ..evaluation.generation.sampling import gather_in_order, generated, own_batches
+from ..evaluation.generation.sampling import gather_in_order, generated, own_batches, shrunk
 from ..evaluation.report.pictures import to_picture
 from ..pretrained.encoder import Encoder
 from ..pretrained.saved_model import SavedModel

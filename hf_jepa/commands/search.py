@@ -20,7 +20,7 @@ from ..data.formats import UnreadableFiles
 from ..data.settings import OFF
 from ..evaluation.features.feature_files import files_beside, write_features
 from ..evaluation.features.gallery import FeatureFile
-from ..evaluation.features.neighbours import nearest_rows
+from ..evaluation.probes.knn import nearest_rows
 from ..pretrained.video_encoder import VideoViews
 from .frozen_model import FrozenModel, splits_to_embed
 from .options import SEARCH_FLAGS

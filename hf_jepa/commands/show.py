@@ -17,8 +17,7 @@ from ..common.outputs import Outputs, Place
 from ..data.formats import UnreadableImage
 from ..data.table import Item
 from ..data.transforms import Normalize
-from ..evaluation.generation.real_images import shrunk
-from ..evaluation.generation.sampling import as_bytes, powers_of_two, seeded_generator
+from ..evaluation.generation.sampling import as_bytes, powers_of_two, seeded_generator, shrunk
 from ..evaluation.report.pictures import masked_picture, pca_maps, similarity_map, to_picture
 from ..pretrained.encoder import Encoder
 from ..pretrained.saved_model import SavedModel

@@ -38,7 +38,7 @@ SUSPECT_RATIO, WILD_RATIO = 100, 100_000  # between the sizes of two images' val
 WINDOW = "--data.intensity_window LOW HIGH"
 
 
-class Glimpse(NamedTuple):
+class PixelSample(NamedTuple):
     """A few pixels of one sample."""
 
     item: Item
@@ -98,22 +98,22 @@ def survey(images: SampleTable, size: int | None, settings: DataSettings, unread
         )
         deep = any(map(needs_high_precision, thumbnails.values()))
         settings.fill(high_precision=deep or settings.num_channels != 3 or settings.intensity_window is not None)
-    glimpses = []
+    pixel_samples = []
     for name, pixels in thumbnails.items():
         try:
             values = reader.to_tensor(pixels).flatten(1).double() / (1 if settings.high_precision else 255)
-            glimpses.append(Glimpse(items[name], pixels, values.T.numpy()))
+            pixel_samples.append(PixelSample(items[name], pixels, values.T.numpy()))
         except UnreadableImage as error:
             unreadable.reasons[name] = str(error)
-    if not glimpses:
+    if not pixel_samples:
         raise unreadable.error(f"None of the {len(unreadable.reasons):,} {settings.noun} tried can be read")
     unreadable.check(len(images))
-    check_inputs(glimpses, settings, is_all_data=len(glimpses) == size)
+    check_inputs(pixel_samples, settings, is_all_data=len(pixel_samples) == size)
 
-    std, mean = torch.std_mean(torch.cat([torch.from_numpy(each.values.T) for each in glimpses], dim=1), dim=1)
+    std, mean = torch.std_mean(torch.cat([torch.from_numpy(each.values.T) for each in pixel_samples], dim=1), dim=1)
     std = torch.where(std > 1e-6 * mean.abs() + 1e-30, std, 1.0)  # a constant channel
     seconds, rate = map(statistics.median_low, zip(*timings or [(0.0, 0.0)], strict=True))
-    side, share = statistics.median_low(sides), _contrast_share(glimpses)
+    side, share = statistics.median_low(sides), _contrast_share(pixel_samples)
     return Survey(size, side, _rounded(mean), _rounded(std), seconds, rate, len(images), share)
 
 
@@ -130,8 +130,8 @@ def peek_at_channels(images: SampleTable, settings: DataSettings) -> tuple[int, 
     return statistics.mode(found or [(3, False)])
 
 
-def _contrast_share(glimpses: list[Glimpse]) -> float:
-    values = np.stack([glimpse.values for glimpse in glimpses])  # (images, pixels, channels)
+def _contrast_share(pixel_samples: list[PixelSample]) -> float:
+    values = np.stack([pixel_sample.values for pixel_sample in pixel_samples])  # (images, pixels, channels)
     total = values.var(axis=(0, 1)).sum()
     return float(values.var(axis=1).mean(axis=0).sum() / total) if total else 1.0
 
@@ -140,15 +140,15 @@ def _rounded(values: torch.Tensor) -> list[float]:
     return [float(f"{value:.6g}") for value in values.tolist()]
 
 
-def check_inputs(glimpses: Sequence[Glimpse], settings: DataSettings, is_all_data: bool) -> None:
+def check_inputs(pixel_samples: Sequence[PixelSample], settings: DataSettings, is_all_data: bool) -> None:
     """Refuse data that is all alike or wildly scaled, and warn of data that may be."""
-    _check_variety(glimpses, settings, is_all_data)
-    values = np.concatenate([glimpse.values for glimpse in glimpses])
-    has_floats = not settings.intensity_window and not all(has_own_range(each.stored.dtype) for each in glimpses)
+    _check_variety(pixel_samples, settings, is_all_data)
+    values = np.concatenate([pixel_sample.values for pixel_sample in pixel_samples])
+    has_floats = not settings.intensity_window and not all(has_own_range(each.stored.dtype) for each in pixel_samples)
     if has_floats:
         for channel in values.T:  # Each is normalised by itself, so a constant band is no marker.
-            _check_for_marker(glimpses, channel)
-        _check_one_scale(glimpses)
+            _check_for_marker(pixel_samples, channel)
+        _check_one_scale(pixel_samples)
     may_be_normalised = has_floats and settings.train == [FROM_PYTHON] and abs(values).max() < LARGEST_NORMALISED
     if settings.is_set("image_mean") or settings.is_set("image_std"):
         _check_normalisation(values, settings, may_be_normalised)
@@ -159,15 +159,19 @@ def check_inputs(glimpses: Sequence[Glimpse], settings: DataSettings, is_all_dat
         )
 
 
-def _check_variety(glimpses: Sequence[Glimpse], settings: DataSettings, is_all_data: bool) -> None:
-    first, *others = glimpses
+def _check_variety(pixel_samples: Sequence[PixelSample], settings: DataSettings, is_all_data: bool) -> None:
+    first, *others = pixel_samples
     if not others or not all(np.array_equal(first.values, other.values) for other in others):
         return
-    if (shared := _shared_pixels([glimpse.item for glimpse in glimpses], settings)) is None:
+    if (shared := _shared_pixels([pixel_sample.item for pixel_sample in pixel_samples], settings)) is None:
         return
-    subject = f"{'All' if is_all_data else 'The'} {len(glimpses):,} {settings.noun}{'' if is_all_data else ' tried'}"
+    subject = (
+        f"{'All' if is_all_data else 'The'} {len(pixel_samples):,} {settings.noun}{'' if is_all_data else ' tried'}"
+    )
     if (shared == shared[..., :1, :1]).all():
-        raise UsageError(f"{subject} are alike and blank, so nothing can be learned. {_why_blank(glimpses, settings)}")
+        raise UsageError(
+            f"{subject} are alike and blank, so nothing can be learned. {_why_blank(pixel_samples, settings)}"
+        )
     message = f"{subject} are alike, pixel for pixel, so nothing can be learned. Check what made or listed them."
     if is_all_data:
         raise UsageError(message)
@@ -175,7 +179,7 @@ def _check_variety(glimpses: Sequence[Glimpse], settings: DataSettings, is_all_d
 
 
 def _shared_pixels(items: Sequence[Item], settings: DataSettings) -> torch.Tensor | None:
-    """The pixels that all `items` decode to, or None if they differ in a part that the glimpses missed."""
+    """The pixels that all `items` decode to, or None if they differ in a part that the pixel_samples missed."""
     whole = {"native_crop": False, "frame_rate": None, "frame_stride": None, "spread_frames": settings.is_video}
     settings = settings.model_copy(update=whole)
     reader = ClipReader(settings, num_frames=FRAMES_COMPARED) if settings.is_video else ImageReader(settings)
@@ -189,35 +193,37 @@ def _shared_pixels(items: Sequence[Item], settings: DataSettings) -> torch.Tenso
         return None
 
 
-def _why_blank(glimpses: Sequence[Glimpse], settings: DataSettings) -> str:
-    stored = np.concatenate([np.ma.masked_invalid(glimpse.stored).compressed() for glimpse in glimpses])
+def _why_blank(pixel_samples: Sequence[PixelSample], settings: DataSettings) -> str:
+    stored = np.concatenate([np.ma.masked_invalid(pixel_sample.stored).compressed() for pixel_sample in pixel_samples])
     if not stored.size:
         return "Every value is NaN, or stands for no data."
     low, high = float(stored.min()), float(stored.max())
     if window := settings.intensity_window:
         return f"Their values run from {low:g} to {high:g}, and data.intensity_window is {window[0]:g} {window[1]:g}."
-    if low < high and not settings.high_precision and any(each.stored.dtype != np.uint8 for each in glimpses):
+    if low < high and not settings.high_precision and any(each.stored.dtype != np.uint8 for each in pixel_samples):
         return f"Their values, from {low:g} to {high:g}, are lost in 8 bits. Pass {WINDOW}."
     return "Check what made them. Transparency is ignored, so a drawing that is only in the alpha channel is blank."
 
 
-def _check_for_marker(glimpses: Sequence[Glimpse], values: np.ndarray) -> None:
+def _check_for_marker(pixel_samples: Sequence[PixelSample], values: np.ndarray) -> None:
     """Refuse one value that is so far from all others that it would decide the mean and deviation alone."""
     levels = np.unique(values[values != 0])  # Missing values have become 0.
     if len(levels) < LEAST_LEVELS:
         return
     for marker, rest in ((levels[0], levels[1:]), (levels[-1], levels[:-1])):
         if levels[-1] - levels[0] > MARKER_DISTANCE * (rest[-1] - rest[0]):
-            name = next(glimpse.item.name for glimpse in glimpses if (glimpse.values == marker).any())
+            name = next(
+                pixel_sample.item.name for pixel_sample in pixel_samples if (pixel_sample.values == marker).any()
+            )
             raise UsageError(
                 f"The values are wildly scaled: {name} holds {marker:g}, and all other values lie from {rest[0]:.3g} "
                 f"to {rest[-1]:.3g}. If it stands for no data, make it NaN or a TIFF's no-data value, or pass {WINDOW}."
             )
 
 
-def _check_one_scale(glimpses: Sequence[Glimpse]) -> None:
+def _check_one_scale(pixel_samples: Sequence[PixelSample]) -> None:
     """Compare the size of the images' values. One mean and deviation must serve them all."""
-    peaks = sorted((peak, each.item.name) for each in glimpses if (peak := abs(each.values).max()))
+    peaks = sorted((peak, each.item.name) for each in pixel_samples if (peak := abs(each.values).max()))
     if not peaks or peaks[-1][0] <= SUSPECT_RATIO * peaks[0][0]:
         return
     is_wild = peaks[-1][0] > WILD_RATIO * peaks[(len(peaks) - 1) // 2][0]

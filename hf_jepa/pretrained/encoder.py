@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.image_utils import SizeDict
 
@@ -18,7 +18,6 @@ from ..data.reading import ImageReader, TrainedReader
 from ..data.resizing import Resizing
 from ..data.settings import DataSettings
 from ..data.transforms import Normalize, evaluation_view, without_far_ends
-from .pixel_map import PixelMap
 
 LARGEST_USUAL_INPUT = 1e4  # once normalised
 READING_KEYS = ("num_channels", "bands", "high_precision", "intensity_window")
@@ -83,6 +82,33 @@ class Preprocessor:
         image = without_far_ends(image, self.crop_side)
         processed = self.processor(image, return_tensors="pt", input_data_format="channels_first", **options)
         return processed["pixel_values"][0]
+
+
+class PixelMap(nn.Module):
+    """Turns images (batch, channels, rows, columns), as `data` reads them, into a model's `pixel_values`.
+
+    Processors scale, shift and reorder channels under many names, so the map is found by trying plain colours.
+    """
+
+    origin: Tensor
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, prepare: Callable[[Tensor], Tensor], data: DataSettings, image_size: int) -> None:
+        super().__init__()
+        origin, steps = torch.zeros(data.num_channels), torch.full([data.num_channels], 255.0)
+        if data.high_precision:
+            origin, steps = torch.tensor(data.image_mean), torch.tensor(data.image_std)
+        colours = torch.cat([origin[None], origin + steps.diag()]).to(pixel_dtype(data))
+        images = (colour.view(-1, 1, 1).repeat(1, image_size, image_size) for colour in colours)
+        mapped = torch.stack([prepare(image)[:, image_size // 2, image_size // 2] for image in images])
+        self.register_buffer("origin", origin.view(-1, 1, 1), persistent=False)
+        self.register_buffer("weight", ((mapped[1:] - mapped[0]).T / steps)[..., None, None], persistent=False)
+        self.register_buffer("bias", mapped[0], persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        with torch.autocast(images.device.type, enabled=False):
+            return F.conv2d(images.float() - self.origin, self.weight, self.bias)
 
 
 @dataclass(frozen=True)
@@ -203,3 +229,7 @@ def _resize_to(processor: Any, image_size: int) -> None:
     processor.size = SizeDict(**{key: round(side * image_size / before) for key, side in size.items()})
     if crop:
         processor.crop_size = SizeDict(height=image_size, width=image_size)
+
+
+def pixel_dtype(data: DataSettings) -> torch.dtype:
+    return torch.float32 if data.high_precision else torch.uint8

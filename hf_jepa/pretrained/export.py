@@ -26,9 +26,8 @@ from ..hub.files import (
 from ..hub.usage import Readout
 from .kinds import exported_kind, trained_backbone
 from .loading import quietly
-from .model_kind import ModelKind
+from .model_kind import PARENT_EXTRAS, ModelKind
 from .processor import processor_for
-from .remainder import REMAINDER
 
 ENTRY_TEXT = """\
 # The code of this model. Every file is named here, because transformers 4 would fail on others before this check.
@@ -71,11 +70,11 @@ def export_models(
 ) -> None:
     """Save a run's models to `folder`: the main one as a stock class if one fits, the others as our own types."""
     others, kind = dict(by_subfolder), exported_kind(by_subfolder)
-    model, remainder = others.pop(""), others.pop(REMAINDER, None)
+    model, extras = others.pop(""), others.pop(PARENT_EXTRAS, None)
     pooling = readout.pooling if readout else "mean"
     if readout and model is model.base_model and not kind.takes_any_size:
         model = trained_backbone(model).at_size(readout.image_size)
-    config, tensors = kind.export_like_parent(model, remainder) if remainder else kind.export(model, others, is_trained)
+    config, tensors = kind.export_like_parent(model, extras) if extras else kind.export(model, others, is_trained)
     config.update({RUN_ID_KEY: run_id, OBJECTIVE_KEY: objective, VERSION_KEY: __version__})
     if pooling != "mean" or hasattr(config, POOLING_KEY):
         config.update({POOLING_KEY: pooling})

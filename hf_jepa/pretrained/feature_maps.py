@@ -63,7 +63,7 @@ def write_backbone(saved: SavedModel, image_size: int, folder: Path) -> tuple[An
 
 
 @torch.no_grad()
-def difference(backbone: Any, encoder: Encoder) -> tuple[float, float]:
+def largest_difference(backbone: Any, encoder: Encoder) -> tuple[float, float]:
     """The largest difference between the backbone's last map and the encoder's features, and their largest value."""
     shape = (2, encoder.prepare.reader.settings.num_channels, encoder.image_size, encoder.image_size)
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))

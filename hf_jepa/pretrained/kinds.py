@@ -10,11 +10,9 @@ from ..backbones.vit.backbone import VideoVit, Vit
 from ..hub.files import DUAL_FILES, GENERATIVE_CODE, MODEL_CODE
 from ..models import layouts
 from ..models.layouts import VJEPA2_ENCODER
-from .composites import DualKind, PriorKind, SlotsKind
-from .model_kind import ModelKind
-from .remainder import REMAINDER
+from .composites import VISION_TOWER, ClipKind, DualKind, PriorKind, SlotsKind, TwoTowerKind
+from .model_kind import PARENT_EXTRAS, ModelKind
 from .stock_kinds import ConvNetKind, TimmKind
-from .two_towers import VISION_TOWER, ClipKind, TwoTowerKind
 from .vit_kinds import VideoVitKind, VitKind
 
 TIMM_TYPE = "timm_wrapper"
@@ -87,8 +85,8 @@ def kind_of(model_type: object) -> ModelKind:
 
 def exported_kind(models: Mapping[str, Any]) -> ModelKind:
     """Return the `ModelKind` under which an objective's exports are saved."""
-    if REMAINDER in models:
-        return kind_of(models[REMAINDER].config["stock"]["model_type"])
+    if PARENT_EXTRAS in models:
+        return kind_of(models[PARENT_EXTRAS].config["stock"]["model_type"])
     model = models[""]
     own = kind_of(model.config.model_type)
     stock = kind_of(own.exported_type(model.config))

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoModelForImageClassification
 
 from ..backbones.backbone import Backbone, TrainableBackbone
@@ -16,9 +17,33 @@ from ..hub.files import RUN_ID_KEY
 from ..hub.usage import Readout, encoder_usage
 from ..models.dual_encoder import text_model_class
 from .loading import from_pretrained, load_model
-from .remainder import Remainder
 
 Config = dict[str, Any]  # the contents of a config.json
+PARENT_EXTRAS = "extras"  # its name among an objective's exports
+
+
+class ParentExtras(nn.Module):
+    """A parent's config, and its tensors outside the encoder, such as a pooler or a text tower. They never change.
+
+    It is a module so that checkpoints hold it, and a resumed run needs no parent. `config` is plain JSON: the parent's
+    config under "stock", and the shape of each tensor under "shapes".
+    """
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__()
+        self.config = config
+        self.weights = nn.ParameterList(map(torch.zeros, config["shapes"].values())).requires_grad_(False)
+
+    @classmethod
+    def of(cls, stock_config: dict[str, Any], tensors: Mapping[str, Tensor]) -> "ParentExtras":
+        weights = {name: each for name, each in tensors.items() if each.is_floating_point() and each.numel()}
+        extras = cls({"stock": stock_config, "shapes": {name: list(each.shape) for name, each in weights.items()}})
+        for own, stored in zip(extras.weights, weights.values(), strict=True):
+            own.copy_(stored)
+        return extras
+
+    def tensors(self) -> dict[str, Tensor]:
+        return dict(zip(self.config["shapes"], self.weights, strict=True))
 
 
 @dataclass(frozen=True)
@@ -37,7 +62,7 @@ class ParentModels:
     predictor: Any = None
     alignment: Alignment | None = None  # if it has a text tower
     tokenizer: Any = None  # the whole model, if it is a slot tokenizer
-    remainder: Remainder | None = None  # the rest of a stock model
+    extras: ParentExtras | None = None  # the rest of a stock model
     processor: dict[str, Any] = field(default_factory=dict)  # the settings of its image or video processor
     left_out: list[str] = field(default_factory=list)  # the names of its unused parts, for the printed plan
 
@@ -111,8 +136,8 @@ class ModelKind:
         config.update({"architectures": [type(model).__name__], "dtype": "float32"})
         return config, model.state_dict()
 
-    def export_like_parent(self, encoder: Any, remainder: Remainder) -> tuple[Any, dict[str, Tensor]]:
-        """Return the config and weights of the parent of this `remainder`, with `encoder` in place of its own."""
+    def export_like_parent(self, encoder: Any, extras: ParentExtras) -> tuple[Any, dict[str, Tensor]]:
+        """Return the config and weights of the parent of these `extras`, with `encoder` in place of its own."""
         raise NotImplementedError
 
     def record_pixels(self, config: Any, image_size: int, data: DataSettings) -> None:

@@ -15,8 +15,7 @@ from torch.nn import functional as F
 
 from ..common.errors import JepaError, UsageError, first_line
 from ..data.transforms import evaluation_view
-from .encoder import Encoder
-from .pixel_map import pixel_dtype
+from .encoder import Encoder, pixel_dtype
 
 INPUT = "pixel_values"
 LIBRARIES = ("onnx", "onnxruntime", "onnxscript")

@@ -29,10 +29,9 @@ from ..hub.files import (
 )
 from .encoder import Encoder
 from .kinds import TIMM_TYPE, backbone_of, kind_of
-from .loading import loading, read_json
+from .loading import PICKLED_FILE, loading, read_json
 from .model_kind import Config, ModelKind
 from .video_encoder import VideoEncoder, VideoViews
-from .weights import PICKLED_FILE
 
 LEAST_BYTES_PER_PIXEL = 24  # three channels of floats, before and after normalisation
 

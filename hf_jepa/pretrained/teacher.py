@@ -13,8 +13,7 @@ from torch import Tensor
 from ..common.errors import UsageError
 from ..data.settings import DataSettings
 from ..hub.lineage import Lineage
-from .encoder import READING_KEYS, Encoder
-from .pixel_map import PixelMap
+from .encoder import READING_KEYS, Encoder, PixelMap
 from .saved_model import SavedModel
 
 TIMED_BATCHES, TIMED_IMAGES = 3, 8

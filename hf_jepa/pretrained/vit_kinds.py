@@ -26,10 +26,8 @@ from ..models.encoder import JepaEncoder, JepaEncoderConfig
 from ..models.predictor import JepaPredictor, JepaPredictorConfig
 from ..models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
 from ..models.video_predictor import JepaVideoPredictor, JepaVideoPredictorConfig
-from .loading import from_pretrained, read_json
-from .model_kind import Config, ModelKind, ParentModels
-from .remainder import Remainder
-from .weights import load_strictly, read_weights
+from .loading import from_pretrained, load_strictly, read_json, read_weights
+from .model_kind import Config, ModelKind, ParentExtras, ParentModels
 
 # Parts of stock models that lie outside the encoder. They are named in the plan, and are no error.
 HEADS = ("pooler", "classifier", "pre_logits", "embeddings.mask_token")
@@ -75,8 +73,8 @@ class VitKind(ModelKind):
         encoder, heads = self.take_encoder(tensors, config, name)
         predictor = _predictor(folder, config, encoder.config, inside, f"the predictor of {name}")
         kept = {key: value for head in KEPT_HEADS for key, value in heads.get(head, {}).items()}
-        remainder = None if self.files else Remainder.of(config, kept)
-        return ParentModels(encoder=encoder, predictor=predictor, remainder=remainder, left_out=list(heads))
+        extras = None if self.files else ParentExtras.of(config, kept)
+        return ParentModels(encoder=encoder, predictor=predictor, extras=extras, left_out=list(heads))
 
     def take_encoder(self, stored: dict[str, Tensor], config: Config, name: str) -> tuple[Any, dict[str, Any]]:
         """Load `stored` into our own encoder class. Returns it, and the tensors of each part that lies outside it."""
@@ -92,11 +90,11 @@ class VitKind(ModelKind):
     def exported_type(self, config: Any) -> str:
         return stock_type(config) or config.model_type
 
-    def export_like_parent(self, encoder: Any, remainder: Remainder) -> tuple[Any, dict[str, Tensor]]:
-        stock = {key: value for key, value in remainder.config["stock"].items() if key not in HEAD_KEYS}
+    def export_like_parent(self, encoder: Any, extras: ParentExtras) -> tuple[Any, dict[str, Tensor]]:
+        stock = {key: value for key, value in extras.config["stock"].items() if key not in HEAD_KEYS}
         config = AutoConfig.for_model(**stock | picked(encoder.config, "image_size", "num_channels"))
         config.update({"architectures": [self.model_class], "dtype": "float32"})
-        return config, self.export(encoder, {}, True)[1] | remainder.tensors()
+        return config, self.export(encoder, {}, True)[1] | extras.tensors()
 
     def export(self, model: Any, others: dict[str, Any], is_trained: bool) -> tuple[Any, dict[str, Tensor]]:
         encoder = model.base_model

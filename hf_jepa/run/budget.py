@@ -11,7 +11,7 @@ from ..common.errors import UsageError
 from ..common.machine import Machine
 from ..data.opening import RunData
 from ..data.reading import ImageReader
-from ..evaluation.features.subset_size import affordable_bank_size, subset_sizes
+from ..evaluation.features.eval_subset import affordable_bank_size, subset_sizes
 from ..evaluation.parent_trial import ParentTrial
 from ..objectives.facts import RunFacts
 from ..recipe.schema import Recipe

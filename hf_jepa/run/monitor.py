@@ -1,10 +1,12 @@
-"""Scoring a run as it goes: its evaluators, its verdict, its best step and its report."""
+"""Scoring a run as it goes: its evaluators, its baselines, its verdict, its best step and its report."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from ..backbones.whitening import WhiteningSample
 from ..common.console import say
@@ -12,7 +14,7 @@ from ..common.errors import JepaError, UsageError
 from ..common.processes import on_main_process
 from ..data.formats import UnreadableFiles
 from ..evaluation.advice import recommendation
-from ..evaluation.baselines import Variant, cost_of
+from ..evaluation.baselines import Baseline, BaselineScores, Variant, cost_of, find_baselines
 from ..evaluation.evaluator import (
     SELECTION,
     Measurement,
@@ -34,16 +36,11 @@ from ..objectives.adapt.guard import ParentGuard
 from ..pretrained.encoder import untrained_copy
 from ..pretrained.export import Export
 from ..pretrained.kinds import trained_backbone
+from ..recipe.schema import Recipe
 from ..training.contract import RESERVED_METRICS
 from ..training.progress import Scores
 from ..training.reporting import METRICS_FILE
 from ..training.sharding import whole_model
-from .baselines import (
-    check_scoring_time,
-    find_run_baselines,
-    score_baselines,
-    unscored_seconds,
-)
 from .folder import BEST_FOLDER
 from .publish import Publisher
 from .record import RunRecord
@@ -282,3 +279,56 @@ def _is_best(results: dict[str, Any], folder: Path) -> bool:
         return results[SELECTION] > json.loads((folder / RESULTS_FILE).read_bytes())[SELECTION]
     except (OSError, ValueError, KeyError):
         return True
+
+
+def find_run_baselines(recipe: Recipe, probes: RunProbes | None) -> list[Baseline]:
+    """Find the models in `baselines`, if the run has labels. A teacher or an adapted parent is always one."""
+    if recipe.baselines and (recipe.data.is_video or not recipe.objective.trains_encoder):
+        raise UsageError("baselines are scored beside an image encoder, and this run trains none. Leave them out.")
+    wants_parent = probes and (recipe.baselines or recipe.objective.fits_to_parent)
+    parent = recipe.model.init_from if wants_parent else None
+    found = find_baselines(recipe.baselines, parent, recipe.objective.inputs(recipe.model).teacher)
+    return found if probes else []
+
+
+def score_baselines(
+    baselines: list[Baseline], recipe: Recipe, probes: RunProbes, device: torch.device
+) -> list[BaselineScores]:
+    """Score each baseline on the run's fixed samples. Only one is in memory at a time."""
+    scored = []
+    for loaded in _loaded(baselines, recipe, device):
+        say(f"Scoring {loaded.saved.name} on {len(probes.data.items):,} images.")
+        for subject, encoder in loaded.encoders.items():
+            with recipe.autocast(device):  # as our model is, so that their times compare
+                probes.data.extract(subject, encoder.image_size)
+        scored.append(loaded.score(probes.data.train_and_test, probes.measure_variant))
+    return scored
+
+
+def unscored_seconds(baselines: list[Baseline], recipe: Recipe, probes: RunProbes, device: torch.device) -> float:
+    """Estimate from a few images how long `score_baselines` would take."""
+    seconds = 0.0
+    for loaded in _loaded(baselines, recipe, device):
+        for subject in loaded.encoders:
+            with recipe.autocast(device):
+                subject.encode(torch.stack([subject.prepare(view) for view in probes.data.views[0][:4]]), "mean")
+            seconds += subject.encode.seconds * sum(map(len, probes.data.views))  # type: ignore[attr-defined]
+    return seconds
+
+
+def check_scoring_time(seconds: float, recipe: Recipe) -> None:
+    if recipe.max_minutes and seconds > 60 * recipe.max_minutes:
+        raise UsageError(
+            f"Scoring the baselines would take about {seconds / 60:.2g} minutes, and max_minutes is "
+            f"{recipe.max_minutes:g}. Allow more time, lower --data.knn_bank_size, or use `hf-jepa eval` later."
+        )
+
+
+def _loaded(baselines: list[Baseline], recipe: Recipe, device: torch.device) -> Iterator[Baseline]:
+    for baseline in baselines:
+        try:
+            yield baseline.loaded(recipe.data, recipe.model.image_size, device)
+        except UsageError as error:
+            if not baseline.is_parent:
+                raise
+            say(f"Warning: the parent is scored only as step 0. {error}")

@@ -16,7 +16,6 @@ from ..common.machine import peak_memory
 from ..common.processes import max_over_processes, on_main_process
 from ..data.loading import Batch, BatchLayout, TrainingData
 from ..data.rng import Purpose, generator
-from .averages import Averages, mean_over_processes
 from .checkpoints import tensors
 from .checkpoints.files import Checkpoint
 from .checkpoints.store import CheckpointStore
@@ -30,7 +29,7 @@ from .objective import Clock, Objective, recompute_activations, recompute_cheap_
 from .optim.ema import CastWeights, share_frozen_weights, update_ema
 from .optim.optimizer import build_optimizer, gradient_norms, set_rates, step_if
 from .optim.schedules import Rates, rates_at
-from .progress import Progress, Scores, as_numbers
+from .progress import Averages, Progress, Scores, as_numbers, mean_over_processes
 from .reporting import Reporter
 from .settings import TrainingSettings
 from .sharding import reshard

@@ -9,8 +9,8 @@ import transformers
 from PIL import Image
 
 from hf_jepa import JepaError, embed, export
+from hf_jepa.pretrained.encoder import PixelMap
 from hf_jepa.pretrained.onnx_graph import Graph
-from hf_jepa.pretrained.pixel_map import PixelMap
 from tests.backbones.makers import STOCK, save_convnet, save_parent, save_timm
 from tests.helpers import ROOT, run_command, train_tiny
 

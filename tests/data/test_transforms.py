@@ -4,9 +4,8 @@ import torch
 from torchvision.transforms.v2.functional import gaussian_blur
 
 from hf_jepa.data.augmentation_settings import AugmentationSettings
-from hf_jepa.data.colours import blur_kernels, blurred, solarized
 from hf_jepa.data.rng import Draws
-from hf_jepa.data.transforms import Augmentation
+from hf_jepa.data.transforms import Augmentation, blur_kernels, blurred, solarized
 
 
 def noise(count, height=20, width=24):

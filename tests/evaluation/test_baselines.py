@@ -9,7 +9,7 @@ from hf_jepa import UsageError, embed, evaluate
 from hf_jepa.evaluation.advice import recommendation
 from hf_jepa.evaluation.features.labelled_features import LabelledFeatures
 from hf_jepa.evaluation.probes.knn import KnnProbe
-from hf_jepa.evaluation.report.confusion import confusion_matrix
+from hf_jepa.evaluation.report.tables import confusion_matrix
 from hf_jepa.hub.privacy import without_local_names
 from tests.backbones.makers import adapting, save_parent, starting_from
 from tests.helpers import run_command, tiny_flags, train_tiny, write_pictures, write_stripes

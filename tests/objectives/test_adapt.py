@@ -10,12 +10,12 @@ from transformers import ViTImageProcessor
 
 from hf_jepa import Recipe, embed, evaluate
 from hf_jepa.backbones.vit.backbone import Vit
-from hf_jepa.backbones.vit.stages import Stages
 from hf_jepa.evaluation import parent_trial
 from hf_jepa.evaluation.parent_trial import Spread
 from hf_jepa.objectives.adapt import rules
 from hf_jepa.objectives.adapt.guard import is_ahead
-from hf_jepa.objectives.adapt.targets import SharedFeatures
+from hf_jepa.objectives.adapt.objective import SharedFeatures
+from hf_jepa.objectives.adapt.vit import Stages
 from hf_jepa.pretrained.parent import Parent
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from tests.backbones.makers import adapting, save_parent, starting_from

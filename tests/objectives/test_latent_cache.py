@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hf_jepa.objectives.prior import latent_cache
-from hf_jepa.objectives.prior.views import fixed_view, view_numbers
+from hf_jepa.objectives.prior.latent_cache import fixed_view, view_numbers
 from tests.helpers import TINY_PRIOR, TINY_SLOTS, assert_same_run, picture, tiny_flags, train_tiny
 from tests.processes import DDP, launch_forked
 

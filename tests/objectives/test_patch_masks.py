@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 
 from hf_jepa.data.rng import Draws
 from hf_jepa.objectives.jepa.grown_blocks import BlockGroup, GrownBlocks
-from hf_jepa.objectives.jepa.masks import RandomMasks, RectangleMasks
-from hf_jepa.objectives.jepa.reference_masks import ReferenceMasks
+from hf_jepa.objectives.jepa.masks import RandomMasks, RectangleMasks, ReferenceMasks
 
 
 def default_blocks(side, context_ratio=0.25):

@@ -6,7 +6,7 @@ import pytest
 from hf_jepa.data.rng import Draws
 from hf_jepa.objectives.jepa.grown_blocks import BlockGroup, GrownBlocks
 from hf_jepa.objectives.jepa.masks import RandomMasks
-from hf_jepa.objectives.jepa.video_masks import ReferenceBlocks
+from hf_jepa.objectives.jepa.vjepa import ReferenceBlocks
 
 GRID = (8, 14, 14)
 CELLS = math.prod(GRID)

@@ -3,8 +3,7 @@ import torch
 from torch import nn
 
 from hf_jepa.training.objective import ParameterGroup
-from hf_jepa.training.optim.lamb import Lamb
-from hf_jepa.training.optim.optimizer import build_optimizer, set_rates
+from hf_jepa.training.optim.optimizer import Lamb, build_optimizer, set_rates
 from hf_jepa.training.optim.schedules import Rates
 from hf_jepa.training.settings import TrainingSettings
 

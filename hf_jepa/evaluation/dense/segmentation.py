@@ -21,9 +21,8 @@ from ..features.labelled_features import LabelledFeatures
 from ..features.probe_split import ProbeSplit
 from ..metrics import Groups, bootstrapped, interval_of
 from ..probes.linear_models import LinearClassifier
-from ..report.overlays import mask_gallery
-from .reading import WholeImages
-from .views import DenseSubject
+from ..report.pictures import mask_gallery
+from .views import DenseSubject, WholeImages
 
 MIOU, PIXEL_ACCURACY, IOU = "segment_miou", "segment_pixel_accuracy", "segment_iou_"  # the last before a class
 CELLS = 24  # along an image's shorter side

@@ -12,8 +12,7 @@ from ..evaluator import Evaluator, Measurement, Results, Subject
 from ..report.page import Gallery, Tile
 from ..report.pictures import to_picture
 from ..run_context import RunContext
-from .real_images import RealImages, shrunk
-from .sampling import as_bytes, gather_in_order, own_batches, powers_of_two, seeded_generator
+from .sampling import RealImages, as_bytes, gather_in_order, own_batches, powers_of_two, seeded_generator, shrunk
 
 IMAGES, SHOWN, BATCH = 64, 10, 16
 ERROR = "reconstruction_error"

@@ -19,8 +19,7 @@ from ..report.page import Gallery, Tile
 from ..report.pictures import to_picture
 from ..run_context import RunContext
 from .fidelity import FeatureNetwork, Statistics
-from .real_images import RealImages
-from .sampling import gather_in_order, generated, own_batches
+from .sampling import RealImages, gather_in_order, generated, own_batches
 
 SHOWN_CLASSES, SHOWN_OF_EACH, BATCH = 10, 5, 50
 ACCURACY = "class_accuracy"

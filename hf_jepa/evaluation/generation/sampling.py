@@ -1,15 +1,21 @@
-"""Sampling images from a prior, with the same result on any number of processes."""
+"""Images that are sampled from a prior or from the data, with the same result on any number of processes."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
 from torch import Tensor
+from torch.nn import functional as F
 
 from ...common.errors import JepaError
+from ...data.formats import UnreadableFiles
+from ...data.reading import ImageReader
 from ...data.rng import Purpose, generator
+from ...data.table import Item, SampleTable
+from ..features.eval_subset import read_views, sample_items
 
 
 class Generated(NamedTuple):
@@ -50,3 +56,25 @@ def generated(prior: Any, labels: Sequence[int], batch_size: int, seed: int, **o
 def powers_of_two(most: int) -> list[int]:
     """Return the powers of two below `most`, followed by `most`."""
     return sorted({most, *(2**power for power in range(most.bit_length()))})
+
+
+@dataclass(frozen=True)
+class RealImages:
+    """A fixed sample of decoded real images. Every process holds all of them."""
+
+    items: list[Item]
+    views: Tensor  # uint8 (images, 3, side, side)
+    unreadable: dict[str, str]
+
+    @classmethod
+    def read(cls, images: SampleTable, most: int, reader: ImageReader, side: int, labelled: bool) -> "RealImages":
+        items, own, failed = read_views(sample_items(images, most, labelled), reader)
+        if not items:
+            raise UnreadableFiles(0, failed).error("Too few images can be read to measure the run on")
+        views = gather_object([shrunk(view[None], side)[0].numpy() for view in own])
+        return cls(items, torch.stack([torch.from_numpy(view) for view in views]), failed)
+
+
+def shrunk(images: Tensor, side: int) -> Tensor:
+    """Resize images to `side` pixels, the size of a decoder's output."""
+    return images if images.shape[-1] == side else F.interpolate(images, side, mode="bilinear", antialias=True)

@@ -16,9 +16,8 @@ from ..features.labelled_features import (
 )
 from ..features.probe_split import ProbeSplit
 from ..metrics import METRICS, Accuracy, recalls
-from ..report.confusion import confusion_matrix
 from ..report.page import Gallery
-from ..report.tables import scores_with_intervals
+from ..report.tables import confusion_matrix, scores_with_intervals
 from . import DEFAULT_PROBES
 from .knn import KnnProbe
 from .probe import Probe, probes_named

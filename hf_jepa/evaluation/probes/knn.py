@@ -1,4 +1,6 @@
-"""Weighted nearest-neighbour prediction."""
+"""Exact nearest neighbours by cosine similarity, and the probe in which they vote."""
+
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -6,7 +8,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..features.labelled_features import LabelledFeatures
-from ..features.neighbours import nearest_rows
 from .probe import Probe
 
 NEIGHBOURS = 20
@@ -57,3 +58,15 @@ def _vote(similarity: Tensor, nearest: Tensor, bank: LabelledFeatures) -> np.nda
 
 def knn_accuracy(bank: LabelledFeatures, queries: LabelledFeatures) -> float:
     return float((knn_predict(bank, queries) == queries.labels).mean())
+
+
+def nearest_rows(queries: Tensor, chunks: Iterable[Tensor], count: int) -> tuple[Tensor, Tensor]:
+    """Search the rows of all `chunks`. Returns the similarities (queries, count), highest first, and their rows."""
+    queries, start = F.normalize(queries, dim=1), 0
+    best = queries.new_empty(len(queries), 0)
+    best_rows = best.long()
+    for chunk in chunks:
+        similarity, rows = (queries @ F.normalize(chunk, dim=1).T).topk(min(count, len(chunk)))
+        best, kept = torch.cat([best, similarity], 1).topk(min(count, start + len(chunk)))
+        best_rows, start = torch.cat([best_rows, start + rows], 1).gather(1, kept), start + len(chunk)
+    return best, best_rows

@@ -1,10 +1,13 @@
-"""The layout of scores in `results.json` and in what `evaluate` returns, and their Markdown tables."""
+"""The tables of scores, for the console, the card and the report."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..advice import describe_method, method_of
 from ..metrics import ERROR, Accuracy, interval_of, metric_of, reported
+from .page import Cell, Gallery
 
 SUBJECT_TITLES = {
     "encoder": "This encoder",
@@ -15,6 +18,8 @@ SUBJECT_TITLES = {
 }
 NAMED_CLASSES = 10
 ABOUT_THE_START = "The starting weights are the parent at step 0: with the run's pooling and resolution, not centred."
+MAX_CLASSES = 16
+MAX_NAME_LENGTH = 24
 
 
 def scores_with_intervals(
@@ -107,3 +112,24 @@ def markdown_table(rows: list[list[str]]) -> str:
 
 def _nested(by_subject: dict[str, dict[str, Any]]) -> dict[str, Any]:
     return by_subject["encoder"] | {"baselines": {name: own for name, own in by_subject.items() if name != "encoder"}}
+
+
+def confusion_matrix(labels: np.ndarray, predicted: np.ndarray, names: Sequence[str | None]) -> Gallery:
+    """Count what each class was taken for. Of many classes, those in the most mistakes are shown."""
+    labels, predicted = labels[labels >= 0], predicted[labels >= 0]  # A class that the bank lacks has no name here.
+    wrong = labels != predicted
+    mistakes = np.bincount(np.concatenate([labels[wrong], predicted[wrong]]), minlength=len(names))
+    shown = sorted(np.argsort(-mistakes, kind="stable")[:MAX_CLASSES].tolist(), key=lambda number: str(names[number]))
+    has_others = len(shown) < len(names)
+    titles = [Cell(str(names[number])[:MAX_NAME_LENGTH]) for number in shown]
+    table = [[Cell(""), *titles, *([Cell("others")] if has_others else [])]]
+    for title, number in zip(titles, shown, strict=True):
+        taken_for = np.bincount(predicted[labels == number], minlength=len(names))
+        counts = [*taken_for[shown], *([taken_for.sum() - taken_for[shown].sum()] if has_others else [])]
+        table.append(
+            [title, *(Cell(f"{count:,}" if count else "", count / max(1, taken_for.sum())) for count in counts)]
+        )
+    which = f" These are the {len(shown)} of {len(names):,} classes with the most mistakes." if has_others else ""
+    return Gallery(
+        "Confusion matrix", f"Each row is a true class, and each column what kNN took it for.{which}", table=table
+    )

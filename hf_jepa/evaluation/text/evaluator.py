@@ -14,9 +14,8 @@ from ...data.table import SampleTable
 from ...pretrained.text_tower import embed_texts
 from ...training.progress import Scores
 from ..evaluator import NOT_HELD_OUT, Evaluator, Measurement, Results, Subject
-from ..features.eval_subset import map_views, read_views
+from ..features.eval_subset import map_views, read_views, subset_sizes
 from ..features.extraction import Extractor, report_unreadable
-from ..features.subset_size import subset_sizes
 from ..metrics import wilson_interval
 from ..probes.verdict import TRENDS, UNHEALTHY
 from ..run_context import RunContext

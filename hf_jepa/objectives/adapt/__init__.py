@@ -129,7 +129,7 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
         objective = kind(self, model, data, **json.loads(files.get(PARENT_FILE, "{}")))
         if facts.parent:
             load_parent(objective, facts.parent, model)
-            objective.start_from(facts.parent.remainder)
+            objective.start_from(facts.parent.extras)
         return Method(
             objective,
             start="whose class the export keeps",
@@ -159,6 +159,6 @@ def _kept_files(facts: "RunFacts") -> Mapping[str, str]:
     stem = parent.backbone.stages()[0]
     kept: dict[str, Any] = {"depths": rules.DEPTHS, "stem_rate_factor": rules.stem_rate_factor(stem.parameters())}
     if parent.backbone.can_drop_tokens:
-        remainder = parent.remainder.config if parent.remainder else None
-        kept |= {"table_size": parent.encoder.config.image_size, "remainder": remainder}
+        extras = parent.extras.config if parent.extras else None
+        kept |= {"table_size": parent.encoder.config.image_size, "remainder": extras}
     return {PARENT_FILE: json.dumps(kept), SPREAD_FILE: json.dumps(trial.spread._asdict())}

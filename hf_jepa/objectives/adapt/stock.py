@@ -39,7 +39,7 @@ class AdaptStock(Adapt):
         _, features = self.parent_features(torch.zeros(1, data.num_channels, model.image_size, model.image_size), None)
         self.shared = self.new_targets([each.shape[1] for each in features])
 
-    def start_from(self, remainder: Any) -> None:
+    def start_from(self, extras: Any) -> None:
         self.original.load_state_dict(self.encoder.state_dict())
 
     def train(self, mode: bool = True) -> "AdaptStock":

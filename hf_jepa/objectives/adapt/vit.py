@@ -1,7 +1,8 @@
 """Adapting a vision transformer, which trains on a few tokens of its frozen blocks' stored output."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,11 +11,12 @@ from torch.nn import functional as F
 
 from ...backbones.settings import ModelSettings
 from ...backbones.vit.backbone import Vit, vit_config
-from ...backbones.vit.stages import Stages
 from ...data.loading import Batch
 from ...data.settings import DataSettings
-from ...models.encoder import JepaEncoder
-from ...pretrained.remainder import REMAINDER, Remainder
+from ...models.encoder import AttentionPool, Embeddings, JepaEncoder
+from ...models.mixer import take_tokens
+from ...models.transformer import Block
+from ...pretrained.model_kind import PARENT_EXTRAS, ParentExtras
 from ...training.objective import Clock, Loss
 from ...training.optim.ema import frozen_copy
 from ...training.sharding import local_shard, whole
@@ -49,15 +51,15 @@ class AdaptVit(Adapt):
         # The stages from the first that learns, as they were in the parent.
         self.first_trained = next(number for number, stage in enumerate(self.backbone.stages()) if learns(stage))
         self.original = nn.ModuleList(map(frozen_copy, self.backbone.stages()[self.first_trained :]))
-        self.remainder = Remainder(remainder) if remainder else None
+        self.remainder = ParentExtras(remainder) if remainder else None  # under the name that checkpoints have
 
         self.depths = rules.read_depths(depths, model.num_hidden_layers)
         self.shared = self.new_targets([config.hidden_size] * (len(self.depths) + 1))
 
-    def start_from(self, remainder: Remainder | None) -> None:
+    def start_from(self, extras: ParentExtras | None) -> None:
         self.original.load_state_dict(nn.ModuleList(self.backbone.stages()[self.first_trained :]).state_dict())
-        if self.remainder and remainder:
-            self.remainder.load_state_dict(remainder.state_dict())
+        if self.remainder and extras:
+            self.remainder.load_state_dict(extras.state_dict())
 
     def train(self, mode: bool = True) -> "AdaptVit":
         """Keep dropout out of the parent's passes, which must give the same whether they are stored or not."""
@@ -110,7 +112,7 @@ class AdaptVit(Adapt):
         return [*self.backbone.stages()[: self.first_trained], *self.original]
 
     def exports(self) -> dict[str, nn.Module]:
-        return {"": self.encoder, **({REMAINDER: self.remainder} if self.remainder else {})}
+        return {"": self.encoder, **({PARENT_EXTRAS: self.remainder} if self.remainder else {})}
 
     def masked_views(self, batch: Batch) -> list[tuple[Tensor, Tensor, Tensor]]:
         side, images = self.stages.side, batch["views"][:, 0]
@@ -121,3 +123,59 @@ class AdaptVit(Adapt):
     def describe(self) -> str:
         model = self.batches.model
         return f"{super().describe()}; {self.settings.kept_patches(model)} of the {model.cells} patches"
+
+
+@dataclass(frozen=True, eq=False)
+class Stages:
+    """Runs any consecutive `Vit.stages` of `encoder`, or copies of them, on images of `side` x `side` patches.
+
+    The stem takes pixels. The others take tokens (batch, count, width): any class token and registers, then patches.
+    """
+
+    encoder: Any
+    side: int
+
+    def outputs(self, stages: Sequence[nn.Module], inputs: Tensor) -> Iterator[Tensor]:
+        """Yield the output of each of `stages`, which are the stem or blocks, for whole images."""
+        cells = torch.arange(self.side**2, device=inputs.device).unsqueeze(0)
+        arrangement = self._arranged(F.pad(cells, (self.encoder.config.leading_tokens, 0), value=-1))
+        for stage in stages:
+            inputs = stage(inputs, None) if isinstance(stage, Embeddings) else stage(inputs, arrangement).tokens
+            yield inputs
+
+    def patch_mean(self, tokens: Tensor) -> Tensor:
+        """The mean (batch, width) of a block's patches, each normalised so that none dominates."""
+        patches = tokens[:, self.encoder.config.leading_tokens :].float()
+        return F.layer_norm(patches, patches.shape[-1:]).mean(dim=1)
+
+    def finish(
+        self, stages: Sequence[nn.Module], inputs: Tensor, keep: Tensor, pooling: str, patches: int = 0
+    ) -> tuple[Tensor, Tensor]:
+        """Run the encoder's last `stages` on the patches `keep` (batch, kept) of whole `inputs`.
+
+        Returns the pooled features (batch, width), and those of the last few kept `patches` (batch, patches, width).
+        """
+        leading, kept = self.encoder.config.leading_tokens, keep.shape[1]
+        head: Any = next((stage for stage in stages if isinstance(stage, AttentionPool)), None)
+        reads_class_token = pooling != "mean" and head is None
+        # Registers, patches, class token: the last block can then skip all before the tokens that are read.
+        first = torch.arange(leading, device=keep.device).expand(len(keep), -1)
+        rows = torch.cat([first[:, 1:], keep + leading, first[:, :1]], dim=1)
+        if isinstance(stages[0], Embeddings):
+            in_order = torch.arange(leading, leading + kept, device=keep.device).expand(len(keep), -1)
+            tokens = take_tokens(stages[0](inputs, keep), torch.cat([first[:, 1:], in_order, first[:, :1]], dim=1))
+        else:
+            tokens = take_tokens(inputs, rows).float()
+        arrangement, read = self._arranged((rows - leading).clamp(min=-1)), patches if reads_class_token else kept
+        blocks = [stage for stage in stages if isinstance(stage, Block)]
+        first_read = rows.shape[1] - read - min(1, leading)
+        for block in blocks:
+            tokens = block(tokens, arrangement, first_read if block is blocks[-1] else 0).tokens
+        norm = next(stage for stage in stages if isinstance(stage, nn.LayerNorm))
+        tokens = norm(tokens if blocks else tokens[:, first_read:])
+        cells = tokens[:, :read]
+        pooled = tokens[:, -1] if reads_class_token else cells.mean(dim=1) if pooling == "mean" else head(cells)
+        return pooled, cells[:, read - patches :]
+
+    def _arranged(self, cells: Tensor) -> Any:
+        return self.encoder.arrange(cells, self.side, self.side)

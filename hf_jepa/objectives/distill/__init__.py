@@ -113,8 +113,7 @@ class DistillSettings(AugmentationSettings, FixedImagesSettings, HeadSettings):
         self, training: TrainingSettings, model: ModelSettings, data: DataSettings, facts: "RunFacts"
     ) -> "Method":
         from ..method import Method, load_parent
-        from .objective import Distill
-        from .targets import TargetStore
+        from .objective import Distill, TargetStore
 
         assert facts.teacher is not None
         files = {TEACHER_FILE: json.dumps({"weights": facts.teacher.fingerprint(), "pooling": facts.teacher.pooling})}

@@ -1,27 +1,37 @@
-"""The networks and the loss of distillation."""
+"""The networks and the loss of distillation, and the teacher's one pass over the images."""
 
+import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from accelerate import PartialState
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.transforms.v2 import functional as TF
 
 from ...backbones.architectures import backbone_class
 from ...backbones.settings import ModelSettings
+from ...common.errors import UsageError
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.loading import Batch, BatchBuilder, Sample
-from ...data.rng import Draws
+from ...data.reading import ImageReader
+from ...data.rng import Draws, Purpose, generator
 from ...data.settings import DataSettings
-from ...data.transforms import Augmentation, Normalize, crop_boxes
+from ...data.table import Item, SampleTable
+from ...data.transforms import Augmentation, Normalize, crop_boxes, evaluation_view
 from ...pretrained.teacher import Teacher, pooled_and_grid
 from ...training.objective import Clock, Loss, Objective, ParameterGroup
+from ...training.settings import TrainingSettings
+from ..shared.frozen_pass import FrozenPass, RowReader
 from . import DistillSettings
 
 STORED = torch.bfloat16
 TINY = 1e-12  # for images that are all alike
+MEASURED_IMAGES = 512  # from which the mean and the spread of the teacher's features are taken
+IMAGES_AT_ONCE = 8  # on a CPU, whose caches hold no more; a GPU takes 16 times as many
 
 
 class Stored(NamedTuple):
@@ -153,3 +163,47 @@ def _cropped(maps: Tensor, crops: Tensor, size: int) -> Tensor:
     with torch.autocast(maps.device.type, enabled=False):
         places = F.affine_grid(crops, [len(maps), 1, size, size], align_corners=False)
         return F.grid_sample(maps, places, padding_mode="border", align_corners=False)
+
+
+class TargetStore:
+    """Runs the teacher, to measure its features and, if the run has fixed images, to store them."""
+
+    def __init__(
+        self, objective: Distill, reader: ImageReader, images: SampleTable, training: TrainingSettings
+    ) -> None:
+        self.objective, self.training, count = objective, training, objective.settings.num_images
+        order = generator(training.seed, Purpose.VIEWS).permutation(len(images))
+        self.chosen = images.take(order[: count or MEASURED_IMAGES])
+        self.subset = self.chosen if count else None
+        rows = {item.name: row for row, item in enumerate(self.chosen.items())}
+        self.rows = RowReader(reader.settings, reader.image_size, rows, "the images and the teacher's features")
+        self.reader = self.rows if count and training.max_steps else reader
+        self.read_square = partial(_central_square, reader, objective.batches.view_size)
+
+    def fill(self, model: Any, images: SampleTable, workers: int) -> float:
+        objective, device = self.objective, PartialState().device
+        is_measured = bool(objective.pooled_head.mean.any())
+        if not self.training.max_steps or (is_measured and not self.subset):
+            return 0.0
+        teacher = FrozenPass(self.chosen, self.read_square, self.training, self.rows.unreadable, "Teacher")
+        batch_size = IMAGES_AT_ONCE * (16 if device.type == "cuda" else 1)
+        outputs = teacher.run(objective.to_store, [device] * 3, len(self.chosen), batch_size)
+        stored = Stored(*outputs.tensors)
+        if not math.isfinite(stored.pooled.sum()):
+            raise UsageError(
+                f"The features of {objective.teacher.name} are not finite. Look for huge values in images."
+            )
+        if not is_measured:
+            self._measure(Stored(*(tensor[outputs.rows[:MEASURED_IMAGES]] for tensor in stored)))
+        if self.subset:
+            objective.cache = stored
+            self.rows.gigabytes.append(sum(tensor.nbytes for tensor in stored) / 1e9)
+        return outputs.skipped_seconds
+
+    def _measure(self, stored: Stored) -> None:
+        for head, targets in zip(self.objective.heads(), (stored.pooled, stored.grids.movedim(1, -1)), strict=False):
+            head.fit(targets)
+
+
+def _central_square(reader: ImageReader, size: int, item: Item) -> Tensor:
+    return evaluation_view(reader.read(item), size)

@@ -14,9 +14,8 @@ from ...models.encoder import JepaEncoder
 from ...models.predictor import JepaPredictor, JepaPredictorConfig
 from . import IJepaSettings
 from .grown_blocks import BlockGroup, GrownBlocks
-from .masks import MaskSampler, RandomMasks, RectangleMasks
+from .masks import MaskSampler, RandomMasks, RectangleMasks, ReferenceMasks
 from .prediction import MaskedPrediction, Task
-from .reference_masks import ReferenceMasks
 
 
 class IJepa(MaskedPrediction):

@@ -1,6 +1,7 @@
-"""Each training image's slots under every view, in memory-mapped files that later runs use again."""
+"""The fixed views that a prior is trained on, and their slots in memory-mapped files that later runs use again."""
 
 import hashlib
+import math
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -22,13 +23,14 @@ from ...data.cache import identity_of, pixel_settings
 from ...data.formats import UnreadableImage
 from ...data.reading import CENTRE, ImageReader, as_unreadable
 from ...data.table import Item, SampleTable
-from ...data.transforms import Normalize
+from ...data.transforms import Normalize, evaluation_view
 from ...data.workers import load_in_workers
-from .views import fixed_view
 
 VERSION = 1  # Raise it when the same tokenizer and image would give other slots.
 SHARD_IMAGES = 4096
 VIEWS_AT_ONCE = 128
+VIEW_COUNTS = {"centre": 1, "mirror": 2, "ten_crop": 20}
+ZOOMS = (1.05, 1.1)
 
 
 @dataclass(frozen=True)
@@ -162,3 +164,25 @@ class _Viewed(Dataset):
 @lru_cache(maxsize=512)  # Each holds a file open.
 def _mapped(file: Path) -> np.ndarray:
     return np.lib.format.open_memmap(file, mode="r")
+
+
+def fixed_view(image: Tensor, size: int, number: int) -> Tensor:
+    """Return the fixed view of `image` that has this `number`. Views 0 and 1 are the centre crop.
+
+    Odd numbers are mirrored. From 2 on they are the four corners and the centre of two larger centre crops.
+    """
+    crop, is_mirrored = divmod(number, 2)
+    if crop == 0:
+        view = evaluation_view(image, size)
+    else:
+        zoom, place = divmod(crop - 1, 5)
+        larger = evaluation_view(image, side := math.floor(ZOOMS[zoom] * size))
+        spare = side - size
+        top, left = [(0, 0), (0, spare), (spare, 0), (spare, spare), (spare // 2, spare // 2)][place]
+        view = larger[..., top : top + size, left : left + size]
+    return view.flip(-1) if is_mirrored else view
+
+
+def view_numbers(kind: str) -> range:
+    first = 2 if kind == "ten_crop" else 0
+    return range(first, first + VIEW_COUNTS[kind])

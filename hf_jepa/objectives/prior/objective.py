@@ -18,8 +18,7 @@ from ...training.objective import Clock, Loss
 from ..shared.generator import Generator, trained_copy
 from ..shared.labels import numbered
 from . import NOISE_DRAWS, PriorSettings
-from .latent_cache import LatentCache
-from .views import fixed_view, view_numbers
+from .latent_cache import LatentCache, fixed_view, view_numbers
 
 
 class Prior(Generator):

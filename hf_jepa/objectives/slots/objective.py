@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...data.loading import Batch, BatchBuilder, Sample
 from ...data.rng import Draws
 from ...data.transforms import Augmentation, Normalize
-from ...evaluation.generation.real_images import shrunk
+from ...evaluation.generation.sampling import shrunk
 from ...models.flow import flow_loss
 from ...models.positions import resize_table
 from ...models.slot_tokenizer import JepaSlotTokenizer, JepaSlotTokenizerConfig
