@@ -104,6 +104,13 @@ def test_sixty_labels_are_sixty_queries_in_a_run_and_in_eval(tmp_path):
     assert set(scores["comparisons"]) == {"untrained", "pixels"}
 
 
+def test_a_run_and_eval_warn_alike_of_a_class_that_cannot_be_predicted(tmp_path):
+    data = tinted(21)
+    data[-1] = data[-1][0], 2
+    warning = "1 classes have only one sample or group, and so always count as misses."
+    assert warning in run(tmp_path, data)["warnings"] and warning in evaluate(tmp_path, data)["warnings"]
+
+
 def test_eval_says_when_it_cannot_tell(finished_run, photos):
     done = run_command("eval", finished_run, "--train", photos, "--probes", "knn")
     assert "20 samples, each scored against the others" in done.stdout

@@ -163,7 +163,7 @@ class StockBackbone(TrainableBackbone):
         return list(output.hidden_states[:-1]), self.pool(output, pixel_values, pooling)
 
     def input_size(self, wanted: int | None) -> int:
-        return wanted or USUAL_SIZE
+        return max(wanted or USUAL_SIZE, self.stride)
 
     def takes_size(self, image_size: int) -> bool:
         return image_size >= self.stride
