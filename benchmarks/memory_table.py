@@ -1,4 +1,4 @@
-"""Print the table of memory per GPU in `docs/scaling.md`. It is computed, and needs no GPU.
+"""Print the table of memory per GPU in `docs/benchmarks.md`. It is computed, and needs no GPU.
 
 State is counted from the parameters. Activations are the tensors that autograd keeps in a bf16 pass of one
 image on the CPU. Usage: python -m benchmarks.memory_table

@@ -14,15 +14,14 @@ import datasets
 from hf_jepa import Recipe, evaluate, train
 
 BANK, QUERIES = 10_000, 5_000
-TRAIN = ("hf_jepa", "train")
 
 
-def timed_run(out: Path, settings: dict[str, Any], module: Sequence[str] = TRAIN) -> dict[str, Any]:
-    """Run `python -m` with `module` in a process of its own, so that its start-up counts."""
+def timed_run(out: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """Run `hf-jepa train` in a process of its own, so that its start-up counts."""
     settings = {"output_dir": out, "disable_tqdm": True, **settings}
     words = [word for key, value in settings.items() for word in (f"--{key}", str(value))]
     started = time.monotonic()
-    subprocess.run([sys.executable, "-m", *module, *words], stdout=sys.stderr, check=True)
+    subprocess.run([sys.executable, "-m", "hf_jepa", "train", *words], stdout=sys.stderr, check=True)
     results = json.loads((out / "results.json").read_text())
     return {"seconds": round(time.monotonic() - started), "steps": results["steps"], "warnings": results["warnings"]}
 
@@ -55,8 +54,8 @@ class Protocol:
             (folder / f"{number:06}.{suffix}").write_bytes(image["bytes"])
         return replace(self, folder=folder)
 
-    def pretrain(self, out: Path, settings: dict[str, Any], module: Sequence[str] = TRAIN) -> dict[str, Any]:
-        return timed_run(out, {"data.train": self.folder, **settings}, module)
+    def pretrain(self, out: Path, settings: dict[str, Any]) -> dict[str, Any]:
+        return timed_run(out, {"data.train": self.folder, **settings})
 
     def classify(self, out: Path, settings: dict[str, Any], images: datasets.Dataset) -> dict[str, Any]:
         shared = {"objective.name": "classify", "objective.horizontal_flip": True, "disable_tqdm": True}
