@@ -9,7 +9,7 @@ PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
 INTRODUCTION = """\
 # Settings
 
-Every setting is both a flag of `hf-jepa train` and a key in a [recipe](recipes.md). To see its effect, add
+Every setting is both a flag of `hf-jepa train` and a key in a [recipe](runs.md). To see its effect, add
 `--dry_run`:
 
 ```bash

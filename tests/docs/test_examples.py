@@ -40,20 +40,12 @@ SHORT |= {"data.knn_bank_size": 20, "data.knn_query_size": 10}
 SMALL = {"slots": TINY_SLOTS, "prior": TINY_PRIOR}
 # What a page takes for granted: the runs in these folders
 GIVEN = {
-    "checkpoints": {"stopped": "saved_at_500"},
-    "classify": {"out": "finished_run"},
-    "features": {"out": "finished_run"},
-    "hub": {"out": "finished_run"},
-    "mixers": {"out": "s5_run"},
-    "onnx": {"out": "finished_run"},
-    **{page: {"out": "finished_run"} for page in ("predicting", "searching", "segmentation")},
+    "answers": {"out": "finished_run"},
+    "deploying": {"out": "finished_run"},
+    "features": {"out": "finished_run", "video-model": "video_run"},
+    "runs": {"stopped": "saved_at_500"},
     "text": {"runs/vjepa": "video_run"},
 }
-
-
-@pytest.fixture
-def s5_run(photos, tmp_path):
-    return train_tiny(photos, tmp_path / "s5", {"model.mixer": "s5"})
 
 
 @pytest.fixture
@@ -93,13 +85,14 @@ def files(photos, videos, text_model, tmp_path_factory):
 
 @pytest.fixture
 def short_runs(page, monkeypatch):
-    train_since, shallow = run.train_since, {"model.num_hidden_layers": 1} if page in ("recipes", "from-meta") else {}
+    train_since = run.train_since
 
     def shortened(started, recipe, *rest):
-        if page != "checkpoints":  # Its runs have no steps left.
-            recipe = Recipe.from_layers(
-                recipe.flat(only_given=True), SHORT, SMALL.get(recipe.objective.name, {}), shallow
-            )
+        given = recipe.flat(only_given=True)
+        if "resume_from_checkpoint" not in given:  # The resumed runs have no steps left.
+            is_deep = page in ("runs", "pretraining") and "model.size" in given
+            shallow = {"model.num_hidden_layers": 1} if is_deep else {}
+            recipe = Recipe.from_layers(given, SHORT, SMALL.get(recipe.objective.name, {}), shallow)
         return train_since(started, recipe, *rest)
 
     monkeypatch.setattr(run, "train_since", shortened)
@@ -167,7 +160,7 @@ def test_a_page_runs(page, files, hub, request, tmp_path, monkeypatch):
     folder = shutil.copytree(files, tmp_path / "here", symlinks=True)
     for name, fixture in GIVEN.get(page, {}).items():
         shutil.copytree(request.getfixturevalue(fixture), folder / name)
-    (folder / "my.yaml").write_text(BLOCK.search(PAGES["recipes"])[2])
+    (folder / "my.yaml").write_text(BLOCK.search(PAGES["runs"])[2])
     request.getfixturevalue("short_runs")
     monkeypatch.chdir(folder)
     monkeypatch.setenv("HOME", str(tmp_path))

@@ -1,7 +1,11 @@
+import argparse
 import re
 
 import pytest
 
+import hf_jepa
+from hf_jepa.cli.parser import build_parser
+from hf_jepa.objectives import OBJECTIVES
 from hf_jepa.recipe.schema import all_settings
 from scripts.write_settings_page import PAGE, page_text
 from tests.helpers import ROOT
@@ -40,6 +44,13 @@ def test_the_readme_lists_every_page():
 def test_a_page_opens_with_code_and_what_it_prints(page):
     opening = page.read_text().partition("\n## ")[0]
     assert CODE_THEN_OUTPUT.search(opening), "put a bash or python block, then a text block, before the first ##"
+
+
+def test_the_manual_names_every_command_objective_and_public_name():
+    text = "".join(page.read_text() for page in PAGES if page.name not in ("settings.md", "architecture.md"))
+    [commands] = (action for action in build_parser()._actions if isinstance(action, argparse._SubParsersAction))
+    names = [*(f"hf-jepa {command}" for command in commands.choices), *OBJECTIVES, *hf_jepa.__all__]
+    assert not [name for name in names if not re.search(rf"\b{name}\b", text)]
 
 
 def test_a_key_means_one_thing_under_every_objective():
