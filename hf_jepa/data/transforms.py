@@ -11,7 +11,6 @@ from torch.nn import functional as F
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as TF
 
-from . import transforms as colours
 from .augmentation_settings import AugmentationSettings
 from .resizing import PLAIN_RESIZING, Resizing
 from .rng import Draws
@@ -20,7 +19,6 @@ CROP_ASPECT = (3 / 4, 4 / 3)
 CROP_ATTEMPTS = 10
 STRIP_ASPECT = 64  # An image that is more times longer than wide is a strip.
 KEPT_ASPECT = 8  # leaves the resizing filter all the neighbours of the central square
-COLOUR_STEPS = {"colour_maps": colours.recoloured, "blur_kernels": colours.blurred, "solarized": colours.solarized}
 
 Drafts = dict[str, Tensor]  # cropped "pixels", and a row of parameters for each of their other augmentations
 JITTER_CHANCE, BLUR_CHANCE, SOLARIZE_CHANCE = 0.8, 0.5, 0.2
@@ -102,9 +100,9 @@ class Augmentation:
             drafts["mirrored"] = torch.from_numpy(draws.uniform() < 0.5)
         if settings.color_distortion:
             strength, grey_chance = settings.color_distortion, settings.grayscale_probability
-            drafts["colour_maps"] = colours.colour_maps(pixels, strength, grey_chance, draws.uniform(6))
+            drafts["colour_maps"] = colour_maps(pixels, strength, grey_chance, draws.uniform(6))
         if settings.gaussian_blur:
-            drafts["blur_kernels"] = colours.blur_kernels(self.size, draws.uniform(2))
+            drafts["blur_kernels"] = blur_kernels(self.size, draws.uniform(2))
         if settings.solarize:
             drafts["solarized"] = torch.from_numpy(draws.uniform() < colours.SOLARIZE_CHANCE)
         return drafts
@@ -222,3 +220,6 @@ def blurred(views: Tensor, kernels: Tensor) -> Tensor:
 def solarized(views: Tensor, chosen: Tensor) -> Tensor:
     """Invert the bright values of the `chosen` (batch,) among 8-bit `views`."""
     return views.where(~chosen.view(-1, *[1] * (views.ndim - 1)) | (views < 128), 255 - views)
+
+
+COLOUR_STEPS = {"colour_maps": recoloured, "blur_kernels": blurred, "solarized": solarized}

@@ -11,6 +11,7 @@ from ..common.machine import Machine, asked_precision, asked_threads
 from ..data.settings import DataSettings
 from ..data.survey import Survey
 from ..objectives.facts import Budget, RunFacts
+from ..objectives.jepa import MaskedSettings
 from ..recipe.schema import Recipe
 from .capacity import check_capacity
 
@@ -91,9 +92,8 @@ def resolve_length(recipe: Recipe, survey: Survey, machine: Machine, affordable_
     if recipe.length_history != recipe.planned_lengths:  # It is of a run with another length.
         recipe.length_history = []
     recipe.num_train_epochs = recipe.max_minutes = None
-    if share := getattr(recipe.objective, "predictor_warmup_steps", 0):
-        # In steps, as a share would grow with a run that is extended, and freeze the encoder again.
-        recipe.objective.fill(predictor_warmup_steps=float(math.ceil(round(share * recipe.max_steps, 6))))
+    if isinstance(recipe.objective, MaskedSettings):
+        recipe.objective.resolve_warmup(recipe.max_steps)
     recipe.fill(
         # The average must forget the random start within the run, but below 0.99 the features degrade.
         ema_momentum=round(min(max(1 - 25 / max(1, recipe.max_steps), 0.99), 0.996), 4),

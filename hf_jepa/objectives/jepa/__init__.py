@@ -4,6 +4,7 @@ This file has their `objective.*` settings, and imports no torch. `prediction.py
 `vjepa.py` each one's networks and batches.
 """
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -69,7 +70,7 @@ class MaskedSettings(AugmentationSettings, HeadSettings, SigRegSettings):
         "same", "Token mixers of the predictor: the same as the encoder's, or attention in every layer."
     )
     predictor_warmup_steps: float = auto(
-        NEW_PREDICTOR_WARMUP,
+        0.0,
         "Number of initial steps in which only the predictor is trained. A value below 1 is a fraction of the run.",
         ge=0,
     )
@@ -83,7 +84,7 @@ class MaskedSettings(AugmentationSettings, HeadSettings, SigRegSettings):
     keeps_predictor = is_self_supervised = True
 
     def defaults(self, training: TrainingSettings, model: ModelSettings, facts: "RunFacts") -> None:
-        if facts.parent and not facts.parent.predictor:  # Its warm-up is chosen with the length of the run.
+        if facts.parent and not facts.parent.predictor:  # `resolve_warmup` follows, once the length is known.
             self.fill(head_learning_rate_factor=NEW_HEAD_LR_FACTOR)
             return
         self.fill(predictor_warmup_steps=0.0)
@@ -128,6 +129,10 @@ class MaskedSettings(AugmentationSettings, HeadSettings, SigRegSettings):
     @abstractmethod
     def objective_class(self) -> Any:
         """The subclass of `MaskedPrediction`, which is imported late because it needs torch."""
+
+    def resolve_warmup(self, max_steps: int) -> None:
+        """In steps, as a share would grow with a run that is extended, and freeze the encoder again."""
+        self.fill(predictor_warmup_steps=float(math.ceil(round(NEW_PREDICTOR_WARMUP * max_steps, 6))))
 
     def resolve_masks(self, preferred: str, options: Mapping[str, set[str]]) -> None:
         """Choose the mask sampler that takes the options that were given, and reject any that it would ignore."""
