@@ -104,7 +104,7 @@ class Augmentation:
         if settings.gaussian_blur:
             drafts["blur_kernels"] = blur_kernels(self.size, draws.uniform(2))
         if settings.solarize:
-            drafts["solarized"] = torch.from_numpy(draws.uniform() < colours.SOLARIZE_CHANCE)
+            drafts["solarized"] = torch.from_numpy(draws.uniform() < SOLARIZE_CHANCE)
         return drafts
 
     def _resized(self, image: Tensor, box: list[int]) -> Tensor:

@@ -11,7 +11,7 @@ from transformers import AutoModel, AutoVideoProcessor, pipeline
 from hf_jepa import JepaEncoder, JepaEncoderConfig, Recipe, UsageError, embed, train
 from hf_jepa.models.classifiers import JepaForImageClassification
 from hf_jepa.pretrained.export import export_models
-from hf_jepa.run import train as run
+from hf_jepa.run.publish import Publisher
 from tests.helpers import TINY, read_metrics, run_python, train_tiny
 
 HYBRID = {"model.mixer": "s5 mttt", "model.scan_order": "hilbert", "model.s5_fusion": True, "model.s5_state_size": 8}
@@ -22,8 +22,8 @@ CLASSIFY = {"objective.name": "classify"}
 @pytest.fixture
 def train_and_keep(monkeypatch, tmp_path):
     """Also gives the model that was exported, as it was in memory."""
-    models, write = [], run.write_export
-    monkeypatch.setattr(run, "write_export", lambda *given: (models.append(given[1].models[""]), write(*given)))
+    models, write = [], Publisher.write
+    monkeypatch.setattr(Publisher, "write", lambda *given: (models.append(given[2].models[""]), write(*given)))
     return lambda data, settings: (train_tiny(data, tmp_path / "run", settings), models[-1].eval())
 
 

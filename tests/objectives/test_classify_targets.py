@@ -51,6 +51,6 @@ def test_one_class_by_a_sigmoid_is_still_predicted_as_one(photos, tmp_path):
 
 
 def test_a_method_that_needs_classes_refuses_them(parts, slots_run, tmp_path):
-    settings = {"objective.name": "prior", "model.init_from": slots_run, "data.label_column": "weight"}
+    settings = {"objective.name": "prior", "objective.tokenizer": slots_run, "data.label_column": "weight"}
     done = run_command("train", *tiny_flags(parts[1], tmp_path / "run", settings))
     assert done.returncode == 2 and "needs classes" in done.stderr
