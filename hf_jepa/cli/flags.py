@@ -22,7 +22,8 @@ def add_setting_flags(parser: argparse.ArgumentParser, only: Collection[str] | N
         if (section := section_of(key)) not in groups:
             groups[section] = parser.add_argument_group(section.replace("`", ""))
         default = default_text(field, is_auto)
-        text = f"{field.description} Default: {default}." if default else str(field.description)
+        text = str(field.description)
+        text = f"{text} Default: {default}." if default and "Default:" not in text else text
         groups[section].add_argument(f"--{key}", default=argparse.SUPPRESS, help=text, **_shape(key, field))
 
 

@@ -1,22 +1,17 @@
-"""The command line's parser, made from the recipe's keys and each command's options, and `hf-jepa train`."""
+"""The parser of the command line, whose flags are made from the recipe's keys and from each command's options."""
 
 import argparse
-import os
-import shlex
-import sys
-import time
 from dataclasses import Field, fields
 from functools import partial
 from pathlib import Path
+from types import UnionType
 from typing import Any, NoReturn, get_args, get_origin
 
 from ..common.errors import UsageError
 from ..common.version import __version__
-from ..recipe.reference_config import is_reference_config, translate
-from ..recipe.schema import Recipe
-from ..recipe.yaml_file import RECIPE_FILE, read_recipe_file
 from .flags import add_setting_flags
 from .subcommands import COMMANDS, Command, check_keys
+from .training import run_train
 
 OPTION = "option."  # before an argument's name, which could be that of a recipe's key, such as `seed`
 
@@ -57,7 +52,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _add_option(parser: argparse.ArgumentParser, option: Field) -> None:
-    kind = option.type if get_origin(option.type) is list else next(iter(get_args(option.type)), option.type)
+    kind = get_args(option.type)[0] if isinstance(option.type, UnionType) else option.type  # without its None
     shape: dict[str, Any] = {"type": get_args(kind)[0], "nargs": "+"} if get_origin(kind) is list else {"type": kind}
     shape |= option.metadata
     if shape.pop("is_positional", False):
@@ -70,59 +65,3 @@ def _run(command: type[Command], arguments: argparse.Namespace, settings: dict[s
     check_keys(settings, command.keys)
     command(**{option.name: getattr(arguments, OPTION + option.name) for option in fields(command)}).run(settings)
     return 0
-
-
-def run_train(arguments: argparse.Namespace, flags: dict[str, Any]) -> int:
-    started = time.monotonic()  # before the heavy imports, which count towards `max_minutes`
-    recipe = Recipe.from_layers(_read_config(arguments.config) if arguments.config else {}, flags)
-
-    from ..common.console import say
-    from ..run.train import train_since
-    from ..training.interruption import Interrupted
-
-    command = _train_command()  # now, while the launcher is certainly alive
-    try:
-        train_since(started, recipe)
-    except Interrupted as stop:
-        resume = command + _resume_flags(arguments.words[1:], stop.output_dir)
-        say(f"{stop} To go on:\n  {shlex.join(resume)}")
-        return stop.exit_code
-    return 0
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    settings = read_recipe_file(path)
-    if not is_reference_config(settings):
-        return settings
-    translation = translate(settings)
-    if os.environ.get("RANK", "0") == "0":
-        print(translation.report())
-    return translation.settings
-
-
-def _resume_flags(words: list[str], output_dir: str) -> list[str]:
-    """Return the flags that resume a run: the given ones, and those that find its mirrors if the disk is lost."""
-    flags, skipping = [], False
-    for word in words:
-        if word.startswith("--"):
-            skipping = word.partition("=")[0] in ("--output_dir", "--resume_from_checkpoint")
-        flags += [] if skipping else [word]
-    file = Path(output_dir, RECIPE_FILE)  # which is not there while a parent is being pretrained
-    saved = read_recipe_file(file) if file.exists() else {}
-    needed = ["mirror_url"] if saved.get("mirror_url") else []
-    if saved.get("hub_strategy", "end") != "end":
-        needed += ["push_to_hub", "hub_model_id", "hub_strategy"]
-    for key in needed:
-        flags += [] if f"--{key}" in flags else [f"--{key}", saved[key]]
-    return [*flags, "--output_dir", output_dir, "--resume_from_checkpoint", "auto"]
-
-
-def _train_command() -> list[str]:
-    """Return the command that started this process, without the settings."""
-    from ..common.machine import launcher_command
-
-    if (launcher := launcher_command()) is None:
-        return ["hf-jepa", "train"]
-    settings = [word for word in sys.argv[1:2] if word != "train"] + sys.argv[2:]
-    start = next(index for index, word in enumerate(launcher) if word.endswith("launch")) + 1
-    return ["accelerate", "launch", *launcher[start : len(launcher) - len(settings)]]

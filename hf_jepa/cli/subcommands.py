@@ -153,6 +153,9 @@ class Predict(_OnFeatures):
     keys = options.PREDICT_FLAGS
 
     data: str = positional("DATA", "Images or videos to label.")
+    pooling: str | None = flag(
+        None, "As in `hf-jepa embed`. Default: auto, which is chosen by the labels in --train.", choices=VECTOR_POOLINGS
+    )
     out: str | None = flag("FILE", "CSV file to write, with id, label and confidence. Default: print the first rows.")
     train: str | None = flag(
         "LABELLED", "Labelled data, such as a CSV file, to fit a linear model to. A classifier needs none."

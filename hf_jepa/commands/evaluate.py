@@ -14,16 +14,12 @@ from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
 from ..common.settings import listed
 from ..data.settings import OFF, DataSettings
-from ..data.sources.masks import with_masks_beside
 from ..data.sources.source import Source, Split
-from ..data.table import Item, SampleTable
+from ..data.table import SampleTable
 from ..evaluation.advice import predict_command, recommendation
 from ..evaluation.baselines import Baseline, find_baselines
 from ..evaluation.comparison import Comparison, Standing
-from ..evaluation.dense.segmentation import CELLS, Segmentation, masked_rows
-from ..evaluation.dense.views import DenseSubject, Resolution
-from ..evaluation.evaluator import MODEL, Measurement, Results, Subject
-from ..evaluation.features.extraction import report_unreadable
+from ..evaluation.evaluator import Results, Subject
 from ..evaluation.features.pixels import pixel_baseline, view_side
 from ..evaluation.features.stored_features import StoredFeatures
 from ..evaluation.probes import DEFAULT_PROBES, PROBES
@@ -42,12 +38,11 @@ from ..pretrained.saved_model import SavedModel
 from ..pretrained.text_tower import load_tokenizer
 from ..pretrained.video_encoder import VideoEncoder, VideoViews
 from ..recipe.yaml_file import RECIPE_FILE, read_recipe_file
+from .evaluate_masks import masked_splits, score_masks
 from .frozen_model import FrozenModel
 from .labelled_data import check_cross_validation, check_labels, first_images, open_labelled_sources, train_and_test
 from .options import EVAL_FLAGS, POOLINGS, PREDICT_FLAGS, SEGMENT
 from .shared import data_settings, features_folder, start
-
-MAX_FITTED_IMAGES, MAX_MASKS_LOOKED_AT = 1000, 5000
 
 
 def evaluate(
@@ -172,6 +167,8 @@ def _score_labels_and_masks(
             if stored := StoredFeatures.of(splits, extract, subjects[-1], scratch):
                 views = encoder.describe() if isinstance(encoder, VideoEncoder) else ""
                 evaluator = Probes(replace(stored, pooling="" if models else extract.pooling, views=views), chosen)
+                for warning in evaluator.warnings:
+                    say(f"Warning: {warning}")
                 measured, low_shot = evaluator.measure_all(subjects, models, amounts)
                 results.add(evaluator, measured)
     if not PartialState().is_main_process:
@@ -179,8 +176,6 @@ def _score_labels_and_masks(
     if masked:
         results.add(*score_masks(encoder, *masked, others, frozen.image_size))
 
-    for warning in results.warnings:
-        say(f"Warning: {warning}")
     reported = results.to_json()
     if chosen:
         reported.setdefault("image_size", encoder.image_size)
@@ -327,46 +322,3 @@ def _parent_name(model: SavedModel) -> str | None:
         if (recipe := place / RECIPE_FILE).is_file():
             return read_recipe_file(recipe).get("model.init_from")
     return Lineage.read(Path(folder), "", None).hub_id
-
-
-def masked_splits(splits: list[Split], sources: list[Source]) -> tuple[list[Item], list[Item]]:
-    """The samples to fit to and to score on. With no test split, the probe holds out some of the first."""
-    found = []
-    for split, source, role in zip(splits, (sources[0], sources[-1]), ("training", "test"), strict=False):
-        if not isinstance(split, SampleTable):
-            raise UsageError("The segment probe cannot take a stream.")
-        if not (items := masked_rows(with_masks_beside(split, source))):
-            raise UsageError(
-                f"The {role} images have no masks. Put the images in a folder `images`, and beside it a folder `masks` "
-                "with files of the same names."
-            )
-        if len(items) < len(split):
-            say(f"Left out {len(split) - len(items):,} {role} images that have no mask.")
-        found.append(list(items.items()))
-    if len(found) == 1:
-        say("There is no test split, so a random fifth of the images is held out.")
-        found.append([])
-    if len(found[0]) > MAX_FITTED_IMAGES:
-        say(f"The probe takes {MAX_FITTED_IMAGES:,} of the {len(found[0]):,} training images.")
-    return found[0][:MAX_MASKS_LOOKED_AT], found[1]
-
-
-def score_masks(
-    encoder: Encoder, train: list[Item], test: list[Item], others: Sequence[Baseline], image_size: int | None
-) -> tuple[Segmentation, dict[str, Measurement]]:
-    train, unfitted = train[:MAX_FITTED_IMAGES], train[MAX_FITTED_IMAGES:]
-    probe = Segmentation(train, test, unfitted, encoder.prepare.reader)
-    reader = probe.images.reader
-    resolution = Resolution.of(probe.train, reader, CELLS, image_size)
-    say(f"The masks are {probe.masks.describe()}.")
-    ours = DenseSubject.of_encoder(encoder, "encoder", reader.settings, resolution)
-    untrained = DenseSubject.of_encoder(encoder.untrained(), "untrained", reader.settings, resolution)
-    measured = {each.name: probe.measure(each) for each in (ours, untrained, DenseSubject.of_pixels(ours.view))}
-    measured["encoder"] = measured["encoder"]._replace(facts={"segment": {"image_size": ours.view.side}})
-    for other in others:
-        model = other.saved.load_encoder(DataSettings(), encoder.backbone.model.device)
-        subject = DenseSubject.of_encoder(model, other.saved.name, reader.settings, resolution)
-        facts = {"segment": {"image_size": subject.view.side}, "is_parent": other.is_parent}
-        measured[MODEL + subject.name] = probe.measure(subject)._replace(facts=facts)
-    report_unreadable(probe.images.unreadable)
-    return probe, measured

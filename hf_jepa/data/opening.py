@@ -126,6 +126,7 @@ def open_data(
     def sampler(final: DataSettings) -> Sampler:
         return opened.mixed_sampler(whole, held_out, final) if streamed or settings.weights else ShuffledSampler(train)
 
+    sampler(settings)  # so that a mixture that cannot work is refused now
     declared = [name for split in opened.splits if isinstance(split, Stream) for name in split.class_names]
     labels = [*declared, *(whole.labels.names if whole.labels else ())] if settings.has_classes else whole.all_labels()
     if settings.label_type == "multilabel":

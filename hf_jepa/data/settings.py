@@ -115,7 +115,7 @@ class DataSettings(Settings):
     group_column: str | None = setting(
         None,
         "A column, such as a patient id, whose groups are never split between fitting and scoring, or `off` for no "
-        "groups. Default: each video, folder of frames and set of exact copies is a group.",
+        "groups. Default: each video, folder of frames and set of copies is a group.",
     )
 
     streaming: bool = setting(

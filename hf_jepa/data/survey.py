@@ -179,7 +179,7 @@ def _check_variety(pixel_samples: Sequence[PixelSample], settings: DataSettings,
 
 
 def _shared_pixels(items: Sequence[Item], settings: DataSettings) -> torch.Tensor | None:
-    """The pixels that all `items` decode to, or None if they differ in a part that the pixel_samples missed."""
+    """The pixels that all `items` decode to, or None if they differ in a part that the pixel samples missed."""
     whole = {"native_crop": False, "frame_rate": None, "frame_stride": None, "spread_frames": settings.is_video}
     settings = settings.model_copy(update=whole)
     reader = ClipReader(settings, num_frames=FRAMES_COMPARED) if settings.is_video else ImageReader(settings)

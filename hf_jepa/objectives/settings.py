@@ -38,7 +38,7 @@ class Inputs(NamedTuple):
 
 
 class ObjectiveSettings(Settings):
-    """A method's keys, which are plain data. A run calls the five hooks at its end in their order."""
+    """A method's keys, which are plain data. A run calls `inputs`, `defaults`, `resolve`, `build` and `evaluators`."""
 
     name: str
 

@@ -68,7 +68,10 @@ def export_models(
     readout: Readout | None = None,
     data: DataSettings | None = None,
 ) -> None:
-    """Save a run's models to `folder`: the main one as a stock class if one fits, the others as our own types."""
+    """Save a run's models to `folder`: the main one as a stock class if one fits, the others as our own types.
+
+    The main one has the key "". For I-JEPA its kind is a `VitKind`, which renames the weights for `IJepaModel`.
+    """
     others, kind = dict(by_subfolder), exported_kind(by_subfolder)
     model, extras = others.pop(""), others.pop(PARENT_EXTRAS, None)
     pooling = readout.pooling if readout else "mean"

@@ -1,12 +1,11 @@
-"""Scoring a run as it goes: its evaluators, its baselines, its verdict, its best step and its report."""
+"""Scoring a run as it goes: its evaluators, its verdict, its best step and its report."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from ..backbones.whitening import WhiteningSample
 from ..common.console import say
@@ -14,7 +13,7 @@ from ..common.errors import JepaError, UsageError
 from ..common.processes import on_main_process
 from ..data.formats import UnreadableFiles
 from ..evaluation.advice import recommendation
-from ..evaluation.baselines import Baseline, BaselineScores, Variant, cost_of, find_baselines
+from ..evaluation.baselines import Variant, cost_of
 from ..evaluation.evaluator import (
     SELECTION,
     Measurement,
@@ -36,11 +35,11 @@ from ..objectives.adapt.guard import ParentGuard
 from ..pretrained.encoder import untrained_copy
 from ..pretrained.export import Export
 from ..pretrained.kinds import trained_backbone
-from ..recipe.schema import Recipe
 from ..training.contract import RESERVED_METRICS
 from ..training.progress import Scores
 from ..training.reporting import METRICS_FILE
 from ..training.sharding import whole_model
+from .baselines import check_scoring_time, find_run_baselines, score_baselines, unscored_seconds
 from .folder import BEST_FOLDER
 from .publish import Publisher
 from .record import RunRecord
@@ -116,7 +115,7 @@ class Monitor:
         return 0.0
 
     def models(self) -> dict[str, Any]:
-        """The models to export, by subfolder."""
+        """The models to export, by subfolder. The main one has none, and so the key ""."""
         models = self.trainer.objective.exports()
         if self.trainer.accelerator.is_fsdp2:  # A sharded model runs only inside its objective.
             models = {name: whole_model(model) for name, model in models.items()}
@@ -147,20 +146,18 @@ class Monitor:
 
     def evaluate(self) -> Scores:
         """Measure the run, print its scores, keep its best step and redraw its report."""
-        models, measured = self._rehearsed or ((now := self.models()), self.measure(now[""]))
-        scores, step, self.per_query, self._rehearsed = (
-            measured.scores,
-            self.trainer.progress.step,
-            measured.per_query,
-            None,
-        )
+        if self._rehearsed is None:
+            self._rehearsed = (models := self.models()), self.measure(models[""])
+        (models, measured), self._rehearsed = self._rehearsed, None
+        scores, step = measured.scores, self.trainer.progress.step
+        self.per_query = measured.per_query
         if step == 0:
             self.first_per_query.update(per_query_as_text(self.per_query))
         results = self._results(scores)
         reported = self._reported(results)
         shown = [name for evaluator in reversed(self.evaluators) for name in evaluator.shown if name in scores]
         say(f"Step {step}: " + ", ".join(f"{name} {scores[name]:.3g}" for name in shown))
-        for warning in results.warnings:
+        for warning in reported["warnings"]:
             if warning not in self.context.warnings:  # Those were printed at the start.
                 say(f"Warning: {warning}")
         parent = self.guard.better_parent(results, self.baseline_scores) if self.guard else None
@@ -173,10 +170,8 @@ class Monitor:
 
     def outcome(self) -> tuple[Export, dict[str, Any]]:
         """What a finished run saves, with the contents of `results.json`."""
-        export, results = (
-            self._export(self.models()),
-            self._results(self.trainer.progress.scores[self.trainer.progress.step]),
-        )
+        progress = self.trainer.progress
+        export, results = self._export(self.models()), self._results(progress.scores[progress.step])
         if self.guard is None:
             return export, self._reported(results)
         parent = self.guard.better_parent(results, self.baseline_scores)
@@ -206,8 +201,7 @@ class Monitor:
     def _reported(self, results: Results, parent: Variant | None = None) -> dict[str, Any]:
         """Judge the results, and lay them out. `parent` is the variant that the guard exports in the model's place."""
         guard, progress = self.guard, self.trainer.progress
-        if guard and parent:
-            results = guard.with_parent(results, parent)
+        results = guard.with_parent(results, parent) if guard and parent else replace(results, warnings=[])
         for evaluator in self.evaluators:
             evaluator.judge(results)
         results.warnings += self.context.warnings
@@ -279,56 +273,3 @@ def _is_best(results: dict[str, Any], folder: Path) -> bool:
         return results[SELECTION] > json.loads((folder / RESULTS_FILE).read_bytes())[SELECTION]
     except (OSError, ValueError, KeyError):
         return True
-
-
-def find_run_baselines(recipe: Recipe, probes: RunProbes | None) -> list[Baseline]:
-    """Find the models in `baselines`, if the run has labels. A teacher or an adapted parent is always one."""
-    if recipe.baselines and (recipe.data.is_video or not recipe.objective.trains_encoder):
-        raise UsageError("baselines are scored beside an image encoder, and this run trains none. Leave them out.")
-    wants_parent = probes and (recipe.baselines or recipe.objective.fits_to_parent)
-    parent = recipe.model.init_from if wants_parent else None
-    found = find_baselines(recipe.baselines, parent, recipe.objective.inputs(recipe.model).teacher)
-    return found if probes else []
-
-
-def score_baselines(
-    baselines: list[Baseline], recipe: Recipe, probes: RunProbes, device: torch.device
-) -> list[BaselineScores]:
-    """Score each baseline on the run's fixed samples. Only one is in memory at a time."""
-    scored = []
-    for loaded in _loaded(baselines, recipe, device):
-        say(f"Scoring {loaded.saved.name} on {len(probes.data.items):,} images.")
-        for subject, encoder in loaded.encoders.items():
-            with recipe.autocast(device):  # as our model is, so that their times compare
-                probes.data.extract(subject, encoder.image_size)
-        scored.append(loaded.score(probes.data.train_and_test, probes.measure_variant))
-    return scored
-
-
-def unscored_seconds(baselines: list[Baseline], recipe: Recipe, probes: RunProbes, device: torch.device) -> float:
-    """Estimate from a few images how long `score_baselines` would take."""
-    seconds = 0.0
-    for loaded in _loaded(baselines, recipe, device):
-        for subject in loaded.encoders:
-            with recipe.autocast(device):
-                subject.encode(torch.stack([subject.prepare(view) for view in probes.data.views[0][:4]]), "mean")
-            seconds += subject.encode.seconds * sum(map(len, probes.data.views))  # type: ignore[attr-defined]
-    return seconds
-
-
-def check_scoring_time(seconds: float, recipe: Recipe) -> None:
-    if recipe.max_minutes and seconds > 60 * recipe.max_minutes:
-        raise UsageError(
-            f"Scoring the baselines would take about {seconds / 60:.2g} minutes, and max_minutes is "
-            f"{recipe.max_minutes:g}. Allow more time, lower --data.knn_bank_size, or use `hf-jepa eval` later."
-        )
-
-
-def _loaded(baselines: list[Baseline], recipe: Recipe, device: torch.device) -> Iterator[Baseline]:
-    for baseline in baselines:
-        try:
-            yield baseline.loaded(recipe.data, recipe.model.image_size, device)
-        except UsageError as error:
-            if not baseline.is_parent:
-                raise
-            say(f"Warning: the parent is scored only as step 0. {error}")

@@ -45,7 +45,7 @@ class RunRecord:
     contents: dict[str, str]  # checksums of some samples
     parent: dict[str, Any] | None  # the parent's `Lineage`, so that a resume does not need the parent
     teacher: dict[str, Any] | None  # the teacher's `Lineage`
-    files: dict[str, str]  # the objective's `kept_files`, for the same reason
+    files: dict[str, str]  # the `Method.files`, for the same reason
     resizing: Sequence[Any]  # the fields of the `Resizing` that the run took from its parent
     first_per_query: dict[str, str] = field(default_factory=dict)  # the monitor's results at step 0
     may_cross_validate: bool = True  # as at step 0, so that the scores compare

@@ -137,6 +137,12 @@ class _Run:
 
     def build(self, dataset: Any, eval_dataset: Any, started: float) -> None:
         """Build the objective, trainer and monitor, and so run the checks that can reject the recipe."""
+        self._plan(dataset, eval_dataset)
+        self._build_method()
+        self._build_around_method(started)
+
+    def _plan(self, dataset: Any, eval_dataset: Any) -> None:
+        """Open and measure the inputs, and choose the "auto" settings from those facts."""
         data = open_run_data(self.recipe, dataset, eval_dataset, self.checkpoint)
         inputs = self.inputs = open_inputs(self.recipe, data, self.machine, self.record)
         recipe = self.recipe = plan.resolve(self.recipe, inputs.facts)
@@ -144,11 +150,12 @@ class _Run:
         if fit_scoring_to_models(recipe, data, inputs.facts) and (data.size is None or recipe.data.eval):
             # Those numbers choose a stream's first samples, which a resume must find again.
             data = open_run_data(recipe, dataset, eval_dataset, self.checkpoint)
-        data = inputs.data = replace(data, settings=recipe.data)
+        inputs.data = replace(data, settings=recipe.data)
         torch.set_num_threads(recipe.num_threads)
 
-        self._build_method()
-        objective = self.method.objective
+    def _build_around_method(self, started: float) -> None:
+        """Build the reader, the trainer and the monitor, and do the work that comes once before training."""
+        recipe, inputs, data, objective = self.recipe, self.inputs, self.inputs.data, self.method.objective
         reader = reader_for(recipe.data, recipe.model.image_size, recipe.model.num_frames)
         reader = with_cache(reader, recipe, self.cleanup)
         whitening = WhiteningSample(data.train, reader, recipe.model.hidden_size)

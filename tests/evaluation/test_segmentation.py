@@ -72,6 +72,12 @@ def test_copies_of_training_images_are_left_out_and_counted(scenes, finished_run
     assert "3 of the 11 test images are copies" in scores["warnings"][0]
 
 
+def test_the_cap_on_fitted_images_does_not_shrink_the_held_out_fifth(finished_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(segmentation, "MAX_FITTED_IMAGES", 4)
+    scores = evaluate(finished_run, write_scenes(tmp_path, 15) / "train")["segment"]
+    assert (scores["train_images"], scores["test_images"]) == (4, 3)
+
+
 def test_every_layout_gives_the_same_score(scenes, finished_run, tmp_path):
     archive = shutil.make_archive(tmp_path / "scenes", "zip", scenes)
     expected = evaluate(finished_run, scenes / "train", scenes / "test", probes=["segment"])["segment"]

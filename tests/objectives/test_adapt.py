@@ -11,9 +11,10 @@ from transformers import ViTImageProcessor
 from hf_jepa import Recipe, embed, evaluate
 from hf_jepa.backbones.vit.backbone import Vit
 from hf_jepa.evaluation import parent_trial
+from hf_jepa.evaluation.baselines import Variant
 from hf_jepa.evaluation.parent_trial import Spread
 from hf_jepa.objectives.adapt import rules
-from hf_jepa.objectives.adapt.guard import is_ahead
+from hf_jepa.objectives.adapt.guard import best_ahead
 from hf_jepa.objectives.adapt.objective import SharedFeatures
 from hf_jepa.objectives.adapt.vit import Stages
 from hf_jepa.pretrained.parent import Parent
@@ -337,4 +338,13 @@ class TestDoingNoHarm:
     )
     def test_the_choice_is_not_made_on_a_test_split(self, ours, is_replaced):
         scores = {"knn": 0.8, "linear": 0.8, "selection_knn": 0.5, "selection_linear": 0.5}
-        assert is_ahead(scores, ours) == is_replaced
+        assert bool(best_ahead([variant(**scores)], ours)) == is_replaced
+
+    def test_no_form_of_the_parent_has_a_higher_knn_than_the_export(self):
+        by_mean, by_knn = variant(knn=0.86, linear=0.93), variant(knn=0.9, linear=0.86)
+        assert best_ahead([by_mean, by_knn], {"knn": 0.87, "linear": 0.93}) is by_knn
+        assert best_ahead([by_knn, by_mean], {"knn": 0.8, "linear": 0.8}) is by_mean
+
+
+def variant(**scores):
+    return Variant(16, (), "cls", None, 1.0, scores, {"knn": "", "linear": ""})

@@ -26,11 +26,12 @@ from .views import DenseSubject, WholeImages
 
 MIOU, PIXEL_ACCURACY, IOU = "segment_miou", "segment_pixel_accuracy", "segment_iou_"  # the last before a class
 CELLS = 24  # along an image's shorter side
-MAX_PATCHES = 100_000
+MAX_FITTED_IMAGES, MAX_PATCHES = 1000, 100_000
 STRENGTH = 0.01
 BALANCE = 0.25  # A class's weight in the loss is its frequency to minus this power.
 SHOWN = 6
 MAX_LOGITS = 2**25  # that are resized at once
+ONLY_ONE_MASK = "Only one image has a mask, and the segment probe needs another to score on."
 PROTOCOL = (
     "logistic regression from standardised patch features to each patch's shares of the classes; the logits are "
     "resized to each mask, and intersections and unions are summed over all images"
@@ -55,11 +56,12 @@ class Segmentation(Evaluator):
         split = ProbeSplit.of(tables[0], tables[1] if test else None, np.concatenate(thumbnails), reader.settings)
         if not test:
             if len(tables[0]) < 2:
-                raise UsageError("Only one image has a mask, and the segment probe needs another to score on.")
+                raise UsageError(ONLY_ONE_MASK)
             is_scored = every_nth(split.groups, *self.held_out_turn)
             split = split.divided(np.flatnonzero(~is_scored), np.flatnonzero(is_scored))
         items = [item for table in tables for item in table.items()]
-        self.train, self.test = ([items[row] for row in rows] for rows in (split.fitted, split.scored))
+        self.train = [items[row] for row in split.fitted[:MAX_FITTED_IMAGES]]
+        self.test = [items[row] for row in split.scored]
         self.groups, self.warnings, self.leaks = split.scored_groups, split.about_groups, split.leaks
 
     def measure(self, subject: Subject) -> Measurement:

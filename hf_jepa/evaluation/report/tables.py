@@ -87,7 +87,7 @@ def segmentation_table(results: dict[str, Any]) -> str:
     rows += [[name, *(f"{own['iou'].get(name, 0):.1%}" for own in subjects.values())] for name in ours["iou"]]
     sizes = f"{ours['test_images']:,} images at {ours['image_size']} px; fitted to {ours['train_images']:,}"
     if ours["repeated_test_images"]:
-        sizes += f"; {ours['repeated_test_images']:,} had copies among the training images"
+        sizes += f"; of the test images that were given, {ours['repeated_test_images']:,} had copies among those"
     return f"{markdown_table(rows)}\n\nsegment: {sizes}; {ours['protocol']}. The masks are {ours['masks']}."
 
 

@@ -66,12 +66,11 @@ class ParentGuard(Evaluator):
             results.verdict = f"{LIKELY_TO_HELP.format(spread=spread)} Only labels can show that it did."
 
     def better_parent(self, results: Results, baselines: Sequence[BaselineScores]) -> Variant | None:
-        """The parent's chosen variant, if it is ahead of the model."""
+        """The best of the parent's variants that are ahead of the model, if any is."""
         if not (self.is_on and self.probes):
             return None
         variants = [variant for each in baselines if each.is_parent for variant in each.variants]
-        best = chosen_variant([*filter(self._can_export, variants), self._start(results, self.probes)])
-        return best if is_ahead(best.scores, results.latest) else None
+        return best_ahead([*filter(self._can_export, variants), self._start(results, self.probes)], results.latest)
 
     def with_parent(self, results: Results, parent: Variant) -> Results:
         """The results of exporting the `parent`, beside which the trained model is one more baseline."""
@@ -144,7 +143,12 @@ class ParentGuard(Evaluator):
         return Variant(reader.image_size, reader.settings.resizing, self.run.pooling, None, milliseconds, scores, hits)
 
 
-def is_ahead(parent: Scores, ours: Scores) -> bool:
-    """Whether the parent has a higher kNN score, or a higher mean of both probes. A test split has no say."""
+def best_ahead(variants: Sequence[Variant], ours: Scores) -> Variant | None:
+    """A variant is ahead by a higher kNN score, or a higher mean of both probes. A test split has no say."""
     knn, linear = (VALIDATION + probe if VALIDATION + probe in ours else probe for probe in ("knn", "linear"))
-    return parent[knn] > ours[knn] or parent[knn] + parent[linear] > ours[knn] + ours[linear]
+    ahead = [
+        variant
+        for variant in variants
+        if variant.scores[knn] > ours[knn] or variant.scores[knn] + variant.scores[linear] > ours[knn] + ours[linear]
+    ]
+    return chosen_variant(ahead) if ahead else None

@@ -2,6 +2,9 @@
 
 This file has their `objective.*` settings, and imports no torch. `prediction.py` has the method, and `ijepa.py` and
 `vjepa.py` each one's networks and batches.
+
+An `auto` key has no fixed default: `resolve` chooses it with `fill`, which keeps the first value that a key is given.
+So a subclass fills in its own choices before it calls its base.
 """
 
 import math
@@ -137,7 +140,8 @@ class MaskedSettings(AugmentationSettings, HeadSettings, SigRegSettings):
     def resolve_masks(self, preferred: str, options: Mapping[str, set[str]]) -> None:
         """Choose the mask sampler that takes the options that were given, and reject any that it would ignore."""
         changed = set(self.changed(set().union(*options.values())))
-        self.fill(masks=next((name for name in (preferred, *options) if changed <= options[name]), preferred))
+        fitting = [name for name in (preferred, *options) if changed <= options[name]]
+        self.fill(masks=fitting[0] if fitting else preferred)
         if ignored := sorted(changed - options[self.masks]):
             raise UsageError(
                 f"objective.{ignored[0]} has no effect with objective.masks {self.masks}. Change one of the two."

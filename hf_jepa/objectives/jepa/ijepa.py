@@ -61,7 +61,8 @@ def mask_sampler(settings: IJepaSettings, side: int) -> MaskSampler:
     if settings.masks == "random":
         return RandomMasks(side, settings.mask_ratio)
     if settings.masks == "blocks":
-        group = BlockGroup((1, side, side), settings.num_targets, settings.target_scale, (1, 1), settings.target_aspect)
+        grid, duration = (1, side, side), (1, 1)  # An image is a clip of one frame, which every block spans.
+        group = BlockGroup(grid, settings.num_targets, settings.target_scale, duration, settings.target_aspect)
         return GrownBlocks(group, settings.context_ratio)
     blocks = (settings.num_targets, settings.target_scale, settings.target_aspect)
     contexts = (settings.num_contexts, settings.allow_overlap)
