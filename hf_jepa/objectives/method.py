@@ -69,6 +69,6 @@ def freeze_lower_stages(objective: Objective, model: ModelSettings) -> None:
 
 
 def undo_whitening(parent: Parent, model: ModelSettings) -> None:
-    """Remove a LeJEPA parent's feature whitening if this run does its own, because it would hide a collapse."""
-    if model.whiten_features and parent.objective == "lejepa":
+    """Remove a parent's feature whitening if this run does its own, because it would hide a collapse."""
+    if model.whiten_features and parent.may_be_whitened:
         parent.encoder.layernorm.reset_parameters()

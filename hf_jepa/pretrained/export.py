@@ -22,8 +22,10 @@ from ..hub.files import (
     RUN_ID_KEY,
     VERSION_KEY,
     WEIGHTS_FILE,
+    WHITENED_KEY,
 )
 from ..hub.usage import Readout
+from ..models.whitening import is_whitened
 from .kinds import exported_kind, trained_backbone
 from .loading import quietly
 from .model_kind import PARENT_EXTRAS, ModelKind
@@ -79,6 +81,8 @@ def export_models(
         model = trained_backbone(model).at_size(readout.image_size)
     config, tensors = kind.export_like_parent(model, extras) if extras else kind.export(model, others, is_trained)
     config.update({RUN_ID_KEY: run_id, OBJECTIVE_KEY: objective, VERSION_KEY: __version__})
+    if is_whitened(model):
+        config.update({WHITENED_KEY: True})
     if pooling != "mean" or hasattr(config, POOLING_KEY):
         config.update({POOLING_KEY: pooling})
     if readout and data:

@@ -21,7 +21,8 @@ from ...common.settings import PositiveRange, ShareRange, auto, listed, setting
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.settings import DataSettings
 from ...training.settings import TrainingSettings
-from ..settings import NEW_HEAD_LR_FACTOR, HeadSettings, SigRegSettings
+from ..settings import NEW_HEAD_LR_FACTOR, CpuDefaults, HeadSettings, SigRegSettings
+from ..shared import small_data
 
 if TYPE_CHECKING:
     from ...pretrained.parent import Parent
@@ -31,8 +32,10 @@ if TYPE_CHECKING:
 # Below this many patches a side, blocks are one or two patches and crops leave little to see.
 SMALLEST_FINE_GRID = 7
 NEW_PREDICTOR_WARMUP = 0.2
+MOST_IMAGES_FOR_TWO_VIEWS = 100_000  # on a GPU, where more are enough for the published method
+TWO_VIEW_MOMENTUM = 0.98
 PREDICTOR_SHAPE = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
-MaskName = Literal["random", "blocks", "rectangles", "reference"]
+MaskName = Literal["random", "blocks", "rectangles", "reference", "scattered"]
 
 _BLOCK_OPTIONS = {"num_targets", "target_scale", "target_aspect"}
 _RECTANGLE_OPTIONS = _BLOCK_OPTIONS | {"num_contexts", "allow_overlap"}
@@ -41,6 +44,7 @@ IMAGE_MASK_OPTIONS: dict[str, set[str]] = {
     "blocks": _BLOCK_OPTIONS | {"context_ratio"},
     "rectangles": _RECTANGLE_OPTIONS,
     "reference": _RECTANGLE_OPTIONS | {"context_scale", "min_keep"},
+    "scattered": {"context_ratio"},
 }
 _GROUP_OPTIONS = {"group_blocks", "group_scales", "group_durations", "target_aspect"}
 VIDEO_MASK_OPTIONS = {
@@ -167,6 +171,11 @@ class IJepaSettings(MaskedSettings):
     )
 
     name: Literal["ijepa"] = setting("ijepa", "The training method.")
+    two_views: bool = auto(
+        False,
+        "Take two views of each image, whiten the targets, and also predict each view's mean feature from the other. "
+        "Off in the published method.",
+    )
     masks: MaskName = auto(
         "blocks", "Masking strategy, which chooses the context that the encoder sees and the targets to predict."
     )
@@ -176,7 +185,10 @@ class IJepaSettings(MaskedSettings):
         "attend to them.",
     )
     context_ratio: float = setting(
-        0.25, "With `blocks` masks, the largest fraction of the patches that the context may have.", gt=0, le=1
+        0.25,
+        "With `blocks` or `scattered` masks, the largest fraction of the patches that the context may have.",
+        gt=0,
+        le=1,
     )
     num_contexts: int = setting(1, "Number of context masks for each image. Every context predicts every target.", ge=1)
     allow_overlap: bool = setting(False, "Allow the context to overlap the target patches.")
@@ -187,11 +199,39 @@ class IJepaSettings(MaskedSettings):
         10, "With `reference` masks, a context is sampled again unless it has more than this number of patches.", ge=0
     )
 
+    @property
+    def cpu(self) -> CpuDefaults:  # type: ignore[override]
+        return CpuDefaults(grid=8) if self.two_views else CpuDefaults()
+
+    def tokens_per_sample(self, model: ModelSettings) -> int:
+        return (2 if self.two_views and self.masks != "scattered" else 1) * super().tokens_per_sample(model)
+
+    def defaults(self, training: TrainingSettings, model: ModelSettings, facts: "RunFacts") -> None:
+        super().defaults(training, model, facts)
+        self.fill(two_views=self._suits_two_views(model, facts))
+        if self.two_views:
+            small_data.choose_encoder(training, model, facts)
+            training.fill(ema_momentum=TWO_VIEW_MOMENTUM)
+            training.fill(final_ema_momentum=training.ema_momentum)
+
+    def _suits_two_views(self, model: ModelSettings, facts: "RunFacts") -> bool:
+        """They are for small data, unless the recipe has chosen masks, targets or a grid of another kind."""
+        own_keys = {"masks", "standardize_targets", "sigreg_weight"}.union(*IMAGE_MASK_OPTIONS.values())
+        side = model.image_size if model.is_set("image_size") else facts.survey.short_side
+        is_coarse = model.is_set("patch_size") and side // model.patch_size < SMALLEST_FINE_GRID
+        if any(map(self.is_set, own_keys)) or is_coarse or not model.only_attends:
+            return False
+        if model.init_from:
+            return bool(facts.parent and facts.parent.may_be_whitened)
+        return not facts.has_gpu or (facts.survey.images or math.inf) <= MOST_IMAGES_FOR_TWO_VIEWS
+
     def inherit_predictor(self, parent: "Parent") -> None:
         super().inherit_predictor(parent)
         self.fill(predictor_updates_context=parent.predictor.config.updates_context)
 
     def resolve(self, model: ModelSettings, data: DataSettings, facts: "RunFacts") -> None:
+        if self.two_views:
+            self._resolve_two_views(model, data, facts)
         coarse = model.grid_size < SMALLEST_FINE_GRID
         self.resolve_masks("random" if coarse else "blocks", IMAGE_MASK_OPTIONS)
         self.fill(
@@ -201,10 +241,21 @@ class IJepaSettings(MaskedSettings):
         )
         super().resolve(model, data, facts)
 
+    def _resolve_two_views(self, model: ModelSettings, data: DataSettings, facts: "RunFacts") -> None:
+        small_data.choose_views(self, model, data, facts)
+        self.resolve_masks("scattered", IMAGE_MASK_OPTIONS)
+        self.fill(standardize_targets=False, loss="l2", predictor_updates_context=False)
+        if self.standardize_targets or self.sigreg_weight or self.masks in ("rectangles", "reference"):
+            raise UsageError(
+                "objective.two_views whitens its targets and predicts them all at once. It cannot go with "
+                "objective.standardize_targets, objective.sigreg_weight, or `rectangles` or `reference` masks."
+            )
+
     def objective_class(self) -> Any:
         from .ijepa import IJepa
+        from .two_views import TwoViewIJepa
 
-        return IJepa
+        return TwoViewIJepa if self.two_views else IJepa
 
 
 def _as_range(given: Any) -> Any:

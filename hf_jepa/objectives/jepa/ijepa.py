@@ -14,7 +14,7 @@ from ...models.encoder import JepaEncoder
 from ...models.predictor import JepaPredictor, JepaPredictorConfig
 from . import IJepaSettings
 from .grown_blocks import BlockGroup, GrownBlocks
-from .masks import MaskSampler, RandomMasks, RectangleMasks, ReferenceMasks
+from .masks import MaskSampler, RandomMasks, RectangleMasks, ReferenceMasks, ScatteredMasks
 from .prediction import MaskedPrediction, Task
 
 
@@ -60,6 +60,8 @@ class MaskedImages:
 def mask_sampler(settings: IJepaSettings, side: int) -> MaskSampler:
     if settings.masks == "random":
         return RandomMasks(side, settings.mask_ratio)
+    if settings.masks == "scattered":
+        return ScatteredMasks(side, settings.context_ratio)
     if settings.masks == "blocks":
         grid, duration = (1, side, side), (1, 1)  # An image is a clip of one frame, which every block spans.
         group = BlockGroup(grid, settings.num_targets, settings.target_scale, duration, settings.target_aspect)

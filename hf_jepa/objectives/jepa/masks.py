@@ -53,6 +53,25 @@ class RandomMasks:
         return f"{self.hidden} of {self.cells} patches hidden at random"
 
 
+@dataclass(frozen=True)
+class ScatteredMasks:
+    """The context is a share of the patches, anywhere, and the targets are as many others."""
+
+    side: int
+    context_ratio: float
+
+    @property
+    def seen(self) -> int:
+        return min(max(1, round(self.context_ratio * self.side**2)), self.side**2 // 2)
+
+    def __call__(self, draws: Draws) -> Masks:
+        cells = draws.uniform(1, self.side**2).argsort()
+        return Masks(np.sort(cells[..., : self.seen]), np.sort(cells[..., self.seen : 2 * self.seen]))
+
+    def describe(self) -> str:
+        return f"{self.seen} of {self.side**2} patches predict as many others"
+
+
 class RectangleMasks:
     """Rectangular targets of one area. The context is a random subset of the cells that they leave.
 

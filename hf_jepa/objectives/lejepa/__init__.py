@@ -13,6 +13,7 @@ from ...data.augmentation_settings import AugmentationSettings
 from ...data.settings import DataSettings
 from ...training.settings import TrainingSettings
 from ..settings import NEW_HEAD_LR_FACTOR, CpuDefaults, HeadSettings, PatchDropoutSettings, SigRegSettings
+from ..shared import small_data
 
 if TYPE_CHECKING:
     from ..facts import RunFacts
@@ -20,8 +21,6 @@ if TYPE_CHECKING:
 
 LOCAL_SHARE = 96 / 224  # of the image's side, as published
 SEEN_SHARE, MIN_SEEN_PATCHES = 1 / 3, 20
-FLAT_CONTRAST_SHARE = 0.4  # Below it, images differ mostly in their overall colour, which views should then keep.
-MIN_IMAGES_TO_WHITEN = 500  # Whitening a handful would make them all equally far apart.
 
 
 class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, SigRegSettings):
@@ -56,31 +55,13 @@ class LeJepaSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings, S
     def defaults(self, training: TrainingSettings, model: ModelSettings, facts: "RunFacts") -> None:
         if facts.parent:
             self.fill(head_learning_rate_factor=NEW_HEAD_LR_FACTOR)
-        training.fill(optim="adamw" if model.init_from else "muon")
-        # Whitening would change the features of a parent that another method trained.
-        may_whiten = facts.parent is None or facts.parent.objective == self.name
-        has_enough = facts.images is None or facts.images >= MIN_IMAGES_TO_WHITEN
-        can_whiten = model.can_whiten and model.only_attends and model.trainable_layers == "all"
-        model.fill(whiten_features=may_whiten and can_whiten and has_enough and not facts.budget.is_smoke_test)
-        if facts.has_gpu or facts.budget.is_long or model.has_given_shape:
-            return
-        if model.can_whiten and not any(map(model.is_set, ("size", "num_hidden_layers", "intermediate_size"))):
-            model.fill(num_hidden_layers=3, intermediate_size=192)  # as dear as `nano`'s two layers, and better
-            training.fill(lr_scheduler_type="linear")
-            if training.optim == "muon" and training.base_learning_rate is None:
-                training.fill(learning_rate=0.01)
-        model.fill(size="nano")
+        small_data.choose_encoder(training, model, facts)
 
     def resolve(self, model: ModelSettings, data: DataSettings, facts: "RunFacts") -> None:
-        model.fill(whiten_patches=model.can_whiten_patches(len(data.image_mean)))
+        small_data.choose_views(self, model, data, facts)
         if not backbone_class(model).can_drop_tokens:
             self.fill(patch_dropout=0.0)
-        are_flat = facts.survey.contrast_share < FLAT_CONTRAST_SHARE
-        if are_flat and data.is_plain_rgb and not self.is_set("color_distortion"):
-            self.fill(color_distortion=0.2, grayscale_probability=0.0)
         self.fill(
-            crop_scale=(0.3, 1.0),
-            color_distortion=0.5 if data.is_plain_rgb else 0.0,
             patch_dropout=round(max(0, 1 - max(SEEN_SHARE, MIN_SEEN_PATCHES / model.cells)), 3),
             local_size=max(1, round(LOCAL_SHARE * model.grid_size)) * model.patch_size,
             projector_hidden_size=min(2048, 8 * model.hidden_size // 3),

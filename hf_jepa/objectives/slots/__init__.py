@@ -53,7 +53,7 @@ class SlotsSettings(AugmentationSettings, GeneratorSettings):
 
     def inputs(self, model: ModelSettings) -> Inputs:
         length = {"max_steps": self.encoder_steps} if self.encoder_steps else {}
-        return Inputs(model.init_from, pretraining={"objective.name": "ijepa", **length})
+        return Inputs(model.init_from, pretraining={"objective.name": "ijepa", "objective.two_views": False, **length})
 
     def defaults(self, training: TrainingSettings, model: ModelSettings, facts: "RunFacts") -> None:
         super().defaults(training, model, facts)

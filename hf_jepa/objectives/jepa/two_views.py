@@ -1,0 +1,132 @@
+"""I-JEPA for small data: two views of each image, and a second prediction from one view's summary to the other's.
+
+Hidden patches can be predicted from position and local texture, which a short run learns first. The summary of another
+crop in other colours cannot, so that prediction makes the encoder learn what the image shows.
+"""
+
+from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ...backbones.settings import ModelSettings
+from ...data.loading import Batch, BatchBuilder, Sample
+from ...data.rng import Draws
+from ...data.settings import DataSettings
+from ...data.transforms import finished
+from ...training.objective import Clock, Loss, ParameterGroup
+from . import IJepaSettings
+from .ijepa import IJepa, MaskedImages
+from .prediction import DISTANCES
+
+VIEWS = 2
+MOMENTUM = 0.9  # of the targets' statistics
+FLOOR = 0.1  # a share of the mean variance that is added to each, so that directions with only noise stay weak
+TINY = 1e-8
+
+
+class TwoViewIJepa(IJepa):
+    """The teacher sees only the target patches, which is cheaper, and shares none with the student."""
+
+    def __init__(self, settings: IJepaSettings, model: ModelSettings, data: DataSettings) -> None:
+        super().__init__(settings, model, data)
+        width, hidden = model.hidden_size, min(2048, 8 * model.hidden_size // 3)
+        self.summary_head = nn.Sequential(
+            nn.Linear(width, hidden), nn.LayerNorm(hidden), nn.GELU(), nn.Linear(hidden, width)
+        )
+        self.whiteners = nn.ModuleDict({"patch": TargetWhitener(width), "summary": TargetWhitener(width)})
+
+    def forward(self, batch: Batch, clock: Clock) -> Loss:
+        pixel_values, [task] = self.normalize(finished(batch["drafts"])), self.tasks(batch)
+        with torch.no_grad():
+            tokens = self.target_encoder(pixel_values, task.targets[:, 0]).last_hidden_state
+            features = {"patch": F.layer_norm(tokens.float(), tokens.shape[-1:])}
+            features["summary"] = features["patch"].mean(dim=1)
+            targets = {name: self.whiteners[name](each) for name, each in features.items()}
+            statistics = {
+                f"{name}.{key}": moment for name, each in features.items() for key, moment in moments_of(each).items()
+            }
+        context = self.encoder(pixel_values, task.context).last_hidden_state
+        distance = DISTANCES[self.settings.loss]
+        patch_loss = distance(self.predict(context, task)[:, 0].float(), targets["patch"])
+        other_views = targets["summary"].roll(len(context) // VIEWS, dims=0)
+        summary_loss = distance(self.summary_head(context.mean(dim=1)).float(), other_views)
+        metrics = {"prediction": patch_loss, "summary": summary_loss}
+        return Loss(patch_loss + summary_loss, metrics, statistics)
+
+    def after_step(self, statistics: Mapping[str, Tensor], clock: Clock) -> None:
+        whitener: Any
+        for name, whitener in self.whiteners.items():
+            whitener.update(statistics[f"{name}.mean"], statistics[f"{name}.products"], clock.step)
+
+    def batch_builder(self) -> BatchBuilder:
+        return TwoViews(self.masked_images)
+
+    def masked_views(self, batch: Batch) -> list[tuple[Tensor, Tensor, Tensor]]:
+        return super().masked_views({**batch, "images": finished(batch["drafts"]).chunk(VIEWS)[0]})
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        head = ParameterGroup(self.summary_head.parameters(), self.settings.head_learning_rate_factor)
+        return [*super().parameter_groups(), head]
+
+    def describe(self) -> str:
+        return f"{super().describe()}; two views, each of which predicts the other's summary"
+
+
+@dataclass(frozen=True)
+class TwoViews:
+    """Builds a batch with all first views and then all second ones, each with its own masks."""
+
+    one: MaskedImages
+
+    def __call__(self, samples: list[Sample], draws: Draws) -> Batch:
+        images = [sample.image for sample in samples]
+        views = [self.one.augment.drafts(images, draws) for _ in range(VIEWS)]
+        masks = [self.one.sample_masks(draws) for _ in range(VIEWS)]
+        return {
+            "drafts": {name: torch.cat([view[name] for view in views]) for name in views[0]},
+            "context": torch.cat([torch.from_numpy(each.context) for each in masks]),
+            "targets": torch.cat([torch.from_numpy(each.targets) for each in masks]),
+        }
+
+
+class TargetWhitener(nn.Module):
+    """Centres and decorrelates targets, so that a few strong directions, such as colour, cannot satisfy the loss.
+
+    It uses running statistics, moved once per step. The batch's own would make accumulation inexact.
+    """
+
+    mean: Tensor
+    products: Tensor  # the mean outer product
+    matrix: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("products", torch.eye(width))
+        self.register_buffer("matrix", torch.eye(width))
+
+    def forward(self, features: Tensor) -> Tensor:
+        with torch.autocast(features.device.type, enabled=False):
+            return (features - self.mean) @ self.matrix
+
+    def update(self, mean: Tensor, products: Tensor, step: int) -> None:
+        weight = max(1 - MOMENTUM, 1 / step)  # a plain mean at first, so that the starting values do not linger
+        self.mean.lerp_(mean, weight)
+        self.products.lerp_(products, weight)
+        covariance = self.products - self.mean.outer(self.mean)
+        variances, axes = torch.linalg.eigh(covariance.cpu().double())  # An Apple GPU has no float64.
+        variances = variances.clamp(min=0) + TINY
+        gains = (variances + FLOOR * variances.mean()).rsqrt()
+        gains /= (variances * gains.square()).mean().sqrt()
+        self.matrix.copy_((axes * gains) @ axes.T)
+
+
+def moments_of(features: Tensor) -> dict[str, Tensor]:
+    """The statistics of `features` (..., width) that `TargetWhitener.update` takes."""
+    rows = features.flatten(0, -2)
+    with torch.autocast(rows.device.type, enabled=False):
+        return {"mean": rows.mean(dim=0), "products": rows.T @ rows / len(rows)}
