@@ -50,7 +50,11 @@ def build(model: str, batch: int, more: dict[str, Any], device: torch.device) ->
     shape = {"model.size": size, "model.patch_size": patch_size, "model.image_size": SIDE, "bf16": True}
     length = {"max_steps": STEPS_A_LINE * (WARM_UP_LINES + TIMED_LINES), "logging_steps": STEPS_A_LINE}
     recipe = Recipe.from_layers(
-        {"objective.name": "ijepa"}, shape, length, {"per_device_train_batch_size": batch, "save_steps": 0}, more
+        {"objective.name": "ijepa", "objective.two_views": False},
+        shape,
+        length,
+        {"per_device_train_batch_size": batch, "save_steps": 0},
+        more,
     )
     facts = RunFacts(Machine.detect(PartialState().device, 1), Survey(10**6, SIDE, [0.5] * 3, [0.25] * 3))
     recipe = plan.resolve(recipe, facts)

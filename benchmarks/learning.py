@@ -23,6 +23,7 @@ from benchmarks.results_file import with_stolen_share
 SMALL = {"model.size": "micro", "per_device_train_batch_size": 128}
 METHODS: dict[str, dict[str, Any]] = {
     "default": {},
+    "two_views": {"objective.name": "ijepa"},
     "ijepa": SMALL
     | {
         "objective.name": "ijepa",
@@ -54,6 +55,7 @@ METHODS: dict[str, dict[str, Any]] = {
 }
 TITLES = {
     "default": "hf_jepa's default",
+    "two_views": "I-JEPA with hf_jepa's defaults",
     "ijepa": "I-JEPA as published",
     "lejepa": "LeJEPA as published",
 }

@@ -1,4 +1,4 @@
-"""Does I-JEPA's cheaper default task learn as much in a step as the published one?
+"""Does I-JEPA's cheaper task with `blocks` masks learn as much in a step as the published one?
 
 python -m benchmarks.masks DATA --steps 1500 --seeds 0 1 2
 
@@ -23,6 +23,7 @@ TASKS: dict[str, dict[str, Any]] = {
 }
 SHARED: dict[str, Any] = {
     "objective.name": "ijepa",
+    "objective.two_views": False,
     "model.size": "micro",
     "model.patch_size": 4,
     "per_device_train_batch_size": 32,

@@ -37,7 +37,8 @@ def kept_bytes(objective: Objective, images: int) -> int:
 
 def row(name: str, size: str, patch_size: int) -> str:
     recipe = Recipe.from_layers(
-        {"objective.name": "ijepa", "model.size": size, "model.image_size": 224, "model.patch_size": patch_size}
+        {"objective.name": "ijepa", "objective.masks": "blocks"},
+        {"model.size": size, "model.image_size": 224, "model.patch_size": patch_size},
     )
     facts = RunFacts(Machine("cpu", "CPU", 1, 10**11), Survey(10**6, 224, [0.5] * 3, [0.5] * 3))
     objective = plan.resolve(recipe, facts).build(facts).objective

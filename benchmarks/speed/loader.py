@@ -92,6 +92,8 @@ def our_batches(folder: Path, batch: int, cache: Path | None = None, objective: 
     """With their masks, and as bytes, since the device colours and normalises them."""
     clips = {"model.num_frames": FRAMES, "data.frame_stride": STRIDE}
     method = {"objective.name": objective, **(clips if objective == "vjepa" else {})}
+    if objective == "ijepa":
+        method["objective.two_views"] = False
     recipe = Recipe.from_layers({"data.train": folder, "model.image_size": IMAGE_SIZE}, method)
     settings, unreadable = recipe.data, UnreadableFiles(0)
     settings.expect(recipe.objective.media or "image", recipe.objective.title)

@@ -20,6 +20,7 @@ from hf_jepa.training.loop import TrainingLoop
 RECIPES = Path(__file__).parents[2] / "recipes"
 DEFAULT = {
     "objective.name": "ijepa",
+    "objective.two_views": False,
     "max_steps": workload.WARM_UP_STEPS + workload.TIMED_STEPS,
     "per_device_train_batch_size": workload.BATCH,
     "model.size": "small",

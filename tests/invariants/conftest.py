@@ -33,6 +33,10 @@ SETTINGS = {
             "bf16": True,
         },
     ),
+    "two_views": (
+        {"objective.name": "ijepa", "objective.two_views": True, "optim": "adamw", "max_grad_norm": 0.05},
+        {"model.whiten_features": True, "objective.masks": "blocks", "objective.gaussian_blur": True, "bf16": True},
+    ),
     "vjepa": (
         {"model.num_frames": 4, "objective.masks": "blocks", "objective.crop_scale": "0.3 1", "max_grad_norm": 0.05},
         {
@@ -165,7 +169,7 @@ def stock_parent(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="session", params=[*OBJECTIVES, "resnet"])
+@pytest.fixture(scope="session", params=[*OBJECTIVES, "resnet", "two_views"])
 def case(request, photos, videos, captioned_videos, text_model, finished_run, slots_run, stock_parent):
     settings, every_option = SETTINGS[request.param]
     common = {"objective.name": request.param, "max_steps": 6, "save_steps": 3, "eval_steps": 3}

@@ -4,13 +4,11 @@ Hidden patches can be predicted from position and local texture, which a short r
 crop in other colours cannot, so that prediction makes the encoder learn what the image shows.
 """
 
-from typing import Any
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from ...backbones.settings import ModelSettings
 from ...data.loading import Batch, BatchBuilder, Sample
@@ -37,30 +35,24 @@ class TwoViewIJepa(IJepa):
         self.summary_head = nn.Sequential(
             nn.Linear(width, hidden), nn.LayerNorm(hidden), nn.GELU(), nn.Linear(hidden, width)
         )
-        self.whiteners = nn.ModuleDict({"patch": TargetWhitener(width), "summary": TargetWhitener(width)})
+        self.whitener = TargetWhitener(width)
 
     def forward(self, batch: Batch, clock: Clock) -> Loss:
         pixel_values, [task] = self.normalize(finished(batch["drafts"])), self.tasks(batch)
         with torch.no_grad():
             tokens = self.target_encoder(pixel_values, task.targets[:, 0]).last_hidden_state
-            features = {"patch": F.layer_norm(tokens.float(), tokens.shape[-1:])}
-            features["summary"] = features["patch"].mean(dim=1)
-            targets = {name: self.whiteners[name](each) for name, each in features.items()}
-            statistics = {
-                f"{name}.{key}": moment for name, each in features.items() for key, moment in moments_of(each).items()
-            }
+            features = self.targets_of(tokens)
+            summaries, statistics = self.whitener(features.mean(dim=1))
         context = self.encoder(pixel_values, task.context).last_hidden_state
         distance = DISTANCES[self.settings.loss]
-        patch_loss = distance(self.predict(context, task)[:, 0].float(), targets["patch"])
-        other_views = targets["summary"].roll(len(context) // VIEWS, dims=0)
+        patch_loss = distance(self.predict(context, task)[:, 0].float(), features)
+        other_views = summaries.roll(len(context) // VIEWS, dims=0)
         summary_loss = distance(self.summary_head(context.mean(dim=1)).float(), other_views)
         metrics = {"prediction": patch_loss, "summary": summary_loss}
         return Loss(patch_loss + summary_loss, metrics, statistics)
 
     def after_step(self, statistics: Mapping[str, Tensor], clock: Clock) -> None:
-        whitener: Any
-        for name, whitener in self.whiteners.items():
-            whitener.update(statistics[f"{name}.mean"], statistics[f"{name}.products"], clock.step)
+        self.whitener.update(statistics, clock.step)
 
     def batch_builder(self) -> BatchBuilder:
         return TwoViews(self.masked_images)
@@ -109,24 +101,18 @@ class TargetWhitener(nn.Module):
         self.register_buffer("products", torch.eye(width))
         self.register_buffer("matrix", torch.eye(width))
 
-    def forward(self, features: Tensor) -> Tensor:
-        with torch.autocast(features.device.type, enabled=False):
-            return (features - self.mean) @ self.matrix
+    def forward(self, rows: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """Whitened `rows` (batch, width), and the statistics that `update` needs."""
+        with torch.autocast(rows.device.type, enabled=False):
+            return (rows - self.mean) @ self.matrix, {"mean": rows.mean(dim=0), "products": rows.T @ rows / len(rows)}
 
-    def update(self, mean: Tensor, products: Tensor, step: int) -> None:
+    def update(self, statistics: Mapping[str, Tensor], step: int) -> None:
         weight = max(1 - MOMENTUM, 1 / step)  # a plain mean at first, so that the starting values do not linger
-        self.mean.lerp_(mean, weight)
-        self.products.lerp_(products, weight)
+        self.mean.lerp_(statistics["mean"], weight)
+        self.products.lerp_(statistics["products"], weight)
         covariance = self.products - self.mean.outer(self.mean)
         variances, axes = torch.linalg.eigh(covariance.cpu().double())  # An Apple GPU has no float64.
         variances = variances.clamp(min=0) + TINY
         gains = (variances + FLOOR * variances.mean()).rsqrt()
         gains /= (variances * gains.square()).mean().sqrt()
         self.matrix.copy_((axes * gains) @ axes.T)
-
-
-def moments_of(features: Tensor) -> dict[str, Tensor]:
-    """The statistics of `features` (..., width) that `TargetWhitener.update` takes."""
-    rows = features.flatten(0, -2)
-    with torch.autocast(rows.device.type, enabled=False):
-        return {"mean": rows.mean(dim=0), "products": rows.T @ rows / len(rows)}
