@@ -1,6 +1,7 @@
 """Each command but `train`, as a class whose fields are its arguments. It imports its work only when it runs."""
 
 from abc import ABC, abstractmethod
+from collections import ChainMap
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -126,7 +127,7 @@ class Eval(_OnViews):
     probes: list[str] | None = flag(
         None,
         "Probes to fit on the frozen features. Default: knn linear, or segment for images that have only masks.",
-        choices=[*PROBES, options.SEGMENT],
+        choices=ChainMap({options.SEGMENT: ""}, PROBES),
     )
     shots: list[str] | None = flag(
         "N", "Also fit the probes on few labels: a percentage of each class (1%%, 10%%), or N samples per class."

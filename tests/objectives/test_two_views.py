@@ -76,6 +76,12 @@ def test_whitened_targets_are_centred_and_no_direction_dominates():
     assert before[-1] / before[1] > 30 and after[-1] / after[1] < 2.5
 
 
+def test_targets_that_are_all_alike_stay_finite():
+    rows, whitener = torch.randn(1, 768, generator=torch.manual_seed(0)).expand(8, -1), TargetWhitener(768)
+    whitener.update(whitener(rows)[1], step=1)
+    assert whitener(rows + 0.01)[0].isfinite().all()
+
+
 def test_a_whitened_export_is_a_stock_model_and_goes_on_with_two_views(photos, tmp_path):
     first = train_tiny(photos, tmp_path / "first", TWO_VIEWS | {"model.whiten_features": True, "model.patch_size": 2})
     assert type(AutoModel.from_pretrained(first)).__name__ == "IJepaModel"

@@ -62,7 +62,8 @@ def test_features_are_whitened_only_with_enough_images_and_steps():
     assert planned().model.whiten_features
     assert not planned(images=100).model.whiten_features
     assert not planned(layers=[{"max_steps": 10}]).model.whiten_features
-    assert not planned(layers=[IJEPA]).model.whiten_features
+    assert planned(layers=[IJEPA]).model.whiten_features
+    assert not planned(layers=[IJEPA, {"objective.two_views": False}]).model.whiten_features
 
 
 def test_given_settings_stand_and_the_rest_fit_around_them():

@@ -23,7 +23,8 @@ from .prediction import DISTANCES
 VIEWS = 2
 MOMENTUM = 0.9  # of the targets' statistics
 FLOOR = 0.1  # a share of the mean variance that is added to each, so that directions with only noise stay weak
-TINY = 1e-8
+TINY = 1e-3  # more than the rounding error of a variance
+NEWTON_STEPS = 16
 
 
 class TwoViewIJepa(IJepa):
@@ -111,8 +112,17 @@ class TargetWhitener(nn.Module):
         self.mean.lerp_(statistics["mean"], weight)
         self.products.lerp_(statistics["products"], weight)
         covariance = self.products - self.mean.outer(self.mean)
-        variances, axes = torch.linalg.eigh(covariance.cpu().double())  # An Apple GPU has no float64.
-        variances = variances.clamp(min=0) + TINY
-        gains = (variances + FLOOR * variances.mean()).rsqrt()
-        gains /= (variances * gains.square()).mean().sqrt()
-        self.matrix.copy_((axes * gains) @ axes.T)
+        floor = FLOOR * covariance.diagonal().mean() + TINY
+        matrix = _inverse_root(covariance + floor * torch.eye(len(covariance), device=covariance.device))
+        variance = (matrix @ covariance @ matrix).diagonal().mean()
+        self.matrix.copy_(matrix * (variance.clamp(min=0) + TINY).rsqrt())
+
+
+def _inverse_root(matrix: Tensor) -> Tensor:
+    """The inverse square root of a positive definite matrix, by Newton-Schulz. A decomposition would stall a GPU."""
+    identity = torch.eye(len(matrix), device=matrix.device)
+    root, inverse = matrix / matrix.trace(), identity
+    for _ in range(NEWTON_STEPS):
+        correction = (3 * identity - inverse @ root) / 2
+        root, inverse = root @ correction, correction @ inverse
+    return inverse * matrix.trace().rsqrt()
