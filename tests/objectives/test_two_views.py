@@ -35,6 +35,12 @@ def test_small_data_gets_two_views_with_muon_and_whitening(machine):
     assert recipe.optim == "muon" and recipe.model.whiten_patches and recipe.model.whiten_features
 
 
+def test_the_option_of_its_masks_keeps_two_views():
+    objective = planned({"objective.context_ratio": 0.4}).objective
+    assert objective.two_views and objective.masks == "scattered"
+    assert [planned({"max_minutes": each}).objective.context_ratio for each in (10, 60)] == [0.25, 0.375]
+
+
 def test_large_data_and_recipes_that_choose_otherwise_keep_one_view():
     others = [{"objective.masks": "blocks"}, {"objective.mask_ratio": 0.6}, {"model.patch_size": 8}]
     recipes = [planned(machine=GPU, images=10**6), *map(planned, others)]

@@ -184,7 +184,7 @@ class IJepaSettings(MaskedSettings):
         "Pass the context tokens through the predictor's layers, as published. Otherwise the target tokens only "
         "attend to them.",
     )
-    context_ratio: float = setting(
+    context_ratio: float = auto(
         0.25,
         "With `blocks` or `scattered` masks, the largest fraction of the patches that the context may have.",
         gt=0,
@@ -217,6 +217,7 @@ class IJepaSettings(MaskedSettings):
     def _suits_two_views(self, model: ModelSettings, facts: "RunFacts") -> bool:
         """They are for small data, unless the recipe has chosen masks, targets or a grid of another kind."""
         own_keys = {"masks", "standardize_targets", "sigreg_weight"}.union(*IMAGE_MASK_OPTIONS.values())
+        own_keys -= IMAGE_MASK_OPTIONS["scattered"]
         side = model.image_size if model.is_set("image_size") else facts.survey.short_side
         is_coarse = model.is_set("patch_size") and side // model.patch_size < SMALLEST_FINE_GRID
         if any(map(self.is_set, own_keys)) or is_coarse or not model.only_attends:
@@ -235,6 +236,7 @@ class IJepaSettings(MaskedSettings):
         coarse = model.grid_size < SMALLEST_FINE_GRID
         self.resolve_masks("random" if coarse else "blocks", IMAGE_MASK_OPTIONS)
         self.fill(
+            context_ratio=0.25,
             standardize_targets=coarse,
             loss="smooth_l1",
             predictor_updates_context=self.masks != "blocks",
@@ -243,6 +245,8 @@ class IJepaSettings(MaskedSettings):
 
     def _resolve_two_views(self, model: ModelSettings, data: DataSettings, facts: "RunFacts") -> None:
         small_data.choose_views(self, model, data, facts)
+        if not self.is_set("masks") and (facts.has_gpu or facts.budget.is_long):
+            self.fill(context_ratio=0.375)  # Where steps are plenty, more patches in each gain more than more steps.
         self.resolve_masks("scattered", IMAGE_MASK_OPTIONS)
         self.fill(standardize_targets=False, loss="l2", predictor_updates_context=False)
         if self.standardize_targets or self.sigreg_weight or self.masks in ("rectangles", "reference"):
