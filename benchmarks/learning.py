@@ -24,6 +24,7 @@ SMALL = {"model.size": "micro", "per_device_train_batch_size": 128}
 METHODS: dict[str, dict[str, Any]] = {
     "default": {},
     "two_views": {"objective.name": "ijepa"},
+    "whitened": {"objective.name": "ijepa", "max_steps": 0, "model.whiten_features": True},  # and not trained
     "ijepa": SMALL
     | {
         "objective.name": "ijepa",
