@@ -196,6 +196,11 @@ class ModelSettings(MixerSettings):
         return self.can_whiten and not self.init_from and channels * self.patch_size**2 <= MAX_WHITENED_VALUES
 
 
+def input_side(model: ModelSettings, short_side: int, has_gpu: bool) -> int:
+    """The side of a vision transformer's input, before it is rounded to whole patches."""
+    return model.image_size if model.is_set("image_size") else min(short_side, 224 if has_gpu else 64)
+
+
 def nearest_divisor(number: int, wanted: float) -> int:
     divisors = (divisor for divisor in range(1, number + 1) if number % divisor == 0)
     return min(divisors, key=lambda divisor: max(divisor / wanted, wanted / divisor))

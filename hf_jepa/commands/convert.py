@@ -68,7 +68,15 @@ def _convert_ours(folder: Path, staging: Path, licence: str) -> str:
     record = RunRecord.from_checkpoint(checkpoint := files.read(folder))
     recipe = Recipe.from_layers(record.settings)
     export, objective = export_of(checkpoint, record, recipe), recipe.objective
-    export_models(export.models, staging, Progress().run_id, objective.name, readout=export.readout, data=export.data)
+    export_models(
+        export.models,
+        staging,
+        Progress().run_id,
+        objective.name,
+        readout=export.readout,
+        data=export.data,
+        config_values=export.config_values,
+    )
     export_processor(staging, export.readout.image_size, export.data)
     text = TextTower(record.files) if objective.needs_captions else None
     if text:
@@ -170,7 +178,7 @@ def export_of(checkpoint: Checkpoint, record: RunRecord, recipe: Recipe) -> Expo
     inputs = settings.inputs(model)
     if inputs.teacher or isinstance(settings, CustomSettings) or settings.needs_labels:
         models = {"": _encoder_in(checkpoint.weights, backbone_class(model).build(model, data).model)}
-        pooling = model.own_pooling if inputs.teacher else "mean"
+        pooling, config_values = model.own_pooling if inputs.teacher else "mean", dict[str, Any]()
     else:
         machine, survey = (
             Machine.detect(torch.device("cpu"), 1),
@@ -179,9 +187,11 @@ def export_of(checkpoint: Checkpoint, record: RunRecord, recipe: Recipe) -> Expo
         text_model = TextTower(record.files) if inputs.text_model else None
         method = recipe.build(RunFacts(machine, survey, files=record.files, text_model=text_model))
         restore_weights(method.objective, checkpoint.weights)
-        models, pooling = method.objective.exports(), method.pooling
+        models, pooling, config_values = method.objective.exports(), method.pooling, dict(method.config_values)
     backbone = trained_backbone(models[""])
-    return Export(models, Readout(model.image_size, pooling, backbone.leading_tokens, backbone.patch_axes), data)
+    return Export(
+        models, Readout(model.image_size, pooling, backbone.leading_tokens, backbone.patch_axes), data, config_values
+    )
 
 
 def _encoder_in(weights: dict[str, Tensor], encoder: Any) -> Any:

@@ -27,7 +27,7 @@ RESULTS_FILE = "results.json"
 
 RUN_ID_KEY = "hf_jepa_run_id"  # in config.json: tells this run's model from another's
 OBJECTIVE_KEY = "hf_jepa_objective"  # in config.json: the method that trained it
-WHITENED_KEY = "hf_jepa_whitened"  # Its last norm holds the whitening of its features.
+TWO_VIEWS_KEY = "hf_jepa_two_views"  # I-JEPA trained it with `objective.two_views`.
 POOLING_KEY = "hf_jepa_pooling"  # in config.json: how its features were pooled when it was scored
 LABEL_TYPE_KEY = "hf_jepa_label_type"  # in config.json of a classifier that predicts tags or a number
 VERSION_KEY = "hf_jepa_version"  # in config.json: for any later migration

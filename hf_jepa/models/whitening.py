@@ -52,14 +52,9 @@ def with_white_features(encoder: JepaEncoder, unscaled: Tensor) -> JepaEncoder:
     return white
 
 
-def is_whitened(encoder: Any) -> bool:
-    """Whether `encoder` is a copy from `with_white_features`."""
-    return hasattr(encoder, "way_back")
-
-
 def unwhitened(encoder: Any, tokens: Tensor) -> Tensor:
     """Map the tokens of a `with_white_features` copy back to the original's. Other encoders' are unchanged."""
-    return F.linear(tokens, *encoder.way_back) if is_whitened(encoder) else tokens
+    return F.linear(tokens, *encoder.way_back) if hasattr(encoder, "way_back") else tokens
 
 
 def _onto_principal_axes(features: Tensor) -> Tensor:

@@ -39,6 +39,7 @@ class Method:
     pooling: str = "mean"  # of the features that are scored, which the export records
     files: Mapping[str, str] = field(default_factory=dict)  # Checkpoints keep them, so a resume needs no parent.
     tokenizer_files: Mapping[str, str] = field(default_factory=dict)  # for the export of a model that reads text
+    config_values: Mapping[str, Any] = field(default_factory=dict)  # that the export records for a later run
     for_export: Callable[[Any], Any] = lambda model: model  # a last change to a copy, which training must not see
     feature_cache: Callable[[ImageReader, RunData], FeatureCache | None] = lambda reader, data: None
 

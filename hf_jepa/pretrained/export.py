@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,8 @@ from ..hub.files import (
     RUN_ID_KEY,
     VERSION_KEY,
     WEIGHTS_FILE,
-    WHITENED_KEY,
 )
 from ..hub.usage import Readout
-from ..models.whitening import is_whitened
 from .kinds import exported_kind, trained_backbone
 from .loading import quietly
 from .model_kind import PARENT_EXTRAS, ModelKind
@@ -51,6 +49,7 @@ class Export:
     models: dict[str, Any]
     readout: Readout
     data: DataSettings
+    config_values: Mapping[str, Any] = field(default_factory=dict)  # the `Method`'s
 
     @property
     def kind(self) -> ModelKind:
@@ -69,6 +68,7 @@ def export_models(
     is_trained: bool = True,
     readout: Readout | None = None,
     data: DataSettings | None = None,
+    config_values: Mapping[str, Any] | None = None,
 ) -> None:
     """Save a run's models to `folder`: the main one as a stock class if one fits, the others as our own types.
 
@@ -81,8 +81,7 @@ def export_models(
         model = trained_backbone(model).at_size(readout.image_size)
     config, tensors = kind.export_like_parent(model, extras) if extras else kind.export(model, others, is_trained)
     config.update({RUN_ID_KEY: run_id, OBJECTIVE_KEY: objective, VERSION_KEY: __version__})
-    if is_whitened(model):
-        config.update({WHITENED_KEY: True})
+    config.update(dict(config_values or {}))
     if pooling != "mean" or hasattr(config, POOLING_KEY):
         config.update({POOLING_KEY: pooling})
     if readout and data:

@@ -9,7 +9,7 @@ from ..backbones.backbone import TrainableBackbone
 from ..common.errors import UsageError, first_line
 from ..common.settings import Settings
 from ..data.resizing import Resizing, crops_by_share
-from ..hub.files import JOINT_PROCESSOR_FILE, OBJECTIVE_KEY, PROCESSOR_FILE, VIDEO_PROCESSOR_FILE, WHITENED_KEY
+from ..hub.files import JOINT_PROCESSOR_FILE, OBJECTIVE_KEY, PROCESSOR_FILE, TWO_VIEWS_KEY, VIDEO_PROCESSOR_FILE
 from ..hub.lineage import Lineage
 from .kinds import trained_backbone
 from .loading import read_json
@@ -22,7 +22,7 @@ class Parent(ParentModels):
     name: str
     lineage: Lineage
     objective: str | None  # the `objective.name` that trained it, if hf_jepa did
-    may_be_whitened: bool  # Whitening would change the features of any other parent, on which its users rely.
+    had_two_views: bool
 
     @classmethod
     def open(cls, name: str) -> "Parent":
@@ -48,9 +48,13 @@ class Parent(ParentModels):
                 processor |= SavedModel(str(folder), config, None).processor.to_dict()
         lineage = Lineage.read(folder, kind.model_class, saved.hub_id)
         parts: dict[str, Any] = vars(models) | {"processor": processor}
-        objective = config.get(OBJECTIVE_KEY)
-        may_be_whitened = objective == "lejepa" or config.get(WHITENED_KEY, False)
-        return cls(**parts, name=name, lineage=lineage, objective=objective, may_be_whitened=may_be_whitened)
+        objective, had_two_views = config.get(OBJECTIVE_KEY), config.get(TWO_VIEWS_KEY, False)
+        return cls(**parts, name=name, lineage=lineage, objective=objective, had_two_views=had_two_views)
+
+    @property
+    def may_be_whitened(self) -> bool:
+        """Whether its own method whitens features. Any other parent's users rely on them as they are."""
+        return self.objective == "lejepa" or self.had_two_views
 
     @property
     def backbone(self) -> TrainableBackbone:

@@ -181,7 +181,7 @@ class Monitor:
         models = models | {"": self.publisher.method.for_export(models[""])}
         backbone, size = trained_backbone(models[""]), self.recipe.model.image_size
         readout = Readout(size, self.context.pooling, backbone.leading_tokens, backbone.patch_axes)
-        return Export(models, readout, self.recipe.data)
+        return Export(models, readout, self.recipe.data, self.publisher.method.config_values)
 
     def _results(self, latest: Scores) -> Results:
         """The model's `latest` scores beside all baselines. If a parent is trained further, step 0 is `start`."""

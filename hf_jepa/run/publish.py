@@ -38,7 +38,16 @@ class Publisher:
         remove_partial_folders(folder, "export")  # The run holds the lock on its folder.
         with staging_folder(folder / "export") as staging:
             run_id, name = self.trainer.progress.run_id, self.recipe.objective.name
-            export_models(export.models, staging, run_id, name, results["steps"] > 0, export.readout, export.data)
+            export_models(
+                export.models,
+                staging,
+                run_id,
+                name,
+                results["steps"] > 0,
+                export.readout,
+                export.data,
+                export.config_values,
+            )
             export_processor(staging, export.readout.image_size, export.data)
             if self.method.tokenizer_files:
                 export_tokenizer(staging, self.method.tokenizer_files, export.data.is_video)

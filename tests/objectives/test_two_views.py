@@ -1,7 +1,5 @@
 """I-JEPA's default for small data."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -17,7 +15,7 @@ from hf_jepa.objectives.jepa.two_views import TargetWhitener
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from hf_jepa.run import plan
 from hf_jepa.training.objective import Clock
-from tests.helpers import ROOT, objective_of, train_tiny
+from tests.helpers import ROOT, objective_of, run_command, train_tiny
 
 CPU, GPU = Machine("cpu", "CPU", 2, 16 * 10**9), Machine("cuda", "GPU", 8, 80 * 10**9)
 TWO_VIEWS = {"objective.two_views": True}
@@ -41,6 +39,16 @@ def test_the_option_of_its_masks_keeps_two_views():
     assert [planned({"max_minutes": each}).objective.context_ratio for each in (10, 60)] == [0.25, 0.375]
 
 
+def test_writing_out_what_the_default_uses_changes_nothing():
+    written = {"objective.masks": "scattered", "objective.sigreg_weight": 0, "objective.standardize_targets": False}
+    assert planned(written).flat() == planned().flat()
+
+
+def test_the_grid_is_judged_at_the_size_that_is_trained_on():
+    recipe = Recipe.from_layers({"objective.name": "ijepa", "model.patch_size": 16})
+    assert not plan.resolve(recipe, RunFacts(CPU, Survey(1000, 200, [0.5] * 3, [0.25] * 3))).objective.two_views
+
+
 def test_large_data_and_recipes_that_choose_otherwise_keep_one_view():
     others = [{"objective.masks": "blocks"}, {"objective.mask_ratio": 0.6}, {"model.patch_size": 8}]
     recipes = [planned(machine=GPU, images=10**6), *map(planned, others)]
@@ -49,9 +57,11 @@ def test_large_data_and_recipes_that_choose_otherwise_keep_one_view():
         assert not (recipe.objective.two_views or recipe.model.whiten_features or recipe.objective.masks == "scattered")
 
 
-@pytest.mark.parametrize("other", [{"objective.masks": "reference"}, {"objective.sigreg_weight": 0.1}])
+@pytest.mark.parametrize(
+    "other", [{"objective.masks": "reference"}, {"objective.sigreg_weight": 0.1}, {"objective.context_ratio": 0.8}]
+)
 def test_what_two_views_would_ignore_is_refused(other):
-    with pytest.raises(UsageError, match="two_views"):
+    with pytest.raises(UsageError, match=r"two_views|context_ratio"):
         planned(TWO_VIEWS | other)
 
 
@@ -88,10 +98,12 @@ def test_targets_that_are_all_alike_stay_finite():
     assert whitener(rows + 0.01)[0].isfinite().all()
 
 
-def test_a_whitened_export_is_a_stock_model_and_goes_on_with_two_views(photos, tmp_path):
-    first = train_tiny(photos, tmp_path / "first", TWO_VIEWS | {"model.whiten_features": True, "model.patch_size": 2})
-    assert type(AutoModel.from_pretrained(first)).__name__ == "IJepaModel"
-    settings = {"objective.name": None, "model.init_from": first, "model.patch_size": None}
-    second = train_tiny(photos, tmp_path / "second", settings)
-    assert read_recipe_file(second / "recipe.yaml")["objective.two_views"] in (True, "true")
-    assert json.loads((second / "results.json").read_text())["steps"] == 4
+@pytest.mark.parametrize("is_whitened", [False, True])
+def test_an_export_is_a_stock_model_and_goes_on_with_two_views(is_whitened, photos, tmp_path):
+    run = train_tiny(photos, tmp_path / "0", TWO_VIEWS | {"model.whiten_features": is_whitened})
+    assert type(AutoModel.from_pretrained(run)).__name__ == "IJepaModel"
+    assert "two views" in (run / "README.md").read_text() and "whole image" not in (run / "README.md").read_text()
+    assert run_command("convert", run / "checkpoint-4", tmp_path / "converted").returncode == 0
+    for number, parent in enumerate([tmp_path / "converted", run, tmp_path / "2"], start=1):
+        later = train_tiny(photos, tmp_path / str(number), {"objective.name": None, "model.init_from": parent})
+        assert Recipe.from_layers(read_recipe_file(later / "recipe.yaml")).objective.two_views

@@ -4,7 +4,7 @@ import math
 
 from ...common.errors import UsageError
 from ...data.survey import Survey
-from ..settings import IMAGE_KEYS, MAX_WHITENED_VALUES, SIZES, ModelSettings, check_heads, nearest_divisor
+from ..settings import IMAGE_KEYS, MAX_WHITENED_VALUES, SIZES, ModelSettings, check_heads, input_side, nearest_divisor
 
 
 def resolve_time(model: ModelSettings, survey: Survey, has_gpu: bool) -> None:
@@ -28,7 +28,7 @@ def resolve_time(model: ModelSettings, survey: Survey, has_gpu: bool) -> None:
 
 def resolve_shape(model: ModelSettings, survey: Survey, has_gpu: bool, cpu_grid: int) -> None:
     """Choose the resolution, the patch size, the width and the depth."""
-    side = model.image_size if model.is_set("image_size") else min(survey.short_side, 224 if has_gpu else 64)
+    side = input_side(model, survey.short_side, has_gpu)
     patch = 16 if side >= 112 else max(1, round(side / (8 if has_gpu else cpu_grid)))
     if model.is_set("image_size"):
         model.fill(patch_size=nearest_divisor(side, patch))

@@ -10,16 +10,18 @@ So a subclass fills in its own choices before it calls its base.
 import math
 from abc import abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from ...backbones.mixer_settings import MIXER_KEYS
-from ...backbones.settings import ModelSettings, check_heads, nearest_divisor
+from ...backbones.settings import ModelSettings, check_heads, input_side, nearest_divisor
 from ...common.errors import UsageError
 from ...common.settings import PositiveRange, ShareRange, auto, listed, setting
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.settings import DataSettings
+from ...hub.files import TWO_VIEWS_KEY
 from ...training.settings import TrainingSettings
 from ..settings import NEW_HEAD_LR_FACTOR, CpuDefaults, HeadSettings, SigRegSettings
 from ..shared import small_data
@@ -165,10 +167,6 @@ class MaskedSettings(AugmentationSettings, HeadSettings, SigRegSettings):
 
 class IJepaSettings(MaskedSettings):
     title = "I-JEPA"
-    summary = (
-        "In [I-JEPA](https://arxiv.org/abs/2301.08243) an encoder sees part of an image, and a predictor "
-        "regresses what a moving average of that encoder, given the whole image, outputs for the hidden rest."
-    )
 
     name: Literal["ijepa"] = setting("ijepa", "The training method.")
     two_views: bool = auto(
@@ -200,11 +198,25 @@ class IJepaSettings(MaskedSettings):
     )
 
     @property
+    def summary(self) -> str:  # type: ignore[override]
+        start = "In [I-JEPA](https://arxiv.org/abs/2301.08243) an encoder sees part of an image, and a predictor "
+        if not self.two_views:
+            return start + (
+                "regresses what a moving average of that encoder, given the whole image, outputs for the hidden rest."
+            )
+        return start + (
+            "regresses what a moving average of that encoder outputs for hidden patches. Unlike in the paper, that "
+            "average saw only those patches, and each of two views also predicted the other's whitened mean feature."
+        )
+
+    @property
     def cpu(self) -> CpuDefaults:  # type: ignore[override]
         return CpuDefaults(grid=8) if self.two_views else CpuDefaults()
 
     def tokens_per_sample(self, model: ModelSettings) -> int:
-        return (2 if self.two_views and self.masks != "scattered" else 1) * super().tokens_per_sample(model)
+        # Two views with `scattered` masks have no more tokens between them than one with other masks.
+        views = 2 if self.two_views and self.masks != "scattered" else 1
+        return views * super().tokens_per_sample(model)
 
     def defaults(self, training: TrainingSettings, model: ModelSettings, facts: "RunFacts") -> None:
         super().defaults(training, model, facts)
@@ -216,14 +228,16 @@ class IJepaSettings(MaskedSettings):
 
     def _suits_two_views(self, model: ModelSettings, facts: "RunFacts") -> bool:
         """They are for small data, unless the recipe has chosen masks, targets or a grid of another kind."""
-        own_keys = {"masks", "standardize_targets", "sigreg_weight"}.union(*IMAGE_MASK_OPTIONS.values())
-        own_keys -= IMAGE_MASK_OPTIONS["scattered"]
-        side = model.image_size if model.is_set("image_size") else facts.survey.short_side
-        is_coarse = model.is_set("patch_size") and side // model.patch_size < SMALLEST_FINE_GRID
-        if any(map(self.is_set, own_keys)) or is_coarse or not model.only_attends:
+        has_other_masks = self.is_set("masks") and self.masks != "scattered"
+        other_options = self.changed(set().union(*IMAGE_MASK_OPTIONS.values()) - IMAGE_MASK_OPTIONS["scattered"])
+        has_other_targets = self.sigreg_weight > 0 or (self.is_set("standardize_targets") and self.standardize_targets)
+        if has_other_masks or other_options or has_other_targets or not model.only_attends:
+            return False
+        side = input_side(model, facts.survey.short_side, facts.has_gpu)
+        if model.is_set("patch_size") and side // model.patch_size < SMALLEST_FINE_GRID and not model.init_from:
             return False
         if model.init_from:
-            return bool(facts.parent and facts.parent.may_be_whitened)
+            return bool(facts.parent and facts.parent.had_two_views)
         return not facts.has_gpu or (facts.survey.images or math.inf) <= MOST_IMAGES_FOR_TWO_VIEWS
 
     def inherit_predictor(self, parent: "Parent") -> None:
@@ -235,6 +249,10 @@ class IJepaSettings(MaskedSettings):
             self._resolve_two_views(model, data, facts)
         coarse = model.grid_size < SMALLEST_FINE_GRID
         self.resolve_masks("random" if coarse else "blocks", IMAGE_MASK_OPTIONS)
+        if self.masks == "scattered" and self.context_ratio > 0.5:
+            raise UsageError(
+                "`scattered` masks predict as many patches as they see. Lower objective.context_ratio to 0.5."
+            )
         self.fill(
             context_ratio=0.25,
             standardize_targets=coarse,
@@ -245,7 +263,7 @@ class IJepaSettings(MaskedSettings):
 
     def _resolve_two_views(self, model: ModelSettings, data: DataSettings, facts: "RunFacts") -> None:
         small_data.choose_views(self, model, data, facts)
-        if not self.is_set("masks") and (facts.has_gpu or facts.budget.is_long):
+        if (self.masks == "scattered" or not self.is_set("masks")) and (facts.has_gpu or facts.budget.is_long):
             self.fill(context_ratio=0.375)  # Where steps are plenty, more patches in each gain more than more steps.
         self.resolve_masks("scattered", IMAGE_MASK_OPTIONS)
         self.fill(standardize_targets=False, loss="l2", predictor_updates_context=False)
@@ -254,6 +272,12 @@ class IJepaSettings(MaskedSettings):
                 "objective.two_views whitens its targets and predicts them all at once. It cannot go with "
                 "objective.standardize_targets, objective.sigreg_weight, or `rectangles` or `reference` masks."
             )
+
+    def build(
+        self, training: TrainingSettings, model: ModelSettings, data: DataSettings, facts: "RunFacts"
+    ) -> "Method":
+        method = super().build(training, model, data, facts)
+        return replace(method, config_values={TWO_VIEWS_KEY: True}) if self.two_views else method
 
     def objective_class(self) -> Any:
         from .ijepa import IJepa
