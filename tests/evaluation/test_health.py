@@ -63,7 +63,7 @@ def test_a_run_that_is_made_to_collapse_says_so(tmp_path, capsys, whitened):
             eval_steps=50,
             data={"knn_bank_size": 300, "knn_query_size": 200},
             model={"whiten_features": whitened},
-            objective={"name": "ijepa", "standardize_targets": False},  # which resists a collapse
+            objective={"name": "ijepa", "two_views": False, "standardize_targets": False},  # Both resist a collapse.
             **no_teacher,
         )
     )
