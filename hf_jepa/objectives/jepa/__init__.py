@@ -171,7 +171,7 @@ class IJepaSettings(MaskedSettings):
     name: Literal["ijepa"] = setting("ijepa", "The training method.")
     two_views: bool = auto(
         False,
-        "Take two views of each image, whiten the targets, and also predict each view's mean feature from the other. "
+        "Take two views of each image, and also predict each view's whitened mean feature from the other. "
         "Off in the published method.",
     )
     masks: MaskName = auto(
@@ -269,7 +269,7 @@ class IJepaSettings(MaskedSettings):
         self.fill(standardize_targets=False, loss="l2", predictor_updates_context=False)
         if self.standardize_targets or self.sigreg_weight or self.masks in ("rectangles", "reference"):
             raise UsageError(
-                "objective.two_views whitens its targets and predicts them all at once. It cannot go with "
+                "objective.two_views whitens a summary of its targets, which are one block. It cannot go with "
                 "objective.standardize_targets, objective.sigreg_weight, or `rectangles` or `reference` masks."
             )
 
