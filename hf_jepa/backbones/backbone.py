@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from ..common.errors import UsageError
 from ..data.settings import DataSettings
 from ..data.survey import Survey
+from ..models.time_pooling import by_frame
 from .settings import ModelSettings
 
 JOINED_LAYERS = 4  # the number of layers that the pooling `last4` concatenates
@@ -44,10 +45,11 @@ class Backbone:
         Poolings that are joined, as in "cls+dense", share one pass, and give their vectors as (batch, count, width).
         """
         output = self.model(pixel_values=pixel_values, **self.options(pixel_values, pooling))
-        parts = [self.pool(output, pixel_values, name) for name in pooling.split("+")]
-        if len(parts) == 1:
-            return parts[0]
-        return torch.cat([part.reshape(len(part), -1, part.shape[-1]) for part in parts], dim=1)
+        return side_by_side([self.pool(output, pixel_values, name) for name in pooling.split("+")])
+
+    def steps(self, clips: Tensor, pooling: str = "mean") -> Tensor:
+        """Return the `features` of `clips` at each moment, as (batch, steps, ...). An image model reads every frame."""
+        return by_frame(lambda frames: self.features(frames, pooling), clips)
 
     def pool(self, output: Any, pixel_values: Tensor, pooling: str) -> Tensor:
         """Take the features of one pooling from the model's `output` for `pixel_values`."""
@@ -118,6 +120,13 @@ class Backbone:
         while rows * columns > states.shape[1] and rows > 1:  # a hierarchy that merges patches, such as Swin
             rows, columns = (rows + 1) // 2, (columns + 1) // 2
         return states[:, -rows * columns :].unflatten(1, (rows, columns))
+
+
+def side_by_side(poolings: list[Tensor]) -> Tensor:
+    """Join the features of several poolings as (batch, count, width). Those of one are left as they are."""
+    if len(poolings) == 1:
+        return poolings[0]
+    return torch.cat([part.reshape(len(part), -1, part.shape[-1]) for part in poolings], dim=1)
 
 
 class MaskedAutoencoder(Backbone):

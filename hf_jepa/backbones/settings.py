@@ -8,6 +8,7 @@ from pydantic import BeforeValidator
 
 from ..common.errors import UsageError, did_you_mean
 from ..common.settings import auto, setting
+from ..data.settings import DataSettings
 from .mixer_settings import MIXER_KEYS, MixerSettings
 
 SizeName = Literal["nano", "micro", "tiny", "small", "base", "large", "huge", "giant"]
@@ -15,13 +16,17 @@ Architecture = Literal["jepa", "vit", "dinov2", "clip", "dinov3", "siglip", "res
 # Neither of these is free text. They cannot name a path, so cards and checkpoints may publish them.
 TimmName = NewType("TimmName", str)
 ConfigJson = NewType("ConfigJson", str)
+TimePooling = Literal["both", "motion", "mean"]
+TIME_POOLINGS: tuple[str, ...] = get_args(TimePooling)
 TIMM_PREFIX = "timm/"
 VIT_KEYS = (  # besides `IMAGE_KEYS` and `VIDEO_KEYS`, those that only our own vision transformer has
     *("num_attention_heads", "intermediate_size", "initializer_range", "patch_initializer_range"),
     *("scale_init_by_depth", "num_register_tokens", "gated_mlp", "hidden_act", "layer_norm_eps"),
     *("learned_positions", "hidden_dropout_prob", *MIXER_KEYS),
 )
-VIDEO_KEYS = ("num_frames", "tubelet_size", "positions", "factorized")
+VIDEO_MODEL_KEYS = ("tubelet_size", "positions", "factorized")
+VIDEO_KEYS = ("num_frames", *VIDEO_MODEL_KEYS, "frame_by_frame", "time_pooling")
+FRAMES_OF_A_CLIP, LONGEST_CLIP_SECONDS = 8, 8.0  # for an image model, which has no pace of its own
 IMAGE_KEYS = ("whiten_patches", "whiten_features")
 MAX_WHITENED_VALUES = 2048  # per patch; the cost of whitening grows with the cube of this
 
@@ -151,6 +156,14 @@ class ModelSettings(MixerSettings):
     factorized: bool = auto(
         False, "Factorise attention for video: separate blocks attend within each frame and across time."
     )
+    frame_by_frame: bool = auto(
+        False,
+        "Whether the encoder is an image model that reads each frame of a video. The objective and parent decide.",
+    )
+    time_pooling: TimePooling = auto(
+        "mean",
+        "How a clip's features become one vector: their `mean`, their `motion` about it, in order, or `both`.",
+    )
 
     @property
     def has_given_shape(self) -> bool:
@@ -160,8 +173,8 @@ class ModelSettings(MixerSettings):
 
     @property
     def grid(self) -> tuple[int, int, int]:
-        """The shape of the token grid: (time steps, rows, columns)."""
-        return self.num_frames // self.tubelet_size, self.grid_size, self.grid_size
+        """The shape of the token grid: (time steps, rows, columns). An image model's is that of one frame."""
+        return 1 if self.frame_by_frame else self.num_frames // self.tubelet_size, self.grid_size, self.grid_size
 
     @property
     def cells(self) -> int:
@@ -191,6 +204,9 @@ class ModelSettings(MixerSettings):
     def can_whiten(self) -> bool:
         """Whether whitening fits into the weights. It takes a ViT with no rotary positions or attention pool."""
         return self.architecture in ("jepa", "vit", "dinov2", "clip")
+
+    def is_video_model(self, data: DataSettings) -> bool:
+        return data.is_video and not self.frame_by_frame
 
     def can_whiten_patches(self, channels: int) -> bool:
         return self.can_whiten and not self.init_from and channels * self.patch_size**2 <= MAX_WHITENED_VALUES

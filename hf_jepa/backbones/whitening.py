@@ -16,6 +16,7 @@ from ..models.whitening import patch_whitener, unscaled_features, with_white_fea
 MIN_IMAGES, IMAGES_PER_CHANNEL = 1024, 4
 MAX_PATCHES = 32_768
 IMAGES_AT_ONCE = 32
+MAX_CLIPS = 64
 
 
 class WhiteningSample:
@@ -23,6 +24,8 @@ class WhiteningSample:
 
     def __init__(self, images: SampleTable, reader: ImageReader, width: int) -> None:
         self.wanted = max(MIN_IMAGES, IMAGES_PER_CHANNEL * width)
+        if reader.settings.is_video:  # Only patches are whitened, and a clip has many.
+            self.wanted = MAX_CLIPS
         self.images, self.reader = images, reader
         self.normalize = Normalize(reader.settings.image_mean, reader.settings.image_std)
         self._views: list[Tensor] = []
@@ -31,7 +34,7 @@ class WhiteningSample:
         """Estimate the patch whitening, and set it in the objective's encoder and in its EMA copy."""
         embeddings: list[Any] = [part for part in objective.modules() if isinstance(part, Embeddings)]
         cells = embeddings[0].position_embeddings.shape[1]
-        views = torch.stack(self.views()[: max(1, MAX_PATCHES // cells)])
+        views = torch.stack(self.views()[: max(1, MAX_PATCHES // cells)]).flatten(0, -4)
         whitener = patch_whitener(embeddings[0].patches_of(self.normalize(views)).flatten(0, 2))
         for each in embeddings:
             each.whitener.copy_(whitener)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from ..backbones.settings import TIME_POOLINGS
 from ..commands import options
 from ..common.errors import UsageError, did_you_mean
 from ..evaluation.probes import PROBES
@@ -18,6 +19,11 @@ POOLING = (
     "which is {}the pooling that the model's export records, or else mean."
 )
 VECTOR_POOLINGS = [pooling for pooling in options.POOLINGS if pooling != "dense"]
+NUM_FRAMES = "Frames per video clip. Default: the model's, or 8 for an image model."
+TIME_POOLING = (
+    "How a clip's features over time become one vector: their mean, their motion about it, or both. Default: chosen by "
+    "any labels, or else the one that the model's export records, or else both."
+)
 ANY_MODEL = "A run's output folder, or any vision encoder's folder or Hub id."
 
 
@@ -56,12 +62,13 @@ class _OnFeatures(Command):
     image_size: int | None = flag("N", "Input resolution, in pixels. Default: the model's.")
     batch_size: int | None = flag("N", "Batch size. Default: 64, or fewer for large video clips.")
     num_workers: int | None = flag("N", "Number of data loader workers. Default: 0 on a CPU, and up to 8 on a GPU.")
+    num_frames: int | None = flag("N", NUM_FRAMES)
+    time_pooling: str | None = flag(None, TIME_POOLING, choices=TIME_POOLINGS)
 
 
 @dataclass
 class _OnViews(_OnFeatures):
-    num_frames: int | None = flag("N", "Frames per video clip. Default: the model's.")
-    clips: int | None = flag("N", "Number of clips to take from each video. Default: 1.")
+    clips: int | None = flag("N", "Number of clips to take from each video. Default: as many as cover it, up to 8.")
     crops: int | None = flag("N", "Number of spatial crops of each video clip. Default: 1.")
 
 
@@ -134,7 +141,7 @@ class Eval(_OnViews):
     )
     baselines: list[str] | None = flag(
         "MODEL",
-        "Other image encoders to score on the same samples, each at its best pooling, centring and resolution. The "
+        "Other encoders to score on the same samples, each at its best pooling, centring and resolution. The "
         "model's parent joins them. Default: only the parent of an adapted model; `none` leaves that out too.",
     )
     json: str | None = flag("FILE", "Write the scores to this JSON file.")
@@ -149,7 +156,7 @@ class Eval(_OnViews):
 
 @dataclass
 class Predict(_OnFeatures):
-    """Predict a label for each image, with a classifier or from any encoder and a few labels."""
+    """Predict a label for each image or video, with a classifier or from any encoder and a few labels."""
 
     keys = options.PREDICT_FLAGS
 
@@ -163,25 +170,30 @@ class Predict(_OnFeatures):
     )
     save: str | None = flag("DIR", "Save the encoder and the fitted model as a classifier, in this new folder.")
     json: str | None = flag("FILE", "Write the cross-validated score to this JSON file.")
+    window_step: float | None = flag(
+        "SECONDS", "Label each video every SECONDS, in windows as long as the labelled clips. Adds start and end."
+    )
 
     def run(self, settings: dict[str, Any]) -> None:
         from ..commands.predict import predict
 
         found = predict(**self.arguments(settings))
         confidences = [] if found.confidences is None else [found.confidences]
+        spans = [] if found.spans is None else found.spans.T.tolist()
         if self.out is None:
-            _say_rows(list(zip(found.ids, found.labels, *confidences, strict=True)))
+            _say_rows(list(zip(found.ids, *spans, found.labels, *confidences, strict=True)))
 
 
 @dataclass
 class Search(_OnFeatures):
-    """Find the images that are most like given ones, or the near-duplicates in a set."""
+    """Find the images or videos that are most like given ones or a sentence, or the near-duplicates in a set."""
 
     keys = options.SEARCH_FLAGS
 
     data: str = positional("DATA", "Images or videos to search in, or the file that `embed` wrote for them.")
     out: str | None = flag("FILE", "CSV file to write, with query, id and similarity. Default: print the first rows.")
     like: list[str] | None = flag("FILE", "Files or folders to search for. Default: find near-duplicates.")
+    text: list[str] | None = flag("TEXT", "Sentences to search for, with a dual encoder.")
     top: int | None = flag("N", "Most matches for each query. Default: 10.")
     min_similarity: float | None = flag(
         "X", "Least cosine similarity of a match. Default: any, or 0.98 for near-duplicates."
@@ -197,12 +209,12 @@ class Search(_OnFeatures):
 
 @dataclass
 class Anomalies(Command):
-    """Score how odd each image is, and show where, knowing only good ones."""
+    """Score how odd each image or video is, and show where, knowing only good ones."""
 
     keys = options.ANOMALY_FLAGS
 
     model: str = positional("MODEL", ANY_MODEL)
-    data: str = positional("DATA", "Images to score.")
+    data: str = positional("DATA", "Images or videos to score.")
     out: str | None = flag("FILE", "CSV file to write, with id, score and is_anomaly. Default: print the first rows.")
     good: str | None = flag(
         "DATA", "Good images. Default: the training split of DATA, whose test split is then scored."
@@ -238,7 +250,7 @@ class Show(Command):
         nargs=2,
     )
     image_size: int | None = flag("N", "Input resolution, in pixels. Default: the model's.")
-    num_frames: int | None = flag("N", "Frames per video clip. Default: the model's.")
+    num_frames: int | None = flag("N", NUM_FRAMES)
 
     def run(self, settings: dict[str, Any]) -> None:
         from ..commands.show import show
@@ -284,15 +296,17 @@ class Generate(Command):
 
 @dataclass
 class Export(Command):
-    """Write an image encoder or classifier as an ONNX graph, which runs without Python, or as a stock backbone."""
+    """Write an encoder or classifier as an ONNX graph, which runs without Python, or as a stock backbone."""
 
-    model: str = positional("MODEL", "A run's output folder, or any image model's folder or Hub id.")
+    model: str = positional("MODEL", "A run's output folder, or any vision model's folder or Hub id.")
     out: str = positional("OUT", "A file that ends in .onnx, or a folder for model.onnx or the backbone.")
     format: str | None = flag(None, "The format to write. Default: onnx.", choices=options.EXPORT_FORMATS)
     pooling: str | None = flag(
         None, "How the output `embedding` is made, as in `hf-jepa embed`.", choices=options.EXPORT_POOLINGS
     )
     image_size: int | None = flag("N", "Input resolution, in pixels. Default: the model's.")
+    num_frames: int | None = flag("N", f"{NUM_FRAMES} With it, an image model's graph takes clips.")
+    time_pooling: str | None = flag(None, "As in `hf-jepa embed`.", choices=TIME_POOLINGS)
 
     def run(self, settings: dict[str, Any]) -> None:
         from ..commands.export import export

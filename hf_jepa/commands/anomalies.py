@@ -1,4 +1,4 @@
-"""`hf-jepa anomalies`: scores how odd each image is, knowing only good ones."""
+"""`hf-jepa anomalies`: scores how odd each image or video is, knowing only good ones."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -20,12 +20,14 @@ from ..data.groups import check_group_column, scored_groups
 from ..data.reading import ImageReader
 from ..data.segmentation_masks import MaskFormat, check_fit
 from ..data.table import Item
-from ..evaluation.dense.anomalies import CELLS, FALSE_ALARMS, Detection, PatchBank, heat_map, image_score
-from ..evaluation.dense.views import DenseSubject, Resolution, WholeImages
+from ..evaluation.dense.anomalies import CELLS, CLIP_CELLS, FALSE_ALARMS, Detection, PatchBank, heat_map, image_score
+from ..evaluation.dense.views import DenseClipSubject, DenseSubject, Resolution, WholeImages
 from ..evaluation.features.extraction import report_unreadable
 from ..evaluation.report.pictures import heat_overlay
 from ..evaluation.report.tables import SUBJECT_TITLES, markdown_table
+from ..pretrained.encoder import Encoder
 from ..pretrained.saved_model import SavedModel
+from ..pretrained.video_encoder import VideoEncoder, VideoViews
 from .anomaly_data import AnomalyData
 from .options import ANOMALY_FLAGS
 from .shared import data_settings, start
@@ -59,7 +61,7 @@ def anomalies(
 
     Without `good`, the training split of `data` is good and its test split is scored. Of labelled images, the good ones
     are those of the class `good_label`. `out` is a CSV file to write, `maps` a new folder for a heat map of each
-    image, and `json` a file for the `results`.
+    image, and `json` a file for the `results`. A video's patches hold the appearance and motion at a place.
     """
     outputs = Outputs()
     path = None if out is None else outputs.add_file(out, "--out", [".csv"])
@@ -68,16 +70,20 @@ def anomalies(
     settings = data_settings(data_options, ANOMALY_FLAGS)
     device, _ = start(None, None)
     saved = SavedModel.find(model)
-    if saved.kind.media(saved.config) != "image":
-        raise UsageError(f"Anomalies are found in images, and {saved.name} takes videos.")
-    settings.expect("image", "`anomalies`")
+    saved.expect_its_data(settings, VideoViews())
     images = AnomalyData.open(data, good, good_label, settings, outputs)
 
     encoder = saved.load_encoder(settings, device, image_size)
     scorer = _Scorer(images, encoder.prepare.reader)
     reader = scorer.read.reader
-    resolution = Resolution.of(images.good, reader, CELLS, image_size)
-    ours = DenseSubject.of_encoder(encoder, "encoder", reader.settings, resolution)
+    resolution = Resolution.of(images.good, reader, CLIP_CELLS if settings.is_video else CELLS, image_size)
+
+    def subject_of(model: Encoder, name: str) -> DenseSubject:
+        if isinstance(model, VideoEncoder):
+            return DenseClipSubject.of_video(model, name, resolution)
+        return DenseSubject.of_encoder(model, name, reader.settings, resolution)
+
+    ours = subject_of(encoder, "encoder")
     bank, detection, scored = scorer.bank(ours), Detection(), []
     threshold = bank.threshold()
     with outputs.writing_into(folder) if folder and PartialState().is_main_process else nullcontext() as staging:
@@ -85,6 +91,8 @@ def anomalies(
             scored.append((item.id, image_score(distances)))
             if staging:
                 (map_path := staging / _map_name(item)).parent.mkdir(parents=True, exist_ok=True)
+                if settings.is_video:
+                    image, distances = _oddest_moment(image, distances)
                 heat_overlay(image, heat_map(distances, tuple(image.shape[1:])), threshold).save(map_path)
     report_unreadable(scorer.read.unreadable)
 
@@ -102,8 +110,9 @@ def anomalies(
             path, ("id", "score", "is_anomaly"), ((id, f"{score:.6f}", int(score > threshold)) for id, score in scored)
         )
     if aurocs := detection.results():
-        untrained = DenseSubject.of_encoder(encoder.untrained(), "untrained", reader.settings, resolution)
-        baselines = {each.name: scorer.aurocs(each) for each in (untrained, DenseSubject.of_pixels(ours.view))}
+        untrained = subject_of(encoder.untrained(), "untrained")
+        pixels = ours.on_pixels() if isinstance(ours, DenseClipSubject) else DenseSubject.of_pixels(ours.view)
+        baselines = {each.name: scorer.aurocs(each) for each in (untrained, pixels)}
         results |= aurocs | {"baselines": baselines}
         _say_aurocs({"encoder": aurocs, **baselines}, detection, threshold)
     if json_path:
@@ -114,13 +123,14 @@ def anomalies(
 class _Scorer:
     def __init__(self, images: AnomalyData, reader: ImageReader) -> None:
         self.images, self.read = images, WholeImages(reader, len(images.good) + len(images.scored))
-        masked = [item for item in images.scored if item.mask and images.is_faulty(item) is not None]
+        is_video = reader.settings.is_video
+        masked = [item for item in images.scored if item.mask and not is_video and images.is_faulty(item) is not None]
         self.masks = MaskFormat.find(masked, reader.settings, marks_faults=True) if masked else None
         faulty = [item for item in images.scored if images.is_faulty(item)]
         self.good, self.groups = self._grouped(images.good)
         if self.masks:
             say(f"The masks are {self.masks.describe()}.")
-        if lacking := [item for item in faulty if not item.mask]:
+        if not is_video and (lacking := [item for item in faulty if not item.mask]):
             effect = "so their pixels are not scored" if self.masks else "so there is no pixel AUROC"
             say(f"Note: no mask was found for {len(lacking):,} of the {len(faulty):,} faulty images, {effect}.")
 
@@ -179,6 +189,13 @@ def _show_the_same_scenes(good: np.ndarray, groups: np.ndarray, scored: np.ndarr
     nearest = torch.cdist(new, known, compute_mode="donot_use_mm_for_euclid_dist").amin(1)
     nearest = nearest[nearest > 0]  # A good image that is also scored shows nothing.
     return len(nearest) > 0 and bool(nearest.quantile(0.25) < NEARNESS * between.median())
+
+
+def _oddest_moment(frames: Tensor, distances: Tensor) -> tuple[Tensor, Tensor]:
+    """The middle frame and the distances (rows, columns) of the oddest of a video's clips."""
+    number = int(np.argmax(list(map(image_score, distances))))
+    clip = frames.chunk(len(distances))[number]
+    return clip[len(clip) // 2], distances[number]
 
 
 def _key(image: Tensor) -> bytes:

@@ -31,7 +31,7 @@ class AnomalyData:
         cls, data: Any, good: Any, good_label: str | None, settings: DataSettings, outputs: Outputs
     ) -> "AnomalyData":
         if isinstance(good, str | os.PathLike):  # So a table beside the data is not reported as unused.
-            settings = settings.model_copy(update={"eval": os.fspath(good)})
+            settings.eval = os.fspath(good)
         source, good_label = (
             say_notes(open_with_any_labels(data, settings, outputs), uses_masks=True),
             label_name(good_label),

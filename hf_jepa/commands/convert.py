@@ -27,11 +27,12 @@ from ..models.predictor import JepaPredictor, JepaPredictorConfig
 from ..objectives.custom import CustomSettings
 from ..objectives.facts import RunFacts
 from ..pretrained.export import Export, export_models, export_processor, export_tokenizer
-from ..pretrained.kinds import exported_kind, trained_backbone
+from ..pretrained.kinds import exported_kind
 from ..pretrained.loading import load_strictly, read_restricted_pickle
 from ..pretrained.text_tower import TextTower
 from ..recipe.reference_config import REFERENCE_BEHAVIOUR
 from ..recipe.schema import Recipe
+from ..run.publish import readout_of
 from ..run.record import RunRecord
 from ..training.checkpoints import files
 from ..training.checkpoints.files import Checkpoint
@@ -68,16 +69,7 @@ def _convert_ours(folder: Path, staging: Path, licence: str) -> str:
     record = RunRecord.from_checkpoint(checkpoint := files.read(folder))
     recipe = Recipe.from_layers(record.settings)
     export, objective = export_of(checkpoint, record, recipe), recipe.objective
-    export_models(
-        export.models,
-        staging,
-        Progress().run_id,
-        objective.name,
-        readout=export.readout,
-        data=export.data,
-        config_values=export.config_values,
-    )
-    export_processor(staging, export.readout.image_size, export.data)
+    export.write(staging, Progress().run_id, objective.name)
     text = TextTower(record.files) if objective.needs_captions else None
     if text:
         export_tokenizer(
@@ -188,10 +180,7 @@ def export_of(checkpoint: Checkpoint, record: RunRecord, recipe: Recipe) -> Expo
         method = recipe.build(RunFacts(machine, survey, files=record.files, text_model=text_model))
         restore_weights(method.objective, checkpoint.weights)
         models, pooling, config_values = method.objective.exports(), method.pooling, dict(method.config_values)
-    backbone = trained_backbone(models[""])
-    return Export(
-        models, Readout(model.image_size, pooling, backbone.leading_tokens, backbone.patch_axes), data, config_values
-    )
+    return Export(models, readout_of(recipe, models[""], pooling), data, config_values)
 
 
 def _encoder_in(weights: dict[str, Tensor], encoder: Any) -> Any:

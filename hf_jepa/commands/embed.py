@@ -1,9 +1,7 @@
 """`hf-jepa embed`: one row of features for each image, video, window of a video or sentence."""
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +11,8 @@ from accelerate import PartialState
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
-from ..data.formats import UnreadableImage
-from ..data.reading import as_unreadable
 from ..data.sources.lists import read_sentences
-from ..data.sources.source import Split
-from ..data.streams import Stream
-from ..data.table import Fetched, Item, SampleTable
-from ..data.video.reading import ClipReader
+from ..data.table import SampleTable
 from ..evaluation.features.feature_files import (
     SUFFIXES,
     Columns,
@@ -29,10 +22,11 @@ from ..evaluation.features.feature_files import (
 from ..pretrained.feature_spec import FeatureSpec, sum_of_weights
 from ..pretrained.saved_model import SavedModel
 from ..pretrained.text_tower import TEXTS_AT_ONCE, embed_texts, load_tokenizer, tokenized
-from ..pretrained.video_encoder import VideoEncoder, VideoViews
+from ..pretrained.video_encoder import VideoViews
 from .frozen_model import FrozenModel, splits_to_embed
 from .options import EMBED_FLAGS
 from .shared import data_settings, open_source, start
+from .windows import expect_windows
 
 
 @dataclass(frozen=True)
@@ -52,9 +46,10 @@ def embed(
     *,
     pooling: str | None = None,
     image_size: int | None = None,
-    clips: int = 1,
+    clips: int | None = None,
     crops: int = 1,
     num_frames: int | None = None,
+    time_pooling: str | None = None,
     window_step: float | None = None,
     batch_size: int | None = None,
     num_workers: int | None = None,
@@ -63,7 +58,8 @@ def embed(
     """Compute a model's features for images or videos. Write them to `out`, or return them if `out` is None.
 
     `data` is anything that `data.train` or `train(dataset=...)` takes. `data_options` are `data.*` keys.
-    A video's row is the mean over `clips` x `crops` views; with `window_step` it has a row every so many seconds.
+    A video's row is the mean over the clips that cover it, or over `clips` x `crops` views. With `window_step` it has
+    a row every so many seconds. `time_pooling` is "both" for appearance and motion, "motion" or "mean".
     By default `pooling` is the one that the model's export records, or else the mean patch token. For a dual encoder
     it is the unit vector that is aligned with text.
     """
@@ -71,20 +67,16 @@ def embed(
     path = None if out is None else add_features_file(outputs, out)
     if path and path.suffix == ".csv" and pooling == "dense":
         raise UsageError("A CSV file holds one vector for each sample. Write dense features to .npy or .parquet.")
-    settings, video_views = data_settings(data_options, EMBED_FLAGS), VideoViews(clips, crops, num_frames)
+    settings, video_views = data_settings(data_options, EMBED_FLAGS), VideoViews(clips, crops, num_frames, time_pooling)
     frozen = FrozenModel.find(model, settings, pooling, image_size, batch_size, num_workers, video_views)
-    if window_step is not None and not (settings.is_video and clips == 1 and 0 < window_step < math.inf):
-        raise UsageError("window_step needs a video model, a time above 0, and no clips.")
-    splits, encoder = splits_to_embed(open_source(data, settings, outputs), settings), frozen.encoder
+    expect_windows(window_step, settings, clips)
+    splits = splits_to_embed(open_source(data, settings, outputs), settings)
     heads = [split if isinstance(split, SampleTable) else split.head(16) for split in splits.values()]
     labelled = any(head.labels for head in heads)
-    if isinstance(encoder, VideoEncoder) and window_step:
-        reader = encoder.prepare.reader
-        splits = {name: Stream([partial(_windows, split, reader, window_step)]) for name, split in splits.items()}
-    elif isinstance(encoder, VideoEncoder):
-        advice = " For more of it, pass --clips or --window_step." if clips == 1 else ""
-        say(f"Of each video: {encoder.describe()}.{advice}")
-
+    if window_step:
+        splits = frozen.in_windows(splits, window_step)
+    else:
+        frozen.say_how_videos_are_read()
     batches = frozen.batches(splits, labelled, bool(window_step))
     if path is None:
         return _collect(list(batches))
@@ -109,16 +101,6 @@ def write_features_file(
             write_features(batches, staging / path.name, spec)
         beside = list(map(str, files_beside(path)))
         say(f"Wrote {path}, with {' and '.join(beside)}" if beside else f"Wrote {path}")
-
-
-def _windows(split: Split, reader: ClipReader, step_seconds: float) -> Iterator[Item]:
-    for item in split.items():
-        try:
-            with as_unreadable():
-                item = item._replace(fetch=Fetched(item.fetch()))  # once, in case it is a download
-            yield from reader.windows(item, step_seconds)
-        except UnreadableImage as error:
-            yield item._replace(fetch=Fetched(error))
 
 
 def _collect(batches: list[tuple[Columns, np.ndarray]]) -> Embeddings:

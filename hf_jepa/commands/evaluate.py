@@ -55,9 +55,10 @@ def evaluate(
     prompts: Sequence[str] | str = (),
     pooling: str = "auto",
     image_size: int | None = None,
-    clips: int = 1,
+    clips: int | None = None,
     crops: int = 1,
     num_frames: int | None = None,
+    time_pooling: str | None = None,
     batch_size: int | None = None,
     num_workers: int | None = None,
     baselines: Sequence[Place] | Place | None = None,
@@ -75,9 +76,9 @@ def evaluate(
 
     `test` defaults to the test or validation split of `train`, or if it has none and few labels, to cross-validation.
     `comparisons` has a paired test against each baseline. `shots` are like "1%", or 5 for five samples per class.
-    Each video is evaluated on `clips` x `crops` views.
+    A video is read as by `embed`. Unless `time_pooling` is given, the training labels choose one for each model.
 
-    `baselines` are other image encoders, which are scored under `baselines.models` together with the model's parent.
+    `baselines` are other encoders, which are scored under `baselines.models` together with the model's parent.
     By default only an adapted model's parent is, and with an empty list none. `recommendation` says which to use.
 
     With no `train`, a dual encoder is evaluated on `test` by retrieval (`map`, `ndcg`, recall) and by `zero_shot`
@@ -94,11 +95,12 @@ def evaluate(
     if settings.changed(["holdout_seed"]) and not settings.holdout:
         raise UsageError("data.holdout_seed has no effect without data.holdout.")
     device, workers = start(batch_size, num_workers)
-    video_views = VideoViews(clips, crops, num_frames)
+    video_views = VideoViews(clips, crops, num_frames, time_pooling)
     saved = SavedModel.find(model)
     saved.expect_its_data(settings, video_views)
     asked_pooling, pooling = None if pooling == "auto" else pooling, saved.pooling(pooling)
-    others = baselines_of(saved, baselines, can_score=train is not None)
+    if train is None and baselines:
+        raise UsageError("baselines are compared by probes, so they need --train.")
     settings.expect_captions(train is None, "a probe")
     frozen = FrozenModel(saved, settings, pooling, image_size, batch_size, device, workers, video_views)
     if train is None:
@@ -112,7 +114,7 @@ def evaluate(
         raise UsageError("prompts are for zero-shot scores, which need no --train. Give --test alone.")
     else:
         places = [train] if test is None else [train, test]
-        results = _score_labels_and_masks(frozen, places, probes, amounts, asked_pooling, others, outputs)
+        results = _score_labels_and_masks(frozen, places, probes, amounts, asked_pooling, baselines, outputs)
     if "recommendation" in results:
         results["recommendation"]["command"] = predict_command(results, saved.name, _flags_for_predict(data_options))
     if json_path:
@@ -134,7 +136,7 @@ def _score_labels_and_masks(
     probes: Sequence[str],
     amounts: dict[str, float],
     asked_pooling: str | None,
-    others: list[Baseline],
+    baselines: Sequence[Place] | Place | None,
     outputs: Outputs,
 ) -> dict[str, Any]:
     """`places` are the training data and any test data."""
@@ -142,7 +144,7 @@ def _score_labels_and_masks(
     needs_labels = any(probe in PROBES for probe in probes)
     settings.label_column = settings.label_column if needs_labels else OFF
     sources = open_labelled_sources(places, settings, outputs, needs_labels, uses_masks=SEGMENT in probes)
-    splits = train_and_test(sources, settings)
+    splits, others = train_and_test(sources, settings), baselines_of(saved, baselines, settings)
     first = first_images(splits[0])
     if tuple(probes) == DEFAULT_PROBES and len(first.class_names()) < 2 and first.has("mask"):
         probes = [SEGMENT]
@@ -154,9 +156,12 @@ def _score_labels_and_masks(
     if chosen:
         _check_probes(chosen, splits, sources[0], amounts, settings)
     if SEGMENT in probes and settings.is_video:
-        raise UsageError(f"The segment probe is for images, and {saved.name} takes videos.")
+        raise UsageError("The segment probe is for images, and these are videos.")
     masked = masked_splits(splits, sources) if SEGMENT in probes else None
 
+    chooses_in_time = settings.is_video and frozen.pooling != "aligned" and not frozen.video_views.time_pooling
+    if chooses_in_time:  # The other time poolings can be had from this one.
+        frozen.pool_by(frozen.pooling, "both")
     encoder, results, low_shot = frozen.encoder, Results([], {}), dict[str, Any]()
     with features_folder() as scratch:
         if chosen:
@@ -166,7 +171,12 @@ def _score_labels_and_masks(
             )
             if stored := StoredFeatures.of(splits, extract, subjects[-1], scratch):
                 views = encoder.describe() if isinstance(encoder, VideoEncoder) else ""
-                evaluator = Probes(replace(stored, pooling="" if models else extract.pooling, views=views), chosen)
+                evaluator = Probes(
+                    replace(stored, pooling="" if models else extract.pooling, views=views),
+                    chosen,
+                    True,
+                    chooses_in_time,
+                )
                 for warning in evaluator.warnings:
                     say(f"Warning: {warning}")
                 measured, low_shot = evaluator.measure_all(subjects, models, amounts)
@@ -215,12 +225,16 @@ def _compared(
 ) -> tuple[list[Subject], list[Baseline]]:
     """The subjects that are scored as they are, with raw pixels last, and the models that are scored at their best."""
     encoder = frozen.encoder
-    subjects = [*_subjects(encoder), pixel_baseline(view_side(first_images(train), encoder.prepare.reader))]
+    time_pooling, side = frozen.video_views.time_pooling, view_side(first_images(train), encoder.prepare.reader)
+    subjects = [*_subjects(encoder), pixel_baseline(side, time_pooling or "both")]
     if not others:
         return subjects, []
-    models = [other.loaded(encoder.prepare.reader.settings, encoder.image_size, frozen.device) for other in others]
+    views = encoder.views if isinstance(encoder, VideoEncoder) else VideoViews()
+    models = [
+        other.loaded(encoder.prepare.reader.settings, encoder.image_size, frozen.device, views) for other in others
+    ]
     smallest = min(each.image_size for model in models for each in model.encoders.values())
-    ours = Baseline.of(frozen.saved, encoder, asked_pooling, 0 if frozen.image_size else smallest)
+    ours = Baseline.of(frozen.saved, encoder, asked_pooling, time_pooling, 0 if frozen.image_size else smallest)
     return subjects[1:], [ours, *models]
 
 
@@ -297,22 +311,18 @@ def _captioned_split(test: Any, settings: DataSettings, outputs: Outputs) -> tup
     return images, candidates
 
 
-def baselines_of(model: SavedModel, asked: Sequence[Place] | Place | None, can_score: bool) -> list[Baseline]:
+def baselines_of(model: SavedModel, asked: Sequence[Place] | Place | None, data: DataSettings) -> list[Baseline]:
     """Find the baselines that were `asked` for, with the parent. If none were, only an adapted model's parent."""
     names = [os.fspath(name) for name in ([asked] if isinstance(asked, str | os.PathLike) else asked or ())]
-    if not can_score or model.kind.media(model.config) != "image":
-        if names:
-            raise UsageError("baselines are compared by probes on images, so they need an image model and --train.")
-        return []
     objective = OBJECTIVES.get(model.config.get(OBJECTIVE_KEY, ""))
     wants_parent = bool(names) or (asked is None and objective is not None and objective.fits_to_parent)
     parent = _parent_name(model) if wants_parent and model.kind.is_our_export(model.config) else None
     try:
-        find_baselines([], parent)
+        find_baselines([], parent, None, data)
     except UsageError as error:
         say(f"Warning: the parent is not scored. {error}")
         parent = None
-    return find_baselines(names, parent)
+    return find_baselines(names, parent, None, data)
 
 
 def _parent_name(model: SavedModel) -> str | None:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 import torch
 
+from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Place
 from ..data.formats import UnreadableFiles
@@ -20,9 +21,10 @@ from ..evaluation.features.feature_files import Columns
 from ..pretrained.encoder import Encoder
 from ..pretrained.feature_spec import FeatureSpec
 from ..pretrained.saved_model import SavedModel
-from ..pretrained.video_encoder import VideoViews
+from ..pretrained.video_encoder import VideoEncoder, VideoViews
 from .options import POOLINGS
 from .shared import start
+from .windows import in_windows
 
 
 @dataclass
@@ -47,7 +49,7 @@ class FrozenModel:
         num_workers: int | None,
         video_views: VideoViews | None = None,
     ) -> "FrozenModel":
-        """Check the options, and tell `settings` which media the model takes. The weights are loaded when needed."""
+        """Check the options, and tell `settings` if the data must be videos. The weights are loaded when needed."""
         if pooling not in (*POOLINGS, None):
             raise UsageError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}.")
         device, workers = start(batch_size, num_workers)
@@ -68,6 +70,26 @@ class FrozenModel:
     def extractor_of(self, subject: Subject, encoder: Encoder) -> Extractor:
         size = self.batch_size or encoder.batch_size
         return Extractor(encoder.prepare.reader, [subject], self.pooling, size, self.workers)
+
+    def say_how_videos_are_read(self) -> None:
+        if isinstance(encoder := self.encoder, VideoEncoder):
+            say(f"Of each video: {encoder.describe()}. For a row every so many seconds, pass --window_step.")
+
+    def in_windows(
+        self, splits: dict[str, Split], step_seconds: float, seconds: float | None = None
+    ) -> dict[str, Split]:
+        """Unless `seconds` is given, a window lasts as long as a video model's clip, or for an image model a step."""
+        encoder = self.encoder
+        assert isinstance(encoder, VideoEncoder)
+        seconds = seconds or (None if encoder.backbone.is_video else step_seconds)
+        return in_windows(splits, encoder.prepare.reader, step_seconds, seconds)
+
+    def pool_by(self, pooling: str, time_pooling: str | None) -> None:
+        """Take features in another form from now on."""
+        self.pooling = pooling
+        if time_pooling and isinstance(self.encoder, VideoEncoder):
+            self.encoder = replace(self.encoder, time_pooling=time_pooling)
+        self.extractor = self.extractor_of(Subject.of(self.encoder), self.encoder)
 
     def spec(self) -> FeatureSpec:
         return FeatureSpec.of(self.encoder, self.pooling)

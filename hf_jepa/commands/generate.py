@@ -22,7 +22,6 @@ from ..evaluation.generation.sampling import gather_in_order, generated, own_bat
 from ..evaluation.report.pictures import to_picture
 from ..pretrained.encoder import Encoder
 from ..pretrained.saved_model import SavedModel
-from ..pretrained.video_encoder import VideoViews
 from .options import IMAGE_READING_FLAGS
 from .shared import data_settings, open_source, start
 
@@ -55,7 +54,7 @@ def generate(
     """
     settings = data_settings(data_options, IMAGE_READING_FLAGS)
     saved = SavedModel.find(model)
-    saved.expect_its_data(settings, VideoViews())
+    settings.expect("image", "`generate`")
     if not saved.kind.generates:
         raise UsageError(f"Generating needs a model that --objective.name prior has trained, and {saved.name} is none.")
     if real is None and (feature_network or save_statistics or data_options):

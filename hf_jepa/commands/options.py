@@ -16,6 +16,7 @@ _READING_KEYS = (
     "root",
     "mask_name",
     "spans",
+    "media",
     "streaming",
     "shrink_to",
     "max_pixels",
@@ -23,7 +24,7 @@ _READING_KEYS = (
     *VIDEO_KEYS,
 )
 READING_FLAGS = tuple(f"data.{key}" for key in _READING_KEYS)
-IMAGE_READING_FLAGS = tuple(f"data.{key}" for key in _READING_KEYS if key not in VIDEO_KEYS)
+IMAGE_READING_FLAGS = tuple(f"data.{key}" for key in _READING_KEYS if key not in (*VIDEO_KEYS, "media"))
 SHOW_FLAGS = ("data.frame_rate", "data.frame_stride", "data.folder_frame_rate")
 _BAND_FLAGS = ("data.bands", "data.intensity_window")
 EMBED_FLAGS = (*READING_FLAGS, *_BAND_FLAGS, "data.caption_column")
@@ -33,6 +34,6 @@ SEARCH_FLAGS = tuple(flag for flag in (*READING_FLAGS, *_BAND_FLAGS) if flag != 
 PREDICT_FLAGS = (*READING_FLAGS, *_BAND_FLAGS, "data.label_type", "data.group_column")
 ANOMALY_FLAGS = tuple(
     flag
-    for flag in (*IMAGE_READING_FLAGS, *_BAND_FLAGS, "data.ignore_index", "data.group_column")
-    if flag not in ("data.spans", "data.streaming", "data.shrink_to")
+    for flag in (*READING_FLAGS, *_BAND_FLAGS, "data.ignore_index", "data.group_column")
+    if flag not in ("data.streaming", "data.shrink_to")
 )

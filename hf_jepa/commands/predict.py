@@ -1,9 +1,9 @@
 """`hf-jepa predict`: a label for each sample, from a classifier or from a frozen encoder and a few labels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,14 +31,19 @@ from ..evaluation.probes.evaluator import Probes
 from ..evaluation.probes.linear import LinearFit, fit_linear
 from ..evaluation.probes.probe import probes_named
 from ..evaluation.report.tables import recall_lines
+from ..hub.files import WINDOW_KEY
 from ..hub.privacy import without_local_names
-from ..hub.usage import POOLING_WORDS
+from ..hub.usage import POOLING_WORDS, TIME_POOLING_WORDS
+from ..models.time_pooling import by_frame
 from ..pretrained.heads import targets_of
+from ..pretrained.video_encoder import VideoEncoder, VideoViews
 from .frozen_model import FrozenModel, splits_to_embed
 from .labelled_data import check_labels, first_images, open_labelled_sources
 from .options import PREDICT_FLAGS
 from .saved_classifier import NewClassifier
+from .saved_video_classifier import NewVideoClassifier
 from .shared import data_settings, features_folder, open_source, sample_name
+from .windows import expect_windows, usual_seconds
 
 TAG_SEPARATOR, NO_TAGS = ";", "[]"
 
@@ -51,6 +56,16 @@ class Predictions:
     labels: list[Any]
     confidences: np.ndarray | None  # the chance that a label is right, or that all its tags are; None for numbers
     expected: dict[str, Any]  # with `train`, the cross-validated score: its `metric`, the value and its `interval`
+    spans: np.ndarray | None = None  # with `window_step`, (rows, 2): the seconds at which each window starts and ends
+
+
+class Head(NamedTuple):
+    """What turns the extracted features into predictions."""
+
+    targets: Targets
+    outputs: Callable[[Tensor], Tensor]
+    expected: dict[str, Any]
+    seconds: float | None  # the usual length of the clips that it was fitted to, if known
 
 
 def predict(
@@ -63,6 +78,9 @@ def predict(
     json: Place | None = None,
     pooling: str | None = None,
     image_size: int | None = None,
+    num_frames: int | None = None,
+    time_pooling: str | None = None,
+    window_step: float | None = None,
     batch_size: int | None = None,
     num_workers: int | None = None,
     **data_options: Any,
@@ -70,7 +88,8 @@ def predict(
     """Predict a label for each sample of `data`. `out` is a CSV file to write, and `json` one for the score.
 
     With `train`, a linear model is fitted to the labels there, on the features of any frozen encoder, and `save` is a
-    folder in which to keep the two as a transformers classifier. Without `train`, `model` must be an image classifier.
+    folder in which to keep the two as a transformers classifier. Without `train`, `model` must be a classifier.
+    With `window_step`, a video gets a label every so many seconds, for a window as long as the labelled clips.
     """
     if pooling == "dense":
         raise UsageError("A prediction needs one vector for each sample, so it cannot take the pooling `dense`.")
@@ -78,61 +97,73 @@ def predict(
     path = None if out is None else outputs.add_file(out, "--out", [".csv"])
     folder = None if save is None else outputs.add_folder(save, "--save")
     json_path = None if json is None else outputs.add_scores(json)
-    frozen = FrozenModel.find(model, settings, pooling, image_size, batch_size, num_workers)
+    views = VideoViews(num_frames=num_frames, time_pooling=time_pooling)
+    frozen = FrozenModel.find(model, settings, pooling, image_size, batch_size, num_workers, views)
+    expect_windows(window_step, settings)
     if train is None:
         _check_classifier(frozen, save, pooling)
+    elif folder and not frozen.saved.kind.can_be_parent:
+        raise UsageError(f"--save needs a model that a run can start from, and {frozen.saved.name} is none.")
     unlabelled = settings.model_copy(update={"label_column": OFF})
     splits = splits_to_embed(open_source(data, unlabelled, outputs), settings)
-
-    head: Callable[[Tensor], Tensor]
-    expected: dict[str, Any]
+    settings.expect(unlabelled.media, "this command")
     if train is None:
-        targets, head, expected = _use_classifier(frozen), torch.clone, {}
+        head = Head(_use_classifier(frozen), torch.clone, {}, frozen.saved.config.get(WINDOW_KEY))
     else:
-        classifier = None if folder is None else NewClassifier.plan(frozen, outputs, folder, pooling in (None, "auto"))
-        labelled = _labelled_split(train, frozen, outputs)
-        if classifier:
-            classifier.match()
-        targets, layer, expected = _fit(labelled, frozen, may_choose=pooling in (None, "auto") and not classifier)
-        head = layer
-        if classifier and PartialState().is_main_process:
-            classifier.write(targets, layer, " ".join(_in_words(without_local_names(expected))))
-
-    ids, labels, confidences = list[str | int](), list[Any](), list[float]()
-    for columns, features in frozen.batches(splits):
-        ids += (sample_name(dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True))
-        own_labels, own_confidences = _decide(head(torch.from_numpy(features).double()), targets)
-        labels += own_labels
-        confidences += own_confidences
-    predictions = Predictions(ids, labels, np.array(confidences) if confidences else None, expected)
+        head = _fit_and_save(train, frozen, outputs, folder, may_change_pooling=pooling in (None, "auto"))
+    if window_step:
+        splits = frozen.in_windows(splits, window_step, head.seconds)
+    else:
+        frozen.say_how_videos_are_read()
+    predictions = _predictions(frozen, splits, head, are_windows=bool(window_step))
     if path:
         _write(outputs, path, predictions)
     if json_path:
-        outputs.write_json(json_path, expected)
+        outputs.write_json(json_path, head.expected)
     return predictions
+
+
+def _predictions(frozen: FrozenModel, splits: dict[str, Split], head: Head, are_windows: bool) -> Predictions:
+    ids, labels, confidences, spans = list[str | int](), list[Any](), list[float](), list[tuple[float, float]]()
+    for columns, features in frozen.batches(splits, are_windows=are_windows):
+        if are_windows:
+            spans += zip(columns.pop("start"), columns.pop("end"), strict=True)
+        ids += (sample_name(dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True))
+        own_labels, own_confidences = _decide(head.outputs(torch.from_numpy(features).double()), head.targets)
+        labels += own_labels
+        confidences += own_confidences
+    known = np.array(confidences) if confidences else None
+    return Predictions(ids, labels, known, head.expected, np.array(spans) if spans else None)
 
 
 def _check_classifier(frozen: FrozenModel, save: Place | None, pooling: str | None) -> None:
     saved = frozen.saved
     if not saved.kind.is_classifier(saved.config):
-        raise UsageError(f"{saved.name} is no image classifier. Give labelled samples to learn from as --train.")
-    if save is not None or pooling not in (None, "auto"):
-        raise UsageError("--save and --pooling are for a model that is fitted to --train.")
+        raise UsageError(f"{saved.name} is no classifier. Give labelled samples to learn from as --train.")
+    if save is not None or pooling not in (None, "auto") or frozen.video_views.time_pooling:
+        raise UsageError("--save, --pooling and --time_pooling are for a model that is fitted to --train.")
     if unused := frozen.settings.changed(("label_column", "label_type", "group_column")):
         raise UsageError(f"data.{unused[0]} is for the labels in --train. Leave it out.")
 
 
 def _use_classifier(frozen: FrozenModel) -> Targets:
     """Make `frozen` extract the logits of its classifier."""
-    encoder, classifier = frozen.saved.load_whole(frozen.image_size, frozen.settings)
+    encoder, classifier = frozen.saved.load_whole(frozen.image_size, frozen.settings, frozen.video_views)
     if frozen.device.type == "cpu":
         use_fast_linears(classifier)
     classifier.to(frozen.device)
 
-    @torch.no_grad()
-    def logits(pixel_values: Tensor, pooling: str) -> Tensor:
+    def of_images(pixel_values: Tensor) -> Tensor:
         return classifier(pixel_values.to(frozen.device), **encoder.backbone.options(pixel_values, "mean")).logits
 
+    def of_clips(clips: Tensor) -> Tensor:
+        return classifier(clips).logits if frozen.saved.takes_only_videos else by_frame(of_images, clips).mean(dim=1)
+
+    @torch.no_grad()
+    def logits(inputs: Tensor, pooling: str) -> Tensor:
+        return encoder.averaged(inputs, of_clips) if isinstance(encoder, VideoEncoder) else of_images(inputs)
+
+    frozen.encoder = encoder
     frozen.extractor = frozen.extractor_of(Subject("encoder", logits, prepare=encoder.prepare), encoder)
     return targets_of(classifier.config)
 
@@ -148,35 +179,61 @@ def _labelled_split(train: Any, frozen: FrozenModel, outputs: Outputs) -> Split:
     return split
 
 
+def _fit_and_save(
+    train: Any, frozen: FrozenModel, outputs: Outputs, folder: Path | None, may_change_pooling: bool
+) -> Head:
+    labelled, is_video = _labelled_split(train, frozen, outputs), frozen.settings.is_video
+    seconds = usual_seconds(first_images(labelled), frozen.settings) if is_video else 0.0
+    classifier: NewClassifier | NewVideoClassifier | None = None
+    if folder and is_video:
+        classifier = NewVideoClassifier(outputs, folder, frozen, seconds)
+    elif folder:
+        classifier = NewClassifier(outputs, folder, frozen, may_change_pooling)
+    if classifier:
+        classifier.match()
+    targets, layer, expected = _fit(labelled, frozen, may_choose=may_change_pooling and (is_video or not folder))
+    if classifier and PartialState().is_main_process:
+        classifier.write(targets, layer, " ".join(_in_words(without_local_names(expected))))
+    return Head(targets, layer, expected, seconds)
+
+
 def _fit(labelled: Split, frozen: FrozenModel, may_choose: bool) -> tuple[Targets, nn.Linear, dict[str, Any]]:
-    """Fit the linear probe, and say what to expect of it. If it `may_choose`, it pools as `eval` would."""
+    """Fit the linear probe, and say what to expect of it. The labels choose the pooling if it `may_choose`."""
     pixels = pixel_baseline(view_side(first_images(labelled), frozen.extractor.reader))
-    model = Baseline.of(frozen.saved, frozen.encoder, None)
-    has_choice = may_choose and len(model.poolings) > 1 and frozen.pooling in model.poolings
+    time_pooling = frozen.video_views.time_pooling
+    model = Baseline.of(frozen.saved, frozen.encoder, None, time_pooling)
+    if not (may_choose and frozen.pooling in model.poolings):
+        model = Baseline.of(frozen.saved, frozen.encoder, frozen.pooling, time_pooling)
+    has_choice = len(model.poolings) > 1 or len(model.time_poolings) > 1
     [subject] = model.encoders if has_choice else frozen.extractor.subjects
     fitted = None
     with features_folder() as scratch:
         if stored := StoredFeatures.of([labelled], replace(frozen.extractor, subjects=[subject]), pixels, scratch):
-            rows, pooling = stored.train_and_test(subject)[0], frozen.pooling
+            rows, form = stored.train_and_test(subject)[0], {"pooling": frozen.pooling}
             if has_choice:
-                pooling, rows = _best_pooling(model, stored, rows)
-                say(f"The features are {POOLING_WORDS[pooling]}, which scored best on the labels.")
+                form, rows = _best_form(model, stored, rows)
             fit = fit_linear(rows)
-            fitted = stored.split.targets, fit.model.as_layer(), _expected(fit, stored.split) | {"pooling": pooling}
+            fitted = stored.split.targets, fit.model.as_layer(), _expected(fit, stored.split) | form
     [(targets, layer, expected)] = broadcast_object_list([fitted])
     if has_choice:
-        frozen.pooling = expected["pooling"]
-        frozen.extractor = replace(frozen.extractor, pooling=frozen.pooling)
+        frozen.pool_by(expected["pooling"], expected.get("time_pooling"))
     say("\n".join(_in_words(expected)))
     return targets, layer, expected
 
 
-def _best_pooling(model: Baseline, stored: StoredFeatures, rows: LabelledFeatures) -> tuple[str, LabelledFeatures]:
-    """Choose among the poolings that lie side by side in `rows`, and return that one's features."""
+def _best_form(
+    model: Baseline, stored: StoredFeatures, rows: LabelledFeatures
+) -> tuple[dict[str, str], LabelledFeatures]:
+    """Choose among the poolings that lie side by side in `rows`, and return the best with its features."""
     probes = Probes(stored, probes_named(DEFAULT_PROBES, rows.label_type), queries_are_test=False)
-    form = chosen_variant(model.score(lambda _: rows.for_choosing(), probes.measure_variant).variants)
-    _, (features, _) = model.splits_of(form._replace(center=None), stored.train_and_test)
-    return form.pooling, features
+    best = chosen_variant(model.score(lambda _: rows.for_choosing(), probes.measure_variant).variants)
+    _, (features, _) = model.splits_of(best._replace(center=None), stored.train_and_test)
+    form, words = {"pooling": best.pooling}, POOLING_WORDS[best.pooling] if model.poolings[1:] else ""
+    if best.time_pooling:
+        form["time_pooling"] = best.time_pooling
+        words = ", as ".join(filter(None, [words, TIME_POOLING_WORDS[best.time_pooling]]))
+    say(f"The features are {words}, which scored best on the labels.")
+    return form, features
 
 
 def _expected(fit: LinearFit, split: ProbeSplit) -> dict[str, Any]:
@@ -232,12 +289,15 @@ def _decide(outputs: Tensor, targets: Targets) -> tuple[list[Any], list[float]]:
 
 
 def _write(outputs: Outputs, path: Path, predictions: Predictions) -> None:
+    columns: dict[str, Iterable[Any]] = {"id": predictions.ids}
+    if predictions.spans is not None:
+        columns["start"], columns["end"] = predictions.spans.round(3).T.tolist()
     if predictions.confidences is None:
-        values = (TAG_SEPARATOR.join(f"{each:.7g}" for each in np.atleast_1d(label)) for label in predictions.labels)
-        outputs.write_csv(path, ("id", "prediction"), zip(predictions.ids, values, strict=True))
+        numbers = map(np.atleast_1d, predictions.labels)
+        columns["prediction"] = (TAG_SEPARATOR.join(f"{each:.7g}" for each in row) for row in numbers)
     else:
-        labels = (
+        columns["label"] = (
             TAG_SEPARATOR.join(label) or NO_TAGS if isinstance(label, list) else label for label in predictions.labels
         )
-        confidences = (f"{each:.4f}" for each in predictions.confidences)
-        outputs.write_csv(path, ("id", "label", "confidence"), zip(predictions.ids, labels, confidences, strict=True))
+        columns["confidence"] = (f"{each:.4f}" for each in predictions.confidences)
+    outputs.write_csv(path, tuple(columns), zip(*columns.values(), strict=True))

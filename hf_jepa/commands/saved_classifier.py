@@ -1,4 +1,4 @@
-"""Saving a frozen encoder and a linear model on its features as one transformers classifier."""
+"""Saving a frozen encoder and a linear model on its features of images as one transformers classifier."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -31,13 +31,6 @@ class NewClassifier:
     frozen: FrozenModel
     may_change_pooling: bool
     first_column = 0  # of the last layer's input, at which the features begin
-
-    @classmethod
-    def plan(cls, frozen: FrozenModel, outputs: Outputs, folder: Path, may_change_pooling: bool) -> "NewClassifier":
-        saved = frozen.saved
-        if frozen.settings.is_video or not saved.kind.can_be_parent:
-            raise UsageError(f"--save needs an image model that a run can start from, and {saved.name} is none.")
-        return cls(outputs, folder, frozen, may_change_pooling)
 
     @cached_property
     def parent(self) -> Parent:

@@ -1,8 +1,9 @@
 """`hf-jepa search`: the samples that are most like given ones, or like each other."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,11 +18,14 @@ from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
 from ..common.settings import listed
 from ..data.formats import UnreadableFiles
-from ..data.settings import OFF
+from ..data.settings import OFF, DataSettings
+from ..data.sources.source import Source
 from ..evaluation.features.feature_files import files_beside, write_features
 from ..evaluation.features.gallery import FeatureFile
 from ..evaluation.probes.knn import nearest_rows
+from ..pretrained.saved_model import SavedModel
 from ..pretrained.video_encoder import VideoViews
+from .embed import embed_text
 from .frozen_model import FrozenModel, splits_to_embed
 from .options import SEARCH_FLAGS
 from .shared import data_settings, features_folder, open_source, sample_name
@@ -29,6 +33,7 @@ from .shared import data_settings, features_folder, open_source, sample_name
 DUPLICATE_SIMILARITY = 0.98
 MAX_FOR_DUPLICATES, MAX_TOP = 1_000_000, 10_000
 QUERIES_AT_ONCE = 2048
+Queries = tuple[list[str | int], Tensor]  # their names and their features
 
 
 class Match(NamedTuple):
@@ -45,10 +50,13 @@ def search(
     out: Place | None = None,
     *,
     like: Any = None,
+    text: str | Sequence[str] | None = None,
     top: int = 10,
     min_similarity: float | None = None,
     pooling: str | None = None,
     image_size: int | None = None,
+    num_frames: int | None = None,
+    time_pooling: str | None = None,
     batch_size: int | None = None,
     num_workers: int | None = None,
     **data_options: Any,
@@ -56,29 +64,42 @@ def search(
     """Find the `top` samples of `data` that are most like each of `like`, by an exact search. `out` is a CSV file.
 
     `data` is anything that `embed` takes, or a file that it wrote with the same model. `like` is a file, a folder, an
-    image or a list of them. Without it, the result is the pairs in `data` that reach `min_similarity`, by default 0.98.
+    image or a list of them. In its place, a dual encoder takes one or more sentences as `text`. With neither, the
+    result is the pairs in `data` that reach `min_similarity`, by default 0.98.
     """
     if not 1 <= top <= MAX_TOP or not -1 <= (min_similarity or 0) <= 1:
         raise UsageError(f"top must be from 1 to {MAX_TOP:,}, and min_similarity from -1 to 1.")
     if pooling == "dense":
         raise UsageError("A search compares one vector for each sample, so it cannot take the pooling `dense`.")
+    if text is not None and (like is not None or pooling not in (None, "auto", "aligned")):
+        raise UsageError("A search by text takes neither --like nor a --pooling other than aligned.")
     outputs = Outputs()
     path = None if out is None else outputs.add_file(out, "--out", [".csv"])
     if gallery := FeatureFile.find(data):
         outputs.check_inputs([gallery.path, *files_beside(gallery.path)])
-    pooling, views = None if pooling == "auto" else pooling, None
+    pooling, views = None if pooling == "auto" else pooling, VideoViews(None, 1, num_frames, time_pooling)
     if gallery and (spec := gallery.spec):  # A query is read as the gallery was.
         if image_size and spec.image_size is None and spec.pooling != "aligned":
             raise UsageError(f"{gallery.path} was made at the model's own image_size. Leave --image_size out.")
-        pooling, image_size, views = pooling or spec.pooling, image_size or spec.image_size, VideoViews(**spec.views)
+        pooling, image_size = pooling or spec.pooling, image_size or spec.image_size
         data_options = {**(spec.reading or {}), **data_options}
+        if spec.views or SavedModel.find(model).takes_only_videos:
+            given: dict[str, Any] = {
+                key: value for key in ("num_frames", "time_pooling") if (value := getattr(views, key))
+            }
+            views = replace(spec.video_views, **given)
+        elif spec.image_size:
+            data_options = {"media": "image", **data_options}
     settings = data_settings(data_options, SEARCH_FLAGS)
     settings.label_column = OFF
     frozen = FrozenModel.find(model, settings, pooling, image_size, batch_size, num_workers, views)
-    if gallery and (gallery.spec or like is not None):
-        _check_spec(gallery, frozen)
+    queries = None if text is None else _embed_texts(text, frozen, gallery)
     splits = None if gallery else splits_to_embed(open_source(data, settings, outputs), settings)
-    queries = None if like is None else _embed_queries(like, frozen, gallery, outputs)
+    sources = None if like is None else _open_queries(like, settings, outputs)
+    if gallery and (gallery.spec or like is not None or text is not None):
+        _check_spec(gallery, frozen)
+    if sources:
+        queries = _embed_queries(sources, frozen, gallery)
 
     with ExitStack() as stack:
         if gallery is None:
@@ -99,23 +120,38 @@ def search(
     return matches
 
 
-def _embed_queries(
-    like: Any, frozen: FrozenModel, gallery: FeatureFile | None, outputs: Outputs
-) -> tuple[list[str | int], Tensor]:
-    given = listed(like)
-    are_places = all(isinstance(each, str | os.PathLike) for each in given)
-    if not given:
+def _embed_texts(text: str | Sequence[str], frozen: FrozenModel, gallery: FeatureFile | None) -> Queries:
+    frozen.saved.check_aligns_text("A search by text needs")
+    if gallery and frozen.pooling != "aligned":
+        raise UsageError(f"{gallery.path} was made with the pooling {frozen.pooling}. Embed again without --pooling.")
+    embedded = embed_text(frozen.saved.name, text)
+    assert embedded is not None
+    _check_width(gallery, embedded.features, frozen)
+    return embedded.ids, torch.from_numpy(embedded.features).to(frozen.device)
+
+
+def _open_queries(like: Any, settings: DataSettings, outputs: Outputs) -> list[tuple[Any, Source]]:
+    """Open each place in `like`, or all of it as one data set, whose place is then None."""
+    if not (given := listed(like)):
         raise UsageError("like is empty. To find near-duplicates, leave it out.")
-    settings = frozen.settings.model_copy(update={"image_column": None, "root": None})
+    own = settings.model_copy(update={"image_column": None, "root": None})
+    if all(isinstance(each, str | os.PathLike) for each in given):
+        sources = [(place, open_source(place, own, outputs)) for place in given]
+    else:
+        sources = [(None, open_source(like, own, outputs))]
+    settings.expect(own.media, "this command")
+    return sources
+
+
+def _embed_queries(sources: list[tuple[Any, Source]], frozen: FrozenModel, gallery: FeatureFile | None) -> Queries:
     ids, features = list[str | int](), []
-    for place in given if are_places else [like]:
-        is_one_file = are_places and Path(place).expanduser().is_file()
-        splits = open_source(place, settings, outputs).splits
+    for place, source in sources:
+        is_one_file, splits = place is not None and Path(place).expanduser().is_file(), source.splits
         for name, split in splits.items():
             failures = UnreadableFiles(1)
             batches = list(frozen.extractor(split, failures))
             if failures.reasons:
-                raise failures.error("An image to search for cannot be read")
+                raise failures.error("A sample to search for cannot be read")
             items = [item for batch in batches for item in batch.items]
             own = [
                 sample_name({"id": item.name if item.span else item.id, "split": len(splits) > 1 and name})
@@ -123,16 +159,20 @@ def _embed_queries(
             ]
             if is_one_file and own == [Path(place).name]:
                 own = [os.fspath(place)]
-            elif are_places and len(given) > 1:  # Two folders may have files of the same name.
+            elif len(sources) > 1:  # Two folders may have files of the same name.
                 own = [f"{os.fspath(place).rstrip('/')}/{id}" for id in own]
             ids += own
             features += [batch.features[0] for batch in batches]
-    if gallery and features[0].shape[1] != gallery.width:
+    _check_width(gallery, features[0], frozen)
+    return ids, torch.from_numpy(np.concatenate(features)).to(frozen.device)
+
+
+def _check_width(gallery: FeatureFile | None, queries: np.ndarray, frozen: FrozenModel) -> None:
+    if gallery and queries.shape[1] != gallery.width:
         raise UsageError(
             f"{gallery.path} holds vectors of {gallery.width} values, and {frozen.saved.name} gives "
-            f"{features[0].shape[1]}. Give the model and the pooling that `embed` had."
+            f"{queries.shape[1]}. Give the model and the pooling that `embed` had."
         )
-    return ids, torch.from_numpy(np.concatenate(features)).to(frozen.device)
 
 
 def _check_spec(gallery: FeatureFile, frozen: FrozenModel) -> None:

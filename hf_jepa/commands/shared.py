@@ -55,7 +55,8 @@ def open_with_any_labels(
 ) -> Source:
     """Open one of a command's several sources, in silence. `data.label_column` may be meant for another."""
     outputs.check_inputs([data, settings.root, settings.relevance, settings.sentences])
-    source = list_source(data, settings, listings, by_path=True)
+    listings = Listings() if listings is None else listings
+    source = settings.opened_as_either(lambda: list_source(data, settings, listings, by_path=True), "this command")
     outputs.check_files(source.files())
     if source.label_error:
         if source.label_error.has_columns:

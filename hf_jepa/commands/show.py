@@ -14,7 +14,8 @@ from torch.nn import functional as F
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
-from ..data.formats import UnreadableImage
+from ..data.formats import UnreadableImage, has_video_suffix
+from ..data.settings import VIDEO_KEYS
 from ..data.table import Item
 from ..data.transforms import Normalize
 from ..evaluation.generation.sampling import as_bytes, powers_of_two, seeded_generator, shrunk
@@ -56,6 +57,8 @@ def show(
     video_views, device = VideoViews(num_frames=num_frames), start(1, 0)[0]
     saved = SavedModel.find(model)
     saved.expect_its_data(settings, video_views)
+    if settings.changed(VIDEO_KEYS) or any(has_video_suffix(os.fspath(file)) or Path(file).is_dir() for file in files):
+        settings.expect("video", saved.name)
     if not saved.kind.decodes:
         encoder = saved.load_encoder(settings, device, image_size, video_views)
         columns = _feature_maps(encoder, (_read(encoder, file) for file in files), patch)
@@ -127,7 +130,7 @@ def _moments(encoder: Encoder, image: Tensor) -> list[tuple[Tensor, Tensor]]:
     view, features = encoder.prepare.view(image), encoder(encoder.prepare(image)[None], "dense")[0]
     if not isinstance(encoder, VideoEncoder):
         return [(view, features)]
-    frames = view[0, 0, :: encoder.backbone.model.config.tubelet_size]
+    frames = view[0, view.shape[1] // 2, :: view.shape[2] // len(features)]
     count = 1 if (frames == frames[0]).all() else min(FRAMES_SHOWN, len(frames))
     return [(frames[step], features[step]) for step in torch.linspace(0, len(frames) - 1, count).round().long()]
 

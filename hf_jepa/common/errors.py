@@ -22,7 +22,7 @@ class UsageError(JepaError, ValueError):
 
 
 class HoldsVideos(UsageError):
-    """The data holds only videos, where images were expected."""
+    """The data holds videos, where images were expected. Whatever takes both catches this, and opens it again."""
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

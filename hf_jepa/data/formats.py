@@ -22,14 +22,12 @@ SIGNATURES = {
     "PPM": rb"P[56]\s+[#\d]",
     "NPY": rb"\x93NUMPY",
 }
-VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".webm", ".mkv")
-OTHER_VIDEO_SUFFIXES = (".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".wmv", ".flv", ".ogv", ".mxf")
-VIDEO_SIGNATURES = {  # by FFmpeg's name for the format
-    "mov": rb"....(ftyp(?!M4[ABP] |avi[fs]|hei[cxms]|hev[cx]|m[is]f1|crx )|moov|mdat)|\0...(wide|free|skip)",
-    "avi": rb"RIFF....AVI ",
-    "matroska": rb"\x1a\x45\xdf\xa3",
-    "gif": SIGNATURES["GIF"],
-}
+VIDEO_SUFFIXES = (
+    *(".mp4", ".m4v", ".mov", ".avi", ".webm", ".mkv", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".wmv", ".flv"),
+    *(".ogv", ".mxf", ".3gp"),
+)
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+ARCHIVE_SUFFIXES = (*TAR_SUFFIXES, ".zip")
 SYSTEM_FILES = {
     "__macosx",
     "thumbs.db",
@@ -42,6 +40,7 @@ SYSTEM_FILES = {
 HEADER_BYTES = 32
 MAX_FILE_BYTES = 512 * 2**20  # for what must be held in memory: a member of an archive, or a download
 TOO_LARGE = f"over the limit of {MAX_FILE_BYTES >> 20} MiB for a file in an archive or at a URL"
+UNKNOWN_FORMAT = "not an image or video in a known format"
 NO_CAPTION = "its caption is empty"
 
 _SIGNATURE = re.compile(
@@ -61,20 +60,12 @@ def format_of(header: bytes) -> str | None:
     return match.lastgroup if match else None
 
 
-def video_format_of(header: bytes) -> str | None:
-    return next((name for name, start in VIDEO_SIGNATURES.items() if re.match(start, header, re.DOTALL)), None)
-
-
 def has_video_suffix(name: str) -> bool:
     return name.lower().endswith(VIDEO_SUFFIXES)
 
 
 def has_media_suffix(name: str, videos_too: bool) -> bool:
     return has_image_suffix(name) or (videos_too and has_video_suffix(name))
-
-
-def is_media(header: bytes, videos_too: bool) -> bool:
-    return bool(format_of(header) or (videos_too and video_format_of(header)))
 
 
 def has_image_suffix(name: str) -> bool:

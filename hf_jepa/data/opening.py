@@ -343,7 +343,7 @@ def _why(source: Source | None) -> str:
 def _only_labelled(head: SampleTable, split: Split, source: Source) -> SampleTable:
     if not len(rows := head.labelled_rows()):
         if source.skipped[VIDEOS]:
-            raise HoldsVideos(f"{source.location} has no labelled images. For its videos, pass --data.media video.")
+            raise HoldsVideos(f"{source.location} has no labelled images, but has videos.")
         raise UsageError(
             f"{source.location} has no labels. Use a folder for each class, or pass --data.label_column.{_why(source)}"
         )
@@ -357,7 +357,7 @@ def _check_captioned(head: SampleTable, source: Source) -> None:
     if head.has_captions:
         return
     if source.skipped[VIDEOS]:
-        raise HoldsVideos(f"{source.location} has no images with captions. For its videos, pass --data.media video.")
+        raise HoldsVideos(f"{source.location} has no images with captions, but has videos.")
     raise UsageError(
         f"{source.location} has no captions. Give a table with a `text` column, name another with "
         "--data.caption_column, or put a .txt file beside each sample."

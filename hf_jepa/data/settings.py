@@ -1,17 +1,18 @@
 """The `data.*` settings."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PositiveFloat, PositiveInt, model_validator
 
-from ..common.errors import UsageError
+from ..common.errors import HoldsVideos, UsageError
 from ..common.settings import Settings, auto, listed, setting
 from .resizing import PLAIN_RESIZING, Resizing
 
 SAMPLE = "sample:fashion-mnist"
 VIDEO_SAMPLE = "sample:moving-fashion"
+IMAGES_OR_VIDEOS = "the objective, --data.media or the other data says so, and one command reads only one kind."
 FROM_PYTHON = "python:dataset"  # stands in the saved recipe for a data set that `train` was handed
 OFF = "off"  # as `data.label_column` and the like; "none" on the command line means the default
 
@@ -25,6 +26,7 @@ IMAGE_KEYS = ("num_channels", "bands", "high_precision", "native_crop", "cache_d
 RECORDED_VIDEO_KEYS = (*FRAME_SAMPLING_KEYS, "folder_frame_rate", "intensity_window")  # in an export
 
 
+Opened = TypeVar("Opened")
 Location = Annotated[str, Field(min_length=1)]
 MaskValue = Annotated[str, Field(pattern=r"^(-?\d{1,9}|#[0-9a-fA-F]{6}|off)$")]
 Locations = Annotated[
@@ -88,7 +90,8 @@ class DataSettings(Settings):
     )
 
     media: Media = auto(
-        "image", "Whether the data is images or videos. The objective decides, or the data if the objective takes both."
+        "image",
+        "Whether the data is images or videos. Default: what the model or objective takes, or what most files are.",
     )
     frame_rate: float | None = auto(None, "Frames to sample for each second of video.", gt=0, le=10_000)
     frame_stride: int | None = setting(
@@ -206,6 +209,20 @@ class DataSettings(Settings):
             raise UsageError(f"data.{ignored[0]} does not apply to {user}, which takes {media}s.")
         if self.is_video:
             self.fill(train=[VIDEO_SAMPLE], num_channels=3, high_precision=False)
+
+    def opened_as_either(self, open_data: Callable[[], Opened], user: str) -> Opened:
+        """Call `open_data` for images, and again for videos if it finds those. That sets `media`, if nothing has."""
+        if self.is_set("media") or self.changed(VIDEO_KEYS):
+            self.expect(self.media if self.is_set("media") else "video", user)
+        try:
+            opened = open_data()
+        except HoldsVideos as error:
+            if self.is_set("media"):
+                raise HoldsVideos(f"{error} Images were expected: {IMAGES_OR_VIDEOS}") from error
+            self.expect("video", user)
+            return open_data()
+        self.fill(media="image")
+        return opened
 
     def check_shrinking(self, image_size: int) -> None:
         if self.shrink_to and self.native_crop:

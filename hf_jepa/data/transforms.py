@@ -43,12 +43,17 @@ def evaluation_view(image: Tensor, size: int, resizing: Resizing = PLAIN_RESIZIN
 
 def clip_views(clip: Tensor, size: int, crops: int) -> list[Tensor]:
     """Crop a clip at the centre, with the stock video processor's margin, or `crops` times along the long side."""
-    short_side = int(size * 256 / 224) if crops == 1 else size
+    short_side = side_with_margin(size) if crops == 1 else size
     if crops > 1 and _is_thin_strip(clip, size):
         return [TF.resize(square, [size]) for square in _squares(clip, min(clip.shape[-2:]), crops)]
     if min(clip.shape[-2:]) != short_side:
         clip = TF.resize(without_far_ends(clip, short_side), [short_side])
     return _squares(clip, size, crops)
+
+
+def side_with_margin(size: int) -> int:
+    """The short side to which the stock video processor resizes frames before it crops `size`."""
+    return int(size * 256 / 224)
 
 
 def without_far_ends(image: Tensor, size: int) -> Tensor:
@@ -125,6 +130,19 @@ def finished(drafts: Drafts) -> Tensor:
     for name, apply in COLOUR_STEPS.items():
         views = apply(views, drafts[name]) if name in drafts else views
     return views
+
+
+def joined(views: Sequence[Drafts]) -> Drafts:
+    """Make one batch of several, with the pixels still in their stored order."""
+    pixels = torch.cat([view["pixels"].movedim(-3, -1) for view in views]).movedim(-1, -3)
+    return {name: pixels if name == "pixels" else torch.cat([view[name] for view in views]) for name in views[0]}
+
+
+def as_frames(drafts: Drafts) -> Drafts:
+    """Make an image of each frame in the drafts of clips."""
+    frames = drafts["pixels"].shape[1]
+    each_frame = {name: values.repeat_interleave(frames, dim=0) for name, values in drafts.items() if name != "pixels"}
+    return each_frame | {"pixels": drafts["pixels"].flatten(0, 1)}
 
 
 def patches_of(drafts: Drafts, cells: np.ndarray, patch_size: int) -> Drafts:

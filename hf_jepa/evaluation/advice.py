@@ -3,7 +3,7 @@
 import shlex
 from typing import Any
 
-from ..hub.usage import POOLING_WORDS
+from ..hub.usage import POOLING_WORDS, TIME_POOLING_WORDS
 from .comparison import Standing
 from .metrics import metric_of
 
@@ -59,7 +59,8 @@ def recommendation(results: dict[str, Any], is_the_parent: bool = False) -> dict
 
 def describe_method(method: dict[str, Any]) -> str:
     centred = ", centred," if method["is_centered"] else ""
-    return f"{POOLING_WORDS[method['pooling']]}{centred} at {method['image_size']} px"
+    in_time = f", as {TIME_POOLING_WORDS[method['time_pooling']]}" if "time_pooling" in method else ""
+    return f"{POOLING_WORDS[method['pooling']]}{centred} at {method['image_size']} px{in_time}"
 
 
 def method_of(model: dict[str, Any]) -> dict[str, Any]:
@@ -72,4 +73,6 @@ def predict_command(results: dict[str, Any], own_name: str, data_flags: list[str
     name = results["recommendation"]["model"]
     method = method_of(results["baselines"]["models"][name] if name else results)
     form = ["--pooling", method["pooling"], "--image_size", str(method["image_size"])]
+    if "time_pooling" in method:
+        form += ["--time_pooling", method["time_pooling"]]
     return shlex.join(["hf-jepa", "predict", name or own_name, "DATA", "--train", "LABELLED", *form, *data_flags])

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..backbones.settings import TIME_POOLINGS
 from ..common.errors import UsageError
 from ..data.settings import DataSettings
 from ..pretrained.encoder import Encoder
 from ..pretrained.saved_model import SavedModel
+from ..pretrained.video_encoder import VideoEncoder, VideoViews
 from .evaluator import MODEL, Measurement, Stopwatch, Subject, per_query_as_text, per_query_from_text
-from .features.labelled_features import Splits
+from .features.labelled_features import Splits, each_split
 
 VALIDATION = "selection_"  # before a probe's name: its score on training samples, where the queries are a test split
 
@@ -28,9 +32,11 @@ class Variant(NamedTuple):
     scores: dict[str, float]
     hits: dict[str, str]  # from `per_query_as_text`
     sees_our_pixels: bool = True  # whether our model's preprocessing would give it the same, but for the resizing
+    time_pooling: str | None = None  # for videos
 
     def method(self) -> dict[str, Any]:
-        return {"image_size": self.image_size, "pooling": self.pooling, "is_centered": self.center is not None}
+        method = {"image_size": self.image_size, "pooling": self.pooling, "is_centered": self.center is not None}
+        return method | {"time_pooling": self.time_pooling} if self.time_pooling else method
 
     def measurement(self, **facts: Any) -> Measurement:
         facts |= {"milliseconds": self.milliseconds, "methods": dict.fromkeys(self.hits, self.method())}
@@ -54,7 +60,7 @@ class BaselineScores(NamedTuple):
     @classmethod
     def from_json(cls, stored: Sequence[Any]) -> "BaselineScores":
         scores = cls(*stored)
-        return scores._replace(variants=[Variant._make(variant) for variant in scores.variants])
+        return scores._replace(variants=[Variant(*variant) for variant in scores.variants])
 
     def measured(self) -> dict[str, Measurement]:
         """Its chosen variant, as a subject of `Results`."""
@@ -66,7 +72,7 @@ class BaselineScores(NamedTuple):
 
 @dataclass(frozen=True)
 class Baseline:
-    """A frozen image encoder that is scored on our model's samples: at its own resolution, and at ours if lower."""
+    """A frozen encoder that is scored on our model's samples: at its own resolution, and at ours if lower."""
 
     saved: SavedModel
     is_parent: bool
@@ -74,42 +80,49 @@ class Baseline:
     sees_our_pixels: bool = True
     is_teacher: bool = False
     poolings: Sequence[str] = ()
+    time_poolings: Sequence[str] = ()  # for videos; if there are several, the encoders give `both`
 
     @classmethod
-    def of(cls, saved: SavedModel, own: Encoder, pooling: str | None, other_size: int = 0) -> "Baseline":
-        """Treat the model that a command is about like a baseline. A `pooling` that was asked for is its only one."""
-        poolings = [pooling] if pooling else _poolings(saved, own)
+    def of(
+        cls, saved: SavedModel, own: Encoder, pooling: str | None, time_pooling: str | None = None, other_size: int = 0
+    ) -> "Baseline":
+        """Treat the model that a command is about like a baseline. A pooling that was asked for is its only one."""
+        poolings, time_poolings = [pooling] if pooling else _poolings(saved, own), list[str]()
+        if isinstance(own, VideoEncoder) and pooling != "aligned":
+            own = replace(own, time_pooling=time_pooling or "both")
+            time_poolings = [time_pooling] if time_pooling else list(TIME_POOLINGS)
         encoders = _at_both_sizes(saved, own, own.prepare.reader.settings, other_size)
         subjects = {_timed("encoder", each, each.prepare, poolings): each for each in encoders}
-        return cls(saved, False, subjects, poolings=poolings)
+        return cls(saved, False, subjects, poolings=poolings, time_poolings=time_poolings)
 
-    @classmethod
-    def find(cls, name: str, is_parent: bool = False) -> "Baseline":
-        """Read only the model's config, so that a mistake shows before any long work."""
-        saved = SavedModel.find(name)
-        if saved.kind.media(saved.config) != "image":
-            raise UsageError(f"Baselines are image models, and {name} takes videos.")
-        return cls(saved, is_parent)
-
-    def loaded(self, data: DataSettings, image_size: int, device: torch.device) -> "Baseline":
-        """Load it to take images as `data` reads them. `image_size` is that of our model."""
-        own = self.saved.load_encoder(DataSettings(), device)
+    def loaded(self, data: DataSettings, image_size: int, device: torch.device, views: VideoViews) -> "Baseline":
+        """Load it to take images as `data` reads them. `image_size` and the `views` of videos are our model's."""
+        reading = DataSettings(media=data.media)
+        own = self.saved.load_encoder(reading, device, video_views=replace(views, time_pooling="both"))
         poolings, name = _poolings(self.saved, own), self.saved.name
         subjects = {
             _timed(name, each, each.prepare.for_images_of(data, name), poolings): each
-            for each in _at_both_sizes(self.saved, own, DataSettings(), image_size)
+            for each in _at_both_sizes(self.saved, own, reading, image_size)
         }
         borrows = next(iter(subjects)).prepare is not own.prepare  # the statistics of `data`
         theirs = own.prepare.as_settings()
         is_alike = borrows or (theirs.image_mean, theirs.image_std) == (list(data.image_mean), list(data.image_std))
-        return replace(self, encoders=subjects, sees_our_pixels=is_alike and not data.native_crop, poolings=poolings)
+        return replace(
+            self,
+            encoders=subjects,
+            sees_our_pixels=is_alike and not data.native_crop,
+            poolings=poolings,
+            time_poolings=TIME_POOLINGS if data.is_video else (),
+        )
 
     def splits_of(self, variant: Variant, features_of: Callable[[Subject], Splits]) -> tuple[Subject, Splits]:
         """The features in the form of `variant`."""
         subject = next(each for each, encoder in self.encoders.items() if encoder.image_size == variant.image_size)
-        forms = _variants(features_of(subject), self.poolings)
-        wanted = variant.pooling, variant.center is None
-        return subject, next(splits for pooling, center, splits in forms if (pooling, center is None) == wanted)
+        wanted = variant.pooling, variant.time_pooling, variant.center is None
+        forms = self._forms(features_of(subject))
+        return subject, next(
+            splits for pooling, in_time, center, splits in forms if (pooling, in_time, center is None) == wanted
+        )
 
     def score(
         self, features_of: Callable[[Subject], Splits], measure: Callable[[Subject, Splits, bool], Measurement]
@@ -118,23 +131,45 @@ class Baseline:
         variants: list[Variant] = []
         for subject, encoder in self.encoders.items():
             assert isinstance(subject.encode, Stopwatch)
-            for pooling, center, splits in _variants(features_of(subject), self.poolings):
+            for pooling, time_pooling, center, splits in self._forms(features_of(subject)):
                 found = measure(subject, splits, center is not None)
                 scores, hits = dict(found.scores), per_query_as_text(found.per_query)
                 if center is not None:  # A probe that standardises its features scores the same.
                     scores, hits = variants[-1].scores | scores, variants[-1].hits | hits
                 size, speed = encoder.image_size, subject.encode.milliseconds
                 resizing = encoder.prepare.resizing
-                variants.append(Variant(size, resizing, pooling, center, speed, scores, hits, self.sees_our_pixels))
+                variants.append(
+                    Variant(size, resizing, pooling, center, speed, scores, hits, self.sees_our_pixels, time_pooling)
+                )
         parameters = count_parameters(encoder.backbone.model)
         is_local = self.saved.hub_id is None
         return BaselineScores(self.saved.name, is_local, self.is_parent, parameters, variants, self.is_teacher)
 
+    def _forms(self, splits: Splits) -> Iterator[tuple[str, str | None, list[float] | None, Splits]]:
+        """Yield each pooling and time pooling, first as it is and then less the mean of the training rows."""
+        time_poolings: list[str | None] = [*self.time_poolings] or [None]
+        width = splits[0].features.shape[1] // len(self.poolings)
+        for number, pooling in enumerate(self.poolings):
+            columns = each_split(splits, methodcaller("columns", slice(number * width, (number + 1) * width)))
+            for time_pooling in time_poolings:
+                own = each_split(columns, methodcaller("in_time", time_pooling)) if self.time_poolings[1:] else columns
+                yield pooling, time_pooling, None, own
+                if time_pooling in (None, "mean"):  # No export could centre what is scaled clip by clip.
+                    center = own[0].mean()
+                    yield pooling, time_pooling, center.tolist(), each_split(own, partial(replace, center=center))
 
-def find_baselines(names: Sequence[str], parent: str | None, teacher: str | None = None) -> list[Baseline]:
-    """Find the teacher, the parent and the named models, and each only once."""
-    found = [replace(Baseline.find(teacher), is_teacher=True)] if teacher else []
-    found += [*([Baseline.find(parent, is_parent=True)] if parent else []), *map(Baseline.find, names)]
+
+def find_baselines(names: Sequence[str], parent: str | None, teacher: str | None, data: DataSettings) -> list[Baseline]:
+    """Find the teacher, the parent and the named models, and each only once.
+
+    Only their configs are read, so that a mistake shows before any long work.
+    """
+    found = [Baseline(SavedModel.find(teacher), is_parent=False, is_teacher=True)] if teacher else []
+    found += [Baseline(SavedModel.find(parent), is_parent=True)] if parent else []
+    found += [Baseline(SavedModel.find(name), is_parent=False) for name in names]
+    for baseline in found:
+        if baseline.saved.takes_only_videos and not data.is_video:
+            raise UsageError(f"{baseline.saved.name} takes videos, so it is no baseline for images.")
     unique: dict[Any, Baseline] = {}
     for baseline in found:
         unique.setdefault(baseline.saved.identity, baseline)
@@ -158,7 +193,8 @@ def _poolings(saved: SavedModel, encoder: Encoder) -> list[str]:
 
 def _at_both_sizes(saved: SavedModel, own: Encoder, settings: DataSettings, image_size: int) -> list[Encoder]:
     if 0 < image_size < own.image_size and own.backbone.takes_size(image_size):
-        return [own, saved.encoder_in(own.dual or own.backbone.model, settings, image_size)]
+        views = own.views if isinstance(own, VideoEncoder) else None
+        return [own, saved.encoder_in(own.dual or own.backbone.model, settings, image_size, views)]
     return [own]
 
 
@@ -173,15 +209,3 @@ def _timed(name: str, encoder: Encoder, prepare: Callable[[Tensor], Tensor], poo
         )
 
     return Subject(name, Stopwatch(encode), prepare=prepare)
-
-
-def _variants(splits: Splits, poolings: Sequence[str]) -> Iterator[tuple[str, list[float] | None, Splits]]:
-    """Yield each pooling's columns, first as they are and then less the mean of the training rows."""
-    train, test = splits
-    width = train.features.shape[1] // len(poolings)
-    for number, pooling in enumerate(poolings):
-        columns = slice(number * width, (number + 1) * width)
-        center = train.columns(columns).mean()
-        for each in (None, center):
-            changed = train.columns(columns, each), test.columns(columns, each) if test else None
-            yield pooling, None if each is None else each.tolist(), changed

@@ -14,6 +14,8 @@ from ..data.reading import ImageReader
 from ..data.settings import DataSettings
 from ..data.table import SampleTable
 from ..data.transforms import Normalize
+from ..data.video.reading import reader_for
+from ..pretrained.encoder import features_of
 from ..pretrained.parent import Parent
 from .features.eval_subset import sample_items
 
@@ -63,29 +65,35 @@ class ParentTrial(NamedTuple):
         parent: Parent,
         images: SampleTable,
         data: DataSettings,
+        num_frames: int,
         device: torch.device,
         processes: int,
         seconds: float,
     ) -> "ParentTrial":
         """Encode a few images at the parent's resolution, and stop early once that has taken `seconds`."""
         backbone, size = parent.backbone, parent.image_size
-        reader = ImageReader(data.model_copy(update={"shrink_to": 2 * size}), size)
+        # An image model is tried on the middle frames of videos.
+        frames = num_frames if backbone.is_video else 1
+        reader = reader_for(data.model_copy(update={"shrink_to": 2 * size}), size, frames, stretches=True)
+        at_once = 1 if backbone.is_video else IMAGES_AT_ONCE
         reader.settings.resize_like(parent.resizing)
         normalize, started = Normalize(data.image_mean, data.image_std), time.monotonic()
         items, features, fastest = sample_items(images, MAX_IMAGES, labelled=False), list[Tensor](), math.inf
         backbone.model.to(device).eval()
-        for first in range(0, len(items), IMAGES_AT_ONCE):
+        for first in range(0, len(items), at_once):
             if len(features) >= MIN_IMAGES and time.monotonic() - started > seconds:
                 break
-            if views := _readable_views(items[first : first + IMAGES_AT_ONCE], reader):
+            if views := _readable_views(items[first : first + at_once], reader):
                 before = time.monotonic()
-                features += backbone.features(normalize(torch.stack(views)).to(device), backbone.own_pooling).cpu()
+                pixel_values = normalize(torch.stack(views)).to(device)
+                features += features_of(None, backbone, pixel_values, backbone.own_pooling).cpu()
                 fastest = min(fastest, (time.monotonic() - before) / len(views))
         backbone.model.cpu()
         stacked = torch.stack(features) if features else torch.zeros(0, 1)
         if not stacked.isfinite().all():
             raise UsageError(f"The features of {parent.name} are not finite. Look for huge values in the images.")
         passes = ((size // backbone.stride) ** 2 + 1) * len(backbone.blocks())
+        passes *= frames // getattr(backbone.model.config, "tubelet_size", 1)
         speed = processes * passes / fastest if features else math.inf
         return cls(Spread.of(stacked), speed, size, data.num_channels)
 

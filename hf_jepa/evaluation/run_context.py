@@ -32,6 +32,7 @@ class RunContext:
     may_cross_validate: bool = True  # if there are few labels and none is held out
     pooling: str = "mean"  # of the features that are scored
     first_scores: Scores | None = None  # a resumed run's at step 0
+    time_pooling: str = "mean"
 
     # Evaluators note here what was wrong with the samples that they read, and the run reports it.
     unreadable: dict[str, str] = field(default_factory=dict)
@@ -45,7 +46,7 @@ class RunContext:
     def subset(self, always_cross_validates: bool = False) -> EvalSubset:
         """Choose and decode the samples on which an encoder is scored."""
         data, options = self.data, (self.batch_size, self.may_cross_validate, always_cross_validates, self.pooling)
-        subset = EvalSubset(data.train, data.eval, self.reader, *options)
+        subset = EvalSubset(data.train, data.eval, self.reader, *options, self.time_pooling)
         self.unreadable |= subset.unreadable
         self.unreadable_held_out |= subset.unreadable_held_out
         return subset
@@ -55,7 +56,9 @@ class RunContext:
         backbone = trained_backbone(model)
 
         def encode(views: Tensor, pooling: str) -> Tensor:
-            return self.on_views(lambda pixel_values: features_of(model, backbone, pixel_values, pooling))(views)
+            return self.on_views(
+                lambda pixel_values: features_of(model, backbone, pixel_values, pooling, self.time_pooling)
+            )(views)
 
         return Subject(name, Stopwatch(encode), model)
 

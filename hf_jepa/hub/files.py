@@ -20,8 +20,9 @@ GENERATIVE_CODE = (  # besides MODEL_CODE
     *("slot_tokenizer.py", "slot_decoder.py", "slot_prior.py", "prior_head.py"),
     *("generative.py", "flow.py", "predictor.py", "standardizer.py"),
 )
+CLIP_CLASSIFIER_CODE = ("clip_classifier.py", "time_pooling.py")  # besides MODEL_CODE
 # Only some kinds of model have these. In the folder of any other kind, files with these names are the user's.
-OPTIONAL_FILES = (*MODEL_CODE, *DUAL_FILES, *GENERATIVE_CODE)
+OPTIONAL_FILES = (*MODEL_CODE, *DUAL_FILES, *GENERATIVE_CODE, *CLIP_CLASSIFIER_CODE)
 CARD_FILE = "README.md"
 RESULTS_FILE = "results.json"
 
@@ -29,6 +30,8 @@ RUN_ID_KEY = "hf_jepa_run_id"  # in config.json: tells this run's model from ano
 OBJECTIVE_KEY = "hf_jepa_objective"  # in config.json: the method that trained it
 TWO_VIEWS_KEY = "hf_jepa_two_views"  # I-JEPA trained it with `objective.two_views`.
 POOLING_KEY = "hf_jepa_pooling"  # in config.json: how its features were pooled when it was scored
+CLIPS_KEY = "hf_jepa_clips"  # in config.json: how its clips were read, and pooled over time, when it was scored
+WINDOW_KEY = "hf_jepa_window_seconds"  # in config.json of a video classifier: the length of its labelled clips
 LABEL_TYPE_KEY = "hf_jepa_label_type"  # in config.json of a classifier that predicts tags or a number
 VERSION_KEY = "hf_jepa_version"  # in config.json: for any later migration
 MODEL_PLACEHOLDER = '"path/to/this/folder"'  # in the card, until a push knows the repository

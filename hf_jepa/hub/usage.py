@@ -6,6 +6,15 @@ from ..data.arrays import USUAL_MARKERS
 from ..data.settings import DataSettings
 
 
+class ClipReadout(NamedTuple):
+    """How the features of a clip's moments become one vector."""
+
+    num_frames: int
+    time_pooling: str
+    is_by_frame: bool  # whether the export is an image model
+    stretches: bool = True  # whether a clip's frames are spread over a video that is too short for their pace
+
+
 class Readout(NamedTuple):
     """How the features that were scored are read from an export."""
 
@@ -13,6 +22,7 @@ class Readout(NamedTuple):
     pooling: str = "mean"
     leading_tokens: int = 0  # the class token and registers, which come before the patches
     patch_axes: tuple[int, ...] = (0,)  # of one image's `last_hidden_state`
+    clips: ClipReadout | None = None
 
     @property
     def from_tokens(self) -> str:
@@ -28,6 +38,7 @@ class Readout(NamedTuple):
 
 
 POOLING_WORDS = {"mean": "the mean of the patches", "cls": "the class token", "pooler": "the pooled output"}
+TIME_POOLING_WORDS = {"both": "appearance and motion", "motion": "motion alone", "mean": "the mean over time"}
 
 STOCK = """\
 from transformers import AutoModel, pipeline
@@ -75,7 +86,19 @@ processor = AutoVideoProcessor.from_pretrained(name{trust})  # takes the frames 
 import hf_jepa  # adds this pipeline, which also chooses and decodes the frames
 
 embed = pipeline("video-feature-extraction", model=name)
-vector = embed("clip.mp4", pool=True)[0]  # the mean of those vectors"""
+vector = embed("clip.mp4", pool=True)[0]  # {words}"""
+
+FRAMES = """\
+import hf_jepa
+
+name = {model}
+vector = hf_jepa.embed(name, "clip.mp4").features[0]  # {words}, from {frames} frames
+
+# Without hf_jepa, it is an image encoder for single frames. `hf-jepa export` writes an ONNX file that takes clips.
+from transformers import AutoImageProcessor, AutoModel
+
+encoder = AutoModel.from_pretrained(name{trust}){tower}
+processor = AutoImageProcessor.from_pretrained(name{trust})"""
 
 CLASSIFIER = """\
 {first}from transformers import pipeline
@@ -179,8 +202,11 @@ def encoder_usage(
         is_number = data.label_type == "regression"
         answer = "the number, as its score" if is_number else "the likeliest labels, with their scores"
         return CLASSIFIER.format(**shared, first=first, media=data.media, file=file, answer=answer)
+    if clips := readout.clips:
+        template = FRAMES if clips.is_by_frame else VIDEO
+        return template.format(**shared, words=TIME_POOLING_WORDS[clips.time_pooling], frames=clips.num_frames)
     if data.is_video:
-        return VIDEO.format(**shared)
+        return VIDEO.format(**shared, words="the mean of those vectors")
     if not data.is_plain_rgb:
         return _own_pixels_usage(shared, data, readout, is_classifier)
     if pools_itself:

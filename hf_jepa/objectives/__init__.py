@@ -32,13 +32,17 @@ def unnamed_objective(
     return next((name for name in candidates if OBJECTIVES[name].model_fields.keys() >= set(keys)), "lejepa")
 
 
-def objective_after(parents_objective: str | None, is_vit: bool, given: ObjectiveSettings) -> ObjectiveSettings:
+def objective_after(
+    parents_objective: str | None, is_vit: bool, is_video: bool, has_videos: bool, given: ObjectiveSettings
+) -> ObjectiveSettings:
     """The settings of a run that names no objective, and starts from a model that `parents_objective` trained.
 
     A download is adapted. An encoder that hf_jepa pretrained goes on with LeJEPA if that trained it or it is no ViT,
-    and otherwise with I-JEPA.
+    and otherwise with I-JEPA. If the data `has_videos`, a video model goes on with V-JEPA and any other with LeJEPA.
     """
     values = {key: value for key, value in given if given.is_set(key)}
     first = "ijepa" if is_vit and parents_objective != "lejepa" else "lejepa"
+    if has_videos:
+        first = "vjepa" if is_video else "lejepa"
     first = "adapt" if parents_objective in (None, "adapt", "distill") else first
     return OBJECTIVES[unnamed_objective(values, (first, "ijepa", "lejepa", "adapt", "distill"))](**values)

@@ -35,6 +35,7 @@ class RunFacts:
     trial: ParentTrial | None = None  # of the parent, for a method that `fits_to_parent`
     teacher: Teacher | None = None
     teacher_speed: float = math.inf  # images per second, on all processes together
+    clip_seconds: float = 0.0  # the time that decoding a clip takes, if the run has a time limit
     text_model: TextTower | None = None
     budget: Budget = field(default_factory=Budget)
 

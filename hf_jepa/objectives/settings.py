@@ -45,6 +45,7 @@ class ObjectiveSettings(Settings):
     title: ClassVar[str]
     summary: ClassVar[str]  # a paragraph of Markdown for the model card
     media: ClassVar[Media | None] = "image"  # None takes either
+    reads_frames: ClassVar[bool] = False  # whether on videos it trains an image model, unless its parent is a video one
     needs_labels: ClassVar[bool] = False
     needs_captions: ClassVar[bool] = False
     is_classifier: ClassVar[bool] = False
@@ -64,6 +65,10 @@ class ObjectiveSettings(Settings):
     def freezes_encoder(self) -> bool:
         """Whether the encoder's blocks get no gradients, and so need no optimiser state."""
         return not self.trains_encoder
+
+    def frames_per_sample(self, model: ModelSettings) -> int:
+        """How many images' worth a step takes of a sample. The automatic batch size is that much smaller."""
+        return 1
 
     def tokens_per_sample(self, model: ModelSettings) -> int:
         """Count a sample's tokens that need gradients, to estimate memory. Twice the patches covers a predictor."""
@@ -101,8 +106,8 @@ class HeadSettings(ObjectiveSettings):
 class FixedImagesSettings(ObjectiveSettings):
     num_images: int = auto(
         0,
-        "Number of images to train on, whose targets are then computed once. 0 takes all images, and computes the "
-        "targets of new views at each step.",
+        "Number of images or clips to train on, which are read once, with any targets computed then. 0 takes all, "
+        "and reads and computes anew at each step.",
         ge=0,
     )
 

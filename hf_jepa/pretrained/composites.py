@@ -1,4 +1,4 @@
-"""The kinds of saved model that hold a ViT beside other networks: CLIP, SigLIP, dual encoders and generators."""
+"""The kinds of saved model that hold a ViT beside other networks: CLIP, SigLIP, dual encoders and so on."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,6 +13,7 @@ from ..data.settings import DataSettings, Media
 from ..hub import usage
 from ..hub.card import CardIntro
 from ..hub.usage import Readout, encoder_usage
+from ..models.clip_classifier import JepaClipClassifier
 from ..models.dual_encoder import JepaDualEncoder
 from ..models.slot_tokenizer import JepaSlotTokenizer
 from ..models.video_encoder import JepaVideoEncoderConfig
@@ -68,6 +69,22 @@ class DualKind(_OwnComposite):
 
     def usage(self, model: str, data: DataSettings, readout: Readout, is_classifier: bool = False) -> str:
         return usage.dual_usage(model, data.is_video)
+
+
+class ClipClassifierKind(_OwnComposite):
+    def media(self, config: Config) -> Media:
+        return "video"
+
+    def load(self, name: str, config: Config) -> Any:
+        return load_model(JepaClipClassifier, name)
+
+    load_classifier = load
+
+    def load_processor(self, name: str, config: Config) -> Any:
+        return AutoVideoProcessor.from_pretrained(name, trust_remote_code=False)
+
+    def auto_classes(self, model: Any) -> Mapping[str, str]:
+        return {**super().auto_classes(model), "AutoModelForVideoClassification": self.model_class}
 
 
 class SlotsKind(_OwnComposite):

@@ -18,6 +18,7 @@ from ..data.reading import ImageReader, TrainedReader
 from ..data.resizing import Resizing
 from ..data.settings import DataSettings
 from ..data.transforms import Normalize, evaluation_view, without_far_ends
+from ..models.time_pooling import by_frame, pool_time
 
 LARGEST_USUAL_INPUT = 1e4  # once normalised
 READING_KEYS = ("num_channels", "bands", "high_precision", "intensity_window")
@@ -65,7 +66,9 @@ class Preprocessor:
 
     def for_images_of(self, data: DataSettings, model_name: str) -> Callable[[Tensor], Tensor]:
         """Return the preprocessing for images as `data` reads them: this one, if they are of the kind that it takes."""
-        return self if self._takes(data, model_name) else partial(self._view_as_rgb, data)
+        return (
+            self if self.reader.settings.is_video or self._takes(data, model_name) else partial(self._view_as_rgb, data)
+        )
 
     def _takes(self, data: DataSettings, model_name: str) -> bool:
         own = self.reader.settings
@@ -158,7 +161,7 @@ class Encoder:
             raise UsageError(f"Cannot use {name} as an image encoder: {first_line(error)}") from error
         return encoder
 
-    def pixel_map(self, data: DataSettings, model_name: str) -> PixelMap:
+    def pixel_map(self, data: DataSettings, model_name: str) -> nn.Module:
         """What `prepare` does to the values of images that are read by `data`, without its resizing and cropping."""
         return PixelMap(self.prepare.for_images_of(data, model_name), data, self.image_size)
 
@@ -183,15 +186,33 @@ class Encoder:
         """Encode to (batch, width); `dense` gives (batch, rows, columns, width), `tokens` (batch, cells, width)."""
         if pooling == "tokens":
             return self(pixel_values, "dense").flatten(1, 2)
-        features = features_of(self.dual, self.backbone, pixel_values.to(self.backbone.model.device), pooling)
-        if not features.isfinite().all():
-            raise UsageError(f"The model's features are not finite. {_why_not_finite(pixel_values)}")
-        return features
+        pixel_values = pixel_values.to(self.backbone.model.device)
+        return checked(features_of(self.dual, self.backbone, pixel_values, pooling), pixel_values)
 
 
-def features_of(dual: Any, backbone: Backbone, pixel_values: Tensor, pooling: str) -> Tensor:
-    """Call `Backbone.features`, or for the pooling `aligned` return the dual encoder's normalised embeddings."""
-    return dual.embed_pixels(pixel_values) if pooling == "aligned" else backbone.features(pixel_values, pooling)
+def features_of(
+    dual: Any, backbone: Backbone, pixel_values: Tensor, pooling: str, time_pooling: str = "mean"
+) -> Tensor:
+    """The features of images or clips. The pooling `aligned` gives the dual encoder's normalised embeddings.
+
+    Those of clips are pooled over time, unless the pooling has `dense` in it.
+    """
+    are_clips = pixel_values.ndim == 5
+    if pooling == "aligned" and are_clips and not backbone.is_video:
+        return F.normalize(by_frame(dual.embed_pixels, pixel_values).mean(dim=1))
+    if pooling == "aligned":
+        return dual.embed_pixels(pixel_values)
+    if not are_clips:
+        return backbone.features(pixel_values, pooling)
+    steps = backbone.steps(pixel_values, pooling)
+    return steps if "dense" in pooling else pool_time(steps, time_pooling)
+
+
+def checked(features: Tensor, pixel_values: Tensor) -> Tensor:
+    """Return `features`, or raise if they are not finite."""
+    if not features.isfinite().all():
+        raise UsageError(f"The model's features are not finite. {_why_not_finite(pixel_values)}")
+    return features
 
 
 def untrained_copy(model: Any) -> Any:

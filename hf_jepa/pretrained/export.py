@@ -12,8 +12,11 @@ from torch import Tensor
 
 from .. import models
 from ..common.version import __version__
-from ..data.settings import DataSettings
+from ..data.resizing import Resizing
+from ..data.settings import RECORDED_VIDEO_KEYS, DataSettings
+from ..data.transforms import side_with_margin
 from ..hub.files import (
+    CLIPS_KEY,
     ENTRY_CODE,
     JOINT_PROCESSOR_FILE,
     OBJECTIVE_KEY,
@@ -58,6 +61,23 @@ class Export:
     def usage(self, name: str, is_classifier: bool) -> str:
         """Python code that uses the export. `name` is its place as a string literal."""
         return self.kind.usage(name, self.data, self.readout, is_classifier)
+
+    def write(self, folder: Path, run_id: str, objective: str, is_trained: bool = True) -> None:
+        """Save the models and their processor."""
+        data, values = self.data, dict(self.config_values)
+        if clips := self.readout.clips:
+            reading = {key: value for key in RECORDED_VIDEO_KEYS if (value := getattr(data, key))}
+            values[CLIPS_KEY] = {
+                "num_frames": clips.num_frames,
+                "time_pooling": clips.time_pooling,
+                "stretches": clips.stretches,
+                **reading,
+            }
+        if clips and clips.is_by_frame:  # It is saved as an image model, whose processor crops as clips were cropped.
+            size, data = self.readout.image_size, data.model_copy(update={"media": "image", "intensity_window": None})
+            data.resize_like(Resizing(side_with_margin(size) / size, interpolation="bilinear"))
+        export_models(self.models, folder, run_id, objective, is_trained, self.readout, data, values)
+        export_processor(folder, self.readout.image_size, data)
 
 
 def export_models(

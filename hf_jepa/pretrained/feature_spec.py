@@ -22,7 +22,7 @@ class FeatureSpec:
     image_size: int | None = None
     reading: dict[str, Any] | None = None  # the `data.*` values that are not off
     pixels: dict[str, Any] | None = None  # the model's own resizing and normalisation
-    views: dict[str, int] = field(default_factory=dict)  # of a video, as `VideoViews` takes them
+    views: dict[str, Any] = field(default_factory=dict)  # of a video, as `VideoViews` takes them
 
     @classmethod
     def of(cls, encoder: Encoder, pooling: str) -> "FeatureSpec":
@@ -31,8 +31,7 @@ class FeatureSpec:
         reading = {key: value for key in keys if (value := getattr(settings, key))}
         pixels = {key: getattr(settings, key) for key in ("image_mean", "image_std", "native_crop", "resizing")}
         if isinstance(encoder, VideoEncoder):
-            reader = encoder.prepare.reader
-            views = asdict(VideoViews(reader.clips, encoder.prepare.crops, reader.num_frames))
+            views = asdict(encoder.views)
         weights = sum_of_weights(encoder.dual or encoder.backbone.model)
         # As it would be read back, with lists for tuples
         return cls.from_json(cls(weights, pooling, encoder.image_size, reading, pixels, views).to_json())
@@ -44,6 +43,11 @@ class FeatureSpec:
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
+    @property
+    def video_views(self) -> VideoViews:
+        """How its videos were read. A spec that does not say is of the mean over the middle clip."""
+        return VideoViews(**{"clips": 1, "time_pooling": "mean", **self.views})
+
     def has_model_of(self, other: "FeatureSpec") -> bool:
         are_pixels_alike = self.pixels is None or self.image_size != other.image_size or self.pixels == other.pixels
         return math.isclose(self.weights, other.weights, rel_tol=1e-9) and are_pixels_alike
@@ -51,6 +55,7 @@ class FeatureSpec:
     def differing_flags(self, other: "FeatureSpec") -> list[str]:
         """The flags under which `other` was made otherwise, as far as this spec is known."""
         flags = [key for key in ("pooling", "image_size") if getattr(self, key) not in (None, getattr(other, key))]
+        flags += [key for key in self.views if other.views and self.views[key] != other.views[key]]
         if self.reading is not None and other.reading is not None:
             keys = sorted(self.reading | other.reading)
             flags += [f"data.{key}" for key in keys if self.reading.get(key) != other.reading.get(key)]

@@ -7,10 +7,10 @@ from ..backbones.backbone import Backbone, MaskedAutoencoder, TrainableBackbone,
 from ..backbones.stock.convnets import ConvNext, ResNet
 from ..backbones.stock.timm_backbone import Timm
 from ..backbones.vit.backbone import VideoVit, Vit
-from ..hub.files import DUAL_FILES, GENERATIVE_CODE, MODEL_CODE
+from ..hub.files import CLIP_CLASSIFIER_CODE, DUAL_FILES, GENERATIVE_CODE, MODEL_CODE
 from ..models import layouts
 from ..models.layouts import VJEPA2_ENCODER
-from .composites import VISION_TOWER, ClipKind, DualKind, PriorKind, SlotsKind, TwoTowerKind
+from .composites import VISION_TOWER, ClipClassifierKind, ClipKind, DualKind, PriorKind, SlotsKind, TwoTowerKind
 from .model_kind import PARENT_EXTRAS, ModelKind
 from .stock_kinds import ConvNetKind, TimmKind
 from .vit_kinds import VideoVitKind, VitKind
@@ -73,6 +73,7 @@ KINDS: dict[str, ModelKind] = {
     "clip": ClipKind("CLIPModel", vision=_CLIP_VISION),
     "siglip": TwoTowerKind("SiglipModel", vision=_SIGLIP_VISION),
     "jepa_dual_encoder": DualKind("JepaDualEncoder", files=(*MODEL_CODE, *DUAL_FILES)),
+    "jepa_clip_classifier": ClipClassifierKind("JepaClipClassifier", files=(*MODEL_CODE, *CLIP_CLASSIFIER_CODE)),
     "jepa_slot_tokenizer": SlotsKind("JepaSlotTokenizer", files=(*MODEL_CODE, *GENERATIVE_CODE)),
     "jepa_slot_prior": PriorKind("JepaSlotPrior", files=(*MODEL_CODE, *GENERATIVE_CODE)),
 }

@@ -19,6 +19,7 @@ from ..models.dual_encoder import text_model_class
 from .loading import from_pretrained, load_model
 
 Config = dict[str, Any]  # the contents of a config.json
+CLASSIFIER_NAMES = ("ForImageClassification", "ForVideoClassification", "ClipClassifier")
 PARENT_EXTRAS = "extras"  # its name among an objective's exports
 
 
@@ -100,10 +101,10 @@ class ModelKind:
         return getattr(model, "vision_model", model)
 
     def is_classifier(self, config: Config) -> bool:
-        return any("ForImageClassification" in str(name) for name in config.get("architectures") or ())
+        return any(part in str(name) for part in CLASSIFIER_NAMES for name in config.get("architectures") or ())
 
     def load_classifier(self, name: str, config: Config) -> Any:
-        """Load an image classifier with its head. Its `base_model` is the encoder."""
+        """Load a classifier with its head. Its `base_model` is the encoder."""
         return from_pretrained(AutoModelForImageClassification, name)
 
     def encoder_in(self, model: Any) -> Any:

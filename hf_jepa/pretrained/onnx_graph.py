@@ -1,4 +1,4 @@
-"""Writing an image encoder or classifier as an ONNX graph, and checking that graph. Its libraries are optional."""
+"""Writing an encoder or classifier as an ONNX graph, and checking that graph. Its libraries are optional."""
 
 import importlib.util
 import logging
@@ -15,7 +15,9 @@ from torch.nn import functional as F
 
 from ..common.errors import JepaError, UsageError, first_line
 from ..data.transforms import evaluation_view
-from .encoder import Encoder, pixel_dtype
+from ..models.time_pooling import by_frame
+from .encoder import Encoder, features_of, pixel_dtype
+from .video_encoder import VideoEncoder
 
 INPUT = "pixel_values"
 LIBRARIES = ("onnx", "onnxruntime", "onnxscript")
@@ -111,6 +113,33 @@ class Graph(nn.Module):
             expected = torch.cat([outputs[name] for _, outputs in examples]).numpy()
             differences[name] = float(np.abs(np.concatenate(parts) - expected).max()), float(np.abs(expected).max())
         return differences
+
+
+class ClipGraph(Graph):
+    """The same for clips (batch, frames, 3, size, size). A classifier's `embedding` is what its last layer reads."""
+
+    encoder: VideoEncoder
+
+    def __init__(self, encoder: VideoEncoder, pooling: str, classifier: Any = None) -> None:
+        super().__init__(encoder, pooling, classifier)
+        self.output_names.remove("last_hidden_state")
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        return self.outputs(by_frame(self.pixel_map, images))
+
+    def outputs(self, pixel_values: Tensor) -> tuple[Tensor, ...]:
+        encoder, seen = self.encoder, list[Tensor]()
+        if not self.is_classifier:
+            return (features_of(encoder.dual, encoder.backbone, pixel_values, self.pooling, encoder.time_pooling),)
+        with self.model.classifier.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            return self.model(pixel_values).logits, seen[0]
+
+    @torch.no_grad()
+    def examples(self, count: int) -> tuple[Tensor, dict[str, Tensor]]:
+        reader = self.encoder.prepare.reader
+        noise = torch.rand(count, reader.num_frames, 3, 8, 8, generator=torch.Generator().manual_seed(count))
+        clips = (255 * by_frame(lambda frames: F.interpolate(frames, reader.image_size, mode="bilinear"), noise)).byte()
+        return clips, dict(zip(self.output_names, self(clips), strict=True))
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from transformers import (
 )
 
 from ..models.classifiers import JepaForImageClassification, JepaForVideoClassification
+from ..models.clip_classifier import JepaClipClassifier, JepaClipClassifierConfig
 from ..models.dual_encoder import JepaDualEncoder, JepaDualEncoderConfig
 from ..models.encoder import JepaEncoder, JepaEncoderConfig
 from ..models.slot_prior import JepaSlotPrior, JepaSlotPriorConfig
@@ -25,6 +26,9 @@ AutoConfig.register(JepaVideoEncoderConfig.model_type, JepaVideoEncoderConfig, e
 AutoModel.register(JepaVideoEncoderConfig, JepaVideoEncoder, exist_ok=True)
 AutoModelForVideoClassification.register(JepaVideoEncoderConfig, JepaForVideoClassification, exist_ok=True)
 
+AutoConfig.register(JepaClipClassifierConfig.model_type, JepaClipClassifierConfig, exist_ok=True)
+AutoModel.register(JepaClipClassifierConfig, JepaClipClassifier, exist_ok=True)
+AutoModelForVideoClassification.register(JepaClipClassifierConfig, JepaClipClassifier, exist_ok=True)
 AutoConfig.register(JepaDualEncoderConfig.model_type, JepaDualEncoderConfig, exist_ok=True)
 AutoModel.register(JepaDualEncoderConfig, JepaDualEncoder, exist_ok=True)
 AutoModelForZeroShotImageClassification.register(JepaDualEncoderConfig, JepaDualEncoder, exist_ok=True)

@@ -70,13 +70,20 @@ class SavedModel:
         """What two names of one model have in common."""
         return self.hub_id or Path(self.name).resolve()
 
+    @property
+    def takes_only_videos(self) -> bool:
+        return self.kind.media(self.config) == "video"
+
     def expect_its_data(self, settings: DataSettings, video_views: VideoViews) -> None:
-        """Set the data to be images or videos, whichever the model takes. Call this before the data is opened."""
-        settings.expect(self.kind.media(self.config), self.name)
+        """Set the data to be videos if the model or the flags say so. Otherwise it is whatever is found when opened."""
+        if self.kind.decodes:
+            settings.expect("image", self.name)
+        elif self.takes_only_videos or (video_views != VideoViews() and not settings.is_set("media")):
+            settings.expect("video", self.name)
         if self.kind.aligns_text:
             settings.fill(spans=True)  # as it was trained
         if not settings.is_video and video_views != VideoViews():
-            raise UsageError(f"clips, crops and num_frames are for video models, and {self.name} takes images.")
+            raise UsageError("clips, crops, num_frames and time_pooling are for videos. Leave them out.")
 
     def check_aligns_text(self, need: str) -> None:
         """Raise unless the model is a dual encoder. `need` begins the error message, as in "Embedding text needs"."""
@@ -123,14 +130,18 @@ class SavedModel:
             use_fast_linears(encoder.dual or encoder.backbone.model)
         return encoder
 
-    def load_whole(self, image_size: int | None = None, settings: DataSettings | None = None) -> tuple[Encoder, Any]:
+    def load_whole(
+        self, image_size: int | None = None, settings: DataSettings | None = None, video_views: VideoViews | None = None
+    ) -> tuple[Encoder, Any]:
         """Load the encoder on the CPU with torch's plain layers, and the classifier that it is part of, or None."""
         self._check_before_download(image_size)
         if not self.kind.is_classifier(self.config):
-            return self.encoder_in(self.load(torch.device("cpu")), settings or DataSettings(), image_size), None
+            return self.encoder_in(
+                self.load(torch.device("cpu")), settings or DataSettings(), image_size, video_views
+            ), None
         with self._loading():
             classifier = self.kind.load_classifier(self.name, self.config).eval()
-        return self.encoder_in(classifier.base_model, settings or DataSettings(), image_size), classifier
+        return self.encoder_in(classifier.base_model, settings or DataSettings(), image_size, video_views), classifier
 
     def _check_before_download(self, image_size: int | None) -> None:
         if image_size and LEAST_BYTES_PER_PIXEL * image_size**2 > (memory := psutil.virtual_memory().total):
@@ -147,11 +158,18 @@ class SavedModel:
         backbone = backbone_of(kind.encoder_in(model), is_resized=image_size is not None)
         backbone.check_image_size(image_size)
         dual = model if kind.aligns_text else None
-        if backbone.is_video:
-            return VideoEncoder.of_video(backbone, dual, processor, settings, image_size, video_views or VideoViews())
+        views = video_views or VideoViews()
+        if self.takes_only_videos:
+            settings = settings.model_copy(update={"media": "video"})
+            return VideoEncoder.of_video(backbone, dual, self.config, processor, settings, image_size, views)
+        reading = DataSettings() if settings.is_video else settings
         if kind.is_our_export(self.config):
-            return Encoder.of_our_export(backbone, dual, processor, settings, image_size)
-        return Encoder.of_stock_model(self.name, backbone, processor, settings, image_size)
+            encoder = Encoder.of_our_export(backbone, dual, processor, reading, image_size)
+        else:
+            encoder = Encoder.of_stock_model(self.name, backbone, processor, reading, image_size)
+        return (
+            VideoEncoder.of_frames(encoder, self.name, self.config, settings, views) if settings.is_video else encoder
+        )
 
     def download(self) -> Path:
         """Return a local folder with the weights, processor and card. A pickle is fetched only as a last resort."""
@@ -168,7 +186,7 @@ class SavedModel:
             raise UsageError(f"Cannot download {self.name} from the Hub: {first_line(error)}") from error
 
     def _loading(self) -> Any:
-        role = "a video encoder" if self.kind.media(self.config) == "video" else "a vision encoder"
+        role = "a video encoder" if self.takes_only_videos else "a vision encoder"
         return loading(f"{self.name} as {role}", warnings=True)  # They name any weights that go unused.
 
 

@@ -1,4 +1,4 @@
-"""The teacher of a run: a frozen image encoder whose features a student learns."""
+"""The teacher of a run: a frozen encoder whose features a student learns."""
 
 import hashlib
 import math
@@ -8,12 +8,12 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..common.errors import UsageError
 from ..data.settings import DataSettings
 from ..hub.lineage import Lineage
-from .encoder import READING_KEYS, Encoder, PixelMap
+from .encoder import READING_KEYS, Encoder
 from .saved_model import SavedModel
 
 TIMED_BATCHES, TIMED_IMAGES = 3, 8
@@ -29,10 +29,12 @@ class Teacher:
     lineage: Lineage
 
     @classmethod
-    def open(cls, name: str, device: torch.device) -> "Teacher":
+    def open(cls, name: str, device: torch.device, is_for_videos: bool = False) -> "Teacher":
         saved = SavedModel.find(name)
-        if saved.kind.media(saved.config) != "image":
-            raise UsageError(f"A teacher is an image model, and {name} takes videos.")
+        if saved.takes_only_videos and not is_for_videos:
+            raise UsageError(
+                f"{name} takes videos, so it can teach only on videos. For frames, pass --data.media video."
+            )
         encoder = saved.load_encoder(DataSettings(), device)
         model = encoder.backbone.model.requires_grad_(False)
         lineage = Lineage.read(saved.download(), saved.kind.model_class or type(model).__name__, saved.hub_id)
@@ -52,13 +54,20 @@ class Teacher:
         settings = self.encoder.prepare.reader.settings
         return {} if settings.is_plain_rgb else {key: getattr(settings, key) for key in READING_KEYS}
 
-    def pixel_map(self, data: DataSettings) -> PixelMap:
+    def pixel_map(self, data: DataSettings) -> nn.Module:
         return self.encoder.pixel_map(data, self.name)
 
     @torch.no_grad()
     def features(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the pooled features (batch, width), and those of the patches (batch, width, rows, columns)."""
-        return pooled_and_grid(self.encoder.backbone.features(pixel_values, f"{self.pooling}+dense").float())
+        """Return the pooled features (batch, width), and those of the patches (batch, width, rows, columns).
+
+        Clips have both for each frame, as (batch, frames, ...). The frames of a video model's tubelet share theirs.
+        """
+        backbone, pooling = self.encoder.backbone, f"{self.pooling}+dense"
+        if pixel_values.ndim == 4:
+            return pooled_and_grid(backbone.features(pixel_values, pooling).float())
+        steps, frames = backbone.steps(pixel_values, pooling).float(), pixel_values.shape[1]
+        return pooled_and_grid(steps[:, torch.arange(frames, device=steps.device) * steps.shape[1] // frames])
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -67,6 +76,7 @@ class Teacher:
         return digest.hexdigest()
 
     def images_per_second(self) -> float:
+        """Its speed in images, or in frames of a clip."""
         images, fastest = self._blank(TIMED_IMAGES), math.inf
         for _ in range(TIMED_BATCHES):
             started = time.perf_counter()
@@ -76,10 +86,11 @@ class Teacher:
 
     def _blank(self, count: int) -> Tensor:
         channels = self.encoder.prepare.reader.settings.num_channels
-        return torch.zeros(count, channels, *[self.image_size] * 2, device=self.encoder.backbone.model.device)
+        images = torch.zeros(count, channels, *[self.image_size] * 2, device=self.encoder.backbone.model.device)
+        return images[None] if self.encoder.backbone.is_video else images
 
 
 def pooled_and_grid(features: Tensor) -> tuple[Tensor, Tensor]:
     """Split the features of a pooling that is joined with `dense`, for square images."""
-    side = math.isqrt(features.shape[1] - 1)
-    return features[:, 0], features[:, 1:].mT.unflatten(2, (side, side))
+    side = math.isqrt(features.shape[-2] - 1)
+    return features[..., 0, :], features[..., 1:, :].mT.unflatten(-1, (side, side))

@@ -19,9 +19,10 @@ from ..backbones.vit.stock_formats import (
 )
 from ..common.errors import UsageError
 from ..data.settings import DataSettings, Media
-from ..hub.files import CONFIG_FILE, LABEL_TYPE_KEY, PREDICTOR_FOLDER
+from ..hub.files import CLIPS_KEY, CONFIG_FILE, LABEL_TYPE_KEY, PREDICTOR_FOLDER, RUN_ID_KEY
 from ..hub.usage import Readout, encoder_usage
 from ..models import layouts
+from ..models.classifiers import JepaForVideoClassification
 from ..models.encoder import JepaEncoder, JepaEncoderConfig
 from ..models.predictor import JepaPredictor, JepaPredictorConfig
 from ..models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
@@ -37,6 +38,7 @@ HEAD_KEYS = (
     "label2id",
     "problem_type",
     LABEL_TYPE_KEY,
+    CLIPS_KEY,
     "auto_map",
 )  # in a config, about parts that are not kept
 MASK_TOKENS = "predictor.embeddings.mask_tokens"
@@ -73,7 +75,7 @@ class VitKind(ModelKind):
         encoder, heads = self.take_encoder(tensors, config, name)
         predictor = _predictor(folder, config, encoder.config, inside, f"the predictor of {name}")
         kept = {key: value for head in KEPT_HEADS for key, value in heads.get(head, {}).items()}
-        extras = None if self.files else ParentExtras.of(config, kept)
+        extras = None if self.files else ParentExtras.of(config, kept | inside)
         return ParentModels(encoder=encoder, predictor=predictor, extras=extras, left_out=list(heads))
 
     def take_encoder(self, stored: dict[str, Tensor], config: Config, name: str) -> tuple[Any, dict[str, Any]]:
@@ -148,6 +150,20 @@ class VideoVitKind(VitKind):
     def load(self, name: str, config: Config) -> Any:
         """Load the model as a `JepaVideoEncoder`, as the stock class gets positions wrong at another resolution."""
         return from_pretrained(JepaVideoEncoder, name, config=own_encoder(config)[1])
+
+    def load_classifier(self, name: str, config: Config) -> Any:
+        own = own_encoder(config)[1]
+        own.update(picked(AutoConfig.for_model(**config), "id2label", "label2id", "problem_type", "num_pooler_layers"))
+        own.update({key: config[key] for key in (RUN_ID_KEY, LABEL_TYPE_KEY) if key in config})
+        return from_pretrained(JepaForVideoClassification, name, config=own)
+
+    def export_like_parent(self, encoder: Any, extras: ParentExtras) -> tuple[Any, dict[str, Tensor]]:
+        config, tensors = self.export(encoder, {}, True)
+        if not (predictor := {key: each for key, each in extras.tensors().items() if key.startswith("predictor.")}):
+            return config, tensors
+        config.update({key: value for key, value in extras.config["stock"].items() if key.startswith("pred_")})
+        config.update({PLACEHOLDER_KEY: extras.config["stock"].get(PLACEHOLDER_KEY, False)})
+        return config, {key: each for key, each in tensors.items() if not key.startswith("predictor.")} | predictor
 
     def load_processor(self, name: str, config: Config) -> Any:
         if Path(name).is_dir() and not any(Path(name).glob("*processor_config.json")):

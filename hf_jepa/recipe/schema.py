@@ -10,7 +10,7 @@ from ..backbones.architectures import backbone_class
 from ..backbones.settings import ModelSettings
 from ..common.errors import UsageError, did_you_mean
 from ..common.settings import Settings, auto, listed, setting
-from ..data.settings import FRAME_SAMPLING_KEYS, VIDEO_KEYS, DataSettings, Media
+from ..data.settings import FRAME_SAMPLING_KEYS, DataSettings
 from ..hub.settings import HubSettings
 from ..objectives import OBJECTIVES, unnamed_objective
 from ..objectives.custom import CustomSettings
@@ -46,7 +46,7 @@ class Recipe(HubSettings, TrainingSettings):
         None, "Remote location that checkpoints are also copied to: `s3://...`, `gs://...` or any fsspec URL."
     )
     baselines: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(listed)] = setting(
-        [], "Other image encoders to score beside the run, as folders or Hub ids. The parent joins them."
+        [], "Other encoders to score beside the run, as folders or Hub ids. The parent joins them."
     )
     num_threads: int = auto(1, "Number of CPU threads for each training process.", ge=1)
     dry_run: bool = setting(
@@ -104,10 +104,9 @@ class Recipe(HubSettings, TrainingSettings):
         return cls(**merged)
 
     @property
-    def implied_media(self) -> Media:
-        if self.data.is_set("media"):
-            return self.data.media
-        return "video" if self.data.changed(VIDEO_KEYS) or self.model.num_frames > 1 else "image"
+    def records_clips(self) -> bool:
+        """Whether the run is scored on clips that are stretched to fit short videos, and its export says so."""
+        return self.data.is_video and (self.objective.reads_frames or self.model.time_pooling != "mean")
 
     @property
     def compares_samples(self) -> bool:

@@ -8,16 +8,17 @@ from ..common.console import say
 from ..common.errors import UsageError
 from ..evaluation.baselines import Baseline, BaselineScores, find_baselines
 from ..evaluation.probes.evaluator import RunProbes
+from ..pretrained.video_encoder import VideoViews
 from ..recipe.schema import Recipe
 
 
 def find_run_baselines(recipe: Recipe, probes: RunProbes | None) -> list[Baseline]:
     """Find the models in `baselines`, if the run has labels. A teacher or an adapted parent is always one."""
-    if recipe.baselines and (recipe.data.is_video or not recipe.objective.trains_encoder):
-        raise UsageError("baselines are scored beside an image encoder, and this run trains none. Leave them out.")
+    if recipe.baselines and not recipe.objective.trains_encoder:
+        raise UsageError("baselines are scored beside an encoder, and this run trains none. Leave them out.")
     wants_parent = probes and (recipe.baselines or recipe.objective.fits_to_parent)
     parent = recipe.model.init_from if wants_parent else None
-    found = find_baselines(recipe.baselines, parent, recipe.objective.inputs(recipe.model).teacher)
+    found = find_baselines(recipe.baselines, parent, recipe.objective.inputs(recipe.model).teacher, recipe.data)
     return found if probes else []
 
 
@@ -27,7 +28,7 @@ def score_baselines(
     """Score each baseline on the run's fixed samples. Only one is in memory at a time."""
     scored = []
     for loaded in _loaded(baselines, recipe, device):
-        say(f"Scoring {loaded.saved.name} on {len(probes.data.items):,} images.")
+        say(f"Scoring {loaded.saved.name} on {len(probes.data.items):,} {recipe.data.noun}.")
         for subject, encoder in loaded.encoders.items():
             with recipe.autocast(device):  # as our model is, so that their times compare
                 probes.data.extract(subject, encoder.image_size)
@@ -57,7 +58,9 @@ def check_scoring_time(seconds: float, recipe: Recipe) -> None:
 def _loaded(baselines: list[Baseline], recipe: Recipe, device: torch.device) -> Iterator[Baseline]:
     for baseline in baselines:
         try:
-            yield baseline.loaded(recipe.data, recipe.model.image_size, device)
+            yield baseline.loaded(
+                recipe.data, recipe.model.image_size, device, VideoViews(num_frames=recipe.model.num_frames)
+            )
         except UsageError as error:
             if not baseline.is_parent:
                 raise

@@ -27,6 +27,7 @@ SCORING_SHARE = 0.1  # of `max_minutes`, for fitting the probes to raw pixels
 # Of `max_minutes`, for encoding the scored images with a pretrained model: if nothing is trained, with labels, without
 IDLE_SHARE, ENCODING_SHARE, HEALTH_SHARE = 0.6, 0.2, 0.02
 TEACHER_SHARE = 0.1  # of `max_minutes`, for scoring a teacher
+DECODING_SHARE = 0.05  # of `max_minutes`, for decoding the scored clips once
 MIN_SCORED_IMAGES = 64
 EXPORT_SECONDS = 2.0
 REPORT_SECONDS = 0.3
@@ -72,7 +73,7 @@ class StepTiming:
 
 
 def fit_scoring_to_models(recipe: Recipe, data: RunData, facts: RunFacts) -> bool:
-    """Score on fewer samples where a parent or teacher would use up `max_minutes` on them. Returns whether it did."""
+    """Score on fewer samples where decoding or encoding them would use up `max_minutes`. Returns whether it did."""
     settings, seconds = recipe.data, 60 * (recipe.max_minutes or 0)
     has_labels = any(len(table.class_names()) > 1 for table in data.tables.values() if table)
     # Without labels few are scored anyway, and a stream's first samples, which these sizes set, have other uses.
@@ -80,7 +81,10 @@ def fit_scoring_to_models(recipe: Recipe, data: RunData, facts: RunFacts) -> boo
         return False
     speed = _parents_scoring_speed(recipe, facts.trial, has_labels) if facts.trial else math.inf
     if has_labels:  # A baseline is taken to be as slow as the teacher.
-        speed = min(speed, TEACHER_SHARE * facts.teacher_speed / (1 + len(recipe.baselines)))
+        teacher_speed = facts.teacher_speed / recipe.model.num_frames
+        speed = min(speed, TEACHER_SHARE * teacher_speed / (1 + len(recipe.baselines)))
+    if facts.clip_seconds:
+        speed = min(speed, DECODING_SHARE / facts.clip_seconds)
     images = max(MIN_SCORED_IMAGES, seconds * speed)
     if images >= settings.knn_bank_size + settings.knn_query_size:
         return False
@@ -96,6 +100,7 @@ def _parents_scoring_speed(recipe: Recipe, parent: ParentTrial, has_labels: bool
     if has_labels:  # and the untrained encoder, and each baseline at up to two resolutions
         sizes += [model.image_size, *[*{model.image_size, parent.image_size}] * (1 + len(recipe.baselines))]
     passes = sum((size // model.patch_size) ** 2 + 1 for size in sizes) * model.num_hidden_layers
+    passes *= model.num_frames // model.tubelet_size
     share = IDLE_SHARE if recipe.max_steps == 0 else ENCODING_SHARE if has_labels else HEALTH_SHARE
     return share * parent.passes_per_second / passes
 

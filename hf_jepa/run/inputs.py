@@ -2,6 +2,8 @@
 
 import math
 import shlex
+import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,11 +11,11 @@ import torch
 from accelerate import PartialState
 
 from ..common.console import say
-from ..common.errors import HoldsVideos, UsageError
+from ..common.errors import UsageError
 from ..common.fast_linear import use_fast_linears
 from ..common.machine import Machine, asked_threads, keep_freed_memory
 from ..common.processes import on_main_process
-from ..data.formats import NO_CAPTION, UnreadableFiles
+from ..data.formats import NO_CAPTION, UnreadableFiles, UnreadableImage
 from ..data.opening import RunData, open_data
 from ..data.resizing import Resizing
 from ..data.settings import FROM_PYTHON
@@ -21,6 +23,7 @@ from ..data.sources.source import Listings
 from ..data.survey import survey
 from ..data.table import SampleTable
 from ..data.video.reading import reader_for
+from ..evaluation.features.eval_subset import sample_items
 from ..evaluation.parent_trial import ParentTrial
 from ..hub.lineage import Lineage
 from ..objectives import OBJECTIVES
@@ -34,6 +37,7 @@ from .parent import inherit_settings
 from .plan import check_backbone, with_pixels_and_precision
 from .record import RunRecord
 
+TIMED_CLIPS = 6
 TRIAL_SHARE = 0.02  # of `max_minutes`
 
 
@@ -89,7 +93,7 @@ def open_inputs(recipe: Recipe, data: RunData, machine: Machine, record: RunReco
     names = recipe.objective.inputs(recipe.model)  # The parent may have chosen the objective.
     if names.teacher:
         with PartialState().local_main_process_first():
-            teacher = Teacher.open(names.teacher, PartialState().device)
+            teacher = Teacher.open(names.teacher, PartialState().device, recipe.data.is_video)
         recipe.data.fill(**teacher.reading())
         _inherit_terms(recipe, names.teacher, teacher.lineage)
     if names.text_model and record:
@@ -113,15 +117,17 @@ def _without_captions(train: SampleTable, recipe: Recipe) -> dict[str, str]:
 
 
 def _with_timings(facts: RunFacts, given: Recipe, data: RunData) -> RunFacts:
-    """Try a parent that is to be adapted, and time a teacher, in the run's precision."""
+    """Time the decoding of clips, try a parent that is to be adapted, and time a teacher, in the run's precision."""
     recipe, machine, device = with_pixels_and_precision(given, facts), facts.machine, PartialState().device
     torch.set_num_threads(recipe.num_threads if recipe.is_set("num_threads") else asked_threads() or machine.cores)
     keep_freed_memory()
+    if recipe.data.is_video and recipe.objective.reads_frames and recipe.max_minutes:
+        facts = replace(facts, clip_seconds=on_main_process(lambda: _seconds_to_decode(data.train, recipe)))
     if facts.parent and recipe.objective.fits_to_parent:
         if machine.device == "cpu":
             use_fast_linears(facts.parent.encoder)
         seconds = TRIAL_SHARE * 60 * (recipe.max_minutes or math.inf)
-        arguments = (facts.parent, data.train, recipe.data, device, machine.processes, seconds)
+        arguments = (facts.parent, data.train, recipe.data, recipe.model.num_frames, device, machine.processes, seconds)
         with recipe.autocast(device):
             facts = replace(facts, trial=on_main_process(lambda: ParentTrial.run(*arguments)))
     if facts.teacher and recipe.max_minutes:
@@ -130,18 +136,31 @@ def _with_timings(facts: RunFacts, given: Recipe, data: RunData) -> RunFacts:
     return facts
 
 
+def _seconds_to_decode(videos: SampleTable, recipe: Recipe) -> float:
+    """The mean time that a few clips take to read."""
+    reader = reader_for(recipe.data, num_frames=recipe.model.num_frames, stretches=True)
+    items, started = sample_items(videos, TIMED_CLIPS, labelled=False), time.monotonic()
+    for item in items:
+        with suppress(UnreadableImage):  # The survey and the training loop report it.
+            reader.read(item)
+    return (time.monotonic() - started) / len(items)
+
+
 def _open_either_media(recipe: Recipe, dataset: Any, eval_dataset: Any) -> RunData:
-    """A method that takes images or videos tries images first, unless a video setting is given."""
-    objective, as_given, listings = recipe.objective, recipe.data.model_copy(deep=True), Listings()
-    try:
-        recipe.data.expect(objective.media or recipe.implied_media, objective.title)
-        return open_data(recipe.data, dataset, eval_dataset, objective.needs_labels, listings)
-    except HoldsVideos:
-        if objective.media or as_given.is_set("media"):
-            raise
-        recipe.data = as_given
-        recipe.data.expect("video", objective.title)
-        return open_data(recipe.data, dataset, eval_dataset, objective.needs_labels, listings)
+    """A method that takes both tries images first, unless a setting for videos is given."""
+    objective, settings, listings = recipe.objective, recipe.data, Listings()
+    if objective.media:
+        settings.expect(objective.media, objective.title)
+    elif recipe.model.num_frames > 1:
+        settings.fill(media="video")
+
+    def open_a_copy() -> RunData:  # What it fills in for images need not fit videos.
+        return open_data(settings.model_copy(deep=True), dataset, eval_dataset, objective.needs_labels, listings)
+
+    data = settings.opened_as_either(open_a_copy, objective.title)
+    recipe.data = data.settings
+    recipe.data.fill(media=settings.media)
+    return data
 
 
 def _as_begun(data: RunData, recipe: Recipe, checkpoint: Checkpoint) -> RunData:

@@ -13,7 +13,7 @@ from ..hub.settings import REPO_ID_PATTERN
 from ..pretrained.text_tower import LINEAGE_FILE
 
 # Keys that are `auto` today, with the values that were in force before they existed.
-ADDED_KEYS = {"data.label_type": "multiclass", "model.trainable_layers": "all"}
+ADDED_KEYS = {"data.label_type": "multiclass", "model.trainable_layers": "all", "model.time_pooling": "mean"}
 GROUP_KEY = "data.group_column"  # Without one, the samples that a run held out were in no groups.
 
 

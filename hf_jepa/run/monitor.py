@@ -30,18 +30,16 @@ from ..evaluation.report.page import Cell, Gallery, write_report
 from ..evaluation.report.tables import baseline_methods, recall_lines, score_rows
 from ..evaluation.run_context import RunContext
 from ..hub.files import RESULTS_FILE
-from ..hub.usage import Readout
 from ..objectives.adapt.guard import ParentGuard
 from ..pretrained.encoder import untrained_copy
 from ..pretrained.export import Export
-from ..pretrained.kinds import trained_backbone
 from ..training.contract import RESERVED_METRICS
 from ..training.progress import Scores
 from ..training.reporting import METRICS_FILE
 from ..training.sharding import whole_model
 from .baselines import check_scoring_time, find_run_baselines, score_baselines, unscored_seconds
 from .folder import BEST_FOLDER
-from .publish import Publisher
+from .publish import Publisher, readout_of
 from .record import RunRecord
 
 TOKENS_AT_ONCE = 8192
@@ -63,6 +61,8 @@ class Monitor:
         self.recipe, self.trainer, self.publisher, self.whitening = recipe, trainer, publisher, whitening
         self.data, self.lineage, self.folder = inputs.data, inputs.lineage, Path(recipe.output_dir)
         batch_size = max(min(32, TOKENS_AT_ONCE // recipe.model.cells), recipe.per_device_train_batch_size)
+        if recipe.model.frame_by_frame:
+            batch_size = max(1, batch_size // recipe.model.num_frames)
         self.context = RunContext(
             self.data,
             whitening.reader,
@@ -73,6 +73,7 @@ class Monitor:
             record.may_cross_validate if record else True,
             publisher.method.pooling,
             trainer.progress.scores.get(0),
+            recipe.model.time_pooling,
         )
         self.first_per_query = dict(record.first_per_query) if record else {}
         self.per_query: PerQuery = {}
@@ -179,8 +180,7 @@ class Monitor:
 
     def _export(self, models: dict[str, Any]) -> Export:
         models = models | {"": self.publisher.method.for_export(models[""])}
-        backbone, size = trained_backbone(models[""]), self.recipe.model.image_size
-        readout = Readout(size, self.context.pooling, backbone.leading_tokens, backbone.patch_axes)
+        readout = readout_of(self.recipe, models[""], self.context.pooling)
         return Export(models, readout, self.recipe.data, self.publisher.method.config_values)
 
     def _results(self, latest: Scores) -> Results:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..backbones.settings import ModelSettings
+from ..backbones.settings import FRAMES_OF_A_CLIP, ModelSettings
 from ..common.errors import UsageError
 from ..common.settings import listed
 from ..data.survey import peek_at_channels
@@ -26,12 +26,20 @@ def inherit_settings(recipe: Recipe, parent: Parent, images: SampleTable) -> Par
     """Fill in the settings that `parent` decides, and return it as the run can use it on `images`."""
     model, config = recipe.model, parent.encoder.config
     if parent.backbone.is_video and not recipe.data.is_video:
-        advice = "--objective.name vjepa" if recipe.objective.media else "--data.media video"
+        advice = "--objective.name vjepa" if recipe.objective.media else "videos as --data.train, or --data.media video"
         raise UsageError(f"{parent.name} is a video model. Pass {advice}.")
     if recipe.data.is_video and config.num_channels != 3:
         raise UsageError(f"Video has three channels, and {parent.name} takes {config.num_channels}.")
     if not recipe.objective.is_set("name"):
-        recipe.objective = objective_after(parent.objective, parent.backbone.can_drop_tokens, recipe.objective)
+        recipe.objective = objective_after(
+            parent.objective,
+            parent.backbone.can_drop_tokens,
+            parent.backbone.is_video,
+            recipe.data.is_video,
+            recipe.objective,
+        )
+    if recipe.data.is_video and recipe.objective.reads_frames:
+        _choose_frames_or_clips(recipe, parent)
     if parent.tokenizer and recipe.model.init_from:
         parent = replace(parent, tokenizer=None, left_out=[*parent.left_out, "its slots and decoder"])
     if (
@@ -55,6 +63,18 @@ def inherit_settings(recipe: Recipe, parent: Parent, images: SampleTable) -> Par
     model.fill(**{key: value for key, value in defaults.items() if key != "image_size"})
 
     return _inherit_pixels(recipe, parent, images)
+
+
+def _choose_frames_or_clips(recipe: Recipe, parent: Parent) -> None:
+    """An image parent reads each frame. A video parent reads clips, which only adapting can go on with."""
+    is_video, config = parent.backbone.is_video, parent.encoder.config
+    if is_video and not (recipe.objective.fits_to_parent and config.is_stock and not config.factorized):
+        raise UsageError(
+            f"{recipe.objective.name} cannot start from {parent.name}, which is a video model. Only one like V-JEPA 2 "
+            "can be adapted. Any can go on with --objective.name vjepa, or be an --objective.teacher."
+        )
+    parent.impose(recipe.model, "model.", {"frame_by_frame": not is_video})
+    recipe.model.fill(num_frames=FRAMES_OF_A_CLIP)
 
 
 def _cut_for_student(parent: Parent, model: ModelSettings) -> Parent:

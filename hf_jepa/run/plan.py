@@ -5,11 +5,12 @@ import os
 from dataclasses import replace
 
 from ..backbones.architectures import backbone_class
-from ..backbones.settings import IMAGE_KEYS, VIDEO_KEYS
+from ..backbones.settings import FRAMES_OF_A_CLIP, IMAGE_KEYS, LONGEST_CLIP_SECONDS, VIDEO_KEYS, VIDEO_MODEL_KEYS
 from ..common.errors import UsageError
 from ..common.machine import Machine, asked_precision, asked_threads
 from ..data.settings import DataSettings
 from ..data.survey import Survey
+from ..data.video.reading import ClipReader
 from ..objectives.facts import Budget, RunFacts
 from ..objectives.jepa import MaskedSettings
 from ..recipe.schema import Recipe
@@ -35,8 +36,9 @@ def resolve(given: Recipe, facts: RunFacts) -> Recipe:
 
     Those that depend on the run's length are left to `resolve_length`, because a time budget must time a step first.
     """
-    recipe, survey, machine = with_pixels_and_precision(given, facts), facts.survey, facts.machine
-    facts, parent = replace(facts, budget=_budget(recipe, survey, machine)), facts.parent
+    recipe, machine = with_pixels_and_precision(given, facts), facts.machine
+    survey = _counted_in_clips(recipe, facts.survey)
+    facts, parent = replace(facts, survey=survey, budget=_budget(recipe, survey, machine)), facts.parent
     recipe.objective.defaults(recipe, recipe.model, facts)  # optimiser, size, whitening; how to adapt a parent
     _resolve_encoder(recipe, survey, machine)  # frames, resolution, patches, width and depth
     if parent and recipe.objective.trains_encoder and recipe.model.image_size == parent.image_size:
@@ -60,6 +62,7 @@ def with_pixels_and_precision(given: Recipe, facts: RunFacts) -> Recipe:
     check_capacity(recipe, facts.survey, facts.machine)  # Even planning with an absurd size takes long.
     recipe.data.fill(label_type="multiclass")
     _resolve_pixels(recipe, facts.survey)  # mean and standard deviation
+    _resolve_frames(recipe, facts.survey)  # whether an image model reads videos, and how clips are pooled
     if not (facts.machine.has_gpu or recipe.is_set("max_steps") or recipe.num_train_epochs or recipe.max_minutes):
         recipe.max_minutes = recipe.objective.cpu.minutes
     _resolve_precision(recipe, facts.machine)
@@ -118,7 +121,8 @@ def global_batch(recipe: Recipe, machine: Machine) -> int:
 
 
 def _wanted_batch(recipe: Recipe, machine: Machine) -> int:
-    return GPU_BATCH if machine.has_gpu else recipe.objective.cpu.batch
+    images = GPU_BATCH if machine.has_gpu else recipe.objective.cpu.batch
+    return max(1, images // recipe.objective.frames_per_sample(recipe.model))
 
 
 def _budget(recipe: Recipe, survey: Survey, machine: Machine) -> Budget:
@@ -126,7 +130,7 @@ def _budget(recipe: Recipe, survey: Survey, machine: Machine) -> Budget:
     samples: float | None = None
     batch = global_batch(recipe, machine) if recipe.is_set("per_device_train_batch_size") else None
     if steps is not None:
-        samples = steps * (batch or recipe.objective.cpu.batch)
+        samples = steps * (batch or recipe.objective.cpu.batch // recipe.objective.frames_per_sample(recipe.model))
     elif recipe.num_train_epochs and survey.images:
         samples = recipe.num_train_epochs * survey.images
     shares = [] if samples is None else [samples / LONG_RUN_SAMPLES]  # each given length, as a fraction of a long run
@@ -165,13 +169,42 @@ def _resolve_pixels(recipe: Recipe, survey: Survey) -> None:
         setattr(recipe.data, key, values * (len(survey.mean) // len(values)))
 
 
+def _resolve_frames(recipe: Recipe, survey: Survey) -> None:
+    model, data, objective = recipe.model, recipe.data, recipe.objective
+    if not data.is_video and (ignored := model.changed(VIDEO_KEYS)):
+        raise UsageError(f"model.{ignored[0]} is for video. Give videos as --data.train, or pass --data.media video.")
+    keeps_motion = data.is_video and objective.is_self_supervised
+    model.fill(frame_by_frame=data.is_video and objective.reads_frames, time_pooling="both" if keeps_motion else "mean")
+    if model.time_pooling != "mean" and not keeps_motion:
+        raise UsageError(f"model.time_pooling does not apply to {objective.title}, which pools by itself.")
+    if data.is_video and model.frame_by_frame != objective.reads_frames and not objective.fits_to_parent:
+        raise UsageError(f"{objective.title} cannot go with model.frame_by_frame {model.frame_by_frame}. Leave it out.")
+    if model.frame_by_frame:
+        if ignored := model.changed(VIDEO_MODEL_KEYS):
+            raise UsageError(f"model.{ignored[0]} is for a video model, which --objective.name vjepa trains.")
+        if model.whiten_features:
+            raise UsageError("model.whiten_features is for images only.")
+        model.fill(num_frames=FRAMES_OF_A_CLIP)
+        if not data.has_frame_sampling:
+            data.fill(frame_rate=model.num_frames / LONGEST_CLIP_SECONDS)
+    if data.is_video and objective.reads_frames:
+        if model.num_frames < 2:
+            raise UsageError(f"{objective.title} learns from how frames differ. Raise model.num_frames.")
+        _resolve_clips(data, model.num_frames, survey)
+
+
+def _counted_in_clips(recipe: Recipe, survey: Survey) -> Survey:
+    """Count each of the clips that cover a video as a sample, for a method that can cut them out."""
+    if not (recipe.data.is_video and recipe.objective.reads_frames and survey.images):
+        return survey
+    sampler = ClipReader(recipe.data, num_frames=recipe.model.num_frames).sampler
+    clips = survey.images * sampler.clips_to_cover(round(survey.seconds * survey.frame_rate), survey.frame_rate)
+    return replace(survey, images=clips)
+
+
 def _resolve_encoder(recipe: Recipe, survey: Survey, machine: Machine) -> None:
     model = recipe.model
-    if not recipe.data.is_video:
-        if ignored := model.changed(VIDEO_KEYS):
-            raise UsageError(
-                f"model.{ignored[0]} is for video, which needs --objective.name vjepa or --data.media video."
-            )
+    if not model.is_video_model(recipe.data):
         model.fill(num_frames=1, tubelet_size=1, positions="image", factorized=False, scale_init_by_depth=False)
     if not model.can_whiten and (asked := model.changed(IMAGE_KEYS)):
         raise UsageError(f"model.{asked[0]} cannot go with model.architecture {model.architecture}. Turn it off.")

@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from ..common.atomic import move_files, remove_partial_folders, staging_folder
+from ..data.settings import Media
 from ..evaluation.report.tables import score_table, segmentation_table
 from ..evaluation.text.table import text_table
 from ..hub.card import ModelCard
 from ..hub.files import CARD_FILE, MODEL_PLACEHOLDER, RESULTS_FILE
 from ..hub.privacy import without_local_names
+from ..hub.usage import ClipReadout, Readout
 from ..objectives.method import Method
-from ..pretrained.export import Export, export_models, export_processor, export_tokenizer
+from ..pretrained.export import Export, export_tokenizer
+from ..pretrained.kinds import trained_backbone
 from ..recipe.schema import Recipe
 from ..training.loop import TrainingLoop
 from .folder import previous_path
@@ -37,18 +40,7 @@ class Publisher:
         """Write the model, its card and its results to `folder`. Each file appears whole, and `results.json` last."""
         remove_partial_folders(folder, "export")  # The run holds the lock on its folder.
         with staging_folder(folder / "export") as staging:
-            run_id, name = self.trainer.progress.run_id, self.recipe.objective.name
-            export_models(
-                export.models,
-                staging,
-                run_id,
-                name,
-                results["steps"] > 0,
-                export.readout,
-                export.data,
-                export.config_values,
-            )
-            export_processor(staging, export.readout.image_size, export.data)
+            export.write(staging, self.trainer.progress.run_id, self.recipe.objective.name, results["steps"] > 0)
             if self.method.tokenizer_files:
                 export_tokenizer(staging, self.method.tokenizer_files, export.data.is_video)
             (staging / CARD_FILE).write_text(self._card(export, results).render(), encoding="utf-8")
@@ -63,7 +55,8 @@ class Publisher:
         recipe, objective, data, facts = self.recipe, self.recipe.objective, self.inputs.data, self.inputs.facts
         model, kind, public = export.models[""], export.kind, without_local_names(results)
         is_the_parent = results.get("is_the_parent") or (objective.fits_to_parent and not results["steps"])
-        intro = kind.card_intro(recipe.data.media, objective.is_classifier, objective.is_self_supervised)
+        takes: Media = "image" if recipe.model.frame_by_frame else recipe.data.media
+        intro = kind.card_intro(takes, objective.is_classifier, objective.is_self_supervised)
         if objective.fits_to_parent:  # Others pretrained it.
             intro = intro._replace(trained="saved" if is_the_parent else "adapted without labels")
         parent_role = "Training went on from" if objective.trains_encoder else "Its frozen part comes from"
@@ -92,3 +85,11 @@ class Publisher:
             alignment_table=text_table(results) if "text_protocols" in results else "",
             segmentation_table=segmentation_table(public) if "segment" in results else "",
         )
+
+
+def readout_of(recipe: Recipe, model: Any, pooling: str) -> Readout:
+    """How the features of a run's `model` are read."""
+    backbone, settings, clips = trained_backbone(model), recipe.model, None
+    if recipe.records_clips:
+        clips = ClipReadout(settings.num_frames, settings.time_pooling, settings.frame_by_frame)
+    return Readout(settings.image_size, pooling, backbone.leading_tokens, backbone.patch_axes, clips)

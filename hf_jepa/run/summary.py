@@ -63,7 +63,7 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Training
         else "",
         "Pixels": _pixels(recipe.data),
         "Cache": trainer.data.reader.describe_cache(),
-        "Clips": reader.sampler.describe() if isinstance(reader := trainer.data.reader, ClipReader) else "",
+        "Clips": _clips(recipe),
         "Start": start,
         **trained_backbone(objective.exports()[""]).describe(model),
         "Method": "None; the parent is not trained" if keeps_parent else objective.describe(),
@@ -79,6 +79,15 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Training
         "Output": recipe.output_dir + (f", then {recipe.hub_model_id} on the Hub" if recipe.push_to_hub else ""),
     }
     return "\n".join(["Plan", *(f"  {name:8} {text}" for name, text in rows.items() if text)])
+
+
+def _clips(recipe: Recipe) -> str:
+    if not recipe.data.is_video:
+        return ""
+    frames = ClipReader(recipe.data, num_frames=recipe.model.num_frames).sampler.describe()
+    return (
+        f"{frames}, or faster in a short video, which an image model reads" if recipe.model.frame_by_frame else frames
+    )
 
 
 def _found(recipe: Recipe, data: RunData) -> str:
@@ -144,7 +153,7 @@ def closing_text(results: dict[str, Any], recipe: Recipe, export: Export) -> str
     literal = json.dumps(folder, ensure_ascii=False)
     usage = export.usage(literal, recipe.objective.is_classifier)
     lines += [f"Saved the model in {folder}, with curves and pictures in {REPORT_FILE}. To use it:", "", usage, ""]
-    if recipe.objective.is_self_supervised and not (recipe.data.is_video or "recommendation" in results):
+    if recipe.objective.is_self_supervised and "recommendation" not in results:
         lines += [*_how_to_compare(recipe, "protocols" in results or "segment" in results), ""]
     return "\n".join(lines)
 
@@ -153,7 +162,8 @@ def _how_to_compare(recipe: Recipe, has_labels: bool) -> list[str]:
     """The command that compares the model with a download, or with its parent."""
     data, parent = recipe.data, recipe.model.init_from
     is_reusable = has_labels and FROM_PYTHON not in (*data.train, data.eval)
-    command = ["hf-jepa", "eval", recipe.output_dir, "--train", data.train[0] if is_reusable else "LABELLED_IMAGES"]
+    labelled = f"LABELLED_{data.noun.upper()}"
+    command = ["hf-jepa", "eval", recipe.output_dir, "--train", data.train[0] if is_reusable else labelled]
     if is_reusable:
         command += ["--test", data.eval] if data.eval else []
         command += [word for key in data.changed(SOURCE_KEYS) for word in (f"--data.{key}", str(getattr(data, key)))]

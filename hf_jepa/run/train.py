@@ -19,7 +19,7 @@ from ..common.scratch import remove_abandoned_folders
 from ..data.loading import TrainingData
 from ..data.reading import ImageReader
 from ..data.samplers import ShuffledSampler
-from ..data.video.reading import reader_for
+from ..data.video.reading import ClipReader, reader_for
 from ..hub.push import check_licence, claim_repository, push
 from ..objectives.custom import CustomSettings
 from ..objectives.custom.parts import Parts
@@ -156,9 +156,11 @@ class _Run:
     def _build_around_method(self, started: float) -> None:
         """Build the reader, the trainer and the monitor, and do the work that comes once before training."""
         recipe, inputs, data, objective = self.recipe, self.inputs, self.inputs.data, self.method.objective
-        reader = reader_for(recipe.data, recipe.model.image_size, recipe.model.num_frames)
+        reader = reader_for(recipe.data, recipe.model.image_size, recipe.model.num_frames, recipe.records_clips)
         reader = with_cache(reader, recipe, self.cleanup)
         whitening = WhiteningSample(data.train, reader, recipe.model.hidden_size)
+        if isinstance(reader, ClipReader) and not recipe.objective.reads_frames:
+            reader = replace(reader, stretches=False)  # A video model learns at one pace, as published.
         if recipe.model.whiten_patches and not self.checkpoint:
             whitening.whiten_patches(objective)
         features = self.method.feature_cache(reader, data)

@@ -61,8 +61,8 @@ class StockBackbone(TrainableBackbone):
     @classmethod
     def resolve(cls, model: ModelSettings, data: DataSettings, survey: Survey, has_gpu: bool, cpu_grid: int) -> None:
         name = f"model.architecture {model.architecture}"
-        if data.is_video:
-            raise UsageError(f"{name} takes images. For video, leave it out.")
+        if model.is_video_model(data):
+            raise UsageError(f"{name} takes images, and this objective needs a video model. Leave it out.")
         if unused := model.changed(VIT_KEYS):
             raise UsageError(f"model.{unused[0]} is for our vision transformer, and does nothing with {name}.")
         model.fill(**{key: getattr(model, key) for key in VIT_KEYS})

@@ -15,8 +15,9 @@ from ...data.survey import Survey
 from ...models.classifiers import JepaForImageClassification, JepaForVideoClassification
 from ...models.encoder import JepaEncoder, JepaEncoderConfig
 from ...models.positions import resize_table
+from ...models.time_pooling import by_frame
 from ...models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
-from ..backbone import JOINED_LAYERS, NO_CLASS_TOKEN, Memory, Output, TrainableBackbone, stem_for_bands
+from ..backbone import JOINED_LAYERS, NO_CLASS_TOKEN, Memory, Output, TrainableBackbone, side_by_side, stem_for_bands
 from ..mixer_settings import MIXER_KEYS
 from ..settings import IMAGE_KEYS, SIZES, VIDEO_KEYS, ModelSettings
 from . import rules
@@ -36,7 +37,7 @@ class Vit(TrainableBackbone):
         if model.changed(["backbone_config"]):
             raise UsageError("model.backbone_config is for model.architecture resnet, convnext or timm/NAME.")
         model.fill(backbone_config=model.backbone_config)
-        if data.is_video:
+        if model.is_video_model(data):
             rules.resolve_time(model, survey, has_gpu)
         rules.resolve_shape(model, survey, has_gpu, cpu_grid)
 
@@ -57,7 +58,7 @@ class Vit(TrainableBackbone):
     @classmethod
     def build(cls, model: ModelSettings, data: DataSettings) -> "Vit":
         config = vit_config(model, data)
-        return VideoVit(JepaVideoEncoder(config)) if data.is_video else Vit(JepaEncoder(config))
+        return VideoVit(JepaVideoEncoder(config)) if model.is_video_model(data) else Vit(JepaEncoder(config))
 
     @classmethod
     def build_classifier(cls, model: ModelSettings, data: DataSettings, head: dict[str, Any]) -> Any:
@@ -191,33 +192,49 @@ class VideoVit(Vit):
 
     def features(self, pixel_values: Tensor, pooling: str = "mean") -> Tensor:
         """Return pooled features (batch, width), or for `dense` a grid (batch, time steps, rows, columns, width)."""
+        steps = self.steps(pixel_values, pooling)
+        return steps if pooling == "dense" else steps.mean(dim=1)
+
+    def steps(self, clips: Tensor, pooling: str = "mean") -> Tensor:
         if pooling in ("cls", "pooler"):
             raise UsageError("No class token is read from a video model. Use --pooling mean.")
-        output = self.model(pixel_values, output_hidden_states=pooling == "last4")
+        output = self.model(clips, output_hidden_states=pooling == "last4")
+        tokens = output.last_hidden_state
         if pooling == "last4":
-            layers = output.hidden_states[1:][-JOINED_LAYERS:]
-            return torch.cat([self.model.layernorm(layer).mean(1) for layer in layers], dim=1)
-        if pooling == "dense":
-            return output.last_hidden_state.unflatten(
-                1, (-1, *(side // self.stride for side in pixel_values.shape[-2:]))
-            )
-        return output.pooler_output
+            tokens = torch.cat(list(map(self.model.layernorm, output.hidden_states[1:][-JOINED_LAYERS:])), dim=-1)
+        grids = tokens.unflatten(1, (-1, *(side // self.stride for side in clips.shape[-2:])))
+
+        def pooled(grid: Tensor) -> Tensor:
+            return side_by_side([grid if name == "dense" else grid.mean(dim=(1, 2)) for name in pooling.split("+")])
+
+        return by_frame(pooled, grids)
+
+    def at_size(self, image_size: int) -> Any:
+        config, table = self.model.config, self.model.embeddings.position_embeddings
+        if image_size == config.image_size:
+            return self.model
+        grid = (config.grid[0], image_size // self.stride, image_size // self.stride)
+        resized = {} if table is None else {"embeddings.position_embeddings": config.resized(table, grid).detach()}
+        return self._copy({"image_size": image_size}, resized)
 
 
 def vit_config(model: ModelSettings, data: DataSettings) -> Any:
     """The config of the image or video encoder that `model` describes, for a method that works on a ViT's tokens."""
-    config_class = JepaVideoEncoderConfig if data.is_video else JepaEncoderConfig
+    is_video = model.is_video_model(data)
+    config_class = JepaVideoEncoderConfig if is_video else JepaEncoderConfig
     left_out = (
         "init_from",
         "size",
         "architecture",
         "trainable_layers",
         "backbone_config",
-        *((*IMAGE_KEYS, "num_register_tokens") if data.is_video else ("whiten_features", *VIDEO_KEYS)),
+        "frame_by_frame",
+        "time_pooling",
+        *((*IMAGE_KEYS, "num_register_tokens") if is_video else ("whiten_features", *VIDEO_KEYS)),
     )
     return config_class(
         **{key: value for key, value in model if key not in left_out},
-        **({} if data.is_video else {"num_channels": len(data.image_mean)}),
+        **({} if is_video else {"num_channels": len(data.image_mean)}),
         **dict.fromkeys(PARTS[model.architecture], True),
     )
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ...common.errors import UsageError, first_line
-from ..formats import MAX_FILE_BYTES, TOO_LARGE, UnreadableImage, has_image_suffix, is_system_file
+from ..formats import MAX_FILE_BYTES, TAR_SUFFIXES, TOO_LARGE, UnreadableImage, has_image_suffix, is_system_file
 from ..settings import DataSettings
 from ..table import Fetched, Item, label_name
 from .files import Listing, is_url, open_url
@@ -24,8 +24,6 @@ from .listings import Files, sample_key
 from .masks import is_named_like_a_mask, mask_folder
 from .source import HELD_OUT, Source, split_named
 
-TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-ARCHIVE_SUFFIXES = (*TAR_SUFFIXES, ".zip")
 MAX_COMPRESSED_TAR_BYTES = 2**30  # It cannot be read out of order, so its files are held in memory.
 DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError)
 

@@ -143,11 +143,11 @@ class _Schema:
         mask_names = (plain_name(settings.mask_name or "mask"), *MASK_NAMES, "label")
         mask = find_column(others, None, mask_names, "") if len(pictures) > 1 else None
         names = [name for name in features if name != mask]
-        has_videos = settings.is_video and any(isinstance(feature, datasets.Video) for feature in features.values())
-        image = typed(datasets.Video if has_videos else datasets.Image, "image", but=mask)
+        has_videos = any(isinstance(feature, datasets.Video) for feature in features.values())
+        image = typed(datasets.Video if has_videos and settings.is_video else datasets.Image, "image", but=mask)
         image = image or find_column(names, settings.image_column, media_names(settings), "image_column")
-        if image is None and settings.reads_captions and names_only_videos(names):
-            raise HoldsVideos("The data set holds videos. Pass --data.media video.")
+        if image is None and not settings.is_video and (has_videos or names_only_videos(names)):
+            raise HoldsVideos("The data set holds videos.")
         if image is None:
             raise UsageError(
                 f"No column holds {settings.noun}. Name one of {', '.join(names)} with --data.image_column."

@@ -9,17 +9,20 @@ from typing import Any
 
 from ...common.errors import UsageError
 from ...common.text_files import decode_text
+from ..decoding import open_file
 from ..formats import (
+    ARCHIVE_SUFFIXES,
     HEADER_BYTES,
-    OTHER_VIDEO_SUFFIXES,
+    UnreadableImage,
+    format_of,
     has_image_suffix,
-    has_media_suffix,
     has_video_suffix,
-    is_media,
 )
+from ..reading import as_unreadable
 from ..settings import OFF, DataSettings
 from ..table import TRAIN, Description, Item, SampleTable, label_name
-from ..video.frames import Frames, in_natural_order
+from ..video.files import is_video
+from ..video.frames import OTHER_SERIES, Frames, in_natural_order, main_series
 from .columns import Columns, captions_in, has_times
 from .feature_files import FEATURE_FILES, feature_files
 from .files import Listing
@@ -60,14 +63,19 @@ class Files:
                 skipped[FEATURE_FILES] += 1
             elif has_image_suffix(name):  # first, since a million may be
                 files.media.append(name)
-            elif not settings.is_video and has_video_suffix(name):
+            elif has_video_suffix(name) and not settings.is_video:
                 skipped[VIDEOS] += 1
-            elif name.lower().endswith(OTHER_VIDEO_SUFFIXES):
-                skipped["videos in formats that are not read"] += 1
-            elif not (has_media_suffix(name, settings.is_video) or _looks_like_media(listing, name, settings.is_video)):
-                files.others.append(name)
-            else:
+            elif has_video_suffix(name) or _looks_like_an_image(listing, name):
                 files.media.append(name)
+            else:
+                files.others.append(name)
+        if settings.is_video or not files.media:  # Asking FFmpeg takes far longer than reading a header.
+            videos = {name for name in files.others if _opens_as_a_video(listing, name, settings)}
+            files.others = [name for name in files.others if name not in videos]
+            if settings.is_video:
+                files.media = sorted([*files.media, *videos]) if videos else files.media
+            else:
+                skipped[VIDEOS] += len(videos)
         if not is_archive:
             source.opened_from.append((listing.root, [name for name in listing.names if name not in features]))
         elif extension := settings.image_column:  # In a shard, a column is an extension.
@@ -202,9 +210,17 @@ def _uses_json(settings: DataSettings) -> bool:
     return bool(settings.named_label_column or settings.named_group_column or settings.reads_captions)
 
 
-def _looks_like_media(listing: Listing, name: str, videos_too: bool) -> bool:
+def _looks_like_an_image(listing: Listing, name: str) -> bool:
     with suppress(UsageError):
-        return not name.lower().endswith(SIDECAR_SUFFIXES) and is_media(listing.read(name, HEADER_BYTES), videos_too)
+        return not name.lower().endswith(SIDECAR_SUFFIXES) and bool(format_of(listing.read(name, HEADER_BYTES)))
+    return False
+
+
+def _opens_as_a_video(listing: Listing, name: str, settings: DataSettings) -> bool:
+    if name.lower().endswith((*SIDECAR_SUFFIXES, *ARCHIVE_SUFFIXES)):
+        return False
+    with suppress(UnreadableImage), as_unreadable(), open_file(listing.fetcher(name)()) as file:
+        return is_video(file, settings.max_pixels)
     return False
 
 
@@ -227,8 +243,10 @@ def _as_videos(table: SampleTable, files: Files, source: Source) -> tuple[Sample
     for folder, rows in frames.items():
         if folder in not_leaves:
             source.skipped["images beside videos or folders of frames"] += len(rows)
-        else:
-            videos[folder or (names[rows[0]] if len(rows) == 1 else ".")] = rows
+            continue
+        played = set(main_series([names[row] for row in rows]))
+        source.skipped[OTHER_SERIES] += len(rows) - len(played)
+        videos[folder or (names[rows[0]] if len(rows) == 1 else ".")] = [row for row in rows if names[row] in played]
 
     videos, fetchers = dict(sorted(videos.items())), table.columns["fetch"]
 

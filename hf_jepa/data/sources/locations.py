@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from ...common.errors import HoldsVideos, UsageError
-from ..formats import is_system_file
+from ..formats import ARCHIVE_SUFFIXES, TAR_SUFFIXES, has_video_suffix, is_system_file
 from ..settings import FROM_PYTHON, DataSettings
 from ..streams import Stream
 from ..table import TRAIN, SampleTable
-from .archives import ARCHIVE_SUFFIXES, TAR_SUFFIXES, TarShard, list_archive
+from .archives import TarShard, list_archive
 from .feature_files import FEATURE_FILES, feature_files
 from .files import Listing, is_url
 from .hf_datasets import hub_rows, is_saved_dataset, parquet_rows, saved_rows
@@ -42,8 +42,8 @@ from .source import (
 PARQUET_SUFFIXES = (".parquet", ".pq")
 CONTAINER_SUFFIXES = (*ARCHIVE_SUFFIXES, *PARQUET_SUFFIXES)
 MAX_EXPANSIONS = 1_000_000
+ROWS_LOOKED_AT = 64
 MAX_NOTES, NAMED_TABLES = 5, 5
-FOR_VIDEOS = "Videos need a video model, which --objective.name vjepa trains."
 
 
 class Together(list[str]):
@@ -96,12 +96,26 @@ def _open(data: Any, settings: DataSettings, listings: Listings, by_path: bool) 
     if not source.splits:
         found = ", ".join(f"{count:,} {what}" for what, count in source.skipped.items() if count)
         problem = f"{source.location} holds no {settings.noun}" + (f" (skipped: {found})." if found else ".")
-        raise HoldsVideos(f"{problem} {FOR_VIDEOS}") if source.skipped[VIDEOS] else UsageError(problem)
+        raise HoldsVideos(problem) if source.skipped[VIDEOS] else UsageError(problem)
+    if not settings.is_video:
+        _check_for_videos(source)
     if source.is_as_asked and len(source.splits) == 1:
         [source.default_split] = source.splits
     if settings.ignores_labels:
         source.rewrite_labels(None)
     return source
+
+
+def _check_for_videos(source: Source) -> None:
+    """Refuse a source that lists videos in place of images, or that mostly holds videos and may be read as such."""
+    files = [table.columns["fetch"][:: 1 + len(table) // ROWS_LOOKED_AT] for table in source.tables]
+    are_videos = [has_video_suffix(getattr(fetch, "file", None) or "") for part in files for fetch in part]
+    if 2 * sum(are_videos) > len(are_videos):
+        raise HoldsVideos(f"{source.location} lists videos.")
+    if not source.settings.is_set("media") and source.skipped[VIDEOS] > sum(map(len, source.tables)) > 0:
+        raise HoldsVideos(f"{source.location} holds more videos than images.")
+    if source.skipped[VIDEOS] and not source.settings.is_set("media"):
+        source.notes.append("To read the videos in place of the images, pass --data.media video.")
 
 
 def _rows_at(location: str, source: Source) -> Parts:

@@ -41,9 +41,7 @@ def image_rows(source: Source) -> Parts:
 def clip_rows(source: Source) -> Parts:
     """Clips labelled by direction of motion. An image starts anywhere and wraps around, so no one frame shows it."""
     if not source.settings.is_video:
-        raise HoldsVideos(
-            f"{VIDEO_SAMPLE} holds videos. Videos need a video model, which --objective.name vjepa trains."
-        )
+        raise HoldsVideos(f"{VIDEO_SAMPLE} holds videos.")
     _name(source, f"generated clips of moving Fashion-MNIST images {CREDIT}")
     parts = Parts()
     for seed, split in enumerate(SPLITS):

@@ -11,8 +11,9 @@ from typing import IO, Any
 import numpy as np
 
 from ...common.errors import UsageError
-from ..formats import HEADER_BYTES, UnreadableImage, check_pixels, has_video_suffix, video_format_of
+from ..formats import UNKNOWN_FORMAT, UnreadableImage, check_pixels, has_video_suffix
 from ..metadata import orientation_of_matrix, upright
+from ..reading import as_unreadable
 from ..settings import DataSettings
 
 USUAL_RATE = 25.0  # for a file that states none
@@ -20,6 +21,9 @@ USUAL_RATE = 25.0  # for a file that states none
 SECONDS_EARLIER = (0, 1, 10, math.inf)
 SEEK_OVER_SECONDS = 10
 MAX_BAD_PACKETS = 1000  # in a row
+# Other containers state no duration, or a guess from their bit rate.
+WITH_DURATION = ("mov", "avi", "matroska", "mpegts", "gif")
+TEXT_FORMATS = ("tty", "bin", "xbin", "adf", "idf")  # FFmpeg would draw these files as a terminal does.
 
 
 class EndedEarly(Exception):
@@ -29,12 +33,12 @@ class EndedEarly(Exception):
 class VideoFile:
     """An open video. Frame `i` is the picture shown at `(i + 0.5) / rate` seconds, even if the frame rate varies."""
 
-    def __init__(self, file: IO[bytes], kind: str, max_pixels: int) -> None:
+    def __init__(self, file: IO[bytes], max_pixels: int) -> None:
         try:
             import av
         except ImportError as error:
             raise UsageError("Video files need the video extra of hf_jepa: pip install av") from error
-        self.av, self.file, self.kind, self.max_pixels = av, file, kind, max_pixels
+        self.av, self.file, self.max_pixels = av, file, max_pixels
         self.container: Any = None
         try:
             self._read_header()
@@ -53,7 +57,7 @@ class VideoFile:
         shown = ahead = converted = None
         for index in indices:
             time = self.origin + (index + 0.5) / self.rate
-            if shown is None or (ahead and time - ahead[0] > SEEK_OVER_SECONDS):
+            if shown is None or (self.can_seek and ahead and time - ahead[0] > SEEK_OVER_SECONDS):
                 shown, upcoming = self._seek(time)
                 ahead = next(upcoming, None)
             while ahead and ahead[0] <= time:
@@ -68,8 +72,15 @@ class VideoFile:
     def _open(self) -> None:
         self.close()
         self.file.seek(0)
-        # With its format named, a playlist that is called clip.mp4 cannot make FFmpeg open anything else.
-        self.container = self.av.open(self.file, "r", format=self.kind, metadata_errors="ignore")
+        try:
+            # With no protocol allowed, a playlist that is called clip.mp4 cannot make FFmpeg open anything else.
+            options = {"protocol_whitelist": "none"}
+            self.container = self.av.open(self.file, "r", container_options=options, metadata_errors="ignore")
+        except self.av.FFmpegError as error:
+            raise UnreadableImage(f"{UNKNOWN_FORMAT}, or a damaged one") from error
+        self.kind = self.container.format.name.partition(",")[0]
+        if self.kind in TEXT_FORMATS:
+            raise UnreadableImage(UNKNOWN_FORMAT)
         cover = self.av.stream.Disposition.attached_pic
         streams = [stream for stream in self.container.streams.video if not stream.disposition & cover]
         if not streams:
@@ -88,12 +99,15 @@ class VideoFile:
         self.origin, first = next(self._decoded(), (0.0, None))
         if first is None:
             raise UnreadableImage("a video with no frame that can be decoded")
-        self.size = (first.width, first.height)
+        self.can_seek = first.pts is not None or self.kind == "avi"  # A bare H.264 stream has no times.
+        self.size = (round(first.width * (stream.sample_aspect_ratio or 1)), first.height)  # in square pixels
         self.orientation = _orientation_of(first)
         self.length = max(1, round((self._stated_seconds() or self._scanned_seconds()) * self.rate))
 
     def _stated_seconds(self) -> float | None:
         """The video track's duration in the header, if any. The container's may be that of a longer sound track."""
+        if self.kind not in WITH_DURATION:
+            return None
         if self.kind == "avi" and self.stream.frames:  # Its duration is a guess once its index is lost.
             return float(self.stream.frames * self.stream.time_base)
         if self.kind != "matroska":
@@ -104,8 +118,10 @@ class VideoFile:
         return None
 
     def _scanned_seconds(self) -> float:
-        """Find the duration by reading every packet without decoding, for a live recording with no finished header."""
+        """Find the duration by reading every packet without decoding, as for a live recording with no header."""
         self._open()
+        if not self.can_seek:
+            return sum(1 for _ in self._packets()) / self.rate
         ends = (packet.pts + (packet.duration or 1) for packet in self._packets() if packet.pts is not None)
         return float(max(ends, default=0) * self.stream.time_base) - self.origin
 
@@ -113,7 +129,7 @@ class VideoFile:
         """Seek to a frame no later than `time`. Return it and an iterator over the frames after it."""
         for earlier in SECONDS_EARLIER:
             with suppress(self.av.FFmpegError):
-                if time - earlier > self.origin + 1 / self.rate:
+                if self.can_seek and time - earlier > self.origin + 1 / self.rate:
                     self.container.seek(int((time - earlier) / self.stream.time_base), stream=self.stream)
                 else:
                     self._open()
@@ -152,6 +168,13 @@ class VideoFile:
         width, height = (max(1, round(side * shrink)) for side in self.size)
         pixels = frame.to_ndarray(width=width, height=height, format="rgb24", threads=1)
         return upright(pixels, self.orientation)
+
+
+def is_video(file: IO[bytes], max_pixels: int) -> bool:
+    """Whether PyAV is installed, and finds more than one frame in `file`."""
+    with suppress(UsageError, UnreadableImage), as_unreadable(), closing(VideoFile(file, max_pixels)) as video:
+        return video.length > 1
+    return False
 
 
 def _orientation_of(frame: Any) -> int:
@@ -204,7 +227,9 @@ class ChunkedVideo:
         if number not in self.chunks:
             raise UnreadableImage(f"its chunk {number:04} is missing")
         with self.chunks[number].open("rb") as file:
-            if not (kind := video_format_of(file.read(HEADER_BYTES))):
-                raise UnreadableImage(f"its chunk {self.chunks[number].name} is no video")
-            with closing(VideoFile(file, kind, self.settings.max_pixels)) as video:
+            try:
+                video = VideoFile(file, self.settings.max_pixels)
+            except UnreadableImage as error:
+                raise UnreadableImage(f"its chunk {self.chunks[number].name} is no video: {error}") from error
+            with closing(video):
                 yield video

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +17,9 @@ from ..formats import UnreadableImage, has_image_suffix, is_system_file
 from ..reading import ImageReader
 from ..settings import DataSettings
 from ..table import Item
+
+NOT_FOOTAGE = re.compile(r"flow|depth|mask|(^|[\W_])[xyuv]([\W_]|$)")
+OTHER_SERIES = "images of a second series among a video's frames, such as optical flow"
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,36 @@ def in_natural_order(name: str) -> list[Any]:
     """A sort key under which 2.jpg comes before 10.jpg."""
     parts = re.split(r"(\d+)", name.lower())
     return [[int(part) if number % 2 else part for number, part in enumerate(parts)], name]
+
+
+def main_series(names: Sequence[str]) -> list[str]:
+    """The frames among the images of a folder. Of several series that share numbers, one is the footage.
+
+    That is the longest whose name does not say that it holds optical flow, as `flow_x_0001.jpg` does.
+    """
+    series: dict[str, dict[str, int]] = {}
+    for name in names:
+        if numbered := re.fullmatch(r"(.*?)(\d+)(\D*)", name.rpartition("/")[2].rpartition(".")[0].lower()):
+            series.setdefault(f"{numbered[1]}#{numbered[3]}", {})[name] = int(numbered[2])
+    series = {pattern: own for pattern, own in sorted(series.items()) if len(own) > 1}
+    if len(series) < 2:
+        return list(names)
+    main = series.pop(max(series, key=lambda pattern: (not NOT_FOOTAGE.search(pattern), len(series[pattern]))))
+    numbers = set(main.values())
+    # Series such as `part1_#` and `part2_#` differ only in a number, and play one after the other.
+    main_letters = _letters(next(iter(main)))
+    beside = {
+        name
+        for own in series.values()
+        if not numbers.isdisjoint(own.values())
+        for name in own
+        if _letters(name) != main_letters
+    }
+    return [name for name in names if name not in beside]
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"\d", "", name.rpartition(".")[0].lower())
 
 
 class FrameSequence:
@@ -82,4 +116,7 @@ class FrameArray:
 
 def frames_in(folder: Path) -> Frames:
     names = [path.name for path in folder.iterdir() if has_image_suffix(path.name) and not is_system_file(path.name)]
-    return Frames([partial(Path, folder, name) for name in sorted(names, key=in_natural_order)])
+    frames = main_series(names)
+    if len(frames) < len(names):
+        warnings.warn(f"Skipped {OTHER_SERIES}.", stacklevel=1)
+    return Frames([partial(Path, folder, name) for name in sorted(frames, key=in_natural_order)])

@@ -4,9 +4,10 @@ import io
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..formats import HEADER_BYTES, UnreadableImage, video_format_of
+from ..formats import HEADER_BYTES, UnreadableImage, format_of
 from ..reading import CENTRE, ImageReader, as_unreadable
 from ..settings import DataSettings
 from ..table import Fetched, Item, Span
@@ -22,6 +23,7 @@ from .files import ChunkedVideo, EndedEarly, VideoFile, chunks_in
 from .frames import FrameArray, Frames, FrameSequence, frames_in
 
 CUT_TOLERANCE = 0.1
+UNSEEN_SHARE = 0.25  # of a clip: a video that is longer by no more than this gets no further clip
 MAX_OVERSHOOT_SECONDS = 1.0  # A span's end is often rounded up past its video's.
 SHORTEST_CHUNKED_SECONDS = 1.0  # Ego4D's narrations mark moments.
 
@@ -37,6 +39,7 @@ class FrameSampler:
     rate: float | None = None
     stride: int | None = None
     spread: bool = False
+    stretches: bool = False  # whether the frames are spread over a video that is shorter than a clip
 
     def window(self, video_rate: float) -> int:
         """The number of video frames that one clip spans."""
@@ -45,11 +48,13 @@ class FrameSampler:
     def indices(self, first: int, length: int, video_rate: float, at: float) -> list[int]:
         """The frame indices of a clip within the `length` frames from `first`, placed by `at` from 0 to 1.
 
-        A video that is too short is read at the same speed, and its last frame repeated.
+        Unless it `stretches`, a video that is too short is read at the same speed, and its last frame repeated.
         """
         if self.spread:
             return self._spread(first, length, at)
         window = self.window(video_rate)
+        if self.stretches and length < window:
+            return (first + (np.arange(self.frames) + at) * length // self.frames).astype(int).tolist()
         spare = max(0, length - window)
         start = first + (spare // 2 if at == 0.5 else min(spare, int(at * (spare + 1))))
         if self.stride and length >= window:  # The published rule spreads the frames to both ends of the window.
@@ -58,16 +63,25 @@ class FrameSampler:
             offsets = np.floor(np.arange(self.frames) * self._step(video_rate) + 1e-6)
         return (start + offsets.clip(max=min(window, length) - 1)).astype(int).tolist()
 
+    def clips_to_cover(self, length: int, video_rate: float) -> int:
+        """How many clips it takes to see all of `length` frames, but for a little at the ends."""
+        return 1 if self.spread else max(1, math.ceil(length / self.window(video_rate) - UNSEEN_SHARE))
+
     def segments(self, length: int, video_rate: float, clips: int) -> list[tuple[int, int]]:
         """The first frame and length of `clips` equal parts. They overlap where a clip would not fit in one."""
         part = min(length, max(length // clips, self.window(video_rate)))
         return [(number * (length - part) // max(1, clips - 1), part) for number in range(clips)]
 
-    def sliding(self, length: int, video_rate: float, step_seconds: float) -> list[tuple[int, int]]:
-        """The first frame and length of a window every `step_seconds`, and of one that reaches the end."""
+    def sliding(
+        self, length: int, video_rate: float, step_seconds: float, seconds: float | None = None
+    ) -> list[tuple[int, int]]:
+        """The first frame and length of a window every `step_seconds`, and of one that reaches the end.
+
+        A window lasts `seconds`, or else as long as a clip. One with spread frames has no length, so it lasts a step.
+        """
         step = max(1.0, step_seconds * video_rate)
-        # A clip with spread frames has no length of its own.
-        window = min(length, round(step) if self.spread else self.window(video_rate))
+        window = round(step) if self.spread else self.window(video_rate)
+        window = min(length, max(1, round(seconds * video_rate)) if seconds else window)
         starts = {round(number * step) for number in range(math.floor((length - window) / step) + 1)}
         return [(start, window) for start in sorted(starts | {length - window})]
 
@@ -89,11 +103,12 @@ class FrameSampler:
 @dataclass(frozen=True)
 class ClipReader(ImageReader):
     num_frames: int = 1
+    stretches: bool = False
 
     @property
     def sampler(self) -> FrameSampler:
-        settings = self.settings
-        return FrameSampler(self.num_frames, settings.frame_rate, settings.frame_stride, settings.spread_frames)
+        pace = self.settings.frame_rate, self.settings.frame_stride, self.settings.spread_frames
+        return FrameSampler(self.num_frames, *pace, self.stretches)
 
     @property
     def reads_a_part(self) -> bool:
@@ -101,20 +116,43 @@ class ClipReader(ImageReader):
 
     def read(self, item: Item, where: tuple[float, float] = CENTRE) -> Tensor:
         """Read a clip as uint8 (frames, 3, height, width). `where[0]` places it in time, from 0 to 1."""
-        return self.read_clips(item, 1, where[0])[0]
+        return self.read_clips(item, where[0])[0]
 
-    def read_clips(self, item: Item, clips: int, at: float = CENTRE[0]) -> list[Tensor]:
-        """Read one clip from each of `clips` equal parts of the video, or of the item's span."""
+    def read_clips(self, item: Item, at: float = CENTRE[0]) -> list[Tensor]:
+        """Read one clip from each of `clip_count` equal parts of the video, or of the item's span."""
         with self.opened(item) as video:
             while True:
                 promised = video.length
                 try:
-                    return [self._clip(video, *part, at) for part in self._parts(video, item, clips)]
+                    parts = self._parts(video, item)
+                    return [self._clip(video, *part, at, self.short_side(len(parts))) for part in parts]
                 except EndedEarly:
                     _warn_of_tail(item, video, promised)
 
-    def windows(self, item: Item, step_seconds: float) -> list[Item]:
+    def clip_count(self, length: int, video: Video) -> int:
+        return 1
+
+    def short_side(self, clips: int) -> int:
+        """The size that the frames of so many clips are shrunk to as they are decoded, or 0."""
+        return self.settings.shrink_to
+
+    def extent(self, item: Item) -> tuple[int, float]:
+        """The number of frames in the item's video or span, and their rate."""
+        with self.opened(item) as video:
+            first, end = _frames_of(item, video)
+            return end - first, video.rate
+
+    def windows(self, item: Item, step_seconds: float, seconds: float | None = None) -> list[Item]:
         """Split a video into sliding windows, and return one item for each."""
+        return self._cut(item, partial(self.sampler.sliding, step_seconds=step_seconds, seconds=seconds))
+
+    def covering_clips(self, item: Item) -> list[Item]:
+        """Split a video that is longer than a clip into as many as cover it."""
+        if (clips := self.sampler.clips_to_cover(*self.extent(item))) == 1:
+            return [item]
+        return self._cut(item, partial(self.sampler.segments, clips=clips))
+
+    def _cut(self, item: Item, parts_of: Callable[[int, float], list[tuple[int, int]]]) -> list[Item]:
         with self.opened(item) as video:
             promised = video.length
             try:
@@ -122,7 +160,7 @@ class ClipReader(ImageReader):
             except EndedEarly:
                 _warn_of_tail(item, video, promised)
             start, end = _frames_of(item, video)
-            parts = self.sampler.sliding(end - start, video.rate, step_seconds)
+        parts = parts_of(end - start, video.rate)
         spans = [((start + first) / video.rate, (start + first + length) / video.rate) for first, length in parts]
         return [item._replace(span=span) for span in spans]
 
@@ -140,8 +178,9 @@ class ClipReader(ImageReader):
                 yield self._in_memory(stored)
                 return
             with io.BytesIO(stored) if isinstance(stored, bytes) else Path(stored).open("rb") as file:
-                if kind := video_format_of(file.read(HEADER_BYTES)):
-                    with closing(VideoFile(file, kind, self.settings.max_pixels)) as video:
+                header = file.read(HEADER_BYTES)
+                if header and format_of(header) in (None, "GIF"):
+                    with closing(VideoFile(file, self.settings.max_pixels)) as video:
                         yield video
                 else:
                     yield FrameSequence(Frames([Fetched(stored)]), self.settings)  # a still image
@@ -159,19 +198,22 @@ class ClipReader(ImageReader):
             stored = Frames([Fetched(frame) for frame in (stored if isinstance(stored, list | tuple) else [stored])])
         return FrameSequence(stored, self.settings)
 
-    def _parts(self, video: Video, item: Item, clips: int) -> list[tuple[int, int]]:
+    def _parts(self, video: Video, item: Item) -> list[tuple[int, int]]:
         first, end = _frames_of(item, video)
+        clips = self.clip_count(end - first, video)
         return [(first + start, length) for start, length in self.sampler.segments(end - first, video.rate, clips)]
 
-    def _clip(self, video: Video, first: int, length: int, at: float) -> Tensor:
-        frames = video.frames(self.sampler.indices(first, length, video.rate, at), self.settings.shrink_to)
+    def _clip(self, video: Video, first: int, length: int, at: float, short_side: int) -> Tensor:
+        frames = video.frames(self.sampler.indices(first, length, video.rate, at), short_side)
         return torch.from_numpy(np.asarray(frames)).permute(0, 3, 1, 2).expand(-1, 3, -1, -1)
 
 
-def reader_for(settings: DataSettings, image_size: int = 0, num_frames: int = 1) -> ImageReader:
+def reader_for(
+    settings: DataSettings, image_size: int = 0, num_frames: int = 1, stretches: bool = False
+) -> ImageReader:
     """Make the reader for the data: a `ClipReader` for videos, or else an `ImageReader`."""
     if settings.is_video:
-        return ClipReader(settings, image_size, num_frames)
+        return ClipReader(settings, image_size, num_frames, stretches)
     return ImageReader(settings, image_size)
 
 

@@ -11,7 +11,7 @@ from torchvision.transforms.v2 import functional as TF
 
 from ...data.rng import Purpose, generator
 
-CELLS = 32  # along an image's shorter side
+CELLS, CLIP_CELLS = 32, 16  # along the shorter side of an image, and of a video's frames
 MAX_PATCHES, PATCHES_AT_ONCE = 50_000, 4096
 MAX_HELD_OUT = 100
 TOP_SHARE = 0.01  # An image's score is the mean of this share of its patches, the farthest.
@@ -32,12 +32,12 @@ class PatchBank:
         self.groups = torch.empty(0, dtype=torch.int64)  # of the patches
 
     def add(self, grid: Tensor, key: bytes, group: int) -> None:
-        """Keep the patches of `grid` (rows, columns, width). Of too many, half are random and half the most novel."""
+        """Keep the patches of `grid` (..., width). Of too many, half are random and half the most novel."""
         if key in self.group_of:
             return
         if len(self.held_out) < MAX_HELD_OUT:
             self.held_out.setdefault(group, grid)
-        patches = F.normalize(grid.flatten(0, 1), dim=1)
+        patches = F.normalize(grid.flatten(0, -2), dim=1)
         if len(patches) > self.quota:
             order = torch.from_numpy(self.random.permutation(len(patches))).to(grid.device)
             rest = order[self.quota // 2 :]

@@ -20,7 +20,9 @@ from ...data.formats import UnreadableFiles, UnreadableImage
 from ...data.reading import ImageReader, TrainedReader
 from ...data.settings import DataSettings
 from ...data.table import Item, SampleTable
-from ...pretrained.encoder import Encoder
+from ...models.time_pooling import by_frame, pool_time
+from ...pretrained.encoder import Encoder, checked
+from ...pretrained.video_encoder import VideoEncoder
 from ..evaluator import Subject
 from ..features.pixels import MEAN, STD
 
@@ -119,17 +121,55 @@ class DenseSubject(Subject):
         return self.encode(self.prepare(image)[None], "dense")[0].float()
 
 
+@dataclass(frozen=True, eq=False)
+class DenseClipSubject(DenseSubject):
+    """A subject whose `encode` takes clips, and gives each place's features at each moment."""
+
+    num_frames: int = field(kw_only=True)
+
+    @classmethod
+    def of_video(cls, encoder: VideoEncoder, name: str, resolution: Resolution) -> "DenseClipSubject":
+        backbone = replace(encoder.backbone, is_resized=True)
+        device = backbone.model.device
+
+        @torch.no_grad()
+        def encode(clips: Tensor, pooling: str) -> Tensor:
+            return checked(backbone.steps(clips.to(device), pooling), clips)
+
+        side_for = partial(resolution.side, encoder.image_size, backbone.model.config)
+        view = WholeView.find(
+            lambda images, pooling: encode(images[:, None], pooling)[:, 0], 3, encoder.image_size, side_for
+        )
+        normalize, frames = encoder.normalize.to(device), encoder.prepare.reader.num_frames
+        return cls(name, encode, prepare=lambda clip: normalize(view(clip).to(device)), view=view, num_frames=frames)
+
+    def on_pixels(self) -> "DenseClipSubject":
+        """The raw-pixel baseline, on the same grid."""
+        pixels = DenseSubject.of_pixels(self.view)
+
+        def encode(clips: Tensor, pooling: str) -> Tensor:
+            return by_frame(lambda frames: pixels.encode(frames, pooling), clips)
+
+        return replace(self, name=pixels.name, encode=encode, prepare=self.view)
+
+    def grid(self, image: Tensor) -> Tensor:
+        """The appearance and motion (clips, rows, columns, width) at each place in the clips of one decoded video."""
+        steps = (self.encode(self.prepare(clip)[None], "dense") for clip in image.split(self.num_frames))
+        return torch.cat([pool_time(each, "both") for each in steps])
+
+
 class WholeImages:
     """Reads as `reader` does, but neither cuts a window from an image nor shrinks it. `count` is that of all images."""
 
     def __init__(self, reader: ImageReader, count: int, is_quiet: bool = False) -> None:
         self.settings = reader.settings.model_copy(update={"native_crop": False, "shrink_to": 0})
-        self.reader = (TrainedReader if isinstance(reader, TrainedReader) else ImageReader)(self.settings)
+        kind = TrainedReader if isinstance(reader, TrainedReader) else ImageReader
+        self.reader = reader if self.settings.is_video else kind(self.settings)
         self.unreadable, self.count, self.is_quiet = UnreadableFiles(self.settings.max_unreadable), count, is_quiet
 
     def __call__(self, items: list[Item], title: str) -> Iterator[tuple[Item, Tensor]]:
         """Yield the readable `items` with their pixels, and note the others."""
-        for item in progress_bar(items, desc=title, unit=" images", disable=self.is_quiet):
+        for item in progress_bar(items, desc=title, unit=f" {self.settings.noun}", disable=self.is_quiet):
             try:
                 image = self.reader.read(item)
             except UnreadableImage as error:
@@ -138,7 +178,7 @@ class WholeImages:
             else:
                 yield item, image
         if all(item.name in self.unreadable.reasons for item in items):
-            raise self.unreadable.error("Too few of the images can be read")
+            raise self.unreadable.error(f"Too few of the {self.settings.noun} can be read")
 
     def thumbnails(self, items: list[Item]) -> tuple[SampleTable, np.ndarray]:
         """The readable `items`, without their labels, and the thumbnails that show their near copies."""

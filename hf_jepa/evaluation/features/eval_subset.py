@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -18,7 +19,8 @@ from ...data.rng import Purpose, generator
 from ...data.table import Item, SampleTable
 from ...data.targets import Targets
 from ...data.video.reading import ClipReader
-from ...hub.usage import POOLING_WORDS
+from ...hub.usage import POOLING_WORDS, TIME_POOLING_WORDS
+from ...models.time_pooling import pool_time
 from ..evaluator import Subject
 from .labelled_features import FOLDS, MAX_CROSS_VALIDATED, Splits
 from .pixels import LARGEST_SIDE, pixel_baseline, pixel_features, thumbnails, view_side
@@ -53,8 +55,9 @@ class EvalSubset:
         may_cross_validate: bool = True,
         always_cross_validates: bool = False,  # also where the sizes of the bank and the queries made the labels few
         pooling: str = "mean",
+        time_pooling: str = "mean",
     ) -> None:
-        self.reader, self.batch_size, self.pooling = reader, batch_size, pooling
+        self.reader, self.batch_size, self.pooling, self.time_pooling = reader, batch_size, pooling, time_pooling
         self.has_only_held_out_labels = len(train.class_names()) < 2 <= len(held_out.class_names() if held_out else ())
         if held_out and self.has_only_held_out_labels:
             train, held_out = held_out, None
@@ -133,8 +136,11 @@ class EvalSubset:
     def extract(self, subject: Subject, image_size: int) -> None:
         """Compute the `features` of a subject that prepares each image itself, for a model of `image_size`."""
         settings = self.reader.settings
-        reader = ImageReader(
-            settings.model_copy(update={"shrink_to": settings.shrink_to and 2 * image_size}), self.reader.image_size
+        settings = settings.model_copy(update={"shrink_to": settings.shrink_to and 2 * image_size})
+        reader = (
+            replace(self.reader, settings=settings)
+            if settings.is_video
+            else ImageReader(settings, self.reader.image_size)
         )
         with PartialState().split_between_processes(self.items) as items:
             parts = [items[start : start + IMAGES_AT_ONCE] for start in range(0, len(items), IMAGES_AT_ONCE)]
@@ -146,13 +152,19 @@ class EvalSubset:
         """Apply `function`, from tokens (batch, cells, width) to (batch, width), to all items, and cache `features`."""
 
         def with_pooled(views: Tensor) -> Tensor:
-            if self.pooling != "mean":
+            if self.pooling == "mean":
+                tokens = subject.encode(views, "dense").flatten(-3, -2)
+                pooled = tokens.mean(dim=-2)
+            else:
                 both = subject.encode(views, f"{self.pooling}+dense")
-                return torch.cat([both[:, 0], function(both[:, 1:])], dim=1)
-            tokens = subject.encode(views, "dense").flatten(1, -2)
-            return torch.cat([tokens.mean(1), function(tokens)], dim=1)
+                pooled, tokens = both[..., 0, :], both[..., 1:, :]
+            if self.reader.settings.is_video:
+                pooled = pool_time(pooled, self.time_pooling)
+            rows = function(tokens.flatten(1, -2))
+            return torch.cat([pooled.unflatten(1, (-1, rows.shape[1])), rows[:, None]], dim=1)
 
-        self._features[subject], rows = map_views(with_pooled, self.views, self.batch_size).chunk(2, dim=1)
+        stacked = map_views(with_pooled, self.views, self.batch_size)
+        self._features[subject], rows = stacked[:, :-1].flatten(1), stacked[:, -1]
         if not self._features[subject].isfinite().all():
             raise FeaturesNotFinite
         return rows
@@ -167,7 +179,8 @@ class EvalSubset:
         return self.split.train_and_test(self.features(subject).numpy())
 
     def protocol(self, method: str, is_pooled: bool) -> str:
-        return f"{self.describe()}; {POOLING_WORDS[self.pooling]}; {method}"
+        in_time = f", as {TIME_POOLING_WORDS[self.time_pooling]}" if self.time_pooling != "mean" else ""
+        return f"{self.describe()}; {POOLING_WORDS[self.pooling]}{in_time}; {method}"
 
 
 @torch.no_grad()

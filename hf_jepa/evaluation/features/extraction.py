@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -98,6 +98,11 @@ def report_unreadable(unreadable: UnreadableFiles) -> None:
         say(f"Warning: skipped {name}: {reason}")
 
 
+def _batch_of(inputs: Sequence[Tensor]) -> Any:
+    """Stack the inputs, unless they are videos with different numbers of clips."""
+    return torch.stack(list(inputs)) if len({each.shape for each in inputs}) == 1 else list(inputs)
+
+
 def _is_encoded(item: Item) -> bool:
     """Whether a worker can be sent the item as it is. Pickling would decode a PIL image, and lose its tags."""
     return not isinstance(item.fetch, Fetched) or isinstance(item.fetch.stored, bytes | str | os.PathLike | Exception)
@@ -124,5 +129,5 @@ class _Decoder(Dataset):
             else:
                 read.append(item._replace(fetch=Fetched(None), mask=None))  # It is sent to other processes.
                 inputs.append([prepare(image).clone() for prepare in self.preparations.values()])
-        stacked = (torch.stack(column) for column in zip(*inputs, strict=True))
+        stacked = (_batch_of(column) for column in zip(*inputs, strict=True))
         return read, dict(zip(self.preparations, stacked, strict=False)), failures

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...data.rng import Purpose, generator
 from ...data.settings import LabelType
 from ...data.targets import label_type_of
+from ...models.time_pooling import narrowed
 
 CHUNK_ROWS = 2048
 VALIDATION_SHARE = 0.2
@@ -110,6 +111,12 @@ class LabelledFeatures:
     def columns(self, columns: slice, center: Tensor | None = None) -> "LabelledFeatures":
         return replace(self, features=self.features[:, columns], center=center)
 
+    def in_time(self, time_pooling: str) -> "LabelledFeatures":
+        """Turn the features of clips, which have the time pooling `both`, into those of `time_pooling`."""
+        if time_pooling == "both":
+            return self
+        return replace(self, features=narrowed(torch.tensor(self.features), time_pooling).numpy())
+
     def mean(self) -> Tensor:
         return torch.stack([features.sum(dim=0) for features, _ in self.chunks()]).sum(dim=0) / len(self)
 
@@ -122,6 +129,11 @@ class LabelledFeatures:
 
 
 Splits = tuple[LabelledFeatures, LabelledFeatures | None]  # to fit to, and to score unless those are cross-validated
+
+
+def each_split(splits: Splits, change: Callable[[LabelledFeatures], LabelledFeatures]) -> Splits:
+    train, test = splits
+    return change(train), None if test is None else change(test)
 
 
 def label_tensor(labels: np.ndarray, device: torch.device) -> Tensor:

@@ -14,21 +14,29 @@ from ...data.formats import UnreadableImage
 from ...data.reading import ImageReader
 from ...data.table import SampleTable
 from ...data.transforms import evaluation_view
+from ...models.time_pooling import pool_time
 from ..evaluator import Subject
 
 LARGEST_SIDE = 32
-LARGEST_CLIP_SIDE, CLIP_FRAMES = 16, 4  # as many values as an image has
+LARGEST_CLIP_SIDE, CLIP_FRAMES = 16, 8  # Pooled over time, that is as many values as an image has.
 # Fixed, so that the baseline of a data set does not depend on any model's processor.
 MEAN, STD = 0.4, 0.3
 
 
-def pixel_baseline(side: int) -> Subject:
+def pixel_baseline(side: int, time_pooling: str = "both") -> Subject:
     """Build the raw-pixel baseline. Each image is first resized and cropped to a square of `side` pixels."""
 
     def encode(images: Tensor, pooling: str) -> Tensor:
-        return pixel_tokens(images) if pooling == "tokens" else pixel_features(images)
+        return pixel_tokens(images) if pooling == "tokens" else pixel_features(images, time_pooling)
 
-    return Subject("pixels", encode, prepare=partial(evaluation_view, size=side))
+    return Subject("pixels", encode, prepare=partial(_view, size=side))
+
+
+def _view(image: Tensor, size: int) -> Tensor:
+    """The centre of an image, or of `CLIP_FRAMES` frames from all along a video's clips."""
+    if image.ndim == 4:
+        image = image[(2 * torch.arange(CLIP_FRAMES) + 1) * len(image) // (2 * CLIP_FRAMES)]
+    return evaluation_view(image, size)
 
 
 def thumbnails_of(pixels: Subject) -> Subject:
@@ -40,9 +48,10 @@ def thumbnails(images: Tensor) -> Tensor:
     return torch.stack(list(map(thumbnail, images)))
 
 
-def pixel_features(images: Tensor) -> Tensor:
-    """Downsize images or clips and flatten them to (batch, features)."""
-    return _small(images).flatten(1)
+def pixel_features(images: Tensor, time_pooling: str = "both") -> Tensor:
+    """Downsize images or clips and flatten them to (batch, features). Clips are pooled as a model's features are."""
+    flat = _small(images).flatten(-3)
+    return pool_time(flat, time_pooling) if images.ndim == 5 else flat
 
 
 def pixel_tokens(images: Tensor) -> Tensor:
@@ -53,10 +62,7 @@ def pixel_tokens(images: Tensor) -> Tensor:
 
 
 def _small(images: Tensor) -> Tensor:
-    side = LARGEST_SIDE
-    if images.ndim == 5:
-        chosen = torch.linspace(0, images.shape[1] - 1, min(CLIP_FRAMES, images.shape[1])).round().long()
-        images, side = images[:, chosen], LARGEST_CLIP_SIDE
+    side = LARGEST_CLIP_SIDE if images.ndim == 5 else LARGEST_SIDE
     if images.shape[-1] > side:
         images = TF.resize(images, [side, side])
     return (TF.to_dtype(images, torch.float32, scale=True) - MEAN) / STD

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
+from ...backbones.settings import TIME_POOLINGS
 from ...common.console import say
 from ...training.progress import Scores
 from ..baselines import VALIDATION, Baseline, chosen_variant
@@ -12,6 +13,7 @@ from ..features.eval_subset import EvalSubset
 from ..features.labelled_features import (
     LabelledFeatures,
     Splits,
+    each_split,
     stratified_mask,
 )
 from ..features.probe_split import ProbeSplit
@@ -41,8 +43,11 @@ class ProbeData(Protocol):
 class Probes(Evaluator):
     """Fits and scores probes."""
 
-    def __init__(self, data: ProbeData, probes: Mapping[str, Probe], queries_are_test: bool = True) -> None:
-        self.data, self.probes = data, probes
+    def __init__(
+        self, data: ProbeData, probes: Mapping[str, Probe], queries_are_test: bool = True, chooses_in_time: bool = False
+    ) -> None:
+        """If it `chooses_in_time`, the features are of clips, and each subject gets the time pooling that suits it."""
+        self.data, self.probes, self.chooses_in_time = data, probes, chooses_in_time
         self.prefixes = self.shown = tuple(probes)
         self.groups, self.is_cross_validated = data.split.scored_groups, data.split.is_cross_validated
         self.warnings = data.split.warnings
@@ -51,6 +56,18 @@ class Probes(Evaluator):
 
     def measure(self, subject: Subject) -> Measurement:
         return self.score(subject, *self.data.train_and_test(subject), is_quiet=False)
+
+    def at_best_in_time(self, subject: Subject) -> tuple[str, Splits]:
+        """The time pooling that scores best on the training samples, and the features in that form."""
+        splits = self.data.train_and_test(subject)
+        pooled = {name: probe for name, probe in self.probes.items() if probe.is_pooled}
+
+        def total(time_pooling: str) -> float:
+            scores = self.score(subject, *splits[0].in_time(time_pooling).for_choosing(), pooled).scores
+            return sum(scores[name] for name in pooled)
+
+        best = max(TIME_POOLINGS, key=total)
+        return best, each_split(splits, lambda rows: rows.in_time(best))
 
     def measure_variant(self, subject: Subject, splits: Splits, is_centered: bool) -> Measurement:
         """Score one form of a model's features. If they are centred, skip the probes that ignore that.
@@ -125,7 +142,12 @@ class Probes(Evaluator):
                 own = {"encoder": form.measurement(parameters=scores.parameters, image_size=form.image_size)}
             measured |= own
             features |= dict.fromkeys(own, model.splits_of(form, self.data.train_and_test))
-        measured |= {subject.name: self.measure(subject) for subject in subjects}
+        for subject in subjects:
+            facts, splits = dict[str, Any](), features[subject.name][1]
+            if self.chooses_in_time:
+                facts["time_pooling"], splits = self.at_best_in_time(subject)
+                features[subject.name] = subject, splits
+            measured[subject.name] = self.score(subject, *splits, is_quiet=False)._replace(facts=facts)
 
         low_shot = {}
         for shot, per_class in shots.items():
@@ -151,7 +173,9 @@ class RunProbes(Probes):
         self.trains_on_labels, self.is_classifier = trains_on_labels, is_classifier
         if subset.probe_seconds() > SECONDS_IN_SILENCE:
             say(f"Fitting the probes to the raw pixels of {subset.describe()}.")
-        self.pixels = self.score(subset.pixels, *subset.train_and_test(subset.pixels))
+        is_video = subset.reader.settings.is_video
+        splits = self.at_best_in_time(subset.pixels)[1] if is_video else subset.train_and_test(subset.pixels)
+        self.pixels = self.score(subset.pixels, *splits)
 
     def describe(self) -> str:
         own = f"{self.metric.title}, " if self.is_classifier else ""

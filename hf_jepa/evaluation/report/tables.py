@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ...hub.usage import TIME_POOLING_WORDS
 from ..advice import describe_method, method_of
 from ..metrics import ERROR, Accuracy, interval_of, metric_of, reported
 from .page import Cell, Gallery
@@ -99,6 +100,13 @@ def baseline_methods(results: dict[str, Any]) -> str:
         for name, own in ({SUBJECT_TITLES["encoder"]: results} | models).items()
         if "methods" in own
     ]
+    subjects = {"encoder": results, **results["baselines"]}
+    if chosen := [
+        f"{title.lower()}, {TIME_POOLING_WORDS[subjects[key]['time_pooling']]}"
+        for key, title in SUBJECT_TITLES.items()
+        if "time_pooling" in subjects.get(key, ())
+    ]:
+        lines.append(f"The training labels chose how clips are pooled: for {'; for '.join(chosen)}.")
     if lines and "start" in results["baselines"]:
         lines.append(ABOUT_THE_START)
     return "\n".join(lines)

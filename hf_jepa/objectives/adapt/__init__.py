@@ -33,7 +33,8 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
         "Its last blocks were trained to predict, from one view of an image or a part of it, the features that all "
         "views of it share. Those were read from several depths of the frozen parent."
     )
-    is_self_supervised = fits_to_parent = takes_any_backbone = True
+    media = None
+    is_self_supervised = fits_to_parent = takes_any_backbone = reads_frames = True
     cpu = CpuDefaults(minutes=20.0, gains_from_bf16=True)
 
     name: Literal["adapt"] = setting("adapt", "The training method.")
@@ -82,7 +83,10 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
             rules.fit_to_budget(self, training, model, facts)
 
     def resolve(self, model: ModelSettings, data: DataSettings, facts: "RunFacts") -> None:
-        self.fill(crop_scale=(0.5, 1.0), horizontal_flip=True, patch_dropout=rules.patch_dropout(model, data))
+        # A mirror would turn motion to the left into motion to the right.
+        self.fill(
+            crop_scale=(0.5, 1.0), horizontal_flip=not data.is_video, patch_dropout=rules.patch_dropout(model, data)
+        )
         self.fill(anchor_weight=rules.ANCHOR_WEIGHT if self.reads_class_token(model) else 0.0)
         if not backbone_class(model).can_drop_tokens and (
             self.patch_dropout or self.anchor_weight or self.parent_share
@@ -111,10 +115,13 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
         return self.pooling != "mean" and model.architecture != "siglip" and backbone_class(model).can_drop_tokens
 
     def kept_patches(self, model: ModelSettings) -> int:
-        return max(1, round((1 - self.patch_dropout) * model.cells))
+        return max(1, round((1 - self.patch_dropout) * model.grid_size**2))
+
+    def frames_per_sample(self, model: ModelSettings) -> int:
+        return model.grid[0]
 
     def tokens_per_sample(self, model: ModelSettings) -> int:
-        return self.trained_views * self.kept_patches(model)
+        return self.trained_views * self.kept_patches(model) * self.frames_per_sample(model)
 
     def build(
         self, training: TrainingSettings, model: ModelSettings, data: DataSettings, facts: "RunFacts"

@@ -17,7 +17,7 @@ from ...evaluation.features.eval_subset import EvalSubset
 from ...evaluation.parent_trial import Spread
 from ...evaluation.probes.evaluator import RunProbes
 from ...evaluation.run_context import RunContext
-from ...hub.usage import POOLING_WORDS
+from ...hub.usage import POOLING_WORDS, TIME_POOLING_WORDS
 from ...pretrained.export import Export
 from ...training.progress import Scores
 from . import rules
@@ -78,6 +78,9 @@ class ParentGuard(Evaluator):
         trained, start = results.measured["encoder"], results.measured[results.start]
         words = POOLING_WORDS[self.run.pooling], POOLING_WORDS[parent.pooling]
         protocols = {probe: text.replace(*words) for probe, text in self.probes.protocols().items()}
+        if parent.time_pooling:
+            words = TIME_POOLING_WORDS[self.run.time_pooling], TIME_POOLING_WORDS[parent.time_pooling]
+            protocols = {probe: text.replace(*words) for probe, text in protocols.items()}
         facts = trained.facts | {"protocols": protocols, "is_the_parent": True, "image_size": parent.image_size}
         if "milliseconds" in facts:
             facts["milliseconds"] = parent.milliseconds
@@ -113,6 +116,8 @@ class ParentGuard(Evaluator):
                 encoder = Vit(encoder).shifted(-torch.tensor(parent.center), parent.pooling)
             data.resize_like(Resizing(*parent.resizing))
             readout = readout._replace(image_size=parent.image_size, pooling=parent.pooling)
+            if readout.clips and parent.time_pooling:
+                readout = readout._replace(clips=readout.clips._replace(time_pooling=parent.time_pooling))
         elif self._centers(results):
             self.objective.eval()
             center = self.samples.features(self.run.subject(encoder)).mean(dim=0)
@@ -127,6 +132,7 @@ class ParentGuard(Evaluator):
         model = self.objective.batches.model
         is_left_alone = self.is_on and not results.step and not self.samples.has_labels
         may_center = len(self.samples.items) >= MIN_IMAGES_TO_CENTER and not model.is_vision_tower
+        may_center &= not self.run.reader.settings.is_video  # What stays still would then drown what moves.
         return is_left_alone and may_center and backbone_class(model).can_whiten
 
     def _can_export(self, variant: Variant) -> bool:
@@ -140,7 +146,10 @@ class ParentGuard(Evaluator):
         scores = {name: score for name, score in start.scores.items() if name.startswith(probes.prefixes)}
         hits = per_query_as_text({name: start.per_query[name] for name in probes.shown})
         milliseconds = results.measured["encoder"].facts.get("milliseconds", 0.0)
-        return Variant(reader.image_size, reader.settings.resizing, self.run.pooling, None, milliseconds, scores, hits)
+        variant = Variant(
+            reader.image_size, reader.settings.resizing, self.run.pooling, None, milliseconds, scores, hits
+        )
+        return variant._replace(time_pooling=self.run.time_pooling) if reader.settings.is_video else variant
 
 
 def best_ahead(variants: Sequence[Variant], ours: Scores) -> Variant | None:

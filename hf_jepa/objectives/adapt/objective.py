@@ -15,12 +15,12 @@ from ...data.rng import Draws
 from ...data.settings import DataSettings
 from ...data.transforms import Augmentation, Normalize
 from ...training.objective import Objective, ParameterGroup
+from ..shared.fixed_samples import drawn_frames
 from . import AdaptSettings
+from .shared_directions import shared_directions
 
 ANCHOR_PERIOD = 4  # The anchor looks at every fourth sample.
 STORED = torch.bfloat16
-FLOOR = 0.1  # the share of the mean variance that is added to each, so that directions with only noise stay weak
-IMAGES_FOR_FLOOR = 1000  # With fewer, the estimates are noisier, and the floor rises.
 TINY = 1e-12  # for images that are all alike
 
 
@@ -37,11 +37,14 @@ class Batches:
 
     settings: AdaptSettings
     model: ModelSettings
+    sample_axes: int  # of the pixels of what the encoder takes: 3 for an image or a frame, 4 for a clip
 
     def __call__(self, samples: list[Sample], draws: Draws) -> Batch:
         settings, images = self.settings, [sample.image for sample in samples]
+        if self.model.frame_by_frame:
+            images = self._one_frame_of_each(images, draws)
         chosen = draws.uniform(settings.num_views).argsort()[:, : settings.trained_views]
-        kept = draws.uniform(settings.trained_views, self.model.cells).argsort()[
+        kept = draws.uniform(settings.trained_views, self.model.grid_size**2).argsort()[
             ..., : settings.kept_patches(self.model)
         ]
         batch = {"chosen": torch.from_numpy(chosen.copy()), "kept": torch.from_numpy(kept.copy())}
@@ -49,20 +52,24 @@ class Batches:
         batch["anchored"] = ((draws.first + places) % ANCHOR_PERIOD == 0).nonzero()[:, 0]
         if images[0].ndim == 0:
             return batch | {"rows": torch.stack(images)}
-        return batch | {"views": torch.stack(images) if images[0].ndim == 4 else self.views_of(images, draws)}
+        return batch | {
+            "views": torch.stack(images) if images[0].ndim > self.sample_axes else self.views_of(images, draws)
+        }
+
+    def _one_frame_of_each(self, clips: list[Tensor], draws: Draws) -> list[Tensor]:
+        """The cache has a row for every frame, so from here on a frame is an image like any other."""
+        count = self.model.num_frames
+        pairs = zip(clips, drawn_frames(count, 1, draws)[:, 0].tolist(), strict=True)
+        return [clip[..., frame, :, :, :] if clip.ndim else clip * count + frame for clip, frame in pairs]
 
     def views_of(self, images: list[Tensor], draws: Draws) -> Tensor:
-        """Draw new views, as (images, views, channels, size, size)."""
+        """Draw new views, as (images, views, ...)."""
         augment = Augmentation(self.model.image_size, self.settings)
         return torch.stack([augment(images, draws) for _ in range(self.settings.num_views)], dim=1)
 
 
 class SharedFeatures(nn.Module):
-    """A linear map from an image's features at several depths to a unit vector. It is fitted once, in closed form.
-
-    The features are whitened, and each direction is then weighed by the share of its variance that comes from the
-    image and not from the view. That is a canonical correlation analysis between views.
-    """
+    """A linear map from an image's features at several depths to a unit vector. It is fitted once, in closed form."""
 
     mean: Tensor
     matrix: Tensor
@@ -85,9 +92,9 @@ class SharedFeatures(nn.Module):
 
     @torch.no_grad()
     def fit(self, features: Tensor) -> None:
-        """Fit the map to `features` (images, views, sum of sizes)."""
-        features, (images, views, _), width = features.cpu().double(), features.shape, self.matrix.shape[1]
-        mean = features.mean(dim=(0, 1))
+        """Fit the map to `features` (images, views, sum of sizes), or (clips, views, steps, sum of sizes)."""
+        features, width = features.cpu().double(), self.matrix.shape[1]
+        mean = features.flatten(0, -2).mean(dim=0)
         centred = features - mean
         # Every part gets the same variance in all.
         scale = torch.cat(
@@ -96,18 +103,9 @@ class SharedFeatures(nn.Module):
                 for part in centred.split(self.sizes, -1)
             ]
         )
-        scaled = centred * scale
-        total = _second_moment(scaled)
-        of_views = _second_moment(scaled - scaled.mean(dim=1, keepdim=True)) * views / (views - 1)
-
-        variances, axes = torch.linalg.eigh(total)
-        floor = FLOOR * max(1, IMAGES_FOR_FLOOR / images) ** 0.5 * variances.mean()
-        whitener = axes * (variances.clamp(min=0) + floor + TINY).rsqrt()
-        shares, directions = torch.linalg.eigh(whitener.T @ (total - of_views) @ whitener)
-        matrix = scale[:, None] * whitener @ (directions * shares.clamp(min=0))[:, -width:]
-
+        matrix = scale[:, None] * shared_directions(centred * scale)[:, -width:]
         # Any rotation is as good a target, so take the nearest to what the encoder already gives.
-        targets, outputs = (F.normalize(each.flatten(0, 1)) for each in (centred @ matrix, centred[..., -width:]))
+        targets, outputs = (F.normalize(each.flatten(0, -2)) for each in (centred @ matrix, centred[..., -width:]))
         left, _, right = torch.linalg.svd(targets.T @ outputs)
         self.mean.copy_(mean)
         self.matrix.copy_(matrix @ left @ right)
@@ -123,7 +121,7 @@ class Adapt(Objective):
         self, settings: AdaptSettings, model: ModelSettings, data: DataSettings, stem_rate_factor: float
     ) -> None:
         super().__init__()
-        self.settings, self.batches = settings, Batches(settings, model)
+        self.settings, self.batches = settings, Batches(settings, model, 4 if model.is_video_model(data) else 3)
         self.stem_rate_factor = stem_rate_factor
         self.normalize = Normalize(data.image_mean, data.image_std)
         self.new_bands = data.num_channels if data.num_channels > 3 else 0
@@ -156,7 +154,7 @@ class Adapt(Objective):
         inputs, (*parts, output) = self.parent_features(pixel_values, parent)
         if self.new_bands:  # The parent cannot see these, so their brightness and contrast join the targets.
             parts += torch.std_mean(pixel_values, dim=(2, 3))
-        features = torch.cat([part.float() for part in (*parts, output)], dim=1)
+        features = torch.cat([part.float() for part in (*parts, output)], dim=-1)
         return inputs.to(STORED).unflatten(0, views.shape[:2]), features.unflatten(0, views.shape[:2])
 
     def inputs_and_targets(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -192,7 +190,10 @@ class Adapt(Objective):
         trained = "every weight" if blocks == "all" else f"the last {blocks} of {model.num_hidden_layers} blocks"
         if blocks != "all" and learns(self.backbone.stages()[0]):
             trained += " and the first layer"
-        images = f"fixed views of {settings.num_images:,} images" if settings.num_images else "new views of each image"
+        noun = "image" if model.num_frames == 1 else "clip"
+        images = (
+            f"fixed views of {settings.num_images:,} {noun}s" if settings.num_images else f"new views of each {noun}"
+        )
         return f"Adapting {trained}; {settings.num_views} {images}"
 
 
@@ -202,8 +203,3 @@ def learns(stage: nn.Module) -> bool:
 
 def cosine_distance(features: Tensor, targets: Tensor) -> Tensor:
     return 1 - F.cosine_similarity(features.float(), targets.float(), dim=-1)
-
-
-def _second_moment(features: Tensor) -> Tensor:
-    rows = features.flatten(0, 1)
-    return rows.T @ rows / len(rows)

@@ -69,9 +69,10 @@ def fit_to_budget(
     passes = family.views_share * 60 * (budget.minutes or math.inf) * trial.passes_per_second
     model.fill(trainable_layers=trained_layers(model))
     model.fill(image_size=_image_size(model, facts, family, passes))
-    _choose_views(settings, model, facts, passes / _passes_per_view(model, model.image_size))
+    decoding = facts.clip_seconds * trial.passes_per_second / MIN_VIEWS if facts.clip_seconds else 0
+    _choose_views(settings, model, facts, passes / (_passes_per_view(model, model.image_size) + decoding))
 
-    is_large = facts.survey.short_side >= family.wanted_grid * model.patch_size
+    is_large = facts.survey.short_side >= family.wanted_grid * model.patch_size and model.num_frames == 1
     if is_large and settings.reads_class_token(model) and not settings.is_set("anchor_weight"):
         settings.fill(parent_share=PARENT_SHARE)
 
@@ -79,7 +80,7 @@ def fit_to_budget(
     if training.optim == "adamw" and training.base_learning_rate is None:
         training.fill(learning_rate=float(f"{family.learning_rate * min(1, 384 / model.hidden_size):.2g}"))
     if budget.samples is None and settings.num_images:
-        uses = MAX_USES_OF_A_VIEW * settings.num_images * settings.num_views
+        uses = MAX_USES_OF_A_VIEW * settings.num_images * settings.num_views * _drawn_from_a_view(model)
         training.fill(max_steps=max(MIN_STEPS, math.ceil(uses / budget.batch)))
     if not facts.has_gpu:  # An evaluation takes as long as a hundred steps.
         training.fill(eval_steps=0)
@@ -99,7 +100,7 @@ def patch_dropout(model: ModelSettings, data: DataSettings) -> float:
     if not backbone_class(model).can_drop_tokens:
         return 0.0
     learns_stem = model.trainable_layers == "all" or data.num_channels != 3
-    return 0.5 if learns_stem else round(1 - min(1, max(16, 2 * model.grid_size) / model.cells), 3)
+    return 0.5 if learns_stem else round(1 - min(1, max(16, 2 * model.grid_size) / model.grid_size**2), 3)
 
 
 def stem_rate_factor(weights: Iterable[Any]) -> float:
@@ -110,7 +111,8 @@ def stem_rate_factor(weights: Iterable[Any]) -> float:
 
 def view_gb(model: ModelSettings, channels: int) -> float:
     """The memory for one stored view: its tokens, or its pixels if the stem is trained or there are no tokens."""
-    pixels, tokens = channels * model.image_size**2, (model.cells + 1 + model.num_register_tokens) * model.hidden_size
+    pixels = model.num_frames * channels * model.image_size**2
+    tokens = _drawn_from_a_view(model) * (model.cells + 1 + model.num_register_tokens) * model.hidden_size
     if not backbone_class(
         model
     ).can_drop_tokens:  # Its stages' features in fp32, about twice its width, can be as large.
@@ -120,7 +122,13 @@ def view_gb(model: ModelSettings, channels: int) -> float:
 
 
 def _passes_per_view(model: ModelSettings, image_size: int) -> int:
-    return ((image_size // model.patch_size) ** 2 + 1) * model.num_hidden_layers
+    steps = model.num_frames // model.tubelet_size
+    return steps * ((image_size // model.patch_size) ** 2 + 1) * model.num_hidden_layers
+
+
+def _drawn_from_a_view(model: ModelSettings) -> int:
+    """How many different inputs of the encoder a view holds."""
+    return model.num_frames if model.frame_by_frame else 1
 
 
 def _image_size(model: ModelSettings, facts: "RunFacts", family: Family, passes: float) -> int:
@@ -128,7 +136,7 @@ def _image_size(model: ModelSettings, facts: "RunFacts", family: Family, passes:
     assert facts.trial is not None
     largest = facts.trial.image_size // model.patch_size
     smallest = min(family.min_grid, largest)
-    views = max(family.least_views, MIN_VIEWS * min(WANTED_IMAGES, facts.images or math.inf))
+    views = max(family.least_views / model.num_frames, MIN_VIEWS * min(WANTED_IMAGES, facts.images or math.inf))
     sizes = [grid * model.patch_size for grid in range(smallest, largest + 1)]
     wanted = max(facts.survey.short_side, family.wanted_grid * model.patch_size)
     fitting = [size for size in sizes if size < wanted + model.patch_size]
@@ -141,7 +149,9 @@ def _choose_views(settings: "AdaptSettings", model: ModelSettings, facts: "RunFa
     assert trial is not None
     settings.fill(cache_gb=round(min(MAX_CACHE_GB, CACHE_SHARE * facts.machine.memory / 1e9), 1))
     if budget.samples is not None:
-        affordable = min(affordable, max(budget.samples / USES_OF_A_VIEW, MIN_VIEWS * MIN_IMAGES))
+        affordable = min(
+            affordable, max(budget.samples / USES_OF_A_VIEW / _drawn_from_a_view(model), MIN_VIEWS * MIN_IMAGES)
+        )
     fitting = (settings.cache_gb or math.inf) / view_gb(model, trial.channels)
     images, views = budget.fixed_images, min(affordable, fitting)
     if not images or not settings.cache_gb or (facts.has_gpu and fitting < MIN_VIEWS * images):
@@ -155,5 +165,5 @@ def _choose_views(settings: "AdaptSettings", model: ModelSettings, facts: "RunFa
     if images:
         settings.num_images = min(settings.num_images, images)
     fitted = settings.num_images or max(MIN_IMAGES, float(f"{affordable / settings.num_views:.2g}"))
-    most = MAX_FITTED_VIEWS * min(1, 768 / model.hidden_size)
-    settings.fill(num_fitted_images=int(min(fitted, most / settings.num_views)))
+    most = MAX_FITTED_VIEWS * min(1, 768 / model.hidden_size) / (model.num_frames // model.tubelet_size)
+    settings.fill(num_fitted_images=max(1, int(min(fitted, most / settings.num_views))))

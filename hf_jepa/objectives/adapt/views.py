@@ -11,6 +11,7 @@ from ...data.reading import CENTRE, ImageReader
 from ...data.rng import Draws, Purpose, generator
 from ...data.table import Item, SampleTable
 from ...training.settings import TrainingSettings
+from ..shared.fixed_samples import fixed_samples
 from ..shared.frozen_pass import FrozenPass, RowReader
 from .objective import Adapt, Batches, Stored
 
@@ -40,9 +41,8 @@ class ViewStore:
 
     def __init__(self, objective: Adapt, reader: ImageReader, images: SampleTable, training: TrainingSettings) -> None:
         settings, self.objective, self.training = objective.settings, objective, training
-        order = generator(training.seed, Purpose.VIEWS).permutation(len(images))
         self.fitted_images = settings.num_fitted_images
-        self.chosen = images.take(order[: settings.num_images or self.fitted_images])
+        self.chosen = fixed_samples(images, reader, training.seed, settings.num_images or self.fitted_images)
         self.subset = self.chosen if settings.num_images else None
         self.is_cached = bool(settings.num_images and settings.cache_gb and training.max_steps)
         rows = {item.name: row for row, item in enumerate(self.chosen.items())}
@@ -57,21 +57,29 @@ class ViewStore:
         objective = self.objective
         if not self.training.max_steps or (objective.shared.is_fitted and not self.is_cached):
             return 0.0
-        encoder = objective.parent_encoder(model)
+        encoder, shape = objective.parent_encoder(model), objective.batches.model
+        is_by_frame = shape.frame_by_frame
 
         def parent(views: Tensor) -> tuple[Tensor, Tensor]:
-            inputs, features = objective.parent_pass(views, encoder)
+            if is_by_frame:  # Each clip's results are (frames, views, ...).
+                frames = objective.parent_pass(views.transpose(1, 2).flatten(0, 1), encoder)
+                inputs, features = (each.unflatten(0, (len(views), -1)) for each in frames)
+            else:
+                inputs, features = objective.parent_pass(views, encoder)
             return inputs if self.is_cached else inputs[:, :0], features
 
         count = len(self.chosen) if self.is_cached else min(len(self.chosen), self.fitted_images)
         tokens = TOKENS_AT_ONCE * (16 if model.device.type == "cuda" else 1)
-        cells = max(objective.batches.model.cells, FEWEST_CELLS)
+        cells = max(shape.grid_size**2, FEWEST_CELLS) * (shape.num_frames // shape.tubelet_size)
         batch_size = max(1, tokens // (objective.settings.num_views * cells))
         frozen = FrozenPass(self.chosen, self.views.read, self.training, self.rows.unreadable, "Frozen blocks")
         (inputs, features), rows, skipped_seconds = frozen.run(parent, (model.device, "cpu"), count, batch_size)
 
         if not objective.shared.is_fitted:
-            self._fit_targets(features[rows[: self.fitted_images]])
+            fitted = features[rows[: self.fitted_images]]
+            self._fit_targets(fitted.transpose(1, 2) if is_by_frame else fitted)
+        if is_by_frame:
+            inputs, features = inputs.flatten(0, 1), features.flatten(0, 1)
         if self.is_cached:
             targets = [objective.shared(part.to(model.device)) for part in features.split(TOKENS_AT_ONCE)]
             objective.cache = Stored(inputs, torch.cat(targets))

@@ -1,8 +1,7 @@
 """Adapting a vision transformer, which trains on a few tokens of its frozen blocks' stored output."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,18 +9,18 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...backbones.settings import ModelSettings
-from ...backbones.vit.backbone import Vit, vit_config
+from ...backbones.vit.backbone import VideoVit, Vit, vit_config
 from ...data.loading import Batch
 from ...data.settings import DataSettings
-from ...models.encoder import AttentionPool, Embeddings, JepaEncoder
-from ...models.mixer import take_tokens
-from ...models.transformer import Block
+from ...models.encoder import JepaEncoder
+from ...models.video_encoder import JepaVideoEncoder
 from ...pretrained.model_kind import PARENT_EXTRAS, ParentExtras
 from ...training.objective import Clock, Loss
 from ...training.optim.ema import frozen_copy
 from ...training.sharding import local_shard, whole
 from . import AdaptSettings, rules
 from .objective import ANCHOR_PERIOD, Adapt, cosine_distance, learns
+from .stages import ClipStages, Stages
 
 ANCHORED_PATCHES = 4  # of each sample that the anchor looks at
 
@@ -44,8 +43,9 @@ class AdaptVit(Adapt):
         super().__init__(settings, model, data, stem_rate_factor)
         config = vit_config(model, data)
         config.image_size = table_size or model.image_size
-        self.encoder = JepaEncoder(config)
-        self.backbone, self.stages = Vit(self.encoder), Stages(self.encoder, model.grid_size)
+        self.backbone = VideoVit(JepaVideoEncoder(config)) if model.is_video_model(data) else Vit(JepaEncoder(config))
+        self.encoder = self.backbone.model
+        self.stages = (ClipStages if self.backbone.is_video else Stages)(self.encoder, model.grid_size)
         for stage in self.backbone.frozen_stages(model):
             stage.requires_grad_(False)
         # The stages from the first that learns, as they were in the parent.
@@ -116,66 +116,11 @@ class AdaptVit(Adapt):
 
     def masked_views(self, batch: Batch) -> list[tuple[Tensor, Tensor, Tensor]]:
         side, images = self.stages.side, batch["views"][:, 0]
+        images = images[:, 0] if self.backbone.is_video else images
         nothing = torch.zeros(len(images), side * side)
         seen = nothing.scatter(1, batch["kept"][:, 0], 1)
         return list(zip(images, seen.view(-1, side, side), nothing.view(-1, side, side), strict=True))
 
     def describe(self) -> str:
         model = self.batches.model
-        return f"{super().describe()}; {self.settings.kept_patches(model)} of the {model.cells} patches"
-
-
-@dataclass(frozen=True, eq=False)
-class Stages:
-    """Runs any consecutive `Vit.stages` of `encoder`, or copies of them, on images of `side` x `side` patches.
-
-    The stem takes pixels. The others take tokens (batch, count, width): any class token and registers, then patches.
-    """
-
-    encoder: Any
-    side: int
-
-    def outputs(self, stages: Sequence[nn.Module], inputs: Tensor) -> Iterator[Tensor]:
-        """Yield the output of each of `stages`, which are the stem or blocks, for whole images."""
-        cells = torch.arange(self.side**2, device=inputs.device).unsqueeze(0)
-        arrangement = self._arranged(F.pad(cells, (self.encoder.config.leading_tokens, 0), value=-1))
-        for stage in stages:
-            inputs = stage(inputs, None) if isinstance(stage, Embeddings) else stage(inputs, arrangement).tokens
-            yield inputs
-
-    def patch_mean(self, tokens: Tensor) -> Tensor:
-        """The mean (batch, width) of a block's patches, each normalised so that none dominates."""
-        patches = tokens[:, self.encoder.config.leading_tokens :].float()
-        return F.layer_norm(patches, patches.shape[-1:]).mean(dim=1)
-
-    def finish(
-        self, stages: Sequence[nn.Module], inputs: Tensor, keep: Tensor, pooling: str, patches: int = 0
-    ) -> tuple[Tensor, Tensor]:
-        """Run the encoder's last `stages` on the patches `keep` (batch, kept) of whole `inputs`.
-
-        Returns the pooled features (batch, width), and those of the last few kept `patches` (batch, patches, width).
-        """
-        leading, kept = self.encoder.config.leading_tokens, keep.shape[1]
-        head: Any = next((stage for stage in stages if isinstance(stage, AttentionPool)), None)
-        reads_class_token = pooling != "mean" and head is None
-        # Registers, patches, class token: the last block can then skip all before the tokens that are read.
-        first = torch.arange(leading, device=keep.device).expand(len(keep), -1)
-        rows = torch.cat([first[:, 1:], keep + leading, first[:, :1]], dim=1)
-        if isinstance(stages[0], Embeddings):
-            in_order = torch.arange(leading, leading + kept, device=keep.device).expand(len(keep), -1)
-            tokens = take_tokens(stages[0](inputs, keep), torch.cat([first[:, 1:], in_order, first[:, :1]], dim=1))
-        else:
-            tokens = take_tokens(inputs, rows).float()
-        arrangement, read = self._arranged((rows - leading).clamp(min=-1)), patches if reads_class_token else kept
-        blocks = [stage for stage in stages if isinstance(stage, Block)]
-        first_read = rows.shape[1] - read - min(1, leading)
-        for block in blocks:
-            tokens = block(tokens, arrangement, first_read if block is blocks[-1] else 0).tokens
-        norm = next(stage for stage in stages if isinstance(stage, nn.LayerNorm))
-        tokens = norm(tokens if blocks else tokens[:, first_read:])
-        cells = tokens[:, :read]
-        pooled = tokens[:, -1] if reads_class_token else cells.mean(dim=1) if pooling == "mean" else head(cells)
-        return pooled, cells[:, read - patches :]
-
-    def _arranged(self, cells: Tensor) -> Any:
-        return self.encoder.arrange(cells, self.side, self.side)
+        return f"{super().describe()}; {self.settings.kept_patches(model)} of the {model.grid_size**2} patches"

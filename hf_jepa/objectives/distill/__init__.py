@@ -7,13 +7,14 @@ import json
 import math
 from typing import TYPE_CHECKING, Literal
 
-from ...backbones.settings import IMAGE_KEYS, VIT_KEYS, ModelSettings
+from ...backbones.settings import ModelSettings
 from ...common.errors import UsageError
 from ...common.settings import auto, setting
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.settings import DataSettings
 from ...training.settings import TrainingSettings
 from ..settings import NEW_HEAD_LR_FACTOR, CpuDefaults, FixedImagesSettings, HeadSettings, Inputs
+from ..shared import small_data
 
 if TYPE_CHECKING:
     from ...evaluation.evaluator import Evaluator
@@ -26,6 +27,8 @@ TEACHER_FILE = "teacher.json"  # among the files that checkpoints keep
 TEACHER_SHARE = 0.4  # of `max_minutes`, for the teacher's pass over the images
 CACHE_SHARE = 0.25  # of the device's memory
 MIN_IMAGES = 64
+TRAINED_FRAMES = 4  # of a clip, in one step
+STORED_PER_FRAME = 2  # A stored clip has this many times `model.num_frames`, from which those are drawn.
 SHORT_MINUTES, SHORT_SAMPLES = 5, 50_000  # A shorter run gets a smaller student.
 SMALL_RESNET_RATE = 0.014
 COLOUR_KEYS = ("color_distortion", "gaussian_blur", "solarize")
@@ -34,12 +37,13 @@ COLOUR_KEYS = ("color_distortion", "gaussian_blur", "solarize")
 class DistillSettings(AugmentationSettings, FixedImagesSettings, HeadSettings):
     title = "Distilled"
     summary = "It learned to give the features of a frozen teacher, for whole images and for their patches."
-    is_self_supervised = takes_any_backbone = True
+    media = None
+    is_self_supervised = takes_any_backbone = reads_frames = True
     cpu = CpuDefaults(grid=8, minutes=20.0, gains_from_bf16=True)
 
     name: Literal["distill"] = setting("distill", "The training method.")
     teacher: str | None = setting(
-        None, "The frozen image encoder whose features the student learns: a folder or a Hub id.", min_length=1
+        None, "The frozen encoder whose features the student learns: a folder or a Hub id.", min_length=1
     )
     patch_weight: float = auto(1.0, "Weight of the loss on the patch features, beside 1 for the pooled ones.", ge=0)
 
@@ -52,8 +56,7 @@ class DistillSettings(AugmentationSettings, FixedImagesSettings, HeadSettings):
         if facts.parent:
             self.fill(head_learning_rate_factor=NEW_HEAD_LR_FACTOR)
         training.fill(optim="adamw" if model.init_from else "muon")
-        if not model.changed([*VIT_KEYS, *IMAGE_KEYS]):  # It learns more than a ViT does from few images.
-            model.fill(architecture="resnet")
+        small_data.prefer_resnet(model)  # It learns more than a ViT does from few images.
         if not (facts.has_gpu or model.has_given_shape):
             budget = facts.budget
             is_short = (budget.minutes or math.inf) < SHORT_MINUTES or (budget.samples or math.inf) < SHORT_SAMPLES
@@ -64,9 +67,11 @@ class DistillSettings(AugmentationSettings, FixedImagesSettings, HeadSettings):
 
     def resolve(self, model: ModelSettings, data: DataSettings, facts: "RunFacts") -> None:
         assert facts.teacher is not None
-        self.fill(crop_scale=(0.5, 1.0), horizontal_flip=True, patch_weight=1.0, head_learning_rate_factor=1.0)
+        self.fill(
+            crop_scale=(0.5, 1.0), horizontal_flip=not data.is_video, patch_weight=1.0, head_learning_rate_factor=1.0
+        )
         self.resolve_views(self.view_size(model, facts.teacher), data)
-        self._choose_images(data, facts, self._stored_bytes(model, data, facts.teacher))
+        self._choose_images(data, facts, self._stored_bytes(model, data, facts.teacher), self.stored_frames(model))
         if self.num_images:  # Each image is decoded once.
             data.fill(temporary_cache=False)
             if asked := self.changed(COLOUR_KEYS):
@@ -75,15 +80,17 @@ class DistillSettings(AugmentationSettings, FixedImagesSettings, HeadSettings):
         if model.whiten_features:
             raise UsageError("model.whiten_features would undo what the student learns. Turn it off.")
 
-    def _choose_images(self, data: DataSettings, facts: "RunFacts", image_bytes: int) -> None:
+    def _choose_images(self, data: DataSettings, facts: "RunFacts", frame_bytes: int, frames: int) -> None:
         """Choose how many images the teacher's features are stored for. A GPU can afford them at each step."""
-        budget, memory = facts.budget, facts.machine.memory
+        budget, memory, image_bytes = facts.budget, facts.machine.memory, frames * frame_bytes
         if facts.has_gpu or not budget.fixed_images or self.changed(COLOUR_KEYS) or data.native_crop:
             self.fill(num_images=0)
-        affordable = TEACHER_SHARE * 60 * (budget.minutes or math.inf) * facts.teacher_speed
+        affordable = math.inf
+        if budget.minutes and (seconds := frames / facts.teacher_speed + facts.clip_seconds):
+            affordable = TEACHER_SHARE * 60 * budget.minutes / seconds
         wanted = min(affordable, budget.samples or math.inf, CACHE_SHARE * memory / image_bytes)
         # Rounded, so that a little noise in the timing seldom changes the run.
-        self.fill(num_images=max(MIN_IMAGES, int(float(f"{wanted:.2g}"))))
+        self.fill(num_images=max(math.ceil(MIN_IMAGES / frames), int(float(f"{wanted:.2g}"))))
         self.num_images = min(self.num_images, budget.fixed_images or self.num_images)
         if (needed := self.num_images * image_bytes) > memory:
             raise UsageError(
@@ -106,8 +113,14 @@ class DistillSettings(AugmentationSettings, FixedImagesSettings, HeadSettings):
     def stored_grid(self, model: ModelSettings) -> int:
         return math.ceil(self.stored_size(model) / model.patch_size)
 
+    def stored_frames(self, model: ModelSettings) -> int:
+        return STORED_PER_FRAME * model.num_frames if model.frame_by_frame else 1
+
+    def frames_per_sample(self, model: ModelSettings) -> int:
+        return min(TRAINED_FRAMES, model.num_frames)
+
     def tokens_per_sample(self, model: ModelSettings) -> int:
-        return model.cells
+        return self.frames_per_sample(model) * model.cells
 
     def build(
         self, training: TrainingSettings, model: ModelSettings, data: DataSettings, facts: "RunFacts"

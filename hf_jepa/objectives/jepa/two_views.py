@@ -14,8 +14,9 @@ from ...backbones.settings import ModelSettings
 from ...data.loading import Batch, BatchBuilder, Sample
 from ...data.rng import Draws
 from ...data.settings import DataSettings
-from ...data.transforms import finished
+from ...data.transforms import finished, joined
 from ...training.objective import Clock, Loss, ParameterGroup
+from ..shared import small_data
 from . import IJepaSettings
 from .ijepa import IJepa, MaskedImages
 from .prediction import DISTANCES
@@ -32,7 +33,7 @@ class TwoViewIJepa(IJepa):
 
     def __init__(self, settings: IJepaSettings, model: ModelSettings, data: DataSettings) -> None:
         super().__init__(settings, model, data)
-        width, hidden = model.hidden_size, min(2048, 8 * model.hidden_size // 3)
+        width, hidden = model.hidden_size, small_data.head_size(model)
         self.summary_head = nn.Sequential(
             nn.Linear(width, hidden), nn.LayerNorm(hidden), nn.GELU(), nn.Linear(hidden, width)
         )
@@ -80,7 +81,7 @@ class TwoViews:
         views = [self.one.augment.drafts(images, draws) for _ in range(VIEWS)]
         masks = [self.one.sample_masks(draws) for _ in range(VIEWS)]
         return {
-            "drafts": {name: torch.cat([view[name] for view in views]) for name in views[0]},
+            "drafts": joined(views),
             "context": torch.cat([torch.from_numpy(each.context) for each in masks]),
             "targets": torch.cat([torch.from_numpy(each.targets) for each in masks]),
         }

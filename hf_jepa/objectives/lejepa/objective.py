@@ -14,12 +14,14 @@ from ...common.global_batch import global_mean
 from ...data.loading import Batch, BatchBuilder, Sample
 from ...data.rng import Draws
 from ...data.settings import DataSettings
-from ...data.transforms import Augmentation, Drafts, Normalize, finished, patches_of
+from ...data.transforms import Augmentation, Drafts, Normalize, as_frames, finished, joined, patches_of
 from ...training.objective import Clock, Loss, Objective, ParameterGroup
+from ..shared.fixed_samples import some_frames
 from ..shared.sigreg import SigReg
 from . import LeJepaSettings
 
 EPSILON = 1e-5
+STILL_SHARE = 0.3
 
 
 class LeJepa(Objective):
@@ -43,6 +45,8 @@ class LeJepa(Objective):
         images = len(features) // self.settings.num_global_views
         if "local" in batch:
             features = torch.cat([features, self.backbone.encode(self.normalize(finished(batch["local"]))).values])
+        if self.views.model.frame_by_frame:
+            features = mostly_changes(features, self.settings.frames_per_sample(self.views.model))
         embeddings = self.projector(features).float().unflatten(0, (-1, images))  # by view
 
         invariance = invariance_loss(embeddings, self.settings.num_global_views)
@@ -87,6 +91,15 @@ class LeJepa(Objective):
         return f"{settings.title}; {views}; SIGReg weighs {settings.sigreg_weight:g}"
 
 
+def mostly_changes(features: Tensor, frames: int) -> Tensor:
+    """Take most of each clip's mean from the `features` (clips * frames, width) of its frames.
+
+    What stays still, such as the background, is enough to match two views of a clip, and nothing else would be learned.
+    """
+    clips = features.float().unflatten(0, (-1, frames))
+    return (clips - (1 - STILL_SHARE) * clips.mean(dim=1, keepdim=True)).flatten(0, 1)
+
+
 def invariance_loss(embeddings: Tensor, global_views: int) -> Tensor:
     """How far all `embeddings` (views, batch, width) are from the centre of their image's global views."""
     return (embeddings - embeddings[:global_views].mean(dim=0)).square().mean()
@@ -97,6 +110,7 @@ class ImageViews:
     """Builds a batch of `Drafts` of global and local views. Every tensor has a row for each view of each image.
 
     Global views that lose patches are cut down to the `kept` ones, unless a blur needs their neighbours.
+    A clip counts as a few of its frames, which share each view's crop, colours and kept patches.
     """
 
     settings: LeJepaSettings
@@ -105,23 +119,27 @@ class ImageViews:
     def __call__(self, samples: list[Sample], draws: Draws) -> Batch:
         settings, model = self.settings, self.model
         images, batch = [sample.image for sample in samples], dict[str, Any]()
+        frames = settings.frames_per_sample(model)
+        if model.frame_by_frame:
+            images = some_frames(images, frames, draws)
+
+        def drafts(augment: Augmentation) -> Drafts:
+            view = augment.drafts(images, draws)
+            return as_frames(view) if model.frame_by_frame else view
+
         augment = Augmentation(model.image_size, settings)
-        views = [augment.drafts(images, draws) for _ in range(settings.num_global_views)]
+        views = [drafts(augment) for _ in range(settings.num_global_views)]
         if settings.num_local_views:
             close_up = settings.model_copy(update={"crop_scale": settings.local_crop_scale})
             augment = Augmentation(settings.local_size, close_up)
-            batch["local"] = _joined([augment.drafts(images, draws) for _ in range(settings.num_local_views)])
+            batch["local"] = joined([drafts(augment) for _ in range(settings.num_local_views)])
         if (kept := settings.kept_patches(model)) < model.cells:
             cells = draws.uniform(settings.num_global_views, model.cells).swapaxes(0, 1).argsort()[..., :kept]
+            cells = cells.repeat(frames, axis=1)
             batch["kept"] = torch.from_numpy(np.concatenate(cells))
             if not settings.gaussian_blur:
                 views = [patches_of(view, own, model.patch_size) for view, own in zip(views, cells, strict=True)]
-        return batch | {"global": _joined(views)}
-
-
-def _joined(views: list[Drafts]) -> Drafts:
-    pixels = torch.cat([view["pixels"].movedim(-3, -1) for view in views]).movedim(-1, -3)  # in their stored order
-    return {name: pixels if name == "pixels" else torch.cat([view[name] for view in views]) for name in views[0]}
+        return batch | {"global": joined(views)}
 
 
 class GlobalBatchNorm(nn.Module):

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ...backbones.settings import ModelSettings
+from ...backbones.settings import IMAGE_KEYS, VIT_KEYS, ModelSettings
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.settings import DataSettings
 from ...training.settings import TrainingSettings
@@ -20,6 +20,7 @@ def choose_encoder(training: TrainingSettings, model: ModelSettings, facts: "Run
     may_whiten = facts.parent is None or facts.parent.may_be_whitened
     has_enough = facts.images is None or facts.images >= MIN_IMAGES_TO_WHITEN
     can_whiten = model.can_whiten and model.only_attends and model.trainable_layers == "all"
+    can_whiten &= not model.frame_by_frame  # What stays still in a clip would then drown what moves.
     model.fill(whiten_features=may_whiten and can_whiten and has_enough and not facts.budget.is_smoke_test)
     if facts.has_gpu or facts.budget.is_long or model.has_given_shape:
         return
@@ -38,3 +39,14 @@ def choose_views(views: AugmentationSettings, model: ModelSettings, data: DataSe
     if are_flat and data.is_plain_rgb and not views.is_set("color_distortion"):
         views.fill(color_distortion=0.2, grayscale_probability=0.0)
     views.fill(crop_scale=(0.3, 1.0), color_distortion=0.5 if data.is_plain_rgb else 0.0)
+
+
+def head_size(model: ModelSettings) -> int:
+    """The width of the hidden layers of a head on the pooled features."""
+    return min(2048, 8 * model.hidden_size // 3)
+
+
+def prefer_resnet(model: ModelSettings) -> None:
+    """Choose a ResNet, unless a key that only a vision transformer has is given."""
+    if not model.changed([*VIT_KEYS, *IMAGE_KEYS]):
+        model.fill(architecture="resnet")

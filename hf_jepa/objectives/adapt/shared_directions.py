@@ -1,0 +1,42 @@
+"""Finding the directions in a feature space on which random views of the same sample agree."""
+
+import torch
+from torch import Tensor
+
+FLOOR = 0.1  # the share of the mean variance that is added to each, so that directions with only noise stay weak
+SAMPLES_FOR_FLOOR = 1000  # With fewer, the estimates are noisier, and the floor rises.
+TINY = 1e-12  # for samples that are all alike
+STILL_WEIGHT = 0.5  # of what stays the same throughout a clip, beside 1 for what changes
+
+
+def shared_directions(centred: Tensor) -> Tensor:
+    """A matrix (values, values) that whitens features, and weighs each direction by how far views agree on it.
+
+    That is a canonical correlation analysis between views. The last columns have the most weight. `centred` is
+    (images, views, values), or for clips (clips, views, steps, values). What stays still in a clip, such as its
+    background, is the easiest to agree on, so it counts for less, and the weights are squared to make that tell.
+    """
+    total, shared = _second_moment(centred), _between_views(centred)
+    is_video = centred.ndim == 4
+    if is_video:
+        changes = _between_views(centred - centred.mean(dim=2, keepdim=True))
+        shared = changes + STILL_WEIGHT * (shared - changes)
+    variances, axes = torch.linalg.eigh(total)
+    samples = centred[:, 0].shape[:-1].numel()
+    floor = FLOOR * max(1, SAMPLES_FOR_FLOOR / samples) ** 0.5 * variances.mean()
+    whitener = axes * (variances.clamp(min=0) + floor + TINY).rsqrt()
+    shares, directions = torch.linalg.eigh(whitener.T @ shared @ whitener)
+    return whitener @ (directions * shares.clamp(min=0) ** (2 if is_video else 1))
+
+
+def _between_views(features: Tensor) -> Tensor:
+    """The second moment of what the views of a sample have in common."""
+    views = features.shape[1]
+    return _second_moment(features) - _second_moment(features - features.mean(dim=1, keepdim=True)) * views / (
+        views - 1
+    )
+
+
+def _second_moment(features: Tensor) -> Tensor:
+    rows = features.flatten(0, -2)
+    return rows.T @ rows / len(rows)
