@@ -16,6 +16,7 @@ os.environ.update(HF_ENDPOINT=_HUB.url, HF_HUB_DISABLE_XET="1", HF_UPDATE_DOWNLO
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
+from tests.backbones.makers import save_parent  # noqa: E402
 from tests.data.video.makers import moving_noise, write_video  # noqa: E402
 from tests.helpers import TINY_SLOTS, train_tiny, write_pictures  # noqa: E402
 from tests.objectives.contrastive.makers import caption_rows, save_text_model, write_table  # noqa: E402
@@ -81,3 +82,15 @@ def hub(tmp_path, monkeypatch):
             monkeypatch.setenv(name, value)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         yield _HUB
+
+
+@pytest.fixture(scope="session")
+def video_parent(tmp_path_factory):
+    save_parent(folder := tmp_path_factory.mktemp("video_parent"), "vjepa2")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def image_parent(tmp_path_factory):
+    save_parent(folder := tmp_path_factory.mktemp("image_parent"), "dinov2")
+    return folder

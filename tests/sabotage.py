@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from hf_jepa.run import publish
+from hf_jepa.pretrained import export
 from hf_jepa.training.checkpoints import files
 from hf_jepa.training.loop import TrainingLoop
 
@@ -63,7 +63,7 @@ def kill(moment, count):
     elif moment == "rotating":
         _before_call(files.shutil, "rmtree", 1, _half_delete_and_die)
     elif moment == "exporting":
-        _before_call(publish, "export_processor", 0, die)
+        _before_call(export, "export_processor", 0, die)
 
 
 def signal_group(number):

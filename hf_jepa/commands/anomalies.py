@@ -27,7 +27,7 @@ from ..evaluation.report.pictures import heat_overlay
 from ..evaluation.report.tables import SUBJECT_TITLES, markdown_table
 from ..pretrained.encoder import Encoder
 from ..pretrained.saved_model import SavedModel
-from ..pretrained.video_encoder import VideoEncoder, VideoViews
+from ..pretrained.video_encoder import VideoEncoder
 from .anomaly_data import AnomalyData
 from .options import ANOMALY_FLAGS
 from .shared import data_settings, start
@@ -70,7 +70,7 @@ def anomalies(
     settings = data_settings(data_options, ANOMALY_FLAGS)
     device, _ = start(None, None)
     saved = SavedModel.find(model)
-    saved.expect_its_data(settings, VideoViews())
+    saved.expect_its_data(settings)
     images = AnomalyData.open(data, good, good_label, settings, outputs)
 
     encoder = saved.load_encoder(settings, device, image_size)

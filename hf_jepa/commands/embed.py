@@ -26,7 +26,7 @@ from ..pretrained.video_encoder import VideoViews
 from .frozen_model import FrozenModel, splits_to_embed
 from .options import EMBED_FLAGS
 from .shared import data_settings, open_source, start
-from .windows import expect_windows
+from .windows import check_window_step
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ def embed(
         raise UsageError("A CSV file holds one vector for each sample. Write dense features to .npy or .parquet.")
     settings, video_views = data_settings(data_options, EMBED_FLAGS), VideoViews(clips, crops, num_frames, time_pooling)
     frozen = FrozenModel.find(model, settings, pooling, image_size, batch_size, num_workers, video_views)
-    expect_windows(window_step, settings, clips)
     splits = splits_to_embed(open_source(data, settings, outputs), settings)
+    check_window_step(window_step, settings, clips)
     heads = [split if isinstance(split, SampleTable) else split.head(16) for split in splits.values()]
     labelled = any(head.labels for head in heads)
     if window_step:

@@ -97,7 +97,7 @@ def evaluate(
     device, workers = start(batch_size, num_workers)
     video_views = VideoViews(clips, crops, num_frames, time_pooling)
     saved = SavedModel.find(model)
-    saved.expect_its_data(settings, video_views)
+    saved.expect_its_data(settings)
     asked_pooling, pooling = None if pooling == "auto" else pooling, saved.pooling(pooling)
     if train is None and baselines:
         raise UsageError("baselines are compared by probes, so they need --train.")

@@ -73,7 +73,9 @@ def export(
             raise UsageError(f"{name} must be one of {', '.join(allowed)}, not {value!r}.")
     saved = SavedModel.find(model)
     settings, views = DataSettings(), VideoViews(num_frames=num_frames, time_pooling=time_pooling)
-    saved.expect_its_data(settings, views)
+    saved.expect_its_data(settings)
+    if views.given():
+        settings.expect("video", saved.name)
     outputs = Outputs()
     if format == "backbone":
         if settings.is_video:

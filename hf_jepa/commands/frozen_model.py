@@ -54,7 +54,7 @@ class FrozenModel:
             raise UsageError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}.")
         device, workers = start(batch_size, num_workers)
         saved, video_views = SavedModel.find(model), video_views or VideoViews()
-        saved.expect_its_data(settings, video_views)
+        saved.expect_its_data(settings)
         settings.expect_captions(False, "a command on images or videos")
         pooling = saved.pooling("aligned" if saved.kind.aligns_text and pooling in (None, "auto") else pooling)
         return cls(saved, settings, pooling, image_size, batch_size, device, workers, video_views)

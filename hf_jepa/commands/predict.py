@@ -43,7 +43,7 @@ from .options import PREDICT_FLAGS
 from .saved_classifier import NewClassifier
 from .saved_video_classifier import NewVideoClassifier
 from .shared import data_settings, features_folder, open_source, sample_name
-from .windows import expect_windows, usual_seconds
+from .windows import check_window_step, usual_seconds
 
 TAG_SEPARATOR, NO_TAGS = ";", "[]"
 
@@ -99,7 +99,6 @@ def predict(
     json_path = None if json is None else outputs.add_scores(json)
     views = VideoViews(num_frames=num_frames, time_pooling=time_pooling)
     frozen = FrozenModel.find(model, settings, pooling, image_size, batch_size, num_workers, views)
-    expect_windows(window_step, settings)
     if train is None:
         _check_classifier(frozen, save, pooling)
     elif folder and not frozen.saved.kind.can_be_parent:
@@ -107,6 +106,7 @@ def predict(
     unlabelled = settings.model_copy(update={"label_column": OFF})
     splits = splits_to_embed(open_source(data, unlabelled, outputs), settings)
     settings.expect(unlabelled.media, "this command")
+    check_window_step(window_step, settings)
     if train is None:
         head = Head(_use_classifier(frozen), torch.clone, {}, frozen.saved.config.get(WINDOW_KEY))
     else:

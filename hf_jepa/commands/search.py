@@ -87,7 +87,7 @@ def search(
             given: dict[str, Any] = {
                 key: value for key in ("num_frames", "time_pooling") if (value := getattr(views, key))
             }
-            views = replace(spec.video_views, **given)
+            views, data_options = replace(spec.video_views, **given), {"media": "video", **data_options}
         elif spec.image_size:
             data_options = {"media": "image", **data_options}
     settings = data_settings(data_options, SEARCH_FLAGS)

@@ -56,7 +56,7 @@ def show(
     settings = data_settings(data_options, SHOW_FLAGS)
     video_views, device = VideoViews(num_frames=num_frames), start(1, 0)[0]
     saved = SavedModel.find(model)
-    saved.expect_its_data(settings, video_views)
+    saved.expect_its_data(settings)
     if settings.changed(VIDEO_KEYS) or any(has_video_suffix(os.fspath(file)) or Path(file).is_dir() for file in files):
         settings.expect("video", saved.name)
     if not saved.kind.decodes:

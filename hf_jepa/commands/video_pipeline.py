@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,14 @@ from ..data.settings import DataSettings
 from ..data.sources.files import File
 from ..data.table import Fetched, Item
 from ..data.video.frames import Frames, is_frame
-from ..hub.files import CLIPS_KEY, RUN_ID_KEY
-from ..models.time_pooling import pool_time
+from ..hub.files import RUN_ID_KEY
 from ..pretrained.video_encoder import VideoViews, views_reader
 
 TASK = "video-feature-extraction"
 
 
 class VideoFeaturePipeline(Pipeline):
-    """Extracts the tokens of a video's middle clip, (1, tokens, width). With `pool=True` it gives one vector for the
-    whole video: that of `embed` for our exports, and the mean token for any other model.
+    """Extracts the tokens of a video's middle clip, (1, tokens, width), or with `pool=True` all clips' mean token.
 
     A video is a file, a URL, bytes, a folder of frames, an array or a list of frames, or a still image.
     A list of files is a batch of videos.
@@ -48,11 +47,9 @@ class VideoFeaturePipeline(Pipeline):
         if unknown := reading.keys() - {"clips", "num_frames", "frame_rate", "frame_stride", "folder_frame_rate"}:
             raise TypeError(f"The {TASK} pipeline has no option {min(unknown)}.")
         output = {"pool": pool, "return_tensors": return_tensors}
-        return (
-            reading if pool else {"clips": 1, **reading},
-            {},
-            {name: value for name, value in output.items() if value is not None},
-        )
+        if pool is not None:
+            reading["is_whole"] = pool
+        return reading, {}, {name: value for name, value in output.items() if value is not None}
 
     def preprocess(
         self, video: Any, clips: int | None = None, num_frames: int | None = None, **timing: Any
@@ -63,18 +60,10 @@ class VideoFeaturePipeline(Pipeline):
         has_predictor = "skip_predictor" in inspect.signature(self.model.forward).parameters
         options = {"skip_predictor": True} if has_predictor else {}
         tokens = [self.model(clip, **options).last_hidden_state for clip in inputs["clips"].unbind(1)]
-        return {
-            "tokens": torch.stack(tokens, dim=1),
-            "steps": inputs["clips"].shape[2] // self.model.config.tubelet_size,
-        }
+        return {"tokens": torch.cat(tokens, dim=1)}
 
     def postprocess(self, outputs: dict[str, Any], pool: bool = False, return_tensors: bool = False) -> Any:
-        tokens = outputs["tokens"]  # (1, clips, tokens, width)
-        features = tokens.flatten(1, 2)
-        if pool:
-            time_pooling = getattr(self.model.config, CLIPS_KEY, {}).get("time_pooling", "mean")
-            steps = tokens[0].unflatten(1, (outputs["steps"], -1)).mean(dim=2)
-            features = pool_time(steps, time_pooling).mean(dim=0, keepdim=True)
+        features = outputs["tokens"].mean(dim=1) if pool else outputs["tokens"]
         return features if return_tensors else features.tolist()
 
 
@@ -87,7 +76,8 @@ class VideoLabelPipeline(VideoClassificationPipeline):
     def preprocess(self, video: Any, num_frames: int | None = None, frame_sampling_rate: int | None = None) -> Any:
         if not hasattr(self.model.config, RUN_ID_KEY):
             return super().preprocess(video, num_frames, frame_sampling_rate or 1)
-        return {"pixel_values_videos": _read_clips(self, video, None, num_frames, frame_stride=frame_sampling_rate)[0]}
+        [clips] = _read_clips(self, video, None, num_frames, is_whole=True, frame_stride=frame_sampling_rate)
+        return {"pixel_values_videos": clips}
 
     def get_iterator(self, inputs: Any, num_workers: int, batch_size: int, *parameters: Any) -> Any:
         """The clips that cover one video are a batch already."""
@@ -101,11 +91,15 @@ class VideoLabelPipeline(VideoClassificationPipeline):
         return outputs
 
 
-def _read_clips(pipeline: Any, video: Any, clips: int | None, num_frames: int | None, **timing: Any) -> torch.Tensor:
-    """Decode and preprocess a video into (1, clips, frames, 3, size, size)."""
+def _read_clips(
+    pipeline: Any, video: Any, clips: int | None, num_frames: int | None, is_whole: bool = False, **timing: Any
+) -> torch.Tensor:
+    """Decode and preprocess a video into (1, clips, frames, 3, size, size). By default all, if `is_whole`."""
     settings = DataSettings(media="video", num_channels=3, **timing)
     config = pipeline.model.config
     reader = views_reader(config, vars(config), pipeline.video_processor, settings, VideoViews(clips, 1, num_frames))
+    if not (clips or is_whole):
+        reader = replace(reader, clips=1)
     if isinstance(video, str | os.PathLike):
         item = Item(os.fspath(video), None, File(Path(), os.path.expanduser(video)))  # noqa: PTH111
     else:

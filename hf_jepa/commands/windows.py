@@ -9,7 +9,7 @@ from functools import partial
 from ..common.errors import UsageError
 from ..data.formats import UnreadableImage
 from ..data.reading import as_unreadable
-from ..data.settings import DataSettings
+from ..data.settings import FOR_VIDEOS, DataSettings
 from ..data.sources.source import Split
 from ..data.streams import Stream
 from ..data.table import Fetched, Item, SampleTable
@@ -18,13 +18,14 @@ from ..data.video.reading import ClipReader
 CLIPS_MEASURED = 64
 
 
-def expect_windows(step_seconds: float | None, settings: DataSettings, clips: int | None = None) -> None:
-    """Check a `window_step` before the data is opened, which must then be videos."""
+def check_window_step(step_seconds: float | None, settings: DataSettings, clips: int | None = None) -> None:
+    """Call this once the data is open."""
     if step_seconds is None:
         return
-    settings.fill(media="video")
-    if not (settings.is_video and clips in (None, 1) and 0 < step_seconds < math.inf):
-        raise UsageError("window_step needs videos, a time above 0, and no clips.")
+    if not settings.is_video:
+        raise UsageError(f"window_step {FOR_VIDEOS}")
+    if clips not in (None, 1) or not 0 < step_seconds < math.inf:
+        raise UsageError("window_step needs a time above 0, and no clips.")
 
 
 def in_windows(

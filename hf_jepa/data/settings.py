@@ -12,7 +12,8 @@ from .resizing import PLAIN_RESIZING, Resizing
 
 SAMPLE = "sample:fashion-mnist"
 VIDEO_SAMPLE = "sample:moving-fashion"
-IMAGES_OR_VIDEOS = "the objective, --data.media or the other data says so, and one command reads only one kind."
+ONE_KIND = "Images were expected, because of --data.media or the other data. A command reads only one kind."
+FOR_VIDEOS = "is for videos, and the data is images. If its folders hold frames, pass --data.media video."
 FROM_PYTHON = "python:dataset"  # stands in the saved recipe for a data set that `train` was handed
 OFF = "off"  # as `data.label_column` and the like; "none" on the command line means the default
 
@@ -210,17 +211,22 @@ class DataSettings(Settings):
         if self.is_video:
             self.fill(train=[VIDEO_SAMPLE], num_channels=3, high_precision=False)
 
-    def opened_as_either(self, open_data: Callable[[], Opened], user: str) -> Opened:
-        """Call `open_data` for images, and again for videos if it finds those. That sets `media`, if nothing has."""
-        if self.is_set("media") or self.changed(VIDEO_KEYS):
-            self.expect(self.media if self.is_set("media") else "video", user)
+    def opened_as_either(self, open_data: Callable[[], Opened], user: str, advice: str = ONE_KIND) -> Opened:
+        """Call `open_data` for images, and again for videos if it finds those. That sets `media`, if nothing has.
+
+        `user` names the method or command in errors, and `advice` ends the one for videos where images must be.
+        """
+        if self.is_set("media"):
+            self.expect(self.media, user)
         try:
             opened = open_data()
         except HoldsVideos as error:
             if self.is_set("media"):
-                raise HoldsVideos(f"{error} Images were expected: {IMAGES_OR_VIDEOS}") from error
+                raise HoldsVideos(f"{error} {advice}") from error
             self.expect("video", user)
             return open_data()
+        if not self.is_video and (ignored := self.changed(VIDEO_KEYS)):
+            raise UsageError(f"data.{ignored[0]} {FOR_VIDEOS}")
         self.fill(media="image")
         return opened
 

@@ -98,7 +98,9 @@ class Baseline:
     def loaded(self, data: DataSettings, image_size: int, device: torch.device, views: VideoViews) -> "Baseline":
         """Load it to take images as `data` reads them. `image_size` and the `views` of videos are our model's."""
         reading = DataSettings(media=data.media)
-        own = self.saved.load_encoder(reading, device, video_views=replace(views, time_pooling="both"))
+        own = self.saved.load_encoder(
+            reading, device, video_views=replace(views, time_pooling="both") if data.is_video else None
+        )
         poolings, name = _poolings(self.saved, own), self.saved.name
         subjects = {
             _timed(name, each, each.prepare.for_images_of(data, name), poolings): each

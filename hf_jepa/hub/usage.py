@@ -77,16 +77,15 @@ processor = AutoImageProcessor.from_pretrained(name)
 vector = encoder(**processor("photo.jpg", return_tensors="pt")){features}  # {words}"""
 
 VIDEO = """\
-from transformers import AutoModel, AutoVideoProcessor, pipeline
+from transformers import AutoModel, AutoVideoProcessor
 
 name = {model}
 encoder = AutoModel.from_pretrained(name{trust})  # last_hidden_state: one vector for each tubelet
 processor = AutoVideoProcessor.from_pretrained(name{trust})  # takes the frames of a clip
 
-import hf_jepa  # adds this pipeline, which also chooses and decodes the frames
+import hf_jepa  # which also chooses and decodes the frames
 
-embed = pipeline("video-feature-extraction", model=name)
-vector = embed("clip.mp4", pool=True)[0]  # {words}"""
+vector = hf_jepa.embed(name, "clip.mp4").features[0]  # {words}"""
 
 FRAMES = """\
 import hf_jepa

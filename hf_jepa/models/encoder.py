@@ -104,7 +104,9 @@ class Embeddings(nn.Module):
             tokens = tokens + (positions if keep is None else positions[0, keep])
         if self.cls_token is not None:
             leading = [self.cls_token if table is None else self.cls_token + table[:, :1], self.register_tokens]
-            tokens = torch.cat([*(each.expand(len(tokens), -1, -1) for each in leading if each is not None), tokens], 1)
+            tokens = torch.cat(
+                [*(each.expand(tokens.shape[0], -1, -1) for each in leading if each is not None), tokens], 1
+            )
         return self.pre_norm(tokens) if self.pre_norm else tokens
 
 
@@ -121,7 +123,7 @@ class AttentionPool(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Pool `tokens` (batch, count, width) to (batch, width)."""
-        read = self.attention(self.probe.expand(len(tokens), -1, -1), tokens, tokens, need_weights=False)[0][:, 0]
+        read = self.attention(self.probe.expand(tokens.shape[0], -1, -1), tokens, tokens, need_weights=False)[0][:, 0]
         return read + self.mlp(self.layernorm(read))
 
 

@@ -41,7 +41,7 @@ class XavierLinear(nn.Linear):
 
 def take_tokens(tokens: Tensor, indices: Tensor) -> Tensor:
     """Pick `indices` (batch, ...) from `tokens` (batch, tokens, width), giving (batch, ..., width)."""
-    flat = indices.flatten(1).unsqueeze(-1).expand(len(tokens), -1, tokens.shape[-1])
+    flat = indices.flatten(1).unsqueeze(-1).expand(tokens.shape[0], -1, tokens.shape[-1])
     return tokens.gather(1, flat).unflatten(1, indices.shape[1:])
 
 

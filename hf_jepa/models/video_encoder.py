@@ -81,7 +81,7 @@ class TubeletEmbeddings(nn.Module):
         if self.cls_token is None:
             return tokens
         class_tokens = self.cls_token + table[0] + (0 if self.config.clip_embeddings else times)
-        tokens = torch.cat([class_tokens.expand(len(tokens), -1, -1), tokens], dim=1)
+        tokens = torch.cat([class_tokens.expand(tokens.shape[0], -1, -1), tokens], dim=1)
         return self.pre_norm(tokens) if self.pre_norm else tokens
 
     def _content(self, clips: Tensor, keep: Tensor | None) -> Tensor:

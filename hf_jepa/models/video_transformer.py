@@ -88,7 +88,7 @@ class VideoTransformer(Transformer):
             yield from self.through_blocks(tokens, arrangement, first_target)
             return
 
-        batch, steps = len(tokens), grid[0]
+        batch, steps = tokens.shape[0], grid[0]
         places = cells.expand(batch, -1).reshape(batch * steps, -1) % (grid[1] * grid[2])
         in_frames = self.arrangement_of(places, (1, grid[1], grid[2]), first_target // steps)
         in_frames = in_frames._replace(wants_inner_losses=wants_inner_losses)

@@ -16,7 +16,7 @@ from ..common.errors import UsageError, first_line
 from ..common.fast_linear import use_fast_linears
 from ..common.outputs import Place
 from ..common.settings import AUTO
-from ..data.settings import DataSettings
+from ..data.settings import FOR_VIDEOS, DataSettings
 from ..hub.client import HUB_ERRORS, hub_timeout, with_retries
 from ..hub.files import (
     CARD_FILE,
@@ -74,16 +74,14 @@ class SavedModel:
     def takes_only_videos(self) -> bool:
         return self.kind.media(self.config) == "video"
 
-    def expect_its_data(self, settings: DataSettings, video_views: VideoViews) -> None:
-        """Set the data to be videos if the model or the flags say so. Otherwise it is whatever is found when opened."""
+    def expect_its_data(self, settings: DataSettings) -> None:
+        """Set the data to be videos if the model takes only those. An image encoder takes whichever is found."""
         if self.kind.decodes:
             settings.expect("image", self.name)
-        elif self.takes_only_videos or (video_views != VideoViews() and not settings.is_set("media")):
+        elif self.takes_only_videos:
             settings.expect("video", self.name)
         if self.kind.aligns_text:
             settings.fill(spans=True)  # as it was trained
-        if not settings.is_video and video_views != VideoViews():
-            raise UsageError("clips, crops, num_frames and time_pooling are for videos. Leave them out.")
 
     def check_aligns_text(self, need: str) -> None:
         """Raise unless the model is a dual encoder. `need` begins the error message, as in "Embedding text needs"."""
@@ -162,6 +160,8 @@ class SavedModel:
         if self.takes_only_videos:
             settings = settings.model_copy(update={"media": "video"})
             return VideoEncoder.of_video(backbone, dual, self.config, processor, settings, image_size, views)
+        if not settings.is_video and (given := views.given()):
+            raise UsageError(f"{given[0]} {FOR_VIDEOS}")
         reading = DataSettings() if settings.is_video else settings
         if kind.is_our_export(self.config):
             encoder = Encoder.of_our_export(backbone, dual, processor, reading, image_size)

@@ -24,6 +24,7 @@ from .encoder import Encoder, Preprocessor, checked, features_of
 PUBLISHED_FRAME_RATE = 4.0  # for a video model that does not record its own
 TOKENS_AT_ONCE, USUAL_PATCH = 16_384, 16
 MAX_VIEWS = 256
+HARMLESS = (("clips", 1), ("crops", 1))
 MAX_COVERING_CLIPS = 8
 SHRUNK_SIDE = 448  # Several clips of a large video would fill the memory before they are cropped.
 
@@ -46,6 +47,10 @@ class VideoViews:
             raise UsageError(f"clips x crops must be at most {MAX_VIEWS}.")
         if self.time_pooling not in (*TIME_POOLINGS, None):
             raise UsageError(f"time_pooling must be one of {', '.join(TIME_POOLINGS)}, not {self.time_pooling!r}.")
+
+    def given(self) -> list[str]:
+        """The names of the values that would make no sense for an image."""
+        return [name for name, value in vars(self).items() if value is not None and (name, value) not in HARMLESS]
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from ..common.processes import on_main_process
 from ..data.formats import NO_CAPTION, UnreadableFiles, UnreadableImage
 from ..data.opening import RunData, open_data
 from ..data.resizing import Resizing
-from ..data.settings import FROM_PYTHON
+from ..data.settings import FROM_PYTHON, ONE_KIND, VIDEO_KEYS
 from ..data.sources.source import Listings
 from ..data.survey import survey
 from ..data.table import SampleTable
@@ -151,13 +151,14 @@ def _open_either_media(recipe: Recipe, dataset: Any, eval_dataset: Any) -> RunDa
     objective, settings, listings = recipe.objective, recipe.data, Listings()
     if objective.media:
         settings.expect(objective.media, objective.title)
-    elif recipe.model.num_frames > 1:
+    elif settings.changed(VIDEO_KEYS) or recipe.model.num_frames > 1:
         settings.fill(media="video")
 
     def open_a_copy() -> RunData:  # What it fills in for images need not fit videos.
         return open_data(settings.model_copy(deep=True), dataset, eval_dataset, objective.needs_labels, listings)
 
-    data = settings.opened_as_either(open_a_copy, objective.title)
+    advice = f"{objective.title} takes images. Leave objective.name out, or pass --objective.name vjepa."
+    data = settings.opened_as_either(open_a_copy, objective.title, advice if objective.media else ONE_KIND)
     recipe.data = data.settings
     recipe.data.fill(media=settings.media)
     return data

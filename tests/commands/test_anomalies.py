@@ -93,7 +93,7 @@ def test_both_aurocs_are_scikit_learns():
 
 def test_mistakes_are_refused(tiles, finished_run, video_run):
     for model, options, cause in [
-        (video_run, {}, "takes videos"),
+        (video_run, {"media": "image"}, "takes videos"),
         (finished_run, {}, "--good"),
         (finished_run, {"good": tiles / "train/good/000.png"}, "At least two"),
         (finished_run, {"good": tiles / "train", "maps": tiles / "test/maps"}, "taken for data"),

@@ -92,7 +92,7 @@ def test_a_small_output_is_checked_against_its_own_size(tmp_path, monkeypatch):
 
 def test_refusals(video_run, finished_run, tmp_path):
     for words, message in [
-        ([video_run, tmp_path], "takes videos"),
+        ([video_run, tmp_path / "new", "--format", "backbone"], "takes images"),
         ([finished_run, tmp_path, "--pooling", "cls"], "no class token"),
         ([finished_run, tmp_path, "--image_size", "17"], "multiple of the model's patch size"),
         ([finished_run, finished_run / "config.json"], "Cannot write"),

@@ -102,7 +102,7 @@ def test_videos_are_predicted(video_run, videos):
 def test_mistakes_are_refused_before_the_work(parts, finished_run, tmp_path):
     folder, table = parts
     for options, cause in [
-        ({}, "no image classifier"),
+        ({}, "no classifier"),
         ({"train": folder}, "have no labels"),
         ({"train": table, "out": table}, "would be lost"),
         ({"train": table, "save": folder}, "is taken"),

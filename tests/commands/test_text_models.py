@@ -10,7 +10,7 @@ import torch
 from huggingface_hub import ModelCard
 from transformers import AutoModel, AutoProcessor, pipeline
 
-from hf_jepa import Recipe, embed, embed_text, evaluate, train
+from hf_jepa import Recipe, embed, embed_text, evaluate, search, train
 from hf_jepa.cli import main
 from hf_jepa.hub.files import DUAL_FILES
 from tests.backbones.makers import starting_from
@@ -203,3 +203,32 @@ def test_what_has_no_text_is_refused(finished_run, photos, captioned_videos, tex
     ):
         assert main(list(map(str, words))) == 2
         assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("is_video_model", [True, False])
+def test_a_search_by_text_ranks_as_the_vectors_do(
+    is_video_model, videos, photos, captioned_videos, text_model, tmp_path
+):
+    (table := tmp_path / "captions.csv").write_text(
+        "path,text\n" + "".join(f"{path},a {path.parent.name}\n" for path in sorted(photos.rglob("*.png")))
+    )
+    settings = {"objective.name": "contrastive", "objective.text_model": text_model}
+    model = train_tiny(captioned_videos if is_video_model else table, tmp_path / "run", settings)
+    found, sentences = embed(model, videos), ["a cat", "noise moving left"]
+    similarities = embed_text(model, sentences).features @ found.features.T
+    expected = [
+        (text, found.ids[row])
+        for text, own in zip(sentences, similarities, strict=True)
+        for row in np.argsort(-own)[:3]
+    ]
+    assert [match[:2] for match in search(model, videos, text=sentences, top=3)] == expected
+
+    embed(model, videos, gallery := tmp_path / "videos.parquet")
+    done = run_command("search", model, gallery, "--text", *sentences, "--top", "3", "--out", tmp_path / "matches.csv")
+    assert done.returncode == 0, done.stderr
+    assert [tuple(line.split(",")[:2]) for line in (tmp_path / "matches.csv").read_text().splitlines()[1:]] == expected
+
+
+def test_a_search_by_text_needs_a_dual_encoder(finished_run, photos):
+    done = run_command("search", finished_run, photos, "--text", "a cat")
+    assert done.returncode == 2 and "--objective.name contrastive" in done.stderr

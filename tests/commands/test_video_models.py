@@ -63,9 +63,13 @@ def test_plain_transformers_gives_the_features_of_the_trained_encoder(
 def test_the_cards_code_runs(video_run, videos, tmp_path):
     code = (video_run / "README.md").read_text().split("```python\n")[1].split("```")[0]
     shutil.copy(videos / "left/0.mp4", tmp_path / "clip.mp4")
-    done = run_python("-c", code.replace("path/to/this/folder", str(video_run)) + "print(vector)", cwd=tmp_path)
+    done = run_python(
+        "-c", code.replace("path/to/this/folder", str(video_run)) + "\nprint(vector.tolist())", cwd=tmp_path
+    )
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == pytest.approx(embed(video_run, tmp_path / "clip.mp4").features[0], abs=1e-4)
+    assert json.loads(done.stdout.splitlines()[-1]) == pytest.approx(
+        embed(video_run, tmp_path / "clip.mp4").features[0], abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("size", [(18, 18), (20, 31), (57, 23)])
@@ -89,13 +93,14 @@ def test_the_probe_ignores_token_order():
 
 def test_one_vector_for_each_video_or_still(video_run, videos, tmp_path):
     embeddings = embed(video_run, videos)
-    assert embeddings.features.shape == (20, 16) and embeddings.labels[0] == "left" and embeddings.spans is None
+    assert embeddings.features.shape == (20, 4 * 16) and embeddings.labels[0] == "left" and embeddings.spans is None
     picture(0).save(tmp_path / "still.png")
     still = embed(video_run, tmp_path / "still.png")
     assert still.ids == ["still.png"]
     np.testing.assert_allclose(still.features, embed(video_run, [np.stack([picture(0)] * 9)]).features, atol=1e-5)
+    assert embed(video_run, videos, time_pooling="mean").features.shape == (20, 16)
     assert embed(video_run, videos, pooling="dense", clips=2, image_size=24).features.shape == (20, 4, 6, 6, 16)
-    assert embed(video_run, videos, pooling="last4", crops=3, num_frames=2).features.shape == (20, 32)
+    assert embed(video_run, videos, pooling="last4", crops=3, num_frames=2).features.shape == (20, 4 * 32)
 
 
 def test_sliding_windows_have_their_times(video_run, tmp_path, capsys):
@@ -155,7 +160,7 @@ def test_our_class_loads_the_export(video_run):
 
 
 @pytest.mark.parametrize("options", [{"clips": 2}, {"window_step": 1}, {"frame_rate": 4}])
-def test_an_image_model_refuses_video_options(options, finished_run, photos):
+def test_images_refuse_video_options(options, finished_run, photos):
     with pytest.raises(UsageError, match=next(iter(options))):
         embed(finished_run, photos, **options)
 

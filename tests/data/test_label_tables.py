@@ -188,7 +188,7 @@ def test_commands_name_them_too(finished_run, tmp_path, capsys):
 
 def test_the_plan_counts_what_the_evaluation_data_skips(photos, tmp_path):
     data = opened(photos, eval=write_files(tmp_path, FILES | {"a.mp4": b""}))
-    assert data.notes == [f"Skipped in {tmp_path}: videos: 1"]
+    assert data.notes[-1] == f"Skipped in {tmp_path}: videos: 1" and "--data.media video" in data.notes[0]
 
 
 def test_a_table_next_to_an_unlabelled_folder_is_pointed_out(pics, tmp_path):

@@ -140,8 +140,19 @@ SETTINGS = {
         | {"optim": "adamw", "adam_epsilon": 1e-6, "max_grad_norm": 0.05},
         {"optim": "muon", "gradient_checkpointing": True, "bf16": True},
     ),
+    "lejepa_frames": (
+        {"objective.name": "lejepa", "model.num_frames": 4, "objective.patch_dropout": 0.25, "max_grad_norm": 0.05}
+        | {"model.architecture": "jepa"},
+        {"objective.num_local_views": 1, "objective.gaussian_blur": True, "bf16": True},
+    ),
+    "adapt_clips": (
+        {"objective.name": "adapt", "model.num_frames": 4, "model.trainable_layers": 1, "objective.patch_dropout": 0.5}
+        | {"objective.keep_parent_if_better": False, "adam_epsilon": 1e-6, "max_grad_norm": 0.05},
+        {"objective.color_distortion": 0.5, "gradient_checkpointing": True, "bf16": True},
+    ),
 }
-COMPARE_SAMPLES = {"lejepa", "contrastive", "resnet"}  # For these, accumulation is not a larger batch.
+ON_VIDEOS = ("lejepa_frames", "adapt_clips")
+COMPARE_SAMPLES = {"lejepa", "lejepa_frames", "contrastive", "resnet"}  # For these, accumulation is not a larger batch.
 
 
 @dataclass
@@ -169,18 +180,19 @@ def stock_parent(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="session", params=[*OBJECTIVES, "resnet", "two_views"])
-def case(request, photos, videos, captioned_videos, text_model, finished_run, slots_run, stock_parent):
+@pytest.fixture(scope="session", params=[*OBJECTIVES, "resnet", "two_views", *ON_VIDEOS])
+def case(request, photos, videos, captioned_videos, text_model, finished_run, slots_run, stock_parent, video_parent):
     settings, every_option = SETTINGS[request.param]
     common = {"objective.name": request.param, "max_steps": 6, "save_steps": 3, "eval_steps": 3}
     objective = OBJECTIVES[(common | settings)["objective.name"]]
-    data = videos if objective.media == "video" else photos
+    data = videos if objective.media == "video" or request.param in ON_VIDEOS else photos
     if objective.needs_captions:
         data, common = captioned_videos, common | {"objective.text_model": text_model}
     parents = {
         "slots": {"model.init_from": finished_run},
         "prior": {"objective.tokenizer": slots_run},
         "adapt": {"model.init_from": stock_parent},
+        "adapt_clips": {"model.init_from": video_parent},
         "distill": {"objective.teacher": stock_parent},
     }
     common |= parents.get(request.param, {})

@@ -48,6 +48,7 @@ class Probes(Evaluator):
     ) -> None:
         """If it `chooses_in_time`, the features are of clips, and each subject gets the time pooling that suits it."""
         self.data, self.probes, self.chooses_in_time = data, probes, chooses_in_time
+        self.time_poolings: dict[str, str] = {}  # as chosen, by the subject's name
         self.prefixes = self.shown = tuple(probes)
         self.groups, self.is_cross_validated = data.split.scored_groups, data.split.is_cross_validated
         self.warnings = data.split.warnings
@@ -57,8 +58,8 @@ class Probes(Evaluator):
     def measure(self, subject: Subject) -> Measurement:
         return self.score(subject, *self.data.train_and_test(subject), is_quiet=False)
 
-    def at_best_in_time(self, subject: Subject) -> tuple[str, Splits]:
-        """The time pooling that scores best on the training samples, and the features in that form."""
+    def at_best_in_time(self, subject: Subject) -> Splits:
+        """The features in the time pooling that scores best on the training samples, which is noted."""
         splits = self.data.train_and_test(subject)
         pooled = {name: probe for name, probe in self.probes.items() if probe.is_pooled}
 
@@ -66,8 +67,8 @@ class Probes(Evaluator):
             scores = self.score(subject, *splits[0].in_time(time_pooling).for_choosing(), pooled).scores
             return sum(scores[name] for name in pooled)
 
-        best = max(TIME_POOLINGS, key=total)
-        return best, each_split(splits, lambda rows: rows.in_time(best))
+        best = self.time_poolings[subject.name] = max(TIME_POOLINGS, key=total)
+        return each_split(splits, lambda rows: rows.in_time(best))
 
     def measure_variant(self, subject: Subject, splits: Splits, is_centered: bool) -> Measurement:
         """Score one form of a model's features. If they are centred, skip the probes that ignore that.
@@ -123,6 +124,7 @@ class Probes(Evaluator):
             "test_images": len(split.scored),
             "test_groups": split.group_count,
             "repeated_test_images": split.leaks,
+            **({"time_poolings": dict(self.time_poolings)} if self.time_poolings else {}),
         }
 
     def measure_all(
@@ -143,11 +145,9 @@ class Probes(Evaluator):
             measured |= own
             features |= dict.fromkeys(own, model.splits_of(form, self.data.train_and_test))
         for subject in subjects:
-            facts, splits = dict[str, Any](), features[subject.name][1]
             if self.chooses_in_time:
-                facts["time_pooling"], splits = self.at_best_in_time(subject)
-                features[subject.name] = subject, splits
-            measured[subject.name] = self.score(subject, *splits, is_quiet=False)._replace(facts=facts)
+                features[subject.name] = subject, self.at_best_in_time(subject)
+            measured[subject.name] = self.score(subject, *features[subject.name][1], is_quiet=False)
 
         low_shot = {}
         for shot, per_class in shots.items():
@@ -174,7 +174,7 @@ class RunProbes(Probes):
         if subset.probe_seconds() > SECONDS_IN_SILENCE:
             say(f"Fitting the probes to the raw pixels of {subset.describe()}.")
         is_video = subset.reader.settings.is_video
-        splits = self.at_best_in_time(subset.pixels)[1] if is_video else subset.train_and_test(subset.pixels)
+        splits = self.at_best_in_time(subset.pixels) if is_video else subset.train_and_test(subset.pixels)
         self.pixels = self.score(subset.pixels, *splits)
 
     def describe(self) -> str:

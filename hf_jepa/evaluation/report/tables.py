@@ -100,14 +100,10 @@ def baseline_methods(results: dict[str, Any]) -> str:
         for name, own in ({SUBJECT_TITLES["encoder"]: results} | models).items()
         if "methods" in own
     ]
-    subjects = {"encoder": results, **results["baselines"]}
-    if chosen := [
-        f"{title.lower()}, {TIME_POOLING_WORDS[subjects[key]['time_pooling']]}"
-        for key, title in SUBJECT_TITLES.items()
-        if "time_pooling" in subjects.get(key, ())
-    ]:
-        lines.append(f"The training labels chose how clips are pooled: for {'; for '.join(chosen)}.")
-    if lines and "start" in results["baselines"]:
+    if chosen := results.get("time_poolings"):
+        each = "; ".join(f"{SUBJECT_TITLES[key].lower()}, {TIME_POOLING_WORDS[own]}" for key, own in chosen.items())
+        lines.append(f"The training labels chose how clips are pooled: {each}.")
+    if models and "start" in results["baselines"]:
         lines.append(ABOUT_THE_START)
     return "\n".join(lines)
 

@@ -52,8 +52,8 @@ class Batches:
     settings: AugmentationSettings  # not the method's own, which hold the teacher
     view_size: int
     stored_size: int
-    stored_frames: int
-    trained_frames: int  # of each clip; 0 for images
+    stored_frames: int = 1
+    trained_frames: int = 0  # of each clip; 0 for images
 
     def __call__(self, samples: list[Sample], draws: Draws) -> Batch:
         images = [sample.image for sample in samples]

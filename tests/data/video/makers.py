@@ -30,16 +30,30 @@ def moving_noise(seed, speed=1, count=12):
 
 
 def write_video(
-    path, frames, rate=25, *, codec=None, times=None, rotation=0, mirrored=False, sound_seconds=0, **container_options
+    path,
+    frames,
+    rate=25,
+    *,
+    codec=None,
+    times=None,
+    rotation=0,
+    mirrored=False,
+    sound_seconds=0,
+    container=None,
+    pixel_aspect=None,
+    **container_options,
 ):
     """`times` are in milliseconds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(str(path), "w", options=container_options) as container:
+    with av.open(str(path), "w", format=container, options=container_options) as container:
         options = {"g": "10", "bf": "2", "threads": "1"}
+        options = {} if codec in ("wmv2", "flv") else options  # They have no B-frames.
         stream = container.add_stream(codec or CODECS.get(path.suffix, "libx264"), rate=rate, options=options)
         stream.height, stream.width = frames.shape[1:3]
         if path.suffix == ".gif":
             stream.pix_fmt = "rgb8"
+        if pixel_aspect:
+            stream.codec_context.sample_aspect_ratio = pixel_aspect
         if times is not None:
             stream.codec_context.time_base = Fraction(1, 1000)
         if rotation or mirrored:

@@ -9,6 +9,7 @@ from PIL import Image
 
 from hf_jepa import UsageError
 from hf_jepa.data.formats import UnreadableImage
+from hf_jepa.data.opening import open_data
 from hf_jepa.data.table import Item
 from hf_jepa.data.video.files import VideoFile
 from hf_jepa.data.video.reading import ClipReader, FrameSampler
@@ -153,3 +154,38 @@ def test_images_train_without_the_decoder(photos, tmp_path):
     script = "import sys; sys.modules['av'] = None; from hf_jepa.cli import main; sys.exit(main(sys.argv[1:]))"
     done = run_python("-c", script, "train", *tiny_flags(photos, tmp_path))
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"),
+    [
+        ("mpegts", "libx264"),
+        ("mpeg", "mpeg2video"),
+        ("asf", "wmv2"),
+        ("flv", "flv"),
+        ("nut", "mpeg4"),
+        ("h264", "libx264"),
+    ],
+)
+@pytest.mark.parametrize("name", ["clip.mp4", "clip.recording"])
+def test_any_container_plays_whatever_its_suffix(container, codec, name, tmp_path):
+    write_video(tmp_path / name, numbered(400), codec=codec, container=container)
+    data = open_data(video_settings(train=str(tmp_path), frame_stride=1))
+    reader, item = ClipReader(data.settings, 16, 4), data.train.item(0)
+    assert reader.extent(item) == (400, 25)
+    found = np.array([numbers_in(reader.read(item, (at, 0))) for at in (0, 0.5, 0.999)])
+    # An MPEG program stream stamps only some frames, so after a seek FFmpeg guesses the times of the others.
+    assert abs(found - np.add.outer([0, 198, 396], range(4))).max() <= (2 if container == "mpeg" else 0)
+
+
+def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_video(tmp_path / "other.avi", numbered(12)).parent)
+    (tmp_path / "clip.mp4").write_text("ffconcat version 1.0\nfile other.avi\n")
+    with pytest.raises(UnreadableImage, match="not an image or video"):
+        read_clip(tmp_path / "clip.mp4", 4)
+
+
+def test_pixels_are_made_square(tmp_path):
+    path = write_video(tmp_path / "wide.mp4", numbered(12)[:, :, ::2].copy(), pixel_aspect=Fraction(2))
+    clip = read_clip(path, 12)
+    assert clip.shape[-2:] == (16, 80) and numbers_in(clip) == list(range(12))

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from hf_jepa import UsageError
+from hf_jepa import Recipe, UsageError, train
 from hf_jepa.data.opening import open_data
-from hf_jepa.data.settings import DataSettings
 from hf_jepa.data.video.reading import ClipReader
 from hf_jepa.evaluation.features.labelled_features import LabelledFeatures
 from hf_jepa.evaluation.features.pixels import pixel_features
 from hf_jepa.evaluation.probes.knn import knn_accuracy
-from tests.data.video.makers import numbered, numbers_in, video_settings, write_video
+from tests.data.video.makers import numbered, numbers_in, read_clip, video_settings, write_video
+from tests.helpers import TINY
 
 COUNTING = list(range(12))
 
@@ -96,9 +96,28 @@ def test_python_data(mixed):
     assert labels_by_id("x", datasets.Dataset.from_dict({"frames": [frames]})) == {0: None}
 
 
-def test_an_image_run_is_told_about_videos(videos):
+def test_an_image_run_is_told_about_videos(videos, tmp_path):
     with pytest.raises(UsageError, match=r"20 videos.*--objective.name vjepa"):
-        open_data(DataSettings(train=str(videos)))
+        train(Recipe.from_layers(TINY, {"data.train": videos, "output_dir": tmp_path}))
+
+
+@pytest.mark.parametrize("others", [("flow_x_{:05}.jpg", "flow_y_{:05}.jpg"), ("a_{}_depth.png",), ("x_{}.jpg",)])
+def test_a_second_series_in_a_folder_is_not_played(others, tmp_path):
+    write_frames(tmp_path / "data/clip")
+    for name in (pattern.format(number) for pattern in others for number in range(13)):
+        Image.new("L", (80, 16), 128).save(tmp_path / "data/clip" / name)
+    data = open_data(video_settings(train=str(tmp_path / "data")))
+    assert numbers_in(ClipReader(data.settings, 16, 12).read(data.train.item(0))) == COUNTING
+    assert [count for what, count in data.skipped.items() if "optical flow" in what] == [13 * len(others)]
+    with pytest.warns(UserWarning, match="optical flow"):  # as a table would name the folder
+        assert numbers_in(read_clip(tmp_path / "data/clip", 12)) == COUNTING
+
+
+@pytest.mark.parametrize("name", ["part{0}_{1}.png", "{2}_{3}.png"])
+def test_frames_whose_names_make_no_second_series_all_play(name, tmp_path):
+    for number, frame in enumerate(numbered(12)):
+        Image.fromarray(frame).save(tmp_path / name.format(*divmod(number, 6), "ab"[number // 6], number))
+    assert numbers_in(read_clip(tmp_path, 12)) == COUNTING
 
 
 def test_the_sample_needs_more_than_one_frame():
