@@ -12,7 +12,7 @@ MODEL_CODE = (  # Earlier releases' exports have exactly these, so the models ma
     *("encoder.py", "video_encoder.py", "classifiers.py", "transformer.py", "video_transformer.py", "configuration.py"),
     *("mixer.py", "attention.py", "s5.py", "mttt.py", "scan_orders.py", "positions.py", "layouts.py"),
 )
-DUAL_CODE = ("dual_encoder.py", "slow_fast.py", "video_text_processor.py")  # besides MODEL_CODE
+DUAL_CODE = ("dual_encoder.py", "slow_fast.py", "time_pooling.py", "video_text_processor.py")  # besides MODEL_CODE
 JOINT_PROCESSOR_FILE = "processor_config.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 DUAL_FILES = (*DUAL_CODE, JOINT_PROCESSOR_FILE, *TOKENIZER_FILES)
@@ -22,7 +22,7 @@ GENERATIVE_CODE = (  # besides MODEL_CODE
 )
 CLIP_CLASSIFIER_CODE = ("clip_classifier.py", "time_pooling.py")  # besides MODEL_CODE
 # Only some kinds of model have these. In the folder of any other kind, files with these names are the user's.
-OPTIONAL_FILES = (*MODEL_CODE, *DUAL_FILES, *GENERATIVE_CODE, *CLIP_CLASSIFIER_CODE)
+OPTIONAL_FILES = tuple(dict.fromkeys((*MODEL_CODE, *DUAL_FILES, *GENERATIVE_CODE, *CLIP_CLASSIFIER_CODE)))
 CARD_FILE = "README.md"
 RESULTS_FILE = "results.json"
 

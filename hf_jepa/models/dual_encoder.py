@@ -6,18 +6,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import AutoConfig, AutoModel, AutoModelForTextEncoding, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForTextEncoding,
+    PreTrainedConfig,
+    PreTrainedModel,
+    ResNetConfig,
+    ResNetModel,
+)
 from transformers import initialization as init
 from transformers.configuration_utils import SubConfigSpec
 from transformers.utils import ModelOutput
 
 from .encoder import JepaEncoder, JepaEncoderConfig
 from .slow_fast import FastPass, MotionAdapter
+from .time_pooling import PARTS, by_frame, pool_time
 from .transformer import EncoderOutput
 from .video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig, TubeletEmbeddings
 
 # These models accept a prepared 4D attention mask. Given a 2D one they read its values, which synchronises the GPU.
 TAKE_A_4D_MASK = ("bert", "roberta", "xlm-roberta", "distilbert", "electra")
+VISION_TOWERS: dict[str, Any] = {
+    JepaEncoderConfig.model_type: JepaEncoder,
+    JepaVideoEncoderConfig.model_type: JepaVideoEncoder,
+    ResNetConfig.model_type: ResNetModel,
+}
 
 
 class JepaDualEncoderConfig(PreTrainedConfig):
@@ -34,17 +48,27 @@ class JepaDualEncoderConfig(PreTrainedConfig):
     text_pooling: str = "mean"  # or "first", or "own" for the text model's `pooler_output`
     slow_frames: int = 0  # Above 0, a slow pass sees this many frames of a clip, and a fast pass sees all.
     fast_pass_has_own_ends: bool = False
+    time_pooling: str | None = None  # With one, an image encoder reads each frame of a clip.
     text_model_id: str | None = None  # the Hub id of the model that the text encoder was initialised from
 
     def __post_init__(self, **options: Any) -> None:
         vision = self.vision_config
         if isinstance(vision, dict) and vision.get("model_type") == JepaVideoEncoderConfig.model_type:
             self.vision_config = JepaVideoEncoderConfig(**vision)
+        elif isinstance(vision, dict) and vision.get("model_type") == ResNetConfig.model_type:
+            self.vision_config = ResNetConfig(**vision)
         super().__post_init__(**options)
 
     @property
     def is_video(self) -> bool:
-        return self.vision_config.model_type == JepaVideoEncoderConfig.model_type
+        return self.time_pooling is not None or self.vision_config.model_type == JepaVideoEncoderConfig.model_type
+
+    @property
+    def vision_size(self) -> int:
+        """The width of what the visual projection reads."""
+        vision = self.vision_config
+        width = vision.hidden_sizes[-1] if isinstance(vision, ResNetConfig) else vision.hidden_size
+        return width if self.time_pooling in (None, "mean") else PARTS * width
 
 
 @dataclass
@@ -74,9 +98,9 @@ class JepaDualEncoder(PreTrainedModel):
     def __init__(self, config: JepaDualEncoderConfig) -> None:
         super().__init__(config)
         vision, width = config.vision_config, config.projection_dim
-        self.vision_model = (JepaVideoEncoder if config.is_video else JepaEncoder)(vision)
+        self.vision_model = VISION_TOWERS[vision.model_type](vision)
         self.text_model = text_model_class(config.text_config).from_config(config.text_config)
-        self.visual_projection = nn.Linear(vision.hidden_size, width, bias=False)
+        self.visual_projection = nn.Linear(config.vision_size, width, bias=False)
         self.text_projection = nn.Linear(config.text_config.hidden_size, width, bias=False)
         self.logit_scale = nn.Parameter(torch.empty(1))
         self.fast = FastPass(vision, width, config.fast_pass_has_own_ends) if config.slow_frames else None
@@ -99,11 +123,14 @@ class JepaDualEncoder(PreTrainedModel):
 
     def embed_pixels(self, pixel_values: Tensor, keep: Tensor | None = None) -> Tensor:
         """Embed images or clips, or only their patches `keep`, as unit vectors (batch, `projection_dim`)."""
+        if self.config.time_pooling:
+            clips = pool_time(by_frame(self._features, pixel_values), self.config.time_pooling)
+            return _unit(self.visual_projection(clips.to(self.visual_projection.weight.dtype)))
         if self.fast is None:
-            return _unit(self.visual_projection(self._pooled(self.vision_model(pixel_values, keep))))
+            return _unit(self.visual_projection(self._features(pixel_values, keep)))
         frames, wanted = pixel_values.shape[1], self.config.slow_frames
         middles = [(2 * part + 1) * frames // (2 * wanted) for part in range(wanted)]
-        slow = self.visual_projection(self._pooled(self.vision_model(pixel_values[:, middles], keep)))
+        slow = self.visual_projection(self._features(pixel_values[:, middles], keep))
         fast = self._pooled(self.fast(self.vision_model, pixel_values))
         fast = (self.fast.projection or self.visual_projection)(fast)
         return _unit(self.fast.fusion(torch.cat([slow, fast], dim=1)))
@@ -139,6 +166,13 @@ class JepaDualEncoder(PreTrainedModel):
             pairs = torch.arange(len(logits), device=logits.device)
             loss = (F.cross_entropy(logits, pairs) + F.cross_entropy(logits.T, pairs)) / 2
         return DualEncoderOutput(loss, logits, logits.T, texts, images)
+
+    def _features(self, pixel_values: Tensor, keep: Tensor | None = None) -> Tensor:
+        if isinstance(self.vision_model, ResNetModel):  # Convolutions are faster with the channels last.
+            return self.vision_model(pixel_values.contiguous(memory_format=torch.channels_last)).pooler_output.flatten(
+                1
+            )
+        return self._pooled(self.vision_model(pixel_values, keep))
 
     def _pooled(self, encoded: EncoderOutput) -> Tensor:
         reads_class_token = self.config.vision_config.clip_embeddings

@@ -12,6 +12,7 @@ from ..training.settings import TrainingSettings
 if TYPE_CHECKING:
     from ..evaluation.evaluator import Evaluator
     from ..evaluation.run_context import RunContext
+    from ..pretrained.parent import Parent
     from .facts import RunFacts
     from .method import Method
 
@@ -45,7 +46,7 @@ class ObjectiveSettings(Settings):
     title: ClassVar[str]
     summary: ClassVar[str]  # a paragraph of Markdown for the model card
     media: ClassVar[Media | None] = "image"  # None takes either
-    reads_frames: ClassVar[bool] = False  # whether on videos it trains an image model, unless its parent is a video one
+    reads_frames: ClassVar[bool] = False  # whether it learns from how the frames of a clip differ
     needs_labels: ClassVar[bool] = False
     needs_captions: ClassVar[bool] = False
     is_classifier: ClassVar[bool] = False
@@ -65,6 +66,10 @@ class ObjectiveSettings(Settings):
     def freezes_encoder(self) -> bool:
         """Whether the encoder's blocks get no gradients, and so need no optimiser state."""
         return not self.trains_encoder
+
+    def prefers_frames(self, model: ModelSettings, parent: "Parent | None") -> bool:
+        """Whether on videos it trains an image model that reads each frame, and not a video model."""
+        return self.reads_frames and not (parent and parent.backbone.is_video)
 
     def frames_per_sample(self, model: ModelSettings) -> int:
         """How many images' worth a step takes of a sample. The automatic batch size is that much smaller."""

@@ -39,7 +39,8 @@ class DualKind(_OwnComposite):
     can_be_parent = has_text_tower = aligns_text = True
 
     def media(self, config: Config) -> Media:
-        return "video" if config["vision_config"]["model_type"] == JepaVideoEncoderConfig.model_type else "image"
+        has_video_tower = config["vision_config"]["model_type"] == JepaVideoEncoderConfig.model_type
+        return "video" if has_video_tower or config.get("time_pooling") else "image"
 
     def load_processor(self, name: str, config: Config) -> Any:
         if self.media(config) == "video":
@@ -57,14 +58,16 @@ class DualKind(_OwnComposite):
         joins = {
             key: value for key, value in model.state_dict().items() if not key.startswith((VISION_TOWER, TEXT_TOWER))
         }
-        return ParentModels(encoder=model.vision_model, alignment=Alignment(joins, model.config.slow_frames))
+        return ParentModels(
+            encoder=model.vision_model, alignment=Alignment(joins, model.config.slow_frames, model.config.time_pooling)
+        )
 
     def auto_classes(self, model: Any) -> Mapping[str, str]:
         return {**super().auto_classes(model), "AutoModelForZeroShotImageClassification": self.model_class}
 
     def card_intro(self, media: Media, is_classifier: bool, is_self_supervised: bool) -> CardIntro:
         task = "zero-shot-image-classification" if media == "image" else "feature-extraction"
-        subject = "A vision transformer and a text encoder"
+        subject = "A vision encoder and a text encoder"
         return CardIntro(f"{media}-text encoder", subject, "trained on captions", task, ("contrastive-learning",))
 
     def usage(self, model: str, data: DataSettings, readout: Readout, is_classifier: bool = False) -> str:

@@ -198,7 +198,7 @@ def features_of(
     Those of clips are pooled over time, unless the pooling has `dense` in it.
     """
     are_clips = pixel_values.ndim == 5
-    if pooling == "aligned" and are_clips and not backbone.is_video:
+    if pooling == "aligned" and are_clips and not dual.config.is_video:
         return F.normalize(by_frame(dual.embed_pixels, pixel_values).mean(dim=1))
     if pooling == "aligned":
         return dual.embed_pixels(pixel_values)

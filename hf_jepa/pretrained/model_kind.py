@@ -53,6 +53,7 @@ class Alignment:
 
     tensors: dict[str, Tensor]  # by their names in a `JepaDualEncoder`
     slow_frames: int = 0
+    time_pooling: str | None = None  # if its image encoder reads the frames of clips
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -106,7 +106,9 @@ class Recipe(HubSettings, TrainingSettings):
     @property
     def records_clips(self) -> bool:
         """Whether the run is scored on clips that are stretched to fit short videos, and its export says so."""
-        return self.data.is_video and (self.objective.reads_frames or self.model.time_pooling != "mean")
+        return self.data.is_video and (
+            self.objective.reads_frames or self.model.frame_by_frame or self.model.time_pooling != "mean"
+        )
 
     @property
     def compares_samples(self) -> bool:

@@ -38,8 +38,6 @@ def inherit_settings(recipe: Recipe, parent: Parent, images: SampleTable) -> Par
             recipe.data.is_video,
             recipe.objective,
         )
-    if recipe.data.is_video and recipe.objective.reads_frames:
-        _choose_frames_or_clips(recipe, parent)
     if parent.tokenizer and recipe.model.init_from:
         parent = replace(parent, tokenizer=None, left_out=[*parent.left_out, "its slots and decoder"])
     if (
@@ -53,6 +51,8 @@ def inherit_settings(recipe: Recipe, parent: Parent, images: SampleTable) -> Par
     if parent.alignment:
         recipe.objective.fill(text_model=parent.name)
 
+    if recipe.data.is_video:
+        _choose_frames_or_clips(recipe, parent)
     if recipe.objective.inputs(model).teacher:
         parent = _cut_for_student(parent, model)
     fixed, defaults = parent.backbone.as_settings(recipe.data)
@@ -66,15 +66,20 @@ def inherit_settings(recipe: Recipe, parent: Parent, images: SampleTable) -> Par
 
 
 def _choose_frames_or_clips(recipe: Recipe, parent: Parent) -> None:
-    """An image parent reads each frame. A video parent reads clips, which only adapting can go on with."""
-    is_video, config = parent.backbone.is_video, parent.encoder.config
-    if is_video and not (recipe.objective.fits_to_parent and config.is_stock and not config.factorized):
+    objective, model, config = recipe.objective, recipe.model, parent.encoder.config
+    model.fill(frame_by_frame=objective.prefers_frames(model, parent))
+    if not parent.backbone.is_video:
+        if objective.reads_frames:
+            parent.impose(model, "model.", {"frame_by_frame": True})
+        return
+    parent.impose(model, "model.", {"frame_by_frame": False})
+    if objective.reads_frames and not (objective.fits_to_parent and config.is_stock and not config.factorized):
         raise UsageError(
-            f"{recipe.objective.name} cannot start from {parent.name}, which is a video model. Only one like V-JEPA 2 "
-            "can be adapted. Any can go on with --objective.name vjepa, or be an --objective.teacher."
+            f"{objective.name} cannot start from {parent.name}, which is a video model. Only one like V-JEPA 2 can be "
+            "adapted. Any can go on with --objective.name vjepa, or be an --objective.teacher."
         )
-    parent.impose(recipe.model, "model.", {"frame_by_frame": not is_video})
-    recipe.model.fill(num_frames=FRAMES_OF_A_CLIP)
+    if objective.reads_frames:  # Its own number would cost too much to try on a CPU.
+        model.fill(num_frames=FRAMES_OF_A_CLIP)
 
 
 def _cut_for_student(parent: Parent, model: ModelSettings) -> Parent:

@@ -22,6 +22,7 @@ AUTO_EVALUATIONS = 5
 AUTO_CHECKPOINTS = 10
 WARM_START_RATE = 0.05  # a pretrained model's learning rate, as a fraction of that for random weights
 VIDEO_FRAME_RATE = 4.0
+FRAMES_OF_A_CAPTION = 16  # A sentence tells of several moments.
 LARGEST_AUTO_CACHE_BYTES = 8e9
 GPU_BATCH = 256
 MAX_GPU_WORKERS, WORKERS_SHARE = 12, 0.5  # The share is of the host's memory.
@@ -173,19 +174,21 @@ def _resolve_frames(recipe: Recipe, survey: Survey) -> None:
     model, data, objective = recipe.model, recipe.data, recipe.objective
     if not data.is_video and (ignored := model.changed(VIDEO_KEYS)):
         raise UsageError(f"model.{ignored[0]} is for video. Give videos as --data.train, or pass --data.media video.")
-    keeps_motion = data.is_video and objective.is_self_supervised
-    model.fill(frame_by_frame=data.is_video and objective.reads_frames, time_pooling="both" if keeps_motion else "mean")
+    model.fill(frame_by_frame=data.is_video and objective.prefers_frames(model, None))
+    keeps_motion = data.is_video and (objective.is_self_supervised or model.frame_by_frame)
+    model.fill(time_pooling="both" if keeps_motion else "mean")
     if model.time_pooling != "mean" and not keeps_motion:
         raise UsageError(f"model.time_pooling does not apply to {objective.title}, which pools by itself.")
-    if data.is_video and model.frame_by_frame != objective.reads_frames and not objective.fits_to_parent:
+    takes_either = objective.fits_to_parent or objective.needs_captions
+    if data.is_video and model.frame_by_frame != objective.reads_frames and not takes_either:
         raise UsageError(f"{objective.title} cannot go with model.frame_by_frame {model.frame_by_frame}. Leave it out.")
     if model.frame_by_frame:
         if ignored := model.changed(VIDEO_MODEL_KEYS):
             raise UsageError(f"model.{ignored[0]} is for a video model, which --objective.name vjepa trains.")
         if model.whiten_features:
             raise UsageError("model.whiten_features is for images only.")
-        model.fill(num_frames=FRAMES_OF_A_CLIP)
-        if not data.has_frame_sampling:
+        model.fill(num_frames=FRAMES_OF_A_CAPTION if data.reads_captions else FRAMES_OF_A_CLIP)
+        if not (data.has_frame_sampling or data.reads_captions):
             data.fill(frame_rate=model.num_frames / LONGEST_CLIP_SECONDS)
     if data.is_video and objective.reads_frames:
         if model.num_frames < 2:

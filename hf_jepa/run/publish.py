@@ -55,7 +55,7 @@ class Publisher:
         recipe, objective, data, facts = self.recipe, self.recipe.objective, self.inputs.data, self.inputs.facts
         model, kind, public = export.models[""], export.kind, without_local_names(results)
         is_the_parent = results.get("is_the_parent") or (objective.fits_to_parent and not results["steps"])
-        takes: Media = "image" if recipe.model.frame_by_frame else recipe.data.media
+        takes: Media = "image" if export.readout.clips and export.readout.clips.is_by_frame else recipe.data.media
         intro = kind.card_intro(takes, objective.is_classifier, objective.is_self_supervised)
         if objective.fits_to_parent:  # Others pretrained it.
             intro = intro._replace(trained="saved" if is_the_parent else "adapted without labels")
@@ -91,5 +91,7 @@ def readout_of(recipe: Recipe, model: Any, pooling: str) -> Readout:
     """How the features of a run's `model` are read."""
     backbone, settings, clips = trained_backbone(model), recipe.model, None
     if recipe.records_clips:
-        clips = ClipReadout(settings.num_frames, settings.time_pooling, settings.frame_by_frame)
+        clips = ClipReadout(
+            settings.num_frames, settings.time_pooling, settings.frame_by_frame and model is model.base_model
+        )
     return Readout(settings.image_size, pooling, backbone.leading_tokens, backbone.patch_axes, clips)

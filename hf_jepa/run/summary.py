@@ -84,10 +84,11 @@ def plan_text(recipe: Recipe, data: RunData, machine: Machine, trainer: Training
 def _clips(recipe: Recipe) -> str:
     if not recipe.data.is_video:
         return ""
-    frames = ClipReader(recipe.data, num_frames=recipe.model.num_frames).sampler.describe()
-    return (
-        f"{frames}, or faster in a short video, which an image model reads" if recipe.model.frame_by_frame else frames
-    )
+    sampler = ClipReader(recipe.data, num_frames=recipe.model.num_frames).sampler
+    if not recipe.model.frame_by_frame:
+        return sampler.describe()
+    short = "" if sampler.spread else ", or faster in a short video"
+    return f"{sampler.describe()}{short}; an image model reads each"
 
 
 def _found(recipe: Recipe, data: RunData) -> str:

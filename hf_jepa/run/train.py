@@ -159,7 +159,7 @@ class _Run:
         reader = reader_for(recipe.data, recipe.model.image_size, recipe.model.num_frames, recipe.records_clips)
         reader = with_cache(reader, recipe, self.cleanup)
         whitening = WhiteningSample(data.train, reader, recipe.model.hidden_size)
-        if isinstance(reader, ClipReader) and not recipe.objective.reads_frames:
+        if isinstance(reader, ClipReader) and not (recipe.objective.reads_frames or recipe.model.frame_by_frame):
             reader = replace(reader, stretches=False)  # A video model learns at one pace, as published.
         if recipe.model.whiten_patches and not self.checkpoint:
             whitening.whiten_patches(objective)

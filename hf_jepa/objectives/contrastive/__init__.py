@@ -7,7 +7,8 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from ...backbones.settings import ModelSettings
+from ...backbones.architectures import backbone_class
+from ...backbones.settings import VIDEO_MODEL_KEYS, VIT_KEYS, ModelSettings
 from ...common.errors import UsageError
 from ...common.settings import auto, setting
 from ...data.augmentation_settings import AugmentationSettings
@@ -15,6 +16,7 @@ from ...data.settings import DataSettings
 from ...evaluation.text.prompts import Prompts
 from ...training.settings import TrainingSettings
 from ..settings import NEW_HEAD_LR_FACTOR, CpuDefaults, HeadSettings, Inputs, PatchDropoutSettings
+from ..shared import small_data
 
 if TYPE_CHECKING:
     from ...evaluation.evaluator import Evaluator
@@ -30,7 +32,7 @@ SMALL_TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettings):
     title = "Contrastive"
     media = None
-    needs_captions = True
+    needs_captions = takes_any_backbone = True
     summary = (
         "As in [CLIP](https://arxiv.org/abs/2103.00020), each sample and its caption were embedded nearer to each "
         "other than to the rest of their batch."
@@ -90,10 +92,22 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
     def inputs(self, model: ModelSettings) -> Inputs:
         return Inputs(model.init_from, text_model=self.text_model)
 
+    def prefers_frames(self, model: ModelSettings, parent: "Parent | None") -> bool:
+        """A small video transformer learns little from few captions, so only a key or a parent chooses one."""
+        if self.slow_frames or self.patch_dropout or any(map(model.is_set, VIDEO_MODEL_KEYS)):
+            return False
+        if parent and parent.alignment:
+            return parent.alignment.time_pooling is not None
+        if parent:
+            return not parent.backbone.is_video
+        return model.architecture == "resnet" or not (model.is_set("architecture") or model.changed(VIT_KEYS))
+
     def defaults(self, training: TrainingSettings, model: ModelSettings, facts: "RunFacts") -> None:
         if facts.parent:
             self._inherit(facts.parent)
         self.fill(freeze_text=True)
+        if model.frame_by_frame:
+            small_data.prefer_resnet(model)
         training.fill(optim="adamw" if model.init_from or not self.freeze_text else "muon")
 
     def _has_text_of(self, parent: "Parent") -> bool:
@@ -135,6 +149,13 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
             raise UsageError(f"objective.max_text_length: {self.text_model} takes at most {text.longest} tokens.")
 
     def _check(self, model: ModelSettings, data: DataSettings) -> None:
+        is_vit = backbone_class(model).can_drop_tokens
+        if not is_vit and model.architecture != "resnet":
+            raise UsageError(f"A vision tower is our vision transformer or a resnet, and not a {model.architecture}.")
+        if (model.frame_by_frame or not is_vit) and (self.patch_dropout or self.slow_frames):
+            raise UsageError(
+                "objective.patch_dropout and objective.slow_frames need a transformer that sees all frames."
+            )
         if model.whiten_features:
             raise UsageError("model.whiten_features would change what the projection reads. Turn it off.")
         if self.freeze_vision and not model.init_from:
@@ -158,7 +179,8 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
 
     def tokens_per_sample(self, model: ModelSettings) -> int:
         text = 0 if self.freeze_text else self.max_text_length
-        return self.kept_cells(model) + (model.cells if self.slow_frames else 0) + text
+        frames = model.num_frames if model.frame_by_frame else 1
+        return frames * self.kept_cells(model) + (model.cells if self.slow_frames else 0) + text
 
     def build(
         self, training: TrainingSettings, model: ModelSettings, data: DataSettings, facts: "RunFacts"

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...backbones.settings import ModelSettings
+from ...backbones.stock.convnets import ResNet
 from ...backbones.vit.backbone import vit_config
 from ...common.errors import UsageError, first_line
 from ...common.global_batch import gathered, process_count, process_rank
@@ -43,7 +44,10 @@ class Contrastive(Objective):
         )
         config = JepaDualEncoderConfig(
             **text.stored | {"text_pooling": settings.text_pooling},
-            vision_config=vit_config(model, data),
+            vision_config=ResNet.config(model, len(data.image_mean), {})
+            if model.architecture == "resnet"
+            else vit_config(model, data),
+            time_pooling=model.time_pooling if model.frame_by_frame else None,
             projection_dim=settings.projection_dim,
             logit_scale_init_value=-math.log(settings.temperature),
             slow_frames=settings.slow_frames,
