@@ -107,8 +107,8 @@ def evaluate(
         saved.check_aligns_text("Probes need --train. Scoring without it needs")
         if test is None or amounts or tuple(probes) != DEFAULT_PROBES:
             raise UsageError("Give --test alone for retrieval and zero-shot scores, or --train for probes and shots.")
-        if asked_pooling not in (None, "aligned"):
-            raise UsageError("Retrieval and zero-shot scores take the pooling `aligned`. Leave --pooling out.")
+        if asked_pooling not in (None, "aligned") or time_pooling:
+            raise UsageError("Retrieval and zero-shot scores take the pooling `aligned`. Leave any pooling out.")
         results = _score_text(frozen, test, checked_prompts(listed(prompts)), outputs)
     elif prompts:
         raise UsageError("prompts are for zero-shot scores, which need no --train. Give --test alone.")

@@ -19,7 +19,7 @@ from ..evaluation.evaluator import Subject
 from ..evaluation.features.extraction import Extractor, report_unreadable
 from ..evaluation.features.feature_files import Columns
 from ..pretrained.encoder import Encoder
-from ..pretrained.feature_spec import FeatureSpec
+from ..pretrained.feature_spec import UNPOOLED_IN_TIME, FeatureSpec
 from ..pretrained.saved_model import SavedModel
 from ..pretrained.video_encoder import VideoEncoder, VideoViews
 from .options import POOLINGS
@@ -57,6 +57,8 @@ class FrozenModel:
         saved.expect_its_data(settings)
         settings.expect_captions(False, "a command on images or videos")
         pooling = saved.pooling("aligned" if saved.kind.aligns_text and pooling in (None, "auto") else pooling)
+        if video_views.time_pooling and pooling in UNPOOLED_IN_TIME:
+            raise UsageError(f"time_pooling does not apply to the pooling `{pooling}`. Leave it out.")
         return cls(saved, settings, pooling, image_size, batch_size, device, workers, video_views)
 
     @cached_property

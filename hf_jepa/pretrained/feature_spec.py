@@ -2,13 +2,14 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ..data.settings import RECORDED_VIDEO_KEYS
 from .encoder import Encoder
 from .video_encoder import VideoEncoder, VideoViews
 
+UNPOOLED_IN_TIME = ("aligned", "dense")  # the poolings to which no time pooling applies
 IMAGE_READING_KEYS = ("bands", "intensity_window", "shrink_to")
 VIDEO_READING_KEYS = (*RECORDED_VIDEO_KEYS, "shrink_to")
 
@@ -31,7 +32,7 @@ class FeatureSpec:
         reading = {key: value for key in keys if (value := getattr(settings, key))}
         pixels = {key: getattr(settings, key) for key in ("image_mean", "image_std", "native_crop", "resizing")}
         if isinstance(encoder, VideoEncoder):
-            views = asdict(encoder.views)
+            views = asdict(replace(encoder.views, time_pooling=None) if pooling in UNPOOLED_IN_TIME else encoder.views)
         weights = sum_of_weights(encoder.dual or encoder.backbone.model)
         # As it would be read back, with lists for tuples
         return cls.from_json(cls(weights, pooling, encoder.image_size, reading, pixels, views).to_json())
@@ -46,7 +47,8 @@ class FeatureSpec:
     @property
     def video_views(self) -> VideoViews:
         """How its videos were read. A spec that does not say is of the mean over the middle clip."""
-        return VideoViews(**{"clips": 1, "time_pooling": "mean", **self.views})
+        earlier: dict[str, Any] = {"clips": 1, "time_pooling": None if self.pooling in UNPOOLED_IN_TIME else "mean"}
+        return VideoViews(**earlier | self.views)
 
     def has_model_of(self, other: "FeatureSpec") -> bool:
         are_pixels_alike = self.pixels is None or self.image_size != other.image_size or self.pixels == other.pixels

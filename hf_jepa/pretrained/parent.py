@@ -9,7 +9,14 @@ from ..backbones.backbone import TrainableBackbone
 from ..common.errors import UsageError, first_line
 from ..common.settings import Settings
 from ..data.resizing import Resizing, crops_by_share
-from ..hub.files import JOINT_PROCESSOR_FILE, OBJECTIVE_KEY, PROCESSOR_FILE, TWO_VIEWS_KEY, VIDEO_PROCESSOR_FILE
+from ..hub.files import (
+    CLIPS_KEY,
+    JOINT_PROCESSOR_FILE,
+    OBJECTIVE_KEY,
+    PROCESSOR_FILE,
+    TWO_VIEWS_KEY,
+    VIDEO_PROCESSOR_FILE,
+)
 from ..hub.lineage import Lineage
 from .kinds import trained_backbone
 from .loading import read_json
@@ -23,6 +30,7 @@ class Parent(ParentModels):
     lineage: Lineage
     objective: str | None  # the `objective.name` that trained it, if hf_jepa did
     had_two_views: bool
+    clips: dict[str, Any]  # how its run read videos, if it did
 
     @classmethod
     def open(cls, name: str) -> "Parent":
@@ -49,7 +57,14 @@ class Parent(ParentModels):
         lineage = Lineage.read(folder, kind.model_class, saved.hub_id)
         parts: dict[str, Any] = vars(models) | {"processor": processor}
         objective, had_two_views = config.get(OBJECTIVE_KEY), config.get(TWO_VIEWS_KEY, False)
-        return cls(**parts, name=name, lineage=lineage, objective=objective, had_two_views=had_two_views)
+        return cls(
+            **parts,
+            name=name,
+            lineage=lineage,
+            objective=objective,
+            had_two_views=had_two_views,
+            clips=config.get(CLIPS_KEY, {}),
+        )
 
     @property
     def may_be_whitened(self) -> bool:

@@ -68,6 +68,10 @@ def inherit_settings(recipe: Recipe, parent: Parent, images: SampleTable) -> Par
 def _choose_frames_or_clips(recipe: Recipe, parent: Parent) -> None:
     objective, model, config = recipe.objective, recipe.model, parent.encoder.config
     model.fill(frame_by_frame=objective.prefers_frames(model, parent))
+    if model.frame_by_frame and parent.clips and (parent.alignment or not objective.needs_captions):
+        model.fill(num_frames=parent.clips["num_frames"])
+    if parent.alignment and parent.alignment.time_pooling:
+        model.fill(time_pooling=parent.alignment.time_pooling)
     if not parent.backbone.is_video:
         if objective.reads_frames:
             parent.impose(model, "model.", {"frame_by_frame": True})

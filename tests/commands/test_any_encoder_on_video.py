@@ -109,7 +109,14 @@ def test_the_data_decides_between_images_and_videos(image_parent, fades, tmp_pat
     folder = shutil.copytree(fades / "up", tmp_path / "data")
     picture(0).save(folder / "cover.png")
     (table := tmp_path / "list.csv").write_text("file\ndata/1.mp4\ndata/3.mp4\n")
-    for data, rows in [(folder, 12), (table, 2), (folder / "1.mp4", 1), ([folder / "1.mp4", folder / "3.mp4"], 2)]:
+    (ids := folder.with_name("ids.csv")).write_text("video_id,label\ndata/1,a\ndata/3,b\n")
+    for data, rows in [
+        (folder, 12),
+        (table, 2),
+        (ids, 2),
+        (folder / "1.mp4", 1),
+        ([folder / "1.mp4", folder / "3.mp4"], 2),
+    ]:
         assert embed(image_parent, data).features.shape == (rows, 4 * 16)
     assert embed(image_parent, folder, media="image").ids == ["cover.png"]
     for number in range(12):
@@ -122,6 +129,12 @@ def test_a_long_video_is_judged_by_all_of_it(model, colours, tmp_path, request):
     write_video(tmp_path / "long.mp4", coloured([RED] * 228 + [BLUE] * 24 + [RED] * 228), rate=8)
     write_video(tmp_path / "short.mp4", coloured([BLUE] * 8), rate=8)
     assert predict(request.getfixturevalue(model), tmp_path, train=colours).labels == ["red", "blue"]
+
+
+def test_a_table_about_videos_does_not_make_frames_of_photos(image_parent, photos, tmp_path):
+    folder = shutil.copytree(photos, tmp_path / "photos")
+    (folder / "sources.csv").write_text("video,year\na.mp4,2020\nb.mp4,2021\n")
+    assert embed(image_parent, folder).ids == embed(image_parent, photos).ids
 
 
 def test_a_short_video_is_not_mostly_its_last_frame(tmp_path):

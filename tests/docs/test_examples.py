@@ -17,6 +17,7 @@ from hf_jepa.run import train as run
 from tests.backbones.makers import save_parent, save_timm
 from tests.commands.test_convert import checkpoint
 from tests.data.makers import write_files
+from tests.data.video.makers import moving_noise, write_video
 from tests.helpers import ROOT, TINY_PRIOR, TINY_SLOTS, run_command, run_script, train_tiny
 from tests.labelled import write_parts, write_scenes, write_tiles
 from tests.objectives.contrastive.makers import caption_rows, write_table
@@ -42,7 +43,8 @@ SMALL = {"slots": TINY_SLOTS, "prior": TINY_PRIOR}
 GIVEN = {
     "answers": {"out": "finished_run"},
     "deploying": {"out": "finished_run"},
-    "features": {"out": "finished_run", "video-model": "video_run"},
+    "features": {"out": "finished_run"},
+    "video": {"video-model": "video_run"},
     "runs": {"stopped": "saved_at_500"},
     "text": {"runs/vjepa": "video_run"},
 }
@@ -75,6 +77,12 @@ def files(photos, videos, text_model, tmp_path_factory):
     write_parts(root, 24)
     (root / "labels.csv").write_text(
         "file,label\n" + "".join(f"{n}.png,{('good', 'crack')[n % 2]}\n" for n in range(12))
+    )
+    for number in range(40):
+        write_video(root / f"clips/{number}.mp4", moving_noise(number, number % 2), rate=10)
+    write_video(root / "match.mp4", moving_noise(0, count=30), rate=10)
+    (root / "clip-labels.csv").write_text(
+        "file,label\n" + "".join(f"{n}.mp4,{('play', 'fight')[n % 2]}\n" for n in range(40))
     )
     write_scenes(root / "scenes", 4)
     write_tiles(root / "tiles", 4)

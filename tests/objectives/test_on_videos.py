@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from transformers import AutoImageProcessor, AutoModel
+from transformers import AutoImageProcessor, AutoModel, AutoProcessor
 
 from hf_jepa import embed, evaluate
 from hf_jepa.models.time_pooling import pool_time
@@ -145,6 +145,27 @@ def test_a_student_learns_its_teachers_motion(teacher, fixed, videos, tmp_path, 
     assert np.mean(losses(run)[-5:]) < 0.9 * np.mean(losses(run)[:5])
     assert results_of(run)["baselines"]["models"][str(teacher)]["is_teacher"]
     assert type(AutoModel.from_pretrained(run)).__name__ == "ResNetModel"
+
+
+@pytest.mark.parametrize("parent", [None, "from_scratch", "image_parent"])
+def test_captions_are_aligned_with_the_order_of_frames(parent, text_model, tmp_path, request):
+    rows = ["path,text"]
+    for number in range(24):
+        light = np.linspace(0, 100, 8).astype(np.uint8)[:: 1 if number % 2 else -1, None, None, None]
+        write_video(tmp_path / f"{number}.mp4", moving_noise(number)[0] // 2 + light, rate=8)
+        rows.append(f"{number}.mp4,a {('cat', 'dog')[number % 2]}")
+    (table := tmp_path / "captions.csv").write_text("\n".join(rows))
+    settings = {"objective.name": "contrastive", "objective.text_model": text_model, "max_steps": 40}
+    settings |= {"model.num_frames": 4, "model.init_from": parent and request.getfixturevalue(parent)}
+    run = train_tiny(table, tmp_path / "run", UNNAMED | settings | {"data.holdout": 0.3})
+    assert results_of(run)["map"] > 0.95 and evaluate(run, test=table)["map"] > 0.95
+
+    frames = moving_noise(0, count=4)
+    inputs = AutoProcessor.from_pretrained(run)(text=["a cat"], videos=[frames], return_tensors="pt")
+    expected = AutoModel.from_pretrained(run)(**inputs).image_embeds.detach()
+    np.testing.assert_allclose(embed(run, [frames], frame_stride=1).features, expected, atol=1e-4)
+    again = train_tiny(table, tmp_path / "again", starting_from(run, {"objective.name": "contrastive"}))
+    np.testing.assert_allclose(embed(again, [frames], frame_stride=1).features, expected, atol=1e-4)
 
 
 def test_our_video_model_goes_on_with_vjepa(video_run, videos, tmp_path):

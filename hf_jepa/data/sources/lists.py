@@ -71,7 +71,7 @@ def read_list(
     table = read_table(path, content, Cues(is_heading, is_sample, partial(_is_one_path, root)), source.notes.append)
     if not any(table.values()):
         raise UsageError(f"{path} lists no files.")
-    if not settings.is_video and _lists_videos(table, settings):
+    if settings.reads_captions and not settings.is_video and _lists_videos(table, settings):
         raise HoldsVideos(f"{path} lists videos.")
     file_column = _file_column(table, settings, path, is_sample, files)
     paths = [_tidy_path(cell) for cell in table.pop(file_column)]

@@ -5,18 +5,19 @@ import itertools
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...common.errors import HoldsVideos, UsageError
-from ..formats import ARCHIVE_SUFFIXES, TAR_SUFFIXES, has_video_suffix, is_system_file
+from ..formats import ARCHIVE_SUFFIXES, TAR_SUFFIXES, has_image_suffix, has_video_suffix, is_system_file
 from ..settings import FROM_PYTHON, DataSettings
 from ..streams import Stream
 from ..table import TRAIN, SampleTable
 from .archives import TarShard, list_archive
 from .feature_files import FEATURE_FILES, feature_files
-from .files import Listing, is_url
+from .files import File, Listing, is_url
 from .hf_datasets import hub_rows, is_saved_dataset, parquet_rows, saved_rows
 from .listings import Files, beside_samples, listing_rows, unread_annotations
 from .lists import LIST_SUFFIXES, list_rows
@@ -109,13 +110,22 @@ def _open(data: Any, settings: DataSettings, listings: Listings, by_path: bool) 
 def _check_for_videos(source: Source) -> None:
     """Refuse a source that lists videos in place of images, or that mostly holds videos and may be read as such."""
     files = [table.columns["fetch"][:: 1 + len(table) // ROWS_LOOKED_AT] for table in source.tables]
-    are_videos = [has_video_suffix(getattr(fetch, "file", None) or "") for part in files for fetch in part]
+    are_videos = [_is_video_file(fetch) for part in files for fetch in part]
     if 2 * sum(are_videos) > len(are_videos):
         raise HoldsVideos(f"{source.location} lists videos.")
     if not source.settings.is_set("media") and source.skipped[VIDEOS] > sum(map(len, source.tables)) > 0:
         raise HoldsVideos(f"{source.location} holds more videos than images.")
     if source.skipped[VIDEOS] and not source.settings.is_set("media"):
         source.notes.append("To read the videos in place of the images, pass --data.media video.")
+
+
+def _is_video_file(fetch: Any) -> bool:
+    """Whether a row names a video, also by only its id."""
+    if not isinstance(fetch, File) or has_image_suffix(fetch.path):
+        return False
+    if is_url(fetch.path):
+        return has_video_suffix(fetch.path.partition("?")[0])
+    return has_video_suffix(str(replace(fetch, is_video=True)()))
 
 
 def _rows_at(location: str, source: Source) -> Parts:

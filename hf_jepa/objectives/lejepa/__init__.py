@@ -71,7 +71,8 @@ class LeJepaSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSett
         if model.frame_by_frame:  # A mean over a small ViT's patches shows little of slight motion.
             small_data.prefer_resnet(model)
         small_data.choose_encoder(training, model, facts)
-        if model.frame_by_frame and not facts.has_gpu and facts.budget.fixed_images and not self.is_set("num_images"):
+        may_store = model.frame_by_frame and not facts.has_gpu and facts.budget.fixed_images
+        if self.num_images or (may_store and not self.is_set("num_images")):
             training.fill(dataloader_num_workers=0)  # Its clips will be in this process's memory.
 
     def resolve(self, model: ModelSettings, data: DataSettings, facts: "RunFacts") -> None:
