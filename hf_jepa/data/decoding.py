@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from .arrays import channels_last, read_npy, with_markers_masked
-from .formats import HEADER_BYTES, UNKNOWN_FORMAT, UnreadableImage, format_of
+from .formats import HEADER_BYTES, UNKNOWN_FORMAT, UnreadableImage, format_of, has_video_suffix
 from .pictures import from_pillow, read_picture
 from .tiffs import read_tiff
 
@@ -49,6 +49,8 @@ def open_file(stored: bytes | str | os.PathLike) -> IO[bytes]:
 def _decode_file(file: IO[bytes], max_pixels: int, channels: int | None, least_side: int) -> np.ndarray:
     header = file.read(HEADER_BYTES)
     kind = format_of(header)
+    if kind is None and header and has_video_suffix(str(getattr(file, "name", ""))):
+        raise UnreadableImage("a video, where images are being read")
     if kind is None:
         raise UnreadableImage(UNKNOWN_FORMAT if header else "an empty file")
     if kind == "NPY":

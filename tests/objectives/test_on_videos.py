@@ -155,7 +155,12 @@ def test_captions_are_aligned_with_the_order_of_frames(parent, text_model, tmp_p
         write_video(tmp_path / f"{number}.mp4", moving_noise(number)[0] // 2 + light, rate=8)
         rows.append(f"{number}.mp4,a {('cat', 'dog')[number % 2]}")
     (table := tmp_path / "captions.csv").write_text("\n".join(rows))
-    settings = {"objective.name": "contrastive", "objective.text_model": text_model, "max_steps": 40}
+    settings = {
+        "objective.name": "contrastive",
+        "objective.text_model": text_model,
+        "max_steps": 40,
+        "learning_rate": 0.002,
+    }
     settings |= {"model.num_frames": 4, "model.init_from": parent and request.getfixturevalue(parent)}
     run = train_tiny(table, tmp_path / "run", UNNAMED | settings | {"data.holdout": 0.3})
     assert results_of(run)["map"] > 0.95 and evaluate(run, test=table)["map"] > 0.95

@@ -121,11 +121,10 @@ def _check_for_videos(source: Source) -> None:
 
 def _is_video_file(fetch: Any) -> bool:
     """Whether a row names a video, also by only its id."""
-    if not isinstance(fetch, File) or has_image_suffix(fetch.path):
-        return False
-    if is_url(fetch.path):
-        return has_video_suffix(fetch.path.partition("?")[0])
-    return has_video_suffix(str(replace(fetch, is_video=True)()))
+    name = getattr(fetch, "file", None) or ""
+    if isinstance(fetch, File) and not (is_url(name) or has_image_suffix(name)):
+        name = str(replace(fetch, is_video=True)())
+    return has_video_suffix(name.partition("?")[0] if is_url(name) else name)
 
 
 def _rows_at(location: str, source: Source) -> Parts:
