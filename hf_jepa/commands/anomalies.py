@@ -61,7 +61,7 @@ def anomalies(
 
     Without `good`, the training split of `data` is good and its test split is scored. Of labelled images, the good ones
     are those of the class `good_label`. `out` is a CSV file to write, `maps` a new folder for a heat map of each
-    image, and `json` a file for the `results`. A video's patches hold the appearance and motion at a place.
+    image, and `json` a file for the `results`. A long video gets a score for each clip that covers it.
     """
     outputs = Outputs()
     path = None if out is None else outputs.add_file(out, "--out", [".csv"])
@@ -74,6 +74,8 @@ def anomalies(
     images = AnomalyData.open(data, good, good_label, settings, outputs)
 
     encoder = saved.load_encoder(settings, device, image_size)
+    if isinstance(encoder, VideoEncoder):
+        images = images.in_clips(encoder.prepare.reader)
     scorer = _Scorer(images, encoder.prepare.reader)
     reader = scorer.read.reader
     resolution = Resolution.of(images.good, reader, CLIP_CELLS if settings.is_video else CELLS, image_size)
@@ -84,15 +86,16 @@ def anomalies(
         return DenseSubject.of_encoder(model, name, reader.settings, resolution)
 
     ours = subject_of(encoder, "encoder")
+    noun = "clips" if settings.is_video else "images"
     bank, detection, scored = scorer.bank(ours), Detection(), []
     threshold = bank.threshold()
     with outputs.writing_into(folder) if folder and PartialState().is_main_process else nullcontext() as staging:
         for item, image, distances in scorer.distances(ours, bank, images.scored, detection):
-            scored.append((item.id, image_score(distances)))
+            scored.append((item.name if item.span else item.id, image_score(distances)))
             if staging:
                 (map_path := staging / _map_name(item)).parent.mkdir(parents=True, exist_ok=True)
                 if settings.is_video:
-                    image, distances = _oddest_moment(image, distances)
+                    image = image[len(image) // 2]
                 heat_overlay(image, heat_map(distances, tuple(image.shape[1:])), threshold).save(map_path)
     report_unreadable(scorer.read.unreadable)
 
@@ -104,7 +107,7 @@ def anomalies(
         "anomalies": int((scores > threshold).sum()),
     }
     results |= {"good_images": len(bank.group_of), "image_size": ours.view.side, "warnings": scorer.warnings}
-    _say_threshold(results, len(bank.held_out))
+    _say_threshold(results, len(bank.held_out), noun)
     if path:
         outputs.write_csv(
             path, ("id", "score", "is_anomaly"), ((id, f"{score:.6f}", int(score > threshold)) for id, score in scored)
@@ -114,7 +117,7 @@ def anomalies(
         pixels = ours.on_pixels() if isinstance(ours, DenseClipSubject) else DenseSubject.of_pixels(ours.view)
         baselines = {each.name: scorer.aurocs(each) for each in (untrained, pixels)}
         results |= aurocs | {"baselines": baselines}
-        _say_aurocs({"encoder": aurocs, **baselines}, detection, threshold)
+        _say_aurocs({"encoder": aurocs, **baselines}, detection, threshold, noun)
     if json_path:
         outputs.write_json(json_path, results)
     return Anomalies([id for id, _ in scored], scores, threshold, results)
@@ -191,13 +194,6 @@ def _show_the_same_scenes(good: np.ndarray, groups: np.ndarray, scored: np.ndarr
     return len(nearest) > 0 and bool(nearest.quantile(0.25) < NEARNESS * between.median())
 
 
-def _oddest_moment(frames: Tensor, distances: Tensor) -> tuple[Tensor, Tensor]:
-    """The middle frame and the distances (rows, columns) of the oddest of a video's clips."""
-    number = int(np.argmax(list(map(image_score, distances))))
-    clip = frames.chunk(len(distances))[number]
-    return clip[len(clip) // 2], distances[number]
-
-
 def _key(image: Tensor) -> bytes:
     """What copies of an image have in common."""
     return hashlib.sha256(image.numpy().tobytes()).digest()
@@ -209,20 +205,20 @@ def _map_name(item: Item) -> Path:
     return Path("/".join("__" if part == ".." else part for part in parts) + ".png")
 
 
-def _say_threshold(results: dict[str, Any], held_out: int) -> None:
+def _say_threshold(results: dict[str, Any], held_out: int, noun: str) -> None:
     share = max(FALSE_ALARMS, 1 / (held_out + 1))
-    above = f"{results['anomalies']:,} of {results['images']:,} images"
+    above = f"{results['anomalies']:,} of {results['images']:,} {noun}"
     say(f"{above} score above the threshold, {results['threshold']:.3g}.")
-    say(f"It was set on {held_out} distinct good images. About {share:.0%} of new good ones will exceed it.")
+    say(f"It was set on {held_out} distinct good {noun}. About {share:.0%} of new good ones will exceed it.")
 
 
-def _say_aurocs(by_subject: dict[str, dict[str, float]], detection: Detection, threshold: float) -> None:
+def _say_aurocs(by_subject: dict[str, dict[str, float]], detection: Detection, threshold: float, noun: str) -> None:
     headings = [name.replace("_auroc", " AUROC") for name in by_subject["encoder"]]
     rows = [[SUBJECT_TITLES[name], *(f"{score:.3f}" for score in own.values())] for name, own in by_subject.items()]
     above, are_faulty = np.array(detection.scores) > threshold, np.array(detection.are_faulty)
     faulty, good = (f"{above[where].sum():,} of {where.sum():,}" for where in (are_faulty, ~are_faulty))
     say(f"\n{markdown_table([['Features', *headings], *rows])}\n")
-    say(f"Above the threshold are {faulty} faulty and {good} good images.")
+    say(f"Above the threshold are {faulty} faulty and {good} good {noun}.")
     best = max(by_subject, key=lambda name: by_subject[name].get("image_auroc", 0))
     if best != "encoder":
         say("Warning: a baseline separates the images better. Try a larger --image_size, or another model.")

@@ -1,7 +1,7 @@
 """Finding the good images, and those to score, for `hf-jepa anomalies`."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..common.console import say
@@ -13,6 +13,7 @@ from ..data.sources.masks import with_masks_beside
 from ..data.sources.overlap import relabelled, shared_rows
 from ..data.sources.source import Source, Split
 from ..data.table import Item, SampleTable, label_name
+from ..data.video.reading import ClipReader
 from .shared import open_with_any_labels, sample_name, say_notes
 
 GOOD_LABELS = ("good", "ok", "normal")
@@ -55,6 +56,16 @@ class AnomalyData:
         if len(names) > 1 and not _good_names(names, good_label):
             say("Note: no AUROC is given, because the good class of the scored images is unknown. See --good_label.")
         return cls(good_items, scored, _good_names(names, good_label))
+
+    def in_clips(self, reader: ClipReader) -> "AnomalyData":
+        """Cut each long video into the clips that cover it, since a fault may be brief."""
+        good, scored = (
+            [clip for item in items for clip in reader.covering_clips(item)] for items in (self.good, self.scored)
+        )
+        if len(good) > MAX_GOOD_IMAGES:
+            say(f"A random {MAX_GOOD_IMAGES:,} of the {len(good):,} good clips are used.")
+        order = generator(0, Purpose.SUBSET).permutation(len(good))[:MAX_GOOD_IMAGES]
+        return replace(self, good=[good[row] for row in order], scored=scored)
 
     def is_faulty(self, item: Item) -> bool | None:
         """None if the labels do not say."""

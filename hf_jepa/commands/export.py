@@ -1,6 +1,7 @@
 """`hf-jepa export`: writes an encoder or classifier as an ONNX graph, or an image encoder as a backbone."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,7 @@ def export(
     `differences`, how far each of its outputs in ONNX Runtime is from torch's.
 
     The graph takes clips if the model was trained on videos, or if `num_frames` or `time_pooling` is given.
+    With `num_frames` 1, that of an image model takes images.
     With the `format` "backbone", `out` is a new folder for a stock backbone of transformers, whose `class` is returned.
     """
     for name, value, allowed in (("format", format, EXPORT_FORMATS), ("pooling", pooling or "auto", EXPORT_POOLINGS)):
@@ -74,6 +76,9 @@ def export(
     saved = SavedModel.find(model)
     settings, views = DataSettings(), VideoViews(num_frames=num_frames, time_pooling=time_pooling)
     saved.expect_its_data(settings)
+    wants_images = views.given() == ["num_frames"] and num_frames == 1 and not saved.takes_only_videos
+    if wants_images:
+        views = VideoViews()
     if views.given():
         settings.expect("video", saved.name)
     outputs = Outputs()
@@ -86,7 +91,7 @@ def export(
         start(None, None)
         return on_main_process(lambda: export_backbone(saved, outputs, folder, image_size))
     check_installed()
-    if CLIPS_KEY in saved.config:
+    if CLIPS_KEY in saved.config and not wants_images:
         settings.expect("video", saved.name)
     if saved.kind.is_classifier(saved.config) and (time_pooling or (settings.is_video and not saved.takes_only_videos)):
         raise UsageError(
@@ -165,19 +170,20 @@ def _notes(name: str, graph: Graph, window_seconds: float | None) -> str:
 def _choosing_frames(encoder: VideoEncoder, window_seconds: float | None) -> str:
     reader = encoder.prepare.reader
     sampler, count = reader.sampler, reader.num_frames
+    evenly = f"take frame floor((i + 0.5) * n / {count}) for each i from 0 to {count - 1}"
     if sampler.spread:
-        text = f"Take {count} frames from the middles of as many equal parts of the video."
+        text = f"Take {count} frames from the middles of as many equal parts of the clip."
+    elif window_seconds and sampler.stretches and window_seconds * (sampler.rate or math.inf) < count:
+        text = f"Of a clip's n frames, {evenly}."
     else:
-        short = f"take frame floor((i + 0.5) * n / {count}) for each i from 0 to {count - 1}"
         text = (
-            f"Take {sampler.describe()} from the middle of the video. If its n frames are too few for that, "
-            f"{short if sampler.stretches else 'start at the first and repeat the last'}. For a longer video, "
-            "`hf-jepa` averages the outputs of clips from all along it."
+            f"Take {sampler.describe()} from the middle of the clip. If its n frames are too few for that, "
+            f"{evenly if sampler.stretches else 'start at the first and repeat the last'}."
         )
     if window_seconds:
-        text += (
-            f" It was fitted to clips of about {window_seconds:g} s, so cut a long video into windows of that length."
-        )
+        text = f"Cut the video into clips of about {window_seconds:g} s, like those that it was fitted to. {text}"
+    else:
+        text += " For a longer video, average the outputs of clips from all along it."
     return f"{text} Turn each frame upright and make its pixels square. Then treat it as an image."
 
 

@@ -73,9 +73,9 @@ class FrozenModel:
         size = self.batch_size or encoder.batch_size
         return Extractor(encoder.prepare.reader, [subject], self.pooling, size, self.workers)
 
-    def say_how_videos_are_read(self) -> None:
+    def say_how_videos_are_read(self, advice: str = "For a row every so many seconds, pass --window_step.") -> None:
         if isinstance(encoder := self.encoder, VideoEncoder):
-            say(f"Of each video: {encoder.describe()}. For a row every so many seconds, pass --window_step.")
+            say(f"Of each video: {encoder.describe()}. {advice}")
 
     def in_windows(
         self, splits: dict[str, Split], step_seconds: float, seconds: float | None = None
@@ -92,6 +92,14 @@ class FrozenModel:
         if time_pooling and isinstance(self.encoder, VideoEncoder):
             self.encoder = replace(self.encoder, time_pooling=time_pooling)
         self.extractor = self.extractor_of(Subject.of(self.encoder), self.encoder)
+
+    def read_like_clips_of(self, seconds: float) -> None:
+        """From now on, read a far longer video as several clips of this length."""
+        encoder = self.encoder
+        assert isinstance(encoder, VideoEncoder)
+        reader = replace(encoder.prepare.reader, fitted_seconds=seconds)
+        self.encoder = replace(encoder, prepare=replace(encoder.prepare, reader=reader))
+        self.extractor = replace(self.extractor, reader=reader)
 
     def spec(self) -> FeatureSpec:
         return FeatureSpec.of(self.encoder, self.pooling)

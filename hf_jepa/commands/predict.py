@@ -194,6 +194,8 @@ def _fit_and_save(
     targets, layer, expected = _fit(labelled, frozen, may_choose=may_change_pooling and (is_video or not folder))
     if classifier and PartialState().is_main_process:
         classifier.write(targets, layer, " ".join(_in_words(without_local_names(expected))))
+    if is_video:
+        frozen.read_like_clips_of(seconds)
     return Head(targets, layer, expected, seconds)
 
 

@@ -103,6 +103,7 @@ def search(
 
     with ExitStack() as stack:
         if gallery is None:
+            frozen.say_how_videos_are_read("To find moments, search the file that `embed --window_step` writes.")
             stored = stack.enter_context(features_folder()) / "features.parquet"
             write_features(frozen.batches(splits or {}), stored)
             gallery = FeatureFile.find(stored)

@@ -24,8 +24,10 @@ def check_window_step(step_seconds: float | None, settings: DataSettings, clips:
         return
     if not settings.is_video:
         raise UsageError(f"window_step {FOR_VIDEOS}")
-    if clips not in (None, 1) or not 0 < step_seconds < math.inf:
-        raise UsageError("window_step needs a time above 0, and no clips.")
+    if not 0 < step_seconds < math.inf:
+        raise UsageError("window_step needs a time above 0.")
+    if clips not in (None, 1):
+        raise UsageError("window_step gives each window a row of its own. Leave clips out.")
 
 
 def in_windows(

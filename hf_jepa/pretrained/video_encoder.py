@@ -16,8 +16,8 @@ from ..data.reading import CENTRE
 from ..data.settings import DataSettings
 from ..data.table import Item
 from ..data.transforms import Normalize, clip_views, without_far_ends
-from ..data.video.reading import ClipReader, Video
-from ..hub.files import CLIPS_KEY, RUN_ID_KEY
+from ..data.video.reading import ClipReader
+from ..hub.files import CLIPS_KEY, RUN_ID_KEY, WINDOW_KEY
 from ..models.time_pooling import by_frame
 from .encoder import Encoder, Preprocessor, checked, features_of
 
@@ -26,6 +26,7 @@ TOKENS_AT_ONCE, USUAL_PATCH = 16_384, 16
 MAX_VIEWS = 256
 HARMLESS = (("clips", 1), ("crops", 1))
 MAX_COVERING_CLIPS = 8
+FAR_LONGER = 3  # than the labelled clips
 SHRUNK_SIDE = 448  # Several clips of a large video would fill the memory before they are cropped.
 
 Videos = Tensor | Sequence[Tensor]  # each (crops, clips, frames, 3, size, size); a list if their clips differ in number
@@ -47,6 +48,8 @@ class VideoViews:
             raise UsageError(f"clips x crops must be at most {MAX_VIEWS}.")
         if self.time_pooling not in (*TIME_POOLINGS, None):
             raise UsageError(f"time_pooling must be one of {', '.join(TIME_POOLINGS)}, not {self.time_pooling!r}.")
+        if self.time_pooling == "motion" and self.num_frames == 1:
+            raise UsageError("One frame has no motion. Raise num_frames.")
 
     def given(self) -> list[str]:
         """The names of the values that would make no sense for an image."""
@@ -59,6 +62,7 @@ class ViewsReader(ClipReader):
 
     clips: int | None = None  # None takes as many as cover the video, up to `MAX_COVERING_CLIPS`.
     is_for_centre_crop: bool = True
+    fitted_seconds: float | None = None  # the usual length of the clips that a classifier on it was fitted to
 
     def read(self, item: Item, where: tuple[float, float] = CENTRE) -> Tensor:
         clips = self.read_clips(item, where[0])
@@ -67,8 +71,14 @@ class ViewsReader(ClipReader):
         size = list(clips[0].shape[-2:])
         return torch.cat([clip if list(clip.shape[-2:]) == size else TF.resize(clip, size) for clip in clips])
 
-    def clip_count(self, length: int, video: Video) -> int:
-        return self.clips or min(MAX_COVERING_CLIPS, self.sampler.clips_to_cover(length, video.rate))
+    def parts(self, length: int, video_rate: float) -> list[tuple[int, int]]:
+        fitted = max(1, round((self.fitted_seconds or 0) * video_rate))
+        is_fitted_faster = self.sampler.spread or fitted < self.sampler.window(video_rate)
+        if self.fitted_seconds and is_fitted_faster and length > FAR_LONGER * fitted:  # Motion must look as it did.
+            count = min(MAX_COVERING_CLIPS, length // fitted)
+            return [((2 * number + 1) * length // (2 * count) - fitted // 2, fitted) for number in range(count)]
+        count = self.clips or min(MAX_COVERING_CLIPS, self.sampler.clips_to_cover(length, video_rate))
+        return self.sampler.segments(length, video_rate, count)
 
     def short_side(self, clips: int) -> int:
         if self.settings.shrink_to or self.clips or clips == 1:
@@ -77,6 +87,9 @@ class ViewsReader(ClipReader):
 
     def describe(self) -> str:
         sampler = self.sampler
+        if self.fitted_seconds:
+            longer = f"up to {MAX_COVERING_CLIPS} clips as long as the labelled ones"
+            return f"{sampler.frames} frames, or of a far longer one {longer}"
         if self.clips is None and not sampler.spread:
             short = ", or faster in a video that is too short for that" if self.stretches else ""
             return f"clips of {sampler.describe()}{short}; as many as cover it, up to {MAX_COVERING_CLIPS}"
@@ -232,4 +245,5 @@ def views_reader(
         settings.frame_rate = PUBLISHED_FRAME_RATE
     # A number of clips asks for the published protocol, and an export that records none was scored by it.
     stretches = config.get(CLIPS_KEY, {}).get("stretches", views.clips is None and RUN_ID_KEY not in config)
-    return ViewsReader(settings, processor.crop_size["height"], frames, stretches, views.clips, views.crops == 1)
+    reader = ViewsReader(settings, processor.crop_size["height"], frames, stretches, views.clips, views.crops == 1)
+    return reader if views.clips else replace(reader, fitted_seconds=config.get(WINDOW_KEY))

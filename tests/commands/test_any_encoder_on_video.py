@@ -231,6 +231,20 @@ def test_odd_motion_is_an_anomaly(model, fades, tmp_path, request):
     assert len(list((tmp_path / "maps").rglob("*.png"))) == 8
 
 
+def test_a_brief_event_in_a_long_video_is_an_anomaly_at_its_time(image_parent, colours, tmp_path):
+    write_video(tmp_path / "long.mp4", coloured([RED] * 32 + [BLUE] * 8 + [RED] * 200), rate=1)
+    found = anomalies(image_parent, tmp_path / "long.mp4", good=colours / "red")
+    assert len(found.ids) == 30 and found.ids[0] == "long.mp4 from 32.00 to 40.00 s"
+
+
+def test_a_classifier_reads_a_long_video_at_the_pace_of_its_labelled_clips(image_parent, fades, tmp_path):
+    """Seen once a second, its brightness falls."""
+    seconds = [(fading(True, 99) * (1 - 0.05 * second)).astype(np.uint8) for second in range(8)]
+    long = write_video(tmp_path / "long.mp4", np.concatenate(seconds), rate=8)
+    assert predict(image_parent, long, train=fades, save=tmp_path / "saved").labels == ["up"]
+    assert predict(tmp_path / "saved", long).labels == ["up"]
+
+
 def test_show_takes_a_video(image_parent, fades, tmp_path):
 
     assert run_command("show", image_parent, fades / "up/1.mp4", "--out", tmp_path / "picture.png").returncode == 0

@@ -8,8 +8,9 @@ import pytest
 import torch
 from transformers import AutoImageProcessor, AutoModel, AutoProcessor
 
-from hf_jepa import embed, evaluate
+from hf_jepa import embed, evaluate, export
 from hf_jepa.models.time_pooling import pool_time
+from hf_jepa.objectives.adapt.objective import SharedFeatures
 from hf_jepa.objectives.adapt.shared_directions import shared_directions
 from hf_jepa.recipe.yaml_file import read_recipe_file
 from tests.backbones.makers import adapting, save_convnet, starting_from
@@ -127,6 +128,21 @@ def test_a_harmed_video_model_gives_way_to_its_parent(video_parent, videos, tmp_
         video_parent, videos, num_frames=8, frame_rate=float(recipe_of(run)["data.frame_rate"]), time_pooling="motion"
     )
     np.testing.assert_allclose(embed(run, videos).features, expected.features, atol=1e-4)
+
+
+def test_the_targets_of_frames_keep_the_parents_own_vector():
+    features = 3 + torch.randn(50, 4, 8, 12, generator=torch.Generator().manual_seed(0))
+    cosines = []
+    for keeps_output in (False, True):
+        (shared := SharedFeatures([6, 6], 6, keeps_output)).fit(features)
+        cosines.append(torch.cosine_similarity(shared(features), features[..., 6:].mean(1), dim=-1).mean())
+    assert cosines[0] < 0.2 and cosines[1] > 0.6
+
+
+def test_a_frame_encoder_exports_for_clips_or_for_images(from_scratch, tmp_path):
+    for options, shape in [({}, "(batch, 8, 3, 16, 16)"), ({"num_frames": 1}, "(batch, 3, 16, 16)")]:
+        export(from_scratch, tmp_path, **options)
+        assert shape in (tmp_path / "model.onnx.md").read_text()
 
 
 def test_what_changes_in_a_clip_outweighs_what_stays_still_and_what_a_view_adds():

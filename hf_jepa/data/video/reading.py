@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -119,18 +119,19 @@ class ClipReader(ImageReader):
         return self.read_clips(item, where[0])[0]
 
     def read_clips(self, item: Item, at: float = CENTRE[0]) -> list[Tensor]:
-        """Read one clip from each of `clip_count` equal parts of the video, or of the item's span."""
+        """Read one clip from each of the `parts` of the video, or of the item's span."""
         with self.opened(item) as video:
             while True:
                 promised = video.length
                 try:
-                    parts = self._parts(video, item)
+                    parts = self._parts_of(video, item)
                     return [self._clip(video, *part, at, self.short_side(len(parts))) for part in parts]
                 except EndedEarly:
                     _warn_of_tail(item, video, promised)
 
-    def clip_count(self, length: int, video: Video) -> int:
-        return 1
+    def parts(self, length: int, video_rate: float) -> list[tuple[int, int]]:
+        """The first frame and length of each part of a video that gives a clip."""
+        return [(0, length)]
 
     def short_side(self, clips: int) -> int:
         """The size that the frames of so many clips are shrunk to as they are decoded, or 0."""
@@ -148,9 +149,10 @@ class ClipReader(ImageReader):
 
     def covering_clips(self, item: Item) -> list[Item]:
         """Split a video that is longer than a clip into as many as cover it."""
-        if (clips := self.sampler.clips_to_cover(*self.extent(item))) == 1:
-            return [item]
-        return self._cut(item, partial(self.sampler.segments, clips=clips))
+        with suppress(UnreadableImage):  # Reading it reports that.
+            if (clips := self.sampler.clips_to_cover(*self.extent(item))) > 1:
+                return self._cut(item, partial(self.sampler.segments, clips=clips))
+        return [item]
 
     def _cut(self, item: Item, parts_of: Callable[[int, float], list[tuple[int, int]]]) -> list[Item]:
         with self.opened(item) as video:
@@ -198,10 +200,9 @@ class ClipReader(ImageReader):
             stored = Frames([Fetched(frame) for frame in (stored if isinstance(stored, list | tuple) else [stored])])
         return FrameSequence(stored, self.settings)
 
-    def _parts(self, video: Video, item: Item) -> list[tuple[int, int]]:
+    def _parts_of(self, video: Video, item: Item) -> list[tuple[int, int]]:
         first, end = _frames_of(item, video)
-        clips = self.clip_count(end - first, video)
-        return [(first + start, length) for start, length in self.sampler.segments(end - first, video.rate, clips)]
+        return [(first + start, length) for start, length in self.parts(end - first, video.rate)]
 
     def _clip(self, video: Video, first: int, length: int, at: float, short_side: int) -> Tensor:
         frames = video.frames(self.sampler.indices(first, length, video.rate, at), short_side)

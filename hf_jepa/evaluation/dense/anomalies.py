@@ -32,12 +32,12 @@ class PatchBank:
         self.groups = torch.empty(0, dtype=torch.int64)  # of the patches
 
     def add(self, grid: Tensor, key: bytes, group: int) -> None:
-        """Keep the patches of `grid` (..., width). Of too many, half are random and half the most novel."""
+        """Keep the patches of `grid` (rows, columns, width). Of too many, half are random and half the most novel."""
         if key in self.group_of:
             return
         if len(self.held_out) < MAX_HELD_OUT:
             self.held_out.setdefault(group, grid)
-        patches = F.normalize(grid.flatten(0, -2), dim=1)
+        patches = F.normalize(grid.flatten(0, 1), dim=1)
         if len(patches) > self.quota:
             order = torch.from_numpy(self.random.permutation(len(patches))).to(grid.device)
             rest = order[self.quota // 2 :]

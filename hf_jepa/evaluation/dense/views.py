@@ -121,11 +121,8 @@ class DenseSubject(Subject):
         return self.encode(self.prepare(image)[None], "dense")[0].float()
 
 
-@dataclass(frozen=True, eq=False)
 class DenseClipSubject(DenseSubject):
     """A subject whose `encode` takes clips, and gives each place's features at each moment."""
-
-    num_frames: int = field(kw_only=True)
 
     @classmethod
     def of_video(cls, encoder: VideoEncoder, name: str, resolution: Resolution) -> "DenseClipSubject":
@@ -140,8 +137,8 @@ class DenseClipSubject(DenseSubject):
         view = WholeView.find(
             lambda images, pooling: encode(images[:, None], pooling)[:, 0], 3, encoder.image_size, side_for
         )
-        normalize, frames = encoder.normalize.to(device), encoder.prepare.reader.num_frames
-        return cls(name, encode, prepare=lambda clip: normalize(view(clip).to(device)), view=view, num_frames=frames)
+        normalize = encoder.normalize.to(device)
+        return cls(name, encode, prepare=lambda clip: normalize(view(clip).to(device)), view=view)
 
     def on_pixels(self) -> "DenseClipSubject":
         """The raw-pixel baseline, on the same grid."""
@@ -153,9 +150,8 @@ class DenseClipSubject(DenseSubject):
         return replace(self, name=pixels.name, encode=encode, prepare=self.view)
 
     def grid(self, image: Tensor) -> Tensor:
-        """The appearance and motion (clips, rows, columns, width) at each place in the clips of one decoded video."""
-        steps = (self.encode(self.prepare(clip)[None], "dense") for clip in image.split(self.num_frames))
-        return torch.cat([pool_time(each, "both") for each in steps])
+        """The appearance and motion (rows, columns, width) at each place in one decoded clip."""
+        return pool_time(self.encode(self.prepare(image)[None], "dense"), "both")[0]
 
 
 class WholeImages:

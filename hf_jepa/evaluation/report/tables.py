@@ -60,13 +60,16 @@ def score_rows(results: dict[str, Any]) -> list[list[str]]:
     metric, errors = metric_of(results), [probe + ERROR for probe in probes if probe + ERROR in results]
     headings = [probe if metric.name == "accuracy" else f"{probe} {metric.title}" for probe in probes]
     headings += [name.replace(ERROR, " MAE") for name in errors]
+    is_video = any("time_pooling" in method_of(own) for own in models.values())
     has_costs = bool(models) and "parameters" in results
     subjects = [(SUBJECT_TITLES["encoder"], results, results["intervals"])]
     for name, own in models.items():
         role = " (teacher)" if own.get("is_teacher") else (" (parent)" if own["is_parent"] else "")
         subjects.append((f"`{name}`{role}", own, intervals["models"][name]))
     subjects += [(title, baselines[key], intervals[key]) for key, title in SUBJECT_TITLES.items() if key in baselines]
-    rows = [["Features", *headings, *(["Parameters", "ms per image"] if has_costs else [])]]
+    rows = [
+        ["Features", *headings, *(["Parameters", f"ms per {'video' if is_video else 'image'}"] if has_costs else [])]
+    ]
     for title, own, bounds in subjects:
         scores = [metric.with_interval(own[each], bounds[each]) for each in probes]
         scores += [f"{own[name]:.4g}" for name in errors]

@@ -74,10 +74,14 @@ class SharedFeatures(nn.Module):
     mean: Tensor
     matrix: Tensor
 
-    def __init__(self, sizes: list[int], width: int) -> None:
-        """`sizes` are the widths of the parts that make up the features. The last part is the encoder's own output."""
+    def __init__(self, sizes: list[int], width: int, keeps_output: bool = False) -> None:
+        """`sizes` are the widths of the parts that make up the features. The last part is the encoder's own output.
+
+        If it `keeps_output`, that is half of each target. The map alone plays down what stays still in a clip, which
+        in much footage is what matters.
+        """
         super().__init__()
-        self.sizes = sizes
+        self.sizes, self.keeps_output = sizes, keeps_output
         self.register_buffer("mean", torch.zeros(sum(sizes)))
         self.register_buffer("matrix", torch.zeros(sum(sizes), width))
 
@@ -88,7 +92,10 @@ class SharedFeatures(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         """Turn `features` (images, views, sum of sizes) into targets (images, width)."""
         with torch.autocast(features.device.type, enabled=False):
-            return F.normalize(F.normalize((features - self.mean) @ self.matrix, dim=-1).mean(dim=1), dim=-1)
+            targets = _mean_direction((features - self.mean) @ self.matrix)
+            if self.keeps_output:
+                targets = F.normalize(targets + _mean_direction(features[..., -self.sizes[-1] :]), dim=-1)
+            return targets
 
     @torch.no_grad()
     def fit(self, features: Tensor) -> None:
@@ -141,7 +148,8 @@ class Adapt(Objective):
 
     def new_targets(self, widths: list[int]) -> SharedFeatures:
         """`widths` are those of the `parent_features`."""
-        return SharedFeatures([*widths[:-1], *([2 * self.new_bands] if self.new_bands else []), widths[-1]], widths[-1])
+        sizes = [*widths[:-1], *([2 * self.new_bands] if self.new_bands else []), widths[-1]]
+        return SharedFeatures(sizes, widths[-1], keeps_output=self.batches.model.num_frames > 1)
 
     @torch.no_grad()
     def parent_pass(self, views: Tensor, parent: Any = None) -> tuple[Tensor, Tensor]:
@@ -203,3 +211,8 @@ def learns(stage: nn.Module) -> bool:
 
 def cosine_distance(features: Tensor, targets: Tensor) -> Tensor:
     return 1 - F.cosine_similarity(features.float(), targets.float(), dim=-1)
+
+
+def _mean_direction(features: Tensor) -> Tensor:
+    """The unit vector that the views (images, views, ..., width) of each image agree on."""
+    return F.normalize(F.normalize(features, dim=-1).mean(dim=1), dim=-1)

@@ -7,10 +7,9 @@ import numpy as np
 from torch import Tensor
 from torchvision.transforms.v2 import functional as TF
 
-from ...data.formats import UnreadableImage
 from ...data.reading import ImageReader
 from ...data.rng import Draws, Purpose, generator
-from ...data.table import Item, SampleTable
+from ...data.table import SampleTable
 from ...data.transforms import without_far_ends
 from ...data.video.reading import ClipReader
 
@@ -21,15 +20,8 @@ def fixed_samples(samples: SampleTable, reader: ImageReader, seed: int, count: i
     chosen = samples.take(random.permutation(len(samples))[:count])
     if not isinstance(reader, ClipReader):
         return chosen
-    clips = [clip for item in chosen.items() for clip in _clips_of(item, reader)]
+    clips = [clip for item in chosen.items() for clip in reader.covering_clips(item)]
     return SampleTable.of(clips[row] for row in random.permutation(len(clips))[:count])
-
-
-def _clips_of(item: Item, reader: ClipReader) -> list[Item]:
-    try:
-        return reader.covering_clips(item)
-    except UnreadableImage:  # Reading it reports that.
-        return [item]
 
 
 def with_more_frames(reader: ImageReader, frames: int) -> ImageReader:
