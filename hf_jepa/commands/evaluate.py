@@ -171,12 +171,8 @@ def _score_labels_and_masks(
             )
             if stored := StoredFeatures.of(splits, extract, subjects[-1], scratch):
                 views = encoder.describe() if isinstance(encoder, VideoEncoder) else ""
-                evaluator = Probes(
-                    replace(stored, pooling="" if models else extract.pooling, views=views),
-                    chosen,
-                    True,
-                    chooses_in_time,
-                )
+                stored = replace(stored, pooling="" if models else extract.pooling, views=views)
+                evaluator = Probes(stored, chosen, chooses_in_time=chooses_in_time)
                 for warning in evaluator.warnings:
                     say(f"Warning: {warning}")
                 measured, low_shot = evaluator.measure_all(subjects, models, amounts)
