@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .facts import RunFacts
     from .method import Method
 
+TRAINED_FRAMES = 4  # of a clip, in one step of a method that `reads_frames`
 NEW_HEAD_LR_FACTOR = 20.0  # A new head's learning rate over a pretrained encoder's: the usual rate for random weights.
 
 
@@ -73,7 +74,7 @@ class ObjectiveSettings(Settings):
 
     def frames_per_sample(self, model: ModelSettings) -> int:
         """How many images' worth a step takes of a sample. The automatic batch size is that much smaller."""
-        return 1
+        return min(TRAINED_FRAMES, model.num_frames) if self.reads_frames else 1
 
     def tokens_per_sample(self, model: ModelSettings) -> int:
         """Count a sample's tokens that need gradients, to estimate memory. Twice the patches covers a predictor."""

@@ -16,11 +16,13 @@ def shared_directions(centred: Tensor) -> Tensor:
     (images, views, values), or for clips (clips, views, steps, values). What stays still in a clip, such as its
     background, is the easiest to agree on, so it counts for less, and the weights are squared to make that tell.
     """
-    total, shared = _second_moment(centred), _between_views(centred)
+    total = _second_moment(centred)
+    shared = total - _of_views(centred)
     is_video = centred.ndim == 4
     if is_video:
-        changes = _between_views(centred - centred.mean(dim=2, keepdim=True))
-        shared = changes + STILL_WEIGHT * (shared - changes)
+        changes = centred - centred.mean(dim=2, keepdim=True)
+        shared_changes = _second_moment(changes) - _of_views(changes)
+        shared = shared_changes + STILL_WEIGHT * (shared - shared_changes)
     variances, axes = torch.linalg.eigh(total)
     samples = centred[:, 0].shape[:-1].numel()
     floor = FLOOR * max(1, SAMPLES_FOR_FLOOR / samples) ** 0.5 * variances.mean()
@@ -29,12 +31,10 @@ def shared_directions(centred: Tensor) -> Tensor:
     return whitener @ (directions * shares.clamp(min=0) ** (2 if is_video else 1))
 
 
-def _between_views(features: Tensor) -> Tensor:
-    """The second moment of what the views of a sample have in common."""
+def _of_views(features: Tensor) -> Tensor:
+    """The second moment of what differs between the views of a sample."""
     views = features.shape[1]
-    return _second_moment(features) - _second_moment(features - features.mean(dim=1, keepdim=True)) * views / (
-        views - 1
-    )
+    return _second_moment(features - features.mean(dim=1, keepdim=True)) * views / (views - 1)
 
 
 def _second_moment(features: Tensor) -> Tensor:

@@ -27,8 +27,7 @@ TEACHER_FILE = "teacher.json"  # among the files that checkpoints keep
 TEACHER_SHARE = 0.4  # of `max_minutes`, for the teacher's pass over the images
 CACHE_SHARE = 0.25  # of the device's memory
 MIN_IMAGES = 64
-TRAINED_FRAMES = 4  # of a clip, in one step
-STORED_PER_FRAME = 2  # A stored clip has this many times `model.num_frames`, from which those are drawn.
+STORED_PER_FRAME = 2  # A stored clip has this many times `model.num_frames`, from which a step draws a few.
 SHORT_MINUTES, SHORT_SAMPLES = 5, 50_000  # A shorter run gets a smaller student.
 SMALL_RESNET_RATE = 0.014
 COLOUR_KEYS = ("color_distortion", "gaussian_blur", "solarize")
@@ -115,9 +114,6 @@ class DistillSettings(AugmentationSettings, FixedImagesSettings, HeadSettings):
 
     def stored_frames(self, model: ModelSettings) -> int:
         return STORED_PER_FRAME * model.num_frames if model.frame_by_frame else 1
-
-    def frames_per_sample(self, model: ModelSettings) -> int:
-        return min(TRAINED_FRAMES, model.num_frames)
 
     def tokens_per_sample(self, model: ModelSettings) -> int:
         return self.frames_per_sample(model) * model.cells

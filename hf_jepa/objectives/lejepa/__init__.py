@@ -29,8 +29,7 @@ if TYPE_CHECKING:
 
 LOCAL_SHARE = 96 / 224  # of the image's side, as published
 SEEN_SHARE, MIN_SEEN_PATCHES = 1 / 3, 20
-TRAINED_FRAMES = 4  # of a clip, in one step
-STORED_PER_FRAME = 3  # A stored clip has this many times `model.num_frames`, from which those are drawn.
+STORED_PER_FRAME = 3  # A stored clip has this many times `model.num_frames`, from which a step draws a few.
 DECODING_SHARE, CACHE_SHARE = 0.25, 0.25  # of `max_minutes` and of the memory
 MIN_CLIPS = 32
 
@@ -129,9 +128,6 @@ class LeJepaSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSett
     def stored_size(self, model: ModelSettings) -> int:
         """The resolution of a stored frame, at which a crop of middling size fills the encoder's input."""
         return round(model.image_size / math.sqrt(sum(self.crop_scale) / 2))
-
-    def frames_per_sample(self, model: ModelSettings) -> int:
-        return min(TRAINED_FRAMES, model.num_frames)
 
     def kept_patches(self, model: ModelSettings) -> int:
         return max(1, round((1 - self.patch_dropout) * model.cells))
