@@ -28,6 +28,7 @@ __all__ = [
     "JepaVideoPredictor",
     "JepaVideoPredictorConfig",
     "Loss",
+    "Masks",
     "Match",
     "Objective",
     "ParameterGroup",
@@ -45,6 +46,8 @@ __all__ = [
     "generate",
     "predict",
     "search",
+    "segment",
+    "select",
     "train",
 ]
 
@@ -70,6 +73,7 @@ _MODULES = {
     "JepaVideoPredictor": "models.video_predictor",
     "JepaVideoPredictorConfig": "models.video_predictor",
     "Loss": "training.objective",
+    "Masks": "commands.segment",
     "Match": "commands.search",
     "Objective": "training.objective",
     "ParameterGroup": "training.objective",
@@ -87,6 +91,8 @@ _MODULES = {
     "generate": "commands.generate",
     "predict": "commands.predict",
     "search": "commands.search",
+    "segment": "commands.segment",
+    "select": "commands.select",
     "train": "run.train",
 }
 
@@ -98,6 +104,8 @@ if TYPE_CHECKING:
     from .commands.generate import generate
     from .commands.predict import Predictions, predict
     from .commands.search import Match, search
+    from .commands.segment import Masks, segment
+    from .commands.select import select
     from .common.errors import JepaError, UsageError
     from .data.loading import Sample
     from .data.rng import Draws

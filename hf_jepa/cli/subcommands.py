@@ -122,7 +122,7 @@ class Eval(_OnViews):
     keys = options.EVAL_FLAGS
 
     pooling: str | None = flag(None, POOLING.format("", ""), choices=VECTOR_POOLINGS)
-    train: str | None = flag("DATA", "Labelled data to fit the probes on.")
+    train: str | None = flag("DATA", "Labelled data to fit the probes on, or the file that `embed` wrote for it.")
     test: str | None = flag(
         "DATA",
         "Data to evaluate on. Default: the test or validation split of --train. Without --train, a dual encoder is "
@@ -145,6 +145,7 @@ class Eval(_OnViews):
         "model's parent joins them. Default: only the parent of an adapted model; `none` leaves that out too.",
     )
     json: str | None = flag("FILE", "Write the scores to this JSON file.")
+    out: str | None = flag("FILE", "Write each held-out prediction to this CSV file, the most doubtful label first.")
 
     def run(self, settings: dict[str, Any]) -> None:
         from ..commands.evaluate import evaluate, report_scores
@@ -155,12 +156,31 @@ class Eval(_OnViews):
 
 
 @dataclass
+class Select(_OnFeatures):
+    """Choose the images or videos that are most worth labelling."""
+
+    keys = options.SELECT_FLAGS
+
+    data: str = positional("DATA", "Images or videos to choose from, or the file that `embed` wrote for them.")
+    count: int | None = flag("N", "Number of samples to choose. Default: 30.")
+    out: str | None = flag("FILE", "CSV file to write, with id and an empty label. Default: print the first ids.")
+    train: str | None = flag("LABELLED", "The labels so far. The new samples come from what those do not cover.")
+
+    def run(self, settings: dict[str, Any]) -> None:
+        from ..commands.select import select
+
+        chosen = select(**self.arguments(settings))
+        if self.out is None:
+            _say_rows([[id] for id in chosen])
+
+
+@dataclass
 class Predict(_OnFeatures):
     """Predict a label for each image or video, with a classifier or from any encoder and a few labels."""
 
     keys = options.PREDICT_FLAGS
 
-    data: str = positional("DATA", "Images or videos to label.")
+    data: str = positional("DATA", "Images or videos to label, or the file that `embed` wrote for them.")
     pooling: str | None = flag(
         None, "As in `hf-jepa embed`. Default: auto, which is chosen by the labels in --train.", choices=VECTOR_POOLINGS
     )
@@ -194,6 +214,7 @@ class Search(_OnFeatures):
     out: str | None = flag("FILE", "CSV file to write, with query, id and similarity. Default: print the first rows.")
     like: list[str] | None = flag("FILE", "Files or folders to search for. Default: find near-duplicates.")
     text: list[str] | None = flag("TEXT", "Sentences to search for, with a dual encoder.")
+    groups: str | None = flag("FILE", "Write the near-duplicates to this CSV file as groups, with the one to keep.")
     top: int | None = flag("N", "Most matches for each query. Default: 10.")
     min_similarity: float | None = flag(
         "X", "Least cosine similarity of a match. Default: any, or 0.98 for near-duplicates."
@@ -213,8 +234,8 @@ class Anomalies(Command):
 
     keys = options.ANOMALY_FLAGS
 
-    model: str = positional("MODEL", ANY_MODEL)
-    data: str = positional("DATA", "Images or videos to score.")
+    model: str = positional("MODEL", f"{ANY_MODEL} Or a detector that --save wrote.")
+    data: str | None = positional("DATA", "Images or videos to score. With --save they may be left out.", nargs="?")
     out: str | None = flag("FILE", "CSV file to write, with id, score and is_anomaly. Default: print the first rows.")
     good: str | None = flag(
         "DATA", "Good images. Default: the training split of DATA, whose test split is then scored."
@@ -222,9 +243,10 @@ class Anomalies(Command):
     good_label: str | None = flag(
         "CLASS", "The class of the good images, if they have labels. Default: good, ok or normal."
     )
+    save: str | None = flag("DIR", "Save the encoder and what it knows of the good images, in this new folder.")
     maps: str | None = flag("DIR", "Write a heat map of each image to this new folder.")
     json: str | None = flag("FILE", "Write the threshold, and any AUROC, to this JSON file.")
-    image_size: int | None = flag("N", "Shorter side of the input, in pixels. Default: up to 32 patches.")
+    image_size: int | None = flag("N", "Shorter side of the input, in pixels. Default: up to about 800 patches in all.")
 
     def run(self, settings: dict[str, Any]) -> None:
         from ..commands.anomalies import anomalies
@@ -232,6 +254,28 @@ class Anomalies(Command):
         found = anomalies(**self.arguments(settings))
         if self.out is None:
             _say_rows(list(zip(found.ids, found.scores, strict=True)))
+
+
+@dataclass
+class Segment(Command):
+    """Write a mask for each image, with a saved segmenter or from any encoder and a few masks."""
+
+    keys = options.SEGMENT_FLAGS
+
+    model: str = positional("MODEL", f"{ANY_MODEL} Or a segmenter that --save wrote.")
+    data: str | None = positional("DATA", "Images to segment. With --save they may be left out.", nargs="?")
+    out: str | None = flag("DIR", "Write a PNG mask for each image to this new folder.")
+    train: str | None = flag("DATA", "Images with masks or outlines to learn from. A segmenter needs none.")
+    save: str | None = flag("DIR", "Save the encoder and the fitted model as a segmenter, in this new folder.")
+    json: str | None = flag("FILE", "Write the held-out score to this JSON file.")
+    image_size: int | None = flag("N", "Shorter side of the input, in pixels. Default: up to 24 patches.")
+
+    def run(self, settings: dict[str, Any]) -> None:
+        if self.data is not None and self.out is None:
+            raise UsageError("Give a new folder for the masks as --out.")
+        from ..commands.segment import segment
+
+        segment(**self.arguments(settings))
 
 
 @dataclass
@@ -296,7 +340,7 @@ class Generate(Command):
 
 @dataclass
 class Export(Command):
-    """Write an encoder or classifier as an ONNX graph, which runs without Python, or as a stock backbone."""
+    """Write a model as an ONNX graph, which runs without Python, or an encoder as a stock backbone."""
 
     model: str = positional("MODEL", "A run's output folder, or any vision model's folder or Hub id.")
     out: str = positional("OUT", "A file that ends in .onnx, or a folder for model.onnx or the backbone.")
@@ -353,7 +397,7 @@ class Push(Command):
         print(f"Pushed to {address}")
 
 
-COMMANDS = (Embed, Eval, Predict, Search, Anomalies, Show, Generate, Export, Convert, Push)
+COMMANDS = (Embed, Eval, Select, Predict, Search, Anomalies, Segment, Show, Generate, Export, Convert, Push)
 
 
 def check_keys(settings: dict[str, Any], allowed: tuple[str, ...]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from ..common.console import say
 from ..common.errors import UsageError, did_you_mean
 from ..common.outputs import Outputs
+from ..data.outlines import NO_OBJECTS
 from ..data.rng import Purpose, generator
 from ..data.settings import DataSettings
 from ..data.sources.masks import with_masks_beside
@@ -14,9 +15,10 @@ from ..data.sources.overlap import relabelled, shared_rows
 from ..data.sources.source import Source, Split
 from ..data.table import Item, SampleTable, label_name
 from ..data.video.reading import ClipReader
-from .shared import open_with_any_labels, sample_name, say_notes
+from .frozen_model import splits_to_embed
+from .shared import open_with_any_labels, sample_name, say_notes, whole
 
-GOOD_LABELS = ("good", "ok", "normal")
+GOOD_LABELS = ("good", "ok", "normal", NO_OBJECTS)
 MAX_GOOD_IMAGES = 2000
 NAMED_CLASSES = 8
 
@@ -33,29 +35,43 @@ class AnomalyData:
     ) -> "AnomalyData":
         if isinstance(good, str | os.PathLike):  # So a table beside the data is not reported as unused.
             settings.eval = os.fspath(good)
-        source, good_label = (
-            say_notes(open_with_any_labels(data, settings, outputs), uses_masks=True),
-            label_name(good_label),
-        )
+        if data is None:
+            known = whole(_training_split(say_notes(open_with_any_labels(good, settings, outputs))), "anomalies")
+            return cls(_good_items(known, label_name(good_label)), [], set())
+        source = say_notes(open_with_any_labels(data, settings, outputs), uses_masks=True)
         if good is None:
             advice = "Give the good images as --good."
-            known = _whole(source.split("train", advice=advice))
+            known = whole(source.split("train", advice=advice), "anomalies")
             splits = {"test": source.split(settings.split or "test", "validation", advice=advice)}
         else:
             is_same = isinstance(good, str) and isinstance(data, str) and good == data
-            known = _whole(
-                _training_split(source if is_same else say_notes(open_with_any_labels(good, settings, outputs)))
+            known = whole(
+                _training_split(source if is_same else say_notes(open_with_any_labels(good, settings, outputs))),
+                "anomalies",
             )
-            splits = {settings.split: source.split(settings.split)} if settings.split else source.splits
+            splits = splits_to_embed(source, settings)
+        good_items = _good_items(known, label_name(good_label))
+        return replace(cls._of_scored(source, splits, known, good_label), good=good_items)
+
+    @classmethod
+    def to_score(cls, data: Any, good_label: str | None, settings: DataSettings, outputs: Outputs) -> "AnomalyData":
+        """For a saved detector, which needs no good images."""
+        source = say_notes(open_with_any_labels(data, settings, outputs), uses_masks=True)
+        return cls._of_scored(source, splits_to_embed(source, settings), SampleTable.of([]), good_label)
+
+    @classmethod
+    def _of_scored(
+        cls, source: Source, splits: dict[str, Split], known: SampleTable, good_label: str | None
+    ) -> "AnomalyData":
         scored = [
             item._replace(id=sample_name({"id": item.id, "split": len(splits) > 1 and name}))
             for name, split in splits.items()
-            for item in with_masks_beside(_labelled_by(known, _whole(split)), source).items()
+            for item in with_masks_beside(_labelled_by(known, whole(split, "anomalies")), source).items()
         ]
-        good_items, names = _good_items(known, good_label), {item.label for item in scored if item.label}
+        good_label, names = label_name(good_label), {item.label for item in scored if item.label}
         if len(names) > 1 and not _good_names(names, good_label):
             say("Note: no AUROC is given, because the good class of the scored images is unknown. See --good_label.")
-        return cls(good_items, scored, _good_names(names, good_label))
+        return cls([], scored, _good_names(names, good_label))
 
     def in_clips(self, reader: ClipReader) -> "AnomalyData":
         """Cut each long video into the clips that cover it, since a fault may be brief."""
@@ -82,12 +98,6 @@ def _labelled_by(known: SampleTable, images: SampleTable) -> SampleTable:
 
 def _training_split(source: Source) -> Split:
     return source.split("train") if len(source.splits) > 1 else next(iter(source.splits.values()))
-
-
-def _whole(split: Split) -> SampleTable:
-    if not isinstance(split, SampleTable):
-        raise UsageError("Anomalies cannot be found in a stream. Download the data first.")
-    return split
 
 
 def _good_names(names: set[str], asked: str | None) -> set[str]:

@@ -22,6 +22,7 @@ from ..evaluation.comparison import Comparison, Standing
 from ..evaluation.evaluator import Results, Subject
 from ..evaluation.features.pixels import pixel_baseline, view_side
 from ..evaluation.features.stored_features import StoredFeatures
+from ..evaluation.features.stored_samples import are_stored
 from ..evaluation.probes import DEFAULT_PROBES, PROBES
 from ..evaluation.probes.evaluator import Probes
 from ..evaluation.probes.probe import Probe, probes_named
@@ -38,11 +39,12 @@ from ..pretrained.saved_model import SavedModel
 from ..pretrained.text_tower import load_tokenizer
 from ..pretrained.video_encoder import VideoEncoder, VideoViews
 from ..recipe.yaml_file import RECIPE_FILE, read_recipe_file
+from .doubtful_labels import write_doubts
 from .evaluate_masks import masked_splits, score_masks
 from .frozen_model import FrozenModel
 from .labelled_data import check_cross_validation, check_labels, first_images, open_labelled_sources, train_and_test
 from .options import EVAL_FLAGS, POOLINGS, PREDICT_FLAGS, SEGMENT
-from .shared import data_settings, features_folder, start
+from .shared import features_folder
 
 
 def evaluate(
@@ -63,6 +65,7 @@ def evaluate(
     num_workers: int | None = None,
     baselines: Sequence[Place] | Place | None = None,
     json: Place | None = None,
+    out: Place | None = None,
     **data_options: Any,
 ) -> dict[str, Any]:
     """Measure an encoder's accuracy with probes, and compare it with an untrained encoder and with raw pixels.
@@ -76,6 +79,9 @@ def evaluate(
 
     `test` defaults to the test or validation split of `train`, or if it has none and few labels, to cross-validation.
     `comparisons` has a paired test against each baseline. `shots` are like "1%", or 5 for five samples per class.
+    `out` is a CSV file for each labelled sample's held-out prediction, from the most doubtful label down. `train` and
+    `test` may be files that `embed` wrote with the same model, which are scored without baselines.
+
     A video is read as by `embed`. Unless `time_pooling` is given, the training labels choose one for each model.
 
     `baselines` are other encoders, which are scored under `baselines.models` together with the model's parent.
@@ -91,18 +97,30 @@ def evaluate(
     amounts = {str(shot): _amount(str(shot)) for shot in ([shots] if isinstance(shots, str | int) else shots)}
     outputs = Outputs()
     json_path = None if json is None else outputs.add_scores(json)
-    settings = data_settings(data_options, EVAL_FLAGS)
+    path = None if out is None else outputs.add_file(out, "--out", [".csv"])
+    views = VideoViews(clips, crops, num_frames, time_pooling)
+    frozen = FrozenModel.for_data(
+        model,
+        [train, test],
+        outputs,
+        data_options,
+        EVAL_FLAGS,
+        pooling,
+        image_size,
+        batch_size,
+        num_workers,
+        views,
+        has_text=train is None,
+    )
+    saved, settings, asked_pooling = frozen.saved, frozen.settings, None if pooling == "auto" else pooling
     if settings.changed(["holdout_seed"]) and not settings.holdout:
         raise UsageError("data.holdout_seed has no effect without data.holdout.")
-    device, workers = start(batch_size, num_workers)
-    video_views = VideoViews(clips, crops, num_frames, time_pooling)
-    saved = SavedModel.find(model)
-    saved.expect_its_data(settings)
-    asked_pooling, pooling = None if pooling == "auto" else pooling, saved.pooling(pooling)
+    if not frozen.feature_files:  # A dual encoder is probed before its projection.
+        frozen.pooling = saved.pooling(pooling)
+    if path and (train is None or list(probes) == [SEGMENT]):
+        raise UsageError("--out lists the labels that a probe doubts, so it needs labelled samples as --train.")
     if train is None and baselines:
         raise UsageError("baselines are compared by probes, so they need --train.")
-    settings.expect_captions(train is None, "a probe")
-    frozen = FrozenModel(saved, settings, pooling, image_size, batch_size, device, workers, video_views)
     if train is None:
         saved.check_aligns_text("Probes need --train. Scoring without it needs")
         if test is None or amounts or tuple(probes) != DEFAULT_PROBES:
@@ -114,7 +132,7 @@ def evaluate(
         raise UsageError("prompts are for zero-shot scores, which need no --train. Give --test alone.")
     else:
         places = [train] if test is None else [train, test]
-        results = _score_labels_and_masks(frozen, places, probes, amounts, asked_pooling, baselines, outputs)
+        results = _score_labels_and_masks(frozen, places, probes, amounts, asked_pooling, baselines, outputs, path)
     if "recommendation" in results:
         results["recommendation"]["command"] = predict_command(results, saved.name, _flags_for_predict(data_options))
     if json_path:
@@ -138,19 +156,23 @@ def _score_labels_and_masks(
     asked_pooling: str | None,
     baselines: Sequence[Place] | Place | None,
     outputs: Outputs,
+    doubts_path: Path | None,
 ) -> dict[str, Any]:
     """`places` are the training data and any test data."""
     settings, saved = frozen.settings, frozen.saved
     needs_labels = any(probe in PROBES for probe in probes)
     settings.label_column = settings.label_column if needs_labels else OFF
     sources = open_labelled_sources(places, settings, outputs, needs_labels, uses_masks=SEGMENT in probes)
-    splits, others = train_and_test(sources, settings), baselines_of(saved, baselines, settings)
+    splits = train_and_test(sources, settings)
+    if has_features := any(map(are_stored, splits)):
+        _check_features(frozen, splits, probes, baselines)
+    others = [] if has_features else baselines_of(saved, baselines, settings)
     first = first_images(splits[0])
     if tuple(probes) == DEFAULT_PROBES and len(first.class_names()) < 2 and first.has("mask"):
         probes = [SEGMENT]
     chosen = probes_named((probe for probe in probes if probe in PROBES), label_type=settings.label_type)
-    if (amounts or asked_pooling) and not chosen:
-        raise UsageError("shots and pooling are for the probes on labels, and not for the segment probe.")
+    if (amounts or asked_pooling or doubts_path) and not chosen:
+        raise UsageError("shots, pooling and out are for the probes on labels, and not for the segment probe.")
     if settings.ignore_index and SEGMENT not in probes:
         raise UsageError(f"data.ignore_index is for masks. Add {SEGMENT} to --probes, or leave it out.")
     if chosen:
@@ -165,7 +187,9 @@ def _score_labels_and_masks(
     encoder, results, low_shot = frozen.encoder, Results([], {}), dict[str, Any]()
     with features_folder() as scratch:
         if chosen:
-            subjects, models = _compared(frozen, splits[0], asked_pooling, others)
+            subjects, models = [Subject.of(encoder)], list[Baseline]()
+            if not has_features:
+                subjects, models = _compared(frozen, splits[0], asked_pooling, others)
             extract = replace(
                 frozen.extractor, subjects=[*subjects, *(each for model in models for each in model.encoders)]
             )
@@ -175,8 +199,10 @@ def _score_labels_and_masks(
                 evaluator = Probes(stored, chosen, chooses_in_time=chooses_in_time)
                 for warning in evaluator.warnings:
                     say(f"Warning: {warning}")
-                measured, low_shot = evaluator.measure_all(subjects, models, amounts)
+                measured, low_shot, features = evaluator.measure_all(subjects, models, amounts)
                 results.add(evaluator, measured)
+                if doubts_path:
+                    write_doubts(outputs, doubts_path, stored, features)
     if not PartialState().is_main_process:
         return {}
     if masked:
@@ -190,6 +216,19 @@ def _score_labels_and_masks(
     if chosen and others:
         reported["recommendation"] = recommendation(reported)
     return reported
+
+
+def _check_features(
+    frozen: FrozenModel, splits: list[Split], probes: Sequence[str], baselines: Sequence[Place] | Place | None
+) -> None:
+    if not all(map(are_stored, splits)):
+        raise UsageError("Give both --train and --test as features, or neither, so that copies can be found.")
+    if baselines or not set(probes) <= set(DEFAULT_PROBES):
+        raise UsageError(
+            f"Baselines need the pictures themselves, as do probes other than {' and '.join(DEFAULT_PROBES)}."
+        )
+    frozen.check_feature_files()
+    say("Note: these are features, so no baseline is scored. To compare with any, give the pictures.")
 
 
 def _flags_for_predict(data_options: dict[str, Any]) -> list[str]:
@@ -247,7 +286,8 @@ def report_scores(results: dict[str, Any]) -> None:
         _say_probes(results)
     if SEGMENT in results:
         say(f"\n{segmentation_table(results)}")
-    _say_comparisons(results)
+    if "comparisons" in results:
+        _say_comparisons(results)
     if "recommendation" in results:
         say(f"\nTo label new images with the best model as it was scored:\n  {results['recommendation']['command']}")
         say(f"\n{results['recommendation']['text']}")

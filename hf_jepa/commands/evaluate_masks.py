@@ -27,7 +27,7 @@ def masked_splits(splits: list[Split], sources: list[Source]) -> tuple[list[Item
         if not (items := masked_rows(with_masks_beside(split, source))):
             raise UsageError(
                 f"The {role} images have no masks. Put the images in a folder `images`, and beside it a folder `masks` "
-                "with files of the same names."
+                "with files of the same names. For COCO, YOLO or VOC, give the folder with images and annotations."
             )
         if len(items) < len(split):
             say(f"Left out {len(split) - len(items):,} {role} images that have no mask.")
@@ -43,16 +43,21 @@ def masked_splits(splits: list[Split], sources: list[Source]) -> tuple[list[Item
     return found[0][:MAX_MASKS_LOOKED_AT], found[1]
 
 
-def score_masks(
-    encoder: Encoder, train: list[Item], test: list[Item], others: Sequence[Baseline], image_size: int | None
-) -> tuple[Segmentation, dict[str, Measurement]]:
+def segment_probe(encoder: Encoder, train: list[Item], test: list[Item]) -> Segmentation:
     used = MAX_FITTED_IMAGES if test else len(train)
     probe = Segmentation(train[:used], test, train[used:], encoder.prepare.reader)
     for warning in probe.warnings:
         say(f"Warning: {warning}")
+    say(f"The masks are {probe.masks.describe()}.")
+    return probe
+
+
+def score_masks(
+    encoder: Encoder, train: list[Item], test: list[Item], others: Sequence[Baseline], image_size: int | None
+) -> tuple[Segmentation, dict[str, Measurement]]:
+    probe = segment_probe(encoder, train, test)
     reader = probe.images.reader
     resolution = Resolution.of(probe.train, reader, CELLS, image_size)
-    say(f"The masks are {probe.masks.describe()}.")
     ours = DenseSubject.of_encoder(encoder, "encoder", reader.settings, resolution)
     untrained = DenseSubject.of_encoder(encoder.untrained(), "untrained", reader.settings, resolution)
     measured = {each.name: probe.measure(each) for each in (ours, untrained, DenseSubject.of_pixels(ours.view))}

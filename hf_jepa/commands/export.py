@@ -1,49 +1,33 @@
-"""`hf-jepa export`: writes an encoder or classifier as an ONNX graph, or an image encoder as a backbone."""
+"""`hf-jepa export`: writes a model as an ONNX graph, or an image encoder as a backbone."""
 
-import json
-import math
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from ..common.console import say
 from ..common.errors import JepaError, UsageError
 from ..common.outputs import Outputs, Place
 from ..common.processes import on_main_process
-from ..data.resizing import Resizing
 from ..data.settings import DataSettings
-from ..data.transforms import side_with_margin
+from ..evaluation.dense.anomalies import Detector
+from ..evaluation.dense.segmentation import Segmenter
 from ..hub.card import card_text, short_body
 from ..hub.files import CARD_FILE, CLIPS_KEY, CONFIG_FILE, MODEL_PLACEHOLDER, WINDOW_KEY
 from ..hub.lineage import Lineage
-from ..hub.usage import POOLING_WORDS, TIME_POOLING_WORDS
 from ..pretrained.export import export_processor
 from ..pretrained.feature_maps import largest_difference, write_backbone
-from ..pretrained.onnx_graph import INPUT, ClipGraph, Graph, check_installed
+from ..pretrained.onnx_graph import ClipGraph, Graph, HeadGraph, check_installed
+from ..pretrained.saved_head import SavedHead
 from ..pretrained.saved_model import SavedModel
 from ..pretrained.video_encoder import VideoEncoder, VideoViews
+from .onnx_notes import notes_on
 from .options import EXPORT_FORMATS, EXPORT_POOLINGS
 from .shared import start
 
 GRAPH_FILE = "model.onnx"
 LARGEST_ERROR = 1e-3  # as a share of an output's largest value; rounding stays far below it
 NEGLIGIBLE_ERROR = 1e-6  # for an output that is all but zero
-NOTES = """\
-# {name}
-
-## Input
-
-`{input}` is {dtype}, of shape (batch, {shape}). The batch may have any size.
-
-1. {first}
-2. {reading}
-3. {resizing}
-
-The graph normalises the values itself.
-
-## Outputs
-
-{outputs}
-"""
 BACKBONE_USAGE = """\
 name = {model}
 
@@ -61,7 +45,7 @@ def export(
     num_frames: int | None = None,
     time_pooling: str | None = None,
 ) -> dict[str, Any]:
-    """Write an encoder or classifier as an ONNX graph, with notes on its input beside it.
+    """Write an encoder, classifier, anomaly detector or segmenter as an ONNX graph, with notes on its input beside it.
 
     `out` is a file that ends in `.onnx`, or a folder for `model.onnx`. Returns the graph's `path`, and under
     `differences`, how far each of its outputs in ONNX Runtime is from torch's.
@@ -91,9 +75,17 @@ def export(
         start(None, None)
         return on_main_process(lambda: export_backbone(saved, outputs, folder, image_size))
     check_installed()
-    if CLIPS_KEY in saved.config and not wants_images:
+    if head := SavedHead.find(saved):
+        _check_head(
+            head, saved, has_options=bool(pooling not in (None, "auto") or image_size or num_frames or time_pooling)
+        )
+    elif CLIPS_KEY in saved.config and not wants_images:
         settings.expect("video", saved.name)
-    if saved.kind.is_classifier(saved.config) and (time_pooling or (settings.is_video and not saved.takes_only_videos)):
+    if (
+        not head
+        and saved.kind.is_classifier(saved.config)
+        and (time_pooling or (settings.is_video and not saved.takes_only_videos))
+    ):
         raise UsageError(
             "A classifier pools as it was fitted, and one of images takes no clips. Leave those flags out."
         )
@@ -104,12 +96,31 @@ def export(
     start(None, None)
 
     def write() -> dict[str, Any]:
+        if head:
+            return _export_graph(_head_graph(head, saved), saved, outputs, path)
         encoder, classifier = saved.load_whole(image_size, settings, views)
         if isinstance(encoder, VideoEncoder):
             return _export_graph(ClipGraph(encoder, pooling, classifier), saved, outputs, path)
         return _export_graph(Graph(encoder, pooling, classifier), saved, outputs, path)
 
     return on_main_process(write)
+
+
+def _check_head(head: SavedHead, saved: SavedModel, has_options: bool) -> None:
+    if head.spec.views:
+        raise UsageError(f"{saved.name} is a detector for videos, and only one for images can be written as ONNX.")
+    if has_options:
+        raise UsageError(
+            f"{saved.name} is exported as it was fitted. Leave out pooling, image_size and flags for clips."
+        )
+
+
+def _head_graph(head: SavedHead, saved: SavedModel) -> HeadGraph:
+    encoder, _ = saved.load_whole(head.values["image_size"], DataSettings(**head.spec.reading or {}))
+    head.check_encoder(encoder, saved.name)
+    if head.command == "segment":
+        return HeadGraph(encoder, Segmenter.restored(head.values, head.tensors), head.shape)
+    return HeadGraph(encoder, Detector.restored(head.values, head.tensors, torch.device("cpu")), head.shape)
 
 
 def _export_graph(graph: Graph, saved: SavedModel, outputs: Outputs, path: Path) -> dict[str, Any]:
@@ -120,83 +131,11 @@ def _export_graph(graph: Graph, saved: SavedModel, outputs: Outputs, path: Path)
         for name, (difference, largest) in differences.items():
             if not difference <= max(LARGEST_ERROR * largest, NEGLIGIBLE_ERROR):
                 raise JepaError(f"The graph's {name} differs from torch's by {difference:.2g}, so it was not written.")
-        (staging / notes).write_text(_notes(path.name, graph, saved.config.get(WINDOW_KEY)), encoding="utf-8")
+        (staging / notes).write_text(notes_on(path.name, graph, saved.config.get(WINDOW_KEY)), encoding="utf-8")
     say(f"Wrote {path}, and how to prepare its input in {notes}.")
     listed = ", ".join(f"{name} {difference:.1e}" for name, (difference, _) in differences.items())
     say(f"Largest difference between ONNX Runtime and torch: {listed}")
     return {"path": str(path), "differences": {name: difference for name, (difference, _) in differences.items()}}
-
-
-def _notes(name: str, graph: Graph, window_seconds: float | None) -> str:
-    prepare, size = graph.encoder.prepare, graph.encoder.image_size
-    data, resizing, side = prepare.reader.settings, prepare.resizing, prepare.resizing.side_for(size)
-    shape, first = [data.num_channels, size, size], "Turn the image upright, by its EXIF orientation."
-    if isinstance(encoder := graph.encoder, VideoEncoder):
-        shape.insert(0, encoder.prepare.reader.num_frames)
-        first, side = _choosing_frames(encoder, window_seconds), side_with_margin(size)
-        resizing = Resizing(interpolation="bilinear")
-    sides = "both sides" if resizing.squashes else "the shorter side"
-    resize = f"Resize {sides} to {side} pixels, with antialiased {resizing.interpolation} interpolation. "
-    crop = f"Keep the central {size} x {size} pixels, from row (height - {size}) // 2 and column (width - {size}) // 2."
-    words = {**POOLING_WORDS, "aligned": "the unit vector that is aligned with text"}
-    meanings = {
-        "logits": "a score for each of the labels below",
-        "embedding": words[graph.pooling],
-        "last_hidden_state": "the encoder's last features, laid out as transformers gives them",
-    }
-    if isinstance(encoder, VideoEncoder) and graph.is_classifier:
-        meanings["embedding"] = "the features from which those are computed"
-    elif isinstance(encoder, VideoEncoder) and graph.pooling != "aligned":
-        meanings["embedding"] += f", as {TIME_POOLING_WORDS[encoder.time_pooling]}"
-    outputs = [
-        f"- `{output}` (batch, {', '.join(map(str, example.shape[1:]))}): {meanings[output]}."
-        for output, example in graph.examples(1)[1].items()
-    ]
-    if graph.is_classifier:
-        labels = [label for _, label in sorted(graph.model.config.id2label.items())]
-        outputs += ["", f"    {json.dumps(labels, ensure_ascii=False)}"]  # indented, so that they stay plain text
-    return NOTES.format(
-        name=name,
-        input=INPUT,
-        dtype="float32" if data.high_precision else "uint8",
-        shape=", ".join(map(str, shape)),
-        first=first,
-        reading=_reading(data),
-        resizing=crop if data.native_crop else resize + crop,
-        outputs="\n".join(outputs),
-    )
-
-
-def _choosing_frames(encoder: VideoEncoder, window_seconds: float | None) -> str:
-    reader = encoder.prepare.reader
-    sampler, count = reader.sampler, reader.num_frames
-    evenly = f"take frame floor((i + 0.5) * n / {count}) for each i from 0 to {count - 1}"
-    if sampler.spread:
-        text = f"Take {count} frames from the middles of as many equal parts of the clip."
-    elif window_seconds and sampler.stretches and window_seconds * (sampler.rate or math.inf) < count:
-        text = f"Of a clip's n frames, {evenly}."
-    else:
-        text = (
-            f"Take {sampler.describe()} from the middle of the clip. If its n frames are too few for that, "
-            f"{evenly if sampler.stretches else 'start at the first and repeat the last'}."
-        )
-    if window_seconds:
-        text = f"Cut the video into clips of about {window_seconds:g} s, like those that it was fitted to. {text}"
-    else:
-        text += " For a longer video, average the outputs of clips from all along it."
-    return f"{text} Turn each frame upright and make its pixels square. Then treat it as an image."
-
-
-def _reading(data: DataSettings) -> str:
-    bands = f"the bands {', '.join(map(str, data.bands))}, counted from 1" if data.bands else "all bands"
-    if not data.high_precision:
-        return f"Read {bands if data.bands else 'the image as red, green and blue'}, with values from 0 to 255."
-    scale = "Divide integers of 8 or 16 bits by the largest value of their type."
-    if data.intensity_window:
-        scale = "Map {:g} to 0 and {:g} to 1, and clip to that range.".format(*data.intensity_window)
-    return (
-        f"Read {bands}. {scale} Then make 0 of all that stood for no data: NaN, the file's marker, or one like -9999."
-    )
 
 
 def export_backbone(saved: SavedModel, outputs: Outputs, folder: Path, image_size: int | None) -> dict[str, Any]:

@@ -1,29 +1,32 @@
 """A saved encoder with the options under which a command takes features from it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..common.console import say
 from ..common.errors import UsageError
-from ..common.outputs import Place
+from ..common.outputs import Outputs, Place
 from ..data.formats import UnreadableFiles
 from ..data.settings import DataSettings
 from ..data.sources.source import Source, Split
 from ..data.table import SampleTable
 from ..evaluation.evaluator import Subject
 from ..evaluation.features.extraction import Extractor, report_unreadable
-from ..evaluation.features.feature_files import Columns
+from ..evaluation.features.feature_files import Columns, files_beside
+from ..evaluation.features.gallery import FeatureFile
+from ..evaluation.features.stored_samples import are_stored
 from ..pretrained.encoder import Encoder
 from ..pretrained.feature_spec import UNPOOLED_IN_TIME, FeatureSpec
 from ..pretrained.saved_model import SavedModel
 from ..pretrained.video_encoder import VideoEncoder, VideoViews
 from .options import POOLINGS
-from .shared import start
+from .shared import data_settings, start
 from .windows import in_windows
 
 
@@ -37,6 +40,37 @@ class FrozenModel:
     device: torch.device
     workers: int
     video_views: VideoViews = field(default_factory=VideoViews)
+    feature_files: Sequence[FeatureFile] = ()  # among the command's data
+
+    @classmethod
+    def for_data(
+        cls,
+        model: Place,
+        places: Sequence[Any],
+        outputs: Outputs,
+        data_options: dict[str, Any],
+        flags: tuple[str, ...],
+        pooling: str | None,
+        image_size: int | None,
+        batch_size: int | None,
+        num_workers: int | None,
+        video_views: VideoViews,
+        has_text: bool = False,
+    ) -> "FrozenModel":
+        """Like `find`. If one of `places` is a file of features, other samples are read as its own were."""
+        places = [*places, data_options.get("root")]
+        files = [each if isinstance(each, FeatureFile) else FeatureFile.written_by_embed(each) for each in places]
+        found = list(filter(None, files))
+        outputs.check_inputs(path for file in found for path in (file.path, *files_beside(file.path)))
+        pooling = None if pooling == "auto" else pooling
+        if found and (spec := found[0].spec):
+            if image_size and spec.image_size is None and spec.pooling != "aligned":
+                raise UsageError(f"{found[0].path} was made at the model's own image_size. Leave --image_size out.")
+            pooling, image_size = pooling or spec.pooling, image_size or spec.image_size
+            data_options, video_views = read_like(spec, SavedModel.find(model), data_options, video_views)
+        settings = data_settings(data_options, flags)
+        frozen = cls.find(model, settings, pooling, image_size, batch_size, num_workers, video_views, has_text)
+        return replace(frozen, feature_files=found)
 
     @classmethod
     def find(
@@ -48,6 +82,7 @@ class FrozenModel:
         batch_size: int | None,
         num_workers: int | None,
         video_views: VideoViews | None = None,
+        has_text: bool = False,
     ) -> "FrozenModel":
         """Check the options, and tell `settings` if the data must be videos. The weights are loaded when needed."""
         if pooling not in (*POOLINGS, None):
@@ -55,7 +90,7 @@ class FrozenModel:
         device, workers = start(batch_size, num_workers)
         saved, video_views = SavedModel.find(model), video_views or VideoViews()
         saved.expect_its_data(settings)
-        settings.expect_captions(False, "a command on images or videos")
+        settings.expect_captions(has_text, "a command on images or videos")
         pooling = saved.pooling("aligned" if saved.kind.aligns_text and pooling in (None, "auto") else pooling)
         if video_views.time_pooling and pooling in UNPOOLED_IN_TIME:
             raise UsageError(f"time_pooling does not apply to the pooling `{pooling}`. Leave it out.")
@@ -74,13 +109,15 @@ class FrozenModel:
         return Extractor(encoder.prepare.reader, [subject], self.pooling, size, self.workers)
 
     def say_how_videos_are_read(self, advice: str = "For a row every so many seconds, pass --window_step.") -> None:
-        if isinstance(encoder := self.encoder, VideoEncoder):
+        if isinstance(encoder := self.encoder, VideoEncoder) and not self.feature_files:
             say(f"Of each video: {encoder.describe()}. {advice}")
 
     def in_windows(
         self, splits: dict[str, Split], step_seconds: float, seconds: float | None = None
     ) -> dict[str, Split]:
         """Unless `seconds` is given, a window lasts as long as a video model's clip, or for an image model a step."""
+        if any(map(are_stored, splits.values())):
+            raise UsageError("Features cannot be cut into windows. Give --window_step to `embed`, or give the videos.")
         encoder = self.encoder
         assert isinstance(encoder, VideoEncoder)
         seconds = seconds or (None if encoder.backbone.is_video else step_seconds)
@@ -104,6 +141,18 @@ class FrozenModel:
     def spec(self) -> FeatureSpec:
         return FeatureSpec.of(self.encoder, self.pooling)
 
+    def check_feature_files(self) -> None:
+        """Refuse features that this model, with these options, would not give. Call it once the data is open."""
+        for file in self.feature_files:
+            if file.spec is None:
+                say(f"Warning: {file.path} does not say how it was made. Give the model and flags that made it.")
+            elif not file.spec.has_model_of(now := self.spec()):
+                raise UsageError(f"{file.path} was not made by {self.saved.name}. Give the model that `embed` had.")
+            elif flags := file.spec.differing_flags(now):
+                raise UsageError(f"{file.path} was made with another {flags[0]}. Leave --{flags[0]} out.")
+            elif file.spec.reading is None and file.spec.pooling != "aligned":
+                say(f"Warning: {file.path} does not say how its pixels were read. Give the `data.*` flags of `embed`.")
+
     def batches(
         self, splits: dict[str, Split], labelled: bool = False, are_windows: bool = False
     ) -> Iterator[tuple[Columns, np.ndarray]]:
@@ -126,6 +175,17 @@ class FrozenModel:
         if nothing_yet:
             raise unreadable.error(f"None of the {self.settings.noun} can be read")
         report_unreadable(unreadable)
+
+
+def read_like(
+    spec: FeatureSpec, saved: SavedModel, data_options: dict[str, Any], views: VideoViews
+) -> tuple[dict[str, Any], VideoViews]:
+    """Add what `spec` says of reading samples to the options that were given."""
+    data_options = {**(spec.reading or {}), **data_options}
+    if spec.views or saved.takes_only_videos:
+        given: dict[str, Any] = {key: getattr(views, key) for key in views.given()}
+        return {"media": "video", **data_options}, replace(spec.video_views, **given)
+    return {"media": "image", **data_options} if spec.image_size else data_options, views
 
 
 def splits_to_embed(source: Source, settings: DataSettings) -> dict[str, Split]:

@@ -13,7 +13,9 @@ from ..data.sources.label_formats import label_counts
 from ..data.sources.overlap import named_like, overlapping_rows
 from ..data.sources.source import OTHER_HELD_OUT_WORDS, Listings, Source, Split
 from ..data.table import SampleTable
+from ..evaluation.features.gallery import FeatureFile
 from ..evaluation.features.labelled_features import MAX_CROSS_VALIDATED
+from ..evaluation.features.stored_samples import source_of_features
 from .shared import open_with_any_labels, say_notes
 
 STREAMED_LABELS_CHECKED = 256
@@ -46,13 +48,21 @@ def open_labelled_sources(
     needs_labels: bool = True,
     has_train: bool = True,
     uses_masks: bool = False,
+    known: Source | None = None,
 ) -> list[Source]:
-    """Open places or Python data sets, whose labels are all read alike, and say what is not used."""
+    """Open places or Python data sets, whose labels are all read alike, and say what is not used.
 
-    listings = Listings()
+    A table may name the samples of `known`, unless `data.root` says where they are. That may be a file of features.
+    """
+    listings, takes_features = Listings(), has_train and not uses_masks
+    if takes_features and (features := FeatureFile.written_by_embed(settings.root)):
+        known, settings.root = source_of_features(features, settings), None
+    elif settings.root:
+        known = None
 
     def open_all() -> _Sources:
-        return _Sources([open_with_any_labels(data, settings, outputs, listings) for data in places], has_train)
+        sources = [open_with_any_labels(data, settings, outputs, listings, known, takes_features) for data in places]
+        return _Sources(sources, has_train)
 
     sources = open_labelled(open_all, settings, needs_labels).sources
     if settings.group_column:

@@ -32,8 +32,11 @@ _SCORING_KEYS = ("label_type", "eval_split", "holdout", "holdout_seed", "group_c
 EVAL_FLAGS = (*READING_FLAGS, *_BAND_FLAGS, "data.ignore_index", *(f"data.{key}" for key in _SCORING_KEYS))
 SEARCH_FLAGS = tuple(flag for flag in (*READING_FLAGS, *_BAND_FLAGS) if flag != "data.label_column")
 PREDICT_FLAGS = (*READING_FLAGS, *_BAND_FLAGS, "data.label_type", "data.group_column")
+SELECT_FLAGS = (*READING_FLAGS, *_BAND_FLAGS, "data.label_type")
 ANOMALY_FLAGS = tuple(
     flag
     for flag in (*READING_FLAGS, *_BAND_FLAGS, "data.ignore_index", "data.group_column")
     if flag not in ("data.streaming", "data.shrink_to")
 )
+_NOT_FOR_MASKS = (*VIDEO_KEYS, "spans", "label_column")
+SEGMENT_FLAGS = tuple(flag for flag in ANOMALY_FLAGS if flag.removeprefix("data.") not in _NOT_FOR_MASKS)

@@ -16,7 +16,7 @@ from ..common.errors import UsageError
 from ..common.fast_linear import use_fast_linears
 from ..common.outputs import Outputs, Place
 from ..data.settings import OFF
-from ..data.sources.source import Split
+from ..data.sources.source import Source, Split
 from ..data.table import SampleTable
 from ..data.targets import Targets
 from ..evaluation.baselines import Baseline, chosen_variant
@@ -25,6 +25,7 @@ from ..evaluation.features.labelled_features import FOLDS, LabelledFeatures
 from ..evaluation.features.pixels import pixel_baseline, view_side
 from ..evaluation.features.probe_split import ProbeSplit
 from ..evaluation.features.stored_features import StoredFeatures
+from ..evaluation.features.stored_samples import are_stored
 from ..evaluation.metrics import ERROR, METRICS, interval_of, metric_of, recalls, reported
 from ..evaluation.probes import DEFAULT_PROBES
 from ..evaluation.probes.evaluator import Probes
@@ -36,16 +37,16 @@ from ..hub.privacy import without_local_names
 from ..hub.usage import POOLING_WORDS, TIME_POOLING_WORDS
 from ..models.time_pooling import by_frame
 from ..pretrained.heads import targets_of
+from ..pretrained.saved_head import SavedHead
 from ..pretrained.video_encoder import VideoEncoder, VideoViews
+from .answers import decide, label_cell
 from .frozen_model import FrozenModel, splits_to_embed
 from .labelled_data import check_labels, first_images, open_labelled_sources
 from .options import PREDICT_FLAGS
 from .saved_classifier import NewClassifier
 from .saved_video_classifier import NewVideoClassifier
-from .shared import data_settings, features_folder, open_source, sample_name
+from .shared import features_folder, open_source, sample_name
 from .windows import check_window_step, usual_seconds
-
-TAG_SEPARATOR, NO_TAGS = ";", "[]"
 
 
 @dataclass(frozen=True)
@@ -90,32 +91,41 @@ def predict(
     With `train`, a linear model is fitted to the labels there, on the features of any frozen encoder, and `save` is a
     folder in which to keep the two as a transformers classifier. Without `train`, `model` must be a classifier.
     With `window_step`, a video gets a label every so many seconds, for a window as long as the labelled clips.
+
+    `data` and `train` may be files that `embed` wrote with the same model.
     """
     if pooling == "dense":
         raise UsageError("A prediction needs one vector for each sample, so it cannot take the pooling `dense`.")
-    outputs, settings = Outputs(), data_settings(data_options, PREDICT_FLAGS)
+    outputs = Outputs()
     path = None if out is None else outputs.add_file(out, "--out", [".csv"])
     folder = None if save is None else outputs.add_folder(save, "--save")
     json_path = None if json is None else outputs.add_scores(json)
     views = VideoViews(num_frames=num_frames, time_pooling=time_pooling)
-    frozen = FrozenModel.find(model, settings, pooling, image_size, batch_size, num_workers, views)
+    frozen = FrozenModel.for_data(
+        model, [data, train], outputs, data_options, PREDICT_FLAGS, pooling, image_size, batch_size, num_workers, views
+    )
+    settings = frozen.settings
     if train is None:
         _check_classifier(frozen, save, pooling)
     elif folder and not frozen.saved.kind.can_be_parent:
         raise UsageError(f"--save needs a model that a run can start from, and {frozen.saved.name} is none.")
     unlabelled = settings.model_copy(update={"label_column": OFF})
-    splits = splits_to_embed(open_source(data, unlabelled, outputs), settings)
+    source = open_source(data, unlabelled, outputs, takes_features=True)
+    splits = splits_to_embed(source, settings)
     settings.expect(unlabelled.media, "this command")
     check_window_step(window_step, settings)
     if train is None:
         head = Head(_use_classifier(frozen), torch.clone, {}, frozen.saved.config.get(WINDOW_KEY))
     else:
-        head = _fit_and_save(train, frozen, outputs, folder, may_change_pooling=pooling in (None, "auto"))
+        labelled = _labelled_split(train, source, frozen, outputs)
+        frozen.check_feature_files()
+        head = _fit_and_save(labelled, frozen, outputs, folder, pooling in (None, "auto") and not frozen.feature_files)
     if window_step:
         splits = frozen.in_windows(splits, window_step, head.seconds)
     else:
         frozen.say_how_videos_are_read()
-    predictions = _predictions(frozen, splits, head, are_windows=bool(window_step))
+    has_windows = any(are_stored(table) and table.has("span") for table in source.tables)
+    predictions = _predictions(frozen, splits, head, are_windows=bool(window_step) or has_windows)
     if path:
         _write(outputs, path, predictions)
     if json_path:
@@ -129,7 +139,7 @@ def _predictions(frozen: FrozenModel, splits: dict[str, Split], head: Head, are_
         if are_windows:
             spans += zip(columns.pop("start"), columns.pop("end"), strict=True)
         ids += (sample_name(dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True))
-        own_labels, own_confidences = _decide(head.outputs(torch.from_numpy(features).double()), head.targets)
+        own_labels, own_confidences = decide(head.outputs(torch.from_numpy(features).double()), head.targets)
         labels += own_labels
         confidences += own_confidences
     known = np.array(confidences) if confidences else None
@@ -138,7 +148,13 @@ def _predictions(frozen: FrozenModel, splits: dict[str, Split], head: Head, are_
 
 def _check_classifier(frozen: FrozenModel, save: Place | None, pooling: str | None) -> None:
     saved = frozen.saved
+    if frozen.feature_files:
+        raise UsageError("A classifier needs the pictures themselves. With features, give labelled samples as --train.")
     if not saved.kind.is_classifier(saved.config):
+        if head := SavedHead.find(saved):
+            raise UsageError(
+                f"{saved.name} is for `hf-jepa {head.command}`. To use its encoder, give labels as --train."
+            )
         raise UsageError(f"{saved.name} is no classifier. Give labelled samples to learn from as --train.")
     if save is not None or pooling not in (None, "auto") or frozen.video_views.time_pooling:
         raise UsageError("--save, --pooling and --time_pooling are for a model that is fitted to --train.")
@@ -168,8 +184,8 @@ def _use_classifier(frozen: FrozenModel) -> Targets:
     return targets_of(classifier.config)
 
 
-def _labelled_split(train: Any, frozen: FrozenModel, outputs: Outputs) -> Split:
-    [source] = open_labelled_sources([train], frozen.settings, outputs)
+def _labelled_split(train: Any, data: Source, frozen: FrozenModel, outputs: Outputs) -> Split:
+    [source] = open_labelled_sources([train], frozen.settings, outputs, known=data)
     check_labels([split := source.split("train")], frozen.settings)
     if others := [name for name, each in source.splits.items() if each is not split]:
         say(f"Note: only the training split of {source.location} is fitted to, and not {' or '.join(others)}.")
@@ -180,9 +196,9 @@ def _labelled_split(train: Any, frozen: FrozenModel, outputs: Outputs) -> Split:
 
 
 def _fit_and_save(
-    train: Any, frozen: FrozenModel, outputs: Outputs, folder: Path | None, may_change_pooling: bool
+    labelled: Split, frozen: FrozenModel, outputs: Outputs, folder: Path | None, may_change_pooling: bool
 ) -> Head:
-    labelled, is_video = _labelled_split(train, frozen, outputs), frozen.settings.is_video
+    is_video = frozen.settings.is_video
     seconds = usual_seconds(first_images(labelled), frozen.settings) if is_video else 0.0
     classifier: NewClassifier | NewVideoClassifier | None = None
     if folder and is_video:
@@ -277,29 +293,13 @@ def _expectation(expected: dict[str, Any]) -> str:
     )
 
 
-def _decide(outputs: Tensor, targets: Targets) -> tuple[list[Any], list[float]]:
-    """Turn logits or numbers (samples, outputs) into labels and their confidences."""
-    if not outputs.isfinite().all():
-        raise UsageError("The model's outputs are not finite. Its weights are damaged, or an image has huge values.")
-    if targets.label_type == "regression":
-        return outputs.squeeze(1).tolist(), []
-    if targets.label_type == "multilabel":
-        tags = [[targets.names[number] for number in row.nonzero()[:, 0]] for row in outputs > 0]
-        return tags, outputs.abs().sigmoid().prod(dim=1).tolist()
-    confidences, numbers = outputs.softmax(dim=1).max(dim=1)
-    return [targets.names[number] for number in numbers], confidences.tolist()
-
-
 def _write(outputs: Outputs, path: Path, predictions: Predictions) -> None:
     columns: dict[str, Iterable[Any]] = {"id": predictions.ids}
     if predictions.spans is not None:
         columns["start"], columns["end"] = predictions.spans.round(3).T.tolist()
     if predictions.confidences is None:
-        numbers = map(np.atleast_1d, predictions.labels)
-        columns["prediction"] = (TAG_SEPARATOR.join(f"{each:.7g}" for each in row) for row in numbers)
+        columns["prediction"] = map(label_cell, predictions.labels)
     else:
-        columns["label"] = (
-            TAG_SEPARATOR.join(label) or NO_TAGS if isinstance(label, list) else label for label in predictions.labels
-        )
+        columns["label"] = map(label_cell, predictions.labels)
         columns["confidence"] = (f"{each:.4f}" for each in predictions.confidences)
     outputs.write_csv(path, tuple(columns), zip(*columns.values(), strict=True))

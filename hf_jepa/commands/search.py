@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,17 +19,18 @@ from ..common.settings import listed
 from ..data.formats import UnreadableFiles
 from ..data.settings import OFF, DataSettings
 from ..data.sources.source import Source
-from ..evaluation.features.feature_files import files_beside, write_features
+from ..evaluation.features.feature_files import write_features
 from ..evaluation.features.gallery import FeatureFile
 from ..evaluation.probes.knn import nearest_rows
-from ..pretrained.saved_model import SavedModel
 from ..pretrained.video_encoder import VideoViews
+from .duplicate_groups import duplicate_groups, quality
 from .embed import embed_text
 from .frozen_model import FrozenModel, splits_to_embed
 from .options import SEARCH_FLAGS
-from .shared import data_settings, features_folder, open_source, sample_name
+from .shared import features_folder, named_samples, open_source, sample_name
 
 DUPLICATE_SIMILARITY = 0.98
+ROUNDING = 1e-6  # of a similarity, which must lose no copy
 MAX_FOR_DUPLICATES, MAX_TOP = 1_000_000, 10_000
 QUERIES_AT_ONCE = 2048
 Queries = tuple[list[str | int], Tensor]  # their names and their features
@@ -51,6 +51,7 @@ def search(
     *,
     like: Any = None,
     text: str | Sequence[str] | None = None,
+    groups: Place | None = None,
     top: int = 10,
     min_similarity: float | None = None,
     pooling: str | None = None,
@@ -65,7 +66,8 @@ def search(
 
     `data` is anything that `embed` takes, or a file that it wrote with the same model. `like` is a file, a folder, an
     image or a list of them. In its place, a dual encoder takes one or more sentences as `text`. With neither, the
-    result is the pairs in `data` that reach `min_similarity`, by default 0.98.
+    result is the pairs in `data` that reach `min_similarity`, by default 0.98. `groups` is a CSV file for those as
+    groups, each with the sample to keep.
     """
     if not 1 <= top <= MAX_TOP or not -1 <= (min_similarity or 0) <= 1:
         raise UsageError(f"top must be from 1 to {MAX_TOP:,}, and min_similarity from -1 to 1.")
@@ -73,31 +75,23 @@ def search(
         raise UsageError("A search compares one vector for each sample, so it cannot take the pooling `dense`.")
     if text is not None and (like is not None or pooling not in (None, "auto", "aligned")):
         raise UsageError("A search by text takes neither --like nor a --pooling other than aligned.")
+    if groups is not None and (like is not None or text is not None):
+        raise UsageError("--groups is for near-duplicates, so it takes neither --like nor --text.")
     outputs = Outputs()
     path = None if out is None else outputs.add_file(out, "--out", [".csv"])
-    if gallery := FeatureFile.find(data):
-        outputs.check_inputs([gallery.path, *files_beside(gallery.path)])
-    pooling, views = None if pooling == "auto" else pooling, VideoViews(None, 1, num_frames, time_pooling)
-    if gallery and (spec := gallery.spec):  # A query is read as the gallery was.
-        if image_size and spec.image_size is None and spec.pooling != "aligned":
-            raise UsageError(f"{gallery.path} was made at the model's own image_size. Leave --image_size out.")
-        pooling, image_size = pooling or spec.pooling, image_size or spec.image_size
-        data_options = {**(spec.reading or {}), **data_options}
-        if spec.views or SavedModel.find(model).takes_only_videos:
-            given: dict[str, Any] = {
-                key: value for key in ("num_frames", "time_pooling") if (value := getattr(views, key))
-            }
-            views, data_options = replace(spec.video_views, **given), {"media": "video", **data_options}
-        elif spec.image_size:
-            data_options = {"media": "image", **data_options}
-    settings = data_settings(data_options, SEARCH_FLAGS)
+    groups_path = None if groups is None else outputs.add_file(groups, "--groups", [".csv"])
+    gallery, views = FeatureFile.find(data), VideoViews(None, 1, num_frames, time_pooling)
+    frozen = FrozenModel.for_data(
+        model, [gallery], outputs, data_options, SEARCH_FLAGS, pooling, image_size, batch_size, num_workers, views
+    )
+    settings = frozen.settings
     settings.label_column = OFF
-    frozen = FrozenModel.find(model, settings, pooling, image_size, batch_size, num_workers, views)
     queries = None if text is None else _embed_texts(text, frozen, gallery)
-    splits = None if gallery else splits_to_embed(open_source(data, settings, outputs), settings)
+    source = None if gallery else open_source(data, settings, outputs)
+    splits = source and splits_to_embed(source, settings)
     sources = None if like is None else _open_queries(like, settings, outputs)
     if gallery and (gallery.spec or like is not None or text is not None):
-        _check_spec(gallery, frozen)
+        frozen.check_feature_files()
     if sources:
         queries = _embed_queries(sources, frozen, gallery)
 
@@ -109,7 +103,10 @@ def search(
             gallery = FeatureFile.find(stored)
         assert gallery is not None
         if queries is None:
-            matches = _duplicates(gallery, top, DUPLICATE_SIMILARITY if min_similarity is None else min_similarity)
+            least = DUPLICATE_SIMILARITY if min_similarity is None else min_similarity
+            matches, paired = _duplicates(gallery, top, least)
+            if groups_path:
+                outputs.write_csv(groups_path, ("group", "id", "keep"), _grouped(gallery, paired, least, source))
         else:
             matches = [
                 match
@@ -176,19 +173,6 @@ def _check_width(gallery: FeatureFile | None, queries: np.ndarray, frozen: Froze
         )
 
 
-def _check_spec(gallery: FeatureFile, frozen: FrozenModel) -> None:
-    if gallery.spec is None:
-        say(
-            f"Warning: {gallery.path} does not say how it was made. The matches hold only for the same model and flags."
-        )
-    elif not gallery.spec.has_model_of(now := frozen.spec()):
-        raise UsageError(f"{gallery.path} was not made by {frozen.saved.name}. Give the model that `embed` had.")
-    elif flags := gallery.spec.differing_flags(now):
-        raise UsageError(f"{gallery.path} was made with another {flags[0]}. Leave --{flags[0]} out.")
-    elif gallery.spec.reading is None and gallery.spec.pooling != "aligned":
-        say(f"Warning: {gallery.path} does not say how its pixels were read. Give the `data.*` flags that `embed` had.")
-
-
 def _nearest(gallery: FeatureFile, ids: list[str | int], queries: Tensor, top: int) -> list[Match]:
     found = [nearest_rows(part, gallery.chunks(part.device), top) for part in queries.split(QUERIES_AT_ONCE)]
     similarities, numbers = (torch.cat(parts).tolist() for parts in zip(*found, strict=True))
@@ -200,19 +184,38 @@ def _nearest(gallery: FeatureFile, ids: list[str | int], queries: Tensor, top: i
     ]
 
 
-def _duplicates(gallery: FeatureFile, top: int, least: float) -> list[Match]:
-    """Each pair once, the most alike first. A sample is paired with at most `top` of those that come before it."""
+def _duplicates(gallery: FeatureFile, top: int, least: float) -> tuple[list[Match], dict[int, str | int]]:
+    """Each pair once, the most alike first, and the names of their rows.
+
+    A sample is paired with at most `top` of those that come before it.
+    """
     if gallery.count > MAX_FOR_DUPLICATES:
         raise UsageError(
             f"Near-duplicates are found among up to {MAX_FOR_DUPLICATES:,} samples. Give --like, or fewer."
         )
-    pairs = sorted(_pairs(gallery, top, least - 1e-6), key=lambda pair: -pair[2])  # so that rounding loses no copy
+    pairs = sorted(_pairs(gallery, top, least - ROUNDING), key=lambda pair: -pair[2])
     rows = gallery.rows(number for pair in pairs for number in pair[:2])
     say(f"{len(pairs):,} pairs among {gallery.count:,} samples have a similarity of {least:g} or more.")
-    return [
-        Match(sample_name(rows[first]), sample_name(rows[second]), min(1.0, similarity))
-        for first, second, similarity in pairs
-    ]
+    names = {number: sample_name(row) for number, row in rows.items()}
+    return [Match(names[first], names[second], min(1.0, similarity)) for first, second, similarity in pairs], names
+
+
+def _grouped(
+    gallery: FeatureFile, paired: dict[int, str | int], least: float, source: Source | None
+) -> list[tuple[int, str | int, int]]:
+    """The one to keep has the most pixels, or else the largest file, or else the shortest name."""
+    samples = named_samples(source) if source else None
+    row_of = {name: row for row, name in enumerate(samples.names())} if samples else {}
+
+    def rank(number: int) -> tuple[int, int, int, int]:
+        name, pixels, size = str(paired[number]), 0, 0
+        if source and samples and name in row_of:
+            pixels, size = quality(samples.item(row_of[name]), source.settings)
+        return -pixels, -size, len(name), number
+
+    groups = duplicate_groups(gallery, paired, least - ROUNDING, rank)
+    say(f"Of {len(groups):,} groups, {sum(map(len, groups)) - len(groups):,} samples repeat the one to keep.")
+    return [(number, paired[row], int(row == group[0])) for number, group in enumerate(groups, 1) for row in group]
 
 
 def _pairs(gallery: FeatureFile, top: int, least: float) -> Iterator[tuple[int, int, float]]:

@@ -1,7 +1,7 @@
 """What commands do before their work: checking options, starting the processes, and opening the data."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,10 @@ from ..common.scratch import remove_abandoned_folders, scratch_folder
 from ..data.settings import DataSettings
 from ..data.sources.locations import list_source
 from ..data.sources.masks import MASKS, MASKS_NOTE
-from ..data.sources.source import Listings, Source
+from ..data.sources.source import Listings, Source, Split
+from ..data.table import SampleTable
+from ..evaluation.features.gallery import FeatureFile
+from ..evaluation.features.stored_samples import source_of_features
 from ..recipe.schema import Recipe
 from ..training.devices import join_processes
 
@@ -43,20 +46,32 @@ def start(batch_size: int | None, num_workers: int | None) -> tuple[torch.device
     return state.device, automatic if num_workers is None else num_workers
 
 
-def open_source(data: Any, settings: DataSettings, outputs: Outputs) -> Source:
+def open_source(data: Any, settings: DataSettings, outputs: Outputs, takes_features: bool = False) -> Source:
     """Open a place or a Python data set, whose labels are at most copied, and say what is not used."""
-    if (source := open_with_any_labels(data, settings, outputs)).label_error:
+    if (source := open_with_any_labels(data, settings, outputs, takes_features=takes_features)).label_error:
         raise source.label_error
     return say_notes(source)
 
 
 def open_with_any_labels(
-    data: Any, settings: DataSettings, outputs: Outputs, listings: Listings | None = None
+    data: Any,
+    settings: DataSettings,
+    outputs: Outputs,
+    listings: Listings | None = None,
+    known: Source | None = None,
+    takes_features: bool = False,
 ) -> Source:
-    """Open one of a command's several sources, in silence. `data.label_column` may be meant for another."""
+    """Open one of a command's several sources, in silence. `data.label_column` may be meant for another.
+
+    A table whose files cannot be found may name the samples of `known`.
+    """
     outputs.check_inputs([data, settings.root, settings.relevance, settings.sentences])
-    listings = Listings() if listings is None else listings
-    source = settings.opened_as_either(lambda: list_source(data, settings, listings, by_path=True), "this command")
+    if features := FeatureFile.written_by_embed(data):
+        if not takes_features:
+            raise UsageError(f"{data} holds features, and this needs the pictures themselves.")
+        return source_of_features(features, settings)
+    listings, samples = Listings() if listings is None else listings, named_samples(known) if known else None
+    source = settings.opened_as_either(lambda: list_source(data, settings, listings, True, samples), "this command")
     outputs.check_files(source.files())
     if source.label_error:
         if source.label_error.has_columns:
@@ -86,3 +101,21 @@ def sample_name(row: Mapping[str, Any]) -> str | int:
     is_row_number = str(row["id"]).isdecimal() or str(row["id"]).startswith("shard ")
     name = f"{row['split']}/{row['id']}" if row.get("split") and is_row_number else row["id"]
     return f"{name} from {float(row['start']):.2f} s" if "start" in row else name
+
+
+def named_samples(source: Source, splits: Sequence[str] = ()) -> SampleTable:
+    """The samples in some `splits` of `source`, or in all that are no streams, with the ids that tables give them."""
+    tables = [SampleTable.of([])]
+    for name in splits or source.splits:
+        if isinstance(table := source.splits[name], SampleTable):
+            split = len(source.splits) > 1 and name
+            tables.append(
+                table.with_columns(id=(sample_name({"id": id, "split": split}) for id in table.columns["id"]))
+            )
+    return SampleTable.joined(tables[1:] or tables)
+
+
+def whole(split: Split, command: str) -> SampleTable:
+    if not isinstance(split, SampleTable):
+        raise UsageError(f"`{command}` cannot take a stream. Download the data first.")
+    return split

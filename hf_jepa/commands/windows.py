@@ -14,6 +14,7 @@ from ..data.sources.source import Split
 from ..data.streams import Stream
 from ..data.table import Fetched, Item, SampleTable
 from ..data.video.reading import ClipReader
+from ..evaluation.features.stored_samples import are_stored
 
 CLIPS_MEASURED = 64
 
@@ -49,6 +50,9 @@ def _windows(split: Split, reader: ClipReader, step_seconds: float, seconds: flo
 
 def usual_seconds(videos: SampleTable, settings: DataSettings) -> float:
     """The median length of some of the videos or spans, or 0 if none can be read."""
+    if are_stored(videos):
+        spans = [span[1] - span[0] for span in videos.columns["span"] if span and span[1] < math.inf]
+        return round(statistics.median_low(spans or [0.0]), 3)
     reader, lengths = ClipReader(settings), []
     for row in range(0, len(videos), 1 + len(videos) // CLIPS_MEASURED):
         with suppress(UnreadableImage):  # Encoding it reports that.

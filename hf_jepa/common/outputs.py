@@ -19,7 +19,7 @@ from .errors import JepaError, UsageError
 Place = str | os.PathLike[str]
 
 WEIGHTS_FILES = ("model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*")
-MODEL_FILES = (*WEIGHTS_FILES, "*config.json", "README.md")
+MODEL_FILES = (*WEIGHTS_FILES, "head.safetensors", "*config.json", "README.md")
 SCORE_KEYS = {"protocols", "text_protocols", "comparisons", "threshold", "chance"}  # Each command writes one of these.
 MAX_SCORES_BYTES = 2**24
 

@@ -13,6 +13,7 @@ from ..common.errors import UsageError
 from .decoding import decode, is_file, open_file
 from .formats import HEADER_BYTES, UnreadableImage, check_pixels, format_of
 from .metadata import orientation_of, upright
+from .outlines import BACKGROUND, Outlines
 from .pictures import open_picture
 from .reading import as_unreadable
 from .settings import OFF, DataSettings
@@ -32,10 +33,11 @@ FORMS = {
     "mixed": "of one object, which some store as 1 and others as 255",
     "soft": "black and white with soft edges, which are cut at 128",
     "colour": "colour images, with a class for each colour",
+    "drawn": "drawn from the objects' outlines or boxes",
 }
 
 
-Form = Literal["palette", "grey", "binary", "mixed", "soft", "colour"]
+Form = Literal["palette", "grey", "binary", "mixed", "soft", "colour", "drawn"]
 
 
 class StoredMask(NamedTuple):
@@ -81,6 +83,8 @@ class MaskFormat:
     @classmethod
     def find(cls, items: Sequence[Item], settings: DataSettings, marks_faults: bool = False) -> "MaskFormat":
         """Look at the masks of all `items`. Where they mark faults, no value is ignored unless the settings say so."""
+        if any(isinstance(item.mask, Outlines) for item in items):
+            return DrawnMasks.of(items, settings)
         shades_by_mask, indices_by_mask = list[dict[int, int]](), list[dict[int, int]]()
         pixels, in_areas = Counter[int](), Counter[int]()
         palette: set[tuple[int, int]] = set()
@@ -130,6 +134,11 @@ class MaskFormat:
     def names(self) -> list[str]:
         return ["background", "object"] if self._is_binary and not self.ignored else list(map(self._name, self.values))
 
+    @property
+    def written_values(self) -> list[int]:
+        """The value of each class in a mask that we write: its own, if all fit in a byte, and otherwise its number."""
+        return self.values if 0 <= min(self.values) <= max(self.values) <= 255 else list(range(len(self.values)))
+
     def describe(self) -> str:
         text = f"{FORMS[self.form]}; {len(self.values)} classes"
         if not self.ignored:
@@ -155,6 +164,39 @@ class MaskFormat:
             if self.form == "colour"
             else str(value)
         )
+
+
+@dataclass(frozen=True)
+class DrawnMasks(MaskFormat):
+    """Masks from annotation files. Their classes are matched by name, since each file may number them anew."""
+
+    classes: list[str]
+
+    @classmethod
+    def of(cls, items: Sequence[Item], settings: DataSettings) -> "DrawnMasks":
+        masks = [item.mask for item in items if isinstance(item.mask, Outlines)]
+        if len(masks) < len(items):
+            raise UsageError("Some masks are images, and others are in annotation files. Give all in one form.")
+        if set(settings.ignore_index) - {OFF}:
+            raise UsageError("data.ignore_index is for images of masks, and these are drawn from annotation files.")
+        classes = [BACKGROUND, *sorted({name for mask in masks for name in mask.names} - {BACKGROUND})]
+        if len(classes) > MAX_CLASSES:
+            raise UsageError(f"The objects have {len(classes):,} classes, and {MAX_CLASSES} is the limit for masks.")
+        return cls("drawn", list(range(len(classes))), [], settings.max_pixels, classes)
+
+    @property
+    def names(self) -> list[str]:
+        return self.classes
+
+    def read(self, item: Item) -> np.ndarray:
+        assert isinstance(item.mask, Outlines)
+        try:
+            with as_unreadable():
+                height, width = item.mask.shape or decode(item.fetch(), self.max_pixels).shape[:2]
+                check_pixels(height * width, self.max_pixels)
+                return item.mask.draw(height, width, self.classes)
+        except UnreadableImage as error:
+            raise UsageError(f"Cannot draw the mask of {item.name}: {error}. Mend its annotation.") from error
 
 
 def check_fit(item: Item, image_shape: Sequence[int], mask_shape: Sequence[int]) -> None:

@@ -1,14 +1,17 @@
-"""The pictures of an encoder in a run's report: its masks, its patch features and some nearest neighbours."""
+"""The pictures of an encoder in a run's report: masks, patch features, nearest neighbours and doubtful labels."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from ..data.formats import UnreadableImage
 from ..data.loading import Sample
+from ..data.reading import ImageReader
 from ..data.rng import Draws
 from ..data.table import Description, Item
 from ..training.objective import Objective
@@ -92,3 +95,18 @@ class Pictures(Evaluator):
             others = [row for row in nearest if row != query][:NEIGHBOURS]
             rows.append([self._tile(items[row]) for row in (query, *others)])
         return rows
+
+
+def doubtful_labels(
+    items: Sequence[Item], labels: np.ndarray, votes: np.ndarray, names: Sequence[str], reader: ImageReader
+) -> list[Gallery]:
+    """Show the misses whose own class got the smallest share of their neighbours' `votes` (items, classes)."""
+    predicted, shares = votes.argmax(1), votes[np.arange(len(labels)), labels] / votes.sum(axis=1).clip(min=1e-30)
+    tiles = []
+    misses = np.flatnonzero((predicted != labels) & (labels >= 0))
+    for row in misses[np.argsort(shares[misses], kind="stable")][:SHOWN_IMAGES]:
+        with suppress(UnreadableImage):
+            caption = f"{items[row].label}, or {names[predicted[row]]}?"
+            tiles.append(Tile(to_picture(reader.read_view(items[row])), caption, items[row].name))
+    explanation = "Each has its label, and then that of its neighbours. `hf-jepa eval --out FILE.csv` ranks all labels."
+    return [Gallery("Doubtful labels", explanation, [tiles])] if tiles else []

@@ -4,6 +4,7 @@ CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 PROCESSOR_FILE = "preprocessor_config.json"
 VIDEO_PROCESSOR_FILE = "video_preprocessor_config.json"
+HEAD_FILE = "head.safetensors"  # of an anomaly detector or a segmenter
 PREDICTOR_FOLDER = "predictor"
 POOLED_CODE = "modeling_pooled_ijepa.py"
 ENTRY_CODE = "modeling_jepa.py"  # written for each export; it imports the others

@@ -1,10 +1,12 @@
 """Writing an encoder or classifier as an ONNX graph, and checking that graph. Its libraries are optional."""
 
 import importlib.util
+import json
 import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +16,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..common.errors import JepaError, UsageError, first_line
+from ..data.settings import DataSettings
 from ..data.transforms import evaluation_view
 from ..models.time_pooling import by_frame
 from .encoder import Encoder, features_of, pixel_dtype
 from .video_encoder import VideoEncoder
 
-INPUT = "pixel_values"
+INPUT, METADATA_KEY = "pixel_values", "hf_jepa"
 LIBRARIES = ("onnx", "onnxruntime", "onnxscript")
 OPSET = 18
 TRACED_BATCH, CHECKED_BATCHES = 2, (1, 3)  # They differ, which shows that the batch size is free.
@@ -59,17 +62,21 @@ class Graph(nn.Module):
     def examples(self, count: int) -> tuple[Tensor, dict[str, Tensor]]:
         """Make up images, and return them as the graph takes them, with what the model and its processor give."""
         prepare, size = self.encoder.prepare, self.encoder.image_size
-        data, side = prepare.reader.settings, prepare.resizing.side_for(size)
-        noise = torch.rand(count, data.num_channels, 8, 8, generator=torch.Generator().manual_seed(count))
-        images = F.interpolate(noise, side, mode="bilinear")
-        if data.high_precision:
-            mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (data.image_mean, data.image_std))
-            images = mean + std * (4 * images - 2)
-        else:
-            images = (255 * images).to(pixel_dtype(data))
+        images = _made_up_images(count, prepare.reader.settings, (prepare.resizing.side_for(size),) * 2)
         expected = self.outputs(torch.stack(list(map(prepare, images))))
         views = torch.stack([evaluation_view(image, size, prepare.resizing) for image in images])
         return views, dict(zip(self.output_names, expected, strict=True))
+
+    def facts(self) -> dict[str, Any]:
+        """What a program must know to prepare the input and read the outputs. The graph's metadata has it as JSON."""
+        resizing = self.encoder.prepare.resizing
+        facts = {"side": resizing.side_for(self.encoder.image_size), "squashes": resizing.squashes}
+        return facts | {"interpolation": resizing.interpolation} | self._labels()
+
+    def _labels(self) -> dict[str, Any]:
+        return (
+            {"labels": [name for _, name in sorted(self.model.config.id2label.items())]} if self.is_classifier else {}
+        )
 
     def write(self, path: Path) -> None:
         """Write the graph. Weights of over 2 GB go into a second file, whose name adds `.data`."""
@@ -96,6 +103,7 @@ class Graph(nn.Module):
                 value.name = f"inner.{value.name}"
         for value, name in zip(graph.outputs, self.output_names, strict=True):
             value.name = name
+        program.model.metadata_props[METADATA_KEY] = json.dumps(self.facts())
         program.save(path)
 
     def differences(self, path: Path) -> dict[str, tuple[float, float]]:
@@ -124,6 +132,9 @@ class ClipGraph(Graph):
         super().__init__(encoder, pooling, classifier)
         self.output_names.remove("last_hidden_state")
 
+    def facts(self) -> dict[str, Any]:
+        return self._labels()
+
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         return self.outputs(by_frame(self.pixel_map, images))
 
@@ -140,6 +151,34 @@ class ClipGraph(Graph):
         noise = torch.rand(count, reader.num_frames, 3, 8, 8, generator=torch.Generator().manual_seed(count))
         clips = (255 * by_frame(lambda frames: F.interpolate(frames, reader.image_size, mode="bilinear"), noise)).byte()
         return clips, dict(zip(self.output_names, self(clips), strict=True))
+
+
+class HeadGraph(Graph):
+    """The same for a `head` on the patch features of images (batch, channels, *shape). It names its own outputs."""
+
+    def __init__(self, encoder: Encoder, head: Any, shape: tuple[int, int]) -> None:
+        super().__init__(replace(encoder, backbone=replace(encoder.backbone, is_resized=True)), "dense")
+        self.head, self.shape, self.output_names = head, shape, list(head.output_names)
+
+    def facts(self) -> dict[str, Any]:
+        return self.head.facts()
+
+    def outputs(self, pixel_values: Tensor) -> tuple[Tensor, ...]:
+        return self.head(self.encoder.backbone.features(pixel_values, "dense"))
+
+    @torch.no_grad()
+    def examples(self, count: int) -> tuple[Tensor, dict[str, Tensor]]:
+        images = _made_up_images(count, self.encoder.prepare.reader.settings, self.shape)
+        return images, dict(zip(self.output_names, self(images), strict=True))
+
+
+def _made_up_images(count: int, data: DataSettings, shape: tuple[int, int]) -> Tensor:
+    noise = torch.rand(count, data.num_channels, 8, 8, generator=torch.Generator().manual_seed(count))
+    images = F.interpolate(noise, shape, mode="bilinear")
+    if not data.high_precision:
+        return (255 * images).to(pixel_dtype(data))
+    mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (data.image_mean, data.image_std))
+    return mean + std * (4 * images - 2)
 
 
 @contextmanager

@@ -49,7 +49,7 @@ def test_a_good_image_is_never_compared_with_itself(tiles, finished_run, tmp_pat
     with pytest.raises(UsageError, match=r"several classes.*--good_label"):
         anomalies(finished_run, table, good=table)
     found = anomalies(finished_run, table, good=table, good_label="fine", maps=tmp_path / "maps")
-    assert found.scores.min() > 0.5 * found.threshold and found.results["anomalies"] == 6
+    assert found.scores.min() > 0.25 * found.threshold and found.results["anomalies"] == 6
     assert len(list((tmp_path / "maps").rglob("*.png"))) == 32
 
 
@@ -64,8 +64,9 @@ def test_the_threshold_lets_a_twentieth_of_new_good_images_through():
     grids, bank = torch.randn(1100, 3, 3, 8, generator=torch.Generator().manual_seed(0)), method.PatchBank(100)
     for number, grid in enumerate(grids[:100]):
         bank.add(grid, bytes([number]), number)
-    scores = np.array([method.image_score(bank.distances(grid)) for grid in grids[100:]])
-    assert 0.01 < (scores > bank.threshold()).mean() < 0.11
+    detector = bank.detector()
+    scores = np.array([method.image_score(detector.distances(grid)) for grid in grids[100:]])
+    assert 0.01 < (scores > detector.threshold).mean() < 0.11
 
 
 def test_a_full_bank_keeps_rare_patches(monkeypatch):

@@ -177,7 +177,7 @@ def test_tables_that_disagree_are_both_named(tmp_path):
     ids=lambda names: names[0],
 )
 def test_annotations_that_are_not_read_are_named(names, kind, tmp_path):
-    data = opened(WRITERS[kind](tmp_path / kind, FLAT | dict.fromkeys(names, b"0 0.5 0.5 0.1 0.1")))
+    data = opened(WRITERS[kind](tmp_path / kind, FLAT | dict.fromkeys(names, b"Car 0.0 0 1.5 10 20 30 40")))
     assert data.size == 8 and names[0] in notes_of(data) and "not used" in notes_of(data).lower()
 
 

@@ -11,7 +11,10 @@ INDEX_SUFFIX, SPEC_SUFFIX = ".ids.csv", ".spec.json"
 COLUMNS = {"id", "embedding", "start", "end", "label", "split", "text"}
 
 CSV_PREFIX = "embedding_"  # before the number of each column of features
-ANSWER_HEADERS = (b"id,label,confidence", b"id,prediction", b"id,score,is_anomaly", b"query,id,similarity")
+ANSWER_HEADERS = (
+    *(b"id,label,confidence", b"id,prediction", b"id,label,prediction,doubt"),
+    *(b"id,score,is_anomaly", b"query,id,similarity", b"group,id,keep"),
+)
 
 FEATURE_FILES = "files that `embed` or another command wrote"
 

@@ -23,6 +23,7 @@ from ..settings import OFF, DataSettings
 from ..table import TRAIN, Description, Item, SampleTable, label_name
 from ..video.files import is_video
 from ..video.frames import OTHER_SERIES, Frames, in_natural_order, main_series
+from .annotations import AnnotationFiles
 from .columns import Columns, captions_in, has_times
 from .feature_files import FEATURE_FILES, feature_files
 from .files import Listing
@@ -154,6 +155,9 @@ def listing_rows(files: Files, source: Source, join_lists: Callable[[dict[str, S
         samples, frames = _as_videos(samples, files, source)
 
     sidecars = beside_samples(samples.columns["id"].tolist(), [name for name in files.others if not is_metadata(name)])
+    annotations = AnnotationFiles(listing, samples, files.others, source)
+    samples = annotations.annotated(sidecars)
+    files.others = [name for name in files.others if name not in annotations.used]
     among = TablesAmongFiles(listing, samples, frames, [name for name in files.others if name not in sidecars], source)
     among.check_label_column()
     if (lists := among.as_lists()) is not None:
@@ -196,7 +200,7 @@ def unread_annotations(others: Sequence[str], sidecars: Collection[str] = ()) ->
             by_suffix.setdefault(PurePosixPath(name).suffix.lower(), []).append(name)
     notes = []
     for suffix, names in by_suffix.items():
-        reason = f"Annotations in {suffix} files are not read, but a metadata.csv can give each sample a class."
+        reason = "Of annotations, only COCO, YOLO and Pascal VOC are read. A metadata.csv can give each sample a class."
         if suffix in SPREADSHEET_SUFFIXES:
             reason = "Spreadsheets are not read. If there are labels in it, save it as CSV."
         elif suffix == ".json":

@@ -38,6 +38,7 @@ from .tables import Cues, Table, read_table
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json")
 SNIFFED_ROWS, ROWS_LOOKED_FOR = 100, 1000
+NAMESAKE_SHARE = 0.9
 NAMED_ID = re.compile(r"\w*(video|clip|youtube|image|photo|picture|file)(id|name)")
 
 
@@ -52,7 +53,7 @@ def list_rows(path: Path, source: Source) -> Parts:
     root = files_root(source.settings, path.parent)
     rows = read_list(path, _read(path), source, lambda: Listing.of_folder(root, source).names)
     source.notes += rows.notes
-    table = _located(rows.table, path, source)
+    table = located(rows.table, path, source)
     return source.note_unknown_splits([one_row_each(with_folder_classes(rows, table, source), path.name, source)])
 
 
@@ -108,7 +109,8 @@ def with_folder_classes(rows: ListRows, table: SampleTable, source: Source) -> S
     """A list that says nothing else of its files takes their classes from the folders in their paths."""
     if rows.label_column or rows.notes or source.settings.reads_captions or table.has("mask"):
         return table
-    classes = folder_classes(["" if is_url(fetch.path) else fetch.path for fetch in table.columns["fetch"]])
+    paths = [getattr(fetch, "path", "") for fetch in table.columns["fetch"]]
+    classes = folder_classes(["" if is_url(path) else path for path in paths])
     return table.with_labels(classes, are_declared=True) if len(set(classes) - {""}) > 1 else table
 
 
@@ -195,7 +197,7 @@ def _read(path: Path) -> bytes:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def _located(table: SampleTable, path: Path, source: Source) -> SampleTable:
+def located(table: SampleTable, path: Path, source: Source) -> SampleTable:
     """Find the files of a list that spells them otherwise.
 
     Other folders are searched only if no file is in place. Otherwise a missing file might be taken for a namesake.
@@ -211,11 +213,17 @@ def _located(table: SampleTable, path: Path, source: Source) -> SampleTable:
     if any(map(_exists, table.columns["fetch"][looked_for])):
         return table
 
+    in_data = _among_known_samples(table, source)
+    if in_data and not any(has_media_suffix(id, videos_too=True) for id in table.columns["id"]):
+        return in_data  # Row numbers would fit the names of some files by chance.
     listing = Listing.of_folder(root, source)
     names = [name for name in listing.names if has_media_suffix(name, settings.is_video)]
     names = sorted(set(names) - find_masks(names, root.joinpath))
     if settings.is_video and settings.frame_folders:
         names = sorted({name.rpartition("/")[0] if has_image_suffix(name) else name for name in names} - {""})
+    if in_data and not _has_namesakes(table.take(local), in_data.take(local), names, root, path):
+        source.notes.append(f"The files of {path.name} are not beside it, so they are looked up in the data.")
+        return in_data
     found = dict(zip(local, join(table.take(local), FileIndex(names), path), strict=True))
     if matched := {row: names[file] for row, file in found.items() if file is not None}:
         row, name = next(iter(matched.items()))
@@ -224,6 +232,30 @@ def _located(table: SampleTable, path: Path, source: Source) -> SampleTable:
             f"{table.columns['id'][row]}."
         )
     return with_files(table, [File(root, matched[row]) if row in matched else None for row in range(len(table))])
+
+
+def _among_known_samples(table: SampleTable, source: Source) -> SampleTable | None:
+    """Give rows the `source.known_samples` that have their ids. None unless most of the rows have one."""
+    if source.known_samples is None:
+        return None
+    known = source.known_samples.columns
+    fetchers = dict(zip(zip(map(str, known["id"]), known["span"], strict=True), known["fetch"], strict=True))
+    rows = zip(table.columns["id"], table.columns["span"], strict=True)
+    found = [fetchers.get((id, span)) or fetchers.get((id, None)) for id, span in rows]
+    return with_files(table, found) if 2 * found.count(None) < len(found) else None
+
+
+def _has_namesakes(table: SampleTable, in_data: SampleTable, names: list[str], root: Path, path: Path) -> bool:
+    """Whether other files below `root` fit the list as well as the data does. If that has files too, it raises."""
+    own = {os.path.realpath(file) for file in in_data.files() if file}
+    matches = FileIndex(names).match(table)
+    others = [[names[file] for file in files if os.path.realpath(root / names[file]) not in own] for files in matches]
+    if sum(map(bool, others)) < NAMESAKE_SHARE * len(others):
+        return False
+    for id, file, other in zip(table.columns["id"], in_data.files(), others, strict=True):
+        if file and other:
+            raise UsageError(f"{path}: {id} could be {file} or {root / other[0]}. Say whose it is with --data.root.")
+    return True
 
 
 def _exists(fetch: File) -> bool:

@@ -15,6 +15,7 @@ from ..formats import ARCHIVE_SUFFIXES, TAR_SUFFIXES, has_image_suffix, has_vide
 from ..settings import FROM_PYTHON, DataSettings
 from ..streams import Stream
 from ..table import TRAIN, SampleTable
+from .annotations import coco_rows
 from .archives import TarShard, list_archive
 from .feature_files import FEATURE_FILES, feature_files
 from .files import File, Listing, is_url
@@ -51,18 +52,25 @@ class Together(list[str]):
     """Several paths that make one source, as a shell's glob gives them."""
 
 
-def list_source(data: Any, settings: DataSettings, listings: Listings | None = None, by_path: bool = False) -> Source:
+def list_source(
+    data: Any,
+    settings: DataSettings,
+    listings: Listings | None = None,
+    by_path: bool = False,
+    known_samples: SampleTable | None = None,
+) -> Source:
     """List the rows of `data`, and divide them into splits. With `by_path`, a Python list of paths has those as ids.
 
-    A source that lacks `data.label_column` keeps its own labels, and has a `label_error`.
+    A source that lacks `data.label_column` keeps its own labels, and has a `label_error`. A list whose files are not
+    where it says may be about `known_samples`.
     """
     listings = {} if listings is None else listings
     try:
-        return _open(data, settings, listings, by_path)
+        return _open(data, settings, listings, by_path, known_samples)
     except MissingColumn as error:
         if error.setting != "label_column":
             raise
-        source = _open(data, settings.model_copy(update={"label_column": None}), listings, by_path)
+        source = _open(data, settings.model_copy(update={"label_column": None}), listings, by_path, known_samples)
         source.label_error = error
         if error.has_columns:
             source.notes.append(f"{error} That source keeps its own labels, if any.")
@@ -83,12 +91,14 @@ def training_places(settings: DataSettings) -> list[Any]:
     return list(settings.train)
 
 
-def _open(data: Any, settings: DataSettings, listings: Listings, by_path: bool) -> Source:
+def _open(
+    data: Any, settings: DataSettings, listings: Listings, by_path: bool, known_samples: SampleTable | None
+) -> Source:
     if isinstance(data, Together):
-        source = Source(f"{data[0]} and {len(data) - 1:,} more", settings, listings)
+        source = Source(f"{data[0]} and {len(data) - 1:,} more", settings, listings, known_samples=known_samples)
         parts = _rows_of_files([file for path in data for file in _files_at(Path(path), source)], source)
     elif isinstance(data, str | os.PathLike):
-        source = Source(os.fspath(data), settings, listings)
+        source = Source(os.fspath(data), settings, listings, known_samples=known_samples)
         parts = _rows_at(source.location, source)
     else:
         source = Source(f"the {type(data).__name__}", settings, listings, "a local data set")
@@ -238,6 +248,8 @@ def _rows_of_container(name: str, location: str, source: Source, is_held_out: bo
         return [Stream([TarShard(location, source.settings, is_held_out)])]
     if is_url(location):
         raise UsageError(f"Only tar shards and Parquet can be read from a URL. Download {location} first.")
+    if (annotated := coco_rows(Path(location), source)) is not None:
+        return [annotated]
     if name.lower().endswith(LIST_SUFFIXES):
         return list_rows(Path(location), source)
     files = Files.sort(source.listed(location, partial(list_archive, Path(location))), source)

@@ -139,9 +139,13 @@ def with_masks_beside(table: SampleTable, source: Source) -> SampleTable:
                 names, root.joinpath, or_grey=True
             ):
                 masks += names
-        # The folders beside this one have pictures of the same names, whose masks must not be taken for its own.
-        others = {each.name for each in (*root.glob("*/"), *folder.parent.glob("*/"))} - set(folder.parts)
-        if folder.is_dir():
+        if masks and folder.is_dir():
+            # Other folders have pictures of the same names, whose masks must not be taken for this one's.
+            inner = (
+                each for each in root.glob("*/*/") if each.parent not in beside and not each.is_relative_to(folder)
+            )
+            own = {*folder.parts, *(each.name for each in folder.glob("*/"))}
+            others = {each.name for each in (*root.glob("*/"), *inner)} - own
             masks = [mask for mask in masks if others.isdisjoint(mask.split("/")[1:-1])]
         paths = [os.path.relpath(file or folder, root) for file in table.files()] if masks else []
         paired = with_masks(table, paths, masks, Listing(root, []), source.settings)

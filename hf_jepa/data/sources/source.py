@@ -52,6 +52,7 @@ class Source:
     settings: DataSettings
     listings: Listings
     public_name: str = ""  # for the model card, so never a local path
+    known_samples: SampleTable | None = None  # of other data, which a list may name by their ids
     hub_id: str | None = None
     splits: dict[str, Split] = field(default_factory=dict)
     default_split: str = TRAIN

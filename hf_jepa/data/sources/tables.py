@@ -200,7 +200,7 @@ def _with_captions(path: Path, images: list[Any], annotations: list[Any]) -> lis
     if not all(isinstance(each, dict) for each in (*images, *annotations)):
         return images
     if any("caption" not in each for each in annotations):
-        raise UsageError(f"{path} holds boxes or outlines, which are not read. Only COCO's files of captions are.")
+        raise UsageError(f"{path} has annotations that are neither COCO's captions nor its objects.")
     captions: dict[Any, list[Any]] = {image.get("id"): [] for image in images}
     for each in annotations:
         if each.get("image_id") not in captions:

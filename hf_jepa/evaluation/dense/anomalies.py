@@ -2,19 +2,21 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.transforms.v2 import functional as TF
 
 from ...data.rng import Purpose, generator
 
-CELLS, CLIP_CELLS = 32, 16  # along the shorter side of an image, and of a video's frames
-MAX_PATCHES, PATCHES_AT_ONCE = 50_000, 4096
+CELLS, CLIP_CELLS = 28, 16  # along the side of a square image, and of a video's frames
+MAX_PATCHES, PATCHES_AT_ONCE = 25_000, 4096
 MAX_HELD_OUT = 100
-TOP_SHARE = 0.01  # An image's score is the mean of this share of its patches, the farthest.
+TOP_SHARE = 0.005  # An image's score is the mean of this share of its patches, the farthest.
+PRIOR_IMAGES = 10  # Beside the good images' own distances at each place, so many count as having even ones.
 FALSE_ALARMS = 0.05  # the share of good images that the threshold lets exceed it
 MAP_PIXELS, BLUR = 7, 2.0  # A map is drawn with so many pixels for each patch, and blurred by so many.
 BINS = 2**16  # of the pixels' scores
@@ -48,22 +50,79 @@ class PatchBank:
         self.patches = torch.cat([self.patches.to(patches), patches])
 
     def distances(self, grid: Tensor, group: int | None = None) -> Tensor:
-        """The cosine distance from each patch of `grid` (..., width) to the nearest outside `group`, from 0 to 2."""
-        queries = F.normalize(grid.flatten(0, -2), dim=1)
-        best = queries.new_full((len(queries),), -1.0)
-        others = self.patches if group is None else self.patches[self.groups != group]
-        for start in range(0, len(others), PATCHES_AT_ONCE):
-            best = best.maximum((queries @ others[start : start + PATCHES_AT_ONCE].T).amax(dim=1))
-        return (1 - best).clamp(0, 2).view(grid.shape[:-1])
+        """The `_nearest` distances to the patches outside `group`."""
+        return _nearest(grid, self.patches if group is None else self.patches[self.groups != group])
 
-    def threshold(self) -> float:
-        """The score that a new good image exceeds with a chance of at most `FALSE_ALARMS`, given 19 or more."""
-        scores = sorted(image_score(self.distances(grid, group)) for group, grid in self.held_out.items())
-        return scores[min(len(scores), math.ceil((len(scores) + 1) * (1 - FALSE_ALARMS))) - 1]
+    def detector(self) -> "Detector":
+        """Learn from the held-out images where good ones differ, and the score that few of them exceed."""
+        maps = torch.stack([self.distances(grid, group) for group, grid in self.held_out.items()])
+        total, count = maps.sum(dim=0), len(maps)
+        scores = sorted(image_score(own * _weights(total - own, count - 1)) for own in maps)
+        # A new good image exceeds this one with a chance of at most `FALSE_ALARMS`, given 19 or more.
+        threshold = scores[min(count, math.ceil((count + 1) * (1 - FALSE_ALARMS))) - 1]
+        return Detector(self, _weights(total, count), threshold, count)
+
+
+class Detector(nn.Module):
+    """Scores images by a full `PatchBank`. `weights` (rows, columns) play down the places where good images differ."""
+
+    output_names = ("score", "distances")
+
+    def __init__(self, bank: PatchBank, weights: Tensor, threshold: float, held_out: int) -> None:
+        super().__init__()
+        self.bank, self.weights, self.threshold, self.held_out = bank, weights, threshold, held_out
+
+    @classmethod
+    def restored(cls, values: dict[str, Any], tensors: dict[str, Tensor], device: torch.device) -> "Detector":
+        bank = PatchBank(1)
+        bank.patches, bank.groups = tensors["patches"].to(device), tensors["groups"]
+        bank.group_of = {bytes.fromhex(key): group for key, group in values["group_of"].items()}
+        return cls(bank, tensors["weights"].to(device), values["threshold"], values["held_out"])
+
+    def values(self) -> dict[str, Any]:
+        group_of = {key.hex(): group for key, group in self.bank.group_of.items()}
+        return {"threshold": self.threshold, "held_out": self.held_out, "group_of": group_of}
+
+    def facts(self) -> dict[str, Any]:
+        """What the user of an ONNX graph needs."""
+        return {"threshold": self.threshold}
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"patches": self.bank.patches, "groups": self.bank.groups, "weights": self.weights}
+
+    def distances(self, grid: Tensor, key: bytes = b"") -> Tensor:
+        """How odd each patch of `grid` is. An image that the bank has under `key` is not compared with its group."""
+        return self.bank.distances(grid, self.bank.group_of.get(key)) * self.weights
+
+    def forward(self, grids: Tensor) -> tuple[Tensor, Tensor]:
+        """The scores (batch,) and distances (batch, rows, columns) of new images."""
+        distances = self.distances(grids)
+        return _scores(distances), distances
+
+
+def _nearest(grid: Tensor, patches: Tensor) -> Tensor:
+    """The cosine distance from each patch of `grid` (..., width) to the nearest of the unit `patches`, from 0 to 2."""
+    queries = F.normalize(grid, dim=-1)
+    best = torch.full_like(queries[..., 0], -1.0)
+    for start in range(0, len(patches), PATCHES_AT_ONCE):
+        best = best.maximum((queries @ patches[start : start + PATCHES_AT_ONCE].T).amax(dim=-1))
+    return (1 - best).clamp(0, 2)
+
+
+def _weights(total: Tensor, images: int) -> Tensor:
+    """`total` is the sum of so many good images' distances. No weight is above 1, which would enlarge mere dust."""
+    usual = total.mean() / max(1, images)
+    at_each_place = (total + PRIOR_IMAGES * usual) / (images + PRIOR_IMAGES)
+    return (usual / at_each_place).nan_to_num(1.0).clamp(max=1)
+
+
+def _scores(distances: Tensor) -> Tensor:
+    patches = distances.flatten(1)
+    return patches.topk(max(1, round(TOP_SHARE * patches.shape[1]))).values.mean(dim=1)
 
 
 def image_score(distances: Tensor) -> float:
-    return float(distances.flatten().topk(max(1, int(TOP_SHARE * distances.numel()))).values.mean())
+    return float(_scores(distances[None]))
 
 
 def heat_map(distances: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from ...common.console import say
@@ -60,8 +59,8 @@ class RunSegmentation(Segmentation):
         if isinstance(subject.encode, Stopwatch):  # The model's speed is that on its usual input.
             subject = replace(subject, encode=subject.encode.encode)
         if self.view is None or self.pixels is None:
-            side_for = partial(self.resolution.side, self.own_size, subject.model.config)
-            self.view = WholeView.find(subject.encode, self.images.settings.num_channels, self.own_size, side_for)
+            channels, config = self.images.settings.num_channels, subject.model.config
+            self.view = self.resolution.view(subject.encode, channels, self.own_size, config)
             self.pixels = super().measure(DenseSubject.of_pixels(self.view))
         measured = super().measure(DenseSubject(subject.name, subject.encode, prepare=self.view, view=self.view))
         return measured._replace(scores=measured.scores | {f"{MIOU}_pixels": self.pixels.scores[MIOU]})

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...common.errors import UsageError
@@ -38,6 +38,42 @@ PROTOCOL = (
 )
 
 
+class Patches(NamedTuple):
+    """Some patches of one image."""
+
+    features: np.ndarray  # (patches, width)
+    shares: np.ndarray  # (patches, classes)
+    device: torch.device  # that the features came from
+
+
+class Segmenter(nn.Module):
+    """The fitted probe. In its masks, the classes with `names` have the `mask_values`."""
+
+    output_names = ("logits",)
+
+    def __init__(self, layer: nn.Linear, names: list[str], mask_values: list[int]) -> None:
+        super().__init__()
+        self.layer, self.names, self.mask_values = layer, names, mask_values
+
+    @classmethod
+    def restored(cls, values: dict[str, Any], tensors: dict[str, Tensor]) -> "Segmenter":
+        classes, width = tensors["layer.weight"].shape
+        segmenter = cls(nn.Linear(width, classes, device="meta"), values["labels"], values["mask_values"])
+        segmenter.load_state_dict(tensors, assign=True)
+        return segmenter.requires_grad_(False)
+
+    def facts(self) -> dict[str, Any]:
+        """All that it has besides its weights."""
+        return {"labels": self.names, "mask_values": self.mask_values}
+
+    def forward(self, grids: Tensor) -> tuple[Tensor]:
+        """From patch features (batch, rows, columns, width) to logits (batch, classes, rows, columns)."""
+        return (self.layer(grids).movedim(-1, 1),)
+
+    def mask(self, grid: Tensor, shape: Sequence[int]) -> np.ndarray:
+        return np.array(self.mask_values, dtype=np.uint8)[upsampled_classes(self.layer(grid), shape)]
+
+
 class Segmentation(Evaluator):
     """Fits the probe to the masks of some images, and scores it on those of others. Its subjects are dense ones."""
 
@@ -66,7 +102,19 @@ class Segmentation(Evaluator):
 
     def measure(self, subject: Subject) -> Measurement:
         assert isinstance(subject, DenseSubject)
-        probe, counts, shown = self._fit(subject), [], list[Any]()
+        return self._score(subject, _fitted(self._patches(subject, self.train)))
+
+    def measure_and_fit(self, subject: DenseSubject, learns_from_test: bool) -> tuple[Measurement, Segmenter]:
+        """Also return the probe, which after it is scored may be fitted again to all images."""
+        patches = self._patches(subject, self.train)
+        measured = self._score(subject, probe := _fitted(patches))
+        if learns_from_test:
+            probe = _fitted(patches + self._patches(subject, self.test[:MAX_FITTED_IMAGES]))
+        layer = probe.as_layer().float().to(probe.rows.device)
+        return measured, Segmenter(layer, self.masks.names, self.masks.written_values)
+
+    def _score(self, subject: DenseSubject, probe: LinearClassifier) -> Measurement:
+        counts, shown = [], list[Any]()
         for item, image, mask in self._read(self.test, f"Segmenting ({subject.name})"):
             predicted = upsampled_classes(probe(subject.grid(image)), mask.shape)
             counts.append(overlaps(predicted, mask, len(self.masks.values)))
@@ -88,26 +136,29 @@ class Segmentation(Evaluator):
         own = {"miou": scores[MIOU], "interval": interval_of(scores, MIOU, 0), "pixel_accuracy": scores[PIXEL_ACCURACY]}
         return own | {"iou": ious}
 
-    def _fit(self, subject: DenseSubject) -> LinearClassifier:
-        random, features, shares = generator(0, Purpose.SUBSET), [], []
-        for _, image, mask in self._read(self.train, f"Fitting ({subject.name})"):
+    def _patches(self, subject: DenseSubject, items: list[Item]) -> list[Patches]:
+        random, patches = generator(0, Purpose.SUBSET), []
+        for _, image, mask in self._read(items, f"Fitting ({subject.name})"):
             grid = subject.grid(image)
-            own = class_shares(mask, grid.shape[0], grid.shape[1], len(self.masks.values))
-            kept = random.permutation(np.flatnonzero(own.any(axis=1)))[: MAX_PATCHES // len(self.train)]
-            features.append(grid.flatten(0, 1).cpu().numpy()[kept])
-            shares.append(own[kept])
-        targets = np.concatenate(shares)
-        if not len(targets):
-            raise UsageError("Every pixel of the training masks is ignored.")
-        targets *= targets.mean(axis=0).clip(min=1e-4) ** -BALANCE
-        targets /= targets.sum(axis=1).mean()
-        rows = LabelledFeatures.of(np.concatenate(features), targets, grid.device)
-        return LinearClassifier(rows).fit(STRENGTH)
+            shares = class_shares(mask, grid.shape[0], grid.shape[1], len(self.masks.values))
+            kept = random.permutation(np.flatnonzero(shares.any(axis=1)))[: MAX_PATCHES // len(self.train)]
+            patches.append(Patches(grid.flatten(0, 1).cpu().numpy()[kept], shares[kept], grid.device))
+        return patches
 
     def _read(self, items: list[Item], title: str) -> Iterator[tuple[Item, Tensor, np.ndarray]]:
         for item, image in self.images(items, title):
             check_fit(item, image.shape, (mask := self.masks.read(item)).shape)
             yield item, image, mask
+
+
+def _fitted(patches: list[Patches]) -> LinearClassifier:
+    targets = np.concatenate([each.shares for each in patches])
+    if not len(targets):
+        raise UsageError("Every pixel of the training masks is ignored.")
+    targets *= targets.mean(axis=0).clip(min=1e-4) ** -BALANCE
+    targets /= targets.sum(axis=1).mean()
+    rows = LabelledFeatures.of(np.concatenate([each.features for each in patches]), targets, patches[0].device)
+    return LinearClassifier(rows).fit(STRENGTH)
 
 
 def masked_rows(images: SampleTable, most: int | None = None) -> SampleTable:

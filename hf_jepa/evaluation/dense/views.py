@@ -38,7 +38,7 @@ class WholeView:
 
     side: int  # the shorter one, in pixels
     stride: int
-    is_square: bool = False  # for a model that takes no other shape
+    shape: tuple[int, int] | None = None  # the height and width of every image, unless each keeps its proportions
 
     @classmethod
     def find(
@@ -54,15 +54,17 @@ class WholeView:
         for columns in (cells + 1, cells):
             with suppress(ValueError, RuntimeError, AssertionError):
                 if grid(cells * stride, columns * stride) == (cells, columns):
-                    return cls(cells * stride, stride, columns == cells)
-        return cls(own_size, stride, is_square=True)
+                    return cls(cells * stride, stride, (cells * stride,) * 2 if columns == cells else None)
+        return cls(own_size, stride, (own_size, own_size))
 
     def __call__(self, image: Tensor) -> Tensor:
-        sides = image.shape[-2:]
-        scale = self.side / max(min(sides), math.sqrt(sides.numel() / MAX_ASPECT))
+        return TF.resize(image, list(self.shape_for(*image.shape[-2:])), TF.InterpolationMode.BICUBIC)
+
+    def shape_for(self, height: float, width: float) -> tuple[int, int]:
+        scale = self.side / max(min(height, width), math.sqrt(height * width / MAX_ASPECT))
         longest = MAX_ASPECT**2 * self.side
-        shape = [max(1, round(min(scale * side, longest) / self.stride)) * self.stride for side in sides]
-        return TF.resize(image, [self.side] * 2 if self.is_square else shape, TF.InterpolationMode.BICUBIC)
+        rows, columns = (max(1, round(min(scale * side, longest) / self.stride)) for side in (height, width))
+        return self.shape or (rows * self.stride, columns * self.stride)
 
 
 @dataclass(frozen=True)
@@ -72,14 +74,26 @@ class Resolution:
     cells: int  # that are wanted along the shorter side
     short_side: int  # of the images
     asked: int | None = None
+    aspect: float = 1.0  # the images' usual width, to their height
+    is_fixed: bool = False  # whether all images are squeezed to that shape
 
     @classmethod
     def of(cls, items: Sequence[Item], reader: ImageReader, cells: int, asked: int | None = None) -> "Resolution":
-        sides = []
+        shapes = []
         for item in items[:: 1 + len(items) // SIZES_LOOKED_AT]:
             with suppress(UnreadableImage):
-                sides.append(min(reader.read(item).shape[-2:]))
-        return cls(cells, statistics.median_low(sides or [0]), asked)
+                shapes.append(reader.read(item).shape[-2:])
+        aspect = statistics.median_low([width / height for height, width in shapes] or [1.0])
+        return cls(cells, statistics.median_low(list(map(min, shapes)) or [0]), asked, aspect)
+
+    def fixed(self, keeps_area: bool = False) -> "Resolution":
+        """One shape for all images, as a saved head needs. If it `keeps_area`, that has the patches of a square."""
+        elongation = min(max(self.aspect, 1 / self.aspect), MAX_ASPECT) if keeps_area else 1
+        return replace(self, cells=round(self.cells / math.sqrt(elongation)), is_fixed=True)
+
+    def view(self, encode: Callable[[Tensor, str], Tensor], channels: int, own_size: int, config: Any) -> WholeView:
+        view = WholeView.find(encode, channels, own_size, partial(self.side, own_size, config))
+        return replace(view, shape=view.shape_for(1, self.aspect)) if self.is_fixed else view
 
     def side(self, own_size: int, config: Any, stride: int) -> int:
         """An adapted model keeps its parent's position table, so by `config` the two get the same resolution."""
@@ -95,11 +109,14 @@ class DenseSubject(Subject):
     view: WholeView = field(kw_only=True)
 
     @classmethod
-    def of_encoder(cls, encoder: Encoder, name: str, data: DataSettings, resolution: Resolution) -> "DenseSubject":
+    def of_encoder(
+        cls, encoder: Encoder, name: str, data: DataSettings, view: Resolution | WholeView
+    ) -> "DenseSubject":
         """`data` says how the images are read, which may not be how this encoder would read them."""
         resized = replace(encoder, backbone=replace(encoder.backbone, is_resized=True))
-        side_for = partial(resolution.side, encoder.image_size, encoder.backbone.model.config)
-        view = WholeView.find(resized, encoder.prepare.reader.settings.num_channels, encoder.image_size, side_for)
+        if isinstance(view, Resolution):
+            channels = encoder.prepare.reader.settings.num_channels
+            view = view.view(resized, channels, encoder.image_size, encoder.backbone.model.config)
         normalize = encoder.pixel_map(data, name)
         return cls(name, resized, prepare=lambda image: normalize(view(image)[None])[0], view=view)
 
@@ -125,7 +142,7 @@ class DenseClipSubject(DenseSubject):
     """A subject whose `encode` takes clips, and gives each place's features at each moment."""
 
     @classmethod
-    def of_video(cls, encoder: VideoEncoder, name: str, resolution: Resolution) -> "DenseClipSubject":
+    def of_video(cls, encoder: VideoEncoder, name: str, view: Resolution | WholeView) -> "DenseClipSubject":
         backbone = replace(encoder.backbone, is_resized=True)
         device = backbone.model.device
 
@@ -133,10 +150,11 @@ class DenseClipSubject(DenseSubject):
         def encode(clips: Tensor, pooling: str) -> Tensor:
             return checked(backbone.steps(clips.to(device), pooling), clips)
 
-        side_for = partial(resolution.side, encoder.image_size, backbone.model.config)
-        view = WholeView.find(
-            lambda images, pooling: encode(images[:, None], pooling)[:, 0], 3, encoder.image_size, side_for
-        )
+        def encode_stills(images: Tensor, pooling: str) -> Tensor:
+            return encode(images[:, None], pooling)[:, 0]
+
+        if isinstance(view, Resolution):
+            view = view.view(encode_stills, 3, encoder.image_size, backbone.model.config)
         normalize = encoder.normalize.to(device)
         return cls(name, encode, prepare=lambda clip: normalize(view(clip).to(device)), view=view)
 
@@ -165,7 +183,7 @@ class WholeImages:
 
     def __call__(self, items: list[Item], title: str) -> Iterator[tuple[Item, Tensor]]:
         """Yield the readable `items` with their pixels, and note the others."""
-        for item in progress_bar(items, desc=title, unit=f" {self.settings.noun}", disable=self.is_quiet):
+        for item in progress_bar(items, desc=title, unit=f" {self.settings.noun}", disable=self.is_quiet or not items):
             try:
                 image = self.reader.read(item)
             except UnreadableImage as error:
@@ -173,7 +191,7 @@ class WholeImages:
                 self.unreadable.check(self.count)
             else:
                 yield item, image
-        if all(item.name in self.unreadable.reasons for item in items):
+        if items and all(item.name in self.unreadable.reasons for item in items):
             raise self.unreadable.error(f"Too few of the {self.settings.noun} can be read")
 
     def thumbnails(self, items: list[Item]) -> tuple[SampleTable, np.ndarray]:

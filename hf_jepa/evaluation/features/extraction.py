@@ -22,6 +22,9 @@ from ...data.sources.source import Split
 from ...data.table import Fetched, Item, SampleTable
 from ...data.workers import hide_worker_from_datasets, load_in_workers
 from ..evaluator import Subject
+from .stored_samples import StoredVector, are_stored
+
+STORED_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,9 @@ class Extractor:
 
     def __call__(self, split: Split, unreadable: UnreadableFiles, title: str = "") -> Iterator[Extracted]:
         """Yield all batches on every process, so all must iterate to the end. With no `title`, one works alone."""
+        if are_stored(split):
+            yield from self._stored(cast(SampleTable, split), unreadable)
+            return
         state = PartialState()
         rank, processes = (state.process_index, state.num_processes) if title else (0, 1)
         size = len(split) if isinstance(split, SampleTable) else None
@@ -69,6 +75,16 @@ class Extractor:
                     unreadable.check_so_far(size, seen)
                     if extracted.items:
                         yield extracted
+
+    def _stored(self, samples: SampleTable, unreadable: UnreadableFiles) -> Iterator[Extracted]:
+        """Samples that are features already. Every subject gets those."""
+        for item in samples.items():
+            if not isinstance(item.fetch, StoredVector):
+                unreadable.reasons[item.name] = "the file of features does not have it"
+        unreadable.check(len(samples))
+        items = (item for item in samples.items() if isinstance(item.fetch, StoredVector))
+        while batch := list(itertools.islice(items, STORED_AT_ONCE)):
+            yield Extracted(batch, [np.concatenate([item.fetch() for item in batch])] * len(self.subjects))
 
     def _own_batches(self, split: Split, rank: int, processes: int) -> Iterator:
         """This process's batches, as rows of a set or items of a stream. A stream is read here, not in each worker."""

@@ -4,6 +4,7 @@ import csv
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from ...common.errors import UsageError, first_line
 from ...data.sources.feature_files import CSV_PREFIX, holds_features
 from ...pretrained.feature_spec import FeatureSpec
-from .feature_files import SPEC_KEY, index_path, spec_path
+from .feature_files import ARRAY_SUFFIXES, SPEC_KEY, index_path, spec_path
 
 VALUES_AT_ONCE = 2**21
 
@@ -47,6 +48,21 @@ class FeatureFile(ABC):
             raise
         except Exception as error:  # Each library has its own errors for a damaged file.
             raise UsageError(f"Cannot read {path} as features: {first_line(error)}") from error
+
+    @staticmethod
+    def written_by_embed(data: Any) -> "FeatureFile | None":
+        """Like `find`, but an array needs its ids beside it. Without them it may be an image."""
+        is_array = isinstance(data, str | Path) and Path(data).suffix in ARRAY_SUFFIXES
+        return None if is_array and not index_path(Path(data).expanduser()).exists() else FeatureFile.find(data)
+
+    @cached_property
+    def vectors(self) -> np.ndarray:
+        """All of them, in memory."""
+        vectors, start = np.empty((self.count, self.width), np.float32), 0
+        for chunk in self.chunks(torch.device("cpu")):
+            vectors[start : start + len(chunk)] = chunk.numpy()
+            start += len(chunk)
+        return vectors
 
     def chunks(self, device: torch.device) -> Iterator[Tensor]:
         for array in self._arrays(max(1, VALUES_AT_ONCE // self.width)):

@@ -16,6 +16,7 @@ from ...data.table import SampleTable
 from ...data.transforms import evaluation_view
 from ...models.time_pooling import pool_time
 from ..evaluator import Subject
+from .stored_samples import are_stored
 
 LARGEST_SIDE = 32
 LARGEST_CLIP_SIDE, CLIP_FRAMES = 16, 8  # Pooled over time, that is as many values as an image has.
@@ -70,6 +71,8 @@ def _small(images: Tensor) -> Tensor:
 
 def view_side(images: SampleTable, reader: ImageReader) -> int:
     """Choose the resolution of the pixel baseline: the images' median short side, up to `LARGEST_SIDE`."""
+    if are_stored(images):
+        return LARGEST_SIDE
     sides = []
     for index in range(0, len(images), max(1, len(images) // 16)):
         with suppress(UnreadableImage):

@@ -55,7 +55,10 @@ class StoredFeatures:
             subject: np.load(file.finish(), mmap_mode="r")
             for subject, file in zip(extract.subjects, files, strict=True)
         }
-        split = ProbeSplit.of(parts[0], parts[1] if parts[1:] else None, features[thumbnails], settings)
+        small = features[thumbnails]
+        if small.ndim == 2:  # Where only features are left, they must show the copies.
+            small = small[..., None, None]
+        split = ProbeSplit.of(parts[0], parts[1] if parts[1:] else None, small, settings)
         return cls(SampleTable.joined(parts, ["train", "test"][: len(parts)]), split, features, extract)
 
     def train_and_test(self, subject: Subject) -> Splits:

@@ -17,11 +17,12 @@ from ..features.labelled_features import (
     stratified_mask,
 )
 from ..features.probe_split import ProbeSplit
+from ..galleries import doubtful_labels
 from ..metrics import METRICS, Accuracy, recalls
 from ..report.page import Gallery
 from ..report.tables import confusion_matrix, scores_with_intervals
 from . import DEFAULT_PROBES
-from .knn import KnnProbe
+from .knn import knn_votes
 from .probe import Probe, probes_named
 from .verdict import decline_warnings, probe_verdict
 
@@ -129,10 +130,11 @@ class Probes(Evaluator):
 
     def measure_all(
         self, subjects: Sequence[Subject], models: Sequence[Baseline], shots: Mapping[str, float]
-    ) -> tuple[dict[str, Measurement], dict[str, Any]]:
+    ) -> tuple[dict[str, Measurement], dict[str, Any], Splits]:
         """Measure `subjects` as they are, and each of `models`, whose first is the encoder, in its chosen form.
 
         Also returns the results for each of `shots`: numbers of training samples for each class, or shares below 1.
+        Last come the features of the encoder, as they were scored.
         """
         measured: dict[str, Measurement] = {}
         features = {subject.name: (subject, self.data.train_and_test(subject)) for subject in subjects}
@@ -156,7 +158,7 @@ class Probes(Evaluator):
                 few = train.take(stratified_mask(train.strata, per_class))
                 with_few[name] = self.score(subject, few, test, is_quiet=False)._replace(facts=measured[name].facts)
             low_shot[shot] = Results([self], with_few).to_json() | {"train_images": len(few)}
-        return measured, low_shot
+        return measured, low_shot, features["encoder"][1]
 
 
 class RunProbes(Probes):
@@ -193,8 +195,10 @@ class RunProbes(Probes):
     def _draw(self, train: LabelledFeatures, test: LabelledFeatures | None) -> list[Gallery]:
         if train.label_type != "multiclass":
             return []
-        predicted = KnnProbe().cross_predict(train) if test is None else KnnProbe().predict(train, test)
-        return [confusion_matrix((test or train).labels, predicted, self.data.split.targets.names)]
+        votes, scored, names = knn_votes(train, test), test or train, self.data.split.targets.names
+        items = [self.data.items[row] for row in scored.chosen]
+        doubtful = doubtful_labels(items, scored.labels, votes, names, self.data.reader)
+        return [confusion_matrix(scored.labels, votes.argmax(1), names), *doubtful]
 
     def results(self, scores: Mapping[str, Scores]) -> dict[str, Any]:
         return super().results(scores) | {"image_size": self.data.reader.image_size}

@@ -26,20 +26,33 @@ class KnnProbe(Probe):
         return knn_predict(train, test)
 
     def cross_predict(self, rows: LabelledFeatures) -> np.ndarray:
-        features, _ = next(rows.chunks(len(rows)))
-        unit = F.normalize(features, dim=1)
-        groups = torch.as_tensor(rows.groups if np.ptp(rows.groups) else np.arange(len(rows)), device=rows.device)
-        similarity, nearest = (unit @ unit.T).masked_fill(groups[:, None] == groups, -torch.inf).topk(_neighbours(rows))
-        return _vote(similarity, nearest, rows)
+        return _decided(knn_votes(rows, None), rows)
 
 
 def knn_predict(bank: LabelledFeatures, queries: LabelledFeatures) -> np.ndarray:
-    """Predict each query. Memory depends on the chunk size, not on the size of the bank or queries."""
-    predictions = []
+    return _decided(knn_votes(bank, queries), bank)
+
+
+def knn_votes(bank: LabelledFeatures, queries: LabelledFeatures | None) -> np.ndarray:
+    """The neighbours' votes (queries, outputs). With no `queries`, each row of `bank` is one, without its group.
+
+    Memory depends on the chunk size, not on the size of the bank or queries.
+    """
+    if queries is None:
+        features, _ = next(bank.chunks(len(bank)))
+        unit = F.normalize(features, dim=1)
+        groups = torch.as_tensor(bank.groups if np.ptp(bank.groups) else np.arange(len(bank)), device=bank.device)
+        similarity, nearest = (unit @ unit.T).masked_fill(groups[:, None] == groups, -torch.inf).topk(_neighbours(bank))
+        return _vote(similarity, nearest, bank)
+    votes = []
     for chunk, _ in queries.chunks(QUERIES_AT_ONCE):
         similarity, nearest = nearest_rows(chunk, (features for features, _ in bank.chunks()), _neighbours(bank))
-        predictions.append(_vote(similarity, nearest, bank))
-    return np.concatenate(predictions)
+        votes.append(_vote(similarity, nearest, bank))
+    return np.concatenate(votes)
+
+
+def _decided(votes: np.ndarray, bank: LabelledFeatures) -> np.ndarray:
+    return votes.argmax(1) if bank.label_type == "multiclass" else votes
 
 
 def _neighbours(bank: LabelledFeatures) -> int:
@@ -48,10 +61,10 @@ def _neighbours(bank: LabelledFeatures) -> int:
 
 
 def _vote(similarity: Tensor, nearest: Tensor, bank: LabelledFeatures) -> np.ndarray:
-    """Predict from the `similarity` and the rows `nearest` (queries, neighbours) of each query's neighbours."""
+    """Count votes from the `similarity` and the rows `nearest` (queries, neighbours) of each query's neighbours."""
     weights, labels = (similarity / TEMPERATURE).exp().cpu(), torch.from_numpy(bank.labels[nearest.cpu().numpy()])
     if bank.label_type == "multiclass":
-        return weights.new_zeros(len(weights), bank.outputs).scatter_add_(1, labels.long(), weights).argmax(1).numpy()
+        return weights.new_zeros(len(weights), bank.outputs).scatter_add_(1, labels.long(), weights).numpy()
     shares = weights.double() / weights.double().sum(dim=1, keepdim=True)
     return np.einsum("qn,qnt->qt", shares.numpy(), labels.numpy())
 

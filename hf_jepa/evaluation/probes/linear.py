@@ -20,8 +20,12 @@ NOTABLE_RISE = 0.01  # in the held-out loss, at which the search for the penalty
 class LinearFit(NamedTuple):
     model: LinearModel  # fitted to all rows
     held_out: LabelledFeatures  # the rows that a fold left out: all, unless they are many
-    predictions: np.ndarray  # for those, each by the fold that did not see it
+    outputs: Tensor  # logits or numbers for those, each by the fold that did not see it
     strength: float | None = None
+
+    @property
+    def predictions(self) -> np.ndarray:
+        return _decided(self.outputs, self.held_out)
 
 
 class LinearProbe(Probe):
@@ -49,7 +53,7 @@ def fit_linear(rows: LabelledFeatures, folds: int | None = None) -> LinearFit:
             numbers[own] = Ridge(rows.take(~own)).fit(RIDGE_PENALTIES).outputs(rows.take(own))
         numbers = numbers[held_out.any(axis=1)]
         chosen = [int(np.square(numbers - scored.labels).sum(axis=0).argmin())]
-        return LinearFit(Ridge(rows).fit(RIDGE_PENALTIES[chosen]), scored, numbers[:, chosen])
+        return LinearFit(Ridge(rows).fit(RIDGE_PENALTIES[chosen]), scored, torch.from_numpy(numbers[:, chosen]))
 
     # A class that lies in one fold is unknown to it, and would outweigh all others.
     folds_of_class = np.bincount(np.unique(rows.strata * FOLDS + fold_of) // FOLDS)
@@ -65,7 +69,7 @@ def fit_linear(rows: LabelledFeatures, folds: int | None = None) -> LinearFit:
             best, best_loss = (model.weight, model.bias, logits, strength), loss
     assert best
     model.weight, model.bias, logits, strength = best
-    return LinearFit(model, scored, _decided(logits, rows), strength)
+    return LinearFit(model, scored, logits, strength)
 
 
 def _decided(outputs: Tensor, rows: LabelledFeatures) -> np.ndarray:

@@ -64,13 +64,16 @@ def _stretched(values: Tensor) -> Tensor:
     return (values - values.min()) / (values.max() - values.min()).clamp(min=1e-30)
 
 
+def class_colours(count: int) -> list[tuple[int, ...]]:
+    return [
+        ImageColor.getrgb(f"hsv({GOLDEN_ANGLE * number % 360},85%,{100 - 25 * (number % 3)}%)")
+        for number in range(count)
+    ]
+
+
 def mask_gallery(shown: Sequence[tuple[str, Tensor, np.ndarray, np.ndarray]], names: Sequence[str]) -> list[Gallery]:
     """Each of `shown` has an image's name, its pixels, its mask and the predicted one."""
-    hues = [
-        ImageColor.getrgb(f"hsv({GOLDEN_ANGLE * number % 360},85%,{100 - 25 * (number % 3)}%)")
-        for number in range(len(names))
-    ]
-    palette = np.array([*hues, (0, 0, 0)], dtype=np.uint8)  # The last is for ignored pixels.
+    palette = np.array([*class_colours(len(names)), (0, 0, 0)], dtype=np.uint8)  # The last is for ignored pixels.
 
     def overlay(image: Tensor, classes: np.ndarray) -> Image.Image:
         picture = _shrunk(image)

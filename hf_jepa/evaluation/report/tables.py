@@ -56,7 +56,9 @@ def recall_lines(results: Mapping[str, Any]) -> list[str]:
 def score_rows(results: dict[str, Any]) -> list[list[str]]:
     """The cells of the table of scores. Beside other models, it also has each one's size and speed."""
     baselines, intervals = results["baselines"], results["intervals"]["baselines"]
-    probes, models = list(intervals["pixels"]), baselines.get("models", {})
+    # Features that come without their pictures have no baselines.
+    probes = [probe for probe in intervals.get("pixels", results["intervals"]) if probe != "baselines"]
+    models = baselines.get("models", {})
     metric, errors = metric_of(results), [probe + ERROR for probe in probes if probe + ERROR in results]
     headings = [probe if metric.name == "accuracy" else f"{probe} {metric.title}" for probe in probes]
     headings += [name.replace(ERROR, " MAE") for name in errors]
