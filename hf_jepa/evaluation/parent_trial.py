@@ -22,6 +22,8 @@ from .features.eval_subset import sample_items
 MIN_IMAGES, MAX_IMAGES, IMAGES_AT_ONCE = 24, 64, 8
 # Satellite tiles, clothes, street scenes and machine parts lay well on one side of both, and photographs on the other.
 LOWEST_SAFE_UNIFORMITY, MOST_SAFE_DIRECTIONS = -2.7, 33
+# Satellite and aerial pictures lay at 0.02 or below, and clothes above 0.1.
+MOST_AGREEMENT_WITHOUT_UP = 0.03
 
 
 class Spread(NamedTuple):
@@ -57,6 +59,7 @@ class ParentTrial(NamedTuple):
     passes_per_second: float  # of one token through one block, on all processes together
     image_size: int  # the parent's own
     channels: int
+    have_no_up: bool = False  # whether the images could as well lie on their sides, as those taken from above could
 
     @classmethod
     @torch.no_grad()
@@ -80,6 +83,7 @@ class ParentTrial(NamedTuple):
         normalize, started = Normalize(data.image_mean, data.image_std), time.monotonic()
         items, features, fastest = sample_items(images, MAX_IMAGES, labelled=False), list[Tensor](), math.inf
         backbone.model.to(device).eval()
+        turned: dict[int, list[Tensor]] = {1: [], 2: []}  # by the number of right angles
         for first in range(0, len(items), at_once):
             if len(features) >= MIN_IMAGES and time.monotonic() - started > seconds:
                 break
@@ -88,6 +92,11 @@ class ParentTrial(NamedTuple):
                 pixel_values = normalize(torch.stack(views)).to(device)
                 features += features_of(None, backbone, pixel_values, backbone.own_pooling).cpu()
                 fastest = min(fastest, (time.monotonic() - before) / len(views))
+                for turns, own in turned.items():
+                    if len(own) < MIN_IMAGES and not data.is_video:
+                        own += features_of(
+                            None, backbone, pixel_values.rot90(turns, (2, 3)), backbone.own_pooling
+                        ).cpu()
         backbone.model.cpu()
         stacked = torch.stack(features) if features else torch.zeros(0, 1)
         if not stacked.isfinite().all():
@@ -95,7 +104,17 @@ class ParentTrial(NamedTuple):
         passes = ((size // backbone.stride) ** 2 + 1) * len(backbone.blocks())
         passes *= frames // getattr(backbone.model.config, "tubelet_size", 1)
         speed = processes * passes / fastest if features else math.inf
-        return cls(Spread.of(stacked), speed, size, data.num_channels)
+        have_no_up = all(_turn_changes_nothing(features, own) for own in turned.values())
+        return cls(Spread.of(stacked), speed, size, data.num_channels, have_no_up)
+
+
+def _turn_changes_nothing(upright: list[Tensor], turned: list[Tensor]) -> bool:
+    """If images have an up, a turn moves all their features the same way. Otherwise each moves its own way."""
+    if len(turned) < MIN_IMAGES:
+        return False
+    before, after = (F.normalize(torch.stack(each).double()) for each in (upright[: len(turned)], turned))
+    moves = F.normalize(after - before)
+    return float((1 - torch.pdist(moves).square() / 2).mean()) < MOST_AGREEMENT_WITHOUT_UP
 
 
 def _readable_views(items: list[Any], reader: ImageReader) -> list[Tensor]:

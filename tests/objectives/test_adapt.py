@@ -2,8 +2,11 @@ import json
 import shutil
 import tarfile
 
+import numpy as np
 import pytest
 import torch
+import transformers
+from PIL import Image
 from safetensors.torch import load_file
 from torch.nn import functional as F
 from transformers import ViTImageProcessor
@@ -24,6 +27,7 @@ from tests.helpers import (
     assert_same_run,
     assert_same_weights,
     losses,
+    picture,
     run_command,
     tiny_flags,
     train_tiny,
@@ -192,6 +196,43 @@ def test_the_targets_keep_what_views_share_and_drop_what_they_do_not():
     shared.fit(features)
     targets, expected = shared(features[:100, :1]), F.normalize(content[:100, 0])
     assert (targets @ targets.T - expected @ expected.T).abs().mean() < 0.1
+
+
+def test_the_targets_play_down_what_is_peculiar_to_one_image():
+    torch.manual_seed(0)
+    kinds = torch.arange(2000) % 16
+    views = torch.cat([4 * torch.eye(16)[kinds], torch.randn(2000, 48)], dim=1)[:, None] + 0.05 * torch.randn(
+        2000, 4, 64
+    )
+
+    def likeness_within_kinds(neighbours):
+        shared = SharedFeatures([64], 64, neighbours)
+        shared.fit(views)
+        return (shared(views) @ shared(views).T)[kinds[:, None] == kinds].mean()
+
+    assert likeness_within_kinds(5) > 2 * likeness_within_kinds(0)
+
+
+@pytest.mark.parametrize(("ways_up", "is_turned"), [(1, False), (2, False), (4, True)])
+def test_views_are_turned_only_if_the_pictures_lie_every_way_up(ways_up, is_turned, parent, tmp_path):
+    (tmp_path / "data").mkdir()
+    for number in range(24):
+        pixels = np.array(picture(number // ways_up, 16, 16)) // 4
+        pixels[:5] += 180
+        Image.fromarray(np.rot90(pixels, number % ways_up)).save(tmp_path / f"data/{number}.png")
+    recipe = recipe_of(train_tiny(tmp_path / "data", tmp_path / "out", adapting(parent)))
+    assert (recipe.objective.quarter_turns, recipe.objective.parent_weight) == (is_turned, 0 if is_turned else 1)
+
+
+@pytest.mark.parametrize(("side", "resized_to"), [(15, 16), (16, 20)])
+def test_the_parents_crop_is_kept_only_for_pictures_that_have_its_size(side, resized_to, parent, tmp_path):
+    processor = transformers.BitImageProcessor(size={"shortest_edge": 20}, crop_size={"height": 16, "width": 16})
+    processor.save_pretrained(cropping := shutil.copytree(parent, tmp_path / "parent"))
+    (tmp_path / "data").mkdir()
+    for number in range(8):
+        picture(number, side, side).save(tmp_path / f"data/{number}.png")
+    out = train_tiny(tmp_path / "data", tmp_path / "out", adapting(cropping, {"model.image_size": 16}))
+    assert json.loads((out / "preprocessor_config.json").read_text())["size"]["shortest_edge"] == resized_to
 
 
 def test_the_anchor_holds_the_patches(parent, unlabelled, tmp_path):

@@ -15,6 +15,7 @@ from tests.helpers import (
     assert_same_run,
     assert_same_weights,
     losses,
+    picture,
     run_command,
     tiny_flags,
     train_tiny,
@@ -74,7 +75,11 @@ def test_a_model_that_scores_below_its_parent_is_not_exported(tmp_path):
     save_convnet(parent := tmp_path / "parent", "resnet")
     data = write_stripes(tmp_path / "data")
     harm = {"objective.keep_parent_if_better": None, "model.image_size": 8, "objective.crop_scale": "0.01 0.02"}
-    out = train_tiny(data, tmp_path / "out", adapting(parent, harm | {"learning_rate": 10, "max_steps": 10}))
+    out = train_tiny(
+        data,
+        tmp_path / "out",
+        adapting(parent, harm | {"learning_rate": 10, "max_steps": 10, "objective.parent_weight": 0}),
+    )
     results = json.loads((out / "results.json").read_text())
     assert results["is_the_parent"] and results["baselines"]["adapted"]["knn"] < results["knn"]
     assert evaluate(out, data, probes=["knn"], baselines=[])["knn"] == results["knn"]
@@ -90,7 +95,11 @@ def test_refusals(settings, message, photos, tmp_path):
     assert (done.returncode, message in done.stderr) == (2, True), done.stderr
 
 
-def test_images_that_the_parent_knows_well_are_left_alone(parent, photos, tmp_path, monkeypatch):
+def test_images_that_the_parent_knows_well_are_left_alone(parent, tmp_path, monkeypatch):
+    photos = tmp_path / "photos"
+    photos.mkdir()
+    for number in range(8):  # They are no smaller than the parent's input, so it keeps its crop.
+        picture(number, 240, 224).save(photos / f"{number}.png")
     monkeypatch.setattr(parent_trial, "MOST_SAFE_DIRECTIONS", 0)
     out = train_tiny(photos, tmp_path / "out", adapting(parent, {"max_steps": None}))
     assert json.loads((out / "results.json").read_text())["verdict"].startswith("Not adapted")

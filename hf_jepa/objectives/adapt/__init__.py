@@ -30,8 +30,8 @@ PARENT_FILE, SPREAD_FILE = "parent.json", "spread.json"  # among the files that 
 class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSettings):
     title = "Adapted"
     summary = (
-        "Its last blocks were trained to predict, from one view of an image or a part of it, the features that all "
-        "views of it share. Those were read from several depths of the frozen parent."
+        "Its last blocks were trained to predict, from one view of an image or a part of it, the features that "
+        "it shares with the images most like it. Those were read from several depths of the frozen parent."
     )
     media = None
     is_self_supervised = fits_to_parent = takes_any_backbone = reads_frames = True
@@ -40,6 +40,11 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
     name: Literal["adapt"] = setting("adapt", "The training method.")
     num_views: int = auto(4, "Number of random views of each image, whose shared features are the target.", ge=2, le=64)
     num_fitted_images: int = auto(1000, "Number of images from which the map to the targets is fitted.", ge=1)
+    quarter_turns: bool = auto(False, "Turn each view by a random number of right angles, for images that have no up.")
+    num_neighbours: int = auto(
+        0, "Number of nearest images whose shared features count in an image's target; 0 is off.", ge=0, le=100
+    )
+    parent_weight: float = auto(0.0, "Weight of the parent's own vector in an image's target, beside 1.", ge=0)
     cache_gb: float = auto(
         0.0,
         "Most memory, in GB for each process, for the frozen blocks' output on the fixed views. 0 computes it again "
@@ -87,6 +92,7 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
         self.fill(
             crop_scale=(0.5, 1.0), horizontal_flip=not data.is_video, patch_dropout=rules.patch_dropout(model, data)
         )
+        self.fill(quarter_turns=False, num_neighbours=0, parent_weight=0.0)
         self.fill(anchor_weight=rules.ANCHOR_WEIGHT if self.reads_class_token(model) else 0.0)
         if not backbone_class(model).can_drop_tokens and (
             self.patch_dropout or self.anchor_weight or self.parent_share
@@ -97,6 +103,8 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
             )
         if not backbone_class(model).can_drop_tokens and model.trainable_layers == 0:
             raise UsageError(f"model.trainable_layers 0 leaves a {model.architecture} nothing to learn. Raise it.")
+        if data.is_video and (self.num_neighbours or self.parent_weight):
+            raise UsageError("objective.num_neighbours and objective.parent_weight are for images. Leave them out.")
         self.resolve_views(model.image_size, data)
         if self.num_images and self.cache_gb:  # Each image is decoded once.
             data.fill(temporary_cache=False)

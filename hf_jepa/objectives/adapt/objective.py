@@ -65,7 +65,10 @@ class Batches:
     def views_of(self, images: list[Tensor], draws: Draws) -> Tensor:
         """Draw new views, as (images, views, ...)."""
         augment = Augmentation(self.model.image_size, self.settings)
-        return torch.stack([augment(images, draws) for _ in range(self.settings.num_views)], dim=1)
+        views = [augment(images, draws) for _ in range(self.settings.num_views)]
+        if self.settings.quarter_turns:  # In order, so that four views of an image show it every way up.
+            views = [view.rot90(number, (-2, -1)) for number, view in enumerate(views)]
+        return torch.stack(views, dim=1)
 
 
 class SharedFeatures(nn.Module):
@@ -74,14 +77,16 @@ class SharedFeatures(nn.Module):
     mean: Tensor
     matrix: Tensor
 
-    def __init__(self, sizes: list[int], width: int, keeps_output: bool = False) -> None:
+    def __init__(
+        self, sizes: list[int], width: int, neighbours: int = 0, own_weight: float = 0.0, are_clips: bool = False
+    ) -> None:
         """`sizes` are the widths of the parts that make up the features. The last part is the encoder's own output.
 
-        If it `keeps_output`, that is half of each target. The map alone plays down what stays still in a clip, which
-        in much footage is what matters.
+        That joins each target with `own_weight`, since the map alone plays down what only the parent's last blocks
+        know, such as kinds of object. In clips it also plays down what stays still, so their output is not centred.
         """
         super().__init__()
-        self.sizes, self.keeps_output = sizes, keeps_output
+        self.sizes, self.neighbours, self.own_weight, self.are_clips = sizes, neighbours, own_weight, are_clips
         self.register_buffer("mean", torch.zeros(sum(sizes)))
         self.register_buffer("matrix", torch.zeros(sum(sizes), width))
 
@@ -93,9 +98,10 @@ class SharedFeatures(nn.Module):
         """Turn `features` (images, views, sum of sizes) into targets (images, width)."""
         with torch.autocast(features.device.type, enabled=False):
             targets = _mean_direction((features - self.mean) @ self.matrix)
-            if self.keeps_output:
-                targets = F.normalize(targets + _mean_direction(features[..., -self.sizes[-1] :]), dim=-1)
-            return targets
+            if not self.own_weight:
+                return targets
+            output = features if self.are_clips else features - self.mean
+            return F.normalize(targets + self.own_weight * _mean_direction(output[..., -self.sizes[-1] :]), dim=-1)
 
     @torch.no_grad()
     def fit(self, features: Tensor) -> None:
@@ -110,7 +116,7 @@ class SharedFeatures(nn.Module):
                 for part in centred.split(self.sizes, -1)
             ]
         )
-        matrix = scale[:, None] * shared_directions(centred * scale)[:, -width:]
+        matrix = scale[:, None] * shared_directions(centred * scale, self.neighbours)[:, -width:]
         # Any rotation is as good a target, so take the nearest to what the encoder already gives.
         targets, outputs = (F.normalize(each.flatten(0, -2)) for each in (centred @ matrix, centred[..., -width:]))
         left, _, right = torch.linalg.svd(targets.T @ outputs)
@@ -149,7 +155,9 @@ class Adapt(Objective):
     def new_targets(self, widths: list[int]) -> SharedFeatures:
         """`widths` are those of the `parent_features`."""
         sizes = [*widths[:-1], *([2 * self.new_bands] if self.new_bands else []), widths[-1]]
-        return SharedFeatures(sizes, widths[-1], keeps_output=self.batches.model.num_frames > 1)
+        if self.batches.model.num_frames > 1:
+            return SharedFeatures(sizes, widths[-1], own_weight=1.0, are_clips=True)
+        return SharedFeatures(sizes, widths[-1], self.settings.num_neighbours, self.settings.parent_weight)
 
     @torch.no_grad()
     def parent_pass(self, views: Tensor, parent: Any = None) -> tuple[Tensor, Tensor]:
@@ -202,7 +210,8 @@ class Adapt(Objective):
         images = (
             f"fixed views of {settings.num_images:,} {noun}s" if settings.num_images else f"new views of each {noun}"
         )
-        return f"Adapting {trained}; {settings.num_views} {images}"
+        turned = ", turned every way up" if settings.quarter_turns else ""
+        return f"Adapting {trained}; {settings.num_views} {images}{turned}"
 
 
 def learns(stage: nn.Module) -> bool:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 STEM_RATE_PER_SIZE = 3.5  # The stem's share of the rate is this times its weights' root mean square.
 ANCHOR_WEIGHT = 0.5
+NEIGHBOURS = 5
 PARENT_SHARE = 0.7  # for images so large that their patch features may be used, as in segmentation
 DEPTHS = (1 / 6, 1 / 3, 1 / 2, 2 / 3, 5 / 6)  # at which the parent's patches are read, as shares of its blocks
 SMALLEST_STOCK_SIZE, WANTED_STOCK_SIZE = 64, 96  # in pixels
@@ -58,6 +59,8 @@ def fit_to_budget(
     budget, trial = facts.budget, facts.trial
     assert trial is not None
     settings.fill(keep_parent_if_better=budget.samples != 0)
+    if model.num_frames == 1 and not settings.is_set("num_fitted_images"):  # A saved recipe has its targets.
+        _choose_targets(settings, trial.have_no_up)
     if budget.samples == 0:
         model.fill(image_size=trial.image_size)
     is_told_to_train = budget.samples is not None or model.is_set("trainable_layers")
@@ -84,6 +87,12 @@ def fit_to_budget(
         training.fill(max_steps=max(MIN_STEPS, math.ceil(uses / budget.batch)))
     if not facts.has_gpu:  # An evaluation takes as long as a hundred steps.
         training.fill(eval_steps=0)
+
+
+def _choose_targets(settings: "AdaptSettings", have_no_up: bool) -> None:
+    """Images with an up are more like what the parent learned from, so more of its own vector is worth keeping."""
+    settings.fill(quarter_turns=have_no_up and not settings.is_set("horizontal_flip"))
+    settings.fill(num_neighbours=NEIGHBOURS, parent_weight=0.0 if settings.quarter_turns else 1.0)
 
 
 def trained_layers(model: ModelSettings) -> int | Literal["all"]:
