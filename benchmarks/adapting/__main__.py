@@ -50,7 +50,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         protocol = Protocol.prepare(given.tables, Path(scratch, "images"), given.test, given.images, QUERIES)
-        scorer = Scorer(protocol.labelled.take(BANK), protocol.queries)
+        scorer = Scorer(protocol.labelled.take(min(BANK, len(protocol.labelled))), protocol.queries)
         for seed, minutes in itertools.product(given.seeds, given.minutes):
             name = {"images": given.images, "minutes": minutes, "seed": seed}
             out = (given.keep or Path(scratch)) / "-".join(map(str, (task | name).values()))

@@ -79,16 +79,16 @@ def select(
 def _open(data: Any, train: Any, frozen: FrozenModel, outputs: Outputs) -> tuple[SampleTable, SampleTable]:
     """The samples to choose from, and those that have labels."""
     settings = frozen.settings
-    unlabelled = settings.model_copy(update={"label_column": OFF})
-    source = open_source(data, unlabelled, outputs, takes_features=True)
-    settings.expect(unlabelled.media, "this command")
+    own = settings.model_copy(update={} if train is None else {"label_column": OFF})
+    source = open_source(data, own, outputs, takes_features=True)
+    settings.expect(own.media, "this command")
     split = whole(source.split(settings.split or TRAIN), "select")
     name = next(name for name, each in source.splits.items() if each is split)
     if others := [other for other in source.splits if other != name]:
         say(f"Note: the samples are chosen from the split {name}, and not from {' or '.join(others)}.")
     candidates = named_samples(source, [name])
     if train is None:
-        return candidates, candidates.take([])
+        return _by_own_labels(candidates)
 
     [given] = open_labelled_sources([train], settings, outputs, known=source)
     table = whole(given.split(TRAIN), "select")
@@ -96,6 +96,17 @@ def _open(data: Any, train: Any, frozen: FrozenModel, outputs: Outputs) -> tuple
         raise UsageError(f"{given.location} has no labels yet. Fill it in, or leave --train out.")
     labelled = table.take(table.labelled_rows())
     return candidates.without(list(shared_rows(candidates, labelled))), labelled
+
+
+def _by_own_labels(samples: SampleTable) -> tuple[SampleTable, SampleTable]:
+    """A table among the samples may label some. Folders need not be classes, so they count only as `train`."""
+    rows = samples.labelled_rows()
+    if samples.labels and not samples.labels.are_declared and len(rows) < len(samples):
+        say(f"{len(rows):,} samples have a label, so the new ones come from what those do not cover.")
+        return samples.without(rows), samples.take(rows)
+    if len(samples.class_names()) > 1:
+        say("Note: the samples' own labels or folders are not looked at. Labels that count go in --train.")
+    return samples, samples.take([])
 
 
 def _at_most(samples: SampleTable, kind: str) -> SampleTable:

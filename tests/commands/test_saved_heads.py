@@ -13,7 +13,6 @@ from torch.nn import functional as F
 from transformers import AutoModel
 
 from hf_jepa import UsageError, anomalies, export, predict, segment
-from hf_jepa.evaluation.dense.anomalies import PatchBank, image_score
 from tests.helpers import run_command
 from tests.labelled import scene, write_scenes, write_tiles
 
@@ -84,18 +83,6 @@ def test_a_detector_for_videos_is_saved_too(videos, finished_run, tmp_path):
     assert anomalies(tmp_path / "detector", videos).scores == pytest.approx(fitted.scores)
     with pytest.raises(UsageError, match="only one for images"):
         export(tmp_path / "detector", tmp_path / "graph")
-
-
-def test_a_place_where_good_images_differ_does_not_hide_a_fault_elsewhere():
-    random, bank = torch.Generator().manual_seed(0), PatchBank(60)
-    grids = torch.eye(64)[0] + 0.02 * torch.randn(100, 4, 4, 64, generator=random)
-    grids[:, 0, 0] += 0.3 * torch.randn(100, 64, generator=random)
-    for number, grid in enumerate(grids[:60]):
-        bank.add(grid, bytes([number]), number)
-    grids[80:, 2, 2] += 0.1 * torch.randn(20, 64, generator=random)
-    detector = bank.detector()
-    is_flagged = np.array([image_score(detector.distances(grid)) > detector.threshold for grid in grids[60:]])
-    assert is_flagged[20:].all() and is_flagged[:20].mean() < 0.25
 
 
 def test_masks_have_the_pictures_size_and_the_training_masks_values(scenes, finished_run, tmp_path):

@@ -93,6 +93,13 @@ def test_the_next_ones_cover_what_the_labels_leave_out_and_both_tables_are_used(
     assert predict(finished_run, parts, train=tmp_path / "labels-*.csv").expected["train_images"] == 40
 
 
+def test_a_table_among_the_pictures_counts_as_the_labels_so_far(parts, finished_run):
+    first = select(finished_run, parts, table := parts / "labels.csv", count=5)
+    assert select(finished_run, parts, count=5) == first
+    filled_in(table)
+    assert set(select(finished_run, parts, count=35)).isdisjoint(first)
+
+
 def test_no_copy_is_chosen_beside_its_original(parts, finished_run):
     for file in sorted(parts.iterdir())[:10]:
         shutil.copy(file, parts / f"{file.stem} copy.png")

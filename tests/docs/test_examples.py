@@ -42,6 +42,7 @@ SMALL = {"slots": TINY_SLOTS, "prior": TINY_PRIOR}
 # What a page takes for granted: the runs in these folders
 GIVEN = {
     "answers": {"out": "finished_run"},
+    "dense": {"out": "finished_run"},
     "deploying": {"out": "finished_run"},
     "features": {"out": "finished_run"},
     "video": {"video-model": "video_run"},
@@ -74,9 +75,11 @@ def files(photos, videos, text_model, tmp_path_factory):
     save_parent(root / "facebook/ijepa_vith14_1k", "ijepa")
     save_parent(root / "facebook/vjepa2-vitl-fpc64-256", "vjepa2")
     save_timm(root / "timm/resnet18.a1_in1k")
-    write_parts(root, 24)
+    for file in list(write_parts(root, 24)[0].iterdir()):
+        file.rename(file.with_stem(f"part-{file.stem}"))
+    (root / "parts.csv").unlink()
     (root / "labels.csv").write_text(
-        "file,label\n" + "".join(f"{n}.png,{('good', 'crack')[n % 2]}\n" for n in range(12))
+        "file,label\n" + "".join(f"part-{n}.png,{('good', 'crack')[n % 2]}\n" for n in range(12))
     )
     for number in range(40):
         write_video(root / f"clips/{number}.mp4", moving_noise(number, number % 2), rate=10)

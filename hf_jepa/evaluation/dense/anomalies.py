@@ -16,7 +16,6 @@ CELLS, CLIP_CELLS = 28, 16  # along the side of a square image, and of a video's
 MAX_PATCHES, PATCHES_AT_ONCE = 25_000, 4096
 MAX_HELD_OUT = 100
 TOP_SHARE = 0.005  # An image's score is the mean of this share of its patches, the farthest.
-PRIOR_IMAGES = 10  # Beside the good images' own distances at each place, so many count as having even ones.
 FALSE_ALARMS = 0.05  # the share of good images that the threshold lets exceed it
 MAP_PIXELS, BLUR = 7, 2.0  # A map is drawn with so many pixels for each patch, and blurred by so many.
 BINS = 2**16  # of the pixels' scores
@@ -54,30 +53,29 @@ class PatchBank:
         return _nearest(grid, self.patches if group is None else self.patches[self.groups != group])
 
     def detector(self) -> "Detector":
-        """Learn from the held-out images where good ones differ, and the score that few of them exceed."""
-        maps = torch.stack([self.distances(grid, group) for group, grid in self.held_out.items()])
-        total, count = maps.sum(dim=0), len(maps)
-        scores = sorted(image_score(own * _weights(total - own, count - 1)) for own in maps)
+        """Set the threshold on the held-out images."""
+        scores = sorted(image_score(self.distances(grid, group)) for group, grid in self.held_out.items())
+        count = len(scores)
         # A new good image exceeds this one with a chance of at most `FALSE_ALARMS`, given 19 or more.
         threshold = scores[min(count, math.ceil((count + 1) * (1 - FALSE_ALARMS))) - 1]
-        return Detector(self, _weights(total, count), threshold, count)
+        return Detector(self, threshold, count)
 
 
 class Detector(nn.Module):
-    """Scores images by a full `PatchBank`. `weights` (rows, columns) play down the places where good images differ."""
+    """Scores images by a full `PatchBank`. Its `threshold` was set on so many `held_out` images."""
 
     output_names = ("score", "distances")
 
-    def __init__(self, bank: PatchBank, weights: Tensor, threshold: float, held_out: int) -> None:
+    def __init__(self, bank: PatchBank, threshold: float, held_out: int) -> None:
         super().__init__()
-        self.bank, self.weights, self.threshold, self.held_out = bank, weights, threshold, held_out
+        self.bank, self.threshold, self.held_out = bank, threshold, held_out
 
     @classmethod
     def restored(cls, values: dict[str, Any], tensors: dict[str, Tensor], device: torch.device) -> "Detector":
         bank = PatchBank(1)
         bank.patches, bank.groups = tensors["patches"].to(device), tensors["groups"]
         bank.group_of = {bytes.fromhex(key): group for key, group in values["group_of"].items()}
-        return cls(bank, tensors["weights"].to(device), values["threshold"], values["held_out"])
+        return cls(bank, values["threshold"], values["held_out"])
 
     def values(self) -> dict[str, Any]:
         group_of = {key.hex(): group for key, group in self.bank.group_of.items()}
@@ -88,11 +86,11 @@ class Detector(nn.Module):
         return {"threshold": self.threshold}
 
     def tensors(self) -> dict[str, Tensor]:
-        return {"patches": self.bank.patches, "groups": self.bank.groups, "weights": self.weights}
+        return {"patches": self.bank.patches, "groups": self.bank.groups}
 
     def distances(self, grid: Tensor, key: bytes = b"") -> Tensor:
         """How odd each patch of `grid` is. An image that the bank has under `key` is not compared with its group."""
-        return self.bank.distances(grid, self.bank.group_of.get(key)) * self.weights
+        return self.bank.distances(grid, self.bank.group_of.get(key))
 
     def forward(self, grids: Tensor) -> tuple[Tensor, Tensor]:
         """The scores (batch,) and distances (batch, rows, columns) of new images."""
@@ -107,13 +105,6 @@ def _nearest(grid: Tensor, patches: Tensor) -> Tensor:
     for start in range(0, len(patches), PATCHES_AT_ONCE):
         best = best.maximum((queries @ patches[start : start + PATCHES_AT_ONCE].T).amax(dim=-1))
     return (1 - best).clamp(0, 2)
-
-
-def _weights(total: Tensor, images: int) -> Tensor:
-    """`total` is the sum of so many good images' distances. No weight is above 1, which would enlarge mere dust."""
-    usual = total.mean() / max(1, images)
-    at_each_place = (total + PRIOR_IMAGES * usual) / (images + PRIOR_IMAGES)
-    return (usual / at_each_place).nan_to_num(1.0).clamp(max=1)
 
 
 def _scores(distances: Tensor) -> Tensor:
