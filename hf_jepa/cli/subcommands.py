@@ -246,7 +246,9 @@ class Anomalies(Command):
     save: str | None = flag("DIR", "Save the encoder and what it knows of the good images, in this new folder.")
     maps: str | None = flag("DIR", "Write a heat map of each image to this new folder.")
     json: str | None = flag("FILE", "Write the threshold, and any AUROC, to this JSON file.")
-    image_size: int | None = flag("N", "Shorter side of the input, in pixels. Default: up to about 800 patches in all.")
+    image_size: int | None = flag(
+        "N", "Shorter side of the input, in pixels. Default: up to about 1,000 patches in all."
+    )
 
     def run(self, settings: dict[str, Any]) -> None:
         from ..commands.anomalies import anomalies

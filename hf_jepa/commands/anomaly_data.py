@@ -7,7 +7,7 @@ from typing import Any
 from ..common.console import say
 from ..common.errors import UsageError, did_you_mean
 from ..common.outputs import Outputs
-from ..data.outlines import NO_OBJECTS
+from ..data.outlines import NO_OBJECTS, Outlines
 from ..data.rng import Purpose, generator
 from ..data.settings import DataSettings
 from ..data.sources.masks import with_masks_beside
@@ -40,6 +40,7 @@ class AnomalyData:
             return cls(_good_items(known, label_name(good_label)), [], set())
         source = say_notes(open_with_any_labels(data, settings, outputs), uses_masks=True)
         if good is None:
+            _check_annotations(source)
             advice = "Give the good images as --good."
             known = whole(source.split("train", advice=advice), "anomalies")
             splits = {"test": source.split(settings.split or "test", "validation", advice=advice)}
@@ -96,7 +97,14 @@ def _labelled_by(known: SampleTable, images: SampleTable) -> SampleTable:
     return relabelled(images, labels) if labels else images
 
 
+def _check_annotations(source: Source) -> None:
+    """Without them, faulty images would count as good."""
+    if source.lost_annotations and not source.settings.ignores_labels:
+        raise UsageError(f"{source.lost_annotations[0]} If all its images are good, pass --data.label_column off.")
+
+
 def _training_split(source: Source) -> Split:
+    _check_annotations(source)
     return source.split("train") if len(source.splits) > 1 else next(iter(source.splits.values()))
 
 
@@ -109,7 +117,17 @@ def _good_items(images: SampleTable, asked: str | None) -> list[Item]:
     if good := _good_names(names, asked):
         rows = [row for row in rows if images.label(row) in good]
         if len(rows) < len(images):
-            say(f"Images labelled {' or '.join(map(repr, sorted(good)))} count as good: {len(rows):,}.")
+            which = "with no objects" if good == {NO_OBJECTS} else f"labelled {' or '.join(map(repr, sorted(good)))}"
+            say(f"Images {which} count as good: {len(rows):,}.")
+    elif (
+        names
+        and not asked
+        and any(isinstance(mask, Outlines) and mask.label in names for mask in images.columns["mask"])
+    ):
+        raise UsageError(
+            "Every annotated image has objects, and one with no annotation may not have been looked at. Put the good "
+            "images in a folder of their own, or name their class with --good_label."
+        )
     elif len(names) == 1 and images.labels and not images.labels.are_declared and not asked:
         raise UsageError(f"The good images are labelled {min(names)!r}. If that means good, pass it as --good_label.")
     elif len(names) > 1 or (names and images.labels and not images.labels.are_declared):

@@ -3,22 +3,28 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs
+from ..data.formats import UnreadableFiles
 from ..data.groups import check_group_column, held_out_rows
 from ..data.label_types import open_labelled
 from ..data.settings import DataSettings
+from ..data.sources.files import File
 from ..data.sources.label_formats import label_counts
 from ..data.sources.overlap import named_like, overlapping_rows
-from ..data.sources.source import OTHER_HELD_OUT_WORDS, Listings, Source, Split
+from ..data.sources.source import OTHER_HELD_OUT_WORDS, KnownSamples, Listings, Source, Split
 from ..data.table import SampleTable
 from ..evaluation.features.gallery import FeatureFile
 from ..evaluation.features.labelled_features import MAX_CROSS_VALIDATED
 from ..evaluation.features.stored_samples import source_of_features
-from .shared import open_with_any_labels, say_notes
+from .frozen_model import FrozenModel
+from .shared import named_samples, open_with_any_labels, say_notes
 
 STREAMED_LABELS_CHECKED = 256
+SAME_FEATURES = 0.02  # the relative difference that another machine or precision may make
 GIVE_TEST = "Give --test, or --data.holdout 0.2."
 
 
@@ -55,19 +61,39 @@ def open_labelled_sources(
     A table may name the samples of `known`, unless `data.root` says where they are. That may be a file of features.
     """
     listings, takes_features = Listings(), has_train and not uses_masks
+    samples = KnownSamples(named_samples(known), are_meant=False) if known and not settings.root else None
     if takes_features and (features := FeatureFile.written_by_embed(settings.root)):
-        known, settings.root = source_of_features(features, settings), None
-    elif settings.root:
-        known = None
+        samples, settings.root = KnownSamples(named_samples(source_of_features(features, settings)), True), None
 
     def open_all() -> _Sources:
-        sources = [open_with_any_labels(data, settings, outputs, listings, known, takes_features) for data in places]
+        sources = [open_with_any_labels(data, settings, outputs, listings, samples, takes_features) for data in places]
         return _Sources(sources, has_train)
 
     sources = open_labelled(open_all, settings, needs_labels).sources
     if settings.group_column:
         check_group_column(map(first_images, sources[0].splits.values()), settings)
     return [say_notes(source, uses_masks) for source in sources]
+
+
+def check_namesakes(labelled: Split, data: Source, frozen: FrozenModel) -> None:
+    """Refuse a table that fits both files that were found by their names, and other samples of `data`.
+
+    Features and the members of an archive have no paths to tell by, so one of each is encoded.
+    """
+    if frozen.settings.root or not isinstance(labelled, SampleTable):
+        return
+    item, known = labelled.item(0), named_samples(data)
+    if not isinstance(item.fetch, File) or item.fetch.path == item.id or item.name not in (names := known.names()):
+        return
+    if (namesake := known.take([names.index(item.name)])).files()[0]:
+        return
+    pair = (labelled.take([0]), namesake)
+    vectors = [batch.features[0][0] for each in pair for batch in frozen.extractor(each, UnreadableFiles(1))]
+    if len(vectors) == 2 and np.linalg.norm(vectors[0] - vectors[1]) > SAME_FEATURES * np.linalg.norm(vectors[0]):
+        raise UsageError(
+            f"The labelled {item.name} could be {item.fetch.file}, or another in {data.location}. Say whose it is with "
+            "--data.root."
+        )
 
 
 def train_and_test(sources: list[Source], settings: DataSettings) -> list[Split]:

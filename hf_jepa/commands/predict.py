@@ -41,7 +41,7 @@ from ..pretrained.saved_head import SavedHead
 from ..pretrained.video_encoder import VideoEncoder, VideoViews
 from .answers import decide, label_cell
 from .frozen_model import FrozenModel, splits_to_embed
-from .labelled_data import check_labels, first_images, open_labelled_sources
+from .labelled_data import check_labels, check_namesakes, first_images, open_labelled_sources
 from .options import PREDICT_FLAGS
 from .saved_classifier import NewClassifier
 from .saved_video_classifier import NewVideoClassifier
@@ -119,6 +119,7 @@ def predict(
     else:
         labelled = _labelled_split(train, source, frozen, outputs)
         frozen.check_feature_files()
+        check_namesakes(labelled, source, frozen)
         head = _fit_and_save(labelled, frozen, outputs, folder, pooling in (None, "auto") and not frozen.feature_files)
     if window_step:
         splits = frozen.in_windows(splits, window_step, head.seconds)

@@ -59,6 +59,8 @@ def segment(
         raise UsageError("Give the images to segment as DATA, or only fit a segmenter with --train and --save.")
     if train is None and (save is not None or json is not None):
         raise UsageError("--save and --json are for a model that is fitted to --train.")
+    if train is None and (unused := sorted(data_options.keys() & {"ignore_index", "group_column"})):
+        raise UsageError(f"data.{unused[0]} is for the masks in --train. Leave it out.")
     outputs = Outputs()
     masks_folder = None if out is None else outputs.add_folder(out, "--out", for_pictures=True)
     folder = None if save is None else outputs.add_folder(save, "--save")

@@ -20,7 +20,7 @@ from ..evaluation.features.extraction import report_unreadable
 from ..evaluation.features.representatives import representatives
 from ..pretrained.video_encoder import VideoViews
 from .frozen_model import FrozenModel
-from .labelled_data import open_labelled_sources
+from .labelled_data import check_namesakes, open_labelled_sources
 from .options import SELECT_FLAGS
 from .shared import named_samples, open_source, whole
 
@@ -61,7 +61,6 @@ def select(
         model, [data, train], outputs, data_options, SELECT_FLAGS, pooling, image_size, batch_size, num_workers, views
     )
     candidates, labelled = _open(data, train, frozen, outputs)
-    frozen.check_feature_files()
     if count > len(candidates):
         raise UsageError(f"count is {count:,}, and only {len(candidates):,} samples are left to choose from.")
 
@@ -88,13 +87,15 @@ def _open(data: Any, train: Any, frozen: FrozenModel, outputs: Outputs) -> tuple
         say(f"Note: the samples are chosen from the split {name}, and not from {' or '.join(others)}.")
     candidates = named_samples(source, [name])
     if train is None:
+        frozen.check_feature_files()
         return _by_own_labels(candidates)
 
     [given] = open_labelled_sources([train], settings, outputs, known=source)
     table = whole(given.split(TRAIN), "select")
     if not len(table.labelled_rows()):
         raise UsageError(f"{given.location} has no labels yet. Fill it in, or leave --train out.")
-    labelled = table.take(table.labelled_rows())
+    frozen.check_feature_files()
+    check_namesakes(labelled := table.take(table.labelled_rows()), source, frozen)
     return candidates.without(list(shared_rows(candidates, labelled))), labelled
 
 

@@ -17,7 +17,7 @@ from ..common.scratch import remove_abandoned_folders, scratch_folder
 from ..data.settings import DataSettings
 from ..data.sources.locations import list_source
 from ..data.sources.masks import MASKS, MASKS_NOTE
-from ..data.sources.source import Listings, Source, Split
+from ..data.sources.source import KnownSamples, Listings, Source, Split
 from ..data.table import SampleTable
 from ..evaluation.features.gallery import FeatureFile
 from ..evaluation.features.stored_samples import source_of_features
@@ -58,7 +58,7 @@ def open_with_any_labels(
     settings: DataSettings,
     outputs: Outputs,
     listings: Listings | None = None,
-    known: Source | None = None,
+    known: KnownSamples | None = None,
     takes_features: bool = False,
 ) -> Source:
     """Open one of a command's several sources, in silence. `data.label_column` may be meant for another.
@@ -70,8 +70,8 @@ def open_with_any_labels(
         if not takes_features:
             raise UsageError(f"{data} holds features, and this needs the pictures themselves.")
         return source_of_features(features, settings)
-    listings, samples = Listings() if listings is None else listings, named_samples(known) if known else None
-    source = settings.opened_as_either(lambda: list_source(data, settings, listings, True, samples), "this command")
+    listings = Listings() if listings is None else listings
+    source = settings.opened_as_either(lambda: list_source(data, settings, listings, True, known), "this command")
     outputs.check_files(source.files())
     if source.label_error:
         if source.label_error.has_columns:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from hf_jepa import UsageError, anomalies, embed, evaluate, predict, select
-from tests.helpers import run_command, write_stripes
+from tests.helpers import picture, run_command, write_stripes
 from tests.labelled import write_parts
 
 
@@ -49,6 +49,19 @@ def test_eval_joins_a_table_to_features_and_says_what_it_cannot_compare(finished
     for more in ([], ["--data.holdout", 0.25, "--shots", 2]):
         done = run_command("eval", finished_run, *flags, *more)
         assert done.returncode == 0 and "no baseline is scored" in done.stdout and "100.0%" in done.stdout
+
+
+def test_features_are_not_mistaken_for_other_pictures_of_their_names(finished_run, tmp_path):
+    parts, table = write_parts(tmp_path)
+    table.write_text(table.read_text().replace("parts/", ""))
+    embed(finished_run, parts, features := tmp_path / "a.npy")
+    expected = predict(finished_run, features, train=table, label_column="kind").labels
+    for file in parts.iterdir():
+        picture(int(file.stem)).save(file)
+    assert predict(finished_run, features, train=table, label_column="kind", root=str(features)).labels == expected
+    for command in (predict, select):
+        with pytest.raises(UsageError, match=r"--data\.root"):
+            command(finished_run, features, train=table, label_column="kind")
 
 
 def test_copies_among_features_do_not_raise_the_score(finished_run, tmp_path):

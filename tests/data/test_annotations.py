@@ -202,7 +202,7 @@ def test_a_damaged_coco_file_is_refused_or_named(change, cause, tmp_path):
     file.write_text(json.dumps(whole))
     with pytest.raises(UsageError, match=cause):
         list_source(file, DataSettings())
-    assert [note for note in list_source(tmp_path, DataSettings()).notes if cause in note]
+    assert [note for note in list_source(tmp_path, DataSettings()).all_notes if cause in note]
 
 
 def test_class_folders_and_images_of_masks_come_first(tmp_path):
@@ -218,3 +218,30 @@ def test_class_folders_and_images_of_masks_come_first(tmp_path):
     source = list_source(tmp_path / "classes", DataSettings())
     assert source.split("train").class_names() == {"a", "b"} and source.split("train").has("mask")
     assert [note for note in source.notes if "are not the labels" in note]
+
+
+def test_a_detector_is_not_fitted_to_faults_whose_annotations_are_lost(finished_run, tmp_path):
+    write_yolo(tmp_path / "yolo", SPLITS)
+    write_voc(tmp_path / "voc", SPLITS)
+    write_coco(tmp_path / "coco", SPLITS)
+    file = tmp_path / "coco/annotations/instances_train2017.json"
+    file.write_text(file.read_text()[:-5])
+    shutil.copytree(tmp_path / "yolo", tmp_path / "renamed")
+    (tmp_path / "renamed/labels/train/1.txt").rename(tmp_path / "renamed/labels/train/old.txt")
+    for number in range(0, 24, 4):
+        (tmp_path / f"voc/Annotations/{number:04}.xml").unlink()
+    for good, cause in [
+        *((inner, "lie outside") for inner in ("yolo/images/train", "voc/JPEGImages", "coco/train2017")),
+        ("coco", "not valid COCO"),
+        ("renamed", "old.txt, match no image"),
+        ("voc", "folder of their own"),
+    ]:
+        with pytest.raises(UsageError, match=cause):
+            anomalies(finished_run, good=tmp_path / good, save=tmp_path / "detector")
+
+
+def test_a_coco_file_may_have_no_objects_at_all(tmp_path):
+    write_coco(tmp_path, {"train": [0, 4]})
+    assert list_source(tmp_path, DataSettings()).split("train").all_labels() == ["[]", "[]"]
+    with pytest.raises(UsageError, match=r"--data\.root"):
+        list_source(tmp_path / "annotations/instances_train2017.json", DataSettings())

@@ -28,7 +28,8 @@ class YoloClasses(NamedTuple):
 
 def holds_coco_objects(text: str) -> bool:
     """Whether a JSON text has COCO's boxes or outlines, and not only its captions."""
-    return all(f'"{key}"' in text for key in ("images", "annotations", "category_id"))
+    has_lists = all(f'"{key}"' in text for key in ("images", "annotations", "categories"))
+    return has_lists and ('"category_id"' in text or '"caption"' not in text)
 
 
 def read_coco(text: str, file: object) -> list[tuple[str, Outlines]]:

@@ -1,5 +1,6 @@
 """Giving images the labels and masks that COCO, YOLO or Pascal VOC files have for them."""
 
+import os
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
@@ -18,24 +19,30 @@ from .annotation_formats import (
     read_yolo,
     read_yolo_classes,
 )
-from .files import File, Listing, files_root
+from .files import File, Listing, files_root, is_url
 from .lists import join, located
-from .matching import FileIndex, masks_of_images
+from .matching import IMAGE_WORD, FileIndex, masks_of_images
 from .source import Source, divide_by_folders, splits_of_files
 
 CLASS_LIST = re.compile(r"(?i).*\.(ya?ml|names)|(.*/)?_?(classes|labels)\.txt")
+ANNOTATION_FOLDERS = ("labels", "annotations", "Annotations")
 MAX_COCO_FILES, FILES_TRIED, NAMED_FAULTS = 50, 20, 3
 BOXES = "Where an object has only a box, its mask fills that box."
 
 
 def coco_rows(path: Path, source: Source) -> SampleTable | None:
     """The images of a COCO file that is given as the data. None if it is another kind of file."""
-    if path.suffix.lower() != ".json" or not (text := _coco_text(Listing(path.parent, []), path.name, source)):
+    if path.suffix.lower() != ".json" or source.settings.reads_captions:
+        return None
+    if not (text := _coco_text(Listing(path.parent, []), path.name, source)):
         return None
     root, images = files_root(source.settings, path.parent), read_coco(text, path)
     table = SampleTable.of_files([name for name, _ in images], (File(root, name) for name, _ in images))
     found = {row: outlines for row, (_, outlines) in enumerate(images)}
-    return located(_with_outlines(table, found, path.name, source), path, source)
+    table = located(_with_outlines(table, found, path.name, source), path, source)
+    if len(table) and not any(is_url(file) or os.path.lexists(file) for file in filter(None, table.files())):
+        raise UsageError(f"The images of {path} are not in {root}. Give their folder as --data.root.")
+    return table
 
 
 class AnnotationFiles:
@@ -57,12 +64,25 @@ class AnnotationFiles:
             "YOLO": self._yolo(sidecars),
         }
         if not (formats := [format for format, found in by_format.items() if found]):
+            self._note_annotations_outside()
             return self.samples
         self.source.notes += [
             f"The {other} files are not used, because {formats[0]} comes first." for other in formats[1:]
         ]
         classes = set().union(*(part.class_names() for _, part in divide_by_folders(self.samples)))
         return _with_outlines(self.samples, by_format[formats[0]], f"{formats[0]} files", self.source, len(classes) > 1)
+
+    def _note_annotations_outside(self) -> None:
+        """Point out annotations that lie beside a folder such as `images` or `images/train`."""
+        folder = self.listing.root.absolute()
+        for inner in (folder, folder.parent):
+            if self.listing.members is None and re.search(rf"(?i){IMAGE_WORD}|^(train|val)\d{{4}}$", inner.name):
+                for beside in (inner.parent / name for name in ANNOTATION_FOLDERS):
+                    own = beside / folder.name if inner != folder and (beside / folder.name).is_dir() else beside
+                    if any(file.suffix in (".txt", ".xml", ".json") for file in own.glob("*")):
+                        note = f"The annotations in {own} lie outside {folder}. To use them, give {inner.parent}."
+                        self.source.lost_annotations.append(note)
+                        return
 
     def _coco(self, others: list[str]) -> dict[int, Outlines]:
         files = [name for name in others if name.lower().endswith(".json")]
@@ -74,7 +94,7 @@ class AnnotationFiles:
             try:
                 own = self._coco_file(name, index)
             except UsageError as error:
-                self.source.notes.append(f"{name} is not used. {error}")
+                self.source.lost_annotations.append(f"{name} is not used. {error}")
                 self.used.add(name)
                 continue
             if repeated := own.keys() & found.keys():
@@ -119,6 +139,14 @@ class AnnotationFiles:
             raise UsageError(f"{first} and {other} name YOLO's classes differently. Keep the right one.")
         self.used.update(lists)
         found = self._sidecars(sidecars, ".txt", lambda name: read(name, classes))
+        if not classes.names:
+            self.source.notes.append(
+                "No YAML file or classes.txt among the data names YOLO's classes, so they are numbers."
+            )
+        places = {PurePosixPath(name).parent for name in self.used if name in sidecars} - {PurePosixPath()}
+        texts = _with_suffix([name for name in self.others if name not in self.used], ".txt")
+        if strays := [name for name in texts if PurePosixPath(name).parent in places]:
+            self.source.lost_annotations.append(f"{len(strays):,} YOLO files, such as {strays[0]}, match no image.")
         # A finished data set has no file for an image without objects. In a folder that is still being labelled, an
         # image without a file has not been looked at.
         if first.lower().endswith((".yaml", ".yml")):

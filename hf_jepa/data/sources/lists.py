@@ -203,6 +203,10 @@ def located(table: SampleTable, path: Path, source: Source) -> SampleTable:
     Other folders are searched only if no file is in place. Otherwise a missing file might be taken for a namesake.
     """
     settings, root = source.settings, files_root(source.settings, path.parent)
+    if source.known_samples and source.known_samples.are_meant:
+        if not (in_data := _among_known_samples(table, source)):
+            raise UsageError(f"Most ids in {path}, such as {table.columns['id'][0]}, are not among those of data.root.")
+        return in_data
     local = [row for row, id in enumerate(table.columns["id"]) if id and not is_url(id)]
     looked_for = local[:: 1 + len(local) // ROWS_LOOKED_FOR]
     if all(map(_exists, table.columns["fetch"][looked_for])):
@@ -238,7 +242,7 @@ def _among_known_samples(table: SampleTable, source: Source) -> SampleTable | No
     """Give rows the `source.known_samples` that have their ids. None unless most of the rows have one."""
     if source.known_samples is None:
         return None
-    known = source.known_samples.columns
+    known = source.known_samples.table.columns
     fetchers = dict(zip(zip(map(str, known["id"]), known["span"], strict=True), known["fetch"], strict=True))
     rows = zip(table.columns["id"], table.columns["span"], strict=True)
     found = [fetchers.get((id, span)) or fetchers.get((id, None)) for id, span in rows]

@@ -31,6 +31,7 @@ from .source import (
     OUTSIDE_SPLITS,
     REPEATED,
     VIDEOS,
+    KnownSamples,
     Listings,
     MissingColumn,
     Parts,
@@ -57,7 +58,7 @@ def list_source(
     settings: DataSettings,
     listings: Listings | None = None,
     by_path: bool = False,
-    known_samples: SampleTable | None = None,
+    known_samples: KnownSamples | None = None,
 ) -> Source:
     """List the rows of `data`, and divide them into splits. With `by_path`, a Python list of paths has those as ids.
 
@@ -92,7 +93,7 @@ def training_places(settings: DataSettings) -> list[Any]:
 
 
 def _open(
-    data: Any, settings: DataSettings, listings: Listings, by_path: bool, known_samples: SampleTable | None
+    data: Any, settings: DataSettings, listings: Listings, by_path: bool, known_samples: KnownSamples | None
 ) -> Source:
     if isinstance(data, Together):
         source = Source(f"{data[0]} and {len(data) - 1:,} more", settings, listings, known_samples=known_samples)
@@ -107,6 +108,8 @@ def _open(
     if not source.splits:
         found = ", ".join(f"{count:,} {what}" for what, count in source.skipped.items() if count)
         problem = f"{source.location} holds no {settings.noun}" + (f" (skipped: {found})." if found else ".")
+        if source.location.lower().endswith((".yaml", ".yml")):
+            problem += " For a YOLO data set, give its folder."
         raise HoldsVideos(problem) if source.skipped[VIDEOS] else UsageError(problem)
     if not settings.is_video:
         _check_for_videos(source)

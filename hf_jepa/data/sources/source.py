@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -44,6 +44,13 @@ class MissingColumn(UsageError):
         self.setting, self.has_columns = setting, has_columns
 
 
+class KnownSamples(NamedTuple):
+    """The samples of other data, which a list may name by their ids."""
+
+    table: SampleTable
+    are_meant: bool  # whether the user has said so. Otherwise a list's own files come first.
+
+
 @dataclass
 class Source:
     """What was found at one location. The function that lists its rows fills in what it skips and does not use."""
@@ -52,7 +59,7 @@ class Source:
     settings: DataSettings
     listings: Listings
     public_name: str = ""  # for the model card, so never a local path
-    known_samples: SampleTable | None = None  # of other data, which a list may name by their ids
+    known_samples: KnownSamples | None = None
     hub_id: str | None = None
     splits: dict[str, Split] = field(default_factory=dict)
     default_split: str = TRAIN
@@ -61,6 +68,7 @@ class Source:
     label_error: MissingColumn | None = None  # if it lacks `data.label_column`, which may be meant for another source
     is_iterable: bool = False
     is_as_asked: bool = False  # The user named its files, so a lone split is the one to train on, whatever its name.
+    lost_annotations: list[str] = field(default_factory=list)  # notes on those that should label its images
     repeats: list[str] = field(default_factory=list)  # notes on its lists that name a sample twice
     opened_from: list[tuple[Path, Sequence[str]]] = field(default_factory=list)  # folders, with the files in them
 
@@ -89,7 +97,7 @@ class Source:
 
     @property
     def all_notes(self) -> list[str]:
-        return list(dict.fromkeys([*self.notes, *self.repeats]))
+        return list(dict.fromkeys([*self.notes, *self.lost_annotations, *self.repeats]))
 
     @property
     def skip_notes(self) -> list[str]:

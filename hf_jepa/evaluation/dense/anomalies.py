@@ -12,7 +12,7 @@ from torchvision.transforms.v2 import functional as TF
 
 from ...data.rng import Purpose, generator
 
-CELLS, CLIP_CELLS = 28, 16  # along the side of a square image, and of a video's frames
+CELLS, CLIP_CELLS = 32, 16  # along the side of a square image, and of a video's frames
 MAX_PATCHES, PATCHES_AT_ONCE = 25_000, 4096
 MAX_HELD_OUT = 100
 TOP_SHARE = 0.005  # An image's score is the mean of this share of its patches, the farthest.
