@@ -204,7 +204,9 @@ def _coco_text(listing: Listing, name: str, source: Source) -> str:
     """The text of a file with COCO's objects, or nothing."""
     content = listing.read(name, MAX_COCO_BYTES + 1)
     if len(content) > MAX_COCO_BYTES:
-        raise UsageError(f"{name} is larger than the {MAX_COCO_BYTES >> 20} MB that a JSON file may have.")
+        if b'"images"' not in content:  # It is a plain list.
+            return ""
+        raise UsageError(f"{name} is larger than the {MAX_COCO_BYTES >> 20} MB that a COCO file may have.")
     text = decode_text(content, name, source.notes.append)
     return text if holds_coco_objects(text) else ""
 
