@@ -43,9 +43,7 @@ def resolve(given: Recipe, facts: RunFacts) -> Recipe:
     recipe.objective.defaults(recipe, recipe.model, facts)  # optimiser, size, whitening; how to adapt a parent
     _resolve_encoder(recipe, survey, machine)  # frames, resolution, patches, width and depth
     if parent and recipe.objective.trains_encoder and recipe.model.image_size == parent.image_size:
-        # A parent's crop suits photographs, which have a margin. Small pictures have been cropped already.
-        is_small = recipe.objective.fits_to_parent and survey.short_side < parent.image_size
-        recipe.data.resize_like(parent.resizing._replace(zoom=1.0) if is_small else parent.resizing)
+        recipe.data.resize_like(parent.resizing)
     _resolve_clips(recipe.data, recipe.model.num_frames, survey)  # frame rate
     recipe.objective.resolve(recipe.model, recipe.data, facts)  # views, masks, heads, the size that images shrink to
     recipe.model.fill(whiten_patches=False, whiten_features=False)

@@ -133,8 +133,8 @@ def test_a_harmed_video_model_gives_way_to_its_parent(video_parent, videos, tmp_
 def test_the_targets_of_frames_keep_the_parents_own_vector():
     features = 3 + torch.randn(50, 4, 8, 12, generator=torch.Generator().manual_seed(0))
     cosines = []
-    for keeps_output in (False, True):
-        (shared := SharedFeatures([6, 6], 6, keeps_output)).fit(features)
+    for own_weight in (0, 1):
+        (shared := SharedFeatures([6, 6], 6, own_weight=own_weight, are_clips=True)).fit(features)
         cosines.append(torch.cosine_similarity(shared(features), features[..., 6:].mean(1), dim=-1).mean())
     assert cosines[0] < 0.2 and cosines[1] > 0.6
 

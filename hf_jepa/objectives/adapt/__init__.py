@@ -105,6 +105,10 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
             raise UsageError(f"model.trainable_layers 0 leaves a {model.architecture} nothing to learn. Raise it.")
         if data.is_video and (self.num_neighbours or self.parent_weight):
             raise UsageError("objective.num_neighbours and objective.parent_weight are for images. Leave them out.")
+        is_a_copy = facts.budget.samples == 0 and not self.keep_parent_if_better
+        if facts.parent and facts.survey.short_side < facts.parent.image_size and not (is_a_copy or data.is_video):
+            # A parent's crop suits photographs, which have a margin. Small pictures have been cropped already.
+            data.resize_like(data.resizing._replace(zoom=1.0))
         self.resolve_views(model.image_size, data)
         if self.num_images and self.cache_gb:  # Each image is decoded once.
             data.fill(temporary_cache=False)

@@ -12,7 +12,7 @@ ROWS_AT_ONCE = 1024
 STILL_WEIGHT = 0.5  # of what stays the same throughout a clip, beside 1 for what changes
 
 
-def shared_directions(centred: Tensor, neighbours: int) -> Tensor:
+def shared_directions(centred: Tensor, neighbours: int = 0) -> Tensor:
     """A matrix (values, values) that whitens features, and weighs each direction by how far views agree on it.
 
     That is a canonical correlation analysis between views. The last columns have the most weight. `centred` is
