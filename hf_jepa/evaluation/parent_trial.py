@@ -22,8 +22,8 @@ from .features.eval_subset import sample_items
 MIN_IMAGES, MAX_IMAGES, IMAGES_AT_ONCE = 24, 64, 8
 # Satellite tiles, clothes, street scenes and machine parts lay well on one side of both, and photographs on the other.
 LOWEST_SAFE_UNIFORMITY, MOST_SAFE_DIRECTIONS = -2.7, 33
-# Satellite and aerial pictures lay at 0.02 or below, and clothes above 0.1.
-MOST_AGREEMENT_WITHOUT_UP = 0.03
+# Samples of satellite and aerial pictures lay below this, and those of clothes and photographs well above it.
+MOST_AGREEMENT_WITHOUT_UP = 0.06
 
 
 class Spread(NamedTuple):
