@@ -121,7 +121,9 @@ class AnnotationFiles:
         def read(name: str) -> Outlines:
             return read_voc(self._text(name), name)
 
-        return self._sidecars(sidecars, ".xml", read) if self._are_in_format(sidecars, ".xml", read) else {}
+        if not self._are_in_format(sidecars, ".xml", read):
+            return {}
+        return self._read_each(self._paired(sidecars, ".xml"), ".xml", read)
 
     def _yolo(self, sidecars: Collection[str]) -> dict[int, Outlines]:
         def read(name: str, classes: YoloClasses) -> Outlines:
@@ -138,7 +140,8 @@ class AnnotationFiles:
         if other := next((name for name in lists if lists[name].names != classes.names), None):
             raise UsageError(f"{first} and {other} name YOLO's classes differently. Keep the right one.")
         self.used.update(lists)
-        found = self._sidecars(sidecars, ".txt", lambda name: read(name, classes))
+        paired = self._paired(sidecars, ".txt")
+        found = self._read_each(paired, ".txt", lambda name: read(name, classes))
         if not classes.names:
             self.source.notes.append(
                 "No YAML file or classes.txt among the data names YOLO's classes, so they are numbers."
@@ -150,19 +153,16 @@ class AnnotationFiles:
         # A finished data set has no file for an image without objects. In a folder that is still being labelled, an
         # image without a file has not been looked at.
         if first.lower().endswith((".yaml", ".yml")):
-            folders, with_files = (
-                {PurePosixPath(self.paths[row]).parent for row in found},
-                self._paired(sidecars, ".txt"),
-            )
+            folders = {PurePosixPath(self.paths[row]).parent for row in found}
             for row, path in enumerate(self.paths):
-                if row not in with_files and PurePosixPath(path).parent in folders:
+                if row not in paired and PurePosixPath(path).parent in folders:
                     found[row] = Outlines(())
         return found
 
-    def _sidecars(self, sidecars: Collection[str], suffix: str, read: Callable[[str], Outlines]) -> dict[int, Outlines]:
+    def _read_each(self, paired: dict[int, str], suffix: str, read: Callable[[str], Outlines]) -> dict[int, Outlines]:
         """Read the files with `suffix` that each annotate one image."""
         found, faults = dict[int, Outlines](), list[UsageError]()
-        for row, name in self._paired(sidecars, suffix).items():
+        for row, name in paired.items():
             self.used.add(name)
             try:
                 found[row] = read(name)

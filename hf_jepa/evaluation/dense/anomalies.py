@@ -49,8 +49,13 @@ class PatchBank:
         self.patches = torch.cat([self.patches.to(patches), patches])
 
     def distances(self, grid: Tensor, group: int | None = None) -> Tensor:
-        """The `_nearest` distances to the patches outside `group`."""
-        return _nearest(grid, self.patches if group is None else self.patches[self.groups != group])
+        """The cosine distance from each patch of `grid` (..., width) to the nearest outside `group`, from 0 to 2."""
+        queries = F.normalize(grid, dim=-1)
+        best = torch.full_like(queries[..., 0], -1.0)
+        others = self.patches if group is None else self.patches[self.groups != group]
+        for start in range(0, len(others), PATCHES_AT_ONCE):
+            best = best.maximum((queries @ others[start : start + PATCHES_AT_ONCE].T).amax(dim=-1))
+        return (1 - best).clamp(0, 2)
 
     def detector(self) -> "Detector":
         """Set the threshold on the held-out images."""
@@ -96,15 +101,6 @@ class Detector(nn.Module):
         """The scores (batch,) and distances (batch, rows, columns) of new images."""
         distances = self.distances(grids)
         return _scores(distances), distances
-
-
-def _nearest(grid: Tensor, patches: Tensor) -> Tensor:
-    """The cosine distance from each patch of `grid` (..., width) to the nearest of the unit `patches`, from 0 to 2."""
-    queries = F.normalize(grid, dim=-1)
-    best = torch.full_like(queries[..., 0], -1.0)
-    for start in range(0, len(patches), PATCHES_AT_ONCE):
-        best = best.maximum((queries @ patches[start : start + PATCHES_AT_ONCE].T).amax(dim=-1))
-    return (1 - best).clamp(0, 2)
 
 
 def _scores(distances: Tensor) -> Tensor:

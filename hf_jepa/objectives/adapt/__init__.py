@@ -40,7 +40,7 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
     name: Literal["adapt"] = setting("adapt", "The training method.")
     num_views: int = auto(4, "Number of random views of each image, whose shared features are the target.", ge=2, le=64)
     num_fitted_images: int = auto(1000, "Number of images from which the map to the targets is fitted.", ge=1)
-    quarter_turns: bool = auto(False, "Turn each view by a random number of right angles, for images that have no up.")
+    quarter_turns: bool = auto(False, "Turn each view a right angle further than the last, for images with no up.")
     num_neighbours: int = auto(
         0, "Number of nearest images whose shared features count in an image's target; 0 is off.", ge=0, le=100
     )
