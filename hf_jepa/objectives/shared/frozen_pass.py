@@ -65,10 +65,11 @@ class FrozenPass:
         batch_size: int,
     ) -> Outputs:
         """Apply `network` to the first `count` images, and keep each of its outputs on one of `devices`."""
-        started, is_dry = time.monotonic(), getattr(self.training, "dry_run", False)
+        is_dry, skipped_seconds = getattr(self.training, "dry_run", False), 0.0
         tensors, is_read = list[Tensor](), np.zeros(count, dtype=bool)
+        ends: list[float] = []  # of the rounds; the first is slow, as it also allocates the memory for all
         with closing(self._rounds(network, count, batch_size)) as rounds:
-            for number, parts in enumerate(rounds, start=1):
+            for parts in rounds:
                 for rows, outputs in parts:
                     tensors = tensors or [
                         output.new_zeros(count, *output.shape[1:], device=device)
@@ -77,11 +78,15 @@ class FrozenPass:
                     for tensor, output in zip(tensors, outputs, strict=True):
                         tensor[rows] = output.to(tensor.device)
                     is_read[rows] = True
-                if is_dry and tensors and number >= DRY_RUN_ROUNDS:
+                if tensors:
+                    ends.append(time.monotonic())
+                if is_dry and len(ends) > DRY_RUN_ROUNDS:
+                    rounds_left = (count - is_read.sum()) / (batch_size * PartialState().num_processes)
+                    skipped_seconds = float(rounds_left * np.median(np.diff(ends)))
                     break
-        if not (done := int(is_read.sum())):
+        if not is_read.any():
             raise UnreadableFiles(0, self.unreadable).error("None of the chosen images can be read")
-        return Outputs(tensors, np.flatnonzero(is_read), is_dry * (time.monotonic() - started) * (count - done) / done)
+        return Outputs(tensors, np.flatnonzero(is_read), skipped_seconds)
 
     def _rounds(
         self, network: Callable[[Tensor], Sequence[Tensor]], count: int, size: int
