@@ -152,13 +152,6 @@ class Output(NamedTuple):
     metrics: dict[str, Tensor] = {}  # scalars that the network reports about itself, for the log
 
 
-class Memory(NamedTuple):
-    """A rough estimate of an encoder's memory use, from which the automatic batch size is chosen."""
-
-    parameters: int
-    activations_per_cell: float  # the values that are kept for the backward pass, for each cell of the grid
-
-
 class TrainableBackbone(Backbone, ABC):
     """A family of encoders that a run can build and train. `model.architecture` names one."""
 
@@ -173,10 +166,6 @@ class TrainableBackbone(Backbone, ABC):
         Later rules read `image_size`, `patch_size` (the stride), `hidden_size` (the width) and `num_hidden_layers`.
         `cpu_grid` is the number of cells along a side that the objective would like on a CPU.
         """
-
-    @classmethod
-    @abstractmethod
-    def memory(cls, model: ModelSettings, gradient_checkpointing: bool) -> Memory: ...
 
     @classmethod
     def has_batch_norm(cls, model: ModelSettings) -> bool:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from pydantic import TypeAdapter
+
 from ..backbones.settings import TIME_POOLINGS
 from ..commands import options
 from ..common.errors import UsageError, did_you_mean
@@ -37,6 +39,11 @@ def flag(metavar: Any, help: str, **more: Any) -> Any:
     return field(default=None, metadata={"metavar": metavar, "help": help, **more})
 
 
+def boolean(text: str) -> bool:
+    """Read a flag's value as a recipe would."""
+    return TypeAdapter(bool).validate_python(text)
+
+
 @dataclass
 class Command(ABC):
     """The docstring of a subclass is its help."""
@@ -54,13 +61,24 @@ class Command(ABC):
 
 
 @dataclass
-class _OnFeatures(Command):
+class _RunsAModel(Command):
+    bf16: bool | None = flag(
+        "true|false",
+        "Compute in bfloat16; false is exact fp32. Default: half precision where it is faster and keeps the features.",
+        nargs="?",
+        const=True,
+        type=boolean,
+    )
+
+
+@dataclass
+class _OnFeatures(_RunsAModel):
     model: str = positional("MODEL", ANY_MODEL)
     pooling: str | None = flag(
         None, POOLING.format("", "aligned for a dual encoder, otherwise "), choices=VECTOR_POOLINGS
     )
     image_size: int | None = flag("N", "Input resolution, in pixels. Default: the model's.")
-    batch_size: int | None = flag("N", "Batch size. Default: 64, or fewer for large video clips.")
+    batch_size: int | None = flag("N", "Batch size. Default: 64, or fewer for large inputs.")
     num_workers: int | None = flag("N", "Number of data loader workers. Default: 0 on a CPU, and up to 8 on a GPU.")
     num_frames: int | None = flag("N", NUM_FRAMES)
     time_pooling: str | None = flag(None, TIME_POOLING, choices=TIME_POOLINGS)
@@ -101,9 +119,9 @@ class Embed(_OnViews):
         from ..commands.embed import embed, embed_text, embed_text_file
 
         if self.text:
-            embed_text(self.model, self.text, self.out)
+            embed_text(self.model, self.text, self.out, bf16=self.bf16)
         elif self.text_file:
-            embed_text_file(self.model, self.text_file, self.out, settings.get("data.caption_column"))
+            embed_text_file(self.model, self.text_file, self.out, settings.get("data.caption_column"), self.bf16)
         else:
             embed(**self.arguments(settings))
 
@@ -111,7 +129,7 @@ class Embed(_OnViews):
         check_keys(settings, () if self.text else ("data.caption_column",))
         harmless = {"pooling": ("auto", "aligned"), "clips": (1,), "crops": (1,)}
         for name, value in self.arguments({}).items():
-            if name not in ("model", "out", "text", "text_file") and value not in harmless.get(name, ()):
+            if name not in ("model", "out", "text", "text_file", "bf16") and value not in harmless.get(name, ()):
                 raise UsageError(f"--{name} is for images and videos, and not for text. Leave it out.")
 
 
@@ -229,7 +247,7 @@ class Search(_OnFeatures):
 
 
 @dataclass
-class Anomalies(Command):
+class Anomalies(_RunsAModel):
     """Score how odd each image or video is, and show where, knowing only good ones."""
 
     keys = options.ANOMALY_FLAGS
@@ -259,7 +277,7 @@ class Anomalies(Command):
 
 
 @dataclass
-class Segment(Command):
+class Segment(_RunsAModel):
     """Write a mask for each image, with a saved segmenter or from any encoder and a few masks."""
 
     keys = options.SEGMENT_FLAGS
@@ -281,7 +299,7 @@ class Segment(Command):
 
 
 @dataclass
-class Show(Command):
+class Show(_RunsAModel):
     """Visualise an encoder's patch features, or a decoder's reconstructions."""
 
     keys = options.SHOW_FLAGS
@@ -305,7 +323,7 @@ class Show(Command):
 
 
 @dataclass
-class Generate(Command):
+class Generate(_RunsAModel):
     """Generate images of each class with a trained prior, and optionally compare them with real images."""
 
     keys = options.IMAGE_READING_FLAGS

@@ -50,6 +50,7 @@ def anomalies(
     maps: Place | None = None,
     json: Place | None = None,
     image_size: int | None = None,
+    bf16: bool | None = None,
     **data_options: Any,
 ) -> Anomalies:
     """Score each image of `data` by how far its patches are from those of the `good` images. Higher is odder.
@@ -68,20 +69,24 @@ def anomalies(
     maps_folder = None if maps is None else outputs.add_folder(maps, "--maps", for_pictures=True)
     json_path = None if json is None else outputs.add_scores(json)
     fits_anew = good is not None or save is not None
-    dense = DenseModel.find("anomalies", model, fits_anew, image_size, data_options, ANOMALY_FLAGS)
+    dense = DenseModel.find("anomalies", model, fits_anew, image_size, bf16, data_options, ANOMALY_FLAGS)
     if dense.head:
         images = AnomalyData.to_score(data, good_label or dense.head.values["good_label"], dense.settings, outputs)
     else:
         images = AnomalyData.open(data, good, good_label, dense.settings, outputs)
     if isinstance(dense.encoder, VideoEncoder):
         images = images.in_clips(dense.encoder.prepare.reader)
-    scorer, noun = Scorer(images, dense.encoder.prepare.reader), "clips" if dense.settings.is_video else "images"
+    scorer, noun = (
+        Scorer(images, dense.encoder.prepare.reader, dense.workers),
+        "clips" if dense.settings.is_video else "images",
+    )
 
     if dense.head:
         ours, detector = dense.fitted_subject(), Detector.restored(dense.head.values, dense.head.tensors, dense.device)
     else:
         cells = CLIP_CELLS if dense.settings.is_video else CELLS
-        ours = dense.subject(Resolution.of(images.good, scorer.read.reader, cells, image_size).fixed(keeps_area=True))
+        reader = scorer.read.reader
+        ours = dense.subject(Resolution.of(images.good, reader, cells, image_size, is_for_a_head=True, keeps_area=True))
         detector = scorer.detector(ours)
     if folder:
         values = detector.values() | {"good_label": good_label}

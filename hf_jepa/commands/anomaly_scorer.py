@@ -26,8 +26,8 @@ MAX_COMPARED = 200  # scored images, to see whether they show the good ones' sce
 
 
 class Scorer:
-    def __init__(self, images: AnomalyData, reader: ImageReader) -> None:
-        self.images, self.read = images, WholeImages(reader, len(images.good) + len(images.scored))
+    def __init__(self, images: AnomalyData, reader: ImageReader, workers: int) -> None:
+        self.images, self.read = images, WholeImages(reader, len(images.good) + len(images.scored), workers)
         is_video = reader.settings.is_video
         masked = [item for item in images.scored if item.mask and not is_video and images.is_faulty(item) is not None]
         self.masks = MaskFormat.find(masked, reader.settings, marks_faults=True) if masked else None
@@ -59,8 +59,8 @@ class Scorer:
 
     def detector(self, subject: DenseSubject) -> Detector:
         bank = PatchBank(len(self.images.good))
-        for item, image in self.read(self.good, f"Good images ({subject.name})"):
-            bank.add(subject.grid(image), _key(image), self.groups[item.name])
+        for item, image, grid in self.read.grids(subject, self.good, f"Good images ({subject.name})"):
+            bank.add(grid, _key(image), self.groups[item.name])
         if len(bank.held_out) < 2:
             raise UsageError("At least two different good images are needed, and twenty or more are better.")
         return bank.detector()
@@ -69,8 +69,8 @@ class Scorer:
         self, subject: DenseSubject, detector: Detector, items: list[Item], detection: Detection
     ) -> Iterator[tuple[Item, Tensor, Tensor]]:
         """Yield each item with its pixels and its patches' distances, and add the labelled ones to `detection`."""
-        for item, image in self.read(items, f"Scoring ({subject.name})"):
-            distances = detector.distances(subject.grid(image), _key(image))
+        for item, image, grid in self.read.grids(subject, items, f"Scoring ({subject.name})"):
+            distances = detector.distances(grid, _key(image))
             if (is_faulty := self.images.is_faulty(item)) is not None:
                 detection.add(distances, is_faulty, self._mask(item, image, is_faulty))
             yield item, image, distances

@@ -17,7 +17,8 @@ from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
 from ..data.settings import DataSettings
 from ..data.table import Item
-from ..evaluation.dense.views import DenseClipSubject, DenseSubject, Resolution, WholeView
+from ..data.whole_view import WholeView
+from ..evaluation.dense.views import DenseClipSubject, DenseSubject, Resolution
 from ..hub.files import CONFIG_FILE
 from ..pretrained.encoder import Encoder
 from ..pretrained.feature_spec import FeatureSpec
@@ -39,6 +40,8 @@ class DenseModel:
     image_size: int | None
     views: VideoViews
     device: torch.device
+    workers: int
+    bf16: bool | None
 
     @classmethod
     def find(
@@ -47,11 +50,12 @@ class DenseModel:
         model: Place,
         fits_anew: bool,
         image_size: int | None,
+        bf16: bool | None,
         data_options: dict[str, Any],
         flags: tuple[str, ...],
     ) -> "DenseModel":
         data_settings(data_options, flags)  # A mistake in them shows before any download.
-        device, _ = start(None, None)
+        device, workers = start(None, None)
         saved, views = SavedModel.find(model), VideoViews()
         if head := None if fits_anew else SavedHead.of_command(saved, command):
             if image_size:
@@ -60,12 +64,12 @@ class DenseModel:
             image_size = head.values["image_size"]
         settings = data_settings(data_options, flags)
         saved.expect_its_data(settings)
-        return cls(command, saved, head, settings, image_size, views, device)
+        return cls(command, saved, head, settings, image_size, views, device, workers, bf16)
 
     @cached_property
     def encoder(self) -> Encoder:
         """Ask for it once the data is open, which tells images from videos."""
-        encoder = self.saved.load_encoder(self.settings, self.device, self.image_size, self.views)
+        encoder = self.saved.load_encoder(self.settings, self.device, self.image_size, self.views, self.bf16)
         if self.head:
             self.head.check_encoder(encoder, self.saved.name)
         return encoder
@@ -81,7 +85,7 @@ class DenseModel:
 
     def fitted_subject(self) -> DenseSubject:
         assert self.head
-        return self.subject(WholeView(min(self.head.shape), self.head.stride, self.head.shape))
+        return self.subject(self.head.view)
 
     def save(
         self,
@@ -92,9 +96,8 @@ class DenseModel:
         tensors: dict[str, Tensor],
         description: str,
     ) -> None:
-        assert view.shape
         spec, values = FeatureSpec.of(self.encoder, "dense"), values | {"image_size": self.image_size}
-        head = SavedHead(self.command, spec, view.shape, view.stride, values, tensors)
+        head = SavedHead(self.command, spec, view, values, tensors)
         if PartialState().is_main_process:
             with outputs.writing_into(folder, last=CONFIG_FILE) as staging:
                 head.write(staging, self.saved, description)

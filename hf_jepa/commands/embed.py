@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from accelerate import PartialState
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
+from ..common.precision import Precision
 from ..data.sources.lists import read_sentences
 from ..data.table import SampleTable
 from ..evaluation.features.feature_files import (
@@ -53,6 +55,7 @@ def embed(
     window_step: float | None = None,
     batch_size: int | None = None,
     num_workers: int | None = None,
+    bf16: bool | None = None,
     **data_options: Any,
 ) -> Embeddings | None:
     """Compute a model's features for images or videos. Write them to `out`, or return them if `out` is None.
@@ -62,13 +65,15 @@ def embed(
     a row every so many seconds. `time_pooling` is "both" for appearance and motion, "motion" or "mean".
     By default `pooling` is the one that the model's export records, or else the mean patch token. For a dual encoder
     it is the unit vector that is aligned with text.
+
+    Half precision is used where it is faster and keeps the features. With `bf16=False` they are exactly fp32's.
     """
     outputs = Outputs()
     path = None if out is None else add_features_file(outputs, out)
     if path and path.suffix == ".csv" and pooling == "dense":
         raise UsageError("A CSV file holds one vector for each sample. Write dense features to .npy or .parquet.")
     settings, video_views = data_settings(data_options, EMBED_FLAGS), VideoViews(clips, crops, num_frames, time_pooling)
-    frozen = FrozenModel.find(model, settings, pooling, image_size, batch_size, num_workers, video_views)
+    frozen = FrozenModel.find(model, settings, pooling, image_size, batch_size, num_workers, bf16, video_views)
     splits = splits_to_embed(open_source(data, settings, outputs), settings)
     check_window_step(window_step, settings, clips)
     heads = [split if isinstance(split, SampleTable) else split.head(16) for split in splits.values()]
@@ -109,29 +114,32 @@ def _collect(batches: list[tuple[Columns, np.ndarray]]) -> Embeddings:
     return Embeddings(joined["id"], joined.get("label"), np.concatenate([features for _, features in batches]), spans)
 
 
-def embed_text(model: Place, texts: str | Sequence[str], out: Place | None = None) -> Embeddings | None:
+def embed_text(
+    model: Place, texts: str | Sequence[str], out: Place | None = None, *, bf16: bool | None = None
+) -> Embeddings | None:
     """Embed `texts` with a dual encoder. Write the vectors to `out`, or return them if `out` is None.
 
     The ids are the texts. The vectors have unit length, so the dot product with a vector that `embed` gives for the
     same model is their cosine similarity.
     """
     outputs = Outputs()
-    return _embed(model, texts, outputs, None if out is None else add_features_file(outputs, out))
+    return _embed(model, texts, outputs, None if out is None else add_features_file(outputs, out), bf16)
 
 
-def embed_text_file(model: Place, file: Path, out: Place, caption_column: str | None) -> None:
+def embed_text_file(model: Place, file: Path, out: Place, caption_column: str | None, bf16: bool | None) -> None:
     """Embed each line of a `.txt` file, or each caption in a table."""
     outputs = Outputs()
     path = add_features_file(outputs, out)
     outputs.check_inputs([file])
     settings = data_settings({"caption_column": caption_column}, EMBED_FLAGS)
     settings.expect_captions(True, "")
-    _embed(
-        model, [sentence.captions[0] for sentence in read_sentences(file.expanduser(), settings, say)], outputs, path
-    )
+    texts = [sentence.captions[0] for sentence in read_sentences(file.expanduser(), settings, say)]
+    _embed(model, texts, outputs, path, bf16)
 
 
-def _embed(model: Place, texts: str | Sequence[str], outputs: Outputs, path: Path | None) -> Embeddings | None:
+def _embed(
+    model: Place, texts: str | Sequence[str], outputs: Outputs, path: Path | None, bf16: bool | None
+) -> Embeddings | None:
     texts = [texts] if isinstance(texts, str) else list(texts)
     if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
         raise UsageError("Give one or more texts, none of them empty.")
@@ -143,8 +151,9 @@ def _embed(model: Place, texts: str | Sequence[str], outputs: Outputs, path: Pat
     parts = [texts[first : first + TEXTS_AT_ONCE] for first in range(0, len(texts), TEXTS_AT_ONCE)]
     if truncated := sum(int(tokenized(tokenizer, part)["truncated"].sum()) for part in parts):
         say(f"Warning: {truncated:,} texts are cut off at the model's {tokenizer.model_max_length} tokens.")
+    precision, encode = Precision.of(dual, bf16), partial(embed_texts, dual, tokenizer)
+    batches = (({"id": part}, precision.run(encode, part).numpy()) for part in parts)
     if path is None:
-        return Embeddings(list(texts), None, embed_texts(dual, tokenizer, texts).numpy())
-    batches = (({"id": part}, embed_texts(dual, tokenizer, part).numpy()) for part in parts)
+        return _collect(list(batches))
     write_features_file(outputs, path, batches, FeatureSpec(sum_of_weights(dual), "aligned"))
     return None

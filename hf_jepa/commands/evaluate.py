@@ -63,6 +63,7 @@ def evaluate(
     time_pooling: str | None = None,
     batch_size: int | None = None,
     num_workers: int | None = None,
+    bf16: bool | None = None,
     baselines: Sequence[Place] | Place | None = None,
     json: Place | None = None,
     out: Place | None = None,
@@ -109,6 +110,7 @@ def evaluate(
         image_size,
         batch_size,
         num_workers,
+        bf16,
         views,
         has_text=train is None,
     )
@@ -206,7 +208,7 @@ def _score_labels_and_masks(
     if not PartialState().is_main_process:
         return {}
     if masked:
-        results.add(*score_masks(encoder, *masked, others, frozen.image_size))
+        results.add(*score_masks(frozen, *masked, others))
 
     reported = results.to_json()
     if chosen:
@@ -266,7 +268,8 @@ def _compared(
         return subjects, []
     views = encoder.views if isinstance(encoder, VideoEncoder) else VideoViews()
     models = [
-        other.loaded(encoder.prepare.reader.settings, encoder.image_size, frozen.device, views) for other in others
+        other.loaded(encoder.prepare.reader.settings, encoder.image_size, frozen.device, views, frozen.bf16)
+        for other in others
     ]
     smallest = min(each.image_size for model in models for each in model.encoders.values())
     ours = Baseline.of(frozen.saved, encoder, asked_pooling, time_pooling, 0 if frozen.image_size else smallest)

@@ -14,6 +14,7 @@ from ..evaluation.dense.views import DenseSubject, Resolution
 from ..evaluation.evaluator import MODEL, Measurement
 from ..evaluation.features.extraction import report_unreadable
 from ..pretrained.encoder import Encoder
+from .frozen_model import FrozenModel
 
 MAX_MASKS_LOOKED_AT = 5000
 
@@ -43,9 +44,9 @@ def masked_splits(splits: list[Split], sources: list[Source]) -> tuple[list[Item
     return found[0][:MAX_MASKS_LOOKED_AT], found[1]
 
 
-def segment_probe(encoder: Encoder, train: list[Item], test: list[Item]) -> Segmentation:
+def segment_probe(encoder: Encoder, train: list[Item], test: list[Item], workers: int) -> Segmentation:
     used = MAX_FITTED_IMAGES if test else len(train)
-    probe = Segmentation(train[:used], test, train[used:], encoder.prepare.reader)
+    probe = Segmentation(train[:used], test, train[used:], encoder.prepare.reader, workers)
     for warning in probe.warnings:
         say(f"Warning: {warning}")
     say(f"The masks are {probe.masks.describe()}.")
@@ -53,17 +54,18 @@ def segment_probe(encoder: Encoder, train: list[Item], test: list[Item]) -> Segm
 
 
 def score_masks(
-    encoder: Encoder, train: list[Item], test: list[Item], others: Sequence[Baseline], image_size: int | None
+    frozen: FrozenModel, train: list[Item], test: list[Item], others: Sequence[Baseline]
 ) -> tuple[Segmentation, dict[str, Measurement]]:
-    probe = segment_probe(encoder, train, test)
+    encoder = frozen.encoder
+    probe = segment_probe(encoder, train, test, frozen.workers)
     reader = probe.images.reader
-    resolution = Resolution.of(probe.train, reader, CELLS, image_size)
+    resolution = Resolution.of(probe.train, reader, CELLS, frozen.image_size)
     ours = DenseSubject.of_encoder(encoder, "encoder", reader.settings, resolution)
     untrained = DenseSubject.of_encoder(encoder.untrained(), "untrained", reader.settings, resolution)
     measured = {each.name: probe.measure(each) for each in (ours, untrained, DenseSubject.of_pixels(ours.view))}
     measured["encoder"] = measured["encoder"]._replace(facts={"segment": {"image_size": ours.view.side}})
     for other in others:
-        model = other.saved.load_encoder(DataSettings(), encoder.backbone.model.device)
+        model = other.saved.load_encoder(DataSettings(), frozen.device, bf16=frozen.bf16)
         subject = DenseSubject.of_encoder(model, other.saved.name, reader.settings, resolution)
         facts = {"segment": {"image_size": subject.view.side}, "is_parent": other.is_parent}
         measured[MODEL + subject.name] = probe.measure(subject)._replace(facts=facts)

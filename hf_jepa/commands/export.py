@@ -119,8 +119,8 @@ def _head_graph(head: SavedHead, saved: SavedModel) -> HeadGraph:
     encoder, _ = saved.load_whole(head.values["image_size"], DataSettings(**head.spec.reading or {}))
     head.check_encoder(encoder, saved.name)
     if head.command == "segment":
-        return HeadGraph(encoder, Segmenter.restored(head.values, head.tensors), head.shape)
-    return HeadGraph(encoder, Detector.restored(head.values, head.tensors, torch.device("cpu")), head.shape)
+        return HeadGraph(encoder, Segmenter.restored(head.values, head.tensors), head.view)
+    return HeadGraph(encoder, Detector.restored(head.values, head.tensors, torch.device("cpu")), head.view)
 
 
 def _export_graph(graph: Graph, saved: SavedModel, outputs: Outputs, path: Path) -> dict[str, Any]:

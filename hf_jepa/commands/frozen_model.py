@@ -39,6 +39,7 @@ class FrozenModel:
     batch_size: int | None
     device: torch.device
     workers: int
+    bf16: bool | None
     video_views: VideoViews = field(default_factory=VideoViews)
     feature_files: Sequence[FeatureFile] = ()  # among the command's data
 
@@ -54,6 +55,7 @@ class FrozenModel:
         image_size: int | None,
         batch_size: int | None,
         num_workers: int | None,
+        bf16: bool | None,
         video_views: VideoViews,
         has_text: bool = False,
     ) -> "FrozenModel":
@@ -69,7 +71,7 @@ class FrozenModel:
             pooling, image_size = pooling or spec.pooling, image_size or spec.image_size
             data_options, video_views = read_like(spec, SavedModel.find(model), data_options, video_views)
         settings = data_settings(data_options, flags)
-        frozen = cls.find(model, settings, pooling, image_size, batch_size, num_workers, video_views, has_text)
+        frozen = cls.find(model, settings, pooling, image_size, batch_size, num_workers, bf16, video_views, has_text)
         return replace(frozen, feature_files=found)
 
     @classmethod
@@ -81,6 +83,7 @@ class FrozenModel:
         image_size: int | None,
         batch_size: int | None,
         num_workers: int | None,
+        bf16: bool | None,
         video_views: VideoViews | None = None,
         has_text: bool = False,
     ) -> "FrozenModel":
@@ -94,11 +97,11 @@ class FrozenModel:
         pooling = saved.pooling("aligned" if saved.kind.aligns_text and pooling in (None, "auto") else pooling)
         if video_views.time_pooling and pooling in UNPOOLED_IN_TIME:
             raise UsageError(f"time_pooling does not apply to the pooling `{pooling}`. Leave it out.")
-        return cls(saved, settings, pooling, image_size, batch_size, device, workers, video_views)
+        return cls(saved, settings, pooling, image_size, batch_size, device, workers, bf16, video_views)
 
     @cached_property
     def encoder(self) -> Encoder:
-        return self.saved.load_encoder(self.settings, self.device, self.image_size, self.video_views)
+        return self.saved.load_encoder(self.settings, self.device, self.image_size, self.video_views, self.bf16)
 
     @cached_property
     def extractor(self) -> Extractor:

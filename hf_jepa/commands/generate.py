@@ -13,6 +13,7 @@ from ..common.atomic import atomic_file, writing_to
 from ..common.console import progress_bar
 from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
+from ..common.precision import Precision
 from ..data.formats import UnreadableFiles
 from ..data.settings import DataSettings
 from ..evaluation.evaluator import Subject
@@ -44,6 +45,7 @@ def generate(
     feature_network: Place | None = None,
     save_statistics: Place | None = None,
     json: Place | None = None,
+    bf16: bool | None = None,
     **data_options: Any,
 ) -> dict[str, Any]:
     """Generate `per_class` images of each class with a prior, and return the number of `images` and any scores.
@@ -80,6 +82,8 @@ def generate(
             outputs.write_file(path, lambda partial: np.savez(partial, mu=statistics["mu"], sigma=statistics["sigma"]))
 
     labels, features = np.arange(len(folders)).repeat(per_class).tolist(), []
+    if Precision.of(prior, bf16).dtype == torch.bfloat16:  # Nothing here would catch an overflow of fp16.
+        prior.generate = torch.autocast(device.type, torch.bfloat16)(prior.generate)
     batches = generated(prior, labels, batch_size, seed, guidance_schedule=guidance_schedule, **options)
     total = len(own_batches(len(labels), batch_size))
     for rows, images in progress_bar(batches, desc="Generating", total=total, unit=" batches"):

@@ -74,8 +74,17 @@ def notes_on(name: str, graph: Graph, window_seconds: float | None) -> str:
 
 
 def _notes_on_head(name: str, graph: HeadGraph) -> str:
-    data, (height, width), head = graph.encoder.prepare.reader.settings, graph.shape, graph.head
-    grid = ", ".join(map(str, graph.examples(1)[1][head.output_names[-1]].shape[1:]))
+    data, view, head = graph.encoder.prepare.reader.settings, graph.view, graph.head
+    if view.shape:
+        height, width = map(str, view.shape)
+        grid = ", ".join(map(str, graph.examples(1)[1][head.output_names[-1]].shape[-2:]))
+        resizing = f"Resize all of it to {height} rows and {width} columns"
+    else:
+        height, width, grid = "height", "width", "rows, columns"
+        resizing = (
+            f"Multiply both its sides by {view.side} / max(min(height, width), sqrt(height * width / "
+            f"{view.max_aspect:g})), and round each to a multiple of {view.stride}. Resize all of it to that shape"
+        )
     if isinstance(head, Detector):
         outputs = [
             f"- `score` (batch,): how odd the image is. Above {head.threshold:.6f}, it is an anomaly.",
@@ -84,8 +93,8 @@ def _notes_on_head(name: str, graph: HeadGraph) -> str:
     else:
         classes = json.dumps(list(zip(head.mask_values, head.names, strict=True)), ensure_ascii=False)
         outputs = [
-            f"- `logits` (batch, {grid}): a score for each class at each patch. For a mask, resize them to the image's "
-            "own size with bilinear interpolation, and take the highest.",
+            f"- `logits` (batch, {len(head.names)}, {grid}): a score for each class at each patch. For a mask, resize "
+            "them to the image's own size with bilinear interpolation, and take the highest.",
             "\nThese are the classes, each after its value in the masks that `hf-jepa segment` writes:\n",
             f"    {classes}",
         ]
@@ -96,7 +105,7 @@ def _notes_on_head(name: str, graph: HeadGraph) -> str:
         shape=f"{data.num_channels}, {height}, {width}",
         first=UPRIGHT,
         reading=_reading(data),
-        resizing=f"Resize all of it to {height} rows and {width} columns, with antialiased bicubic interpolation.",
+        resizing=f"{resizing}, with antialiased bicubic interpolation.",
         outputs="\n".join(outputs),
     )
 

@@ -15,6 +15,7 @@ from ..common.console import say
 from ..common.errors import UsageError
 from ..common.fast_linear import use_fast_linears
 from ..common.outputs import Outputs, Place
+from ..common.precision import Precision
 from ..data.settings import OFF
 from ..data.sources.source import Source, Split
 from ..data.table import SampleTable
@@ -84,6 +85,7 @@ def predict(
     window_step: float | None = None,
     batch_size: int | None = None,
     num_workers: int | None = None,
+    bf16: bool | None = None,
     **data_options: Any,
 ) -> Predictions:
     """Predict a label for each sample of `data`. `out` is a CSV file to write, and `json` one for the score.
@@ -102,7 +104,17 @@ def predict(
     json_path = None if json is None else outputs.add_scores(json)
     views = VideoViews(num_frames=num_frames, time_pooling=time_pooling)
     frozen = FrozenModel.for_data(
-        model, [data, train], outputs, data_options, PREDICT_FLAGS, pooling, image_size, batch_size, num_workers, views
+        model,
+        [data, train],
+        outputs,
+        data_options,
+        PREDICT_FLAGS,
+        pooling,
+        image_size,
+        batch_size,
+        num_workers,
+        bf16,
+        views,
     )
     settings = frozen.settings
     if train is None:
@@ -168,17 +180,18 @@ def _use_classifier(frozen: FrozenModel) -> Targets:
     encoder, classifier = frozen.saved.load_whole(frozen.image_size, frozen.settings, frozen.video_views)
     if frozen.device.type == "cpu":
         use_fast_linears(classifier)
-    classifier.to(frozen.device)
+    encoder = replace(encoder, precision=Precision.of(classifier.to(frozen.device), frozen.bf16))
 
     def of_images(pixel_values: Tensor) -> Tensor:
-        return classifier(pixel_values.to(frozen.device), **encoder.backbone.options(pixel_values, "mean")).logits
+        return classifier(pixel_values, **encoder.backbone.options(pixel_values, "mean")).logits
 
     def of_clips(clips: Tensor) -> Tensor:
         return classifier(clips).logits if frozen.saved.takes_only_videos else by_frame(of_images, clips).mean(dim=1)
 
-    @torch.no_grad()
     def logits(inputs: Tensor, pooling: str) -> Tensor:
-        return encoder.averaged(inputs, of_clips) if isinstance(encoder, VideoEncoder) else of_images(inputs)
+        if isinstance(encoder, VideoEncoder):
+            return encoder.averaged(inputs, lambda clips: encoder.run(of_clips, clips, "logits"))
+        return encoder.run(of_images, inputs, "logits")
 
     frozen.encoder = encoder
     frozen.extractor = frozen.extractor_of(Subject("encoder", logits, prepare=encoder.prepare), encoder)

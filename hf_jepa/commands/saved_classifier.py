@@ -44,7 +44,7 @@ class NewClassifier:
             raise UsageError(f"--save cannot make a classifier of {frozen.saved.name}, which would have two heads.")
 
         @torch.no_grad()
-        def head_input(pixel_values: Tensor, pooling: str = "") -> Tensor:
+        def head_input(pixel_values: Tensor) -> Tensor:
             seen: list[Tensor] = []
             with layers[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
                 classifier(pixel_values.to(frozen.device))
@@ -54,7 +54,7 @@ class NewClassifier:
 
         shape = (1, encoder.prepare.reader.settings.num_channels, encoder.image_size, encoder.image_size)
         noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-        features = encoder(noise, frozen.pooling)
+        features = encoder.exact()(noise, frozen.pooling)
         for number, part in enumerate(head_input(noise).split(features.shape[1], dim=1)):
             if part.shape == features.shape and (part - features).norm() < 1e-3 * features.norm():
                 self.first_column = number * features.shape[1]
@@ -64,7 +64,8 @@ class NewClassifier:
                 f"A classifier on {frozen.saved.name} cannot read the pooling {frozen.pooling}. Leave it out."
             )
         say("Note: the features are pooled as the saved classifier pools them.")
-        frozen.extractor = frozen.extractor_of(Subject("encoder", head_input, prepare=encoder.prepare), encoder)
+        subject = Subject("encoder", lambda batch, _: encoder.run(head_input, batch, "head"), prepare=encoder.prepare)
+        frozen.extractor = frozen.extractor_of(subject, encoder)
 
     @torch.no_grad()
     def write(self, targets: Targets, fitted: nn.Linear, expectation: str) -> None:

@@ -60,6 +60,7 @@ def search(
     time_pooling: str | None = None,
     batch_size: int | None = None,
     num_workers: int | None = None,
+    bf16: bool | None = None,
     **data_options: Any,
 ) -> list[Match]:
     """Find the `top` samples of `data` that are most like each of `like`, by an exact search. `out` is a CSV file.
@@ -82,7 +83,7 @@ def search(
     groups_path = None if groups is None else outputs.add_file(groups, "--groups", [".csv"])
     gallery, views = FeatureFile.find(data), VideoViews(None, 1, num_frames, time_pooling)
     frozen = FrozenModel.for_data(
-        model, [gallery], outputs, data_options, SEARCH_FLAGS, pooling, image_size, batch_size, num_workers, views
+        model, [gallery], outputs, data_options, SEARCH_FLAGS, pooling, image_size, batch_size, num_workers, bf16, views
     )
     settings = frozen.settings
     settings.label_column = OFF
@@ -122,7 +123,7 @@ def _embed_texts(text: str | Sequence[str], frozen: FrozenModel, gallery: Featur
     frozen.saved.check_aligns_text("A search by text needs")
     if gallery and frozen.pooling != "aligned":
         raise UsageError(f"{gallery.path} was made with the pooling {frozen.pooling}. Embed again without --pooling.")
-    embedded = embed_text(frozen.saved.name, text)
+    embedded = embed_text(frozen.saved.name, text, bf16=frozen.bf16)
     assert embedded is not None
     _check_width(gallery, embedded.features, frozen)
     return embedded.ids, torch.from_numpy(embedded.features).to(frozen.device)

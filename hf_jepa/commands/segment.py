@@ -47,6 +47,7 @@ def segment(
     save: Place | None = None,
     json: Place | None = None,
     image_size: int | None = None,
+    bf16: bool | None = None,
     **data_options: Any,
 ) -> Masks:
     """Give every pixel of each image in `data` a class. Write the masks to the new folder `out`, or return them.
@@ -65,7 +66,7 @@ def segment(
     masks_folder = None if out is None else outputs.add_folder(out, "--out", for_pictures=True)
     folder = None if save is None else outputs.add_folder(save, "--save")
     json_path = None if json is None else outputs.add_scores(json)
-    dense = DenseModel.find("segment", model, train is not None, image_size, data_options, SEGMENT_FLAGS)
+    dense = DenseModel.find("segment", model, train is not None, image_size, bf16, data_options, SEGMENT_FLAGS)
     dense.settings.label_column = OFF
     dense.settings.expect("image", "segment")
     if train is None and not dense.head:
@@ -99,8 +100,10 @@ def _fit(train: Any, dense: DenseModel, outputs: Outputs) -> tuple[DenseSubject,
     settings = dense.settings.model_copy(update={"split": None})  # That key is for the images to segment.
     sources = open_labelled_sources([train], settings, outputs, needs_labels=False, uses_masks=True)
     fitted, test = masked_splits(train_and_test(sources, settings), sources)
-    probe = segment_probe(dense.encoder, fitted, test)
-    subject = dense.subject(Resolution.of(probe.train, probe.images.reader, CELLS, dense.image_size).fixed())
+    probe = segment_probe(dense.encoder, fitted, test, dense.workers)
+    subject = dense.subject(
+        Resolution.of(probe.train, probe.images.reader, CELLS, dense.image_size, is_for_a_head=True)
+    )
     measured, segmenter = probe.measure_and_fit(subject, learns_from_test=not test)
     results = Results([], {})
     pixels = probe.measure(DenseSubject.of_pixels(subject.view))
@@ -119,12 +122,12 @@ def _masks(
     outputs: Outputs,
     folder: Path | None,
 ) -> tuple[list[str | int], list[np.ndarray]]:
-    read, ids, masks = WholeImages(dense.encoder.prepare.reader, len(items)), [], []
+    read, ids, masks = WholeImages(dense.encoder.prepare.reader, len(items), dense.workers), [], []
     palette = np.zeros((256, 3), dtype=np.uint8)
     palette[segmenter.mask_values] = class_colours(len(segmenter.names))
     with picture_folder(outputs, folder) as pictures:
-        for item, image in read(items, "Segmenting"):
-            mask = segmenter.mask(subject.grid(image), image.shape[-2:])
+        for item, image, grid in read.grids(subject, items, "Segmenting"):
+            mask = segmenter.mask(grid, image.shape[-2:])
             ids.append(item.id)
             if folder is None:
                 masks.append(mask)

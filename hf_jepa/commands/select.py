@@ -41,6 +41,7 @@ def select(
     time_pooling: str | None = None,
     batch_size: int | None = None,
     num_workers: int | None = None,
+    bf16: bool | None = None,
     **data_options: Any,
 ) -> list[str | int]:
     """Choose `count` samples of `data` that together stand for all of it, and return their ids, the most typical first.
@@ -58,7 +59,17 @@ def select(
         raise UsageError(f"{path} has been filled in, and would be lost. Choose another --out.")
     views = VideoViews(num_frames=num_frames, time_pooling=time_pooling)
     frozen = FrozenModel.for_data(
-        model, [data, train], outputs, data_options, SELECT_FLAGS, pooling, image_size, batch_size, num_workers, views
+        model,
+        [data, train],
+        outputs,
+        data_options,
+        SELECT_FLAGS,
+        pooling,
+        image_size,
+        batch_size,
+        num_workers,
+        bf16,
+        views,
     )
     candidates, labelled = _open(data, train, frozen, outputs)
     if count > len(candidates):

@@ -44,6 +44,7 @@ def show(
     patch: Sequence[int] | None = None,
     image_size: int | None = None,
     num_frames: int | None = None,
+    bf16: bool | None = None,
     **data_options: Any,
 ) -> None:
     """Write a picture with a row for each image and a few for each video. `patch` is the query's (row, column)."""
@@ -60,7 +61,7 @@ def show(
     if settings.changed(VIDEO_KEYS) or any(has_video_suffix(os.fspath(file)) or Path(file).is_dir() for file in files):
         settings.expect("video", saved.name)
     if not saved.kind.decodes:
-        encoder = saved.load_encoder(settings, device, image_size, video_views)
+        encoder = saved.load_encoder(settings, device, image_size, video_views, bf16)
         columns = _feature_maps(encoder, (_read(encoder, file) for file in files), patch)
     elif image_size is not None:
         raise UsageError("A decoder draws only at its own size. Leave --image_size out.")

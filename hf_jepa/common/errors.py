@@ -25,6 +25,10 @@ class HoldsVideos(UsageError):
     """The data holds videos, where images were expected. Whatever takes both catches this, and opens it again."""
 
 
+class NotFinite(UsageError):
+    """A pretrained model gives values that are not finite, before any training. A run in fp16 catches this."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the closest known word, or "" if none is close. `a.b` also matches a bare `b`."""
     known = list(known)

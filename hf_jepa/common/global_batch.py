@@ -1,12 +1,29 @@
 """Differentiable mean and gather over all processes, for losses that compare samples."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
+_pretended = 0  # the number of processes, during a rehearsal
+
+
+@contextmanager
+def pretending(processes: int) -> Iterator[None]:
+    """Give the shapes of a run on so many `processes`, and exchange nothing. That is for rehearsing a step."""
+    global _pretended
+    _pretended = processes
+    try:
+        yield
+    finally:
+        _pretended = 0
+
 
 def process_count() -> int:
+    if _pretended:
+        return _pretended
     return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
 
 
@@ -16,18 +33,19 @@ def global_mean(values: Tensor, dim: int) -> Tensor:
     Once the trainer has averaged the processes' gradients, they are those of one process with the whole batch.
     """
     mean = values.mean(dim)
-    return _MeanOverProcesses.apply(mean) if process_count() > 1 else mean
+    return _MeanOverProcesses.apply(mean) if process_count() > 1 and not _pretended else mean
 
 
 def process_rank() -> int:
-    return distributed.get_rank() if process_count() > 1 else 0
+    return distributed.get_rank() if process_count() > 1 and not _pretended else 0
 
 
 def gathered(rows: Tensor, with_gradient: bool) -> Tensor:
     """Concatenate all processes' rows in rank order. `with_gradient` sums each row's gradient over the processes."""
-    if process_count() == 1:
-        return rows if with_gradient else rows.detach()
-    return _Gather.apply(rows if with_gradient else rows.detach())
+    rows = rows if with_gradient else rows.detach()
+    if _pretended:
+        return torch.cat([rows] * _pretended)
+    return rows if process_count() == 1 else _Gather.apply(rows)
 
 
 class _Gather(torch.autograd.Function):

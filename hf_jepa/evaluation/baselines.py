@@ -95,11 +95,13 @@ class Baseline:
         subjects = {_timed("encoder", each, each.prepare, poolings): each for each in encoders}
         return cls(saved, False, subjects, poolings=poolings, time_poolings=time_poolings)
 
-    def loaded(self, data: DataSettings, image_size: int, device: torch.device, views: VideoViews) -> "Baseline":
+    def loaded(
+        self, data: DataSettings, image_size: int, device: torch.device, views: VideoViews, bf16: bool | None
+    ) -> "Baseline":
         """Load it to take images as `data` reads them. `image_size` and the `views` of videos are our model's."""
         reading = DataSettings(media=data.media)
         own = self.saved.load_encoder(
-            reading, device, video_views=replace(views, time_pooling="both") if data.is_video else None
+            reading, device, video_views=replace(views, time_pooling="both") if data.is_video else None, bf16=bf16
         )
         poolings, name = _poolings(self.saved, own), self.saved.name
         subjects = {
@@ -196,7 +198,8 @@ def _poolings(saved: SavedModel, encoder: Encoder) -> list[str]:
 def _at_both_sizes(saved: SavedModel, own: Encoder, settings: DataSettings, image_size: int) -> list[Encoder]:
     if 0 < image_size < own.image_size and own.backbone.takes_size(image_size):
         views = own.views if isinstance(own, VideoEncoder) else None
-        return [own, saved.encoder_in(own.dual or own.backbone.model, settings, image_size, views)]
+        smaller = saved.encoder_in(own.dual or own.backbone.model, settings, image_size, views)
+        return [own, replace(smaller, precision=replace(own.precision))]
     return [own]
 
 

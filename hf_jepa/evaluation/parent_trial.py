@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..common.errors import UsageError
+from ..common.errors import NotFinite
 from ..data.formats import UnreadableImage
 from ..data.reading import ImageReader
 from ..data.settings import DataSettings
@@ -100,7 +100,7 @@ class ParentTrial(NamedTuple):
         backbone.model.cpu()
         stacked = torch.stack(features) if features else torch.zeros(0, 1)
         if not stacked.isfinite().all():
-            raise UsageError(f"The features of {parent.name} are not finite. Look for huge values in the images.")
+            raise NotFinite(f"The features of {parent.name} are not finite. Look for huge values in the images.")
         passes = ((size // backbone.stride) ** 2 + 1) * len(backbone.blocks())
         passes *= frames // getattr(backbone.model.config, "tubelet_size", 1)
         speed = processes * passes / fastest if features else math.inf

@@ -1,6 +1,5 @@
 """Softmax attention, and linear attention, whose cost is linear in the number of tokens."""
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -8,7 +7,6 @@ from .configuration import TransformerConfig
 from .mixer import Arrangement, Mixed, Mixer, XavierLinear, join_heads, split_heads
 
 SMALLEST_NORMALIZER = 1e-6
-SHORT_SEQUENCE = 64  # tokens
 
 
 class Attention(Mixer):
@@ -19,24 +17,18 @@ class Attention(Mixer):
         self.o_proj = nn.Linear(config.hidden_size, config.hidden_size)
         self.lacks_key_bias = getattr(config, "rotary_positions", False)
 
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """A trainer may replace this with what is faster on its device."""
+        return F.scaled_dot_product_attention(query, key, value)
+
     def forward(self, tokens: Tensor, arrangement: Arrangement, first_row: int = 0) -> Mixed:
         query, key, value = split_heads(self.qkv_proj(tokens), 3, self.num_heads)
         if self.lacks_key_bias:  # DINOv3 has none. Rotated, it would no longer cancel in the softmax.
             key = key - self.qkv_proj.bias.view(3, self.num_heads, 1, -1)[1].to(key.dtype)
         if (rotation := arrangement.rotation) is not None:
             query, key = rotation.apply(query), rotation.apply(key)
-        mixed = _attend(query[:, :, first_row:] if first_row else query, key, value)
+        mixed = self.attend(query[:, :, first_row:] if first_row else query, key, value)
         return Mixed(self.o_proj(join_heads(mixed)))
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    if not (query.is_cpu and query.requires_grad and key.shape[2] <= SHORT_SEQUENCE):
-        return F.scaled_dot_product_attention(query, key, value)
-    # A CPU trains on short sequences up to twice as fast with plain products in fp32 as with the fused kernel.
-    with torch.autocast("cpu", enabled=False):
-        dtype = torch.promote_types(value.dtype, torch.float32)
-        scores = query.to(dtype) @ key.to(dtype).contiguous().mT * query.shape[-1] ** -0.5
-        return (scores.softmax(dim=-1) @ value.to(dtype)).to(value.dtype)
 
 
 class LinearAttention(Mixer):

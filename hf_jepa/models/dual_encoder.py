@@ -129,7 +129,7 @@ class JepaDualEncoder(PreTrainedModel):
         if self.fast is None:
             return _unit(self.visual_projection(self._features(pixel_values, keep)))
         frames, wanted = pixel_values.shape[1], self.config.slow_frames
-        middles = [(2 * part + 1) * frames // (2 * wanted) for part in range(wanted)]
+        middles = (2 * torch.arange(wanted, device=pixel_values.device) + 1) * frames // (2 * wanted)
         slow = self.visual_projection(self._features(pixel_values[:, middles], keep))
         fast = self._pooled(self.fast(self.vision_model, pixel_values))
         fast = (self.fast.projection or self.visual_projection)(fast)

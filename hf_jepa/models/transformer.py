@@ -64,12 +64,17 @@ def _chained(
     between = cheap(values)
     if not (recomputes and between.requires_grad):
         return layer(between)
-    address, values = between.data_ptr(), values.detach()
+    place, values = _place_of(between), values.detach()
     with saved_tensors_hooks(
-        lambda saved: (saved.shape, saved.stride()) if saved.data_ptr() == address else saved.detach(),
+        lambda saved: (saved.shape, saved.stride()) if _place_of(saved) == place else saved.detach(),
         lambda kept: kept if isinstance(kept, Tensor) else cheap(values).as_strided(*kept),
     ):
         return layer(between)
+
+
+def _place_of(tensor: Tensor) -> tuple[int, int]:
+    """Where a tensor starts in memory. Unlike its address, that is also known in a rehearsal on fake tensors."""
+    return id(tensor.untyped_storage()), int(tensor.storage_offset())
 
 
 class Block(GradientCheckpointingLayer):

@@ -27,7 +27,6 @@ class CpuDefaults(NamedTuple):
     batch: int = 64
     steps: int = 2800  # if no length is given
     minutes: float | None = None  # a time limit, if no length is given
-    gains_from_bf16: bool = False  # whether its matrices are large enough to repay the casts
 
 
 class Inputs(NamedTuple):
@@ -76,9 +75,9 @@ class ObjectiveSettings(Settings):
         """How many images' worth a step takes of a sample. The automatic batch size is that much smaller."""
         return min(TRAINED_FRAMES, model.num_frames) if self.reads_frames else 1
 
-    def tokens_per_sample(self, model: ModelSettings) -> int:
-        """Count a sample's tokens that need gradients, to estimate memory. Twice the patches covers a predictor."""
-        return 2 * model.cells
+    def views_per_sample(self, model: ModelSettings) -> float:
+        """About how many times a step runs the whole encoder for each sample."""
+        return model.num_frames if model.frame_by_frame else 1
 
     def inputs(self, model: ModelSettings) -> Inputs:
         return Inputs(model.init_from)

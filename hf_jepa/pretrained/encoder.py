@@ -2,9 +2,9 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -14,12 +14,15 @@ from transformers.image_utils import SizeDict
 
 from ..backbones.backbone import Backbone
 from ..common.errors import UsageError, first_line
+from ..common.precision import Precision
 from ..data.reading import ImageReader, TrainedReader
 from ..data.resizing import Resizing
 from ..data.settings import DataSettings
 from ..data.transforms import Normalize, evaluation_view, without_far_ends
 from ..models.time_pooling import by_frame, pool_time
 
+LARGEST_BATCH, USUAL_PATCH = 64, 16
+TOKENS_AT_ONCE, GPU_TOKENS_AT_ONCE = 4096, 16_384  # A CPU's caches hold no more.
 LARGEST_USUAL_INPUT = 1e4  # once normalised
 READING_KEYS = ("num_channels", "bands", "high_precision", "intensity_window")
 
@@ -121,6 +124,7 @@ class Encoder:
     backbone: Backbone
     prepare: Preprocessor
     dual: Any = None  # the dual encoder whose vision tower the backbone is, if any
+    precision: Precision = field(default_factory=Precision)
 
     @classmethod
     def of_our_export(
@@ -165,16 +169,27 @@ class Encoder:
         """What `prepare` does to the values of images that are read by `data`, without its resizing and cropping."""
         return PixelMap(self.prepare.for_images_of(data, model_name), data, self.image_size)
 
+    def exact(self) -> Self:
+        """The same in fp32, for made-up inputs, by which its precision must not be judged."""
+        return replace(self, precision=Precision())
+
     def untrained(self) -> "Encoder":
         """Return a copy with random weights, for use as a baseline."""
         twin = untrained_copy(self.dual or self.backbone.model)
         backbone = replace(self.backbone, model=twin.base_model if self.dual else twin)
-        return replace(self, backbone=backbone, dual=self.dual and twin)
+        return replace(self, backbone=backbone, dual=self.dual and twin, precision=replace(self.precision))
 
     @property
     def batch_size(self) -> int:
         """The batch size to use unless the user gives one."""
-        return 64
+        return min(LARGEST_BATCH, self.inputs_at_once(self.image_size**2))
+
+    def inputs_at_once(self, pixels: int) -> int:
+        """How many images or clips of so many `pixels` make a good batch for its device."""
+        model = self.backbone.model
+        patch = patch if isinstance(patch := getattr(model.config, "patch_size", None), int) else USUAL_PATCH
+        tokens = TOKENS_AT_ONCE if model.device.type == "cpu" else GPU_TOKENS_AT_ONCE
+        return max(1, tokens * patch**2 // pixels)
 
     @property
     def image_size(self) -> int:
@@ -186,8 +201,15 @@ class Encoder:
         """Encode to (batch, width); `dense` gives (batch, rows, columns, width), `tokens` (batch, cells, width)."""
         if pooling == "tokens":
             return self(pixel_values, "dense").flatten(1, 2)
-        pixel_values = pixel_values.to(self.backbone.model.device)
-        return checked(features_of(self.dual, self.backbone, pixel_values, pooling), pixel_values)
+        return self.run(lambda inputs: features_of(self.dual, self.backbone, inputs, pooling), pixel_values, pooling)
+
+    @torch.no_grad()
+    def run(self, function: Callable[[Tensor], Tensor], pixel_values: Tensor, kind: str) -> Tensor:
+        """Apply a `function` of its model, on its device and in its precision. Raise if the result is not finite."""
+        features = self.precision.run(function, pixel_values.to(self.backbone.model.device), kind)
+        if not features.isfinite().all():
+            raise UsageError(f"The model's features are not finite. {_why_not_finite(pixel_values)}")
+        return features
 
 
 def features_of(
@@ -206,13 +228,6 @@ def features_of(
         return backbone.features(pixel_values, pooling)
     steps = backbone.steps(pixel_values, pooling)
     return steps if "dense" in pooling else pool_time(steps, time_pooling)
-
-
-def checked(features: Tensor, pixel_values: Tensor) -> Tensor:
-    """Return `features`, or raise if they are not finite."""
-    if not features.isfinite().all():
-        raise UsageError(f"The model's features are not finite. {_why_not_finite(pixel_values)}")
-    return features
 
 
 def untrained_copy(model: Any) -> Any:

@@ -18,6 +18,7 @@ from torch.nn import functional as F
 from ..common.errors import JepaError, UsageError, first_line
 from ..data.settings import DataSettings
 from ..data.transforms import evaluation_view
+from ..data.whole_view import WholeView
 from ..models.time_pooling import by_frame
 from .encoder import Encoder, features_of, pixel_dtype
 from .video_encoder import VideoEncoder
@@ -78,6 +79,10 @@ class Graph(nn.Module):
             {"labels": [name for _, name in sorted(self.model.config.id2label.items())]} if self.is_classifier else {}
         )
 
+    def free_axes(self) -> dict[int, Any]:
+        """The axes of the input that may have any size."""
+        return {0: "batch"}
+
     def write(self, path: Path) -> None:
         """Write the graph. Weights of over 2 GB go into a second file, whose name adds `.data`."""
         views, _ = self.examples(TRACED_BATCH)
@@ -88,7 +93,7 @@ class Graph(nn.Module):
                     (views,),
                     input_names=[INPUT],
                     output_names=[f"output.{name}" for name in self.output_names],
-                    dynamic_shapes=({0: "batch"},),
+                    dynamic_shapes=(self.free_axes(),),
                     opset_version=OPSET,
                     verbose=False,
                 )
@@ -118,8 +123,9 @@ class Graph(nn.Module):
             raise JepaError(f"ONNX Runtime cannot run this model's graph: {first_line(error)}") from error
         differences = {}
         for name, parts in zip(self.output_names, zip(*found, strict=True), strict=True):
-            expected = torch.cat([outputs[name] for _, outputs in examples]).numpy()
-            differences[name] = float(np.abs(np.concatenate(parts) - expected).max()), float(np.abs(expected).max())
+            expected = torch.cat([outputs[name].flatten() for _, outputs in examples]).numpy()
+            gaps = np.abs(np.concatenate(parts, axis=None) - expected)
+            differences[name] = float(gaps.max()), float(np.abs(expected).max())
         return differences
 
 
@@ -154,21 +160,29 @@ class ClipGraph(Graph):
 
 
 class HeadGraph(Graph):
-    """The same for a `head` on the patch features of images (batch, channels, *shape). It names its own outputs."""
+    """The same for a `head` on the patch features of images that are in a `view`. It names its own outputs."""
 
-    def __init__(self, encoder: Encoder, head: Any, shape: tuple[int, int]) -> None:
+    def __init__(self, encoder: Encoder, head: Any, view: WholeView) -> None:
         super().__init__(replace(encoder, backbone=replace(encoder.backbone, is_resized=True)), "dense")
-        self.head, self.shape, self.output_names = head, shape, list(head.output_names)
+        self.head, self.view, self.output_names = head, view, list(head.output_names)
 
     def facts(self) -> dict[str, Any]:
-        return self.head.facts()
+        view = self.view
+        return self.head.facts() | {"side": view.side, "stride": view.stride, "max_aspect": view.max_aspect}
+
+    def free_axes(self) -> dict[int, Any]:
+        if self.view.shape:
+            return super().free_axes()
+        rows, columns = (self.view.stride * torch.export.Dim(name) for name in ("rows", "columns"))
+        return {0: torch.export.Dim("batch"), 2: rows, 3: columns}
 
     def outputs(self, pixel_values: Tensor) -> tuple[Tensor, ...]:
         return self.head(self.encoder.backbone.features(pixel_values, "dense"))
 
     @torch.no_grad()
     def examples(self, count: int) -> tuple[Tensor, dict[str, Tensor]]:
-        images = _made_up_images(count, self.encoder.prepare.reader.settings, self.shape)
+        shape = self.view.shape_for(2 * count, 3)  # Where shapes are free, the traced and the checked ones differ.
+        images = _made_up_images(count, self.encoder.prepare.reader.settings, shape)
         return images, dict(zip(self.output_names, self(images), strict=True))
 
 

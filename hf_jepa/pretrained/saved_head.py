@@ -4,7 +4,7 @@ import json
 import math
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..common.errors import UsageError
+from ..data.whole_view import WholeView
 from ..hub.card import card_text, short_body
 from ..hub.client import hub_timeout
 from ..hub.files import CARD_FILE, HEAD_FILE, MODEL_PLACEHOLDER, PREDICTOR_FOLDER, PUBLISHED_FILES, RESULTS_FILE
@@ -39,8 +40,7 @@ class SavedHead:
 
     command: Literal["anomalies", "segment"]  # which wrote it, and can use it
     spec: FeatureSpec
-    shape: tuple[int, int]  # the height and width to which every image is resized
-    stride: int
+    view: WholeView
     values: dict[str, Any]
     tensors: dict[str, Tensor]
 
@@ -60,8 +60,9 @@ class SavedHead:
                 if stored["format"] > FORMAT:
                     raise UsageError(f"{saved.name} was saved by a newer hf_jepa. Upgrade it.")
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            spec, (height, width) = FeatureSpec(**stored["spec"]), stored["shape"]
-            return cls(stored["command"], spec, (height, width), stored["stride"], stored["values"], tensors)
+            view = WholeView(**stored["view"])
+            view = replace(view, shape=view.shape and (view.shape[0], view.shape[1]))
+            return cls(stored["command"], FeatureSpec(**stored["spec"]), view, stored["values"], tensors)
 
     @classmethod
     def of_command(cls, saved: SavedModel, command: str) -> "SavedHead | None":
@@ -83,7 +84,7 @@ class SavedHead:
                 shutil.copyfile(source / name, folder / name)
 
         stored = {"format": FORMAT, "command": self.command, "spec": json.loads(self.spec.to_json())}
-        stored |= {"shape": self.shape, "stride": self.stride, "values": self.values}
+        stored |= {"view": asdict(self.view), "values": self.values}
         tensors = {name: tensor.cpu().contiguous() for name, tensor in self.tensors.items()}
         save_file(tensors, folder / HEAD_FILE, {METADATA_KEY: json.dumps(stored)})
 

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from transformers.utils import is_timm_config_dict
 from ..common.errors import UsageError, first_line
 from ..common.fast_linear import use_fast_linears
 from ..common.outputs import Place
+from ..common.precision import Precision
 from ..common.settings import AUTO
 from ..data.settings import FOR_VIDEOS, DataSettings
 from ..hub.client import HUB_ERRORS, hub_timeout, with_retries
@@ -118,15 +119,16 @@ class SavedModel:
         device: torch.device,
         image_size: int | None = None,
         video_views: VideoViews | None = None,
+        bf16: bool | None = False,
     ) -> Encoder:
-        """Load the model's vision encoder, with the preprocessing that it expects."""
+        """Load the model's vision encoder, with the preprocessing that it expects. A `bf16` of None is automatic."""
         self._check_before_download(image_size)
         encoder = self.encoder_in(self.load(device), settings, image_size, video_views)
         if settings.shrink_to:
             encoder.prepare.reader.settings.check_shrinking(encoder.image_size)
         if device.type == "cpu":
             use_fast_linears(encoder.dual or encoder.backbone.model)
-        return encoder
+        return replace(encoder, precision=Precision.of(encoder.backbone.model, bf16))
 
     def load_whole(
         self, image_size: int | None = None, settings: DataSettings | None = None, video_views: VideoViews | None = None

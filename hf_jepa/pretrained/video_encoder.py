@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,10 +20,9 @@ from ..data.transforms import Normalize, clip_views, without_far_ends
 from ..data.video.reading import ClipReader
 from ..hub.files import CLIPS_KEY, RUN_ID_KEY, WINDOW_KEY
 from ..models.time_pooling import by_frame
-from .encoder import Encoder, Preprocessor, checked, features_of
+from .encoder import LARGEST_BATCH, Encoder, Preprocessor, features_of
 
 PUBLISHED_FRAME_RATE = 4.0  # for a video model that does not record its own
-TOKENS_AT_ONCE, USUAL_PATCH = 16_384, 16
 MAX_VIEWS = 256
 HARMLESS = (("clips", 1), ("crops", 1))
 MAX_COVERING_CLIPS = 8
@@ -173,14 +173,12 @@ class VideoEncoder(Encoder):
     @property
     def clips_at_once(self) -> int:
         reader, config = self.prepare.reader, self.backbone.model.config
-        patch = patch if isinstance(patch := getattr(config, "patch_size", None), int) else USUAL_PATCH
-        tokens = reader.num_frames // getattr(config, "tubelet_size", 1) * max(1, reader.image_size // patch) ** 2
-        return max(1, TOKENS_AT_ONCE // tokens)
+        return self.inputs_at_once(reader.num_frames // getattr(config, "tubelet_size", 1) * reader.image_size**2)
 
     @property
     def batch_size(self) -> int:
         views = self.prepare.crops * (self.prepare.reader.clips or 1)
-        return max(1, min(super().batch_size, self.clips_at_once // views))
+        return max(1, min(LARGEST_BATCH, self.clips_at_once // views))
 
     def describe(self) -> str:
         crops = self.prepare.crops
@@ -200,7 +198,8 @@ class VideoEncoder(Encoder):
 
         def encode(clips: Tensor) -> Tensor:
             asked = "dense" if pooling == "tokens" else pooling
-            return checked(features_of(self.dual, self.backbone, clips, asked, self.time_pooling), clips)
+            features = partial(features_of, self.dual, self.backbone, pooling=asked, time_pooling=self.time_pooling)
+            return self.run(features, clips, f"{asked} {self.time_pooling}")
 
         if pooling not in ("dense", "tokens"):
             features = self.averaged(pixel_values, encode)

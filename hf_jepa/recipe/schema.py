@@ -8,6 +8,7 @@ from pydantic.fields import FieldInfo
 
 from ..backbones.architectures import backbone_class
 from ..backbones.settings import ModelSettings
+from ..common.cards import Cards
 from ..common.errors import UsageError, did_you_mean
 from ..common.settings import Settings, auto, listed, setting
 from ..data.settings import FRAME_SAMPLING_KEYS, DataSettings
@@ -52,6 +53,10 @@ class Recipe(HubSettings, TrainingSettings):
     dry_run: bool = setting(
         False, "Set up the run, time a training step, and report the expected memory and duration. Nothing is written."
     )
+    plan_for: str | None = setting(
+        None,
+        "GPUs to plan the run for, such as `16xA100-80GB`. It computes memory, FLOPs and hours, and trains nothing.",
+    )
 
     data: DataSettings = Field(default_factory=DataSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
@@ -91,6 +96,13 @@ class Recipe(HubSettings, TrainingSettings):
         if "://" in output_dir:
             raise ValueError("must be a local folder; keep checkpoints at a URL with --mirror_url")
         return output_dir
+
+    @field_validator("plan_for")
+    @classmethod
+    def _known_cards(cls, text: str | None) -> str | None:
+        if text is not None:
+            Cards.named(text)
+        return text
 
     @classmethod
     def from_layers(cls, *layers: dict[str, Any]) -> "Recipe":

@@ -30,8 +30,7 @@ def score_baselines(
     for loaded in _loaded(baselines, recipe, device):
         say(f"Scoring {loaded.saved.name} on {len(probes.data.items):,} {recipe.data.noun}.")
         for subject, encoder in loaded.encoders.items():
-            with recipe.autocast(device):  # as our model is, so that their times compare
-                probes.data.extract(subject, encoder.image_size)
+            probes.data.extract(subject, encoder.image_size)
         scored.append(loaded.score(probes.data.train_and_test, probes.measure_variant))
     return scored
 
@@ -41,8 +40,9 @@ def unscored_seconds(baselines: list[Baseline], recipe: Recipe, probes: RunProbe
     seconds = 0.0
     for loaded in _loaded(baselines, recipe, device):
         for subject in loaded.encoders:
-            with recipe.autocast(device):
-                subject.encode(torch.stack([subject.prepare(view) for view in probes.data.views[0][:4]]), "mean")
+            batch = torch.stack([subject.prepare(view) for view in probes.data.views[0][:4]])
+            for _ in range(2):  # The first pass also checks the precision.
+                subject.encode(batch, "mean")
             seconds += subject.encode.seconds * sum(map(len, probes.data.views))  # type: ignore[attr-defined]
     return seconds
 
@@ -56,10 +56,11 @@ def check_scoring_time(seconds: float, recipe: Recipe) -> None:
 
 
 def _loaded(baselines: list[Baseline], recipe: Recipe, device: torch.device) -> Iterator[Baseline]:
+    bf16 = False if recipe.mixed_precision == "no" else None  # like our model, so that their times compare
     for baseline in baselines:
         try:
             yield baseline.loaded(
-                recipe.data, recipe.model.image_size, device, VideoViews(num_frames=recipe.model.num_frames)
+                recipe.data, recipe.model.image_size, device, VideoViews(num_frames=recipe.model.num_frames), bf16
             )
         except UsageError as error:
             if not baseline.is_parent:

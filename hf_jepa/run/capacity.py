@@ -14,7 +14,7 @@ from ..data.survey import Survey
 from ..recipe.schema import Recipe
 
 FLOAT_BYTES = 4
-OVERESTIMATE = 32  # The plan's estimate of activations is cautious, but never by this factor.
+OVERESTIMATE = 128  # The rough guess at activations is cautious, but never by this factor.
 MAX_THREADS_PER_CORE = 512
 
 BATCH, SIDE, FRAMES = "per_device_train_batch_size", "model.image_size", "model.num_frames"
@@ -45,7 +45,7 @@ class Need(NamedTuple):
 def check_capacity(recipe: Recipe, survey: Survey, machine: Machine, activations: float = 0) -> None:
     """Refuse a recipe that cannot fit, and name the key to lower. Values that are still "auto" count as 1.
 
-    `activations` is the plan's estimate of the bytes that one forward pass keeps, once the shapes are known.
+    `activations` is a rough guess at the bytes that one forward pass keeps, once the shapes are known.
     """
     if machine.all_memory is None:
         return

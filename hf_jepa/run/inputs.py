@@ -12,6 +12,7 @@ from accelerate import PartialState
 
 from ..common.console import say
 from ..common.errors import UsageError
+from ..common.fast_attention import use_fast_attention
 from ..common.fast_linear import use_fast_linears
 from ..common.machine import Machine, asked_threads, keep_freed_memory
 from ..common.processes import on_main_process
@@ -34,7 +35,7 @@ from ..pretrained.text_tower import TextTower
 from ..recipe.schema import Recipe
 from ..training.checkpoints.files import Checkpoint
 from .parent import inherit_settings
-from .plan import check_backbone, with_pixels_and_precision
+from .plan import check_backbone, resolve_precision, with_pixels
 from .record import RunRecord
 
 TIMED_CLIPS = 6
@@ -75,10 +76,27 @@ def open_run_data(recipe: Recipe, dataset: Any, eval_dataset: Any, checkpoint: C
     return _as_begun(data, recipe, checkpoint) if checkpoint else data
 
 
-def open_inputs(recipe: Recipe, data: RunData, machine: Machine, record: RunRecord | None) -> RunInputs:
+def open_inputs(
+    recipe: Recipe, data: RunData, machine: Machine, record: RunRecord | None, here: Machine | None = None
+) -> RunInputs:
     """Open the models, and survey the data. `record` is that of a resumed run.
 
-    What the models leave no choice about is noted in `recipe`: the encoder's shape, how pixels are read, the licence.
+    If the run's `machine` is only described, `here` is the real one.
+    """
+    models, lineage = open_models(recipe, data.train, record)
+    unreadable = UnreadableFiles(recipe.data.max_unreadable, _without_captions(data.train, recipe))
+    found = survey(data.train, data.size, recipe.data, unreadable)
+    facts = RunFacts(here or machine, found, data.targets, files=record.files if record else {}, **models)
+    facts = replace(_with_timings(facts, recipe, data), machine=machine)
+    return RunInputs(data, facts, unreadable, dict(unreadable.reasons), lineage)
+
+
+def open_models(
+    recipe: Recipe, images: SampleTable | None, record: RunRecord | None
+) -> tuple[dict[str, Any], Lineage | None]:
+    """The run's pretrained models by their names in the `RunFacts`, and the parent's lineage.
+
+    What they leave no choice about is noted in `recipe`: the encoder's shape, how pixels are read, the licence.
     """
     parent, teacher, text_model, lineage = None, None, None, None
     if record:  # It has all that a resumed run needs of its parent.
@@ -87,7 +105,7 @@ def open_inputs(recipe: Recipe, data: RunData, machine: Machine, record: RunReco
     elif name := recipe.objective.inputs(recipe.model).parent:
         with PartialState().local_main_process_first():
             parent = Parent.open(name)
-        parent, lineage = inherit_settings(recipe, parent, data.train), parent.lineage
+        parent, lineage = inherit_settings(recipe, parent, images), parent.lineage
         _inherit_terms(recipe, name, lineage)
 
     names = recipe.objective.inputs(recipe.model)  # The parent may have chosen the objective.
@@ -103,11 +121,7 @@ def open_inputs(recipe: Recipe, data: RunData, machine: Machine, record: RunReco
         _inherit_terms(recipe, text_model.lineage.hub_id or "the text model", text_model.lineage)
 
     check_backbone(recipe)
-    unreadable = UnreadableFiles(recipe.data.max_unreadable, _without_captions(data.train, recipe))
-    found = survey(data.train, data.size, recipe.data, unreadable)
-    files = record.files if record else {}
-    facts = RunFacts(machine, found, data.targets, parent, files, teacher=teacher, text_model=text_model)
-    return RunInputs(data, _with_timings(facts, recipe, data), unreadable, dict(unreadable.reasons), lineage)
+    return {"parent": parent, "teacher": teacher, "text_model": text_model}, lineage
 
 
 def _without_captions(train: SampleTable, recipe: Recipe) -> dict[str, str]:
@@ -118,7 +132,8 @@ def _without_captions(train: SampleTable, recipe: Recipe) -> dict[str, str]:
 
 def _with_timings(facts: RunFacts, given: Recipe, data: RunData) -> RunFacts:
     """Time the decoding of clips, try a parent that is to be adapted, and time a teacher, in the run's precision."""
-    recipe, machine, device = with_pixels_and_precision(given, facts), facts.machine, PartialState().device
+    recipe, machine, device = with_pixels(given, facts), facts.machine, PartialState().device
+    resolve_precision(recipe, facts)
     torch.set_num_threads(recipe.num_threads if recipe.is_set("num_threads") else asked_threads() or machine.cores)
     keep_freed_memory()
     if recipe.data.is_video and recipe.objective.reads_frames and recipe.max_minutes:
@@ -126,6 +141,7 @@ def _with_timings(facts: RunFacts, given: Recipe, data: RunData) -> RunFacts:
     if facts.parent and recipe.objective.fits_to_parent:
         if machine.device == "cpu":
             use_fast_linears(facts.parent.encoder)
+            use_fast_attention(facts.parent.encoder)
         seconds = TRIAL_SHARE * 60 * (recipe.max_minutes or math.inf)
         arguments = (facts.parent, data.train, recipe.data, recipe.model.num_frames, device, machine.processes, seconds)
         with recipe.autocast(device):

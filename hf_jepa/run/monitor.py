@@ -9,7 +9,7 @@ from typing import Any
 
 from ..backbones.whitening import WhiteningSample
 from ..common.console import say
-from ..common.errors import JepaError, UsageError
+from ..common.errors import JepaError, NotFinite
 from ..common.processes import on_main_process
 from ..data.formats import UnreadableFiles
 from ..evaluation.advice import recommendation
@@ -135,7 +135,7 @@ class Monitor:
         try:
             measured = Measurement.joined([evaluator.measure(subject) for evaluator in self.evaluators])
         except FeaturesNotFinite as error:
-            raise JepaError(DIVERGED) if self.trainer.progress.step else UsageError(BAD_START) from error
+            raise JepaError(DIVERGED) if self.trainer.progress.step else NotFinite(BAD_START) from error
         self.cost = self.cost or (cost_of(subject, model) if self.baseline_scores else {})
         scores = measured.scores
         headlines = (name for evaluator in self.evaluators for name in evaluator.headlines if name in scores)

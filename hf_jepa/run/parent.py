@@ -22,7 +22,7 @@ SHARED_WITH_PARENT = (  # prefixes of the keys that a parent's pretraining run s
 )
 
 
-def inherit_settings(recipe: Recipe, parent: Parent, images: SampleTable) -> Parent:
+def inherit_settings(recipe: Recipe, parent: Parent, images: SampleTable | None) -> Parent:
     """Fill in the settings that `parent` decides, and return it as the run can use it on `images`."""
     model, config = recipe.model, parent.encoder.config
     if parent.backbone.is_video and not recipe.data.is_video:
@@ -95,13 +95,13 @@ def _cut_for_student(parent: Parent, model: ModelSettings) -> Parent:
     return replace(parent, encoder=encoder, left_out=[*parent.left_out, f"the last {extra} of its blocks"])
 
 
-def _inherit_pixels(recipe: Recipe, parent: Parent, images: SampleTable) -> Parent:
+def _inherit_pixels(recipe: Recipe, parent: Parent, images: SampleTable | None) -> Parent:
     """Read pixels as the parent does. An RGB parent is given a stem for any other bands, with their own statistics."""
     data, processor, channels = recipe.data, parent.processor, parent.encoder.config.num_channels
     if not data.is_video:
         data.fill(bands=processor.get("bands", []))
     if channels == 3 and not data.is_video:
-        found, is_deep = peek_at_channels(images, data)
+        found, is_deep = (3, False) if images is None else peek_at_channels(images, data)
         data.fill(num_channels=found)
         if data.num_channels != 3:
             return replace(parent, encoder=parent.backbone.with_bands(data.num_channels, data.starts_with_rgb))

@@ -7,13 +7,15 @@ from dataclasses import replace
 from ..backbones.architectures import backbone_class
 from ..backbones.settings import FRAMES_OF_A_CLIP, IMAGE_KEYS, LONGEST_CLIP_SECONDS, VIDEO_KEYS, VIDEO_MODEL_KEYS
 from ..common.errors import UsageError
-from ..common.machine import Machine, asked_precision, asked_threads
+from ..common.machine import Machine, asked_threads
+from ..common.precision import automatic_precision
 from ..data.settings import DataSettings
 from ..data.survey import Survey
 from ..data.video.reading import ClipReader
 from ..objectives.facts import Budget, RunFacts
 from ..objectives.jepa import MaskedSettings
 from ..recipe.schema import Recipe
+from .batch_size import batch_that_fits, power_of_two_below, rough_bytes_per_sample
 from .capacity import check_capacity
 
 MIN_GPU_STEPS = 2800
@@ -37,7 +39,7 @@ def resolve(given: Recipe, facts: RunFacts) -> Recipe:
 
     Those that depend on the run's length are left to `resolve_length`, because a time budget must time a step first.
     """
-    recipe, machine = with_pixels_and_precision(given, facts), facts.machine
+    recipe, machine = with_pixels(given, facts), facts.machine
     survey = _counted_in_clips(recipe, facts.survey)
     facts, parent = replace(facts, survey=survey, budget=_budget(recipe, survey, machine)), facts.parent
     recipe.objective.defaults(recipe, recipe.model, facts)  # optimiser, size, whitening; how to adapt a parent
@@ -49,14 +51,15 @@ def resolve(given: Recipe, facts: RunFacts) -> Recipe:
     recipe.model.fill(whiten_patches=False, whiten_features=False)
 
     _resolve_cache(recipe, survey)
-    _resolve_batch(recipe, survey, machine)  # batch size and accumulation
+    resolve_precision(recipe, facts)
+    _resolve_batch(recipe, facts)  # batch size and accumulation
     _resolve_cores(recipe, survey, machine)  # loader workers, threads, and the readers of a stream
     _resolve_optimizer(recipe, machine)  # learning rate and weight decay
-    check_capacity(recipe, survey, machine, recipe.per_device_train_batch_size * _bytes_per_sample(recipe))
+    check_capacity(recipe, survey, machine, recipe.per_device_train_batch_size * rough_bytes_per_sample(recipe))
     return recipe
 
 
-def with_pixels_and_precision(given: Recipe, facts: RunFacts) -> Recipe:
+def with_pixels(given: Recipe, facts: RunFacts) -> Recipe:
     """The first steps of `resolve`, which are all that the timing of a parent or a teacher needs."""
     recipe = given.model_copy(deep=True)
     check_backbone(recipe)
@@ -66,7 +69,6 @@ def with_pixels_and_precision(given: Recipe, facts: RunFacts) -> Recipe:
     _resolve_frames(recipe, facts.survey)  # whether an image model reads videos, and how clips are pooled
     if not (facts.machine.has_gpu or recipe.is_set("max_steps") or recipe.num_train_epochs or recipe.max_minutes):
         recipe.max_minutes = recipe.objective.cpu.minutes
-    _resolve_precision(recipe, facts.machine)
     return recipe
 
 
@@ -241,54 +243,41 @@ def _resolve_cache(recipe: Recipe, survey: Survey) -> None:
     data.fill(temporary_cache=0 < data.shrink_to < survey.short_side and fits and not (data.is_video or data.cache_dir))
 
 
-def _resolve_precision(recipe: Recipe, machine: Machine) -> None:
-    if not (recipe.bf16 or recipe.fp16):
-        precision = asked_precision()
-        if precision is None and machine.has_gpu:
-            precision = "bf16" if machine.fast_bf16 else "fp16"
-        elif precision is None and machine.fast_bf16 and recipe.max_minutes and recipe.objective.cpu.gains_from_bf16:
-            precision = "bf16"
-        recipe.fill(bf16=precision == "bf16", fp16=precision == "fp16")
-    recipe.fill(bf16=False, fp16=False)
+def resolve_precision(recipe: Recipe, facts: RunFacts) -> None:
+    width = max(recipe.model.hidden_size, facts.teacher.width if facts.teacher else 0)
+    precision = precision_of(recipe, facts.machine, width)
+    recipe.fill(bf16=precision == "bf16", fp16=precision == "fp16")
 
 
-def _resolve_batch(recipe: Recipe, survey: Survey, machine: Machine) -> None:
+def precision_of(recipe: Recipe, machine: Machine, width: int) -> str:
+    """What was asked for, or else the rule's choice for networks of this `width`. `bf16: false` asks for fp32."""
+    if recipe.bf16 or recipe.fp16 or recipe.is_set("bf16"):
+        return recipe.mixed_precision
+    precision = automatic_precision(machine, width)
+    return "no" if precision == "fp16" and recipe.is_set("fp16") else precision
+
+
+def _resolve_batch(recipe: Recipe, facts: RunFacts) -> None:
     """Aim at the same global batch size on any number of devices, with gradient accumulation if the loss allows."""
+    survey, machine = facts.survey, facts.machine
     if "ACCELERATE_GRADIENT_ACCUMULATION_STEPS" in os.environ:
         recipe.fill(gradient_accumulation_steps=int(os.environ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"]))
     if not recipe.is_set("per_device_train_batch_size"):
         wanted = min(_wanted_batch(recipe, machine), survey.images or math.inf)
-        share = _power_of_two_below(max(wanted / machine.processes, min(wanted, 32)))
-        batch = min(share, _power_of_two_below(_samples_that_fit(recipe, machine)))
+        share = power_of_two_below(max(wanted / machine.processes, min(wanted, 32)))
+        check_capacity(recipe, survey, machine, rough_bytes_per_sample(recipe))  # An absurd size is slow to rehearse.
+        batch = batch_that_fits(recipe, facts, share)
         passes = 1 if recipe.compares_samples else share // batch
         recipe.fill(per_device_train_batch_size=batch, gradient_accumulation_steps=passes)
     recipe.fill(gradient_accumulation_steps=1)
-
-
-def _samples_that_fit(recipe: Recipe, machine: Machine) -> float:
-    """Estimate cautiously how many samples fit in one device's memory."""
-    parameters = backbone_class(recipe.model).memory(recipe.model, recipe.gradient_checkpointing).parameters
-    # Weights, gradients, two moments, the EMA and cast copies
-    return (0.6 * machine.memory - 24 * parameters) / _bytes_per_sample(recipe)
-
-
-def _bytes_per_sample(recipe: Recipe) -> float:
-    """Estimate cautiously the activations that one sample keeps for the backward pass."""
-    memory = backbone_class(recipe.model).memory(recipe.model, recipe.gradient_checkpointing)
-    bytes_per_value = 4 if recipe.mixed_precision == "no" else 2.5
-    return recipe.objective.tokens_per_sample(recipe.model) * memory.activations_per_cell * bytes_per_value
-
-
-def _power_of_two_below(limit: float) -> int:
-    return 2 ** int(math.log2(max(1, limit)))
 
 
 def _bytes_per_worker(recipe: Recipe, survey: Survey) -> float:
     """Estimate a loader worker's memory: a batch of decoded images, and its views while they are made and queued."""
     data, model = recipe.data, recipe.model
     side = model.image_size if data.native_crop else min(survey.short_side, data.shrink_to or math.inf)
-    seen = max(1, recipe.objective.tokens_per_sample(model) / model.cells)
-    pixels = model.num_frames * (4 / 3 * side**2 + VIEW_COPIES * seen * model.image_size**2)
+    views = recipe.objective.views_per_sample(model) / recipe.objective.frames_per_sample(model)
+    pixels = model.num_frames * (4 / 3 * side**2 + VIEW_COPIES * max(1, views) * model.image_size**2)
     values = recipe.per_device_train_batch_size * data.num_channels * pixels
     return IDLE_WORKER_BYTES + values * (4 if data.high_precision else 1)
 

@@ -26,7 +26,7 @@ MAY_CHANGE = {
     *HubSettings.model_fields,
     *LENGTH_KEYS,
     *FREE_ON_RESUME,
-    *("num_threads", "resume_from_checkpoint", "mirror_url", "dry_run"),
+    *("num_threads", "resume_from_checkpoint", "mirror_url", "dry_run", "plan_for"),
     *("data.max_unreadable", "data.cache_dir", "data.temporary_cache", "objective.latent_cache", "objective.cache_gb"),
     # These may move. Their contents are compared.
     *("data.train", "data.eval", "data.root", "data.label_column", "objective.teacher"),

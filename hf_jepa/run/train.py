@@ -12,8 +12,8 @@ import torch
 from ..backbones.whitening import WhiteningSample
 from ..common.atomic import atomic_file, cleanup_on_sigterm
 from ..common.console import say
-from ..common.errors import UsageError
-from ..common.machine import Machine, peak_memory
+from ..common.errors import NotFinite, UsageError
+from ..common.machine import Machine, asked_precision, peak_memory
 from ..common.processes import on_main_process
 from ..common.scratch import remove_abandoned_folders
 from ..data.loading import TrainingData
@@ -70,6 +70,12 @@ def train_since(
     recipe = recipe.model_copy(deep=True)
     if make_objective is not None:
         recipe.objective = CustomSettings.in_place_of(recipe.objective)
+    if recipe.plan_for:
+        if isinstance(recipe.objective, CustomSettings):
+            recipe.objective = recipe.objective.for_class(make_objective)
+        from .forecast import forecast
+
+        return forecast(recipe, dataset, eval_dataset)
     with cleanup_on_sigterm(), ExitStack() as cleanup:
         run = _Run(recipe, cleanup, brings_data=dataset is not None)
         if isinstance(run.recipe.objective, CustomSettings):
@@ -137,9 +143,30 @@ class _Run:
 
     def build(self, dataset: Any, eval_dataset: Any, started: float) -> None:
         """Build the objective, trainer and monitor, and so run the checks that can reject the recipe."""
-        self._plan(dataset, eval_dataset)
-        self._build_method()
-        self._build_around_method(started)
+        given = self.recipe.model_copy(deep=True)
+        try:
+            self._plan(dataset, eval_dataset)
+            self._build_method()
+            self._build_around_method(started)
+            self._try_fp16()
+            return
+        except NotFinite as error:
+            if plan.precision_of(given, self.machine, 0) != "fp16":
+                raise
+            if given.fp16 or asked_precision():
+                raise UsageError(f"{error} Or the model overflows in fp16, for which pass --fp16 false.") from error
+        say("A pretrained model overflows in fp16, and this card has no bf16. So the run is in fp32, which is slower.")
+        given.fp16, self.recipe = False, given
+        self.build(dataset, eval_dataset, started)
+
+    def _try_fp16(self) -> None:
+        """Some pretrained models, such as DINOv3 and T5, have activations beyond its range."""
+        recipe = self.recipe
+        inputs = recipe.objective.inputs(recipe.model)
+        if recipe.fp16 and not self.record and (inputs.parent or inputs.teacher or inputs.text_model):
+            if recipe.max_steps and not self.trainer.can_start():
+                raise NotFinite("The loss is not finite before any training. Look for huge values in the images.")
+            self.monitor.rehearse()
 
     def _plan(self, dataset: Any, eval_dataset: Any) -> None:
         """Open and measure the inputs, and choose the "auto" settings from those facts."""

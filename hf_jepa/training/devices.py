@@ -41,7 +41,7 @@ def join_processes() -> PartialState:
     for (variable, value), mode in UNSUPPORTED.items():
         if os.environ.get(variable, "").lower() == value:
             raise UsageError(f"{mode} is not supported. Launch with DDP or FSDP2, as in recipes/accelerate/.")
-    if _wants_fsdp() and os.environ.get("FSDP_VERSION") != "2":
+    if wants_fsdp() and os.environ.get("FSDP_VERSION") != "2":
         raise UsageError("FSDP1 is not supported. Launch with --fsdp_version 2.")
 
     atexit.unregister(leave_process_group)
@@ -88,7 +88,7 @@ def build_accelerator(settings: TrainingSettings) -> Accelerator:
         plugin = accelerator.state.fsdp_plugin
         plugin.mixed_precision_policy = None  # Autocast alone does the casting, so the numbers are DDP's.
         plugin.cpu_ram_efficient_loading = False  # Every process has built the same weights.
-    elif _wants_fsdp():
+    elif wants_fsdp():
         raise UsageError("FSDP2 needs several GPUs; here Accelerate would silently not shard. Launch without it.")
     return accelerator
 
@@ -133,5 +133,5 @@ def _copying_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _wants_fsdp() -> bool:
+def wants_fsdp() -> bool:
     return os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"

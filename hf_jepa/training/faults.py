@@ -50,12 +50,12 @@ def _explain(error: Exception, settings: TrainingSettings) -> str | None:
 
 def divergence(part: str, first_step: int, last_step: int, settings: TrainingSettings) -> JepaError:
     if first_step == 1:  # No weight has changed yet, so the learning rate is not the cause.
-        other_precision = ", or use --bf16" if settings.fp16 else ""
+        other_precision = ", or pass --fp16 false" if settings.fp16 else ""
         return JepaError(
             f"Training could not start: {part} was not finite in every step from 1 to {last_step}, before any weight "
             f"had changed. Check the images' values, data.image_std and the loss{other_precision}."
         )
-    remedies = ["a lower --learning_rate", "--bf16 in place of --fp16" if settings.fp16 else "--max_grad_norm 1"]
+    remedies = ["a lower --learning_rate", "--fp16 false" if settings.fp16 else "--max_grad_norm 1"]
     return JepaError(
         f"Training diverged: {part} was not finite in every step from {first_step} to {last_step}. None of them was "
         f"applied. Check the data for NaN, or start a run with {' or '.join(remedies)}."

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..common.batch_norm import shared_batch_norms
+from ..common.fast_attention import use_fast_attention
 from ..common.fast_linear import use_fast_linears
 from ..common.machine import peak_memory
 from ..common.processes import max_over_processes, on_main_process
@@ -25,7 +26,7 @@ from .devices import build_accelerator, prefetch_to_device, seconds_between_chec
 from .faults import explained_faults
 from .interruption import Interrupted, StopRequests
 from .loader_state import count_unreadable, gather_bookmarks, report_unreadable
-from .objective import Clock, Objective, recompute_activations, recompute_cheap_activations
+from .objective import Clock, Objective, save_memory
 from .optim.ema import CastWeights, share_frozen_weights, update_ema
 from .optim.optimizer import build_optimizer, gradient_norms, set_rates, step_if
 from .optim.schedules import Rates, rates_at
@@ -65,10 +66,8 @@ class TrainingLoop:
 
         if self.accelerator.device.type == "cpu":
             use_fast_linears(objective)
-        if settings.gradient_checkpointing:
-            recompute_activations(objective)
-        elif self.accelerator.device.type == "cpu" and not settings.compiles:
-            recompute_cheap_activations(objective)  # There it costs little beside the matrix products.
+            use_fast_attention(objective)
+        save_memory(objective, settings, self.accelerator.device.type)
         self.groups = objective.parameter_groups()
         check_objective(objective, self.groups)
         optimizer = build_optimizer(self.groups, settings, self.accelerator.device)
@@ -142,6 +141,15 @@ class TrainingLoop:
         self.data.unreadable.reasons |= checkpoint.unreadable
         if self.accelerator.scaler and checkpoint.progress["loss_scale"]:
             self.accelerator.scaler.load_state_dict(checkpoint.progress["loss_scale"])
+
+    def can_start(self) -> bool:
+        """Whether the loss of the first batch is finite. Only for a new run."""
+        with closing(self._batches()) as batches:
+            self._enter_training_mode()
+            metrics, _, _ = self._accumulate_gradients(batches, Clock(1, max(1, self.settings.max_steps)))
+        self.optimizer.zero_grad()
+        self.data.sampler.bookmarks.clear()
+        return bool(metrics["loss"].isfinite())
 
     def time_steps(self, seconds: float) -> float:
         """Time dry-run steps for about `seconds`, and return the seconds per step. Only for a new run."""

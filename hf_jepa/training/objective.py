@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..data.loading import Batch, BatchBuilder
+from .settings import TrainingSettings
 
 
 class Clock(NamedTuple):
@@ -119,6 +120,14 @@ class Objective(nn.Module, ABC):
     def describe(self) -> str:
         """Describe the method in one line, for the run's printed plan."""
         return type(self).__name__
+
+
+def save_memory(objective: Objective, settings: TrainingSettings, device_type: str) -> None:
+    """Have the networks compute again in the backward pass what they would otherwise keep for it."""
+    if settings.gradient_checkpointing:
+        recompute_activations(objective)
+    elif device_type == "cpu" and not settings.compiles:
+        recompute_cheap_activations(objective)  # There it costs little beside the matrix products.
 
 
 def recompute_cheap_activations(network: nn.Module, narrowest: int = 256) -> None:

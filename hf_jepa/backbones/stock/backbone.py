@@ -13,11 +13,10 @@ from ...common.batch_norm import share_batch_norms, shared_batch_norms
 from ...common.errors import UsageError, first_line
 from ...data.settings import DataSettings
 from ...data.survey import Survey
-from ..backbone import Memory, TrainableBackbone, stem_for_bands
+from ..backbone import TrainableBackbone, stem_for_bands
 from ..settings import VIT_KEYS, ModelSettings
 
 SMALLEST_AUTO_SIZE, LARGEST_CPU_SIZE, USUAL_SIZE = 32, 64, 224
-CHECKPOINTED_SHARE = 0.6  # of the activations; cautious, since a stock network is cut into many small pieces
 
 
 def channels_last(pixel_values: Tensor) -> Tensor:
@@ -28,7 +27,6 @@ def channels_last(pixel_values: Tensor) -> Tensor:
 class Trace(NamedTuple):
     """What a training pass shows of an encoder."""
 
-    activations: int  # the values that one image keeps for the backward pass
     unreached: list[str]  # the names of the weights that its grid of features does not depend on
     output_shape: torch.Size  # of one image's `last_hidden_state`
 
@@ -95,25 +93,17 @@ class StockBackbone(TrainableBackbone):
 
     def trace(self) -> Trace:
         """Follow a training pass through a copy that has no memory behind its tensors."""
-        config, kept = self.model.config, dict[int, Tensor]()
+        config = self.model.config
         with torch.device("meta"), torch.enable_grad(), torch.autocast("cpu", enabled=False):
             twin = self.new_encoder(copy.deepcopy(config)).train()
-            with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.setdefault(id(each), each), lambda x: x):
-                pixel_values = torch.zeros(2, config.num_channels, config.image_size, config.image_size)
-                states = twin(pixel_values=pixel_values).last_hidden_state
+            pixel_values = torch.zeros(2, config.num_channels, config.image_size, config.image_size)
+            states = twin(pixel_values=pixel_values).last_hidden_state
             weights = {name: weight for name, weight in twin.named_parameters() if weight.requires_grad}
             gradients = torch.autograd.grad(states.sum(), list(weights.values()), allow_unused=True)
         return Trace(
-            sum(each.numel() for each in kept.values() if not isinstance(each, nn.Parameter)) // len(pixel_values),
             [name for name, gradient in zip(weights, gradients, strict=True) if gradient is None],
             states.shape[1:],
         )
-
-    @classmethod
-    def memory(cls, model: ModelSettings, gradient_checkpointing: bool) -> Memory:
-        sketch = cls.sketch(model)
-        activations = sketch.trace().activations * (CHECKPOINTED_SHARE if gradient_checkpointing else 1)
-        return Memory(sum(weight.numel() for weight in sketch.model.parameters()), activations / model.cells)
 
     @classmethod
     def has_batch_norm(cls, model: ModelSettings) -> bool:

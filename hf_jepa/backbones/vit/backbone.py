@@ -17,7 +17,7 @@ from ...models.encoder import JepaEncoder, JepaEncoderConfig
 from ...models.positions import resize_table
 from ...models.time_pooling import by_frame
 from ...models.video_encoder import JepaVideoEncoder, JepaVideoEncoderConfig
-from ..backbone import JOINED_LAYERS, NO_CLASS_TOKEN, Memory, Output, TrainableBackbone, side_by_side, stem_for_bands
+from ..backbone import JOINED_LAYERS, NO_CLASS_TOKEN, Output, TrainableBackbone, side_by_side, stem_for_bands
 from ..mixer_settings import MIXER_KEYS
 from ..settings import IMAGE_KEYS, SIZES, VIDEO_KEYS, ModelSettings
 from . import rules
@@ -40,20 +40,6 @@ class Vit(TrainableBackbone):
         if model.is_video_model(data):
             rules.resolve_time(model, survey, has_gpu)
         rules.resolve_shape(model, survey, has_gpu, cpu_grid)
-
-    @classmethod
-    def memory(cls, model: ModelSettings, gradient_checkpointing: bool) -> Memory:
-        width, depth, mlp = model.hidden_size, model.num_hidden_layers, model.intermediate_size
-        in_mixer = {
-            "attention": 0,
-            "linear": 4 * width,
-            "s5": 6 * width + 12 * model.s5_state_size,
-            "mttt": (8 * model.num_attention_heads + 16) * width * (1 if model.mttt_sgd else model.mttt_steps),
-        }
-        in_block = (
-            2 * width if gradient_checkpointing else 10 * width + 2 * mlp + max(map(in_mixer.__getitem__, model.mixer))
-        )
-        return Memory(depth * width * (4 * width + 2 * mlp), depth * (1 + model.factorized) * in_block)
 
     @classmethod
     def build(cls, model: ModelSettings, data: DataSettings) -> "Vit":

@@ -15,7 +15,7 @@ from ...data.rng import Purpose, generator
 CELLS, CLIP_CELLS = 32, 16  # along the side of a square image, and of a video's frames
 MAX_PATCHES, PATCHES_AT_ONCE = 25_000, 4096
 MAX_HELD_OUT = 100
-TOP_SHARE = 0.005  # An image's score is the mean of this share of its patches, the farthest.
+ONE_IN = 200  # An image's score is the mean of the farthest one in so many of its patches.
 FALSE_ALARMS = 0.05  # the share of good images that the threshold lets exceed it
 MAP_PIXELS, BLUR = 7, 2.0  # A map is drawn with so many pixels for each patch, and blurred by so many.
 BINS = 2**16  # of the pixels' scores
@@ -37,7 +37,7 @@ class PatchBank:
         if key in self.group_of:
             return
         if len(self.held_out) < MAX_HELD_OUT:
-            self.held_out.setdefault(group, grid)
+            self.held_out.setdefault(group, grid.clone())  # without the rest of its batch
         patches = F.normalize(grid.flatten(0, 1), dim=1)
         if len(patches) > self.quota:
             order = torch.from_numpy(self.random.permutation(len(patches))).to(grid.device)
@@ -105,7 +105,7 @@ class Detector(nn.Module):
 
 def _scores(distances: Tensor) -> Tensor:
     patches = distances.flatten(1)
-    return patches.topk(max(1, round(TOP_SHARE * patches.shape[1]))).values.mean(dim=1)
+    return patches.topk(torch.sym_max(1, (patches.shape[1] + ONE_IN // 2) // ONE_IN)).values.mean(dim=1)
 
 
 def image_score(distances: Tensor) -> float:

@@ -7,13 +7,14 @@ from typing import Any
 from ...common.console import say
 from ...common.errors import UsageError
 from ...data.table import SampleTable
+from ...data.whole_view import WholeView
 from ...training.progress import Scores
 from ..comparison import Standing
 from ..evaluator import Measurement, Results, Stopwatch, Subject, merged
 from ..probes.verdict import TRENDS
 from ..run_context import RunContext
 from .segmentation import CELLS, MIOU, Segmentation, masked_rows
-from .views import DenseSubject, Resolution, WholeView
+from .views import DenseSubject, Resolution
 
 MIN_IMAGES, MAX_IMAGES = 4, 32  # to fit to, and again to score on
 MASKS_LOOKED_AT = 128  # to tell what their values mean
@@ -62,7 +63,7 @@ class RunSegmentation(Segmentation):
             channels, config = self.images.settings.num_channels, subject.model.config
             self.view = self.resolution.view(subject.encode, channels, self.own_size, config)
             self.pixels = super().measure(DenseSubject.of_pixels(self.view))
-        measured = super().measure(DenseSubject(subject.name, subject.encode, prepare=self.view, view=self.view))
+        measured = super().measure(DenseSubject(subject.name, subject.encode, view=self.view))
         return measured._replace(scores=measured.scores | {f"{MIOU}_pixels": self.pixels.scores[MIOU]})
 
     def results(self, scores: Mapping[str, Scores]) -> dict[str, Any]:

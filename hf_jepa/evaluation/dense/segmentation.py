@@ -81,10 +81,16 @@ class Segmentation(Evaluator):
     held_out_turn = 5, 0  # With no test images: one of how many groups is scored, and which
 
     def __init__(
-        self, train: list[Item], test: list[Item], others: list[Item], reader: ImageReader, is_quiet: bool = False
+        self,
+        train: list[Item],
+        test: list[Item],
+        others: list[Item],
+        reader: ImageReader,
+        workers: int = 0,
+        is_quiet: bool = False,
     ) -> None:
         """The masks of `others` only help to tell what the values mean."""
-        self.images = WholeImages(reader, len(train) + len(test), is_quiet)
+        self.images = WholeImages(reader, len(train) + len(test), workers, is_quiet)
         self.masks = MaskFormat.find([*train, *test, *others], reader.settings)
         if len(self.masks.values) < 2:
             raise UsageError("The masks hold only one class, so there is nothing to tell apart.")
@@ -115,8 +121,8 @@ class Segmentation(Evaluator):
 
     def _score(self, subject: DenseSubject, probe: LinearClassifier) -> Measurement:
         counts, shown = [], list[Any]()
-        for item, image, mask in self._read(self.test, f"Segmenting ({subject.name})"):
-            predicted = upsampled_classes(probe(subject.grid(image)), mask.shape)
+        for item, image, grid, mask in self._read(subject, self.test, f"Segmenting ({subject.name})"):
+            predicted = upsampled_classes(probe(grid), mask.shape)
             counts.append(overlaps(predicted, mask, len(self.masks.values)))
             if len(shown) < SHOWN:
                 shown.append((item.name, image, mask, predicted))
@@ -138,17 +144,18 @@ class Segmentation(Evaluator):
 
     def _patches(self, subject: DenseSubject, items: list[Item]) -> list[Patches]:
         random, patches = generator(0, Purpose.SUBSET), []
-        for _, image, mask in self._read(items, f"Fitting ({subject.name})"):
-            grid = subject.grid(image)
+        for _, _, grid, mask in self._read(subject, items, f"Fitting ({subject.name})"):
             shares = class_shares(mask, grid.shape[0], grid.shape[1], len(self.masks.values))
             kept = random.permutation(np.flatnonzero(shares.any(axis=1)))[: MAX_PATCHES // len(self.train)]
             patches.append(Patches(grid.flatten(0, 1).cpu().numpy()[kept], shares[kept], grid.device))
         return patches
 
-    def _read(self, items: list[Item], title: str) -> Iterator[tuple[Item, Tensor, np.ndarray]]:
-        for item, image in self.images(items, title):
+    def _read(
+        self, subject: DenseSubject, items: list[Item], title: str
+    ) -> Iterator[tuple[Item, Tensor, Tensor, np.ndarray]]:
+        for item, image, grid in self.images.grids(subject, items, title):
             check_fit(item, image.shape, (mask := self.masks.read(item)).shape)
-            yield item, image, mask
+            yield item, image, grid, mask
 
 
 def _fitted(patches: list[Patches]) -> LinearClassifier:

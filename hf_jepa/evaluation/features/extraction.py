@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, cast
@@ -52,18 +52,7 @@ class Extractor:
         rank, processes = (state.process_index, state.num_processes) if title else (0, 1)
         size = len(split) if isinstance(split, SampleTable) else None
         preparations = {id(subject.prepare): subject.prepare for subject in self.subjects}  # Subjects may share one.
-        decoder = _Decoder(split if isinstance(split, SampleTable) else None, self.reader, preparations)
-        batches, workers = self._own_batches(split, rank, processes), self.workers
-        first = list(itertools.islice(batches, 1))
-        if decoder.images is None and not all(_is_encoded(item) for batch in first for item in batch):
-            workers = 0
-        own = load_in_workers(
-            decoder,
-            workers,
-            collate=tuple,
-            prepare_worker=hide_worker_from_datasets,
-            sampler=itertools.chain(first, batches),
-        )
+        own = load_batches(split, self._own_batches(split, rank, processes), self.reader, preparations, self.workers)
         unit = " clips" if self.reader.settings.is_video else " images"
         with closing(own), progress_bar(total=size, desc=title, unit=unit, disable=not title) as bar:
             seen = 0
@@ -99,14 +88,31 @@ class Extractor:
     def _next_round(self, own: Iterator, processes: int) -> list[tuple[Extracted, dict[str, str]]]:
         """Encode and gather one batch from each process that still has one, so that nothing needs padding."""
         results = []
-        for batch in itertools.islice(own, 1):
-            if isinstance(batch[0], JepaError):
-                raise batch[0]
-            items, inputs, failures = batch
+        for items, inputs, failures in itertools.islice(own, 1):
             encoded = (subject.encode(inputs[id(subject.prepare)], self.pooling) for subject in self.subjects)
             features = [each.float().cpu().numpy() for each in encoded] if items else []
             results.append((Extracted(items, features), failures))
         return gather_object(results) if processes > 1 else results
+
+
+def load_batches(
+    split: Split, batches: Iterator, reader: ImageReader, preparations: dict[int, Callable], workers: int
+) -> Generator[tuple[list[Item], dict[int, Any], dict[str, str]], None, None]:
+    """Decode `batches`, which are ranges of a table's rows or lists of a stream's items.
+
+    Yields the readable items of each, their inputs by each of the `preparations`, and why the others failed.
+    """
+    decoder = _Decoder(split if isinstance(split, SampleTable) else None, reader, preparations)
+    first = list(itertools.islice(batches, 1))
+    if decoder.images is None and not all(_is_encoded(item) for batch in first for item in batch):
+        workers = 0
+    work = itertools.chain(first, batches)
+    loaded = load_in_workers(decoder, workers, collate=tuple, prepare_worker=hide_worker_from_datasets, sampler=work)
+    with closing(loaded):
+        for batch in loaded:
+            if isinstance(batch[0], JepaError):
+                raise batch[0]
+            yield batch
 
 
 def report_unreadable(unreadable: UnreadableFiles) -> None:

@@ -35,7 +35,7 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
     )
     media = None
     is_self_supervised = fits_to_parent = takes_any_backbone = reads_frames = True
-    cpu = CpuDefaults(minutes=20.0, gains_from_bf16=True)
+    cpu = CpuDefaults(minutes=20.0)
 
     name: Literal["adapt"] = setting("adapt", "The training method.")
     num_views: int = auto(4, "Number of random views of each image, whose shared features are the target.", ge=2, le=64)
@@ -132,8 +132,8 @@ class AdaptSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSetti
     def frames_per_sample(self, model: ModelSettings) -> int:
         return model.grid[0]
 
-    def tokens_per_sample(self, model: ModelSettings) -> int:
-        return self.trained_views * self.kept_patches(model) * self.frames_per_sample(model)
+    def views_per_sample(self, model: ModelSettings) -> float:
+        return self.trained_views * (1 - self.patch_dropout)
 
     def build(
         self, training: TrainingSettings, model: ModelSettings, data: DataSettings, facts: "RunFacts"

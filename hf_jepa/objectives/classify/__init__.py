@@ -97,9 +97,6 @@ class ClassifySettings(AugmentationSettings, HeadSettings):
         if self.changed(["randaugment_magnitude"]) and not self.randaugment_ops:
             raise UsageError("objective.randaugment_magnitude has no effect without --objective.randaugment_ops 2.")
 
-    def tokens_per_sample(self, model: ModelSettings) -> int:
-        return model.cells
-
     def build(
         self, training: TrainingSettings, model: ModelSettings, data: DataSettings, facts: "RunFacts"
     ) -> "Method":

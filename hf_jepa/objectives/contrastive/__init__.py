@@ -177,11 +177,6 @@ class ContrastiveSettings(AugmentationSettings, PatchDropoutSettings, HeadSettin
     def kept_cells(self, model: ModelSettings) -> int:
         return max(1, math.floor(self.slow_cells(model) * (1 - self.patch_dropout) + 1e-9))
 
-    def tokens_per_sample(self, model: ModelSettings) -> int:
-        text = 0 if self.freeze_text else self.max_text_length
-        frames = model.num_frames if model.frame_by_frame else 1
-        return frames * self.kept_cells(model) + (model.cells if self.slow_frames else 0) + text
-
     def build(
         self, training: TrainingSettings, model: ModelSettings, data: DataSettings, facts: "RunFacts"
     ) -> "Method":

@@ -38,7 +38,7 @@ class DistillSettings(AugmentationSettings, FixedImagesSettings, HeadSettings):
     summary = "It learned to give the features of a frozen teacher, for whole images and for their patches."
     media = None
     is_self_supervised = takes_any_backbone = reads_frames = True
-    cpu = CpuDefaults(grid=8, minutes=20.0, gains_from_bf16=True)
+    cpu = CpuDefaults(grid=8, minutes=20.0)
 
     name: Literal["distill"] = setting("distill", "The training method.")
     teacher: str | None = setting(
@@ -114,9 +114,6 @@ class DistillSettings(AugmentationSettings, FixedImagesSettings, HeadSettings):
 
     def stored_frames(self, model: ModelSettings) -> int:
         return STORED_PER_FRAME * model.num_frames if model.frame_by_frame else 1
-
-    def tokens_per_sample(self, model: ModelSettings) -> int:
-        return self.frames_per_sample(model) * model.cells
 
     def build(
         self, training: TrainingSettings, model: ModelSettings, data: DataSettings, facts: "RunFacts"

@@ -14,7 +14,7 @@ from torchvision.transforms.v2 import functional as TF
 
 from ...backbones.architectures import backbone_class
 from ...backbones.settings import ModelSettings
-from ...common.errors import UsageError
+from ...common.errors import NotFinite
 from ...data.augmentation_settings import AugmentationSettings
 from ...data.loading import Batch, BatchBuilder, Sample
 from ...data.reading import ImageReader
@@ -239,9 +239,7 @@ class TargetStore:
         outputs = teacher.run(objective.to_store, [device] * 3, len(self.chosen), batch_size)
         stored = Stored(*outputs.tensors)
         if not math.isfinite(stored.pooled.sum()):
-            raise UsageError(
-                f"The features of {objective.teacher.name} are not finite. Look for huge values in images."
-            )
+            raise NotFinite(f"The features of {objective.teacher.name} are not finite. Look for huge values in images.")
         if not is_measured:
             self._measure(Stored(*(tensor[outputs.rows[: self.measured]] for tensor in stored)))
         if self.subset:

@@ -213,10 +213,8 @@ class IJepaSettings(MaskedSettings):
     def cpu(self) -> CpuDefaults:  # type: ignore[override]
         return CpuDefaults(grid=8) if self.two_views else CpuDefaults()
 
-    def tokens_per_sample(self, model: ModelSettings) -> int:
-        # Two views with `scattered` masks have no more tokens between them than one with other masks.
-        views = 2 if self.two_views and self.masks != "scattered" else 1
-        return views * super().tokens_per_sample(model)
+    def views_per_sample(self, model: ModelSettings) -> float:
+        return 2 if self.two_views else 1
 
     def defaults(self, training: TrainingSettings, model: ModelSettings, facts: "RunFacts") -> None:
         super().defaults(training, model, facts)

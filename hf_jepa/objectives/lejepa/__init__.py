@@ -132,10 +132,9 @@ class LeJepaSettings(AugmentationSettings, FixedImagesSettings, PatchDropoutSett
     def kept_patches(self, model: ModelSettings) -> int:
         return max(1, round((1 - self.patch_dropout) * model.cells))
 
-    def tokens_per_sample(self, model: ModelSettings) -> int:
-        local_cells = (self.local_size // model.patch_size) ** 2
-        of_a_frame = self.num_global_views * self.kept_patches(model) + self.num_local_views * local_cells
-        return self.frames_per_sample(model) * of_a_frame
+    def views_per_sample(self, model: ModelSettings) -> float:
+        local_views = self.num_local_views * (self.local_size / model.image_size) ** 2
+        return self.frames_per_sample(model) * (self.num_global_views + local_views)
 
     def build(
         self, training: TrainingSettings, model: ModelSettings, data: DataSettings, facts: "RunFacts"

@@ -126,11 +126,6 @@ class PriorSettings(GeneratorSettings):
         if self.real_statistics and not self.feature_network:
             raise UsageError("objective.real_statistics needs the --objective.feature_network that they are of.")
 
-    def tokens_per_sample(self, model: ModelSettings) -> int:
-        """Estimate a sample's memory use, as the number of encoder tokens that would cost the same."""
-        own = self.num_hidden_layers * self.hidden_size + NOISE_DRAWS * self.head_layers * self.head_hidden_size
-        return 1 + self.num_slots * own // (model.num_hidden_layers * model.hidden_size)
-
     def build(
         self, training: TrainingSettings, model: ModelSettings, data: DataSettings, facts: "RunFacts"
     ) -> "Method":

@@ -71,13 +71,6 @@ class SlotsSettings(AugmentationSettings, GeneratorSettings):
                 f"{self.decoder_patch_size}, up to model.image_size {model.image_size}."
             )
 
-    def tokens_per_sample(self, model: ModelSettings) -> int:
-        """Estimate a sample's memory use, as the number of encoder tokens that would cost the same."""
-        tokens = (self.decoded_size // self.decoder_patch_size) ** 2 + 2 * self.num_slots
-        return 1 + 2 * tokens * self.num_hidden_layers * self.hidden_size // (
-            model.num_hidden_layers * model.hidden_size
-        )
-
     def build(
         self, training: TrainingSettings, model: ModelSettings, data: DataSettings, facts: "RunFacts"
     ) -> "Method":
