@@ -48,7 +48,7 @@ def take_turns(step: Callable[[], object], shape: Shape) -> None:
     workload.report(turns, 0)
 
 
-def ours(precision: str, shape: Shape, folder: str) -> None:
+def ours(in_fp32: bool, shape: Shape, folder: str) -> None:
     from hf_jepa import Clock, Recipe, train
     from hf_jepa.training.loop import TrainingLoop
 
@@ -60,16 +60,18 @@ def ours(precision: str, shape: Shape, folder: str) -> None:
 
     settings = {"data.train": folder, "model.size": shape.size, "model.image_size": shape.image_size}
     settings |= {"model.num_hidden_layers": shape.depth, "model.intermediate_size": shape.mlp_ratio * shape.width}
-    settings |= {"per_device_train_batch_size": shape.batch, "dataloader_num_workers": 0, "bf16": precision == "bf16"}
+    settings |= {"per_device_train_batch_size": shape.batch, "dataloader_num_workers": 0}
+    if in_fp32:
+        settings["bf16"] = False
     unscored = {"max_steps": 99, "data.knn_bank_size": 16, "data.knn_query_size": 16}
     with tempfile.TemporaryDirectory() as out, mock.patch.object(TrainingLoop, "_take_step", in_turns):
         train(Recipe.from_layers(settings, unscored, {"output_dir": out}))
 
 
-def lightly(shape: Shape, folder: str) -> None:
+def lightly(in_bf16: bool, shape: Shape, folder: str) -> None:
     """With our default's views, kept patches, projector and loss weights.
 
-    It gets our Muon too, since torch's works in bf16, which most CPUs only emulate.
+    It gets our Muon too, in its own precision, since torch's works only in bf16.
     """
     from lightly.data import LightlyDataset
     from lightly.loss import LeJEPALoss
@@ -93,12 +95,14 @@ def lightly(shape: Shape, folder: str) -> None:
         for decays in (True, False)
     ]
     optimizer = Muon(groups, 1e-4, fused=True)
+    optimizer.in_bf16 = in_bf16
     cells = (shape.image_size // shape.patch_size) ** 2
 
     def step() -> None:
         images = torch.cat(next(batches)[0])
         kept = 1 + torch.rand(len(images), cells).argsort()[:, : round(cells / 3)]  # Token 0 is a class token.
-        embeddings = projector(encoder.encode(images, idx_keep=kept).mean(dim=1)).unflatten(0, (2, -1))
+        with torch.autocast("cpu", torch.bfloat16, in_bf16):
+            embeddings = projector(encoder.encode(images, idx_keep=kept).mean(dim=1)).float().unflatten(0, (2, -1))
         loss(local_proj=embeddings, global_proj=embeddings).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -108,4 +112,7 @@ def lightly(shape: Shape, folder: str) -> None:
 
 if __name__ == "__main__":
     contender, name, photos = sys.argv[1:]
-    lightly(SHAPES[name], photos) if contender == "lightly" else ours(contender, SHAPES[name], photos)
+    if contender.startswith("lightly"):
+        lightly(contender.endswith(workload.IN_BF16), SHAPES[name], photos)
+    else:
+        ours(contender.endswith(workload.IN_FP32), SHAPES[name], photos)

@@ -29,12 +29,13 @@ DEFAULT = {
     "objective.predictor_num_hidden_layers": workload.PREDICTOR_DEPTH,
     "objective.predictor_num_attention_heads": workload.HEADS,
 }
-SAME_MATHS = DEFAULT | {"objective.masks": "reference"}
+SAME_MATHS = DEFAULT | {"objective.masks": "reference", "bf16": False}
 VIDEO = {"objective.name": "vjepa", "model.image_size": 128, "model.num_frames": 16, "per_device_train_batch_size": 4}
 IMAGES = (64, workload.IMAGE_SIZE, workload.IMAGE_SIZE, 3)
 # The settings, and the shape of the random data, if the recipe has none
 VARIANTS: dict[str, tuple[dict[str, Any], tuple[int, ...] | None]] = {
     "default": (DEFAULT, IMAGES),
+    "default_in_fp32": (DEFAULT | {"bf16": False}, IMAGES),
     "same_maths": (SAME_MATHS, IMAGES),
     "same_maths_without_onednn": (SAME_MATHS, IMAGES),
     "video": (DEFAULT | VIDEO, (8, 16, 128, 128, 3)),

@@ -79,14 +79,17 @@ def stable_pretraining() -> Peer:
 
 def main(name: str) -> None:
     torch.manual_seed(0)
-    parameters, forward, update_average = {"lightly": lightly, "stable_pretraining": stable_pretraining}[name]()
+    parameters, forward, update_average = {"lightly": lightly, "stable_pretraining": stable_pretraining}[
+        name.removesuffix(workload.IN_BF16)
+    ]()
     optimizer = torch.optim.AdamW([each for each in parameters if each.requires_grad], lr=1e-4, fused=True)
     images = torch.randn(workload.BATCH, 3, workload.IMAGE_SIZE, workload.IMAGE_SIZE)
     steps, flop = [], workload.LinearFlop()
     for step in range(workload.WARM_UP_STEPS + workload.TIMED_STEPS):
         workload.wait_for_turn()
         started = time.perf_counter()
-        loss, context, predictor = forward(step, images)
+        with torch.autocast("cpu", torch.bfloat16, name.endswith(workload.IN_BF16)):
+            loss, context, predictor = forward(step, images)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

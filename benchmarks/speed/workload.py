@@ -1,16 +1,18 @@
-"""What every contender trains: ViT-S/16 at 224 px with a 384 x 6 predictor, in fp32."""
+"""What every contender trains: ViT-S/16 at 224 px with a 384 x 6 predictor."""
 
 import json
 import statistics
 import sys
 
+import torch
 from torch import Tensor, nn
 
 BATCH = 16
 IMAGE_SIZE, PATCH_SIZE = 224, 16
 WIDTH, HEADS = 384, 6
 PREDICTOR_DEPTH = 6
-WARM_UP_STEPS, TIMED_STEPS, ROUNDS = 2, 18, 3
+WARM_UP_STEPS, TIMED_STEPS, ROUNDS = 2, 9, 3
+IN_BF16, IN_FP32 = "_in_bf16", "_in_fp32"  # after the name of a contender that is not left to its default
 WAITING = "waiting for a turn"
 CELLS = (IMAGE_SIZE // PATCH_SIZE) ** 2
 
@@ -29,6 +31,12 @@ class LinearFlop:
     def _note(self, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         if isinstance(module, nn.Linear):
             self.count += 2 * inputs[0].numel() * module.out_features * (3 if output.requires_grad else 1)
+
+
+def has_bf16() -> bool:
+    from hf_jepa.common.machine import Machine
+
+    return Machine.detect(torch.device("cpu"), 1).fast_bf16
 
 
 def wait_for_turn() -> None:

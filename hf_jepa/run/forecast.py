@@ -122,7 +122,7 @@ def _rows(recipe: Recipe, cards: Cards, found: dict[str, Any], grows_with_data: 
 
 
 def _memory(recipe: Recipe, engine: dict[str, Any]) -> str:
-    text, batch = f"{engine['memory_gb']:,.1f} GB on each card", engine["per_device_train_batch_size"]
+    text, batch = f"{engine['memory_gb']:,.3g} GB on each card", engine["per_device_train_batch_size"]
     if engine["fits"]:
         return f"{text}, which fits"
     if batch is None:

@@ -93,7 +93,7 @@ class TrainingSettings(Settings):
     adam_epsilon: float = setting(1e-8, "Epsilon of Adam, AdamW and LAMB.", gt=0)
     max_grad_norm: float = setting(0.0, "Clip the gradient to this norm; 0 is off.", ge=0)
 
-    bf16: bool = auto(False, "Use bfloat16 mixed precision. Weights stay in fp32.")
+    bf16: bool = auto(False, "Use bfloat16 mixed precision, with weights in fp32. `false` trains all in fp32.")
     fp16: bool = auto(False, "Use float16 mixed precision with loss scaling. Needs a GPU.")
     torch_compile: bool = setting(False, "Compile the objective with `torch.compile`.")
     torch_compile_mode: Literal["reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] | None = setting(

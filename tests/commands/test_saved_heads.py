@@ -78,6 +78,23 @@ def test_a_detector_in_onnx_gives_the_same_scores(detector, tiles, tmp_path):
     assert f"Above {found.threshold:.6f}" in notes
 
 
+@pytest.mark.parametrize("kind", ["ours", "dinov2", "resnet"])
+def test_pictures_of_mixed_shapes_keep_them_also_in_onnx(kind, tiles, finished_run, stock_models, tmp_path):
+    good = [Image.open(file) for file in sorted(tiles.glob("train/good/*"))]
+    good[::2] = [image.transpose(Image.Transpose.ROTATE_90) for image in good[::2]]
+    anomalies(finished_run if kind == "ours" else stock_models / kind, good=good, save=tmp_path / "detector")
+    session = onnxruntime.InferenceSession(export(tmp_path / "detector", tmp_path / "graph")["path"])
+    facts = json.loads(session.get_modelmeta().custom_metadata_map["hf_jepa"])
+    wide = Image.open(tiles / "test/spot/000.png")
+    for image in (wide, wide.transpose(Image.Transpose.ROTATE_90)):
+        scale = facts["side"] / max(min(image.size), (image.width * image.height / facts["max_aspect"]) ** 0.5)
+        size = [round(scale * side / facts["stride"]) * facts["stride"] for side in image.size]
+        pixels = np.array(image.resize(size, Image.Resampling.BICUBIC)).transpose(2, 0, 1)
+        [score], [distances] = session.run(None, {"pixel_values": pixels[None]})
+        assert score == pytest.approx(anomalies(tmp_path / "detector", [image]).scores[0], abs=2e-3)
+        assert distances.shape[1] / distances.shape[0] == pytest.approx(image.width / image.height, rel=0.2)
+
+
 def test_a_detector_for_videos_is_saved_too(videos, finished_run, tmp_path):
     fitted = anomalies(finished_run, videos, good=videos, label_column="off", save=tmp_path / "detector")
     assert anomalies(tmp_path / "detector", videos).scores == pytest.approx(fitted.scores)

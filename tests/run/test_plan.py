@@ -72,6 +72,7 @@ def test_given_settings_stand_and_the_rest_fit_around_them():
     assert planned(layers=[{"model.hidden_size": 40}]).model.num_attention_heads == 1
     assert planned(CLUSTER, layers=[{"fp16": False}]).mixed_precision == "bf16"
     assert planned(SMALL_GPU, layers=[{"fp16": False}]).mixed_precision == "no"
+    assert {planned(machine, layers=[{"bf16": False}]).mixed_precision for machine in (SMALL_GPU, CLUSTER)} == {"no"}
     assert planned(layers=[{"model.image_size": "auto"}]).model.image_size == 28
 
 

@@ -1,7 +1,7 @@
 """Muon: momentum whose singular values are evened out, so that rare directions learn as fast as common ones.
 
-`torch.optim.Muon` works in bf16, which most CPUs only emulate, takes one matrix at a time, and cannot skip a step on
-the device.
+`torch.optim.Muon` always works in bf16, which many CPUs only emulate, takes one matrix at a time, and cannot skip a
+step on the device.
 """
 
 from collections import defaultdict
@@ -22,6 +22,7 @@ class Muon(torch.optim.AdamW):
     """Muon for the matrices of groups that have weight decay, with the first beta as momentum. AdamW for the rest."""
 
     found_inf: Tensor | None = None
+    in_bf16 = False  # whether it orthogonalises in bf16; the weights and the momentum never are
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -46,19 +47,20 @@ class Muon(torch.optim.AdamW):
             directions.append(whole(gradient.lerp_(state["momentum"], momentum)).flatten(1))  # Nesterov's look ahead
 
         rate = applied * group["lr"]
-        updates = orthogonalized(torch.stack(directions)) * (rate * ADAM_UPDATE_SIZE * max(directions[0].shape) ** 0.5)
+        updates = orthogonalized(torch.stack(directions), self.in_bf16)
+        updates *= rate * ADAM_UPDATE_SIZE * max(directions[0].shape) ** 0.5
         for parameter, update in zip(parameters, updates, strict=True):
             parameter.mul_(1 - rate * group["weight_decay"]).sub_(
                 shard_like(update.reshape(parameter.shape), parameter)
             )
 
 
-def orthogonalized(matrices: Tensor) -> Tensor:
+def orthogonalized(matrices: Tensor, in_bf16: bool = False) -> Tensor:
     """Approximately orthogonalise `matrices` (count, rows, columns) by Newton-Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalized(matrices.mT).mT
+        return orthogonalized(matrices.mT, in_bf16).mT
     result = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    if result.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+    if in_bf16:
         result = result.bfloat16()
     elif result.shape[2] >= LONG_ASPECT * result.shape[1]:  # In bf16 this would be unstable.
         return _inverse_root(result @ result.mT) @ result

@@ -67,8 +67,11 @@ def build_optimizer(groups: list[ParameterGroup], settings: TrainingSettings, de
         if (parameters := [parameter for parameter in group.parameters if (parameter.ndim > 1) == decays])
     ]
     betas = (settings.adam_beta1, settings.adam_beta2)
-    optimizer = OPTIMIZERS[settings.optim]
-    return optimizer(halves, betas=betas, eps=settings.adam_epsilon, fused=device.type in FUSED_DEVICES)
+    kind = OPTIMIZERS[settings.optim]
+    optimizer = kind(halves, betas=betas, eps=settings.adam_epsilon, fused=device.type in FUSED_DEVICES)
+    if isinstance(optimizer, Muon):
+        optimizer.in_bf16 = settings.bf16
+    return optimizer
 
 
 def set_rates(optimizer: torch.optim.Optimizer, factors: list[float], rates: Rates) -> None:
