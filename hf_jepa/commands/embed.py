@@ -25,7 +25,7 @@ from ..pretrained.feature_spec import FeatureSpec, sum_of_weights
 from ..pretrained.saved_model import SavedModel
 from ..pretrained.text_tower import TEXTS_AT_ONCE, embed_texts, load_tokenizer, tokenized
 from ..pretrained.video_encoder import VideoViews
-from .frozen_model import FrozenModel, splits_to_embed
+from .frozen_model import FeatureOptions, FrozenModel, splits_to_embed
 from .options import EMBED_FLAGS
 from .shared import data_settings, open_source, start
 from .windows import check_window_step
@@ -72,8 +72,10 @@ def embed(
     path = None if out is None else add_features_file(outputs, out)
     if path and path.suffix == ".csv" and pooling == "dense":
         raise UsageError("A CSV file holds one vector for each sample. Write dense features to .npy or .parquet.")
-    settings, video_views = data_settings(data_options, EMBED_FLAGS), VideoViews(clips, crops, num_frames, time_pooling)
-    frozen = FrozenModel.find(model, settings, pooling, image_size, batch_size, num_workers, bf16, video_views)
+    views = VideoViews(clips, crops, num_frames, time_pooling)
+    options = FeatureOptions(pooling, image_size, batch_size, num_workers, bf16, views)
+    frozen = FrozenModel.for_data(model, [], outputs, data_options, EMBED_FLAGS, options)
+    settings = frozen.settings
     splits = splits_to_embed(open_source(data, settings, outputs), settings)
     check_window_step(window_step, settings, clips)
     heads = [split if isinstance(split, SampleTable) else split.head(16) for split in splits.values()]

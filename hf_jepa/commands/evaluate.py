@@ -41,7 +41,7 @@ from ..pretrained.video_encoder import VideoEncoder, VideoViews
 from ..recipe.yaml_file import RECIPE_FILE, read_recipe_file
 from .doubtful_labels import write_doubts
 from .evaluate_masks import masked_splits, score_masks
-from .frozen_model import FrozenModel
+from .frozen_model import FeatureOptions, FrozenModel
 from .labelled_data import check_cross_validation, check_labels, first_images, open_labelled_sources, train_and_test
 from .options import EVAL_FLAGS, POOLINGS, PREDICT_FLAGS, SEGMENT
 from .shared import features_folder
@@ -100,19 +100,9 @@ def evaluate(
     json_path = None if json is None else outputs.add_scores(json)
     path = None if out is None else outputs.add_file(out, "--out", [".csv"])
     views = VideoViews(clips, crops, num_frames, time_pooling)
+    options = FeatureOptions(pooling, image_size, batch_size, num_workers, bf16, views)
     frozen = FrozenModel.for_data(
-        model,
-        [train, test],
-        outputs,
-        data_options,
-        EVAL_FLAGS,
-        pooling,
-        image_size,
-        batch_size,
-        num_workers,
-        bf16,
-        views,
-        has_text=train is None,
+        model, [train, test], outputs, data_options, EVAL_FLAGS, options, has_text=train is None
     )
     saved, settings, asked_pooling = frozen.saved, frozen.settings, None if pooling == "auto" else pooling
     if settings.changed(["holdout_seed"]) and not settings.holdout:

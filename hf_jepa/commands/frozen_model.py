@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +30,17 @@ from .shared import data_settings, start
 from .windows import in_windows
 
 
+class FeatureOptions(NamedTuple):
+    """A command's options on taking features, as they were given."""
+
+    pooling: str | None
+    image_size: int | None
+    batch_size: int | None
+    num_workers: int | None
+    bf16: bool | None
+    views: VideoViews
+
+
 @dataclass
 class FrozenModel:
     saved: SavedModel
@@ -40,8 +51,8 @@ class FrozenModel:
     device: torch.device
     workers: int
     bf16: bool | None
-    video_views: VideoViews = field(default_factory=VideoViews)
-    feature_files: Sequence[FeatureFile] = ()  # among the command's data
+    video_views: VideoViews
+    feature_files: Sequence[FeatureFile]  # among the command's data
 
     @classmethod
     def for_data(
@@ -51,15 +62,14 @@ class FrozenModel:
         outputs: Outputs,
         data_options: dict[str, Any],
         flags: tuple[str, ...],
-        pooling: str | None,
-        image_size: int | None,
-        batch_size: int | None,
-        num_workers: int | None,
-        bf16: bool | None,
-        video_views: VideoViews,
+        options: FeatureOptions,
         has_text: bool = False,
     ) -> "FrozenModel":
-        """Like `find`. If one of `places` is a file of features, other samples are read as its own were."""
+        """Check the options, and note in the settings if the data must be videos. The weights are loaded when needed.
+
+        If one of `places` is a file of features, other samples are read as its own were.
+        """
+        pooling, image_size, batch_size, num_workers, bf16, video_views = options
         places = [*places, data_options.get("root")]
         files = [each if isinstance(each, FeatureFile) else FeatureFile.written_by_embed(each) for each in places]
         found = list(filter(None, files))
@@ -71,33 +81,16 @@ class FrozenModel:
             pooling, image_size = pooling or spec.pooling, image_size or spec.image_size
             data_options, video_views = read_like(spec, SavedModel.find(model), data_options, video_views)
         settings = data_settings(data_options, flags)
-        frozen = cls.find(model, settings, pooling, image_size, batch_size, num_workers, bf16, video_views, has_text)
-        return replace(frozen, feature_files=found)
-
-    @classmethod
-    def find(
-        cls,
-        model: Place,
-        settings: DataSettings,
-        pooling: str | None,
-        image_size: int | None,
-        batch_size: int | None,
-        num_workers: int | None,
-        bf16: bool | None,
-        video_views: VideoViews | None = None,
-        has_text: bool = False,
-    ) -> "FrozenModel":
-        """Check the options, and tell `settings` if the data must be videos. The weights are loaded when needed."""
         if pooling not in (*POOLINGS, None):
             raise UsageError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}.")
         device, workers = start(batch_size, num_workers)
-        saved, video_views = SavedModel.find(model), video_views or VideoViews()
+        saved = SavedModel.find(model)
         saved.expect_its_data(settings)
         settings.expect_captions(has_text, "a command on images or videos")
-        pooling = saved.pooling("aligned" if saved.kind.aligns_text and pooling in (None, "auto") else pooling)
+        pooling = saved.pooling("aligned" if saved.kind.aligns_text and pooling is None else pooling)
         if video_views.time_pooling and pooling in UNPOOLED_IN_TIME:
             raise UsageError(f"time_pooling does not apply to the pooling `{pooling}`. Leave it out.")
-        return cls(saved, settings, pooling, image_size, batch_size, device, workers, bf16, video_views)
+        return cls(saved, settings, pooling, image_size, batch_size, device, workers, bf16, video_views, found)
 
     @cached_property
     def encoder(self) -> Encoder:

@@ -41,7 +41,7 @@ from ..pretrained.heads import targets_of
 from ..pretrained.saved_head import SavedHead
 from ..pretrained.video_encoder import VideoEncoder, VideoViews
 from .answers import decide, label_cell
-from .frozen_model import FrozenModel, splits_to_embed
+from .frozen_model import FeatureOptions, FrozenModel, splits_to_embed
 from .labelled_data import check_labels, check_namesakes, first_images, open_labelled_sources
 from .options import PREDICT_FLAGS
 from .saved_classifier import NewClassifier
@@ -103,19 +103,8 @@ def predict(
     folder = None if save is None else outputs.add_folder(save, "--save")
     json_path = None if json is None else outputs.add_scores(json)
     views = VideoViews(num_frames=num_frames, time_pooling=time_pooling)
-    frozen = FrozenModel.for_data(
-        model,
-        [data, train],
-        outputs,
-        data_options,
-        PREDICT_FLAGS,
-        pooling,
-        image_size,
-        batch_size,
-        num_workers,
-        bf16,
-        views,
-    )
+    options = FeatureOptions(pooling, image_size, batch_size, num_workers, bf16, views)
+    frozen = FrozenModel.for_data(model, [data, train], outputs, data_options, PREDICT_FLAGS, options)
     settings = frozen.settings
     if train is None:
         _check_classifier(frozen, save, pooling)

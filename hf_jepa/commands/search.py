@@ -25,7 +25,7 @@ from ..evaluation.probes.knn import nearest_rows
 from ..pretrained.video_encoder import VideoViews
 from .duplicate_groups import duplicate_groups, quality
 from .embed import embed_text
-from .frozen_model import FrozenModel, splits_to_embed
+from .frozen_model import FeatureOptions, FrozenModel, splits_to_embed
 from .options import SEARCH_FLAGS
 from .shared import features_folder, named_samples, open_source, sample_name
 
@@ -82,9 +82,8 @@ def search(
     path = None if out is None else outputs.add_file(out, "--out", [".csv"])
     groups_path = None if groups is None else outputs.add_file(groups, "--groups", [".csv"])
     gallery, views = FeatureFile.find(data), VideoViews(None, 1, num_frames, time_pooling)
-    frozen = FrozenModel.for_data(
-        model, [gallery], outputs, data_options, SEARCH_FLAGS, pooling, image_size, batch_size, num_workers, bf16, views
-    )
+    options = FeatureOptions(pooling, image_size, batch_size, num_workers, bf16, views)
+    frozen = FrozenModel.for_data(model, [gallery], outputs, data_options, SEARCH_FLAGS, options)
     settings = frozen.settings
     settings.label_column = OFF
     queries = None if text is None else _embed_texts(text, frozen, gallery)

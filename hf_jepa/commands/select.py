@@ -19,7 +19,7 @@ from ..data.table import TRAIN, Item, SampleTable
 from ..evaluation.features.extraction import report_unreadable
 from ..evaluation.features.representatives import representatives
 from ..pretrained.video_encoder import VideoViews
-from .frozen_model import FrozenModel
+from .frozen_model import FeatureOptions, FrozenModel
 from .labelled_data import check_namesakes, open_labelled_sources
 from .options import SELECT_FLAGS
 from .shared import named_samples, open_source, whole
@@ -58,19 +58,8 @@ def select(
     if path and path.exists() and not _is_empty_form(path):
         raise UsageError(f"{path} has been filled in, and would be lost. Choose another --out.")
     views = VideoViews(num_frames=num_frames, time_pooling=time_pooling)
-    frozen = FrozenModel.for_data(
-        model,
-        [data, train],
-        outputs,
-        data_options,
-        SELECT_FLAGS,
-        pooling,
-        image_size,
-        batch_size,
-        num_workers,
-        bf16,
-        views,
-    )
+    options = FeatureOptions(pooling, image_size, batch_size, num_workers, bf16, views)
+    frozen = FrozenModel.for_data(model, [data, train], outputs, data_options, SELECT_FLAGS, options)
     candidates, labelled = _open(data, train, frozen, outputs)
     if count > len(candidates):
         raise UsageError(f"count is {count:,}, and only {len(candidates):,} samples are left to choose from.")

@@ -71,10 +71,10 @@ def train_since(
     if make_objective is not None:
         recipe.objective = CustomSettings.in_place_of(recipe.objective)
     if recipe.plan_for:
-        if isinstance(recipe.objective, CustomSettings):
-            recipe.objective = recipe.objective.for_class(make_objective)
         from .forecast import forecast
 
+        if isinstance(recipe.objective, CustomSettings):
+            recipe.objective = recipe.objective.for_class(make_objective)
         return forecast(recipe, dataset, eval_dataset)
     with cleanup_on_sigterm(), ExitStack() as cleanup:
         run = _Run(recipe, cleanup, brings_data=dataset is not None)

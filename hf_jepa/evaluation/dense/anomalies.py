@@ -11,9 +11,10 @@ from torch.nn import functional as F
 from torchvision.transforms.v2 import functional as TF
 
 from ...data.rng import Purpose, generator
+from ..features.representatives import nearest_similarity
 
 CELLS, CLIP_CELLS = 32, 16  # along the side of a square image, and of a video's frames
-MAX_PATCHES, PATCHES_AT_ONCE = 25_000, 4096
+MAX_PATCHES = 25_000
 MAX_HELD_OUT = 100
 ONE_IN = 200  # An image's score is the mean of the farthest one in so many of its patches.
 FALSE_ALARMS = 0.05  # the share of good images that the threshold lets exceed it
@@ -50,12 +51,8 @@ class PatchBank:
 
     def distances(self, grid: Tensor, group: int | None = None) -> Tensor:
         """The cosine distance from each patch of `grid` (..., width) to the nearest outside `group`, from 0 to 2."""
-        queries = F.normalize(grid, dim=-1)
-        best = torch.full_like(queries[..., 0], -1.0)
         others = self.patches if group is None else self.patches[self.groups != group]
-        for start in range(0, len(others), PATCHES_AT_ONCE):
-            best = best.maximum((queries @ others[start : start + PATCHES_AT_ONCE].T).amax(dim=-1))
-        return (1 - best).clamp(0, 2)
+        return (1 - nearest_similarity(F.normalize(grid, dim=-1), others)).clamp(0, 2)
 
     def detector(self) -> "Detector":
         """Set the threshold on the held-out images."""

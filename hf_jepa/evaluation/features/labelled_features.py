@@ -105,6 +105,10 @@ class LabelledFeatures:
         held_out = self.for_validation()
         return self.take(~held_out), self.take(held_out) if held_out.any() else self
 
+    def decided(self, outputs: np.ndarray) -> np.ndarray:
+        """A probe's predictions from its `outputs` (samples, outputs): the best class, or else the outputs."""
+        return outputs.argmax(1) if self.label_type == "multiclass" else outputs
+
     def take(self, rows: np.ndarray) -> "LabelledFeatures":
         return replace(self, chosen=self.chosen[rows])
 

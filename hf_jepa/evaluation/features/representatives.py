@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from ...data.rng import Purpose, generator
 
 ROUNDS = 25
+ROWS_AT_ONCE = 4096
 CANDIDATES = 8  # for each first centre, of which the one that brings the samples nearest is taken
 
 
@@ -17,7 +18,7 @@ def representatives(features: Tensor, count: int, known: Tensor) -> list[int]:
     """
     mean = features.mean(dim=0)
     points, fixed = F.normalize(features - mean), F.normalize(known - mean)
-    to_fixed = _nearest_similarity(points, fixed)
+    to_fixed = nearest_similarity(points, fixed)
     centres = _first_centres(points, to_fixed, count)
     for _ in range(ROUNDS):
         similarity, cluster = (points @ centres.T).max(dim=1)
@@ -34,11 +35,11 @@ def representatives(features: Tensor, count: int, known: Tensor) -> list[int]:
     return chosen
 
 
-def _nearest_similarity(points: Tensor, centres: Tensor) -> Tensor:
-    best = points.new_full((len(points),), -1.0)
-    for part in centres.split(1024):
-        if len(part):
-            best = best.maximum((points @ part.T).amax(dim=1))
+def nearest_similarity(points: Tensor, others: Tensor) -> Tensor:
+    """The highest product of each of `points` (..., width) with one of the unit vectors `others`, or -1 if none."""
+    best = torch.full_like(points[..., 0], -1.0)
+    for start in range(0, len(others), ROWS_AT_ONCE):
+        best = best.maximum((points @ others[start : start + ROWS_AT_ONCE].T).amax(dim=-1))
     return best
 
 

@@ -26,11 +26,11 @@ class KnnProbe(Probe):
         return knn_predict(train, test)
 
     def cross_predict(self, rows: LabelledFeatures) -> np.ndarray:
-        return _decided(knn_votes(rows, None), rows)
+        return rows.decided(knn_votes(rows, None))
 
 
 def knn_predict(bank: LabelledFeatures, queries: LabelledFeatures) -> np.ndarray:
-    return _decided(knn_votes(bank, queries), bank)
+    return bank.decided(knn_votes(bank, queries))
 
 
 def knn_votes(bank: LabelledFeatures, queries: LabelledFeatures | None) -> np.ndarray:
@@ -49,10 +49,6 @@ def knn_votes(bank: LabelledFeatures, queries: LabelledFeatures | None) -> np.nd
         similarity, nearest = nearest_rows(chunk, (features for features, _ in bank.chunks()), _neighbours(bank))
         votes.append(_vote(similarity, nearest, bank))
     return np.concatenate(votes)
-
-
-def _decided(votes: np.ndarray, bank: LabelledFeatures) -> np.ndarray:
-    return votes.argmax(1) if bank.label_type == "multiclass" else votes
 
 
 def _neighbours(bank: LabelledFeatures) -> int:

@@ -25,7 +25,7 @@ class LinearFit(NamedTuple):
 
     @property
     def predictions(self) -> np.ndarray:
-        return _decided(self.outputs, self.held_out)
+        return self.held_out.decided(self.outputs.numpy())
 
 
 class LinearProbe(Probe):
@@ -36,7 +36,7 @@ class LinearProbe(Probe):
         return f"{kind} regression on standardised features, the L2 penalty chosen on held-out training images"
 
     def predict(self, train: LabelledFeatures, test: LabelledFeatures) -> np.ndarray:
-        return _decided(fit_linear(train).model.outputs(test), test)
+        return test.decided(fit_linear(train).model.outputs(test).numpy())
 
     def cross_predict(self, rows: LabelledFeatures) -> np.ndarray:
         return fit_linear(rows, FOLDS).predictions
@@ -70,7 +70,3 @@ def fit_linear(rows: LabelledFeatures, folds: int | None = None) -> LinearFit:
     assert best
     model.weight, model.bias, logits, strength = best
     return LinearFit(model, scored, logits, strength)
-
-
-def _decided(outputs: Tensor, rows: LabelledFeatures) -> np.ndarray:
-    return (outputs.argmax(1) if rows.label_type == "multiclass" else outputs).numpy()
