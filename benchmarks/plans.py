@@ -6,8 +6,8 @@ python -m benchmarks.plans recipes | measured
 import argparse
 import contextlib
 import io
+import itertools
 import json
-import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -85,8 +85,8 @@ def recipe_row(name: str, cards: int) -> str:
     return f"| `{name}` | {cards} | {' | '.join(memory)} | {found['flop_per_sample'] / 1e9:,.0f} | {hours} |"
 
 
-def computed_and_measured(settings: dict[str, Any]) -> dict[str, float]:
-    """In GB. The measured peak is the process's, less what it held before the networks were built."""
+def measured_gigabytes(settings: dict[str, Any], is_profiled: bool) -> dict[str, float]:
+    """The peak in torch's allocator, or without the profiler, which takes memory too, how far the process grew."""
     build, noted = Recipe.build, []
 
     def note_and_build(recipe: Recipe, facts: RunFacts) -> Any:
@@ -96,11 +96,15 @@ def computed_and_measured(settings: dict[str, Any]) -> dict[str, float]:
     shared = {"model.image_size": 224, "per_device_train_batch_size": 32, "max_steps": 3, "dry_run": True}
     shared |= {"data.knn_bank_size": 16, "data.knn_query_size": 16}
     images = list(np.random.default_rng(0).integers(256, size=(64, 224, 224, 3), dtype="u1"))
-    with mock.patch.object(Recipe, "build", note_and_build), contextlib.redirect_stdout(io.StringIO()):
+    profiler: Any = torch.profiler.profile(profile_memory=True) if is_profiled else contextlib.nullcontext()
+    with profiler, mock.patch.object(Recipe, "build", note_and_build), contextlib.redirect_stdout(io.StringIO()):
         train(Recipe.from_layers(shared, settings), dataset=images)
     recipe, facts, before = noted[-1]
-    measured = peak_memory(torch.device("cpu")) - before
-    return {"computed": Rehearsal(recipe, facts).cost(32).peak / 1e9, "measured": measured / 1e9}
+    if not is_profiled:
+        return {"process": (peak_memory(torch.device("cpu")) - before) / 1e9}
+    changes = sorted((event.start_ns(), event.nbytes()) for event in profiler.profiler.kineto_results.events())
+    allocated = max(itertools.accumulate(size for _, size in changes))
+    return {"computed": Rehearsal(recipe, facts).cost(32).peak / 1e9, "allocated": allocated / 1e9}
 
 
 def main() -> None:
@@ -111,8 +115,9 @@ def main() -> None:
             print(recipe_row(name, cards), flush=True)
         return
     for name, settings in MEASURED.items():
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # A peak is a whole process's.
-            print(name, json.dumps(pool.submit(computed_and_measured, settings).result()), flush=True)
+        with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:  # A peak is a whole process's.
+            profiled, plain = pool.map(measured_gigabytes, [settings] * 2, [True, False])
+        print(name, json.dumps(profiled | plain), flush=True)
 
 
 if __name__ == "__main__":

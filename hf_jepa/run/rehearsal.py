@@ -24,7 +24,7 @@ from ..data.rng import Draws
 from ..objectives.facts import RunFacts
 from ..objectives.method import freeze_lower_stages
 from ..recipe.schema import Recipe
-from ..training.objective import Clock, Objective, save_memory
+from ..training.objective import Clock, Objective, tune_layers
 from ..training.optim.optimizer import build_optimizer
 
 CPU = torch.device("cpu")
@@ -94,7 +94,7 @@ class Rehearsal:
         ):
             objective = self.recipe.build(facts).objective
         freeze_lower_stages(objective, self.recipe.model)
-        save_memory(objective, self.recipe, self.facts.machine.device)
+        tune_layers(objective, self.recipe, self.facts.machine.device)
         return objective.train()
 
     def _batch(self, size: int) -> Batch:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from ..common.batch_norm import shared_batch_norms
-from ..common.fast_attention import use_fast_attention
 from ..common.fast_linear import use_fast_linears
 from ..common.machine import peak_memory
 from ..common.processes import max_over_processes, on_main_process
@@ -26,7 +25,7 @@ from .devices import build_accelerator, prefetch_to_device, seconds_between_chec
 from .faults import explained_faults
 from .interruption import Interrupted, StopRequests
 from .loader_state import count_unreadable, gather_bookmarks, report_unreadable
-from .objective import Clock, Objective, save_memory
+from .objective import Clock, Objective, tune_layers
 from .optim.ema import CastWeights, share_frozen_weights, update_ema
 from .optim.optimizer import build_optimizer, gradient_norms, set_rates, step_if
 from .optim.schedules import Rates, rates_at
@@ -66,8 +65,7 @@ class TrainingLoop:
 
         if self.accelerator.device.type == "cpu":
             use_fast_linears(objective)
-            use_fast_attention(objective)
-        save_memory(objective, settings, self.accelerator.device.type)
+        tune_layers(objective, settings, self.accelerator.device.type)
         self.groups = objective.parameter_groups()
         check_objective(objective, self.groups)
         optimizer = build_optimizer(self.groups, settings, self.accelerator.device)

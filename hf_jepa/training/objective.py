@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..common.fast_attention import use_fast_attention
 from ..data.loading import Batch, BatchBuilder
 from .settings import TrainingSettings
 
@@ -122,8 +123,10 @@ class Objective(nn.Module, ABC):
         return type(self).__name__
 
 
-def save_memory(objective: Objective, settings: TrainingSettings, device_type: str) -> None:
-    """Have the networks compute again in the backward pass what they would otherwise keep for it."""
+def tune_layers(objective: Objective, settings: TrainingSettings, device_type: str) -> None:
+    """Choose how the networks attend, and what they compute again in the backward pass instead of keeping it."""
+    if device_type == "cpu":
+        use_fast_attention(objective)
     if settings.gradient_checkpointing:
         recompute_activations(objective)
     elif device_type == "cpu" and not settings.compiles:

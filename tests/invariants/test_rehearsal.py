@@ -15,7 +15,7 @@ def test_a_rehearsal_counts_the_memory_and_arithmetic_of_a_real_step(case, tmp_p
         costs.append(rehearsed.cost(8))
         build(run)
         objective = run.method.objective.train()
-        rehearsal.save_memory(objective, run.recipe, "cpu")
+        rehearsal.tune_layers(objective, run.recipe, "cpu")
         monkeypatch.setattr(rehearsal, "_fake", lambda tensor: tensor.clone())
         teacher = run.inputs.facts.teacher
         batch = rehearsed._batch(8)
