@@ -82,7 +82,8 @@ def generate(
             outputs.write_file(path, lambda partial: np.savez(partial, mu=statistics["mu"], sigma=statistics["sigma"]))
 
     labels, features = np.arange(len(folders)).repeat(per_class).tolist(), []
-    if Precision.of(prior, bf16).dtype == torch.bfloat16:  # Nothing here would catch an overflow of fp16.
+    precision = Precision.of(prior, bf16)
+    if precision.dtype == torch.bfloat16:  # Nothing here would catch an overflow of fp16.
         prior.generate = torch.autocast(device.type, torch.bfloat16)(prior.generate)
     batches = generated(prior, labels, batch_size, seed, guidance_schedule=guidance_schedule, **options)
     total = len(own_batches(len(labels), batch_size))

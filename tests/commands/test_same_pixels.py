@@ -38,7 +38,12 @@ def test_every_kind_of_model_gets_the_same_values_everywhere(kind, finished_run,
     image = torch.tensor([200, 100, 10], dtype=torch.uint8).view(3, 1, 1).repeat(1, size, size)
     by_embed = encoder.prepare(image)
     dense = DenseSubject.of_encoder(encoder, "encoder", DataSettings(), Resolution(1, size, size))
-    torch.testing.assert_close(dense.prepare(image), by_embed, atol=1e-4, rtol=0)
+    inputs = []
+    with encoder.backbone.model.register_forward_pre_hook(
+        lambda _, args, kwargs: inputs.append(args[0] if args else kwargs["pixel_values"]), with_kwargs=True
+    ):
+        dense.grids(dense.view(image)[None])
+    torch.testing.assert_close(inputs[0][0], by_embed, atol=1e-4, rtol=0)
     graph = Graph(encoder, "mean", None)
     torch.testing.assert_close(graph(image[None])[0], encoder(by_embed[None]), atol=1e-3, rtol=0)
 
