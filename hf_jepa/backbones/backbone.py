@@ -173,6 +173,11 @@ class TrainableBackbone(Backbone, ABC):
         return False
 
     @classmethod
+    def has_depthwise_layers(cls, model: ModelSettings) -> bool:
+        """Whether it has convolutions of single channels, which a CPU trains at half the speed in bf16."""
+        return False
+
+    @classmethod
     def takes_other_sizes(cls, model: ModelSettings) -> bool:
         """Whether the encoder also takes images of another size than `model.image_size`."""
         return True

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from .fast_attention import attend_on_cpu
 from .machine import Machine, asked_precision
 
-NARROWEST_FOR_A_CPU = 256  # In a narrower model, the casts cost about what the products save.
+NARROWEST_FOR_A_CPU = 256  # The small default encoders, whose rates and scores are all from fp32, lie below it.
 CHECKED_SAMPLES = 2
 LEAST_COSINE = 0.9995  # of those, which leaves the others room to stay above 0.999
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}

@@ -244,7 +244,9 @@ def _resolve_cache(recipe: Recipe, survey: Survey) -> None:
 
 
 def resolve_precision(recipe: Recipe, facts: RunFacts) -> None:
-    width = max(recipe.model.hidden_size, facts.teacher.width if facts.teacher else 0)
+    model = recipe.model
+    own_width = 0 if backbone_class(model).has_depthwise_layers(model) else model.hidden_size
+    width = max(own_width, facts.teacher.width if facts.teacher else 0)
     precision = precision_of(recipe, facts.machine, width)
     recipe.fill(bf16=precision == "bf16", fp16=precision == "fp16")
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -44,6 +46,14 @@ def test_the_plan_follows_the_machine():
     assert [recipe.model.image_size for recipe in (laptop, small, cluster)] == [64, 224, 224]
     assert small.gradient_accumulation_steps > 1
     assert plan.global_batch(small, SMALL_GPU) == plan.global_batch(cluster, CLUSTER) == 256
+
+
+def test_a_cpu_trains_in_bf16_only_what_gains_from_it():
+    def precision(architecture):
+        layer = {"model.architecture": architecture, "model.size": "small", "per_device_train_batch_size": 8}
+        return planned(replace(LAPTOP, fast_bf16=True), side=64, layers=[layer]).mixed_precision
+
+    assert [precision(name) for name in ("jepa", "resnet", "convnext")] == ["bf16", "bf16", "no"]
 
 
 def test_a_loss_that_compares_samples_is_not_accumulated():

@@ -106,6 +106,11 @@ class StockBackbone(TrainableBackbone):
         )
 
     @classmethod
+    def has_depthwise_layers(cls, model: ModelSettings) -> bool:
+        layers = cls.sketch(model).model.modules() if model.is_set("backbone_config") else ()
+        return any(isinstance(layer, nn.Conv2d) and layer.groups == layer.in_channels > 1 for layer in layers)
+
+    @classmethod
     def has_batch_norm(cls, model: ModelSettings) -> bool:
         share_batch_norms(encoder := cls.sketch(model).model)
         return bool(shared_batch_norms(encoder))
