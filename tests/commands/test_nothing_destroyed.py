@@ -127,13 +127,13 @@ def test_no_temporary_name_is_one_that_a_user_has(here):
 def test_maps_appear_all_together_or_not_at_all(here):
     class Failing(list):
         def __getitem__(self, row):
-            if row == 2 and list(Path().glob(".partial-*/*.png")):
+            if row == 19 and list(Path().glob(".partial-*/*.png")):
                 raise KeyboardInterrupt
             return super().__getitem__(row)
 
     before = snapshot()
     with pytest.raises(KeyboardInterrupt):
-        anomalies("m", Failing(map(picture, range(3))), good="photos/cat", maps="maps")
+        anomalies("m", Failing(map(picture, range(20))), good="photos/cat", maps="maps")
     assert snapshot() == before
 
 

@@ -5,6 +5,7 @@ import pytest
 from hf_jepa.cli import main
 from hf_jepa.run import rehearsal
 from hf_jepa.run.train import _Run
+from tests.helpers import assert_same_run
 
 
 def test_a_rehearsal_counts_the_memory_and_arithmetic_of_a_real_step(case, tmp_path, monkeypatch):
@@ -32,3 +33,14 @@ def test_a_rehearsal_counts_the_memory_and_arithmetic_of_a_real_step(case, tmp_p
     fake, real = costs
     assert fake.flop == real.flop > 0 and fake.state == real.state
     assert fake.peak == pytest.approx(real.peak, rel=0.1)
+
+
+def test_a_rehearsal_changes_nothing_in_the_run_that_follows(case, unbroken, tmp_path, monkeypatch):
+    build = _Run._build_method
+
+    def rehearse_and_build(run):
+        rehearsal.Rehearsal(run.recipe, run.inputs.facts).cost(8)
+        build(run)
+
+    monkeypatch.setattr(_Run, "_build_method", rehearse_and_build)
+    assert_same_run(unbroken, case.train(tmp_path))
