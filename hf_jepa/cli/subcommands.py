@@ -39,9 +39,9 @@ def flag(metavar: Any, help: str, **more: Any) -> Any:
     return field(default=None, metadata={"metavar": metavar, "help": help, **more})
 
 
-def boolean(text: str) -> bool:
+def boolean(text: str) -> bool | None:
     """Read a flag's value as a recipe would."""
-    return TypeAdapter(bool).validate_python(text)
+    return None if text == "auto" else TypeAdapter(bool).validate_python(text)
 
 
 @dataclass

@@ -6,6 +6,7 @@ import math
 from ..data.resizing import Resizing
 from ..data.settings import DataSettings
 from ..data.transforms import side_with_margin
+from ..data.whole_view import MAX_ASPECT
 from ..evaluation.dense.anomalies import Detector
 from ..hub.usage import POOLING_WORDS, TIME_POOLING_WORDS
 from ..pretrained.onnx_graph import INPUT, Graph, HeadGraph
@@ -83,7 +84,8 @@ def _notes_on_head(name: str, graph: HeadGraph) -> str:
         height, width, grid = "height", "width", "rows, columns"
         resizing = (
             f"Multiply both its sides by {view.side} / max(min(height, width), sqrt(height * width / "
-            f"{view.max_aspect:g})), and round each to a multiple of {view.stride}. Resize all of it to that shape"
+            f"{view.max_aspect:g})), and round each to a multiple of {view.stride}, from {view.stride} to "
+            f"{MAX_ASPECT**2 * view.side}. Resize all of it to that shape"
         )
     if isinstance(head, Detector):
         outputs = [

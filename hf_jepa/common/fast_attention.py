@@ -16,7 +16,7 @@ SCORES_AT_ONCE = 2**20  # which stay in the cache
 def use_fast_attention(model: nn.Module) -> None:
     """Switch our attention layers in `model`, which must stay on the CPU. Results differ only in rounding."""
     for module in model.modules():
-        if hasattr(module, "attend"):
+        if getattr(module, "has_replaceable_attend", False):
             vars(module)["attend"] = attend_on_cpu
 
 

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from .errors import UsageError
 from .fast_attention import attend_on_cpu
 from .machine import Machine, asked_precision
 
 NARROWEST_FOR_A_CPU = 256  # The small default encoders, whose rates and scores are all from fp32, lie below it.
 CHECKED_SAMPLES = 2
-LEAST_COSINE = 0.9995  # of those, which leaves the others room to stay above 0.999
+LARGEST_ERROR = 0.032  # of those, as a share of their length: a cosine of 0.9995, so that others stay above 0.999
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -39,6 +40,8 @@ class Precision:
     @classmethod
     def of(cls, model: nn.Module, bf16: bool | None) -> "Precision":
         """`bf16` is the user's choice, or None for the rule's."""
+        if not isinstance(bf16, bool | None):
+            raise UsageError(f"bf16 must be True, False or None, not {bf16!r}.")
         device = next(model.parameters()).device
         if bf16 is not None:
             return cls(torch.bfloat16 if bf16 else None, device.type, may_fall_back=False)
@@ -58,7 +61,8 @@ class Precision:
         if is_right and self.may_fall_back and kind not in self._checked:
             self._checked.add(kind)
             exact = function(batch[:CHECKED_SAMPLES]).flatten(1)
-            is_right = bool(F.cosine_similarity(result[:CHECKED_SAMPLES].flatten(1), exact).mean() >= LEAST_COSINE)
+            errors = (result[:CHECKED_SAMPLES].flatten(1) - exact).norm(dim=1) / exact.norm(dim=1)
+            is_right = bool(errors.mean() <= LARGEST_ERROR)
         if is_right:
             return result
         self.dtype = None

@@ -10,6 +10,8 @@ SMALLEST_NORMALIZER = 1e-6
 
 
 class Attention(Mixer):
+    has_replaceable_attend = True  # by what is faster on a trainer's device
+
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.num_heads = config.num_attention_heads
@@ -18,7 +20,6 @@ class Attention(Mixer):
         self.lacks_key_bias = getattr(config, "rotary_positions", False)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """A trainer may replace this with what is faster on its device."""
         return F.scaled_dot_product_attention(query, key, value)
 
     def forward(self, tokens: Tensor, arrangement: Arrangement, first_row: int = 0) -> Mixed:

@@ -6,7 +6,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -167,8 +167,7 @@ class HeadGraph(Graph):
         self.head, self.view, self.output_names = head, view, list(head.output_names)
 
     def facts(self) -> dict[str, Any]:
-        view = self.view
-        return self.head.facts() | {"side": view.side, "stride": view.stride, "max_aspect": view.max_aspect}
+        return self.head.facts() | asdict(self.view)
 
     def free_axes(self) -> dict[int, Any]:
         if self.view.shape:

@@ -21,6 +21,7 @@ from .rehearsal import Rehearsal
 UTILISATION = 0.35  # of a card's peak speed
 USABLE_SHARE = 0.9  # of a card's memory; CUDA itself and the gaps between tensors take the rest
 CORES_FOR_A_CARD = 12
+BYTES_TO_BUILD_A_PIXEL = 4
 LARGEST_NODE_BYTES = 4 * 10**12  # so that absurd sizes are still refused at once
 ASSUMED_SAMPLES, ASSUMED_CLASSES = 1_000_000, 1000
 ASSUMED = Survey(ASSUMED_SAMPLES, 384, [0.5] * 3, [0.25] * 3, 10.0, 30.0, ASSUMED_SAMPLES)
@@ -36,11 +37,13 @@ def forecast(given: Recipe, dataset: Any, eval_dataset: Any) -> dict[str, Any]:
     cards, here = Cards.named(str(given.plan_for)), Machine.detect(join_processes().device, 1)
     memory = cards.gigabytes * 10**9
     machine = Machine("cuda", cards.name, CORES_FOR_A_CARD, memory, cards.number, cards.has_bf16, 1, LARGEST_NODE_BYTES)
-    if has_data := dataset is not None or _is_at_hand(given):
+    is_named = given.data.is_set("train")
+    if has_data := dataset is not None or (is_named and all(map(_is_here, given.data.train))):
         facts = open_inputs(given, open_run_data(given, dataset, eval_dataset, None), machine, None, here).facts
     else:
         facts = _with_assumed_data(given, machine)
     recipe = plan.resolve(given, facts)
+    _check(recipe, cards, here)
     grows_with_data = not has_data and not recipe.is_set("max_steps")
     plan.resolve_length(recipe, facts.survey, machine)
     try:
@@ -50,7 +53,8 @@ def forecast(given: Recipe, dataset: Any, eval_dataset: Any) -> dict[str, Any]:
 
     rows = _rows(recipe, cards, found, grows_with_data)
     if not has_data:
-        rows = {"Data": f"not at hand, so taken to be a million RGB {recipe.data.noun} of 1,000 classes", **rows}
+        lack = f"{', '.join(recipe.data.train)} is not here" if is_named else "none is named"
+        rows = {"Data": f"{lack}, so it is taken to be a million RGB {recipe.data.noun} of 1,000 classes", **rows}
     say(f"Plan for {cards.number} x {cards.name} with {cards.gigabytes} GB. All figures are computed, not measured.")
     say("\n".join(f"  {name:8} {text}" for name, text in rows.items()))
     if getattr(recipe.objective, "num_images", 0) or getattr(recipe.objective, "latent_cache", None):
@@ -58,11 +62,18 @@ def forecast(given: Recipe, dataset: Any, eval_dataset: Any) -> dict[str, Any]:
     return found
 
 
-def _is_at_hand(recipe: Recipe) -> bool:
-    """Whether data was named that opens with no download."""
-    places = recipe.data.train
-    are_here = (place.startswith("sample:") or Path(place).expanduser().exists() for place in places)
-    return recipe.data.is_set("train") and all(are_here)
+def _check(recipe: Recipe, cards: Cards, here: Machine) -> None:
+    if recipe.bf16 and not cards.has_bf16:
+        raise UsageError(f"A {cards.name} has no bf16, which this run asks for. Pass --fp16.")
+    batch, model = recipe.per_device_train_batch_size, recipe.model
+    pixels = batch * model.num_frames * recipe.data.num_channels * model.image_size**2
+    if BYTES_TO_BUILD_A_PIXEL * pixels > here.memory:
+        raise UsageError(f"This machine cannot make a batch of {batch:,} to rehearse. Lower its size.")
+
+
+def _is_here(place: str) -> bool:
+    """Whether data opens with no download."""
+    return place.startswith("sample:") or Path(place).expanduser().exists()
 
 
 def _with_assumed_data(recipe: Recipe, machine: Machine) -> RunFacts:
@@ -114,7 +125,7 @@ def _rows(recipe: Recipe, cards: Cards, found: dict[str, Any], grows_with_data: 
         f"{found['flop_per_sample'] / 1e9:,.4g} GFLOP a sample; {found['flop']:.2e} in {found['steps']:,} steps"
     )
     if (hours := found["hours"]) is None:
-        return rows | {"Time": "not computed, as fp32 is many times slower than the cards' peak. Pass --bf16."}
+        return rows | {"Time": "not computed, as fp32 is many times slower than the cards' peak in half precision"}
     decimals = max(0, 1 - math.floor(math.log10(hours))) if hours else 0
     each = " for each million samples in the data," if grows_with_data else ""
     speed = f"{UTILISATION:.0%} of {cards.teraflops:,} TFLOP/s on each card"

@@ -1,9 +1,10 @@
 """Counting the memory and arithmetic of a training step, by taking it on tensors that have shapes and no values."""
 
 import copy
+import statistics
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,7 +15,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
 
 from ..backbones.architectures import backbone_class
@@ -28,6 +29,7 @@ from ..training.objective import Clock, Objective, tune_layers
 from ..training.optim.optimizer import build_optimizer
 
 CPU = torch.device("cpu")
+FEW_DRAWS, MANY_DRAWS = 4, 32  # of a batch, to see whether its shapes vary, and how far
 LONG_CAPTION = "a " * 512
 
 
@@ -67,15 +69,28 @@ class Rehearsal:
         return None
 
     def cost(self, batch_size: int) -> StepCost:
+        """Masks may differ in size from step to step. Then the memory is for the largest, and the rest for the mean."""
         if batch_size not in self._costs:
-            objective, batch = self._objective, self._batch(batch_size)
-            with (
-                FakeTensorMode(allow_non_fake_inputs=True),
-                _Counter() as counter,
-                pretending(self.facts.machine.processes),
-            ):
-                self._costs[batch_size] = self._step(self._fake_copy(objective), batch, batch_size, counter)
+            draws = [self._shapes(batch_size, number) for number in range(FEW_DRAWS)]
+            if len({str(batch) for batch in draws}) == 1:
+                self._costs[batch_size] = self._rehearse(draws[0], batch_size)
+            else:
+                draws += (self._shapes(batch_size, number) for number in range(FEW_DRAWS, MANY_DRAWS))
+                largest, usual = (self._rehearse(_merged(draws, pick), batch_size) for pick in (max, statistics.mean))
+                self._costs[batch_size] = largest._replace(flop=usual.flop)
         return self._costs[batch_size]
+
+    def _rehearse(self, batch: Batch, size: int) -> StepCost:
+        objective = self._objective
+        with (
+            FakeTensorMode(allow_non_fake_inputs=True),
+            _Counter() as counter,
+            pretending(self.facts.machine.processes),
+        ):
+            return self._step(self._fake_copy(objective), batch, size, counter)
+
+    def _shapes(self, size: int, number: int) -> Batch:
+        return tree_map_only(Tensor, lambda tensor: tensor.to("meta"), self._batch(size, number))
 
     @cached_property
     def _objective(self) -> Objective:
@@ -97,14 +112,14 @@ class Rehearsal:
         tune_layers(objective, self.recipe, self.facts.machine.device)
         return objective.train()
 
-    def _batch(self, size: int) -> Batch:
+    def _batch(self, size: int, number: int = 0) -> Batch:
         """A real batch of blank samples, since the shapes of masks depend on what is drawn."""
         data, model, targets = self.recipe.data, self.recipe.model, self.facts.targets
         shape = (data.num_channels, model.image_size, model.image_size)
         blank = torch.zeros(shape, dtype=torch.float32 if data.high_precision else torch.uint8)
         label = targets.names[0] if targets.names and targets.label_type != "regression" else "0"
         sample = Sample(blank.expand(model.num_frames, *shape) if data.is_video else blank, label, (LONG_CAPTION,))
-        return self._objective.batch_builder()([sample] * size, Draws(self.recipe.seed, 0, size))
+        return self._objective.batch_builder()([sample] * size, Draws(self.recipe.seed, number * size, size))
 
     def _fake_copy(self, objective: Objective) -> Objective:
         teacher = self.facts.teacher
@@ -130,6 +145,18 @@ class Rehearsal:
         moments = _bytes(tree_leaves(list(optimizer.state.values())))  # A later pass finds them there.
         state = _bytes(objective.parameters()) + _bytes(trained) + moments
         return StepCost(size, flop, max(peak_of_the_pass + moments, counter.peak), state, _gathered_bytes(objective))
+
+
+def _merged(batches: list[Batch], pick: Callable[[Any], float]) -> Batch:
+    """A batch whose every length is `pick` of that length in all `batches`."""
+
+    def merge(first: Any, *others: Any) -> Any:
+        if not isinstance(first, Tensor):
+            return first
+        shapes = [each.shape for each in (first, *others)]
+        return first.new_empty([round(pick(lengths)) for lengths in zip(*shapes, strict=True)])
+
+    return tree_map(merge, *batches)
 
 
 def _gathered_bytes(objective: Objective) -> int:

@@ -1,5 +1,6 @@
 """One run from start to end: its folder, its checkpoint, its plan, its training and its export."""
 
+import gc
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -156,6 +157,9 @@ class _Run:
             if given.fp16 or asked_precision():
                 raise UsageError(f"{error} Or the model overflows in fp16, for which pass --fp16 false.") from error
         say("A pretrained model overflows in fp16, and this card has no bf16. So the run is in fp32, which is slower.")
+        for name in ("inputs", "method", "trainer", "publisher", "monitor"):
+            vars(self).pop(name, None)  # The card may not hold both attempts.
+        gc.collect()
         given.fp16, self.recipe = False, given
         self.build(dataset, eval_dataset, started)
 

@@ -170,3 +170,10 @@ def test_attention_by_products_is_attention_also_when_keys_share_much(options, m
         found.float().square().sum().backward()
         expected.square().sum().backward()
         assert (low.grad - exact.grad).norm() < 0.03 * exact.grad.norm()
+
+
+def test_a_users_own_attend_is_left_alone():
+    layer = torch.nn.Module()
+    layer.attend = softmax = torch.nn.Softmax(-1)
+    fast_attention.use_fast_attention(layer)
+    assert layer.attend is softmax

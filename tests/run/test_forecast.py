@@ -8,6 +8,7 @@ import transformers
 from hf_jepa import Recipe, UsageError, train
 from hf_jepa.common.cards import Cards
 from hf_jepa.recipe.yaml_file import read_recipe_file
+from hf_jepa.run import rehearsal
 from tests.helpers import ROOT, TINY, run_command
 
 SMALL = {"objective.name": "classify", "model.size": "small", "model.num_hidden_layers": 2, "model.image_size": 224}
@@ -19,6 +20,7 @@ def planned(cards, *layers):
 
 def test_the_published_recipe_is_planned_without_its_data_or_its_memory(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(rehearsal, "FEW_DRAWS", 1)  # The known figures are those of the first masks.
     found = planned("16xA100-80GB", read_recipe_file(ROOT / "recipes/ijepa/vith14.yaml"))
     assert found["flop_per_sample"] == pytest.approx(659e9, rel=0.01)
     # 34.8 GB in one process, and 2.6 GB of gradients, which DDP keeps between steps
@@ -37,6 +39,17 @@ def test_the_split_that_is_advised_fits_and_keeps_the_global_batch(capsys):
     second = planned("2xT4-1GB", SMALL, advised)
     assert not first["ddp"]["fits"] and second["ddp"]["fits"] and first["global_batch"] == second["global_batch"] == 384
     assert 0.45 < second["ddp"]["memory_gb"] <= 0.9 and second["flop"] == pytest.approx(first["flop"])
+
+
+def test_memory_is_planned_for_the_largest_masks_whatever_the_seed(monkeypatch):
+    masked = SMALL | {"objective.name": "ijepa", "objective.masks": "reference", "per_device_train_batch_size": 8}
+
+    def memory():
+        return [planned("T4", masked, {"seed": seed})["ddp"]["memory_gb"] for seed in range(3)]
+
+    largest = memory()
+    monkeypatch.setattr(rehearsal, "FEW_DRAWS", 1)
+    assert min(largest) > max(memory()) and max(largest) < 1.1 * min(largest)
 
 
 def test_checkpointing_trades_memory_for_arithmetic():
@@ -75,6 +88,14 @@ def test_other_cards_are_refused(text):
     assert done.returncode == 2 and "plan_for: give" in done.stderr
 
 
-def test_a_time_limit_is_refused():
-    with pytest.raises(UsageError, match="steps or epochs"):
-        planned("T4", {"max_minutes": 5})
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"max_minutes": 5}, "steps or epochs"),
+        ({"bf16": True}, "no bf16"),
+        ({"per_device_train_batch_size": 10**6}, "batch"),
+    ],
+)
+def test_what_cannot_be_planned_is_refused(settings, cause):
+    with pytest.raises(UsageError, match=cause):
+        planned("T4", SMALL, settings)
