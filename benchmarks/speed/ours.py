@@ -18,9 +18,7 @@ from hf_jepa.recipe.yaml_file import read_recipe_file
 from hf_jepa.training.loop import TrainingLoop
 
 RECIPES = Path(__file__).parents[2] / "recipes"
-DEFAULT = {
-    "objective.name": "ijepa",
-    "objective.two_views": False,
+SHARED = {
     "max_steps": workload.WARM_UP_STEPS + workload.TIMED_STEPS,
     "per_device_train_batch_size": workload.BATCH,
     "model.size": "small",
@@ -29,6 +27,7 @@ DEFAULT = {
     "objective.predictor_num_hidden_layers": workload.PREDICTOR_DEPTH,
     "objective.predictor_num_attention_heads": workload.HEADS,
 }
+DEFAULT = SHARED | {"objective.name": "ijepa", "objective.two_views": False}
 SAME_MATHS = DEFAULT | {"objective.masks": "reference", "bf16": False}
 VIDEO = {"objective.name": "vjepa", "model.image_size": 128, "model.num_frames": 16, "per_device_train_batch_size": 4}
 IMAGES = (64, workload.IMAGE_SIZE, workload.IMAGE_SIZE, 3)
@@ -38,7 +37,7 @@ VARIANTS: dict[str, tuple[dict[str, Any], tuple[int, ...] | None]] = {
     "default_in_fp32": (DEFAULT | {"bf16": False}, IMAGES),
     "same_maths": (SAME_MATHS, IMAGES),
     "same_maths_without_onednn": (SAME_MATHS, IMAGES),
-    "video": (DEFAULT | VIDEO, (8, 16, 128, 128, 3)),
+    "video": (SHARED | VIDEO, (8, 16, 128, 128, 3)),
     "image_sample": (read_recipe_file(RECIPES / "ijepa/sample.yaml") | {"max_steps": 150}, None),
     "video_sample": (read_recipe_file(RECIPES / "vjepa/sample.yaml") | {"max_steps": 150}, None),
 }

@@ -96,8 +96,8 @@ def test_spread_features_are_left_alone_unless_training_is_asked_for():
         assert planned(9000, 32, asked, spread=SPREAD).max_steps > 0
 
 
-def test_a_cpu_with_bf16_uses_it_only_where_speed_buys_more_adapting():
+def test_a_cpu_with_bf16_uses_it_for_a_wide_parent_unless_told_not_to():
     modern = replace(LAPTOP, fast_bf16=True)
-    assert planned(9000, 64, machine=modern).bf16 and not planned(9000, 64).bf16
-    for settings in ({"max_steps": 500}, {"bf16": False}, {"objective.name": "lejepa", "max_minutes": 10}):
-        assert not planned(9000, 64, settings, modern).bf16
+    assert not planned(9000, 64).bf16 and not planned(9000, 64, {"bf16": False}, modern).bf16
+    for settings in ({}, {"max_steps": 500}, {"objective.name": "lejepa", "max_minutes": 10}):
+        assert planned(9000, 64, settings, modern).bf16
