@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 # In multiplications. Below these, a call costs more than it saves; a weight's gradient must be transposed first.
 SMALLEST_PRODUCT, SMALLEST_TRANSPOSED_PRODUCT = 2**22, 2**26
@@ -31,6 +32,28 @@ def use_fast_linears(model: nn.Module) -> None:
 def onednn_product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `rows @ weight.T + bias` with oneDNN."""
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+
+class FrozenBf16Linears:
+    """A stand-in for `linear` under autocast, which converts each weight only once. They must never change."""
+
+    def __init__(self) -> None:
+        self._packed: dict[Tensor, Tensor] = {}
+
+    @staticmethod
+    def pays() -> bool:
+        return prefers_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+    def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        is_large = input.numel() * len(weight) >= SMALLEST_PRODUCT
+        is_plain = isinstance(weight, nn.Parameter) and weight.ndim == 2 and not torch.is_grad_enabled()
+        if not (is_large and is_plain and torch.is_autocast_enabled("cpu")):  # A model may want a layer exact.
+            return F.linear(input, weight, bias)
+        rows = input.reshape(-1, input.shape[-1]).bfloat16()
+        if weight not in self._packed:
+            self._packed[weight] = torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16(), len(rows))
+        result = onednn_product(rows, self._packed[weight], None if bias is None else bias.bfloat16())
+        return result.view(*input.shape[:-1], -1)
 
 
 class OneDnnLinear(nn.Linear):

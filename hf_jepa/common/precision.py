@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from .errors import UsageError
 from .fast_attention import attend_on_cpu
+from .fast_linear import FrozenBf16Linears
 from .machine import Machine, asked_precision
 
 NARROWEST_FOR_A_CPU = 256  # The small default encoders, whose rates and scores are all from fp32, lie below it.
@@ -36,6 +37,11 @@ class Precision:
     device_type: str = "cpu"
     may_fall_back: bool = True
     _checked: set[str] = field(default_factory=set, init=False)
+    _linear: Callable[..., Tensor] = field(init=False)
+
+    def __post_init__(self) -> None:
+        is_fast = self.dtype == torch.bfloat16 and self.device_type == "cpu" and FrozenBf16Linears.pays()
+        self._linear = FrozenBf16Linears() if is_fast else F.linear
 
     @classmethod
     def of(cls, model: nn.Module, bf16: bool | None) -> "Precision":
@@ -55,7 +61,7 @@ class Precision:
         """
         if self.dtype is None:
             return function(batch)
-        with torch.autocast(self.device_type, self.dtype), _HalfPrecisionPass():
+        with torch.autocast(self.device_type, self.dtype), _HalfPrecisionPass(self._linear):
             result = function(batch).float()
         is_right = not self.may_fall_back or bool(result.isfinite().all())
         if is_right and self.may_fall_back and kind not in self._checked:
@@ -65,7 +71,7 @@ class Precision:
             is_right = bool(errors.mean() <= LARGEST_ERROR)
         if is_right:
             return result
-        self.dtype = None
+        self.dtype, self._linear = None, F.linear
         return function(batch)
 
 
@@ -75,13 +81,17 @@ class _HalfPrecisionPass(TorchFunctionMode):
     The first layer stays in fp32: it takes small differences between pixels, and would cause most of the error.
     """
 
-    has_begun = False
+    def __init__(self, linear: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.linear, self.has_begun = linear, False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not self.has_begun and function in (F.conv2d, F.conv3d, F.linear):
             self.has_begun = True
             with torch.autocast(args[0].device.type, enabled=False):
                 return function(*args, **kwargs or {})
-        if function is F.scaled_dot_product_attention and args and args[0].is_cpu:
+        if function is F.linear:
+            function = self.linear
+        elif function is F.scaled_dot_product_attention and args and args[0].is_cpu:
             function = attend_on_cpu
         return function(*args, **kwargs or {})

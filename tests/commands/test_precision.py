@@ -172,6 +172,18 @@ def test_attention_by_products_is_attention_also_when_keys_share_much(options, m
         assert (low.grad - exact.grad).norm() < 0.03 * exact.grad.norm()
 
 
+@pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="oneDNN has no bf16 on this processor")
+def test_weights_that_are_converted_once_give_the_features_of_autocast(wide, photos, monkeypatch):
+    found = []
+    for use_onednn in "01":
+        monkeypatch.setenv("HF_JEPA_ONEDNN", use_onednn)
+        with torch.profiler.profile() as profile:
+            found.append(torch.from_numpy(embed(wide, photos, bf16=True, batch_size=4).features))
+        names = [event.name for event in profile.events()]
+        assert names.count("mkldnn::_reorder_linear_weight") == (6 if use_onednn == "1" else 0)
+    assert F.cosine_similarity(*found).min() > 0.9999
+
+
 def test_a_users_own_attend_is_left_alone():
     layer = torch.nn.Module()
     layer.attend = softmax = torch.nn.Softmax(-1)
