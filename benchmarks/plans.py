@@ -1,6 +1,6 @@
 """What `plan_for` computes for the full-size recipes, and how its count of memory compares with real runs on a CPU.
 
-python -m benchmarks.plans recipes | measured
+python -m benchmarks.plans recipes [NAME ...] | measured
 """
 
 import argparse
@@ -17,7 +17,15 @@ from unittest import mock
 import numpy as np
 import psutil
 import torch
-from transformers import AutoTokenizer, CLIPConfig, CLIPImageProcessor, CLIPModel
+from transformers import (
+    AutoTokenizer,
+    CLIPConfig,
+    CLIPImageProcessor,
+    CLIPModel,
+    IJepaConfig,
+    IJepaModel,
+    ViTImageProcessor,
+)
 
 from hf_jepa import Recipe, train
 from hf_jepa.common.machine import peak_memory
@@ -27,7 +35,7 @@ from hf_jepa.recipe.yaml_file import read_recipe_file
 from hf_jepa.run.rehearsal import Rehearsal
 
 RECIPES = Path(__file__).parents[1] / "recipes"
-CARDS = {  # as many as each recipe's comment names
+CARDS = {  # as many as each recipe's comment names, or else one
     "ijepa/vitb16": 16,
     "ijepa/vitl16": 16,
     "ijepa/vith14": 16,
@@ -40,6 +48,11 @@ CARDS = {  # as many as each recipe's comment names
     "contrastive/clip_b16": 16,
     "contrastive/clip_l14_336": 16,
     "prior/semanticist_l": 8,
+    "ijepa/continue": 1,
+    "vjepa/continue": 1,
+    "ijepa/cifar10": 1,
+    "ijepa/hybrid_s5": 1,
+    "vjepa/factorized": 1,
 }
 # The vision and the text tower of each of OpenAI's models, as width and depth, and then its patches and resolution
 CLIP_SHAPES = {"clip_b16": ((768, 12), (512, 12), 16, 224), "clip_l14_336": ((1024, 24), (768, 12), 14, 336)}
@@ -63,6 +76,11 @@ def stand_ins(name: str, folder: Path) -> dict[str, Any]:
         )
         CLIPImageProcessor(size=shape[3], crop_size=shape[3]).save_pretrained(folder)
         AutoTokenizer.from_pretrained(SMALL_TEXT_MODEL).save_pretrained(folder)
+        return {"model.init_from": folder}
+    if name == "ijepa/continue":
+        huge = {"hidden_size": 1280, "intermediate_size": 5120, "num_hidden_layers": 32, "num_attention_heads": 16}
+        IJepaModel(IJepaConfig(**huge, patch_size=14)).save_pretrained(folder)
+        ViTImageProcessor().save_pretrained(folder)
         return {"model.init_from": folder}
     if name.startswith("prior/"):  # The smallest tokenizer, as the recipe trains on cached slots.
         slots = {"objective.name": "slots", "objective.num_slots": 32, "objective.encoder_steps": 1}
@@ -110,9 +128,11 @@ def measured_gigabytes(settings: dict[str, Any], is_profiled: bool) -> dict[str,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", choices=["recipes", "measured"])
-    if parser.parse_args().table == "recipes":
-        for name, cards in CARDS.items():
-            print(recipe_row(name, cards), flush=True)
+    parser.add_argument("names", nargs="*", help="only these recipes, such as ijepa/vith14")
+    given = parser.parse_args()
+    if given.table == "recipes":
+        for name in given.names or CARDS:
+            print(recipe_row(name, CARDS[name]), flush=True)
         return
     for name, settings in MEASURED.items():
         with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:  # A peak is a whole process's.
