@@ -47,14 +47,16 @@ def _resume_flags(words: list[str], output_dir: str) -> list[str]:
     for word in words:
         if word.startswith("--"):
             skipping = word.partition("=")[0] in ("--output_dir", "--resume_from_checkpoint")
-        flags += [] if skipping else [word]
+        if not skipping:
+            flags.append(word)
     file = Path(output_dir, RECIPE_FILE)  # which is not there while a parent is being pretrained
     saved = read_recipe_file(file) if file.exists() else {}
     needed = ["mirror_url"] if saved.get("mirror_url") else []
     if saved.get("hub_strategy", "end") != "end":
         needed += ["push_to_hub", "hub_model_id", "hub_strategy"]
     for key in needed:
-        flags += [] if f"--{key}" in flags else [f"--{key}", saved[key]]
+        if f"--{key}" not in flags:
+            flags += [f"--{key}", saved[key]]
     return [*flags, "--output_dir", output_dir, "--resume_from_checkpoint", "auto"]
 
 

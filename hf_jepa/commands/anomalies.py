@@ -9,15 +9,7 @@ import numpy as np
 from ..common.console import say
 from ..common.errors import UsageError
 from ..common.outputs import Outputs, Place
-from ..evaluation.dense.anomalies import (
-    CELLS,
-    CLIP_CELLS,
-    FALSE_ALARMS,
-    Detection,
-    Detector,
-    heat_map,
-    image_score,
-)
+from ..evaluation.dense.anomalies import CELLS, CLIP_CELLS, FALSE_ALARMS, Detection, Detector, heat_map, image_score
 from ..evaluation.dense.views import DenseClipSubject, DenseSubject, Resolution
 from ..evaluation.features.extraction import report_unreadable
 from ..evaluation.report.pictures import heat_overlay

@@ -14,11 +14,7 @@ from ..data.groups import check_group_column, scored_groups
 from ..data.reading import ImageReader
 from ..data.segmentation_masks import MaskFormat, check_fit
 from ..data.table import Item
-from ..evaluation.dense.anomalies import (
-    Detection,
-    Detector,
-    PatchBank,
-)
+from ..evaluation.dense.anomalies import Detection, Detector, PatchBank
 from ..evaluation.dense.views import DenseSubject, WholeImages
 from .anomaly_data import AnomalyData
 

@@ -6,9 +6,10 @@ import numpy as np
 from torch import Tensor
 
 from ..common.errors import UsageError
+from ..data.outlines import NO_OBJECTS
 from ..data.targets import Targets
 
-TAG_SEPARATOR, NO_TAGS = ";", "[]"
+TAG_SEPARATOR = ";"
 
 
 def decide(outputs: Tensor, targets: Targets) -> tuple[list[Any], list[float]]:
@@ -29,5 +30,5 @@ def label_cell(label: Any) -> str:
     if isinstance(label, str):
         return label
     if isinstance(label, list) and all(isinstance(tag, str) for tag in label):
-        return TAG_SEPARATOR.join(label) or NO_TAGS
+        return TAG_SEPARATOR.join(label) or NO_OBJECTS
     return TAG_SEPARATOR.join(f"{number:.7g}" for number in np.atleast_1d(label))

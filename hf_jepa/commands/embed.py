@@ -15,12 +15,7 @@ from ..common.outputs import Outputs, Place
 from ..common.precision import Precision
 from ..data.sources.lists import read_sentences
 from ..data.table import SampleTable
-from ..evaluation.features.feature_files import (
-    SUFFIXES,
-    Columns,
-    files_beside,
-    write_features,
-)
+from ..evaluation.features.feature_files import SUFFIXES, Columns, files_beside, write_features
 from ..pretrained.feature_spec import FeatureSpec, sum_of_weights
 from ..pretrained.saved_model import SavedModel
 from ..pretrained.text_tower import TEXTS_AT_ONCE, embed_texts, load_tokenizer, tokenized

@@ -163,8 +163,10 @@ class FrozenModel:
                 if has_spans:
                     spans = [item.span or (0.0, math.inf) for item in batch.items]
                     columns |= {"start": [start for start, _ in spans], "end": [end for _, end in spans]}
-                columns |= {"label": [item.label for item in batch.items]} if labelled else {}
-                columns |= {"split": [name] * len(batch.items)} if len(splits) > 1 else {}
+                if labelled:
+                    columns["label"] = [item.label for item in batch.items]
+                if len(splits) > 1:
+                    columns["split"] = [name] * len(batch.items)
                 nothing_yet = False
                 yield columns, batch.features[0]
             unreadable.reasons |= failures.reasons

@@ -96,7 +96,8 @@ def generate(
             ):
                 folder.mkdir(parents=True, exist_ok=True)
                 to_picture(image).save(partial)
-        features += [(rows, network(images))] if network else []
+        if network:
+            features.append((rows, network(images)))
     PartialState().wait_for_everyone()
     results = {"images": len(labels)} | (network.scores(gather_in_order(features), statistics) if network else {})
     if json_path:

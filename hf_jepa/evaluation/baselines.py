@@ -169,7 +169,8 @@ def find_baselines(names: Sequence[str], parent: str | None, teacher: str | None
     Only their configs are read, so that a mistake shows before any long work.
     """
     found = [Baseline(SavedModel.find(teacher), is_parent=False, is_teacher=True)] if teacher else []
-    found += [Baseline(SavedModel.find(parent), is_parent=True)] if parent else []
+    if parent:
+        found.append(Baseline(SavedModel.find(parent), is_parent=True))
     found += [Baseline(SavedModel.find(name), is_parent=False) for name in names]
     for baseline in found:
         if baseline.saved.takes_only_videos and not data.is_video:

@@ -83,7 +83,8 @@ def translate(config: dict[str, Any]) -> Translation:
         result.lines.append(f"{theirs} -> {', '.join(f'{key} {_shown(value)}' for key, value in dotted.items())}")
 
     epochs = take("optimization.epochs", float)
-    left |= {"optimization.epochs": epochs} if epochs else {}
+    if epochs:
+        left["optimization.epochs"] = epochs
     for theirs, ours in RENAMED.items():
         if theirs in left:
             put(theirs, **{ours: left.pop(theirs)})
@@ -112,7 +113,8 @@ def translate(config: dict[str, Any]) -> Translation:
     )
     for key in [key for key, _, _ in all_settings() if key in left]:
         put(key, **{key: left.pop(key)})  # our own keys may stand among theirs
-    result.lines += [f"ignored: {', '.join(left)}"] if left else []
+    if left:
+        result.lines.append(f"ignored: {', '.join(left)}")
     return result
 
 

@@ -14,14 +14,7 @@ from ..common.processes import on_main_process
 from ..data.formats import UnreadableFiles
 from ..evaluation.advice import recommendation
 from ..evaluation.baselines import Variant, cost_of
-from ..evaluation.evaluator import (
-    SELECTION,
-    Measurement,
-    PerQuery,
-    Results,
-    per_query_as_text,
-    per_query_from_text,
-)
+from ..evaluation.evaluator import SELECTION, Measurement, PerQuery, Results, per_query_as_text, per_query_from_text
 from ..evaluation.features.eval_subset import FeaturesNotFinite
 from ..evaluation.health import COLLAPSED
 from ..evaluation.metrics import metric_of

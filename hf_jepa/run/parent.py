@@ -131,8 +131,11 @@ def describe_start(recipe: Recipe, parent: Parent, head: str) -> str:
 def parent_recipe(recipe: Recipe, asked: dict[str, Any], folder: Path) -> Recipe:
     """The recipe that pretrains a parent where none is named. `asked` are the settings that the user gave."""
     shared = {key: value for key, value in asked.items() if key.startswith(SHARED_WITH_PARENT)}
-    shared |= {"max_minutes": recipe.max_minutes * PARENT_SHARE} if recipe.max_minutes else {}
+    if recipe.max_minutes:
+        shared["max_minutes"] = recipe.max_minutes * PARENT_SHARE
     own = recipe.objective.inputs(recipe.model).pretraining | {"output_dir": folder}
-    own |= {"resume_from_checkpoint": "auto"} if recipe.resume_from_checkpoint else {}
-    own |= {"mirror_url": f"{recipe.mirror_url.rstrip('/')}/{PARENT_FOLDER}"} if recipe.mirror_url else {}
+    if recipe.resume_from_checkpoint:
+        own["resume_from_checkpoint"] = "auto"
+    if recipe.mirror_url:
+        own["mirror_url"] = f"{recipe.mirror_url.rstrip('/')}/{PARENT_FOLDER}"
     return Recipe.from_layers(shared | own)

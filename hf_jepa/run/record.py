@@ -101,7 +101,8 @@ class RunRecord:
         free_text = text_keys()
         private = {key: value for key, value in self.settings.items() if key in free_text}
         public = {key: value for key, value in self.settings.items() if key not in private}
-        private |= {BASELINE_NAMES: [scores.name for scores in self.baselines]} if self.baselines else {}
+        if self.baselines:
+            private[BASELINE_NAMES] = [scores.name for scores in self.baselines]
         return {
             **asdict(self),
             "settings": public,

@@ -142,9 +142,12 @@ def dry_run_text(step_seconds: float, total_seconds: float, memory: int) -> str:
 
 def closing_text(results: dict[str, Any], recipe: Recipe, export: Export) -> str:
     lines = [results["verdict"]]
-    lines += [f"{text_table(results)}\n"] if "text_protocols" in results else []
-    lines += [score_table(results)] if "protocols" in results else []
-    lines += [segmentation_table(results)] if "segment" in results else []
+    if "text_protocols" in results:
+        lines.append(f"{text_table(results)}\n")
+    if "protocols" in results:
+        lines.append(score_table(results))
+    if "segment" in results:
+        lines.append(segmentation_table(results))
     if results["skipped_steps"]:
         lines.append(f"Steps skipped for a loss or gradient that was not finite: {results['skipped_steps']:,}.")
     if results["unreadable_images"]:
@@ -166,7 +169,8 @@ def _how_to_compare(recipe: Recipe, has_labels: bool) -> list[str]:
     labelled = f"LABELLED_{data.noun.upper()}"
     command = ["hf-jepa", "eval", recipe.output_dir, "--train", data.train[0] if is_reusable else labelled]
     if is_reusable:
-        command += ["--test", data.eval] if data.eval else []
+        if data.eval:
+            command += ["--test", data.eval]
         command += [word for key in data.changed(SOURCE_KEYS) for word in (f"--data.{key}", str(getattr(data, key)))]
     teacher = recipe.objective.inputs(recipe.model).teacher
     command += ["--baselines", *(recipe.baselines or [teacher or parent or DOWNLOAD])]

@@ -51,8 +51,10 @@ class Timm(StockBackbone):
         arguments = json.loads(model.backbone_config)
         if taken := sorted(arguments.keys() & set(RUN_ARGUMENTS)):
             raise UsageError(f"model.backbone_config cannot hold {taken[0]}, which the run's other settings decide.")
-        arguments |= {"img_size": model.image_size} if own["fixed_input_size"] else {}
-        arguments |= {"drop_path_rate": model.drop_path_rate} if model.drop_path_rate else {}
+        if own["fixed_input_size"]:
+            arguments["img_size"] = model.image_size
+        if model.drop_path_rate:
+            arguments["drop_path_rate"] = model.drop_path_rate
 
         from transformers import TimmWrapperConfig
 

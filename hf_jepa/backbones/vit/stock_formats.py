@@ -92,7 +92,8 @@ def stock_config(config: Any, kind: str, predictor: Any) -> tuple[Any, dict[str,
     if kind == "dinov3_vit":
         values["use_gated_mlp"] = config.gated_mlp
         tensors["embeddings.mask_token"] = torch.zeros(1, 1, width)
-        tensors |= {} if config.num_register_tokens else {"embeddings.register_tokens": torch.zeros(1, 0, width)}
+        if not config.num_register_tokens:
+            tensors["embeddings.register_tokens"] = torch.zeros(1, 0, width)
     if kind == "vit":  # Without these, the stock class would pool through random weights.
         tensors |= {"pooler.dense.weight": torch.eye(width), "pooler.dense.bias": torch.zeros(width)}
     return AutoConfig.for_model(kind, **values), tensors

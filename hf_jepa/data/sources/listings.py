@@ -10,14 +10,7 @@ from typing import Any
 from ...common.errors import UsageError
 from ...common.text_files import decode_text
 from ..decoding import open_file
-from ..formats import (
-    ARCHIVE_SUFFIXES,
-    HEADER_BYTES,
-    UnreadableImage,
-    format_of,
-    has_image_suffix,
-    has_video_suffix,
-)
+from ..formats import ARCHIVE_SUFFIXES, HEADER_BYTES, UnreadableImage, format_of, has_image_suffix, has_video_suffix
 from ..reading import as_unreadable
 from ..settings import OFF, DataSettings
 from ..table import TRAIN, Description, Item, SampleTable, label_name

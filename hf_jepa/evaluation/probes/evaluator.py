@@ -10,12 +10,7 @@ from ...training.progress import Scores
 from ..baselines import VALIDATION, Baseline, chosen_variant
 from ..evaluator import NOT_HELD_OUT, SELECTION, Evaluator, Measurement, PerQuery, Results, Subject
 from ..features.eval_subset import EvalSubset
-from ..features.labelled_features import (
-    LabelledFeatures,
-    Splits,
-    each_split,
-    stratified_mask,
-)
+from ..features.labelled_features import LabelledFeatures, Splits, each_split, stratified_mask
 from ..features.probe_split import ProbeSplit
 from ..galleries import doubtful_labels
 from ..metrics import METRICS, Accuracy, recalls

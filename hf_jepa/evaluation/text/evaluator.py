@@ -58,7 +58,8 @@ class TextScores(Evaluator):
             failed |= {item.name: NO_CAPTION for item in items.values() if not item.captions}
         if not tasks:
             raise UnreadableFiles(0, failed).error(f"Too few {settings.noun} can be read to measure the run on")
-        run.unreadable_held_out |= failed if run.data.eval else {}
+        if run.data.eval:
+            run.unreadable_held_out |= failed
 
         def vectors_of(subject: Subject) -> Tensor:
             return map_views(lambda batch: subject.encode(batch, "aligned"), [views], run.batch_size)
@@ -112,7 +113,8 @@ class TextScores(Evaluator):
             f"{trend}: {title} is {latest[key]:.1%} "
             f"({100 * low:.1f} to {100 * high:.1f}), from {first[key]:.1%} at step 0."
         )
-        results.warnings += [] if self.is_held_out else [NOT_HELD_OUT]
+        if not self.is_held_out:
+            results.warnings.append(NOT_HELD_OUT)
 
     def _intervals(self, scores: Scores) -> dict[str, list[float]]:
         labelled = len(self.tasks.labelled)
