@@ -15,6 +15,7 @@ os.environ.update(HF_ENDPOINT=_HUB.url, HF_HUB_DISABLE_XET="1", HF_UPDATE_DOWNLO
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
+import torch  # noqa: E402
 
 from tests.backbones.makers import save_parent  # noqa: E402
 from tests.data.video.makers import moving_noise, write_video  # noqa: E402
@@ -23,6 +24,15 @@ from tests.objectives.contrastive.makers import caption_rows, save_text_model, w
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@torch.no_grad()
+def _clamped_normal(tensor, mean, std, a, b, generator=None):
+    return tensor.normal_(mean, std, generator=generator).clamp_(a, b)
+
+
+if torch.__version__ < "2.14":  # It draws these otherwise, so a seed would give the stock models other weights.
+    torch.nn.init._no_grad_trunc_normal_ = _clamped_normal
 
 
 def pytest_collection_finish():
