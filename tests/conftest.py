@@ -26,13 +26,18 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+_truncated_normal = torch.nn.init._no_grad_trunc_normal_
+
+
 @torch.no_grad()
-def _clamped_normal(tensor, mean, std, a, b, generator=None):
-    return tensor.normal_(mean, std, generator=generator).clamp_(a, b)
+def _as_in_later_torch(tensor, mean, std, a, b, generator=None):
+    if min(mean - a, b - mean) < 6 * std:
+        return _truncated_normal(tensor, mean, std, a, b, generator)
+    return tensor.normal_(mean, std, generator=generator)  # No draw reaches the bounds.
 
 
-if torch.__version__ < "2.14":  # It draws these otherwise, so a seed would give the stock models other weights.
-    torch.nn.init._no_grad_trunc_normal_ = _clamped_normal
+if torch.__version__ < "2.14":  # It draws otherwise, so a seed would give the stock models other weights.
+    torch.nn.init._no_grad_trunc_normal_ = _as_in_later_torch
 
 
 def pytest_collection_finish():
