@@ -75,7 +75,7 @@ class VideoFile:
         try:
             # With no protocol allowed, a playlist that is called clip.mp4 cannot make FFmpeg open anything else.
             options = {"protocol_whitelist": "none"}
-            self.container = self.av.open(self.file, "r", container_options=options, metadata_errors="ignore")
+            self.container = self.av.open(self.file, "r", container_options=options)
         except self.av.FFmpegError as error:
             raise UnreadableImage(f"{UNKNOWN_FORMAT}, or a damaged one") from error
         self.kind = self.container.format.name.partition(",")[0]

@@ -49,9 +49,9 @@ def write_video(
         options = {"g": "10", "bf": "2", "threads": "1"}
         options = {} if codec in ("wmv2", "flv") else options  # They have no B-frames.
         stream = container.add_stream(codec or CODECS.get(path.suffix, "libx264"), rate=rate, options=options)
-        stream.height, stream.width = frames.shape[1:3]
+        stream.codec_context.height, stream.codec_context.width = frames.shape[1:3]
         if path.suffix == ".gif":
-            stream.pix_fmt = "rgb8"
+            stream.codec_context.pix_fmt = "rgb8"
         if pixel_aspect:
             stream.codec_context.sample_aspect_ratio = pixel_aspect
         if times is not None:

@@ -63,6 +63,15 @@ def test_a_variable_rate_shows_what_is_on_screen(suffix, tmp_path):
     assert numbers_in(read_clip(path, 6, frame_rate=2)) == pytest.approx([0, 10, 19, 19, 20, 30], abs=1)
 
 
+@pytest.mark.parametrize("suffix", [".mp4", ".avi", ".mkv"])
+def test_a_tag_that_is_not_utf8_does_not_matter(suffix, tmp_path):
+    path = write_video(tmp_path / f"clip{suffix}", numbered(4))
+    clean = read_clip(path, 4)
+    assert b"Lavf" in path.read_bytes()  # the tag that names the encoder
+    path.write_bytes(path.read_bytes().replace(b"Lavf", "café".encode("cp1252")))
+    assert torch.equal(read_clip(path, 4), clean)
+
+
 def test_rotation_metadata_turns_the_frames_upright(tmp_path):
     frames = np.zeros((2, 16, 32, 3), np.uint8)
     frames[:, :8, :8] = 255
