@@ -177,7 +177,6 @@ def test_a_given_config_is_the_whole_shape(photos, tmp_path):
         ("timm", {"model.architecture": "timm/resnett18"}, "Did you mean resnet18?"),
         ("timm", {"model.architecture": "timm/resnet18.a1_in1k"}, "give it as model.init_from"),
         ("timm", {"model.architecture": "resnett"}, "Did you mean resnet?"),
-        ("timm", {"model.architecture": "timm/pit_ti_224"}, "timm does not list the stages of pit_ti_224"),
         ("timm", {"model.architecture": "timm/inception_v3"}, "Try another model.image_size"),
         ("timm", {"model.size": "nano"}, "Leave model.size out"),
         ("timm", {"model.image_size": 16}, "must be at least 32"),
@@ -189,6 +188,13 @@ def test_a_given_config_is_the_whole_shape(photos, tmp_path):
 def test_refusals(name, settings, message, photos, tmp_path):
     done = run_command("train", *tiny_flags(photos, tmp_path / "run", STOCK[name] | LEJEPA | settings))
     assert (done.returncode, message in done.stderr) == (2, True), done.stderr
+
+
+def test_a_timm_family_without_stages_is_refused(photos, tmp_path, monkeypatch):
+    monkeypatch.delattr(timm.models.EfficientNet, "group_matcher")  # Which families lack it depends on the version.
+    done = run_command("train", *tiny_flags(photos, tmp_path / "run", STOCK["timm"] | LEJEPA))
+    assert done.returncode == 2
+    assert "timm does not list the stages of test_efficientnet" in done.stderr
 
 
 def test_without_timm_the_message_names_the_extra(photos, tmp_path, monkeypatch):
