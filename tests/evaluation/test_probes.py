@@ -42,6 +42,13 @@ def test_knn_agrees_with_scikit_learn(chunk, fashion, monkeypatch):
     )
 
 
+def test_queries_whose_neighbours_all_have_a_tag_tie_exactly(fashion):
+    train, test = (LabelledFeatures.of(features, np.eye(10, dtype=bool)[labels]) for features, labels in fashion)
+    votes = knn_predict(train, test)
+    assert set(votes[votes > 1 - 1e-9]) == {1.0}
+    assert set(votes[votes < 1e-9]) == {0.0}
+
+
 @pytest.mark.parametrize(("scale", "streamed"), [(1, False), (100, False), (1, True)])
 def test_the_linear_probe_agrees_with_scikit_learn_at_any_scale(scale, streamed, fashion, monkeypatch):
     if streamed:

@@ -62,7 +62,9 @@ def _vote(similarity: Tensor, nearest: Tensor, bank: LabelledFeatures) -> np.nda
     if bank.label_type == "multiclass":
         return weights.new_zeros(len(weights), bank.outputs).scatter_add_(1, labels.long(), weights).numpy()
     shares = weights.double() / weights.double().sum(dim=1, keepdim=True)
-    return np.einsum("qn,qnt->qt", shares.numpy(), labels.numpy())
+    # Shares add up to 1 only nearly. Counted from the nearest label, unanimous votes tie, so rounding cannot rank them.
+    values = labels.double().numpy()
+    return values[:, 0] + np.einsum("qn,qnt->qt", shares.numpy(), values - values[:, :1])
 
 
 def knn_accuracy(bank: LabelledFeatures, queries: LabelledFeatures) -> float:
